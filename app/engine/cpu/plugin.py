@@ -1,0 +1,2 @@
+def platform() -> str | None:
+    return None
