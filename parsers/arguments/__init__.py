@@ -1,0 +1,1 @@
+"""Readers that turn what a model wrote into append-only, strict JSON."""

@@ -1,0 +1,31 @@
+r"""Qwen3-Coder and Qwen3.5 to 3.8.
+
+Need it.\n</think>\n\n<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>
+</tool_call>
+"""
+
+from parsers.family import Family, Reasoning
+from parsers.syntax import CallSyntax, Tagged
+
+PARAMETERS = Tagged(before_key="<parameter=", after_key=">", padding="\n", closer="</parameter>", separator="\n")
+
+CALLS = CallSyntax(
+    opener="<tool_call>",
+    before_name="\n<function=",
+    after_name=">\n",
+    arguments=PARAMETERS,
+    after_arguments="</function>\n",
+    closer="</tool_call>",
+    separator="\n",
+)
+
+QWEN_XML = Family(
+    name="qwen_xml",
+    reasoning=Reasoning(),
+    calls=CALLS,
+    call_grammar="qwen_3_5",
+    fingerprints=(("<tool_call>", "<function=", "<parameter="),),
+    reasoning_signs=("<think>", "</think>"),
+    reasoning_parsers=("qwen3",),
+    tool_call_parsers=("qwen3_coder", "qwen3_xml"),
+)

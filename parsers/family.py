@@ -1,0 +1,79 @@
+"""A model family: everything that differs between output formats, as data."""
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from parsers.call_ids import CallIds
+from parsers.engine.table import Rule
+from parsers.syntax import CallSyntax
+from parsers.thinking import Thinking
+from parsers.writing import write_calls
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    opener: str = "<think>"
+    # The text that ends reasoning and leads to the answer.
+    closer: str = "</think>"
+    # Further rules by state, which come before those made from the two texts above.
+    rules: Mapping[str, tuple[Rule, ...]] = field(default_factory=dict)
+    # Texts that end the reasoning by beginning a call. A family adds those of its call syntax.
+    call_openers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Family:
+    name: str
+    reasoning: Reasoning | None = None
+    calls: CallSyntax | None = None
+    thinking: Thinking = field(default_factory=Thinking)
+    call_ids: CallIds = field(default_factory=CallIds)
+    # The xgrammar built-in structural-tag format that matches `calls`.
+    call_grammar: str | None = None
+    # A template is this family's when it holds every text of one fingerprint.
+    fingerprints: tuple[tuple[str, ...], ...] = ()
+    architectures: tuple[str, ...] = ()
+    # Where set, a template that holds none of these texts belongs to a model that doesn't reason.
+    reasoning_signs: tuple[str, ...] = ()
+    # The names that vLLM's two flags have for this family.
+    reasoning_parsers: tuple[str, ...] = ()
+    tool_call_parsers: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.reasoning:
+            openers = self.calls.openers if self.calls else ()
+            object.__setattr__(self, "reasoning", replace(self.reasoning, call_openers=openers))
+
+    def variant(self, name: str, **changes: Any) -> "Family":
+        """A family with this one's format, but not its fingerprints, architectures or other names."""
+        own = ("fingerprints", "architectures", "reasoning_parsers", "tool_call_parsers")
+        fields: dict[str, Any] = dict.fromkeys(own, ()) | changes
+        return replace(self, name=name, **fields)
+
+    @property
+    def has_calls(self) -> bool:
+        return self.calls is not None
+
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        return tuple(self.thinking.efforts)
+
+    def thinking_variables(self, enabled: bool | None, effort: str | None, variables: Set[str]) -> dict[str, Any]:
+        """The template variables that ask for this, among the `variables` that the template reads."""
+        return self.thinking.variables(enabled, effort, variables)
+
+    def new_call_id(self, name: str, index: int) -> str:
+        return self.call_ids.new(name, index)
+
+    def repair_call_id(self, call_id: str, name: str, index: int) -> str:
+        return self.call_ids.repair(call_id, name, index)
+
+    def write_calls(self, calls: Iterable[tuple[str, Mapping[str, Any], str | None]]) -> str:
+        """Past calls, each a name, arguments and an id. With no syntax of its own, one JSON object a line."""
+        return write_calls(self.calls or _JSON_LINES, calls)
+
+
+_JSON_LINES = CallSyntax(
+    before_name='{"name": "', after_name='", "arguments": ', after_arguments="}", separator="\n"
+)
