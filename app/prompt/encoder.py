@@ -1,0 +1,85 @@
+"""Prompt text to token ids, one stretch between special tokens at a time, so that stretches can be cached."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from app.prompt.backends import backend_for
+from app.prompt.cache import IdCache, Ids
+from app.prompt.guard import MASK, any_of, unmask
+
+CACHE_BYTES = 128 * 2**20
+# What Rust calls white space. Python's `strip` takes U+001C to U+001F as well.
+_WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001)))).replace("\x1c\x1d\x1e\x1f", "")
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, special: Mapping[str, int], cache_bytes: int = CACHE_BYTES) -> None:
+        self.backend = backend_for(tokenizer, special)
+        self._special = special
+        # The unknown token is what ordinary text becomes when the vocabulary lacks a character.
+        unknown = getattr(tokenizer, "unk_token_id", None)
+        if unknown == getattr(tokenizer, "eos_token_id", None):
+            unknown = None
+        self._spellings = {token_id: text for text, token_id in special.items() if token_id != unknown}
+        self._letters: dict[int, list[int]] = {}
+        self._split = re.compile(f"({any_of(special)})").split
+        self._after_token = IdCache(cache_bytes)
+        self._at_start = IdCache(cache_bytes // 4)
+        # Cached ids share these objects, which makes a token cost 8 bytes in place of 36.
+        self._shared: dict[int, int] = {}
+
+    def encode(self, text: str) -> list[int]:
+        """Special tokens in `text` become their ids, and masked ones become ordinary text."""
+        pieces = self._split(text)
+        if not self.backend.splits_exactly and MASK not in text:
+            ids = self.backend.encode(text, add_special_tokens=False)
+            # Any more were made by the tokenizer's normalizer, out of look-alike characters.
+            if sum(map(self._spellings.__contains__, ids)) <= sum(
+                self._special[token] in self._spellings for token in pieces[1::2]
+            ):
+                return ids
+        return self._encode_pieces(pieces[::2], pieces[1::2])
+
+    def _encode_pieces(self, stretches: list[str], tokens: list[str]) -> list[int]:
+        if self.backend.strips_left or self.backend.strips_right:
+            self._strip(stretches, tokens)
+        ids = list(self._look_up(stretches[:1], at_start=True)[0])
+        special = self._special
+        for token, stretch_ids in zip(tokens, self._look_up(stretches[1:], at_start=False), strict=True):
+            ids.append(special[token])
+            ids += stretch_ids
+        return ids
+
+    def _strip(self, stretches: list[str], tokens: list[str]) -> None:
+        for position, token in enumerate(tokens):
+            if token in self.backend.strips_left:
+                stretches[position] = stretches[position].rstrip(_WHITE_SPACE)
+            if token in self.backend.strips_right:
+                stretches[position + 1] = stretches[position + 1].lstrip(_WHITE_SPACE)
+
+    def _look_up(self, stretches: Sequence[str], *, at_start: bool) -> list[Ids]:
+        cache = self._at_start if at_start else self._after_token
+        found = cache.get_all(stretches)
+        new: dict[str, Ids] = {text: () for text, ids in zip(stretches, found, strict=True) if ids is None}
+        if not new:
+            return found  # type: ignore[return-value]
+        encoded = self.backend.encode_plain(list(map(unmask, new)), at_start=at_start)
+        for text, fresh in zip(new, encoded, strict=True):
+            plain = self._spell_out(fresh)
+            new[text] = tuple(map(self._shared.setdefault, plain, plain))
+            cache.put(text, new[text])
+        return [new[text] if ids is None else ids for text, ids in zip(stretches, found, strict=True)]
+
+    def _spell_out(self, ids: list[int]) -> list[int]:
+        """Some tokenizers find a special token even in plain text. It is then written letter by letter."""
+        if self._spellings.keys().isdisjoint(ids):
+            return ids
+        return [plain for token_id in ids for plain in self._letters.get(token_id) or self._spell(token_id)]
+
+    def _spell(self, token_id: int) -> list[int]:
+        if token_id not in self._spellings:
+            return [token_id]
+        letters = self.backend.encode_plain(list(self._spellings[token_id]), at_start=False)
+        self._letters[token_id] = [letter_id for letter in letters for letter_id in letter]
+        return self._letters[token_id]
