@@ -1,0 +1,1 @@
+"""Runs vLLM's engine core without an accelerator, over a transformers model."""

@@ -1,0 +1,46 @@
+"""The vLLM platform that selects the CPU executor."""
+
+from typing import TYPE_CHECKING
+
+from vllm.platforms.interface import Platform, PlatformEnum
+
+if TYPE_CHECKING:  # vLLM imports this module while it imports that one.
+    from vllm.config import VllmConfig
+
+# Applies when `--max-model-len` is not given: the cache must hold one whole context in memory.
+DEFAULT_MAX_MODEL_LEN = 16384
+
+
+class TransformersPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "CPU (transformers)"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's kernels need a GPU driver."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def check_max_model_len(cls, max_model_len: int) -> int:
+        return min(max_model_len, DEFAULT_MAX_MODEL_LEN)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from app.engine.cpu.paged import can_page  # Too heavy to import while vLLM picks its platform.
+
+        vllm_config.parallel_config.distributed_executor_backend = "app.engine.cpu.executor.CpuExecutor"
+        vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.model_config is not None and not can_page(vllm_config.model_config.hf_config):
+            vllm_config.cache_config.enable_prefix_caching = False
+            vllm_config.cache_config.mamba_cache_mode = "none"
