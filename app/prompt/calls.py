@@ -41,7 +41,7 @@ def describe_tools(tools: list[Json], family: Family) -> str:
         {"parameter_name": "value"},
         family.repair_call_id("call_0", "function_name", 0),
     )
-    return f"You can call these functions:\n{listing}\n\nTo call one, write:\n{_write([sample], family)}"
+    return f"You can call these functions:\n{listing}\n\nTo call one, write:\n{family.write_calls([sample])}"
 
 
 def _is_answer(message: Json) -> bool:
@@ -101,17 +101,9 @@ def _calls_as_text(message: Json, family: Family) -> Json:
         (call["function"]["name"], call["function"]["arguments"].values, call["id"])
         for call in message["tool_calls"]
     ]
-    content = "\n".join(filter(None, [text_of(message), _write(calls, family)]))
+    content = "\n".join(filter(None, [text_of(message), family.write_calls(calls)]))
     reasoning = {name: message[name] for name in REASONING_FIELDS if name in message}
     return {"role": "assistant", "content": content, **reasoning}
-
-
-def _write(calls: list[tuple[str, Json, str]], family: Family) -> str:
-    if family.has_calls:
-        return family.write_calls(calls)
-    return "\n".join(
-        json.dumps({"name": name, "arguments": values}, ensure_ascii=False) for name, values, _ in calls
-    )
 
 
 def _orphan(result: Json, traits: Traits) -> Json:

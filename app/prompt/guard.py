@@ -22,7 +22,7 @@ def any_of(words: Iterable[str]) -> str:
     ordered = sorted(set(words))
     if not ordered:
         return "(?!)"
-    stem = commonprefix(ordered)
+    stem = commonprefix(ordered)  # noqa: RUF071
     rests = [word[len(stem) :] for word in ordered if word != stem]
     if not rests:
         return re.escape(stem)

@@ -83,10 +83,9 @@ def _fit_turns(messages: list[Json], traits: Traits) -> list[Json]:
 def _join_repeats(messages: list[Json], traits: Traits) -> list[Json]:
     must_join = {"user": not traits.repeated_user, "assistant": not traits.repeated_assistant}
     joined = []
-    for role, run in groupby(
-        messages, key=lambda message: "calls" if "tool_calls" in message else message["role"]
-    ):
-        joined += [_joined(list(run))] if must_join.get(role) else list(run)
+    for role, group in groupby(messages, key=lambda each: "calls" if "tool_calls" in each else each["role"]):
+        run = list(group)
+        joined += [_joined(run)] if must_join.get(role) else run
     return joined
 
 
