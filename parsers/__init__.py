@@ -1,8 +1,27 @@
 """Turns a model's tokens into reasoning, content and tool calls. No I/O, no vLLM, no HTTP."""
 
 from parsers.events import Event, Kind, Start
-from parsers.family import Family
+from parsers.family import Family, Reasoning
+from parsers.parser import Parser
 from parsers.registry import choose_family, detect_family, get_family
+from parsers.syntax import BareKeys, CallSyntax, Elements, Json, Keywords, Tagged
 from parsers.vocabulary import Vocabulary
 
-__all__ = ["Event", "Family", "Kind", "Start", "Vocabulary", "choose_family", "detect_family", "get_family"]
+__all__ = [
+    "BareKeys",
+    "CallSyntax",
+    "Elements",
+    "Event",
+    "Family",
+    "Json",
+    "Keywords",
+    "Kind",
+    "Parser",
+    "Reasoning",
+    "Start",
+    "Tagged",
+    "Vocabulary",
+    "choose_family",
+    "detect_family",
+    "get_family",
+]

@@ -16,6 +16,8 @@ class Reasoning:
     opener: str = "<think>"
     # The text that ends reasoning and leads to the answer.
     closer: str = "</think>"
+    # Other texts with which a prompt leads straight to the answer.
+    answer_openers: tuple[str, ...] = ()
     # Further rules by state, which come before those made from the two texts above.
     rules: Mapping[str, tuple[Rule, ...]] = field(default_factory=dict)
     # Texts that end the reasoning by beginning a call. A family adds those of its call syntax.
@@ -59,7 +61,9 @@ class Family:
     def efforts(self) -> tuple[str, ...]:
         return tuple(self.thinking.efforts)
 
-    def thinking_variables(self, enabled: bool | None, effort: str | None, variables: Set[str]) -> dict[str, Any]:
+    def thinking_variables(
+        self, enabled: bool | None, effort: str | None, variables: Set[str]
+    ) -> dict[str, Any]:
         """The template variables that ask for this, among the `variables` that the template reads."""
         return self.thinking.variables(enabled, effort, variables)
 

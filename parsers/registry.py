@@ -39,7 +39,9 @@ def detect_family(template: str | None, architectures: Sequence[str] = ()) -> Fa
     return family if any(sign in template for sign in family.reasoning_signs) else _without_reasoning(family)
 
 
-def choose_family(detected: Family | None, reasoning_parser: str | None, tool_call_parser: str | None) -> Family:
+def choose_family(
+    detected: Family | None, reasoning_parser: str | None, tool_call_parser: str | None
+) -> Family:
     """Each flag replaces its own half of the detected family, unless it names what was detected."""
     family = detected or PLAIN
     if tool_call_parser and tool_call_parser not in (family.name, *family.tool_call_parsers):

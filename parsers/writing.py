@@ -13,7 +13,9 @@ def write_calls(syntax: CallSyntax, calls: Iterable[tuple[str, Mapping[str, Any]
     return syntax.section_opener + syntax.separator.join(written) + syntax.section_closer if written else ""
 
 
-def _call(syntax: CallSyntax, name: str, arguments: Mapping[str, Any], call_id: str | None, place: int) -> str:
+def _call(
+    syntax: CallSyntax, name: str, arguments: Mapping[str, Any], call_id: str | None, place: int
+) -> str:
     # An id that ends in a number counts calls across the conversation, which `place` can't.
     counted = (call_id or "").rpartition(":")[2]
     index = counted if counted.isdecimal() else str(place)

@@ -12,7 +12,7 @@ _HIT_END = f"{MORE}?\\Z"
 
 @dataclass(frozen=True)
 class Run:
-    """Up to `limit` characters of one regular-expression class."""
+    """As many characters of one regular-expression class as there are, up to `limit`."""
 
     characters: str
     limit: int
@@ -54,9 +54,10 @@ BLANKS = Run(r"[ \t]", 16, required=False)
 DIGITS = Run("[0-9]", 12)
 QUOTE = Run("[\"']", 1)
 WORD = Run(r"[\w.\-/:@$]", 256)
+LABEL = Run('[^<>"\\n\\ud800-\\udfff]', 256)
 NAME = Capture("name", WORD)
 ID = Capture("id", Run(r"[\w.\-:]", 256))
-KEY = Capture("key", Run('[^<>"\\n\ud800-\udfff]', 256))
+KEY = Capture("key", LABEL)
 # Where a call's opener ends and its body begins.
 BODY = Capture("body")
 
@@ -80,21 +81,21 @@ def literals(marker: Marker) -> Iterator[str]:
                 yield from literals(part)
 
 
-def whole(marker: Marker, spell: Callable[[str], str], group: Callable[[str], str]) -> str:
-    """A regular expression for the marker. `group` names each capture."""
+def whole(marker: Marker, spell: Callable[[str], str]) -> str:
+    """A regular expression for the marker. `spell` gives a text as the lexer will see it."""
     match marker:
         case str():
             return re.escape(spell(marker))
         case Run():
-            return f"{marker.characters}{{{int(marker.required)},{marker.limit}}}"
+            return f"{marker.characters}{{{int(marker.required)},{marker.limit}}}+"
         case Capture():
-            return f"(?P<{group(marker.field)}>{whole(marker.marker, spell, group)})"
+            return f"(?P<{marker.field}>{whole(marker.marker, spell)})"
         case Ahead():
-            return f"(?={whole(marker.marker, spell, group)})"
+            return f"(?={whole(marker.marker, spell)})"
         case Either():
-            return f"(?:{'|'.join(whole(option, spell, group) for option in marker.options)})"
+            return f"(?:{'|'.join(whole(option, spell) for option in marker.options)})"
         case tuple():
-            return "".join(whole(part, spell, group) for part in marker)
+            return "".join(whole(part, spell) for part in marker)
     return r"\Z"
 
 
@@ -109,7 +110,7 @@ def _prefix(marker: Marker, spell: Callable[[str], str]) -> str:
             return "".join(f"(?:{re.escape(character)}|{_HIT_END})" for character in spell(marker))
         case Run():
             short = f"{marker.characters}{{0,{marker.limit - 1}}}+{_HIT_END}"
-            return f"(?:{short}|{whole(marker, spell, str)})"
+            return f"(?:{short}|{whole(marker, spell)})"
         case Capture(marker=inner) | Ahead(marker=inner):
             return _prefix(inner, spell)
         case Either():

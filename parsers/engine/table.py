@@ -14,7 +14,7 @@ class Text(Enum):
     REASONING = auto()
     CONTENT = auto()
     VALUE = auto()  # Goes to the call's argument reader.
-    GAP = auto()  # Whitespace is framing. Anything else leads to the content.
+    GAP = auto()  # Whitespace is framing. Anything else ends the state.
 
 
 class Do(Enum):
@@ -57,8 +57,8 @@ class Rule:
 class State:
     text: Text
     rules: tuple[Rule, ...] = ()
-    # Where to go when the argument reader has read a whole value.
-    then: str | None = None
+    # Followed when a gap meets other text, or when the argument reader has read a whole value.
+    otherwise: Rule | None = None
 
 
 Table: TypeAlias = Mapping[str, State]

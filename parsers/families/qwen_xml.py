@@ -7,7 +7,9 @@ Need it.\n</think>\n\n<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</p
 from parsers.family import Family, Reasoning
 from parsers.syntax import CallSyntax, Tagged
 
-PARAMETERS = Tagged(before_key="<parameter=", after_key=">", padding="\n", closer="</parameter>", separator="\n")
+PARAMETERS = Tagged(
+    before_key="<parameter=", after_key=">", padding="\n", closer="</parameter>", separator="\n"
+)
 
 CALLS = CallSyntax(
     opener="<tool_call>",

@@ -1,0 +1,105 @@
+"""Quoted strings, as JSON and Python write them and as models miswrite them."""
+
+import re
+
+from parsers.arguments.reader import Shortcut, escape
+
+_ORDINARY = re.compile(r"""[^"'\\\x00-\x1f]+""")
+_STRICT = re.compile(r"""(?:[^"\\\x00-\x1f]|\\["\\/bfnrt])+""")
+_SPACE = re.compile(r"[ \t\r\n]{0,64}")
+_HEX = "[0-9a-fA-F]"
+_JSON_ESCAPE = re.compile(
+    rf"""\\(?:["\\/bfnrt]|u(?![dD][89a-fA-F]){_HEX}{{4}}|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"""
+)
+_LONE_SURROGATE = re.compile(rf"\\u{_HEX}{{4}}")
+_PYTHON_ESCAPE = re.compile(rf"\\(?:[av\n]|x{_HEX}{{2}}|U00(?:0{_HEX}|10){_HEX}{{4}}|[0-3][0-7]{{2}}|0)")
+_UNFINISHED_ESCAPE = re.compile(
+    rf"\\(?:x{_HEX}?|U{_HEX}{{0,7}}|[0-3][0-7]?|u{_HEX}{{0,3}}|u[dD][89abAB]{_HEX}{{2}}(?:\\(?:u{_HEX}{{0,3}})?)?)?\Z"
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _ordinary(text: str) -> str | None:
+    return text if _ORDINARY.fullmatch(text) else None
+
+
+def _strict(text: str) -> str | None:
+    return text if _STRICT.fullmatch(text) else None
+
+
+class String:
+    """The rest of a string after its opening `quote`.
+
+    Where `followers` are given, a quote ends the string only before one of them, so that a quote
+    which the model forgot to escape stays text.
+    """
+
+    done = False
+    mended = False
+
+    def __init__(self, out: list[str], quote: str, followers: str, python: bool, raw: bool = False) -> None:
+        self._out = out
+        self.quote = quote
+        self._followers = followers
+        self._python = python or quote[0] == "'"
+        self._raw = raw
+        self._run = _ORDINARY if self._python else _STRICT
+        self.shortcut: Shortcut = _ordinary if self._python else _strict
+
+    def read(self, text: str, at: int, final: bool) -> int:
+        """Read from `at`, and return where it stopped: at the end, or before text that is still undecided."""
+        while at < len(text) and not self.done:
+            if run := self._run.match(text, at):
+                self._out.append(run[0])
+                after = run.end()
+            elif text[at] == "\\":
+                after = self._escape(text, at, final)
+            elif text[at] == self.quote[0]:
+                after = self._quote(text, at, final)
+            else:
+                self.mended |= not self._python
+                after = self._literal(text, at, 1)
+            if after == at:
+                break
+            at = after
+        return at
+
+    def _literal(self, text: str, at: int, length: int) -> int:
+        self._out.append(escape(text[at : at + length]))
+        return at + length
+
+    def _quote(self, text: str, at: int, final: bool) -> int:
+        after = at + len(self.quote)
+        if not text.startswith(self.quote, at):
+            undecided = not final and self.quote.startswith(text[at:after])
+            return at if undecided else self._literal(text, at, 1)
+        if self._followers and len(self.quote) == 1:
+            space = _SPACE.match(text, after)
+            assert space
+            following = text[space.end() : space.end() + 1]
+            if not following and not final:
+                return at
+            # Space and a quote begin the next item, after a forgotten comma.
+            if following not in self._followers + " \t\r\n" and not (space[0] and following == self.quote):
+                self.mended = True
+                return self._literal(text, at, 1)
+        self._out.append('"')
+        self.done = True
+        return after
+
+    def _escape(self, text: str, at: int, final: bool) -> int:
+        if not final and _UNFINISHED_ESCAPE.match(text, at):
+            return at
+        if self._raw:
+            return self._literal(text, at, 2)
+        if found := _JSON_ESCAPE.match(text, at):
+            self._out.append(found[0])
+            return found.end()
+        if self._python and (found := _PYTHON_ESCAPE.match(text, at)):
+            self._out.append(escape(_SURROGATE.sub("\ufffd", found[0].encode().decode("unicode_escape"))))
+            return found.end()
+        self.mended |= not self._python
+        if found := _LONE_SURROGATE.match(text, at):
+            self._out.append("\ufffd")
+            return found.end()
+        return self._literal(text, at + 1 if text.startswith("\\'", at) else at, 1)

@@ -1,0 +1,23 @@
+"""The states outside calls: before, inside and after the reasoning."""
+
+from dataclasses import replace
+
+from parsers.engine.call_heads import call_heads
+from parsers.engine.table import ANSWER, CONTENT, REASONING, START, Rule, State, Table, Text
+from parsers.family import Reasoning
+from parsers.syntax import CallSyntax
+
+
+def text_states(reasoning: Reasoning | None, syntax: CallSyntax | None) -> Table:
+    heads = call_heads(syntax) if syntax else {}
+    table = {
+        ANSWER: State(Text.GAP, heads.get(ANSWER, ()), Rule((), CONTENT)),
+        CONTENT: State(Text.CONTENT, heads.get(CONTENT, ())),
+    }
+    if reasoning is None:
+        return table
+    table[START] = State(Text.GAP, (Rule(reasoning.opener, REASONING),), Rule((), ANSWER))
+    table[REASONING] = State(Text.REASONING, (Rule(reasoning.closer, ANSWER), *heads.get(REASONING, ())))
+    for name, rules in reasoning.rules.items():
+        table[name] = replace(table[name], rules=(*rules, *table[name].rules))
+    return table

@@ -1,0 +1,34 @@
+"""Where the end of the prompt leaves the model."""
+
+import re
+from typing import NamedTuple
+
+from parsers.events import Start
+from parsers.family import Reasoning
+
+# How templates begin the assistant's turn. Text after this is a message that the model continues.
+_HEADER = re.compile(
+    r"(?i)(?:[>\]](?:assistant|model|ai)\b(?:<\|\w+\|>(?<!<\|channel\|>)|</role>)?"
+    r"|<[|｜](?:assistant|chatbot_token)[|｜]>|<assistant>|\[/INST\]|role=\"assistant\"<\|sep\|>)\n*"
+)
+
+
+class Opening(NamedTuple):
+    start: Start
+    # The prompt holds text of the channel that is open, so newlines that follow aren't framing.
+    continued: bool
+
+
+def read_tail(tail: str, reasoning: Reasoning | None) -> Opening:
+    header = _HEADER.search(tail)
+    turn = tail[header.end() :] if header else tail
+    if reasoning is None:
+        return Opening(Start.CLOSED, bool(header and turn.strip()))
+    opener = reasoning.opener.rstrip("\n")
+    closer = next((text for text in (reasoning.closer, *reasoning.answer_openers) if text in turn), None)
+    if closer:
+        return Opening(Start.CLOSED, bool(turn.partition(closer)[2].strip()))
+    before, opened, thought = turn.partition(opener)
+    if opened and not (header and before.strip()):
+        return Opening(Start.OPEN, bool(thought.strip()))
+    return Opening(Start.CLOSED, True) if header and turn.strip() else Opening(Start.UNDECIDED, False)
