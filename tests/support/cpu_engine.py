@@ -6,10 +6,13 @@ from functools import cache
 from multiprocessing import get_context
 
 from app.engine.device import allow_cpu_fallback, fit_to_device
+from app.engine.logits import Processors, limit_thinking
+from tests.support.processors import SPECS
 from tests.support.templates import SMOLLM2
 
 PREFILL_CHUNK = 32
 CACHED_TOKENS = 256
+FAILURE_TOKEN = 190
 
 
 def in_engine(function, *args):
@@ -40,6 +43,7 @@ def _engine():
         num_gpu_blocks_override=CACHED_TOKENS // 16 + 1,
     )
     fit_to_device(args)
+    Processors(SPECS).configure(args)
     return LLMEngine.from_engine_args(args)
 
 
@@ -55,18 +59,26 @@ def generate(requests):
     """Run (prompt ids, sampling options) pairs together, and describe each result as plain data."""
     engine = _engine()
     for index, (prompt, options) in enumerate(requests):
-        engine.add_request(str(index), {"prompt_token_ids": prompt}, _params(**options))
+        engine.add_request(str(index), {"prompt_token_ids": prompt}, _params(str(index), **options))
     results = {}
     while engine.has_unfinished_requests():
         results.update({output.request_id: _plain(output) for output in engine.step() if output.finished})
     return [results[str(index)] for index in range(len(requests))]
 
 
-def _params(regex=None, **options):
+def processor_seconds():
+    return _engine().collective_rpc("take_processor_seconds")[0]
+
+
+def _params(request_id, regex=None, thinking=None, processors=(), **options):
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
     grammar = StructuredOutputsParams(regex=regex) if regex else None
-    return SamplingParams(**{"temperature": 0, "structured_outputs": grammar, **options})
+    params = SamplingParams(**{"temperature": 0, "structured_outputs": grammar, **options})
+    if thinking:
+        limit_thinking(params, thinking)
+    Processors.attach(params, Processors(SPECS).choose(processors), request_id, FAILURE_TOKEN)
+    return params
 
 
 def _plain(output):
@@ -75,6 +87,7 @@ def _plain(output):
         "ids": list(choice.token_ids),
         "text": choice.text,
         "finish_reason": choice.finish_reason,
+        "stop_reason": choice.stop_reason,
         "logprobs": _rows(choice.logprobs),
         "prompt_logprobs": _rows(output.prompt_logprobs),
         "cached": output.num_cached_tokens,

@@ -1,0 +1,36 @@
+"""A request's limit on thinking, as it travels to the workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
+
+LIMIT_KEY = "prefrontal_thinking"
+UNLIMITED = 2**31
+
+
+@dataclass(frozen=True)
+class ThinkingLimit:
+    opener: Sequence[int]
+    closer: Sequence[int]
+    call_openers: Sequence[Sequence[int]]
+    starts_open: bool
+    budget: int | None = None
+    """The most tokens between the markers."""
+    close_by: int | None = None
+    """The latest position in the output, from 0, at which the closer may begin."""
+
+
+def limit_thinking(params: "SamplingParams", limit: ThinkingLimit) -> None:
+    if not limit.closer or (limit.budget is None and limit.close_by is None):
+        return
+    budget, close_by = (
+        UNLIMITED if n is None else min(max(n, 0), UNLIMITED) for n in (limit.budget, limit.close_by)
+    )
+    markers = [list(limit.opener), list(limit.closer), *map(list, limit.call_openers)]
+    params.extra_args = {
+        **(params.extra_args or {}),
+        LIMIT_KEY: [markers, limit.starts_open, budget, close_by],
+    }

@@ -1,0 +1,5 @@
+"""Write logits processors that requests choose by name. Nothing here imports vLLM."""
+
+from app.processors.interface import Arguments, Batch, Row, batched, per_request
+
+__all__ = ["Arguments", "Batch", "Row", "batched", "per_request"]

@@ -1,0 +1,41 @@
+"""Breaks loops, by forbidding the token that would repeat a recent n-gram of the output."""
+
+from typing import Self
+
+import torch
+from pydantic import Field, model_validator
+from torch.nn.functional import pad
+
+from app.processors.interface import PADDING, Arguments, Batch, batched
+
+
+class NoRepeatArguments(Arguments):
+    # The limits bound the memory of a step, which grows with their product.
+    size: int = Field(32, ge=2, le=64, description="The length of the n-grams that may not recur")
+    window: int = Field(1024, le=4096, description="How many of the latest output tokens are searched")
+
+    @model_validator(mode="after")
+    def _window_holds_an_ngram(self) -> Self:
+        if self.window < self.size:
+            raise ValueError("window must be at least size")
+        return self
+
+
+@batched(NoRepeatArguments)
+def no_repeat_ngram(batch: Batch[NoRepeatArguments]) -> None:
+    width = max(args.window for args in batch.args)
+    longest = max(args.size for args in batch.args) - 1
+    context, window = batch.tensor([(args.size - 1, args.window) for args in batch.args]).split(1, dim=1)
+    tokens = batch.last_tokens(width)
+    age = torch.arange(width, 0, -1, device=tokens.device)
+
+    # What stands before each token, and last of all what stands before the next one.
+    before = pad(tokens, (longest, 0), value=PADDING).unfold(1, longest, 1)
+    counted = age[-longest:] <= context
+    differs = (before[:, :-1] != before[:, -1:]).logical_and_(counted[:, None]).any(dim=2)
+    repeats = ~differs & (age + context <= torch.minimum(window, batch.output_lengths[:, None]))
+
+    banned = batch.logits.scatter_add(1, tokens.clamp(min=0), torch.where(repeats, -torch.inf, 0.0))
+    # Where a grammar allows nothing but the repeat, the repeat stays.
+    has_choice = banned.amax(dim=1, keepdim=True) > -torch.inf
+    batch.logits.copy_(torch.where(has_choice, banned, batch.logits))

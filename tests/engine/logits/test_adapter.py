@@ -1,0 +1,46 @@
+"""The adapter inside the real engine, on the CPU executor."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from app.engine.logits import ThinkingLimit
+from tests.support.cpu_engine import FAILURE_TOKEN, PREFILL_CHUNK, generate, in_engine, processor_seconds
+from tests.support.templates import SMOLLM2
+
+
+@pytest.fixture(scope="module")
+def encode():
+    return AutoTokenizer.from_pretrained(SMOLLM2).encode
+
+
+def say(*ids):
+    return [{"name": "say", "args": {"ids": ids}}]
+
+
+def test_processors_run_and_fail_for_their_own_requests(encode):
+    prompt = encode(" red green blue" * 12)
+    assert len(prompt) > PREFILL_CHUNK
+    cases = [
+        {},
+        {"processors": [{"name": "no_repeat_ngram", "args": {"size": 2}}]},
+        {"processors": say(*range(500, 508)), "temperature": 1, "top_p": 0.9},
+        {"processors": say(500, 501), "min_tokens": 8, "ignore_eos": True},
+        {"processors": [{"name": "explode"}], "regex": "a+"},
+    ]
+    free, varied, scripted, failed, bound = in_engine(
+        generate, [(prompt, {"max_tokens": 8, **c}) for c in cases]
+    )
+    pairs = [len(set(zip(r["ids"], r["ids"][1:], strict=False))) for r in (free, varied)]
+    assert pairs == [3, 7]
+    assert scripted["ids"] == list(range(500, 508))
+    assert failed["ids"] == [500, 501, FAILURE_TOKEN] and failed["stop_reason"] == FAILURE_TOKEN
+    assert bound["ids"] == [FAILURE_TOKEN]
+    assert set(in_engine(processor_seconds)) == {"no_repeat_ngram", "say", "explode"}
+
+
+def test_a_budget_closes_the_reasoning_and_the_model_goes_on(encode):
+    closer = encode("</think>")
+    limit = ThinkingLimit(encode("<think>"), closer, [], starts_open=True, budget=2)
+    options = {"max_tokens": len(closer) + 4, "min_tokens": 6, "allowed_token_ids": [500], "temperature": 1}
+    [result] = in_engine(generate, [(encode("<think>"), {**options, "thinking": limit})])
+    assert result["ids"] == [500, 500, *closer, 500, 500]
