@@ -1,14 +1,17 @@
 """Turns a model's tokens into reasoning, content and tool calls. No I/O, no vLLM, no HTTP."""
 
+from parsers.call_ids import CallIds
 from parsers.events import Event, Kind, Start
 from parsers.family import Family, Reasoning
 from parsers.parser import Parser
 from parsers.registry import choose_family, detect_family, get_family
 from parsers.syntax import BareKeys, CallSyntax, Elements, Json, Keywords, Tagged
+from parsers.thinking import Switch, Thinking
 from parsers.vocabulary import Vocabulary
 
 __all__ = [
     "BareKeys",
+    "CallIds",
     "CallSyntax",
     "Elements",
     "Event",
@@ -19,7 +22,9 @@ __all__ = [
     "Parser",
     "Reasoning",
     "Start",
+    "Switch",
     "Tagged",
+    "Thinking",
     "Vocabulary",
     "choose_family",
     "detect_family",

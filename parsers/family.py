@@ -18,9 +18,9 @@ class Reasoning:
     closer: str = "</think>"
     # Other texts with which a prompt leads straight to the answer.
     answer_openers: tuple[str, ...] = ()
-    # Further rules by state, which come before those made from the two texts above.
+    # Further rules by state, tried before the others. A new name makes a new state of content.
     rules: Mapping[str, tuple[Rule, ...]] = field(default_factory=dict)
-    # Texts that end the reasoning by beginning a call. A family adds those of its call syntax.
+    # Texts that end the reasoning by beginning a call. A family fills in those of its call syntax.
     call_openers: tuple[str, ...] = ()
 
 
@@ -43,8 +43,7 @@ class Family:
     tool_call_parsers: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.reasoning:
-            openers = self.calls.openers if self.calls else ()
+        if self.reasoning and self.calls and (openers := self.calls.openers):
             object.__setattr__(self, "reasoning", replace(self.reasoning, call_openers=openers))
 
     def variant(self, name: str, **changes: Any) -> "Family":

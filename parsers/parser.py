@@ -21,7 +21,7 @@ class _NoShortcuts(Shortcuts):
         return None
 
 
-_NONE = _NoShortcuts(), Kind.CONTENT
+_NONE: tuple[Shortcuts, Kind] = _NoShortcuts(), Kind.CONTENT
 
 
 class Parser:
@@ -102,7 +102,7 @@ class Parser:
         return fold([*events, *self.finish(truncated)])
 
     def is_reasoning_end(self, token_ids: Iterable[int]) -> bool:
-        """Whether an output that begins with these tokens is past its reasoning. Leaves this parser as it is."""
+        """Whether an output that begins with these tokens is past its reasoning. Changes nothing."""
         family, vocabulary, tail, tools, skip = self._origin
         parser = Parser(family, vocabulary, prompt_tail=tail, tools=tools, skip_special_tokens=skip)
         parser.parse_delta(token_ids)

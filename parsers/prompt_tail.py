@@ -11,6 +11,7 @@ _HEADER = re.compile(
     r"(?i)(?:[>\]](?:assistant|model|ai)\b(?:<\|\w+\|>(?<!<\|channel\|>)|</role>)?"
     r"|<[|｜](?:assistant|chatbot_token)[|｜]>|<assistant>|\[/INST\]|role=\"assistant\"<\|sep\|>)\n*"
 )
+_CONTROL = re.compile(r"<\|\w+\|>")
 
 
 class Opening(NamedTuple):
@@ -29,6 +30,6 @@ def read_tail(tail: str, reasoning: Reasoning | None) -> Opening:
     if closer:
         return Opening(Start.CLOSED, bool(turn.partition(closer)[2].strip()))
     before, opened, thought = turn.partition(opener)
-    if opened and not (header and before.strip()):
+    if opened and not (header and _CONTROL.sub("", before).strip()):
         return Opening(Start.OPEN, bool(thought.strip()))
     return Opening(Start.CLOSED, True) if header and turn.strip() else Opening(Start.UNDECIDED, False)

@@ -49,6 +49,7 @@ def choose_family(
     if reasoning_parser:
         source = _named(reasoning_parser, "reasoning_parsers", "reasoning parser")
         if not (family.reasoning and reasoning_parser in (family.name, *family.reasoning_parsers)):
+            family = replace(family, name=reasoning_parser) if family is PLAIN else family
             family = _with_reasoning(family, source, keep_switch=bool(detected and detected.has_calls))
     return family
 
@@ -56,16 +57,15 @@ def choose_family(
 def _with_calls(family: Family, source: Family) -> Family:
     if source.calls == family.calls:
         return family
-    if source.reasoning and source.reasoning.rules and not family.reasoning:
-        return source  # Its calls come inside a frame that only its reasoning rules read.
+    if source.calls and not source.calls.openers and not source.calls.unmarked:
+        return source  # Its calls are messages, whose frame only its own reasoning rules read.
     chosen = replace(source, reasoning=family.reasoning)
     return chosen if family is PLAIN else replace(chosen, thinking=family.thinking)
 
 
 def _with_reasoning(family: Family, source: Family, keep_switch: bool) -> Family:
     thinking = family.thinking if keep_switch else source.thinking
-    name = source.name if family is PLAIN else family.name
-    return replace(family, name=name, reasoning=source.reasoning, thinking=thinking)
+    return replace(family, reasoning=source.reasoning, thinking=thinking)
 
 
 @cache

@@ -47,7 +47,10 @@ class Tagged:
 
 @dataclass(frozen=True)
 class Elements:
-    """Nested `<KEY>VALUE</KEY>` elements, each tag after `prefix`. Members of a list are named `item`."""
+    """Nested `<KEY>VALUE</KEY>` elements, each tag after `prefix`. A list's members are named `item`.
+
+    An object's null members are not written.
+    """
 
     prefix: str
     item: str = "item"
@@ -87,4 +90,22 @@ class CallSyntax:
             return self.announcers
         field_name = "section_opener" if self.section_opener else "opener"
         spellings = (getattr(self, field_name), *self.also.get(field_name, ()))
-        return tuple(text.strip() for text in spellings if text.strip())
+        texts = dict.fromkeys(text.strip() for text in spellings if text.strip())
+        return tuple(
+            text for text in texts if not any(text != head and text.startswith(head) for head in texts)
+        )
+
+
+def json_array(marker: str, *other_markers: str) -> CallSyntax:
+    """A marker, then a JSON array of objects that each hold a name and arguments."""
+    markers = (marker, *other_markers)
+    return CallSyntax(
+        section_opener=marker + "[",
+        before_name='{"name": "',
+        after_name='", "arguments": ',
+        arguments=Json(envelope=True),
+        after_arguments="}",
+        separator=", ",
+        section_closer="]",
+        also={"section_opener": (*(f"{text}\n[" for text in markers), *markers)},
+    )

@@ -68,7 +68,10 @@ def _tagged(style: Tagged, key: str, value: Any) -> str:
 def _elements(style: Elements, value: Any) -> str:
     if not isinstance(value, Mapping | list):
         return _bare(value)
-    members = value.items() if isinstance(value, Mapping) else [(style.item, item) for item in value]
+    if isinstance(value, Mapping):
+        members = [(key, item) for key, item in value.items() if item is not None]
+    else:
+        members = [(style.item, item) for item in value]
     return "".join(
         f"{style.prefix}<{key}>{_elements(style, item)}{style.prefix}</{key}>" for key, item in members
     )

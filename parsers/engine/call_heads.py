@@ -1,9 +1,11 @@
 """The rules that begin a call. Each takes an opener together with the head that must follow it."""
 
+import re
 from dataclasses import replace
 
 from parsers.engine.markers import (
     BODY,
+    DIGITS,
     END,
     GAP,
     LABEL,
@@ -18,7 +20,7 @@ from parsers.engine.markers import (
     maybe,
 )
 from parsers.engine.table import ANSWER, CONTENT, REASONING, Do, If, Rule
-from parsers.syntax import CallSyntax, Json, Tagged
+from parsers.syntax import CallSyntax, Elements, Json, Keywords, Tagged
 
 ENVELOPE = "envelope"  # Among the members of a JSON object that holds a name and arguments.
 PARAMETERS = "parameters"  # Among tagged parameters.
@@ -33,7 +35,7 @@ _NAMED = (NAME_KEY, QUOTE, WORD, QUOTE, GAP, Either("}", (",", GAP, ARGUMENTS_KE
 def spellings(syntax: CallSyntax, field: str) -> Marker:
     """Any of the ways to write one of the syntax's texts. A blank text gives the empty marker."""
     texts = (getattr(syntax, field), *syntax.also.get(field, ()))
-    options = [loose(text) for text in texts if text.strip()]
+    options = [loose(text) for text in sorted(texts, key=len, reverse=True) if text.strip()]
     return Either(*options) if options else ()
 
 
@@ -56,10 +58,15 @@ def call_heads(syntax: CallSyntax) -> dict[str, tuple[Rule, ...]]:
     whole = (section, GAP, opener) if section and opener else section or opener
     if syntax.unmarked:
         announced = (Either(*syntax.announcers), GAP, whole)
-        marked = (begin(syntax, announced),) if syntax.announcers else ()
+        marked: tuple[Rule, ...] = (begin(syntax, announced),) if syntax.announcers else ()
         leading = begin(syntax, whole, _plain_head(syntax), If.DECLARED)
         return {ANSWER: (*marked, leading), CONTENT: marked, REASONING: marked}
     marked = (begin(syntax, whole),)
+    if not whole:  # The head is that of a message, so it stands only where one begins.
+        return {ANSWER: marked}
+    if isinstance(syntax.arguments, Tagged) and not syntax.after_name.strip():
+        # Nothing marks the end of the name, so at the end of the output only a declared one is whole.
+        marked += (begin(syntax, whole, (NAME, Ahead((GAP, END))), If.DECLARED),)
     leading_slips, slips = _unwrapped(syntax, opener if section else ())
     return {ANSWER: marked + leading_slips, CONTENT: marked + slips, REASONING: marked}
 
@@ -72,9 +79,8 @@ def _unwrapped(syntax: CallSyntax, opener: Marker) -> tuple[tuple[Rule, ...], tu
         # Prose may well show such an object, so there it takes the closer to make it a call.
         leading = begin(syntax, (), _plain_head(syntax), If.DECLARED)
         later = begin(syntax, (), ("{", Ahead((GAP, _NAMED))), If.CLOSED)
-    elif isinstance(style := syntax.arguments, Tagged) and syntax.before_name.strip():
-        ending = spellings(syntax, "after_arguments") or spellings(syntax, "closer")
-        follows = Ahead((GAP, Either(loose(style.before_key), ending, END)))
+    elif isinstance(syntax.arguments, Tagged | Elements) and syntax.before_name.strip():
+        follows = Ahead((GAP, Either(_after_head(syntax), END)))
         leading = later = begin(syntax, (), (syntax.head or _name(syntax), follows), If.DECLARED)
     else:
         return (), ()
@@ -84,12 +90,34 @@ def _unwrapped(syntax: CallSyntax, opener: Marker) -> tuple[tuple[Rule, ...], tu
 def _head(syntax: CallSyntax) -> Marker:
     if has_envelope(syntax):
         return (GAP, "{", maybe("{"), Ahead((GAP, QUOTE)))
-    return syntax.head or (GAP, _name(syntax))
+    if syntax.head:
+        return syntax.head if syntax.opener else (GAP, syntax.head)
+    return (GAP, _name(syntax))
 
 
 def _name(syntax: CallSyntax) -> Marker:
-    before, after = loose(syntax.before_name), loose(syntax.after_name)
-    return (before, Capture("name", LABEL) if before and after else NAME, after)
+    before = loose(syntax.before_name)
+    if not syntax.after_name.strip():
+        return (before, NAME, Ahead((GAP, _after_head(syntax))))
+    first, *counted = re.split(r"{index}|{number}", syntax.after_name)
+    after = (GAP, loose(first), *((DIGITS, loose(text)) for text in counted))
+    # A name that is closed off on both sides may hold spaces.
+    return (before, Capture("name", LABEL) if before and first[:1] in tuple('">\n') else NAME, after)
+
+
+def _after_head(syntax: CallSyntax) -> Marker:
+    """How the arguments begin, or how a call without any ends."""
+    match style := syntax.arguments:
+        case Keywords():
+            return "("
+        case Tagged():
+            first = loose(style.before_key)
+        case Elements():
+            first = style.prefix + "<"
+        case _:
+            first = "{"
+    endings = (spellings(syntax, "after_arguments"), spellings(syntax, "closer"))
+    return Either(first, *filter(None, endings))
 
 
 def _plain_head(syntax: CallSyntax) -> Marker | None:

@@ -1,7 +1,5 @@
 """The states inside and between calls, made from a family's call syntax."""
 
-from dataclasses import replace
-
 from parsers.engine.call_heads import (
     ARGUMENTS,
     ARGUMENTS_KEY,
@@ -84,7 +82,7 @@ def _between(syntax: CallSyntax) -> State:
     section_closer = spellings(syntax, "section_closer")
     rules = _rules(
         following,
-        Rule((maybe(separator, GAP), section_closer) if section_closer else (), BETWEEN),
+        Rule((maybe(separator, GAP), section_closer) if section_closer else (), ANSWER),
         Rule(spellings(syntax, "closer"), BETWEEN),
     )
     return State(Text.GAP, rules, Rule((), ANSWER))
@@ -139,36 +137,20 @@ def _tagged(syntax: CallSyntax, style: Tagged) -> Table:
     head = style.head or (loose(style.before_key), KEY, _spaced(before), stated_type)
     padding = maybe(style.padding) if style.padding else ()
     ending = _any_of(syntax, "after_arguments", "closer")
-    parameter = Rule((head, padding), VALUE, (Do.READ_BARE_VALUE,))
     among = (
-        parameter,
+        Rule((head, padding), VALUE, (Do.READ_BARE_VALUE,)),
         Rule(Ahead(ending), CLOSING, (Do.END_ARGUMENTS,)),
         Rule(Ahead(("{", GAP, Either(QUOTE, "}"))), ARGUMENTS, (Do.READ_ARGUMENTS,), mends=True),
     )
-    next_call = (_any_of(syntax, "opener", "section_closer") or END, GAP)
-    last = (spellings(syntax, "after_arguments"), GAP) if syntax.after_arguments else ()
+    closed = (padding, style.closer, Ahead((GAP, Either(head, ending, END))))
     within = [
-        Rule(
-            (padding, style.closer, Ahead((GAP, Either(head, ending, END)))),
-            PARAMETERS,
-            (Do.END_VALUE,),
-        ),
-        # The value's closer is missing, and the call's closers end the output or lead to the next call.
-        Rule(
-            (
-                padding,
-                Ahead((last, spellings(syntax, "closer"), GAP, Either(END, (next_call, _more(syntax))))),
-            ),
-            PARAMETERS,
-            (Do.END_VALUE,),
-            mends=True,
-        ),
+        Rule(closed, PARAMETERS, (Do.END_VALUE,)),
+        Rule((padding, Ahead(_certain_end(syntax))), PARAMETERS, (Do.END_VALUE,), mends=True),
     ]
-    if last:
-        within.append(Rule((padding, Ahead((last, END))), PARAMETERS, (Do.END_VALUE,), mends=True))
     if style.padding:
-        unclosed = replace(parameter, marker=(style.padding, head, padding), only=If.MISSING_KEY, mends=True)
-        within.append(replace(unclosed, do=(Do.END_VALUE, Do.READ_BARE_VALUE)))
+        # A line that begins a parameter which the call still lacks shows that a closer was forgotten.
+        actions = (Do.END_VALUE, Do.READ_BARE_VALUE)
+        within.append(Rule((style.padding, head, padding), VALUE, actions, If.MISSING_KEY, mends=True))
     return {
         PARAMETERS: State(Text.GAP, among, Rule((), CLOSING, (Do.END_ARGUMENTS,), mends=True)),
         VALUE: State(Text.VALUE, tuple(within)),
@@ -176,8 +158,13 @@ def _tagged(syntax: CallSyntax, style: Tagged) -> Table:
     }
 
 
-def _more(syntax: CallSyntax) -> Marker:
-    return Either(END, loose(syntax.before_name) or WORD)
+def _certain_end(syntax: CallSyntax) -> Marker:
+    """The end of a call, and enough after it to end a value whose own closer is missing."""
+    next_call = (spellings(syntax, "opener"), GAP, loose(syntax.before_name) or WORD)
+    following = Either(END, next_call, spellings(syntax, "section_closer") or END)
+    closed = (spellings(syntax, "closer"), GAP, following)
+    last = spellings(syntax, "after_arguments")
+    return (last, GAP, Either(closed, END)) if last else closed
 
 
 def _spaced(text: str) -> Marker:

@@ -56,7 +56,7 @@ class Lexer:
 
 
 class _Shortcuts(Shortcuts):
-    """Filled as tokens are first seen, since a model writes few of its vocabulary's tokens in any one state."""
+    """Filled as tokens are first seen, since a model uses little of its vocabulary in any one state."""
 
     def __init__(self, lexer: Lexer, shortcut: Shortcut, quoted: bool) -> None:
         self._lexer = lexer

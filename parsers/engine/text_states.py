@@ -10,14 +10,13 @@ from parsers.syntax import CallSyntax
 
 def text_states(reasoning: Reasoning | None, syntax: CallSyntax | None) -> Table:
     heads = call_heads(syntax) if syntax else {}
-    table = {
-        ANSWER: State(Text.GAP, heads.get(ANSWER, ()), Rule((), CONTENT)),
-        CONTENT: State(Text.CONTENT, heads.get(CONTENT, ())),
-    }
+    content = State(Text.CONTENT, heads.get(CONTENT, ()))
+    table = {ANSWER: State(Text.GAP, heads.get(ANSWER, ()), Rule((), CONTENT)), CONTENT: content}
     if reasoning is None:
         return table
     table[START] = State(Text.GAP, (Rule(reasoning.opener, REASONING),), Rule((), ANSWER))
     table[REASONING] = State(Text.REASONING, (Rule(reasoning.closer, ANSWER), *heads.get(REASONING, ())))
     for name, rules in reasoning.rules.items():
-        table[name] = replace(table[name], rules=(*rules, *table[name].rules))
+        state = table.get(name, content)
+        table[name] = replace(state, rules=(*rules, *state.rules))
     return table

@@ -1,6 +1,55 @@
 """One file of data for each model family."""
 
-from parsers.families import hermes, plain, qwen_xml
+from parsers.families import (
+    deepseek,
+    dsml,
+    gemma,
+    glm,
+    granite,
+    harmony,
+    hermes,
+    kimi_k2,
+    kimi_k3,
+    llama,
+    minimax,
+    mistral,
+    nemotron,
+    plain,
+    pythonic,
+    qwen_xml,
+    seed_oss,
+)
 
-# In the order of detection: a variant comes before the family whose fingerprint it shares.
-BUILT_IN = (qwen_xml.QWEN_XML, hermes.HERMES, plain.THINK, plain.PLAIN)
+# In the order of detection: a family comes before any whose fingerprint its templates also show.
+BUILT_IN = (
+    dsml.DEEPSEEK_V4_1,
+    dsml.DEEPSEEK_V3_2,
+    dsml.DEEPSEEK_V4,
+    deepseek.DEEPSEEK_R1,
+    deepseek.DEEPSEEK_V3_1,
+    minimax.MINIMAX_M3,
+    minimax.MINIMAX_M2,
+    kimi_k3.KIMI_K3,
+    kimi_k2.KIMI_K2,
+    harmony.GPT_OSS,
+    gemma.GEMMA_4,
+    mistral.MISTRAL_LARGE_4,
+    mistral.MAGISTRAL,
+    mistral.MISTRAL,
+    mistral.MISTRAL_ARRAY,
+    glm.LING_3,
+    glm.GLM_4_5,
+    glm.GLM_5_3,
+    glm.GLM_4_7,
+    seed_oss.SEED_OSS,
+    nemotron.NEMOTRON_3,
+    qwen_xml.QWEN_XML,
+    hermes.HERMES,
+    granite.GRANITE_3_2,
+    granite.GRANITE_3,
+    pythonic.PYTHONIC,
+    llama.LLAMA_JSON,
+    pythonic.LLAMA_4,
+    plain.THINK,
+    plain.PLAIN,
+)

@@ -26,6 +26,7 @@ HERMES = Family(
         ("<tool_call>", "</tool_call>", '"arguments"', '{"name"'),
         ("<tool_call>", "</tool_call>", '\\"arguments\\"', '{\\"name\\"'),
     ),
+    architectures=("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
     reasoning_signs=("<think>", "</think>"),
     reasoning_parsers=("qwen3",),
     tool_call_parsers=("qwen3_json", "granite4"),

@@ -5,4 +5,9 @@ from parsers.family import Family, Reasoning
 PLAIN = Family(name="plain")
 
 # `<think>Easy.</think>Four.` The block counts only where the prompt or the output begins with it.
-THINK = Family(name="think", reasoning=Reasoning(), fingerprints=(("<think>",), ("</think>",)))
+THINK = Family(
+    name="think",
+    reasoning=Reasoning(),
+    fingerprints=(("<think>",), ("</think>",)),
+    reasoning_parsers=("holo2", "olmo3", "poolside_v1", "step3", "step5"),
+)

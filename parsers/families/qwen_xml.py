@@ -6,6 +6,7 @@ Need it.\n</think>\n\n<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</p
 
 from parsers.family import Family, Reasoning
 from parsers.syntax import CallSyntax, Tagged
+from parsers.thinking import Thinking, named_efforts
 
 PARAMETERS = Tagged(
     before_key="<parameter=", after_key=">", padding="\n", closer="</parameter>", separator="\n"
@@ -25,9 +26,16 @@ QWEN_XML = Family(
     name="qwen_xml",
     reasoning=Reasoning(),
     calls=CALLS,
+    thinking=Thinking(efforts=named_efforts("low", "medium", "xhigh")),  # Read from 3.8 on.
     call_grammar="qwen_3_5",
     fingerprints=(("<tool_call>", "<function=", "<parameter="),),
+    architectures=(
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5MoeForCausalLM",
+        "Qwen3_5ForConditionalGeneration",
+        "Qwen3_5MoeForConditionalGeneration",
+    ),
     reasoning_signs=("<think>", "</think>"),
-    reasoning_parsers=("qwen3",),
-    tool_call_parsers=("qwen3_coder", "qwen3_xml"),
+    reasoning_parsers=("qwen3", "mimo", "step3p5"),
+    tool_call_parsers=("qwen3_coder", "qwen3_xml", "step3p5"),
 )

@@ -1,0 +1,51 @@
+"""gpt-oss, which writes a series of messages. A header gives each its channel, and a call its recipient.
+
+<|channel|>analysis<|message|>Need it.<|end|><|start|>assistant<|channel|>commentary to=functions.tide
+<|constrain|>json<|message|>{"port": "Brest"}<|call|>
+"""
+
+from parsers.engine.markers import BLANKS, NAME, WORD, maybe
+from parsers.engine.table import ANSWER, CONTENT, REASONING, START, Rule
+from parsers.family import Family, Reasoning
+from parsers.syntax import CallSyntax
+from parsers.thinking import Switch, Thinking, named_efforts
+
+_NEXT = "<|start|>assistant"
+_FINAL = "<|channel|>final<|message|>"
+_CHANNEL = ("<|channel|>", WORD, BLANKS)
+_BODY = (maybe("<|constrain|>", BLANKS), maybe(WORD), BLANKS, "<|message|>")
+_FRAME = (
+    Rule("<|end|>", START),
+    Rule(_NEXT, START),
+    Rule(("<|channel|>analysis", BLANKS, _BODY), REASONING),
+    Rule((_CHANNEL, _BODY), CONTENT),
+)
+
+GPT_OSS = Family(
+    name="gpt_oss",
+    reasoning=Reasoning(
+        opener="<|channel|>analysis<|message|>",
+        closer=f"<|end|>{_NEXT}{_FINAL}",
+        answer_openers=(_FINAL,),
+        rules=dict.fromkeys((START, REASONING, ANSWER, CONTENT), _FRAME),
+        call_openers=(f"<|end|>{_NEXT}<|channel|>commentary", f"<|end|>{_NEXT} to"),
+    ),
+    calls=CallSyntax(
+        before_name="<|channel|>commentary to=functions.",
+        after_name=" <|constrain|>json<|message|>",
+        closer="<|call|>",
+        separator=_NEXT,
+        head=(maybe(_CHANNEL), "to=", maybe("functions."), NAME, BLANKS, maybe(_CHANNEL), _BODY),
+        # The closer is a stop token, so the parser seldom sees it.
+        also={"closer": ("<|end|>", "")},
+    ),
+    # It always thinks, so off is its lowest effort.
+    thinking=Thinking(
+        (Switch("reasoning_effort", on=None, off="low"),), named_efforts("low", "medium", "high")
+    ),
+    call_grammar="harmony",
+    fingerprints=(("<|channel|>", "<|message|>"),),
+    architectures=("GptOssForCausalLM",),
+    reasoning_parsers=("openai_gptoss",),
+    tool_call_parsers=("openai",),
+)
