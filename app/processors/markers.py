@@ -1,6 +1,6 @@
 """Finds markers among token ids on the device, however the model cut them into tokens.
 
-A marker that is plain text merges with its neighbours (`.</`, `think`, `>\\n\\n`), so ids alone would miss it.
+A marker that is plain text merges with its neighbours (`.</`, `think`, `>\\n\\n`), so ids alone miss it.
 """
 
 import re

@@ -82,9 +82,18 @@ class Worker:
 
     def forced(self, drafts, **options):
         """For each row, the one token it can sample, or None where it has a choice."""
-        logits = self.step(drafts, **options)
-        assert logits.amax(dim=1).isfinite().all()
-        return [row.argmax().item() if (row.softmax(0) > 0).sum() == 1 else None for row in logits]
+        logits = self.step(drafts, **options).numpy()
+        assert np.isfinite(logits.max(axis=1)).all()
+        return [int(row.argmax()) if (row > row.max() - 100).sum() == 1 else None for row in logits]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, threads make these many small operations far slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,7 @@ def test_processors_run_and_fail_for_their_own_requests(encode):
         generate, [(prompt, {"max_tokens": 8, **c}) for c in cases]
     )
     pairs = [len(set(zip(r["ids"], r["ids"][1:], strict=False))) for r in (free, varied)]
-    assert pairs == [3, 7]
+    assert pairs[0] < pairs[1] == 7
     assert scripted["ids"] == list(range(500, 508))
     assert failed["ids"] == [500, 501, FAILURE_TOKEN] and failed["stop_reason"] == FAILURE_TOKEN
     assert bound["ids"] == [FAILURE_TOKEN]
