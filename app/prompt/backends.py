@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from app.prompt.accelerated import accelerate
 from app.prompt.guard import any_of
 
 # Batch calls release the GIL, but wake a thread pool that costs more than a short text does.
@@ -44,14 +45,22 @@ class RustBackend:
         self.strips_left = frozenset(token.content for token in added if token.lstrip)
         self.strips_right = frozenset(token.content for token in added if token.rstrip)
         self.splits_exactly = _splits_exactly(added, special)
-        self._plain = Tokenizer.from_str(tokenizer.to_str())
+        serialized = tokenizer.to_str()
+        self._plain = Tokenizer.from_str(serialized)
         self._plain.encode_special_tokens = True
         self._plain.add_tokens([AddedToken(_ANCHOR, normalized=False)])
+        self.accelerated = accelerate(serialized, lambda texts: self._encode_plain(texts, at_start=False))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return _encode(self._whole, [text], add_special_tokens)[0]
 
     def encode_plain(self, texts: Sequence[str], *, at_start: bool) -> list[list[int]]:
+        if self.accelerated is None:
+            return self._encode_plain(texts, at_start)
+        quick = self.accelerated.encode
+        return [quick(text) or self._encode_plain([text], at_start)[0] for text in texts]
+
+    def _encode_plain(self, texts: Sequence[str], at_start: bool) -> list[list[int]]:
         if at_start:
             return _encode(self._plain, texts, False)
         # Metaspace gives only the very start a prefix space, so a stand-in for the special token goes first.

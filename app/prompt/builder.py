@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from app.prompt.encoder import Encoder
+from app.prompt.encoder import encoder_for
 from app.prompt.guard import Guard, unmask, well_formed
 from app.prompt.history import History
 from app.prompt.loading import template_without_tools
 from app.prompt.template import GLOBALS, ChatTemplate
 from app.prompt.thinking import EFFORTS
 from app.prompt.traits import Traits
-from app.prompt.types import CodeRenderer, Conversation, Json, Prompt, PromptError
+from app.prompt.types import CodeRenderer, Conversation, Json, Prompt, PromptError, Renderer, Rendering
 from app.prompt.writer import Writer
 from parsers import Family, Vocabulary
 
@@ -39,19 +39,20 @@ class PromptBuilder:
         trust_control_tokens: bool = False,
         default_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        special = {text: at for text, at in vocabulary.added.items() if text and at in vocabulary.special}
         named_tokens = dict(getattr(tokenizer, "special_tokens_map", {}))
         self._family = family
-        self._encoder = Encoder(tokenizer, special)
+        self._encoder = encoder_for(tokenizer, vocabulary)
         self._reserved = _RESERVED | named_tokens.keys()
         self._defaults = dict(default_kwargs or {})
         self._check_kwargs(self._defaults, _RESERVED)
         # The first renders requests with tools and the last those without. Most models have just one.
-        renderers = [renderer] if renderer else _compile(tokenizer, template, named_tokens)
+        renderers: list[Renderer] = (
+            [_Code(renderer)] if renderer else _compile(tokenizer, template, named_tokens)
+        )
         self._writers = [Writer(each, family, self._defaults) for each in renderers]
         unguarded = trust_control_tokens or any(each.writes_ids for each in renderers)
-        erased = [text for each in renderers if isinstance(each, ChatTemplate) for text in each.erased]
-        self._guard = Guard(() if unguarded else special, erased)
+        erased = [text for each in renderers for text in each.erased]
+        self._guard = Guard(() if unguarded else self._encoder.special, erased)
         self.reads_effort = any(writer.thinking.reads_effort for writer in self._writers)
 
     @property
@@ -118,6 +119,20 @@ class PromptBuilder:
                 raise PromptError(message, f"chat_template_kwargs.{key}")
 
 
-def _compile(tokenizer: Any, template: str | None, named_tokens: Mapping[str, str]) -> list[CodeRenderer]:
+class _Code:
+    """A model's own code, which doesn't say where its generation prompt starts."""
+
+    def __init__(self, renderer: CodeRenderer) -> None:
+        self._render = renderer.render
+        self.variables = renderer.variables
+        self.writes_ids = renderer.writes_ids
+        self.erased = ()
+
+    def render(self, messages: list[Json], variables: Json) -> Rendering:
+        text, ids = self._render(messages, variables)
+        return Rendering(text, ids=ids)
+
+
+def _compile(tokenizer: Any, template: str | None, named_tokens: Mapping[str, str]) -> list[Renderer]:
     sources = [template, template_without_tools(tokenizer, template)] if template else []
     return [ChatTemplate(source, named_tokens) for source in dict.fromkeys(sources) if source]

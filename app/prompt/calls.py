@@ -11,17 +11,19 @@ from parsers import Family
 def fit_calls(messages: list[Json], traits: Traits, family: Family) -> list[Json]:
     last_answer = max((at for at, message in enumerate(messages) if _is_answer(message)), default=-1)
     fitted: list[Json] = []
-    position = 0
+    position, later = 0, False
     while position < len(messages):
         message = messages[position]
         position += 1
-        if "tool_calls" in message:
-            start = position
-            while position < len(messages) and messages[position]["role"] == "tool":
-                position += 1
-            fitted += _fit_step(message, messages[start:position], start <= last_answer, traits, family)
-        else:
+        if "tool_calls" not in message:
             fitted.append(_orphan(message, traits) if message["role"] == "tool" else message)
+            continue
+        start = position
+        while position < len(messages) and messages[position]["role"] == "tool":
+            position += 1
+        text_apart = _loses_text(message, traits, answered=start <= last_answer, later=later)
+        fitted += _fit_step(message, messages[start:position], text_apart, traits, family)
+        later = True
     return fitted
 
 
@@ -49,10 +51,9 @@ def _is_answer(message: Json) -> bool:
 
 
 def _fit_step(
-    message: Json, results: list[Json], answered: bool, traits: Traits, family: Family
+    message: Json, results: list[Json], text_apart: bool, traits: Traits, family: Family
 ) -> list[Json]:
     """One assistant message with calls, and the results that follow it."""
-    text_apart = bool(message.get("content")) and not _takes_text(message, answered, traits)
     if traits.arguments is None or (text_apart and not traits.repeated_assistant):
         return [_calls_as_text(message, family), *(_orphan(result, traits) for result in results)]
     steps: list[Json] = []
@@ -72,10 +73,14 @@ def _fit_step(
     return [*steps, message, *(result for result in results if result.get("tool_call_id") in names), *strays]
 
 
-def _takes_text(message: Json, answered: bool, traits: Traits) -> bool:
-    if message.get("reasoning_content") and not traits.text_and_reasoning_with_calls:
-        return False
-    return traits.text_with_answered_calls if answered else traits.text_with_calls
+def _loses_text(message: Json, traits: Traits, *, answered: bool, later: bool) -> bool:
+    """Whether the template would drop, or refuse, what a message says beside its calls."""
+    kept = (
+        (traits.text_with_answered_calls if answered else traits.text_with_calls)
+        and (traits.text_with_later_calls or not later)
+        and (traits.text_and_reasoning_with_calls or not message.get("reasoning_content"))
+    )
+    return bool(message.get("content")) and not kept
 
 
 def _shape(call: Json, form: Form) -> Json:

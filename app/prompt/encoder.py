@@ -1,12 +1,14 @@
 """Prompt text to token ids, one stretch between special tokens at a time, so that stretches can be cached."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from app.prompt.backends import backend_for
 from app.prompt.cache import IdCache, Ids
 from app.prompt.guard import MASK, any_of, unmask
+from parsers import Vocabulary
 
 CACHE_BYTES = 128 * 2**20
 # What Rust calls white space. Python's `strip` takes U+001C to U+001F as well.
@@ -16,7 +18,7 @@ _WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001)))).replace("\x
 class Encoder:
     def __init__(self, tokenizer: Any, special: Mapping[str, int], cache_bytes: int = CACHE_BYTES) -> None:
         self.backend = backend_for(tokenizer, special)
-        self._special = special
+        self.special = special
         # The unknown token is what ordinary text becomes when the vocabulary lacks a character.
         unknown = getattr(tokenizer, "unk_token_id", None)
         if unknown == getattr(tokenizer, "eos_token_id", None):
@@ -35,17 +37,18 @@ class Encoder:
         if not self.backend.splits_exactly and MASK not in text:
             ids = self.backend.encode(text, add_special_tokens=False)
             # Any more were made by the tokenizer's normalizer, out of look-alike characters.
-            if sum(map(self._spellings.__contains__, ids)) <= sum(
-                self._special[token] in self._spellings for token in pieces[1::2]
-            ):
+            if self._count_special(ids) <= self._count_special(map(self.special.__getitem__, pieces[1::2])):
                 return ids
         return self._encode_pieces(pieces[::2], pieces[1::2])
+
+    def _count_special(self, ids: Iterable[int]) -> int:
+        return sum(map(self._spellings.__contains__, ids))
 
     def _encode_pieces(self, stretches: list[str], tokens: list[str]) -> list[int]:
         if self.backend.strips_left or self.backend.strips_right:
             self._strip(stretches, tokens)
         ids = list(self._look_up(stretches[:1], at_start=True)[0])
-        special = self._special
+        special = self.special
         for token, stretch_ids in zip(tokens, self._look_up(stretches[1:], at_start=False), strict=True):
             ids.append(special[token])
             ids += stretch_ids
@@ -83,3 +86,10 @@ class Encoder:
         letters = self.backend.encode_plain(list(self._spellings[token_id]), at_start=False)
         self._letters[token_id] = [letter_id for letter in letters for letter_id in letter]
         return self._letters[token_id]
+
+
+@lru_cache(maxsize=2)
+def encoder_for(tokenizer: Any, vocabulary: Vocabulary) -> Encoder:
+    """Builders over one tokenizer share an encoder, which takes seconds to make for a large vocabulary."""
+    special = {text: at for text, at in vocabulary.added.items() if text and at in vocabulary.special}
+    return Encoder(tokenizer, special)

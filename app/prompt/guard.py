@@ -13,7 +13,9 @@ from os.path import commonprefix
 from typing import Any
 
 MASK = str(10**23 + secrets.randbelow(9 * 10**23))
-_MASKED = re.compile(MASK + r"([0-9]{7})")
+# A mask is followed by the code point that it hides, or by nines when it only keeps two texts apart.
+_MASKED = re.compile(MASK + r"(?:9{7}|([0-9]{7}))")
+_GAP = MASK + "9" * 7
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -38,7 +40,11 @@ def well_formed(text: str) -> str:
 
 
 def unmask(text: str) -> str:
-    return _MASKED.sub(lambda match: chr(int(match[1])), text) if MASK in text else text
+    return _MASKED.sub(_hidden, text) if MASK in text else text
+
+
+def _hidden(match: re.Match[str]) -> str:
+    return chr(int(match[1])) if match[1] else ""
 
 
 def _mask(character: str) -> str:
@@ -76,9 +82,9 @@ class Guard:
         """Unmask for a reader that goes by spelling: a typed special token must not look like a real one."""
 
         def restore(match: re.Match[str]) -> str:
-            character = chr(int(match[1]))
+            character = _hidden(match)
             spelled = character + text[match.end() : match.end() + self._longest]
-            return "\ufffd" if self._token.match(spelled) else character
+            return "\ufffd" if character and self._token.match(spelled) else character
 
         return _MASKED.sub(restore, text)
 
@@ -96,7 +102,7 @@ class Guard:
         end = len(text.rstrip())
         for match in self._opener.finditer(text, max(0, end - self._longest), end):
             if text[match.start() : end] in self._beginnings:
-                return text[: match.start()] + self._mask_openers(text[match.start() :])
+                return text[:end] + _GAP + text[end:]
         return text
 
     def _forms_token_once_erased(self, text: str) -> bool:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from app.prompt.guard import Guard
+from app.prompt.guard import Guard, unmask
 from app.prompt.types import Json, PromptError
 from parsers import Family
 
@@ -135,10 +135,10 @@ def _read_content(message: Json, where: str) -> None:
 def _text_part(part: Any, where: str) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
+    kind = str(part.get("type", "text")) if isinstance(part, dict) else type(part).__name__
     if kind not in _TEXT_PARTS:
         raise PromptError(
-            f"{where} has a part of type {str(kind)[:40]!r}, and only text is supported.", where
+            f"{where} has a part of type {unmask(kind)[:40]!r}, and only text is supported.", where
         )
     text = part.get(_TEXT_PARTS[kind])
     if not isinstance(text, str):

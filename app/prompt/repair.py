@@ -1,6 +1,6 @@
 """Reshape a history so that a template renders all of it. What the template can take is left alone."""
 
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from app.prompt.calls import complete_tool, describe_tools, fit_calls
 from app.prompt.history import REASONING_FIELDS, History, text_of
@@ -71,13 +71,17 @@ def _fit_instructions(messages: list[Json], traits: Traits) -> list[Json]:
 def _fit_turns(messages: list[Json], traits: Traits) -> list[Json]:
     if not (traits.repeated_user and traits.repeated_assistant):
         messages = _join_repeats(messages, traits)
-    start = next(
-        (at for at, message in enumerate(messages) if message["role"] not in _INSTRUCTING), len(messages)
-    )
-    opens_badly = start < len(messages) and messages[start]["role"] != "user" and not traits.assistant_first
+    start = sum(1 for _ in takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
+    opens_badly = start < len(messages) and not _may_open(messages[start], traits)
     if opens_badly or not (traits.no_user or any(message["role"] == "user" for message in messages)):
         return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
     return messages
+
+
+def _may_open(message: Json, traits: Traits) -> bool:
+    if "tool_calls" in message:
+        return traits.calls_first
+    return message["role"] == "user" or traits.assistant_first
 
 
 def _join_repeats(messages: list[Json], traits: Traits) -> list[Json]:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any
 
 from app.prompt.history import REASONING_FIELDS
-from app.prompt.types import CodeRenderer, Json
+from app.prompt.types import Json, Renderer
 from parsers import Family
 
 
@@ -40,9 +40,11 @@ class Traits:
     """None: it renders no past calls."""
     no_content: tuple[tuple[str, Any], ...] = ()
     """What stands for the content of a message that has only calls."""
+    calls_first: bool = False
     parallel_calls: bool = False
     text_with_calls: bool = False
     text_with_answered_calls: bool = False
+    text_with_later_calls: bool = False
     text_and_reasoning_with_calls: bool = False
     unnamed_results: bool = False
     orphan_results: bool = False
@@ -61,7 +63,7 @@ _TOOL = {"type": "function", "function": {"name": "moor", "description": "xebec"
 
 
 class Prober:
-    def __init__(self, renderer: CodeRenderer, family: Family, defaults: Json) -> None:
+    def __init__(self, renderer: Renderer, family: Family, defaults: Json) -> None:
         self._renderer = renderer
         self._family = family
         self._variables = {"tools": None, "documents": None, "add_generation_prompt": True, **defaults}
@@ -134,8 +136,8 @@ class Prober:
 
     def _role_traits(self) -> Json:
         # A template that prints any role it is given has not shown that its model knows this one.
-        echoed = self.render(turns("bosun", "user")).replace("bosun", "developer")
-        knows_developer = echoed != self.render(turns("developer", "user"))
+        echoed = self.render(turns("bosun", "user")).lower().replace("bosun", "developer")
+        knows_developer = echoed != self.render(turns("developer", "user")).lower()
         return {
             "system": self._takes("system", "user") and self._takes("system", "user", "assistant", "user"),
             "several_systems": self._takes("system", "system", "system", "user"),
@@ -197,13 +199,16 @@ class Prober:
         return {}
 
     def _call_details(self, as_text: bool, blank: Json) -> Json:
+        first_step = self._loop(as_text, **blank)
         with_text = self._loop(as_text, content="preamble0")
         answered = [*with_text, *turns("user", "assistant", "user")[1:]]
         reasoning = dict.fromkeys(REASONING_FIELDS, _REASONING)
         return {
+            "calls_first": self._shows([*first_step[1:], *turns("user")], "jetty0", tools=[_TOOL]),
             "parallel_calls": self._shows(self._loop(as_text, 2, **blank), "jetty0", "jetty1"),
             "text_with_calls": self._shows(with_text, "jetty0"),
             "text_with_answered_calls": self._shows(answered, "jetty0"),
+            "text_with_later_calls": self._shows([*first_step, *with_text[1:]]),
             "text_and_reasoning_with_calls": self._shows(
                 self._loop(as_text, content="preamble0", **reasoning)
             ),

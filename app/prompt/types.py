@@ -45,15 +45,31 @@ class Rendering(NamedTuple):
 
 
 class CodeRenderer(Protocol):
-    """What writes a prompt: a model's own code, or a compiled chat template."""
+    """A model's own code for writing prompts, in place of a chat template."""
 
     @property
     def variables(self) -> Set[str]:
-        """The names it reads."""
+        """The template kwargs it reads."""
 
     @property
     def writes_ids(self) -> bool:
         """It tokenizes too, and keeps special tokens in messages as text by itself."""
 
-    def render(self, messages: list[Json], variables: Json) -> Rendering:
-        """`variables` holds `tools`, `documents`, `add_generation_prompt` and the template kwargs."""
+    def render(self, messages: list[Json], variables: Json) -> tuple[str, list[int] | None]:
+        """The text and any ids. `variables` holds the kwargs, `tools` and `add_generation_prompt`."""
+
+
+class Renderer(Protocol):
+    """A code renderer or a compiled template."""
+
+    @property
+    def variables(self) -> Set[str]: ...
+
+    @property
+    def writes_ids(self) -> bool: ...
+
+    @property
+    def erased(self) -> Sequence[str]:
+        """Strings that it takes out of messages."""
+
+    def render(self, messages: list[Json], variables: Json) -> Rendering: ...

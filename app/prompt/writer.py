@@ -1,13 +1,14 @@
 """Write a history as prompt text with one renderer, and find where the assistant's turn starts."""
 
 import secrets
+from contextlib import suppress
 
 from app.prompt.guard import unmask, well_formed
 from app.prompt.history import History, text_of
 from app.prompt.repair import repair
 from app.prompt.thinking import Thinking
 from app.prompt.traits import Prober, turns
-from app.prompt.types import CodeRenderer, Json, PromptError, Rendering
+from app.prompt.types import Json, PromptError, Renderer, Rendering
 from parsers import Family
 
 _HISTORY_END = f"H{secrets.token_hex(10)}"
@@ -15,7 +16,7 @@ _CONTINUE = f"C{secrets.token_hex(10)}"
 
 
 class Writer:
-    def __init__(self, renderer: CodeRenderer, family: Family, defaults: Json) -> None:
+    def __init__(self, renderer: Renderer, family: Family, defaults: Json) -> None:
         self.renderer = renderer
         self._family = family
         prober = Prober(renderer, family, defaults)
@@ -48,8 +49,16 @@ class Writer:
         rendering = self.renderer.render(messages, variables)
         if self._finds_tail:
             return rendering
-        after = self.renderer.render(_with_history_end(messages), variables).text
-        return rendering._replace(tail=_shared_ending(rendering.text, after))
+        return rendering._replace(tail=self._tail(rendering.text, messages, variables))
+
+    def _tail(self, text: str, messages: list[Json], variables: Json) -> str:
+        """Render again to see what follows the history. For most templates the last exchange is enough."""
+        with suppress(Exception):
+            marked = self.renderer.render(_with_history_end(_last_exchange(messages)), variables).text
+            _, found, after = marked.rpartition(_HISTORY_END)
+            if found and text.endswith(after):
+                return after
+        return _shared_ending(text, self.renderer.render(_with_history_end(messages), variables).text)
 
     def _continue(self, messages: list[Json], variables: Json) -> Rendering:
         *earlier, final = messages
@@ -80,6 +89,14 @@ def _extended(message: Json, suffix: str) -> Json:
     if isinstance(content, str):
         return {**message, "content": content + suffix}
     return {**message, "content": [*content[:-1], {"type": "text", "text": content[-1]["text"] + suffix}]}
+
+
+def _last_exchange(messages: list[Json]) -> list[Json]:
+    """The system message, the last question, and the last step taken since."""
+    last = {message["role"]: at for at, message in enumerate(messages)}
+    asked = last.get("user", 0)
+    first = messages[:1] if asked and messages[0]["role"] in ("system", "developer") else []
+    return [*first, messages[asked], *messages[max(asked + 1, last.get("assistant", 0)) :]]
 
 
 def _with_history_end(messages: list[Json]) -> list[Json]:
