@@ -1,0 +1,7 @@
+"""Turns the engine's logprob rows into entries, aligned with the text. No I/O, no vLLM, no HTTP."""
+
+from logprobs.alignment import Aligner
+from logprobs.entries import Entry, Rows, read_prompt_rows, read_rows
+from logprobs.spelling import Speller
+
+__all__ = ["Aligner", "Entry", "Rows", "Speller", "read_prompt_rows", "read_rows"]

@@ -1,0 +1,55 @@
+"""The `prefrontal` command. Heavy modules are imported only once a command needs them."""
+
+import argparse
+import sys
+from importlib.metadata import version
+
+from app.errors import StartupError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="prefrontal", description="An OpenAI-compatible front-end for the vLLM engine."
+    )
+    parser.add_argument("--version", action="version", version=version("prefrontal"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("serve", help="serve a model", add_help=False)
+    commands.add_parser("inspect", help="show how a model's format is read; needs no weights", add_help=False)
+    command = parser.parse_args(sys.argv[1:2]).command
+    try:
+        return (_serve if command == "serve" else _inspect)(sys.argv[2:])
+    except StartupError as error:
+        print(f"prefrontal: {error}", file=sys.stderr)
+        return 1
+
+
+def _serve(words: list[str]) -> int:
+    if "--help=engine" in words:
+        from app.engine.arguments import engine_help
+
+        print(engine_help())
+        return 0
+
+    from app.flags import parse_serve_flags
+
+    settings, engine_flags = parse_serve_flags(words)
+
+    from app.runtime.serve import serve
+
+    return serve(settings, engine_flags)
+
+
+def _inspect(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="prefrontal inspect", description="Show a model's family and what its chat template does."
+    )
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    for flag in ("--chat-template", "--reasoning-parser", "--tool-call-parser", "--revision"):
+        parser.add_argument(flag, help="as for prefrontal serve")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the model's tokenizer code")
+    arguments = parser.parse_args(words)
+
+    from app.inspection import inspect_model
+
+    print(inspect_model(**vars(arguments)))
+    return 0

@@ -1,0 +1,75 @@
+"""From flags to vLLM's configuration, by vLLM's own parser."""
+
+from argparse import Namespace
+from typing import NoReturn
+
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from app.engine import grammar
+from app.engine.device import DeviceError, describe_device, fit_to_device
+from app.engine.logits import Processors
+from app.errors import StartupError
+from app.settings import Settings
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message}. See prefrontal serve --help.")
+
+
+def engine_help() -> str:
+    parser = AsyncEngineArgs.add_cli_args(_Parser(prog="prefrontal serve MODEL"))
+    _Parser._search_keyword = "all"
+    return parser.format_help()
+
+
+def engine_arguments(settings: Settings, flags: list[str]) -> Namespace:
+    parser = AsyncEngineArgs.add_cli_args(_Parser())
+    parser.add_argument("model_tag", nargs="?", default=settings.model)
+    args = parser.parse_args(flags)
+    if args.model_tag is None:
+        raise StartupError("Name a model: prefrontal serve MODEL")
+    if args.enable_lora or args.skip_tokenizer_init:
+        raise StartupError("--enable-lora and --skip-tokenizer-init are not supported.")
+    args.model = args.model_tag
+    args.served_model_name = settings.served_model_name or None
+    try:
+        describe_device(settings.device)
+        fit_to_device(args)
+        Processors(settings.logits_processor).configure(args)
+    except (DeviceError, ValueError) as error:
+        raise StartupError(str(error)) from error
+    grammar.configure(args)
+    return args
+
+
+def engine_config(args: Namespace, front_ends: int) -> VllmConfig:
+    try:
+        engine_args = AsyncEngineArgs.from_cli_args(args)
+        engine_args._api_process_count = front_ends
+        engine_args._api_process_rank = -1 if front_ends > 1 else 0
+        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except Exception as error:
+        raise StartupError(_explain(args.model, error)) from error
+    if config.model_config.runner_type != "generate":
+        raise StartupError(f"{args.model} is not a model that generates text.")
+    return config
+
+
+def _explain(model: str, error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, HfHubHTTPError | HFValidationError | LocalEntryNotFoundError):
+            break
+        cause = cause.__cause__ or cause.__context__
+    if cause is not None or "Invalid repository ID or local directory" in str(error):
+        return (
+            f"The model {model!r} is not a folder with a config.json here, and the Hugging Face Hub did not "
+            "supply it. Check the name and the network, and HF_TOKEN if it is private or gated."
+        )
+    details = getattr(error, "errors", None)
+    return f"Can't load {model!r}: " + " ".join((details()[0]["msg"] if details else str(error)).split())

@@ -1,0 +1,170 @@
+"""From a task to what the engine runs: prompts, limits, a thinking budget and a grammar."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from app.engine.orders import Order
+from app.errors import Refusal
+from app.generation.constraints import build_grammar, family_for, needs_grammar
+from app.generation.model import Model
+from app.generation.task import Caller, Task
+from app.generation.thinking import NO_LIMIT
+from app.prompt import Conversation, Prompt, PromptError
+from app.settings import Settings
+from parsers import Family, Parser
+
+if TYPE_CHECKING:
+    from app.engine.client import Engine
+
+# Prompt tokens times (alternatives + 1), over all the prompts and choices of a request.
+MAX_PROMPT_LOGPROBS = 2**19
+# Below this size, no text is worth measuring before it is tokenized.
+_MEASURED_BYTES = 2**18
+
+
+@dataclass(slots=True)
+class Plan:
+    """One prompt, ready to run."""
+
+    prompt: Prompt
+    family: Family
+    new_parser: Callable[[], Parser]
+    order: Order
+    requests: list[Any]
+
+
+@dataclass(slots=True)
+class Planner:
+    """Does no I/O and shares no state, so it may run in a thread."""
+
+    task: Task
+    caller: Caller
+    model: Model
+    engine: "Engine"
+    settings: Settings
+
+    def plans(self) -> list[Plan]:
+        prompts = [self._fitted(prompt) for prompt in self.prompts()]
+        if (top := self.task.sampling.prompt_logprobs) is not None:
+            size = sum(len(prompt.ids) for prompt in prompts) * (top + 1) * self.task.n
+            if size > MAX_PROMPT_LOGPROBS:
+                message = f"This asks for {size} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}."
+                raise Refusal(f"{message} Ask for fewer alternatives or prompts.", param="prompt_logprobs")
+        return [self._plan(prompt) for prompt in prompts]
+
+    def prompts(self) -> list[Prompt]:
+        given, thinking = self.task.prompt, self.task.thinking
+        if self.caller.body_bytes > _MEASURED_BYTES and self.task.truncate_prompt is None:
+            self._check_size(given)
+        try:
+            if isinstance(given, Conversation):
+                switch = thinking.switch(self.settings)
+                return [self.model.prompts.build(given, thinking=switch, effort=thinking.effort)]
+            return [self._raw_prompt(each) for each in given]
+        except PromptError as error:
+            raise Refusal(error.message, param=error.param) from None
+
+    def _raw_prompt(self, given: str | list[int]) -> Prompt:
+        if isinstance(given, str):
+            return Prompt(self.model.prompts.encode(given, self.task.add_special_tokens), given, "", 0)
+        self.model.check_tokens(given, "prompt")
+        return Prompt(given, self.model.decode(given), "", 0)
+
+    def _check_size(self, given: Conversation | Sequence[str | list[int]]) -> None:
+        """Refuse text that can't fit however it is tokenized, without spending seconds to find that out."""
+        if isinstance(given, Conversation):
+            # Templates may drop parts of past assistant turns.
+            size = sum(_text_length(m.get("content")) for m in given.messages if m["role"] != "assistant")
+        else:
+            size = max(map(len, given))
+        if size > self.engine.max_model_len * self.model.longest_piece:
+            raise self._too_long(f"{size} characters")
+
+    def _fitted(self, prompt: Prompt) -> Prompt:
+        most, keep = self.engine.max_model_len - 1, self.task.truncate_prompt
+        if keep is not None and len(prompt.ids) > (keep := most if keep == -1 else keep):
+            left = self.task.truncation_side == "left"
+            ids = prompt.ids[-keep:] if left else prompt.ids[:keep]
+            prompt = Prompt(ids, self.model.decode(ids), prompt.tail if left else "", prompt.past_calls)
+        if not prompt.ids:
+            raise Refusal("The prompt is empty.", param="prompt")
+        if len(prompt.ids) > most:
+            raise self._too_long(f"{len(prompt.ids)} tokens")
+        return prompt
+
+    def _too_long(self, size: str) -> Refusal:
+        # Agents recognise the first sentence, which is OpenAI's, and compact their history.
+        return Refusal(
+            f"This model's maximum context length is {self.engine.max_model_len} tokens. "
+            f"The prompt is too long: it has {size}, and the reply needs room too.",
+            param="messages" if isinstance(self.task.prompt, Conversation) else "prompt",
+            code="context_length_exceeded",
+        )
+
+    def _plan(self, prompt: Prompt) -> Plan:
+        task, model = self.task, self.model
+        use = task.tools if task.tools and task.tools.offered else None
+        family = family_for(model.family, use) if isinstance(task.prompt, Conversation) else model.raw_family
+        new_parser = partial(
+            Parser,
+            family,
+            model.vocabulary,
+            prompt_tail=prompt.tail,
+            tools=use and {t["function"]["name"]: t["function"].get("parameters") or {} for t in use.tools},
+            skip_special_tokens=task.skip_special_tokens,
+        )
+        order = Order(
+            prompt=prompt.ids,
+            n=task.n,
+            max_tokens=self._max_tokens(len(prompt.ids)),
+            sampling=task.sampling,
+            arrival=self.caller.arrival,
+            request_id=self.caller.request_id,
+            cache_salt=self._cache_salt(),
+            trace_headers=self.caller.trace_headers,
+        )
+        budget = self._budget()
+        reserve = task.thinking.answer_reserve(self.settings, task.max_tokens and order.max_tokens)
+        if reserve or budget is not None:
+            answer_at = order.max_tokens - reserve if reserve else None
+            order.thinking_limit = model.thinking_limit(new_parser().start, bool(use), budget, answer_at)
+        if needs_grammar(use, task.format):
+            order.grammar = build_grammar(family, model.vocabulary, new_parser().start, use, task.format)
+        return Plan(prompt, family, new_parser, order, self.engine.prepare(order))
+
+    def _max_tokens(self, prompt_tokens: int) -> int:
+        task, checkpoint = self.task, self.model.checkpoint
+        left = self.engine.max_model_len - prompt_tokens
+        most = min(left, checkpoint.max_tokens_cap or left)
+        if task.max_tokens is None:
+            limit = min(max(checkpoint.default_max_tokens or most, task.sampling.min_tokens), most)
+        else:
+            # The engine must generate something, even to score a prompt.
+            limit = min(max(task.max_tokens, 1), most)
+            if limit < task.max_tokens:
+                task.adjusted["max_tokens"] = limit
+        if task.sampling.min_tokens > limit:
+            task.adjusted["min_tokens"] = limit
+        return limit
+
+    def _budget(self) -> int | None:
+        asked = self.task.thinking.budget
+        budget = self.task.thinking.token_budget(self.settings, self.model.prompts.reads_effort)
+        if asked is not None and asked != (NO_LIMIT if budget is None else budget):
+            self.task.adjusted["thinking_budget"] = budget
+        return budget
+
+    def _cache_salt(self) -> str | None:
+        owner = self.caller.key.digest if self.settings.isolate_prefix_cache else b""
+        salt = owner + (self.task.cache_salt or "").encode()
+        # A digest has a shape that every KV store accepts, and one key can't spell another's.
+        return hashlib.sha256(salt).hexdigest() if salt else None
+
+
+def _text_length(content: Any) -> int:
+    if isinstance(content, list):
+        return sum(_text_length(part.get("text") if isinstance(part, dict) else part) for part in content)
+    return len(content) if isinstance(content, str) else 0

@@ -1,0 +1,92 @@
+"""The way in for every protocol: is the model serving, is there room, and what will run."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from app.errors import Refusal, unavailable
+from app.generation.admission import Admission
+from app.generation.constraints import needs_grammar
+from app.generation.generation import Generation
+from app.generation.model import Model
+from app.generation.planning import Planner
+from app.generation.task import Caller, Task
+from app.keys import Key
+from app.metrics import ADJUSTMENTS
+from app.prompt import Conversation, Prompt
+from app.settings import Settings
+
+if TYPE_CHECKING:
+    from app.engine.client import Engine
+
+# A request this small is prepared in less time than a hop to a thread and back would take from the streams.
+_INLINE_BYTES = 8192
+
+
+class Service:
+    def __init__(self, settings: Settings, keys: list[Key], admission: Admission) -> None:
+        self.settings = settings
+        self.keys = keys
+        self.admission = admission
+        self.model: Model | None = None
+        self._engine: Engine | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self._engine is not None and not self.admission.draining
+
+    def attach(self, model: Model, engine: "Engine") -> None:
+        self.model, self._engine = model, engine
+
+    def detach(self, refusal: Refusal | None = None) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close(refusal)
+
+    def serving(self) -> tuple[Model, "Engine"]:
+        if self.admission.draining:
+            raise unavailable("The server is shutting down. Try again.", "shutting_down", 1)
+        if self.model is None:
+            raise unavailable("The model is loading. Try again.", "model_loading")
+        if self._engine is None:
+            raise unavailable("The engine is being restarted. Try again.", "engine_unavailable")
+        return self.model, self._engine
+
+    async def prepare(self, task: Task, caller: Caller) -> Generation:
+        """Everything that can be refused without the engine is refused here. The caller must `close` the result."""
+        planner = self._planner(task, caller)
+        prompts = 1 if isinstance(task.prompt, Conversation) else len(task.prompt)
+        self._clamp_n(planner, prompts)
+        ticket = self.admission.admit(caller.key, prompts * task.n)
+        try:
+            slow = caller.body_bytes > _INLINE_BYTES or needs_grammar(task.tools, task.format)
+            plans = await asyncio.to_thread(planner.plans) if slow or task.sampling.bad_words else planner.plans()
+            ticket.queue(sum(len(plan.prompt.ids) for plan in plans))
+            generation = Generation(task, caller, planner.model, planner.engine, self.settings, plans, ticket)
+        except BaseException:
+            ticket.close()
+            raise
+        for field in task.adjusted:
+            ADJUSTMENTS.labels(field).inc()
+        return generation
+
+    async def render(self, task: Task, caller: Caller) -> list[Prompt]:
+        """The prompts that `task` would run, even if they don't fit the context."""
+        planner = self._planner(task, caller)
+        ticket = self.admission.admit(caller.key, 1)
+        try:
+            return await asyncio.to_thread(planner.prompts)
+        finally:
+            ticket.close()
+
+    def _planner(self, task: Task, caller: Caller) -> Planner:
+        model, engine = self.serving()
+        model.check_name(task.model)
+        return Planner(task, caller, model, engine, self.settings)
+
+    def _clamp_n(self, planner: Planner, prompts: int) -> None:
+        task, room = planner.task, self.admission.most_sequences(planner.caller.key)
+        if prompts > room:
+            raise Refusal(f"At most {room} prompts can run at once here. Send fewer.", param="prompt")
+        most = min(planner.engine.max_num_seqs or self.settings.max_n, room // prompts)
+        if task.n > most:
+            task.n = task.adjusted["n"] = most

@@ -1,0 +1,39 @@
+"""One entry for each row that the engine sends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+# JSON has neither -inf nor NaN.
+FLOOR = -9999.0
+
+# Token ids, logprobs and ranks, as numpy arrays or torch tensors with a row for each token.
+# Column 0 is the token itself. The others are the likeliest tokens, as many as any request in the batch wants.
+Rows = Sequence[Any]
+
+
+class Entry(Struct, gc=False):
+    token_id: int
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+    # Where the token's text starts in the text of its channel.
+    offset: int = 0
+
+
+def read_rows(rows: Rows, top: int) -> list[Entry]:
+    """The entries of `rows`, each with exactly `top` alternatives."""
+    entries = []
+    for ids, values, rank in zip(rows[0].tolist(), rows[1].tolist(), rows[2].tolist(), strict=True):
+        # No logprob is positive, so one sum finds any that is too low, and NaN fails every comparison.
+        if not sum(values) > FLOOR:
+            values = [value if value > FLOOR else FLOOR for value in values]
+        entries.append(Entry(ids[0], values[0], rank, ids[1 : top + 1], values[1 : top + 1]))
+    return entries
+
+
+def read_prompt_rows(rows: Rows | None, top: int) -> list[Entry | None]:
+    """An entry for each token of a prompt. Nothing predicts the first, so a prompt of one token has no rows."""
+    return [None, *(() if rows is None else read_rows(rows, top))]

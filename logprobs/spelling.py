@@ -1,0 +1,79 @@
+"""Tokens as clients see them: text, true bytes, and OpenAI's logprob objects."""
+
+import codecs
+from collections.abc import Iterable, Sequence
+
+from msgspec import Raw, Struct, json
+
+from logprobs.entries import Entry
+
+
+class _Alternative(Struct, gc=False):
+    token: Raw
+    bytes: Raw
+    logprob: float
+
+
+class _Sampled(_Alternative, gc=False):
+    top_logprobs: list[_Alternative]
+
+
+class _Spellings(dict[int, tuple[Raw, Raw]]):
+    """The JSON of each token's text and bytes, made on first use."""
+
+    def __init__(self, speller: "Speller") -> None:
+        self._speller = speller
+
+    def __missing__(self, token_id: int) -> tuple[Raw, Raw]:
+        text, piece = self._speller.text(token_id), self._speller.piece(token_id)
+        spelling = self[token_id] = Raw(json.encode(text)), Raw(json.encode(list(piece)))
+        return spelling
+
+
+class Speller:
+    def __init__(self, pieces: Sequence[bytes]) -> None:
+        self._pieces = pieces
+        self._spellings = _Spellings(self)
+
+    def piece(self, token_id: int) -> bytes:
+        # A model's vocabulary is often padded past the tokenizer's.
+        return self._pieces[token_id] if token_id < len(self._pieces) else b""
+
+    def text(self, token_id: int) -> str:
+        return self.piece(token_id).decode(errors="replace")
+
+    def label(self, token_id: int) -> str:
+        """Text that tells tokens apart where no bytes go with it: `bytes:\\xf0\\x9f` for part of a character."""
+        piece = self.piece(token_id)
+        try:
+            return piece.decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def offsets(self, token_ids: Iterable[int], text: str) -> list[int]:
+        """Where each token starts in `text`. What the tokenizer added, such as BOS, takes no room."""
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        offsets, at = [], 0
+        for token_id in token_ids:
+            offsets.append(at)
+            written = decode(self.piece(token_id))
+            if text.startswith(written, at):
+                at += len(written)
+            elif written[0] == " " and text.startswith(written[1:], at):
+                at += len(written) - 1
+        return offsets
+
+    def objects(self, entries: Iterable[Entry]) -> list[Struct]:
+        """`{token, bytes, logprob, top_logprobs}` for each entry, ready for msgspec to encode."""
+        spellings = self._spellings
+        return [
+            _Sampled(
+                *spellings[entry.token_id],
+                entry.logprob,
+                [
+                    _Alternative(*spellings[token_id], logprob)
+                    for token_id, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True)
+                ],
+            )
+            for entry in entries
+        ]
