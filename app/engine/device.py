@@ -58,10 +58,13 @@ def fit_to_device(args: "EngineArgs") -> None:
         "--speculative-config": args.speculative_config,
         "--enable-lora": args.enable_lora,
         "--kv-transfer-config": args.kv_transfer_config,
+        "--prefix-match-unit": args.prefix_match_unit,
     }
     for flag, given in unsupported.items():
         if given:
             raise DeviceError(f"{flag} needs a GPU, and the model is running on the CPU.")
+    # By default PyTorch's threads spin for long, which halves the speed when the front-end needs a core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     if args.dtype == "auto":
         args.dtype = "float32"  # Most CPUs emulate the 16-bit types, several times slower.
     if args.max_num_seqs is None:

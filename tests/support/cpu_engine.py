@@ -5,6 +5,8 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from multiprocessing import get_context
 
+import torch
+
 from app.engine.device import allow_cpu_fallback, fit_to_device
 from app.engine.logits import Processors, limit_thinking
 from tests.support.processors import SPECS
@@ -27,6 +29,7 @@ def _process():
 
 def _prepare():
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    torch.set_num_threads(1)  # Steadier on a busy machine.
     allow_cpu_fallback("cpu")
 
 
@@ -53,6 +56,14 @@ def fitted(flags):
     args = EngineArgs(model=SMOLLM2, **flags)
     fit_to_device(args)
     return args.dtype, args.max_num_seqs, args.max_num_batched_tokens
+
+
+def caches_prefixes(model):
+    from vllm import EngineArgs
+
+    args = EngineArgs(model=model, skip_tokenizer_init=True)
+    fit_to_device(args)
+    return args.create_engine_config().cache_config.enable_prefix_caching
 
 
 def generate(requests):

@@ -42,5 +42,7 @@ class TransformersPlatform(Platform):
         vllm_config.parallel_config.distributed_executor_backend = "app.engine.cpu.executor.CpuExecutor"
         vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.model_config is not None and not can_page(vllm_config.model_config.hf_config):
-            vllm_config.cache_config.enable_prefix_caching = False
-            vllm_config.cache_config.mamba_cache_mode = "none"
+            cache = vllm_config.cache_config
+            cache.enable_prefix_caching = False
+            # For a hybrid model vLLM has already derived these from prefix caching.
+            cache.mamba_cache_mode, cache.mamba_block_size = "none", None

@@ -3,10 +3,11 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from transformers import AutoConfig
 
 from app.engine.cpu import plugin
 from app.engine.device import DeviceError, describe_device
-from tests.support.cpu_engine import fitted, in_engine
+from tests.support.cpu_engine import caches_prefixes, fitted, in_engine
 
 
 def absent():
@@ -68,3 +69,8 @@ def test_defaults_suit_a_cpu_and_flags_win():
 def test_tensor_parallelism_is_refused():
     with pytest.raises(DeviceError, match="--tensor-parallel-size above 1 needs a GPU"):
         in_engine(fitted, {"tensor_parallel_size": 2})
+
+
+def test_a_hybrid_model_runs_without_prefix_caching(tmp_path):
+    AutoConfig.for_model("qwen3_5_text", architectures=["Qwen3_5ForCausalLM"]).save_pretrained(tmp_path)
+    assert not in_engine(caches_prefixes, str(tmp_path))
