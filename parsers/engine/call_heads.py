@@ -111,7 +111,7 @@ def _after_head(syntax: CallSyntax) -> Marker:
         case Keywords():
             return "("
         case Tagged():
-            first = loose(style.before_key)
+            first = style.head or loose(style.before_key)
         case Elements():
             first = style.prefix + "<"
         case _:

@@ -20,8 +20,6 @@ GEMMA_4 = Family(
         before_name="call:",
         arguments=BareKeys('<|"|>'),
         closer="<tool_call|>",
-        # The model ends its turn by opening the first result.
-        also={"section_closer": ("<|tool_response>",)},
     ),
     call_grammar="gemma_4",
     fingerprints=(("<|tool_call>", "<tool_call|>"),),
