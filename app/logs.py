@@ -26,7 +26,9 @@ def configure_logs(tracebacks: bool) -> None:
 def log_failure(doing: str, error: BaseException) -> None:
     """An exception's message may quote a prompt, so by default only its type and place are logged."""
     if hasattr(sys, "tracebacklimit"):
-        places = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
+        places = [
+            f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
         logger.error("%s while %s, at %s", type(error).__name__, doing, places[-1] if places else "?")
     else:
         logger.error("Failed while %s", doing, exc_info=error)

@@ -57,7 +57,9 @@ async def _refuse(request: Request, refusal: Refusal) -> Response:
 
 
 async def _refuse_route(request: Request, error: HTTPException) -> Response:
-    refusal = Refusal(f"{error.detail}. /docs lists the routes.", code="unknown_route", status=error.status_code)
+    refusal = Refusal(
+        f"{error.detail}. /docs lists the routes.", code="unknown_route", status=error.status_code
+    )
     response = error_response(request.scope, refusal)
     response.headers.update(error.headers or {})
     return response

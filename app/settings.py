@@ -42,7 +42,9 @@ class Settings(BaseSettings):
     reasoning_parser: str | None = _setting("model", None, "overrides the detected reasoning format")
     tool_call_parser: str | None = _setting("model", None, "overrides the detected call format")
     trust_control_tokens: bool = _setting("model", False, "let special tokens in messages act as such")
-    logits_processor: Items = _setting("model", [], "NAME=module:object, a processor that requests may choose")
+    logits_processor: Items = _setting(
+        "model", [], "NAME=module:object, a processor that requests may choose"
+    )
 
     default_thinking: Literal["on", "off", "model"] = _setting(
         "thinking", "model", "what a request that doesn't say gets"
@@ -81,7 +83,9 @@ class Settings(BaseSettings):
     max_num_queued_reqs: int = _setting("limits", 4096, "the most sequences running or waiting", ge=1)
     max_num_queued_tokens: int = _setting("limits", 2**24, "the most prompt tokens awaiting prefill", ge=1)
     max_body_bytes: int = _setting("limits", 2**25, "the largest request body", ge=1)
-    max_stream_buffer_bytes: int = _setting("limits", 2**23, "unread bytes at which a stream is dropped", ge=1)
+    max_stream_buffer_bytes: int = _setting(
+        "limits", 2**23, "unread bytes at which a stream is dropped", ge=1
+    )
     client_timeout: float = _setting(
         "limits", 30, "seconds after which a client that stopped reading or sending is dropped", gt=0
     )
@@ -96,7 +100,9 @@ class Settings(BaseSettings):
     ssl_certfile: str | None = _setting("access", None, "serve TLS with this certificate")
     ssl_keyfile: str | None = _setting("access", None, "the certificate's private key")
     ssl_ca_certs: str | None = _setting("access", None, "authorities for client certificates")
-    ssl_cert_reqs: int = _setting("access", 0, "client certificates: 0 no, 1 optional, 2 required", ge=0, le=2)
+    ssl_cert_reqs: int = _setting(
+        "access", 0, "client certificates: 0 no, 1 optional, 2 required", ge=0, le=2
+    )
     ssl_ciphers: str | None = _setting("access", None, "an OpenSSL cipher list, for TLS 1.2")
 
     @field_validator("port", mode="before")

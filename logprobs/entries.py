@@ -9,7 +9,7 @@ from msgspec import Struct
 FLOOR = -9999.0
 
 # Token ids, logprobs and ranks, as numpy arrays or torch tensors with a row for each token.
-# Column 0 is the token itself. The others are the likeliest tokens, as many as any request in the batch wants.
+# Column 0 is the token itself. The others are the likeliest tokens, as many as any in the batch wants.
 Rows = Sequence[Any]
 
 
@@ -35,5 +35,5 @@ def read_rows(rows: Rows, top: int) -> list[Entry]:
 
 
 def read_prompt_rows(rows: Rows | None, top: int) -> list[Entry | None]:
-    """An entry for each token of a prompt. Nothing predicts the first, so a prompt of one token has no rows."""
+    """An entry for each token of a prompt. Nothing predicts the first, which has no row."""
     return [None, *(() if rows is None else read_rows(rows, top))]

@@ -43,7 +43,7 @@ class Speller:
         return self.piece(token_id).decode(errors="replace")
 
     def label(self, token_id: int) -> str:
-        """Text that tells tokens apart where no bytes go with it: `bytes:\\xf0\\x9f` for part of a character."""
+        """Text that tells tokens apart by itself: `bytes:\\xf0\\x9f` for part of a character."""
         piece = self.piece(token_id)
         try:
             return piece.decode() or f"token_id:{token_id}"

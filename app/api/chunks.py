@@ -37,7 +37,11 @@ class ChunkEncoder(Encoder):
         return sse({**self.envelope, "choices": [part], **more})
 
     def closing(self) -> bytes:
-        return sse({**self.envelope, "choices": [], "usage": self.usage()}) + _DONE if self.reports_usage else _DONE
+        return (
+            sse({**self.envelope, "choices": [], "usage": self.usage()}) + _DONE
+            if self.reports_usage
+            else _DONE
+        )
 
     def failure(self, refusal: Refusal) -> bytes:
         return sse(openai_error(refusal)) + _DONE

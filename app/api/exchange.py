@@ -36,7 +36,9 @@ class Exchange:
 def begin_exchange(scope: Scope) -> Exchange:
     headers = dict(scope["headers"])
     given = headers.get(b"x-request-id")
-    caller = Caller(ANONYMOUS, given.decode() if given and _REQUEST_ID.fullmatch(given) else new_id(), time.time())
+    caller = Caller(
+        ANONYMOUS, given.decode() if given and _REQUEST_ID.fullmatch(given) else new_id(), time.time()
+    )
     if b"traceparent" in headers:
         caller.trace_headers = {
             name.decode(): headers[name][:_LONGEST_TRACE_HEADER].decode("latin-1")

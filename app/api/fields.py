@@ -27,7 +27,7 @@ def stop_strings(given: str | list[str]) -> list[str]:
 
 
 class Request(BaseModel):
-    """Unknown fields are ignored. Known ones that can't be honoured are refused, unless they ask for nothing."""
+    """Unknown fields are ignored. Known ones that can't be honoured are refused."""
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     # By name: the values that ask for nothing, and what to tell a client that sends another.

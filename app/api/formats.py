@@ -41,19 +41,18 @@ class StructuredOutputs(BaseModel, extra="allow"):
     def format(self) -> Format:
         for name, value in (self.model_extra or {}).items():
             if value:
-                raise Refusal(f"structured_outputs has no option {name[:64]!r} here.", param="structured_outputs")
-        given = [
-            Format(kind, value, f"structured_outputs.{name}")
-            for kind, name, value in (
-                ("json_schema", "json", self.json_),
-                ("json_object", "json_object", self.json_object or None),
-                ("regex", "regex", self.regex),
-                ("choice", "choice", self.choice),
-                ("grammar", "grammar", self.grammar),
-                ("structural_tag", "structural_tag", self.structural_tag),
-            )
-            if value is not None
-        ]
+                raise Refusal(
+                    f"structured_outputs has no option {name[:64]!r} here.", param="structured_outputs"
+                )
+        formats = (
+            Format("json_schema", self.json_, "structured_outputs.json"),
+            Format("json_object", self.json_object or None, "structured_outputs.json_object"),
+            Format("regex", self.regex, "structured_outputs.regex"),
+            Format("choice", self.choice, "structured_outputs.choice"),
+            Format("grammar", self.grammar, "structured_outputs.grammar"),
+            Format("structural_tag", self.structural_tag, "structured_outputs.structural_tag"),
+        )
+        given = [each for each in formats if each.value is not None]
         if len(given) != 1:
             message = "structured_outputs takes exactly one of json, json_object, regex, choice and grammar."
             raise Refusal(message, param="structured_outputs")

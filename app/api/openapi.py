@@ -29,7 +29,9 @@ def describe(
     return {
         "response_model": None,
         "responses": {200: success, **failures(error)},
-        "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}},
+        "openapi_extra": {
+            "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}
+        },
     }
 
 

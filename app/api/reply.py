@@ -112,7 +112,9 @@ class _Whole(_Reply):
         elif self._ended:
             is_long = sum(len(transcript.entries) for transcript in self._transcripts) > _INLINE_ENTRIES
             body = await asyncio.to_thread(self._encode) if is_long else self._encode()
-            await self._begin(send, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))])
+            await self._begin(
+                send, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+            )
             await send({"type": "http.response.body", "body": body})
 
     def _encode(self) -> bytes:
@@ -142,7 +144,9 @@ class _Stream(_Reply):
             if interval and seconds >= interval:
                 self._connection.write_chunk(b": keep-alive\n\n")
         # The engine may yet refuse a grammar, so that wait is as long as proxies allow.
-        elif seconds >= ((interval or seconds + 1) if self._generation.plans[0].order.grammar else _HOLD_SECONDS):
+        elif seconds >= (
+            (interval or seconds + 1) if self._generation.plans[0].order.grammar else _HOLD_SECONDS
+        ):
             self._woken.set()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -162,7 +166,9 @@ class _Stream(_Reply):
         if self._ended:
             refusal = exchange_of(scope).refusal = self._refusal
             last = self._encoder.failure(refusal) if refusal else self._encoder.closing()
-            await send({"type": "http.response.body", "body": self._take_held() + _without_line_separators(last)})
+            await send(
+                {"type": "http.response.body", "body": self._take_held() + _without_line_separators(last)}
+            )
 
     def _take_held(self) -> bytes:
         frames, self._held = b"".join(self._held), []

@@ -86,7 +86,9 @@ class ThinkingFields(BaseModel):
 
     def template_kwargs(self) -> dict[str, Any]:
         """Those that the policy has not taken over."""
-        return {name: value for name, value in self.chat_template_kwargs.items() if name not in _TEMPLATE_KWARGS}
+        return {
+            name: value for name, value in self.chat_template_kwargs.items() if name not in _TEMPLATE_KWARGS
+        }
 
     def _rows(self) -> Iterator[Thinking]:
         enable_thinking, thinking, effort = map(self._template_kwarg, _TEMPLATE_KWARGS)
@@ -110,7 +112,10 @@ class ThinkingFields(BaseModel):
 
 
 def row(
-    enabled: bool | None = None, effort: str | None = None, budget: int | None = None, hidden: bool | None = None
+    enabled: bool | None = None,
+    effort: str | None = None,
+    budget: int | None = None,
+    hidden: bool | None = None,
 ) -> Thinking:
     """What one field says. An effort also says whether to think at all."""
     if enabled is None and effort is not None:

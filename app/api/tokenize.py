@@ -35,9 +35,15 @@ class TokenizeRequest(ConversationFields, fields.Request):
         if (self.prompt is None) == (not self.messages):
             raise Refusal("Give either prompt or messages.", param="prompt")
         if self.prompt is not None:
-            return Task(prompt=[self.prompt], model=self.model, add_special_tokens=self.add_special_tokens is not False)
+            return Task(
+                prompt=[self.prompt],
+                model=self.model,
+                add_special_tokens=self.add_special_tokens is not False,
+            )
         if self.add_special_tokens:
-            raise Refusal("With messages, the chat template writes the special tokens.", param="add_special_tokens")
+            raise Refusal(
+                "With messages, the chat template writes the special tokens.", param="add_special_tokens"
+            )
         return Task(prompt=self.conversation(), model=self.model, thinking=self.thinking_policy())
 
 

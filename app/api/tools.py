@@ -17,7 +17,9 @@ def tool_use(
     declared = {tool["function"]["name"] for tool in tools}
     for wanted in [*(allowed or ()), *([] if name is None else [name])]:
         if wanted not in declared:
-            raise Refusal(f"tool_choice names {wanted[:256]!r}, which is not among the tools.", param="tool_choice")
+            raise Refusal(
+                f"tool_choice names {wanted[:256]!r}, which is not among the tools.", param="tool_choice"
+            )
     if allowed is not None:
         tools = [tool for tool in tools if tool["function"]["name"] in allowed]
     if mode == "required" and not tools:

@@ -7,12 +7,14 @@ from vllm.renderers import renderer_from_config
 
 from app.engine.device import describe_device
 from app.engine.logits import Processors
+from app.engine.renderers import VllmRenderer, code_renderer
 from app.settings import Settings
+from parsers import Vocabulary
 
 
 class Checkpoint:
     def __init__(self, config: VllmConfig, settings: Settings) -> None:
-        model = self.model_config = config.model_config
+        model = config.model_config
         self.renderer = renderer_from_config(config)
         self.tokenizer: Any = self.renderer.get_tokenizer()
         self.source: str = model.model
@@ -31,3 +33,6 @@ class Checkpoint:
             if model.generation_config in ("auto", "vllm")
             else self.default_max_tokens
         )
+
+    def code_renderer(self, vocabulary: Vocabulary) -> VllmRenderer | None:
+        return code_renderer(self.renderer, vocabulary)

@@ -114,7 +114,9 @@ class Engine:
                 track.receiver.fail(internal_error())
         self._stats.step(step, tokens, earlier)
 
-    def _deliver_rare(self, track: Track, output: EngineCoreOutput, step: EngineCoreOutputs, first: bool) -> None:
+    def _deliver_rare(
+        self, track: Track, output: EngineCoreOutput, step: EngineCoreOutputs, first: bool
+    ) -> None:
         """A sequence's first or last output, or one that follows a preemption."""
         if output.events:
             self._stats.note_events(track, output)
@@ -165,7 +167,7 @@ class Engine:
         await self._client.abort_requests_async(aborted)
 
     async def _probe(self, stall_seconds: float) -> None:
-        """A utility call passes through the engine's input thread and its step loop, so it finds either hung."""
+        """A utility call passes the engine's input thread and its step loop, so it finds either hung."""
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
             try:

@@ -19,7 +19,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from app.engine.checkpoint import Checkpoint
 from app.engine.grammar import annotate, constrain
-from app.engine.logits import limit_thinking, spare_token
+from app.engine.logits import Chosen, Processors, limit_thinking, spare_token
 from app.engine.orders import Order, Sampling
 from app.errors import Refusal
 
@@ -27,8 +27,8 @@ from app.errors import Refusal
 MAX_LISTED_TOKENS = 1024
 MAX_STOP_TOKENS = 128
 
-_DEFAULTED = ("temperature", "top_p", "top_k", "min_p")
-_DEFAULTED += ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_DEFAULTED = ("temperature", "top_p", "top_k", "min_p", *_PENALTIES)
 _LOWEST_TEMPERATURE = 0.01
 
 
@@ -46,10 +46,11 @@ class Inputs:
 
     def requests(self, order: Order) -> list[EngineCoreRequest]:
         try:
+            chosen = self._choose_processors(order.sampling)
             first = self._processor.process_inputs(
                 "",
                 tokens_input(order.prompt, cache_salt=order.cache_salt),
-                self._params(order),
+                self._params(order, chosen),
                 ("generate",),
                 arrival_time=order.arrival,
                 trace_headers=order.trace_headers,
@@ -62,18 +63,19 @@ class Inputs:
             message = str(error.args[0]) if error.args else str(error)
             raise Refusal(message[:500], param=getattr(error, "parameter", None)) from None
         first.prompt_token_ids = np.frombuffer(array("i", order.prompt), dtype=np.int32)
-        return [self._child(first, index) for index in range(order.n)]
+        return [self._child(first, index, order, chosen) for index in range(order.n)]
 
-    def _child(self, first: EngineCoreRequest, index: int) -> EngineCoreRequest:
+    def _child(self, first: EngineCoreRequest, index: int, order: Order, chosen: Chosen) -> EngineCoreRequest:
         params = first.sampling_params
         if index:
             params = copy.copy(params)
             params.seed = None if params.seed is None else child_seed(params.seed, index)
             # The first choice scores the prompt for all, and the others can use the prefix cache.
             params.prompt_logprobs, params.skip_reading_prefix_cache = None, False
+            Processors.attach(params, chosen, f"{order.request_id}/{index}", self.failure_token)
         return msgspec.structs.replace(first, request_id=next(self._ids), sampling_params=params)
 
-    def _params(self, order: Order) -> SamplingParams:
+    def _params(self, order: Order, chosen: Chosen) -> SamplingParams:
         sampling = order.sampling
         self._check(sampling)
         params = SamplingParams(
@@ -95,8 +97,7 @@ class Inputs:
             limit_thinking(params, order.thinking_limit)
         if order.grammar:
             constrain(params, order.grammar)
-        if sampling.logits_processors:
-            self._attach_processors(params, order)
+        Processors.attach(params, chosen, order.request_id, self.failure_token)
         return params
 
     def _with_defaults(self, sampling: Sampling) -> dict[str, Any]:
@@ -120,15 +121,13 @@ class Inputs:
         if sampling.prompt_logprobs is not None and not self._scores_prompts:
             raise Refusal("Prompts can't be scored under --kv-sharing-fast-prefill.", param="prompt_logprobs")
 
-    def _attach_processors(self, params: SamplingParams, order: Order) -> None:
-        processors = self._checkpoint.processors
+    def _choose_processors(self, sampling: Sampling) -> Chosen:
         try:
-            chosen = processors.choose(order.sampling.logits_processors)
-            if self.failure_token < 0:
+            if sampling.logits_processors and self.failure_token < 0:
                 self.failure_token = spare_token(self._pieces, self._checkpoint.vocab_size)
+            return self._checkpoint.processors.choose(sampling.logits_processors)
         except ValueError as error:
             raise Refusal(str(error), param="logits_processors") from None
-        processors.attach(params, chosen, order.request_id, self.failure_token)
 
 
 def child_seed(seed: int, index: int) -> int:

@@ -1,7 +1,7 @@
 """Starts the engine, starts it again when it dies or stalls, and tells each front-end where it is.
 
-To a front-end go ("configured" | "ready" | "down", start, payload), where `start` numbers the engine's starts.
-From one come ("lost", start, reason) and ("fatal", start, message).
+To a front-end go ("configured" | "ready" | "down", start, payload), and from one come
+("lost", start, reason) and ("fatal", start, message). `start` numbers the engine's starts.
 """
 
 import contextlib

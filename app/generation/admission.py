@@ -59,7 +59,9 @@ class Admission:
             message = f"This key may run {key.max_sequences} sequences at once. Try again when some finish."
             raise Refusal(message, code="rate_limit_exceeded", status=429, retry_after=1)
         if self.sequences + sequences > self._settings.max_num_queued_reqs:
-            raise unavailable("The server has too many requests in flight. Try again.", "too_many_sequences", 1)
+            raise unavailable(
+                "The server has too many requests in flight. Try again.", "too_many_sequences", 1
+            )
         for row in (_SEQUENCES, _PREPARING, _KEYS + key.index):
             self.add(row, sequences)
         return Ticket(self, key, sequences, sequences)
@@ -68,7 +70,9 @@ class Admission:
         """A request is let in when nothing waits, however large: it could never be served otherwise."""
         waiting = self._ledger.total(_PROMPT_TOKENS)
         if waiting and waiting + tokens > self._settings.max_num_queued_tokens:
-            raise unavailable("The server has too many prompts waiting. Try again.", "too_many_prompt_tokens", 1)
+            raise unavailable(
+                "The server has too many prompts waiting. Try again.", "too_many_prompt_tokens", 1
+            )
 
 
 @dataclass(slots=True)

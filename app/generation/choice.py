@@ -51,7 +51,7 @@ class Choice:
 
     @property
     def cumulative_logprob(self) -> float | None:
-        return self._composer.aligner and self._composer.aligner.cumulative_logprob
+        return self._composer.aligner.cumulative_logprob if self._composer.aligner else None
 
     def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
         self.cached_tokens = cached_tokens
@@ -94,7 +94,7 @@ class Choice:
         truncated = self._scores_only or bool(ending and ending.truncated)
         composer.finish(truncated, deltas)
         if composer.stopped:
-            truncated, self.stop_reason = False, composer.stops and composer.stops.matched
+            truncated, self.stop_reason = False, composer.stops.matched if composer.stops else None
         elif ending and not truncated:
             self.stop_reason = ending.stop_token
         self.finish_reason = "length" if truncated else "tool_calls" if composer.calls else "stop"

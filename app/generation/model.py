@@ -26,6 +26,7 @@ class Model:
         self.longest_piece = max(map(len, self.vocabulary.pieces))
 
         template = load_template(tokenizer, settings.chat_template)
+        renderer = None if settings.chat_template else checkpoint.code_renderer(self.vocabulary)
         detected = detect_family(template, checkpoint.architectures)
         self.family = choose_family(detected, settings.reasoning_parser, settings.tool_call_parser)
         self.raw_family = get_family("plain")
@@ -40,10 +41,11 @@ class Model:
             self.vocabulary,
             self.family,
             template=template,
+            renderer=renderer,
             trust_control_tokens=settings.trust_control_tokens,
             default_kwargs=settings.default_chat_template_kwargs,
         )
-        self._markers = self._read_markers()
+        self._markers = {has_tools: self._read_markers(has_tools) for has_tools in (False, True)}
         # The first parser of each kind compiles its tables, which no request should wait for.
         for family, tools in ((self.raw_family, None), (self.family, None), (self.family, {"tool": {}})):
             Parser(family, self.vocabulary, tools=tools)
@@ -65,20 +67,20 @@ class Model:
         self, start: Start, has_tools: bool, budget: int | None, answer_at: int | None
     ) -> ThinkingLimit | None:
         """`answer_at` is the position in the output by which the answer must have begun."""
-        markers = self._markers
+        markers = self._markers[has_tools]
         if markers is None or start is Start.CLOSED or (budget is None and answer_at is None):
             return None
         return replace(
             markers,
-            call_openers=markers.call_openers if has_tools else (),
             starts_open=start is Start.OPEN,
             budget=budget,
             close_by=None if answer_at is None else answer_at - len(markers.closer),
         )
 
-    def _read_markers(self) -> ThinkingLimit | None:
+    def _read_markers(self, has_tools: bool) -> ThinkingLimit | None:
         if (reasoning := self.family.reasoning) is None:
             return None
-        texts = (reasoning.opener, reasoning.closer, *reasoning.call_openers)
+        other_ends = (*reasoning.answer_openers, *(reasoning.call_openers if has_tools else ()))
+        texts = (reasoning.opener, reasoning.closer, *other_ends)
         opener, closer, *call_openers = (self.prompts.encode(text, False) for text in texts)
         return ThinkingLimit(opener, closer, call_openers, starts_open=False)

@@ -108,12 +108,13 @@ class Planner:
         task, model = self.task, self.model
         use = task.tools if task.tools and task.tools.offered else None
         family = family_for(model.family, use) if isinstance(task.prompt, Conversation) else model.raw_family
+        functions = [tool["function"] for tool in use.tools] if use else []
         new_parser = partial(
             Parser,
             family,
             model.vocabulary,
             prompt_tail=prompt.tail,
-            tools=use and {t["function"]["name"]: t["function"].get("parameters") or {} for t in use.tools},
+            tools={function["name"]: function.get("parameters") or {} for function in functions} or None,
             skip_special_tokens=task.skip_special_tokens,
         )
         order = Order(

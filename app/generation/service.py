@@ -52,14 +52,16 @@ class Service:
         return self.model, self._engine
 
     async def prepare(self, task: Task, caller: Caller) -> Generation:
-        """Everything that can be refused without the engine is refused here. The caller must `close` the result."""
+        """Refuses all that can be refused without the engine. The caller must `close` the result."""
         planner = self._planner(task, caller)
         prompts = 1 if isinstance(task.prompt, Conversation) else len(task.prompt)
         self._clamp_n(planner, prompts)
         ticket = self.admission.admit(caller.key, prompts * task.n)
         try:
             slow = caller.body_bytes > _INLINE_BYTES or needs_grammar(task.tools, task.format)
-            plans = await asyncio.to_thread(planner.plans) if slow or task.sampling.bad_words else planner.plans()
+            plans = (
+                await asyncio.to_thread(planner.plans) if slow or task.sampling.bad_words else planner.plans()
+            )
             ticket.queue(sum(len(plan.prompt.ids) for plan in plans))
             generation = Generation(task, caller, planner.model, planner.engine, self.settings, plans, ticket)
         except BaseException:

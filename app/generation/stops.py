@@ -47,7 +47,8 @@ class StopFilter:
         return len(text)
 
     def _take(self, length: int) -> list[Event]:
-        self._text, taken = self._text[length:], []
+        self._text = self._text[length:]
+        taken: list[Event] = []
         while length:
             event = self._held[0]
             if len(event.text) > length:

@@ -39,7 +39,8 @@ class Task:
     truncate_prompt: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | None = None
-    # Fields that are served otherwise than they were asked, with the value that holds. Names come from our code.
+    # Fields that are served otherwise than they were asked, with the value that holds.
+    # They go into a header and a metric's label, so neither may be a client's text.
     adjusted: dict[str, object] = field(default_factory=dict)
 
 

@@ -103,7 +103,7 @@ class FrontEnd:
 
 
 def run_worker(shared: Shared, index: int, supervisor: Connection) -> None:
-    """A further front-end. It sees the drain in the ledger, and stops when the main process closes its link."""
+    """A further front-end. It sees the drain in the ledger, and stops when its link is closed."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     configure_logs(shared.settings.log_tracebacks)
@@ -130,7 +130,7 @@ def _configure(service: Service) -> uvicorn.Config:
         ssl_keyfile=settings.ssl_keyfile,
         ssl_ca_certs=settings.ssl_ca_certs,
         ssl_cert_reqs=settings.ssl_cert_reqs,
-        **({"ssl_ciphers": settings.ssl_ciphers} if settings.ssl_ciphers else {}),
+        ssl_ciphers=settings.ssl_ciphers,
     )
     try:
         config.load()

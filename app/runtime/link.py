@@ -1,4 +1,4 @@
-"""Follows the supervisor's messages in a front-end: loads the model's parts, and joins or drops the engine."""
+"""Follows the supervisor in a front-end: loads the model's parts, and joins or drops the engine."""
 
 import asyncio
 import contextlib
@@ -78,7 +78,9 @@ class Link(threading.Thread):
         settings = self._service.settings
         checkpoint = Checkpoint(self._config, settings)
         self._model = model = Model(checkpoint, settings)
-        self._connector = Connector(checkpoint, model.vocabulary.pieces, self._index, settings.api_server_count)
+        self._connector = Connector(
+            checkpoint, model.vocabulary.pieces, self._index, settings.api_server_count
+        )
         # Millions of objects from imports and the vocabulary live for ever; collections need not visit them.
         gc.freeze()
 

@@ -99,6 +99,8 @@ def _listen(settings: Settings) -> tuple[socket.socket, str]:
         )
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
-        raise StartupError(f"Can't listen on {host}:{settings.port}: {reason}. See --host and --port.") from None
+        raise StartupError(
+            f"Can't listen on {host}:{settings.port}: {reason}. See --host and --port."
+        ) from None
     shown = "localhost" if host in ("", "0.0.0.0", "::") else f"[{host}]" if is_v6 else host
     return listener, f"{'https' if settings.ssl_certfile else 'http'}://{shown}:{listener.getsockname()[1]}"

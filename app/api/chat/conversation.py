@@ -59,7 +59,9 @@ def _as_sent(tool: Any, check: ValidatorFunctionWrapHandler) -> Json:
 
 class ConversationFields(ThinkingFields):
     messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
-    tools: list[Annotated[FunctionTool, WrapValidator(_as_sent)]] | None = Field(None, max_length=limits.MAX_TOOLS)
+    tools: list[Annotated[FunctionTool, WrapValidator(_as_sent)]] | None = Field(
+        None, max_length=limits.MAX_TOOLS
+    )
     documents: list[Json] | None = Field(None, max_length=limits.MAX_PARTS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -51,7 +51,9 @@ class ChatEncoder(ChunkEncoder):
         if choice.index not in self._begun:
             about_prompt = {} if self._begun else self._about_prompt(choice)
             self._begun.add(choice.index)
-            frames.append(self.chunk(self._part(choice, {"role": "assistant", "content": ""}), **about_prompt))
+            frames.append(
+                self.chunk(self._part(choice, {"role": "assistant", "content": ""}), **about_prompt)
+            )
         parts = [self._part(choice, self._delta(delta), delta) for delta in deltas]
         if choice.finish_reason:
             parts.append(self._part(choice, {}) | self.ending(choice))
@@ -82,7 +84,9 @@ class ChatEncoder(ChunkEncoder):
             return {}
         if delta.kind is Kind.ARGUMENTS:
             return {"tool_calls": [{"index": delta.call_index, "function": {"arguments": delta.text}}]}
-        return dict.fromkeys(("content",) if delta.kind is Kind.CONTENT else self._reasoning_fields, delta.text)
+        return dict.fromkeys(
+            ("content",) if delta.kind is Kind.CONTENT else self._reasoning_fields, delta.text
+        )
 
     def _logprobs(self, entries: Iterable[tuple[Kind, Entry]]) -> Json:
         channels: dict[str, list[Entry]] = {"content": []}
@@ -118,4 +122,8 @@ class ChatEncoder(ChunkEncoder):
 
 
 def _call(block: Block) -> Json:
-    return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": block.text}}
+    return {
+        "id": block.call_id,
+        "type": "function",
+        "function": {"name": block.name, "arguments": block.text},
+    }

@@ -32,7 +32,9 @@ class CompletionEncoder(ChunkEncoder):
 
     def whole(self, transcripts: list[Transcript]) -> Json:
         choices = [
-            self._part(choice, each.text(Kind.CONTENT), [e for _, e in each.entries], each.token_ids, first=True)
+            self._part(
+                choice, each.text(Kind.CONTENT), [e for _, e in each.entries], each.token_ids, first=True
+            )
             for choice, each in zip(self.generation.choices, transcripts, strict=True)
         ]
         return {**self.envelope, "choices": choices, "usage": self.usage()}

@@ -22,7 +22,12 @@ class CompletionRequest(GenerateRequest):
         "thinking_token_budget": ((-1,), "Use /v1/chat/completions."),
     }
 
-    prompt: str | Tokens | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Tokens], Field(fail_fast=True)]
+    prompt: (
+        str
+        | Tokens
+        | Annotated[list[str], Field(fail_fast=True)]
+        | Annotated[list[Tokens], Field(fail_fast=True)]
+    )
     max_tokens: int = Field(16, ge=0, description="0 only scores the prompt.")
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=2**20)

@@ -19,8 +19,8 @@ class Columns:
 
     def add(self, speller: Speller, token_id: int, entry: Entry | None, offset: int, top: int) -> None:
         self.tokens.append(speller.label(token_id))
-        self.token_logprobs.append(entry and entry.logprob)
-        self.top_logprobs.append(entry and _alternatives(speller, entry, top))
+        self.token_logprobs.append(entry.logprob if entry else None)
+        self.top_logprobs.append(_alternatives(speller, entry, top) if entry else None)
         self.text_offset.append(offset)
 
     def extended(self, speller: Speller, entries: Iterable[Entry], start: int, top: int) -> "Columns":
