@@ -118,18 +118,24 @@ def _read_content(message: Json, where: str) -> None:
     if isinstance(content, dict):
         content = [content]
     if isinstance(content, list):
-        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") == "thinking"]
-        if thoughts:
-            texts = [text_of({"content": part.get("thinking") or ""}) for part in thoughts]
-            message.setdefault("reasoning_content", "\n".join(texts))
-            content = [
-                part for part in content if not (isinstance(part, dict) and part.get("type") == "thinking")
-            ]
-        message["content"] = [_text_part(part, where) for part in content] or ""
+        if thoughts := [_thought(part, where) for part in content if _is_thought(part)]:
+            message.setdefault("reasoning_content", "\n".join(thoughts))
+        message["content"] = [_text_part(part, where) for part in content if not _is_thought(part)] or ""
     elif content is not None and not isinstance(content, str):
         raise PromptError(f"{where} must be a string or a list of parts.", where)
     if refusal := message.pop("refusal", None):
         message["content"] = f"{text_of(message)}\n{refusal}" if message.get("content") else refusal
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
+def _thought(part: Json, where: str) -> str:
+    """Anthropic's clients send the thinking as a string, and Mistral's as parts."""
+    thinking = part.get("thinking") or []
+    pieces = thinking if isinstance(thinking, list) else [thinking]
+    return "\n".join(_text_part(piece, where)["text"] for piece in pieces)
 
 
 def _text_part(part: Any, where: str) -> Json:

@@ -100,6 +100,8 @@ def _fit_fields(message: Json, traits: Traits) -> Json:
         message = {**message, "content": content}
     if isinstance(content, str) and role not in traits.string_roles:
         message = {**message, "content": [{"type": "text", "text": content}]}
+    if traits.refuses_reasoning:
+        return {key: value for key, value in message.items() if key not in REASONING_FIELDS}
     if traits.reasoning_field == "reasoning" and "reasoning_content" in message:
         message = {**message, "reasoning": message["reasoning_content"]}
     return message

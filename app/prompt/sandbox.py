@@ -44,7 +44,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 return value
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is BuiltinMethodType and type(function.__self__) in (str, dict):
             # Jinja passes these along for functions that ask for the context.
             kwargs.pop("_loop_vars", None)

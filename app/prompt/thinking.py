@@ -54,7 +54,7 @@ class Thinking:
         if _NONSENSE in fallback.lower():
             return tuple(effort for effort in self._family.efforts if effort in EFFORTS) or _USUAL_EFFORTS
         prompts = {effort: text for effort in EFFORTS if (text := self._with_effort(effort))}
-        if all(text == fallback for text in prompts.values()):
+        if set(prompts.values()) <= {self._render(self._switched(True))}:
             return ()
         # An unknown effort is read as the default one, which the prompt usually names.
         alike = [effort for effort, text in prompts.items() if text == fallback]

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from app.prompt.guard import unmask, well_formed
 from app.prompt.history import History, text_of
+from app.prompt.probing import Prober, turns
 from app.prompt.repair import repair
 from app.prompt.thinking import Thinking
-from app.prompt.traits import Prober, turns
 from app.prompt.types import Json, PromptError, Renderer, Rendering
 from parsers import Family
 

@@ -1,41 +1,11 @@
-import copy
 import random
 import re
 
 import pytest
 
 from app.prompt import Conversation
-from tests.prompt.samples import ALL_TEMPLATES, TIDE, call, parts, say, tool_loop
+from tests.prompt.samples import ALL_TEMPLATES, BARE_TOOL, RICH, TIDE, call, lost_words, parts, say, tool_loop
 from tests.support.templates import SMOLLM3
-
-BARE_TOOL = {"type": "function", "function": {"name": "W90W"}}
-RICH = [
-    say("developer", "W01W"),
-    say("system", parts("W02W", "W03W")),
-    say("assistant", "W04W"),
-    say("user", parts("W05W", "W06W")),
-    say("user", "W07W"),
-    say(
-        "assistant",
-        "W08W",
-        reasoning="an old thought",
-        tool_calls=[call("first", '{"port": "W09W"}'), call("second", {"port": "W10W"})],
-    ),
-    say("tool", parts("W11W", "W12W"), tool_call_id="second"),
-    say("tool", "W13W", tool_call_id="first"),
-    say("assistant", parts("W14W")),
-    say("assistant", None, refusal="W15W"),
-    say("system", "W16W"),
-    say("function", "W17W", name="tide"),
-    say("user", "W18W"),
-    say("assistant", None, tool_calls=[call(None, '{"port": "W19W'), call("", "")]),
-    say("tool", "W20W"),
-    say("tool", None),
-    say(
-        "assistant", "W21W", reasoning_content="a new thought", tool_calls=[call("first", '{"port": "W22W"}')]
-    ),
-    say("tool", "W23W", tool_call_id="first"),
-]
 
 
 def random_history(rng):
@@ -53,15 +23,6 @@ def random_history(rng):
         messages.append(say("assistant", rng.choice([None, "", content]), tool_calls=calls))
         messages += [say("tool", next(words), tool_call_id=each["id"]) for each in calls]
     return [*messages, say("user", next(words))]
-
-
-def lost_words(builder, messages, tools):
-    before = copy.deepcopy((messages, tools))
-    prompt = builder.build(Conversation(messages, tools))
-    assert (messages, tools) == before
-    assert "'text'" not in prompt.text
-    assert not re.search(r"W\d\dW", prompt.tail)
-    return [word for word in re.findall(r"W\d\dW", str(before)) if word not in prompt.text]
 
 
 @pytest.mark.parametrize("name", ALL_TEMPLATES)
@@ -114,6 +75,13 @@ def test_arguments_take_the_form_that_the_template_needs(builder_for, name, writ
 def test_reasoning_reaches_the_template(builder_for, name, field):
     text = builder_for(name).build(Conversation(tool_loop(**{field: "try amber"}), [TIDE])).text
     assert text.count("try amber") == 1
+
+
+@pytest.mark.parametrize("thinking", ["try amber", parts("try amber")])
+def test_a_thinking_part_is_reasoning(builder_for, thinking):
+    build = builder_for("qwen3_6").build
+    as_part = tool_loop(content=[{"type": "thinking", "thinking": thinking}])
+    assert build(Conversation(as_part)) == build(Conversation(tool_loop(reasoning="try amber")))
 
 
 def test_reasoning_reaches_a_template_that_reads_only_the_short_name(builder_for):
