@@ -234,7 +234,8 @@ class Literal(Reader):
         if string.done:
             self._string = None
             self._end_item()
-        return at
+        # Whitespace after a lone string may have been held with its quote, so it always goes with it.
+        return space.end() if self.done and (space := _SPACE.match(text, at)) else at
 
     def _read_word(self, word: list[str], text: str, at: int) -> int:
         found = _WORDS[self._python, self._is_key].match(text, at)

@@ -1,7 +1,7 @@
 """From token ids to the text that the lexer reads.
 
-A token that is a marker, or part of one, reaches the lexer masked as surrogates, which decoded text
-never holds. So the same characters in ordinary tokens match nothing. A mask is as long as its text.
+A token that is a marker, or part of one, reaches the lexer with a surrogate for its first character.
+Decoded text never holds one, so the same characters in ordinary tokens match nothing.
 """
 
 import re
@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator
 from parsers.vocabulary import Vocabulary
 
 HIDDEN = "\udffe"
-_FILLER = "\udfff"
-_MASK = re.compile(f"[\ud800-\udbff]{_FILLER}*")
 _VISIBLE = re.compile(f"[^{HIDDEN}]+")
 
 
@@ -22,8 +20,8 @@ class Scanner:
         # Tokenizers also add words and whitespace, which are no more markers for that.
         atoms = [text for text in vocabulary.added if text in joined and re.search(r"[^\w\s].*[^\w\s]", text)]
         atoms.sort(key=lambda text: (-len(text), text))
-        self._mask_of = {text: chr(0xD800 + i) + _FILLER * (len(text) - 1) for i, text in enumerate(atoms)}
-        self._text_of = {mask: text for text, mask in self._mask_of.items()}
+        self._mask_of = {text: chr(0xD800 + i) + text[1:] for i, text in enumerate(atoms)}
+        self._unmask = {ord(mask[0]): text[0] for text, mask in self._mask_of.items()}
         self._atoms = re.compile("|".join(map(re.escape, atoms)) or "(?!)")
         hidden = vocabulary.special if skip_special else ()
         self.masks = {i: HIDDEN * len(self.piece(i).decode(errors="replace")) for i in hidden}
@@ -46,4 +44,4 @@ class Scanner:
     def visible(self, text: str) -> Iterator[tuple[int, str]]:
         """The runs of `text` between hidden tokens, unmasked, each with its offset."""
         for run in _VISIBLE.finditer(text):
-            yield run.start(), _MASK.sub(lambda mask: self._text_of[mask[0]], run[0])
+            yield run.start(), run[0].translate(self._unmask)

@@ -94,6 +94,11 @@ def test_text_that_is_no_call(family, output):
     assert (run.content, run.calls) == (output, [])
 
 
+def test_arguments_may_end_in_the_middle_of_a_marker_token():
+    run = read("mistral", "[TOOL_CALLS]put[ARGS]a[THINK]b")
+    assert (run.calls, run.content) == ([("put", {"value": "a[THINK"})], "]b")
+
+
 def test_a_draft_without_its_wrapper_stays_reasoning():
     assert read("qwen_xml", "<think><function=ping></function></think>So.").calls == []
 

@@ -39,7 +39,8 @@ SAMPLES = [
     (
         "kimi_k3",
         "<|open|>think<|sep|>Hm.<|close|>think<|sep|><|open|>response<|sep|><|close|>response<|sep|>"
-        '<|open|>tools<|sep|><|open|>call tool="tide" index="1"<|sep|><|open|>argument key="port" type="string"'
+        '<|open|>tools<|sep|><|open|>call tool="tide" index="1"<|sep|><|open|>argument key="port"'
+        ' type="string"'
         '<|sep|>Brest<|close|>argument<|sep|><|close|>call<|sep|><|open|>call tool="moon" index="2"<|sep|>'
         '<|open|>argument key="days" type="number"<|sep|>2<|close|>argument<|sep|><|close|>call<|sep|>'
         "<|close|>tools<|sep|><|close|>message<|sep|>",
