@@ -1,0 +1,57 @@
+# MODEL=Qwen/Qwen3-8B ARGS="--max-model-len 16384" docker compose --file docker/compose.yaml up
+name: prefrontal
+
+services:
+  prefrontal:
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+    image: prefrontal:0.1.0
+    command: ${MODEL:-HuggingFaceTB/SmolLM3-3B} ${ARGS:-}
+    environment:
+      - HF_TOKEN
+      - PREFRONTAL_API_KEY
+    ports:
+      - ${BIND:-127.0.0.1}:8000:8000
+    volumes:
+      - cache:/cache
+    shm_size: 8gb
+    # Longer than the 45 s that replies get to finish.
+    stop_grace_period: 60s
+    restart: unless-stopped
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    ports:
+      - 127.0.0.1:9090:9090
+    volumes:
+      - ./compose/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./helm/monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/prefrontal.json
+    ports:
+      - 127.0.0.1:3000:3000
+    volumes:
+      - ./compose/grafana-datasource.yaml:/etc/grafana/provisioning/datasources/prometheus.yaml:ro
+      - ./compose/grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/prefrontal.yaml:ro
+      - ./helm/monitoring/dashboard.json:/etc/grafana/dashboards/prefrontal.json:ro
+    depends_on: [prometheus]
+    restart: unless-stopped
+
+volumes:
+  cache:
+  prometheus:

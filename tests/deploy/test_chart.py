@@ -1,0 +1,143 @@
+import base64
+import json
+import sys
+import tomllib
+
+import pytest
+import yaml
+
+from app.flags import parse_serve_flags
+from app.keys import find_key, load_keys
+from app.settings import Settings
+from tests.deploy.chart import CHART, DASHBOARD, FEATURES, OPERATORS, ROOT, container, helm, pod, render
+from tests.support.programs import run
+from tests.support.server import replay_environment
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return render({})
+
+
+@pytest.fixture(scope="module")
+def full():
+    return render(FEATURES | OPERATORS)
+
+
+@pytest.mark.parametrize("values", [{}, FEATURES | OPERATORS], ids=["plain", "full"])
+def test_helm_finds_no_fault(values):
+    assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=values)
+
+
+def test_the_chart_has_the_version_of_the_package():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+def test_our_parser_reads_the_arguments(full):
+    settings, engine_flags = parse_serve_flags(container(full)["args"])
+    assert (settings.host, settings.device) == ("0.0.0.0", "cuda")
+    assert settings.port == container(full)["ports"][0]["containerPort"]
+    assert (settings.served_model_name, settings.effort_budgets) == (["qwen", "default"], {"low": 512})
+    assert engine_flags == ["Qwen/Qwen3-32B", "--tensor-parallel-size=4", "--max-model-len", "1048576"]
+
+
+@pytest.mark.slow
+def test_the_engine_reads_the_rest(full):
+    script = """if True:
+        import sys
+        from app.engine.arguments import engine_arguments
+        from app.flags import parse_serve_flags
+        args = engine_arguments(*parse_serve_flags([*sys.argv[1:], "--device=auto"]))
+        print(args.model, args.tensor_parallel_size, args.max_model_len)
+    """
+    printed = run(sys.executable, "-c", script, *container(full)["args"], env=replay_environment())
+    assert printed.endswith("Qwen/Qwen3-32B 4 1048576\n")
+
+
+def test_gpus_join_the_other_limits(full):
+    assert container(full)["resources"]["limits"] == {"nvidia.com/gpu": 4, "memory": "200Gi"}
+
+
+def test_probes_and_the_scrape_name_real_routes(full, hermes):
+    probes = {kind: container(full)[f"{kind}Probe"]["httpGet"]["path"] for kind in ("liveness", "readiness")}
+    assert probes == {"liveness": "/health", "readiness": "/ready"}
+    startup = container(full)["startupProbe"]["httpGet"]["path"]
+    for path in (*probes.values(), startup, full["ServiceMonitor"]["spec"]["endpoints"][0]["path"]):
+        assert hermes.http.get(path).status_code == 200
+
+
+@pytest.mark.parametrize("which", ["plain", "full"])
+def test_the_grace_period_outlasts_the_drain(which, request):
+    manifests = request.getfixturevalue(which)
+    settings, _ = parse_serve_flags(container(manifests)["args"])
+    _, pause = container(manifests)["lifecycle"]["preStop"]["exec"]["command"]
+    assert pod(manifests)["terminationGracePeriodSeconds"] > int(pause) + settings.shutdown_timeout
+
+
+def test_the_server_reads_the_keys_of_the_secret(full, tmp_path):
+    settings, _ = parse_serve_flags(container(full)["args"])
+    mount = next(each for each in container(full)["volumeMounts"] if each["name"] == "keys")
+    assert settings.api_key_file == f"{mount['mountPath']}/keys"
+    assert "sk-b" not in json.dumps(full["Deployment"])
+
+    (tmp_path / "keys").write_bytes(base64.b64decode(full["Secret"]["data"]["keys"]))
+    keys = load_keys(Settings(api_key_file=str(tmp_path / "keys")))
+    first = find_key(keys, b"sk-a'\"#1")
+    assert (first.name, first.max_sequences) == ("team-a", 2000000)
+    assert find_key(keys, b"sk-b")
+
+
+def test_new_keys_make_new_pods():
+    first, second = (render({"apiKeys": {"keys": [{"key": key}]}})["Deployment"] for key in "ab")
+    assert first["spec"]["template"] != second["spec"]["template"]
+
+
+def test_existing_objects_are_used_and_not_made():
+    manifests = render({"apiKeys": {"existingSecret": "mine"}, "cache": {"existingClaim": "weights"}})
+    volumes = {volume["name"]: volume for volume in pod(manifests)["volumes"]}
+    assert volumes["keys"]["secret"]["secretName"] == "mine"
+    assert volumes["cache"]["persistentVolumeClaim"]["claimName"] == "weights"
+    assert manifests.keys() == {"Deployment", "Service", "PodDisruptionBudget"}
+
+
+def test_selectors_find_what_they_are_for(full):
+    pods = full["Deployment"]["spec"]["template"]["metadata"]["labels"].items()
+    service = full["Service"]["metadata"]["labels"].items()
+    assert full["Service"]["spec"]["selector"].items() <= pods
+    assert full["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"].items() <= pods
+    assert full["ServiceMonitor"]["spec"]["selector"]["matchLabels"].items() <= service
+    assert full["ScaledObject"]["spec"]["scaleTargetRef"]["name"] == full["Deployment"]["metadata"]["name"]
+
+
+def test_an_upgrade_does_not_undo_the_autoscaler(plain, full):
+    assert plain["Deployment"]["spec"]["replicas"] == 1
+    assert "replicas" not in full["Deployment"]["spec"]
+
+
+def test_alerts_watch_their_own_release(full, tmp_path):
+    rules = full["PrometheusRule"]["spec"]
+    for rule in rules["groups"][0]["rules"]:
+        assert rule["expr"].count("{") == rule["expr"].count('{job="chat-prefrontal", namespace="models"') > 0
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+    assert "SUCCESS" in run("promtool", "check", "rules", tmp_path / "rules.yaml")
+
+
+def test_the_dashboard_arrives_unchanged(full):
+    assert json.loads(full["ConfigMap"]["data"]["prefrontal.json"]) == json.loads(DASHBOARD.read_text())
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"replicaCount": 2}, "replicaCount"),
+        ({"model": ""}, "model"),
+        ({"gpu": {"count": 0}}, "count"),
+        ({"apiKeys": {"keys": [{"key": "two words"}]}}, "key"),
+        ({"apiKeys": {"keys": [{"key": "a"}], "existingSecret": "b"}}, "not both"),
+        ({"replicas": 2, "cache": {"createClaim": True}}, "ReadWriteMany"),
+        ({"keda": {"enabled": True, "minReplicas": 9}}, "maxReplicas"),
+    ],
+)
+def test_wrong_values_are_refused_by_name(values, cause):
+    assert cause in helm("template", CHART, values=values, succeeds=False)

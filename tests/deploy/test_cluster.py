@@ -1,0 +1,74 @@
+"""A real Kubernetes API server judges the manifests. It has no nodes, so no pod runs."""
+
+import httpx
+import pytest
+import yaml
+
+from tests.deploy.chart import CHART, FEATURES, helm
+from tests.support.programs import free_port, run, running
+from tests.support.server import wait_until
+
+pytestmark = pytest.mark.slow
+TOKEN = "test-token"
+
+
+def is_ready(http):
+    try:
+        return http.get("/readyz").is_success
+    except httpx.TransportError:
+        return False
+
+
+def write_kubeconfig(path, url):
+    config = {
+        "clusters": [{"name": "test", "cluster": {"server": url, "insecure-skip-tls-verify": True}}],
+        "users": [{"name": "test", "user": {"token": TOKEN}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
+    }
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("cluster"), free_port()
+    url, store, peers = f"https://127.0.0.1:{port}", *(f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    (folder / "tokens").write_text(f"{TOKEN},test,test,system:masters\n")
+    run("openssl", "genrsa", "-out", folder / "accounts.key", 2048)
+    etcd = [f"--data-dir={folder}/etcd", f"--listen-peer-urls={peers}"]
+    etcd += [f"--listen-client-urls={store}", f"--advertise-client-urls={store}"]
+    api = [
+        *(f"--etcd-servers={store}", f"--cert-dir={folder}", f"--token-auth-file={folder}/tokens"),
+        *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", f"--secure-port={port}"),
+        *(f"--service-account-{use}-file={folder}/accounts.key" for use in ("key", "signing-key")),
+        f"--service-account-issuer={url}",
+        "--endpoint-reconciler-type=none",
+        "--disable-admission-plugins=ServiceAccount",
+    ]
+    headers = {"authorization": f"Bearer {TOKEN}"}
+    with (
+        running("etcd", *etcd),
+        running("kube-apiserver", *api) as is_running,
+        httpx.Client(base_url=url, headers=headers, verify=False, trust_env=False) as http,
+    ):
+        wait_until(lambda: is_running() and is_ready(http), 120)
+        yield http, write_kubeconfig(folder / "kubeconfig", url)
+
+
+@pytest.mark.parametrize(
+    ("namespace", "values"),
+    [("plain", {}), ("full", FEATURES), ("recreate", {"strategy": {"type": "Recreate"}})],
+)
+def test_the_release_installs_and_its_pod_meets_the_restricted_standard(cluster, namespace, values):
+    http, kubeconfig = cluster
+    metadata = {"name": namespace, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+    http.post("/api/v1/namespaces", json={"metadata": metadata}).raise_for_status()
+
+    target = ("--kubeconfig", kubeconfig, "--namespace", namespace)
+    assert "STATUS: deployed" in helm("install", "prefrontal", CHART, *target, values=values)
+
+    deployment = http.get(f"/apis/apps/v1/namespaces/{namespace}/deployments/prefrontal").json()
+    pod = {"metadata": {"name": "prefrontal"}, "spec": deployment["spec"]["template"]["spec"]}
+    response = http.post(f"/api/v1/namespaces/{namespace}/pods?fieldValidation=Strict", json=pod)
+    assert response.status_code == 201, response.text

@@ -1,0 +1,40 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from app.flags import parse_serve_flags
+from tests.deploy.chart import ALERTS, DOCKER
+from tests.support.programs import run
+
+
+@pytest.fixture(scope="module")
+def services():
+    env = {"PATH": os.environ["PATH"], "MODEL": "Qwen/Qwen3-8B", "ARGS": "--max-n 2 --max-model-len 4096"}
+    text = run("docker-compose", "--file", DOCKER / "compose.yaml", "config", "--format", "json", env=env)
+    return json.loads(text)["services"]
+
+
+def test_the_model_and_flags_reach_the_server(services):
+    settings, engine_flags = parse_serve_flags(services["prefrontal"]["command"])
+    assert settings.max_n == 2
+    assert engine_flags == ["Qwen/Qwen3-8B", "--max-model-len", "4096"]
+
+
+def test_mounted_files_exist(services):
+    mounts = [mount for service in services.values() for mount in service["volumes"]]
+    files = [Path(mount["source"]) for mount in mounts if mount["type"] == "bind"]
+    assert files
+    assert [file for file in files if not file.is_file()] == []
+
+
+def test_ports_are_published_on_loopback_only(services):
+    assert {port["host_ip"] for service in services.values() for port in service["ports"]} == {"127.0.0.1"}
+
+
+def test_prometheus_accepts_its_configuration(tmp_path):
+    shutil.copy(ALERTS, tmp_path)
+    configuration = shutil.copy(DOCKER / "compose" / "prometheus.yaml", tmp_path)
+    assert "1 rule files found" in run("promtool", "check", "config", configuration)
