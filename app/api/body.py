@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
 from app.api.exchange import exchange_of
@@ -89,12 +90,16 @@ def _explain(error: ValidationError) -> Refusal:
     # Of the branches of a union, the one that got furthest is the one that the client meant.
     problems = error.errors(include_url=False, include_input=False, include_context=False)
     field = problems[0]["loc"][:1]
-    problem = max((each for each in problems if each["loc"][:1] == field), key=lambda each: len(each["loc"]))
+    problem = max((each for each in problems if each["loc"][:1] == field), key=_progress)
     # Pydantic puts the names of union branches among the names of fields.
     steps = [step for step in problem["loc"] if isinstance(step, int) or _is_field_name(step)]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
     message = problem["msg"].removeprefix("Value error, ").rstrip(".")[:500]
     return Refusal(f"{param}: {message}." if param else f"{message}.", param=param or None)
+
+
+def _progress(problem: ErrorDetails) -> tuple[int, bool]:
+    return len(problem["loc"]), not problem["type"].endswith("_type")
 
 
 def _is_field_name(step: str) -> bool:

@@ -26,7 +26,7 @@ class Model:
         self.longest_piece = max(map(len, self.vocabulary.pieces))
 
         template = load_template(tokenizer, settings.chat_template)
-        renderer = None if settings.chat_template else checkpoint.code_renderer(self.vocabulary)
+        renderer = None if template else checkpoint.code_renderer(self.vocabulary)
         detected = detect_family(template, checkpoint.architectures)
         self.family = choose_family(detected, settings.reasoning_parser, settings.tool_call_parser)
         self.raw_family = get_family("plain")

@@ -9,7 +9,7 @@ REPLAY_PATH = Path(__file__).parents[1] / "replay"
 
 def say(text="", **script):
     """The text that, anywhere in a prompt, makes the model write `text`. A list is tokenized item by item."""
-    script["pieces"] = [text] if isinstance(text, str) else text
+    script["text" if isinstance(text, str) else "pieces"] = text
     return f"[[say:{zlib.compress(json.dumps(script).encode()).hex()}]]"
 
 

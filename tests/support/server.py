@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from tests.support.templates import SMOLLM3, TEMPLATES
 
 COMMAND = str(Path(sys.executable).with_name("prefrontal"))
 XML_TEMPLATE = ("--chat-template", str(TEMPLATES / "qwen3_6.jinja"))
+KEYS = {"ada": "sk-ada-5b1f0c", "capped": "sk-capped-77e2", "unnamed": "sk-flag-90aa"}
 
 
 def wait_until(condition, seconds=60, what="the condition"):
@@ -28,6 +30,13 @@ def wait_until(condition, seconds=60, what="the condition"):
         assert time.monotonic() < deadline, f"{what} did not hold within {seconds} s"
         time.sleep(0.05)
     return result
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def environment(**variables):
@@ -119,6 +128,19 @@ class Server:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples if sample.name == name)
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def open_stream(self, path="/v1/chat/completions", key=None, receive_buffer=None, **body):
+        """A raw socket on which a request has been sent and nothing read."""
+        payload = json.dumps({"stream": True} | body).encode()
+        connection = socket.socket()
+        if receive_buffer:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", self.port))
+        authorization = f"Bearer {key}" if key else self.http.headers.get("authorization", "none")
+        head = f"POST {path} HTTP/1.1\r\nhost: test\r\nauthorization: {authorization}\r\n"
+        connection.sendall(f"{head}content-length: {len(payload)}\r\n\r\n".encode() + payload)
+        return connection
 
     def is_idle(self):
         gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting", "prefrontal_open_sequences")

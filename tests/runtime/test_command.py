@@ -1,0 +1,77 @@
+"""How the command starts, refuses to start, and dies."""
+
+import socket
+import ssl
+import subprocess
+import sys
+
+import trustme
+
+from tests.support.chat import CHAT
+from tests.support.replay import saying
+from tests.support.server import COMMAND, Server, environment, is_running, wait_until
+from tests.support.templates import SMOLLM2
+
+
+def refusal(*arguments, **variables):
+    """The one line that a start which must fail ends with."""
+    command = [COMMAND, "serve", *map(str, arguments)]
+    result = subprocess.run(
+        command, env=environment(**variables), capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    (line,) = [line for line in result.stderr.splitlines() if line.startswith("prefrontal: ")]
+    return line
+
+
+def test_nothing_heavy_is_imported_before_the_port_opens():
+    code = "import sys, app.cli, app.flags, app.runtime.serve, app.runtime.frontend, app.engine.supervisor; "
+    code += "print({'vllm', 'torch', 'transformers'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_help_names_the_flags():
+    text = subprocess.check_output([COMMAND, "serve", "--help"], text=True)
+    assert all(flag in text for flag in ("--port", "--chat-template", "--max-model-len", "PREFRONTAL_"))
+
+
+def test_a_busy_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"127.0.0.1:{port}: Address already in use" in refusal(SMOLLM2, "--port", port)
+
+
+def test_an_unknown_parser():
+    assert "hermes" in refusal(SMOLLM2, "--port", 0, "--tool-call-parser", "hermez")
+
+
+def test_a_wrong_model_name():
+    assert "'nobody/nothing' is not" in refusal("nobody/nothing", "--port", 0, HF_HUB_OFFLINE="1")
+
+
+def test_device_cuda_does_not_fall_back():
+    assert "no GPU" in refusal(SMOLLM2, "--port", 0, "--device", "cuda", CUDA_VISIBLE_DEVICES="-1")
+
+
+def test_tls_and_giving_up(tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "tls.pem")
+    authority.configure_trust(context)
+    with Server.replay(
+        "--ssl-certfile", tmp_path / "tls.pem", "--max-engine-restarts", 0, verify=context
+    ) as server:
+        assert server.wait_ready().url.startswith("https://")
+        events = server.events(CHAT, messages=saying(" a", repeat=500, crash=400))
+        assert events[-1]["error"]["code"] == "engine_unavailable"
+        assert server.process.wait(60) == 1
+        assert "Giving up" in server.log
+
+
+def test_sigkill_leaves_no_orphan():
+    with Server.replay() as server:
+        (engine,) = wait_until(server.engines, 300)
+        family = server.descendants()
+        engine.suspend()
+        server.process.kill()
+        wait_until(lambda: not any(map(is_running, family)), 20)

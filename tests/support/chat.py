@@ -1,0 +1,54 @@
+"""Chat replies as a client holds them."""
+
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+CHAT = "/v1/chat/completions"
+PUT = {
+    "type": "function",
+    "function": {
+        "name": "put",
+        "parameters": {
+            "type": "object",
+            "properties": {"path": {"type": "string"}, "n": {"type": "integer"}},
+        },
+    },
+}
+
+
+def whole(server, messages, **fields):
+    reply = server.chat(messages, **fields)
+    ChatCompletion.model_validate(reply, strict=True)
+    return _fold([reply])
+
+
+def streamed(server, messages, **fields):
+    chunks = server.events(CHAT, messages=messages, stream_options={"include_usage": True}, **fields)
+    for chunk in chunks:
+        ChatCompletionChunk.model_validate(chunk, strict=True)
+    return _fold(chunks)
+
+
+def _fold(chunks):
+    """The first choice, in a form that is the same for a stream and for a whole reply."""
+    result = {"reasoning": "", "content": "", "calls": [], "logprobs": {}, "token_ids": []}
+    for part in (part for chunk in chunks for part in chunk["choices"] if part["index"] == 0):
+        message = part.get("delta") or part.get("message") or {}
+        result["reasoning"] += message.get("reasoning_content", "")
+        result["content"] += message.get("content") or ""
+        result["token_ids"] += part.get("token_ids", [])
+        for call in message.get("tool_calls", []):
+            if "id" in call:
+                result["calls"].append([call["function"]["name"], ""])
+            result["calls"][-1][1] += call["function"]["arguments"]
+        for channel, entries in (part["logprobs"] or {}).items():
+            if entries:
+                result["logprobs"].setdefault(channel, []).extend(entries)
+        if part["finish_reason"]:
+            keys = ("finish_reason", "stop_reason", "content_fallback", "cumulative_logprob")
+            result |= {key: part.get(key) for key in keys}
+    usage = chunks[-1]["usage"]
+    return result | {"tokens": usage["completion_tokens"], **usage["completion_tokens_details"]}
+
+
+def spelled(entries):
+    return b"".join(bytes(entry["bytes"]) for entry in entries).decode(errors="replace")
