@@ -1,0 +1,33 @@
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.playground.driver import Playground
+from tests.support.programs import program
+
+expect.set_options(timeout=30_000)
+
+
+# Playwright keeps an event loop running in this thread, so it must be gone before other tests run.
+@pytest.fixture(scope="module")
+def browser():
+    chromium = program("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-gpu", "--no-proxy-server"]
+        )
+
+
+@pytest.fixture
+def blank(browser):
+    """A tab that fails its test on a script error or a breach of the Content-Security-Policy."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
+    yield Playground(page)
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def playground(blank, hermes):
+    return blank.open(hermes.url).wait_ready()
