@@ -7,17 +7,27 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from app.api import status, tokenize
+from app.api import playground, status, tokenize
 from app.api.access import RequireKey
 from app.api.chat import route as chat
 from app.api.completions import route as completions
 from app.api.errors import error_response
+from app.api.messages import route as messages
 from app.api.observe import Observe
 from app.api.openapi import openapi_schema
+from app.api.responses import route as responses
 from app.errors import Refusal
 from app.generation.service import Service
 
-_ROUTERS = (chat.router, completions.router, tokenize.router, status.router)
+_ROUTERS = (
+    chat.router,
+    completions.router,
+    responses.router,
+    messages.router,
+    tokenize.router,
+    status.router,
+    playground.router,
+)
 
 
 def create_app(service: Service) -> FastAPI:

@@ -28,6 +28,17 @@ class ResponseFormat(BaseModel):
         return Format("json_schema", self.json_schema.schema_)
 
 
+class FlatFormat(JsonSchema):
+    """The Responses and Messages APIs put the schema beside the type."""
+
+    type: Literal["text", "json_object", "json_schema"]
+
+    def format(self, param: str) -> Format | None:
+        if self.type == "json_schema" and self.schema_ is None:
+            raise Refusal(f"{param}.schema is needed when the type is json_schema.", param=f"{param}.schema")
+        return None if self.type == "text" else Format(self.type, self.schema_, param)
+
+
 class StructuredOutputs(BaseModel, extra="allow"):
     """Exactly one of these."""
 

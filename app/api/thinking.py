@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError, field_validator
 
+from app.api import limits
+from app.api.encoder import encode
 from app.errors import Refusal
 from app.generation.thinking import Mode, Thinking
 
@@ -69,6 +71,14 @@ class ThinkingFields(BaseModel):
     thinking_token_budget: Budget | None = None
     thinking_budget: Budget | None = None
     include_reasoning: bool | None = None
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _within_limits(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if len(kwargs) > limits.MAX_TEMPLATE_KWARGS or len(encode(kwargs)) > limits.MAX_TEMPLATE_KWARGS_BYTES:
+            most = f"{limits.MAX_TEMPLATE_KWARGS} keys and {limits.MAX_TEMPLATE_KWARGS_BYTES} bytes"
+            raise ValueError(f"The limit is {most}")
+        return kwargs
 
     def thinking_policy(self) -> Thinking:
         if self.model_fields_set.isdisjoint(ThinkingFields.model_fields):

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Any, Literal, NotRequired, Required, cast
 
-from pydantic import BaseModel, Field, ValidatorFunctionWrapHandler, WrapValidator, field_validator
+from pydantic import BaseModel, Field, ValidatorFunctionWrapHandler, WrapValidator
 from typing_extensions import TypedDict
 
 from app.api import limits
-from app.api.encoder import encode
 from app.api.thinking import ThinkingFields
 from app.prompt import Conversation
 
@@ -65,14 +64,6 @@ class ConversationFields(ThinkingFields):
     documents: list[Json] | None = Field(None, max_length=limits.MAX_PARTS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _within_limits(cls, kwargs: Json) -> Json:
-        if len(kwargs) > limits.MAX_TEMPLATE_KWARGS or len(encode(kwargs)) > limits.MAX_TEMPLATE_KWARGS_BYTES:
-            most = f"{limits.MAX_TEMPLATE_KWARGS} keys and {limits.MAX_TEMPLATE_KWARGS_BYTES} bytes"
-            raise ValueError(f"The limit is {most}")
-        return kwargs
 
     @property
     def tool_definitions(self) -> list[Json]:
