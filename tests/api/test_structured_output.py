@@ -13,7 +13,7 @@ QUESTION = [{"role": "user", "content": "When is high tide in Brest?"}]
 
 
 class Tide(pydantic.BaseModel):
-    port: str = pydantic.Field(max_length=20)
+    port: str = pydantic.Field(max_length=8)
     hour: int = pydantic.Field(ge=0, le=23)
     state: Literal["high", "low"]
 

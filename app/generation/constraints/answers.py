@@ -1,11 +1,14 @@
 """The rules for an answer in the format that a request asks for."""
 
+import ast
 import json
 import re
 from typing import Any
 
+from app.generation.constraints.automata import automaton
 from app.generation.constraints.characters import RAW
-from app.generation.constraints.patterns import parse, pattern_rule
+from app.generation.constraints.pattern_rules import pattern_rule
+from app.generation.constraints.patterns import parse
 from app.generation.constraints.request import Format
 from app.generation.constraints.rules import MOST_REPEATS, Rules, Symbol, TooLarge, Unenforceable, literal
 from app.generation.constraints.schema import Document
@@ -15,6 +18,7 @@ from app.generation.constraints.values import Values
 LONGEST = 200_000
 
 _COUNT = re.compile(r"(?<!\\u)\{\s*(\d+)|~\s*(\d+)")
+_REGEX = re.compile(r'::= Regex\(("(?:[^"\\]|\\.)*")')
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
@@ -25,7 +29,9 @@ def answer_rule(rules: Rules, format: Format) -> Symbol:
         case "json_schema", schema:
             return Values(rules, Document(_decoded(schema), rules)).root()
         case "regex", str(pattern):
-            return pattern_rule(rules, parse(pattern), RAW)
+            if not rules.can_finish(rule := pattern_rule(rules, parse(pattern), RAW)):
+                raise Unenforceable("it matches no text that a model can write")
+            return rule
         case "choice", [_, *_] as choices if all(isinstance(choice, str) for choice in choices):
             return rules.choice(*([literal(choice)] for choice in choices))
         case "choice", _:
@@ -55,6 +61,12 @@ def _translated(text: str, is_tag: bool) -> str:
     except (RuntimeError, ValueError, TypeError, KeyError) as error:
         raise Unenforceable(_LOG_PREFIX.sub("", str(error)).strip()[:500].rstrip(".")) from None
     _check_counts(printed)
+    # xgrammar reads these only in the engine, where one that is nested deeply enough overflows the stack.
+    for found in _REGEX.finditer(printed):
+        pattern = ast.literal_eval(
+            re.sub(r"\\(.)", lambda pair: "?" if pair[1] == "?" else pair[0], found[1])
+        )
+        automaton(parse(pattern.removeprefix("(?i)")))
     return printed
 
 

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from app.generation.constraints.automata import Item
 from app.generation.constraints.characters import Alphabet, quoted
 from app.generation.constraints.markup import Markup
-from app.generation.constraints.patterns import Item, any_text, pattern_rule
+from app.generation.constraints.pattern_rules import pattern_rule
+from app.generation.constraints.patterns import any_text
 from app.generation.constraints.rules import Symbol, Symbols, Unenforceable, literal
 from app.generation.constraints.schema import Document
 from app.generation.constraints.shapes import Node, Shape

@@ -9,6 +9,7 @@ from typing import Any
 from app.errors import Refusal
 from app.generation.constraints.arguments import arguments_rule
 from app.generation.constraints.markup import Markup
+from app.generation.constraints.pattern_rules import regex_rule
 from app.generation.constraints.request import ToolUse
 from app.generation.constraints.rules import Symbol, Symbols, TooLarge, Unenforceable, literal
 from parsers import CallSyntax, Family, Parser, Vocabulary
@@ -62,7 +63,7 @@ class Calls:
         return self._rules.choice(*map(self._markup.spell, endings))
 
     def _named(self, function: Mapping[str, Any]) -> Symbols:
-        name, number = function["name"], self._rules.regex("0|[1-9][0-9]{0,3}")
+        name, number = function["name"], regex_rule(self._rules, "0|[1-9][0-9]{0,3}")
         try:
             self._check(name)
             arguments = self._arguments(function)

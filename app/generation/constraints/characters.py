@@ -41,22 +41,24 @@ def _spell(code: int) -> str:
 
 
 def character_class(ranges: Ranges) -> str:
-    """A class that both xgrammar's EBNF and its regular expressions read."""
     return f"[{''.join(_spell(low) + (f'-{_spell(high)}' if high > low else '') for low, high in ranges)}]"
 
 
-def text_regex(text: str) -> str:
-    return "".join(character_class(ranges_of(character)) for character in text)
-
-
 _HEX = "[0-9a-fA-F]"
+_U = r'"\\u"'
 _SHORT = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f", "\\": "\\", '"': '"'}
-# A numeric escape is allowed where all the characters that it can spell are. Surrogates come in pairs.
-_NUMERIC: list[tuple[Ranges, str]] = [
-    ([(0, 0x1F)], f"u00[01]{_HEX}"),
-    ([(0x20, 0x7F)], f"u00[2-7]{_HEX}"),
-    ([(0x80, _LAST)], f"u(00[89a-fA-F]|0[1-9a-fA-F]{_HEX}|[1-9a-cefA-CEF]{_HEX}{{2}}|[dD][0-7]{_HEX}){_HEX}"),
-    ([(0x80, _LAST)], rf"u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"),
+_BEYOND_ASCII = (
+    f'{_U} "00" [89a-fA-F] {_HEX}',
+    f'{_U} "0" [1-9a-fA-F] {_HEX} {_HEX}',
+    f"{_U} [1-9a-cefA-CEF] {_HEX} {_HEX} {_HEX}",
+    f"{_U} [dD] [0-7] {_HEX} {_HEX}",
+    f"{_U} [dD] [89abAB] {_HEX} {_HEX} {_U} [dD] [c-fC-F] {_HEX} {_HEX}",
+)
+# A numeric escape is allowed where all the characters of its range are. Surrogates come in pairs.
+_NUMERIC = [
+    ((0, 0x1F), f'{_U} "00" [01] {_HEX}'),
+    ((0x20, 0x7F), f'{_U} "00" [2-7] {_HEX}'),
+    *(((0x80, _LAST), escape) for escape in _BEYOND_ASCII),
 ]
 
 
@@ -75,15 +77,14 @@ class Alphabet:
         allowed = without(ranges, _NEVER + ranges_of(self.reserved))
         return without(allowed, ranges_of(self.avoided)) or allowed
 
-    def escapes(self, ranges: Ranges) -> str:
-        """An expression for the escapes that spell any of these characters. Empty if there are none."""
+    def escapes(self, ranges: Ranges) -> list[str]:
+        """The escapes that spell any of these characters, in EBNF."""
         if not self.quote:
-            return ""
+            return []
         short = _SHORT | ({"/": "/"} if self.quote == '"' else {self.quote: self.quote})
         letters = [letter for c, letter in short.items() if any(a <= ord(c) <= b for a, b in ranges)]
-        options = [character_class(ranges_of(letters))] * bool(letters)
-        options += [escape for spelled, escape in _NUMERIC if not without(spelled, ranges)]
-        return rf"\\({'|'.join(options)})" if options else ""
+        escapes = [rf'"\\" {character_class(ranges_of(letters))}'] * bool(letters)
+        return escapes + [escape for span, escape in _NUMERIC if not without([span], ranges)]
 
 
 def quoted(quote: str, avoided: str = "") -> Alphabet:

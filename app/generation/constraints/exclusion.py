@@ -12,13 +12,20 @@ _NUMBERS = {"number", "integer"}
 def check_exclusive(document: Document, rules: Rules) -> None:
     while document.exclusive:
         node, options = document.exclusive.pop()
-        shapes = [[shape for branch in option for shape in shapes_of((node, *branch))] for option in options]
-        if all(shape.choices is not None for option in shapes for shape in option):
+        shapes, fitting = (
+            [
+                [shape for branch in option for shape in shapes_of((node, *branch), any_type)]
+                for option in options
+            ]
+            for any_type in (False, True)
+        )
+        if all(shape.choices is not None for option in fitting for shape in option):
             values = [repr(value) for option in shapes for shape in option for value in shape.choices or ()]
             if len(set(values)) == len(values):
                 continue
-        rules.spend(symbols=sum(map(len, shapes)) ** 2)
-        pairs = ((a, b) for first, second in permutations(shapes, 2) for a in first for b in second)
+        rules.spend(symbols=sum(map(len, shapes)) * sum(map(len, fitting)))
+        places = permutations(range(len(options)), 2)
+        pairs = ((mine, theirs) for i, j in places for mine in shapes[i] for theirs in fitting[j])
         if not all(_never_fits(document, written, other, depth=2) for written, other in pairs):
             raise Unenforceable(f"the options of the oneOf at {node.path} may overlap; use anyOf")
 
@@ -38,7 +45,7 @@ def _never_fits(document: Document, written: Shape, other: Shape, depth: int) ->
         all(
             _never_fits(document, mine, theirs, depth - 1)
             for mine in document.shapes(written.member(key))
-            for theirs in document.shapes(other.member(key))
+            for theirs in document.shapes(other.member(key), any_type=True)
         )
         for key in written.keys
         if key in written.required or key in other.required

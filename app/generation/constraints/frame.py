@@ -8,6 +8,7 @@ from functools import cache
 from app.generation.constraints.characters import RAW, character_class, complement, ranges_of
 from app.generation.constraints.markers import ends_output, leads, marker_symbols
 from app.generation.constraints.markup import Markup
+from app.generation.constraints.pattern_rules import regex_rule
 from app.generation.constraints.rules import Symbol, Symbols
 from parsers import Family, Start
 from parsers.engine.call_heads import has_envelope
@@ -43,7 +44,7 @@ class Frame:
         # Where a call is a message of its own, it can't stand in the one that was opened for the answer.
         own_message = self._syntax and not (self._syntax.unmarked or self._syntax.openers)
         self._answering = CONTENT if own_message else ANSWER
-        self._newlines = self._rules.regex(r"\n{0,2}")
+        self._newlines = regex_rule(self._rules, r"\n{0,2}")
         self._before = cache(self._make_before)
         self._after = cache(self._make_after)
 
@@ -134,4 +135,4 @@ class Frame:
         risky = [first] if first else [name[0] for name in self._names]
         risky += [" ", "\t", "\r", "\n", *(stop[0] for stop in self._markup.plain(stops))]
         harmless = character_class(RAW.plain(complement(ranges_of(risky))))
-        return self._rules.choice([unnamed], [self._rules.regex("[ \n]{0,2}"), harmless, text])
+        return self._rules.choice([unnamed], [regex_rule(self._rules, "[ \n]{0,2}"), harmless, text])

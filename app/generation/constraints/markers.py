@@ -1,6 +1,7 @@
 """Reads the parser's markers, which say what may be met, for what a grammar should let a model write."""
 
 from app.generation.constraints.markup import Markup
+from app.generation.constraints.pattern_rules import regex_rule
 from app.generation.constraints.rules import Symbols
 from parsers.engine.markers import END, GAP, Ahead, Capture, Either, Marker, Run
 
@@ -11,7 +12,7 @@ def marker_symbols(markup: Markup, marker: Marker) -> Symbols | None:
         case str():
             return markup.spell(marker)
         case Run() if not marker.required:
-            return [markup.rules.regex(r"\n{0,2}")] if marker is GAP else []
+            return [regex_rule(markup.rules, r"\n{0,2}")] if marker is GAP else []
         case Run() | Ahead():
             return None
         case Capture():

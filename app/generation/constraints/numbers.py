@@ -4,8 +4,9 @@ import math
 from decimal import Decimal
 from fractions import Fraction
 
+from app.generation.constraints.pattern_rules import regex_rule
 from app.generation.constraints.rules import Rules, Symbol, Unenforceable, literal
-from app.generation.constraints.shapes import Shape
+from app.generation.constraints.shapes import Shape, exact
 
 _DIGITS = 19
 _LARGEST = 10**_DIGITS - 1
@@ -21,17 +22,11 @@ def number_rule(rules: Rules, shape: Shape) -> Symbol:
     options = _decimals(*_scaled(shape, Fraction(1, 10**places)), places)
     if not step and not shape.bound("minimum") and not shape.bound("maximum"):
         options.append(rf"-?[1-9](\.[0-9]{{1,{_PLACES}}})?[eE][+-]?[0-9]{{1,2}}")
-    return rules.regex("|".join(options)) if options else rules.choice()
-
-
-def _exact(number: float) -> Fraction:
-    if isinstance(number, float) and not math.isfinite(number):
-        raise Unenforceable("a bound is not a finite number")
-    return Fraction(str(number))
+    return regex_rule(rules, "|".join(options)) if options else rules.choice()
 
 
 def _step(shape: Shape) -> Fraction | None:
-    steps = [*map(_exact, shape.all("multipleOf")), *[Fraction(1)] * (shape.type == "integer")]
+    steps = [*map(exact, shape.all("multipleOf")), *[Fraction(1)] * (shape.type == "integer")]
     if not steps:
         return None
     return Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)))
@@ -44,7 +39,7 @@ def _scaled(shape: Shape, unit: Fraction) -> tuple[int, int]:
         value, exclusive = shape.bound(name) or (sign * _LARGEST, False)
         if exclusive and unit < 1:  # The number must differ from the bound even after it is read as a float.
             value = math.nextafter(value, -sign * math.inf)
-        count = min(sign * _exact(value), Fraction(_LARGEST)) / unit
+        count = min(sign * exact(value), Fraction(_LARGEST)) / unit
         ends.append(sign * (math.ceil(count) - 1 if exclusive and unit >= 1 else math.floor(count)))
     return ends[0], ends[1]
 

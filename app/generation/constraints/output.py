@@ -1,5 +1,8 @@
 """From what a request asks for to the grammar of its whole output."""
 
+import hashlib
+import threading
+from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -15,6 +18,10 @@ from app.generation.constraints.rules import Rules, Symbol, TooLarge, Unenforcea
 from parsers import Family, Start, Vocabulary, get_family
 
 _NOUNS = {"json_object": "format", "json_schema": "schema", "structural_tag": "structural tag"}
+# Clients send the same schemas and tools with request after request.
+_KEPT = 64
+_recent: OrderedDict[object, Grammar] = OrderedDict()
+_lock = threading.Lock()
 
 
 def family_for(family: Family, use: ToolUse | None) -> Family:
@@ -30,7 +37,26 @@ def _with_calls(family: Family) -> Family:
 def build_grammar(
     family: Family, vocabulary: Vocabulary, start: Start, use: ToolUse | None, format: Format | None
 ) -> Grammar:
-    """Takes up to a second for the largest schemas, so it belongs in a thread."""
+    """Takes tenths of a second for the largest schemas, so it belongs in a thread."""
+    try:
+        key = family, vocabulary, start, hashlib.sha256(repr((use, format)).encode()).digest()
+    except RecursionError:
+        raise Refusal("A schema is nested too deeply.", param=format.param if format else "tools") from None
+    with _lock:
+        if key in _recent:
+            _recent.move_to_end(key)
+            return _recent[key]
+    grammar = _new_grammar(family, vocabulary, start, use, format)
+    with _lock:
+        _recent[key] = grammar
+        if len(_recent) > _KEPT:
+            _recent.popitem(last=False)
+    return grammar
+
+
+def _new_grammar(
+    family: Family, vocabulary: Vocabulary, start: Start, use: ToolUse | None, format: Format | None
+) -> Grammar:
     family = family_for(family, use)
     use = use if use and use.offered and family.has_calls else None
     try:

@@ -1,39 +1,23 @@
-"""Regular expressions as rules. They are rewritten for the alphabet in which their text will stand."""
+"""Reads regular expressions, with Python's own parser, and refuses what no grammar can enforce."""
 
 import re
-from itertools import groupby
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any, TypeAlias
+from typing import Any
 
+from app.generation.constraints.automata import Item
 from app.generation.constraints.characters import (
     EVERYTHING,
-    Alphabet,
     Ranges,
-    character_class,
     complement,
-    is_wide,
-    quoted,
     ranges_of,
-    text_regex,
 )
 from app.generation.constraints.rules import (
     ENDLESS,
-    Rules,
-    Symbol,
-    TooLarge,
     Unenforceable,
     check_repeats,
-    counts,
-    literal,
 )
 
-# An operation's name and its argument, as Python's own parser of regular expressions gives them.
-Item: TypeAlias = tuple[str, Any]
-
 LONGEST = 20_000
-_MOST_STATES = 20_000
-# xgrammar counts a lone character class cheaply. Within a regular expression each count is a state.
-_FEW = 16
 _ANYTHING: Item = ("REPEAT", (0, None, [("SET", EVERYTHING)]))
 _SPACES = ranges_of(" \t\n\r\f\v\xa0\u1680\u2028\u2029\u202f\u205f\u3000") + [(0x2000, 0x200A)]  # noqa: RUF005
 _CATEGORIES = {"DIGIT": [(48, 57)], "WORD": [(48, 57), (65, 90), (95, 95), (97, 122)], "SPACE": _SPACES}
@@ -56,6 +40,8 @@ def parse(pattern: str, search: bool = False) -> list[Item]:
     items = _simplify(parsed, parsed.state.flags)
     items, starts = _unanchor(items, "START", 0)
     items, ends = _unanchor(items, "END", -1)
+    if _has_anchor(items):
+        raise BadPattern("the regular expression has an anchor that is not at its start or end")
     return [_ANYTHING] * (search and not starts) + items + [_ANYTHING] * (search and not ends)
 
 
@@ -120,6 +106,12 @@ def _unanchor(items: list[Item], anchor: str, edge: int) -> tuple[list[Item], bo
     return rest, any(found for _, found in options)
 
 
+def _has_anchor(items: list[Item]) -> bool:
+    inner = [argument[2] for name, argument in items if name == "REPEAT"]
+    inner += [option for name, argument in items if name == "BRANCH" for option in argument]
+    return any(name in ("START", "END") for name, _ in items) or any(map(_has_anchor, inner))
+
+
 def _width(items: list[Item]) -> tuple[int, int]:
     least = most = 0
     for name, argument in items:
@@ -142,7 +134,7 @@ def within(items: list[Item], least: int, most: int | None) -> list[Item]:
     if least <= low and high <= most:
         return items
     for at in reversed(range(len(items))):
-        if _is_run(items[at]):
+        if is_run(items[at]):
             shortest, longest, body = items[at][1]
             low, high = _width(items[:at] + items[at + 1 :])
             shortest = max(shortest, least - low)
@@ -153,71 +145,5 @@ def within(items: list[Item], least: int, most: int | None) -> list[Item]:
     raise Unenforceable("minLength and maxLength can't be enforced together with this pattern or format")
 
 
-def _is_run(item: Item) -> bool:
+def is_run(item: Item) -> bool:
     return item[0] == "REPEAT" and [name for name, _ in item[1][2]] == ["SET"]
-
-
-def _is_long_run(item: Item) -> bool:
-    return _is_run(item) and (item[1][1] or item[1][0]) > _FEW
-
-
-def pattern_rule(rules: Rules, items: list[Item], alphabet: Alphabet) -> Symbol:
-    """Takes in the closing quote, if there is one, because masks are then much cheaper."""
-    ending: list[Item] = [("TEXT", alphabet.quote)] if alphabet.quote else []
-    if alphabet == quoted('"') and len(items) == 1 and _is_long_run(items[0]):
-        least, most, [(_, characters)] = items[0][1]
-        if most is not None and characters == EVERYTHING:
-            # xgrammar knows a bounded JSON string in exactly this form, and compiles it at no cost.
-            return rules.choice([r"[^\0-\x1f\"\\]" + counts(least, most), literal('"')])
-    symbols = []
-    for is_long, group in groupby(items + ending, _is_long_run):
-        if is_long:
-            symbols += [_long_run(rules, argument, alphabet) for _, argument in group]
-        else:
-            text, states, wide = _regex(list(group), alphabet)
-            if states > _MOST_STATES:
-                raise TooLarge
-            rules.spend(symbols=states // 4)
-            symbols.append(rules.regex(text, wide_states=wide))
-    return rules.choice(symbols)
-
-
-def _long_run(rules: Rules, repeat: tuple[int, int | None, list[Item]], alphabet: Alphabet) -> Symbol:
-    """Counted characters are never escapes, since xgrammar would then try every token at every step."""
-    least, most, body = repeat
-    plain = alphabet.plain(body[0][1])
-    if not plain:
-        return rules.repeat([pattern_rule(rules, body, alphabet)], least, most)
-    run = [rules.counted(character_class(plain), least, most, is_wide(plain))]
-    if most is None and (escapes := alphabet.escapes(body[0][1])):
-        more = _regex([("REPEAT", (0, None, body))], alphabet)[0]
-        run.append(rules.optional(rules.regex(escapes + more)))
-    return rules.choice(run)
-
-
-def _regex(items: list[Item], alphabet: Alphabet) -> tuple[str, int, int]:
-    """The expression, its number of states, and how many of those allow much of the vocabulary."""
-    parts = [_regex_item(name, argument, alphabet) for name, argument in items]
-    return "".join(part[0] for part in parts), sum(part[1] for part in parts), sum(part[2] for part in parts)
-
-
-def _regex_item(name: str, argument: Any, alphabet: Alphabet) -> tuple[str, int, int]:
-    match name:
-        case "TEXT":
-            return text_regex(argument), len(argument), 0
-        case "SET":
-            plain = alphabet.plain(argument)
-            options = list(filter(None, (plain and character_class(plain), alphabet.escapes(argument))))
-            if not options:
-                raise BadPattern("the regular expression needs a character that can't be written here")
-            return f"({'|'.join(options)})", 1, is_wide(plain)
-        case "BRANCH":
-            parts = [_regex(option, alphabet) for option in argument]
-            text = "|".join(part[0] for part in parts)
-            return f"({text})", sum(part[1] for part in parts), sum(part[2] for part in parts)
-        case "REPEAT":
-            least, most, body = argument
-            text, states, wide = _regex(body, alphabet)
-            copies = least + 1 if most is None else most
-            return f"({text}){counts(least, most)}", max(states, 1) * copies, wide * copies
-    raise BadPattern("the regular expression has an anchor that is not at its start or end")

@@ -55,7 +55,8 @@ class Rules:
 
     def __init__(self) -> None:
         self._options: dict[Symbol, list[Symbols]] = {}
-        self._known: dict[object, Symbol] = {}
+        # Rules by whatever describes them to those who made them.
+        self.made: dict[object, Symbol] = {}
         self._lookaheads: dict[Symbol, str] = {}
         self._counted: dict[str, int] = {}
         self._embedded: list[str] = []
@@ -85,14 +86,13 @@ class Rules:
         self.spend(len(symbols) + 1, sum(map(len, symbols)))
         return name
 
-    def choice(self, *options: Symbols, before: str = "", wide_states: int = 0) -> Symbol:
+    def choice(self, *options: Symbols, before: str = "") -> Symbol:
         """`before` is a class of all the characters that can follow, which makes masks cheaper."""
         key = (tuple(dict.fromkeys(map(tuple, options))), before)
-        if key not in self._known:
-            self.spend(wide_states=wide_states)
-            self._known[key] = name = self.define(self.declare(), key[0])
+        if key not in self.made:
+            self.made[key] = name = self.define(self.declare(), key[0])
             self._lookaheads[name] = f" (={before})" if before else ""
-        return self._known[key]
+        return self.made[key]
 
     def optional(self, *symbols: Symbol) -> Symbol:
         return self.choice((), symbols)
@@ -102,9 +102,6 @@ class Rules:
         if most is None or most >= max(least, 1):
             options.append([self.choice(symbols) + counts(max(least, 1), most)])
         return self.choice(*options)
-
-    def regex(self, pattern: str, before: str = "", wide_states: int = 0) -> Symbol:
-        return self.choice([f"Regex({literal(pattern)})"], before=before, wide_states=wide_states)
 
     def counted(self, characters: str, least: int, most: int | None, is_wide: bool) -> Symbol:
         """xgrammar has a state for each of the first counts, and shares them among runs of one class."""
@@ -118,12 +115,12 @@ class Rules:
 
     def embed(self, grammar: str) -> Symbol:
         """Take in a grammar as xgrammar prints it, under names of its own."""
-        if grammar not in self._known:
+        if (key := ("embedded", grammar)) not in self.made:
             self.spend(grammar.count(" "), len(grammar))
             prefix, names = f"g{len(self._embedded)}_", set(_DEFINITION.findall(grammar))
             self._embedded.append(_WORD.sub(lambda word: prefix * (word[0] in names) + word[0], grammar))
-            self._known[grammar] = prefix + "root"
-        return self._known[grammar]
+            self.made[key] = prefix + "root"
+        return self.made[key]
 
     def can_finish(self, name: Symbol) -> bool:
         """Whether the rule matches some finite text. No rule may be waiting for its definition."""

@@ -80,10 +80,10 @@ class Document:
             self._nodes[id(schema)] = Node(keywords, path, schema, self.node)
         return self._nodes[id(schema)]
 
-    def shapes(self, nodes: Iterable[Node]) -> list[Shape]:
+    def shapes(self, nodes: Iterable[Node], any_type: bool = False) -> list[Shape]:
         """The shapes of a value that fits all of these subschemas."""
         branches = self._meet(map(self._branches_of, nodes))
-        return [shape for branch in branches for shape in shapes_of(branch)]
+        return [shape for branch in branches for shape in shapes_of(branch, any_type)]
 
     def _branches_of(self, node: Node) -> list[_Branch]:
         if node not in self._branches:
@@ -133,7 +133,7 @@ def _checked(schema: Any, path: str) -> dict[str, Any]:
     keywords = {key: value for key, value in schema.items() if value is not None or key == "const"}
     try:
         msgspec.convert(keywords, _Keywords)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise Unenforceable(f"the schema at {path} is not valid JSON Schema: {error}") from None
     types = keywords.get("type", [])
     for name in [types] if isinstance(types, str) else types:

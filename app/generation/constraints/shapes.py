@@ -1,9 +1,15 @@
 """A shape is one JSON type, and all the subschemas that a value of that type must fit."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
+
+from app.generation.constraints.automata import State, automaton, matches
+from app.generation.constraints.patterns import parse
+from app.generation.constraints.rules import Unenforceable
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _KEYWORDS = {
@@ -37,8 +43,8 @@ class Node:
         return [self.child(keyword) for keyword in keywords if keyword in self.keywords][:1]
 
     @property
-    def choices(self) -> list[Any] | None:
-        return [self.keywords["const"]] if "const" in self.keywords else self.keywords.get("enum")
+    def lists_values(self) -> bool:
+        return "const" in self.keywords or "enum" in self.keywords
 
 
 @dataclass(frozen=True)
@@ -71,25 +77,34 @@ class Shape:
     @cached_property
     def choices(self) -> list[Any] | None:
         """The values that are allowed, where the schema lists them."""
-        lists = [node.choices for node in self.nodes if node.choices is not None]
+        lists = self.all("enum") + [[value] for value in self.all("const")]
         if not lists:
             return None
         others = [set(map(repr, values)) for values in lists[1:]]
         return [v for v in lists[0] if self.admits(v) and all(repr(v) in other for other in others)]
 
     def admits(self, value: Any) -> bool:
-        """Whether the value has this type and is within its bounds."""
+        """Whether a listed value meets the other keywords too."""
         if self.type not in (found := type_of(value), "number" if found == "integer" else None):
             return False
-        if self.type == "string":
+        if isinstance(value, str):
             least, most = self.limits("Length")
-            return least <= len(value) <= (len(value) if most is None else most)
-        if self.type not in ("number", "integer"):
-            return True
+            fits = least <= len(value) <= (len(value) if most is None else most)
+            return fits and all(matches(states, value) for states in self._patterns)
+        if isinstance(value, dict | list) and any(_has_keywords(node, self.type) for node in self.nodes):
+            raise Unenforceable(f"at {self.path}, a listed {self.type} can't be joined with other keywords")
+        return self.type not in ("number", "integer") or self._admits_number(value)
+
+    @cached_property
+    def _patterns(self) -> list[tuple[State, ...]]:
+        """Python's own matching is no option: with a client's pattern it can hold the GIL for ever."""
+        return [automaton(parse(pattern, search=True)) for pattern in self.all("pattern")]
+
+    def _admits_number(self, value: float) -> bool:
         low, high = self.bound("minimum"), self.bound("maximum")
-        return (low is None or (value, False) >= low) and (
-            high is None or (value, high[1]) <= (high[0], False)
-        )
+        if (low and (value, False) < low) or (high and (value, high[1]) > (high[0], False)):
+            return False
+        return not any(exact(value) % exact(step) for step in self.all("multipleOf"))
 
     @cached_property
     def required(self) -> dict[str, None]:
@@ -137,6 +152,13 @@ def _leading(node: Node) -> str:
     return "items" if isinstance(node.keywords.get("items"), list) else "prefixItems"
 
 
+def exact(number: float) -> Fraction:
+    """The number as the client wrote it, not as the nearest float."""
+    if isinstance(number, float) and not math.isfinite(number):
+        raise Unenforceable("it holds a number that is not finite")
+    return Fraction(str(number))
+
+
 def type_of(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return "integer"
@@ -144,28 +166,29 @@ def type_of(value: Any) -> str:
     return names.get(type(value), "null")
 
 
-def shapes_of(nodes: tuple[Node, ...]) -> Iterator[Shape]:
-    types = _types(nodes)
+def shapes_of(nodes: tuple[Node, ...], any_type: bool = False) -> Iterator[Shape]:
+    """Whoever writes `properties` and no type means an object. With `any_type`, no such guess is made."""
+    types = _types(nodes, any_type)
     for name in TYPES:
         if name in types and not (name == "integer" and "number" in types):
             kind = "number" if name == "integer" else name
-            shape = Shape(name, tuple(node for node in nodes if _bears_on(node, kind)))
+            shape = Shape(
+                name, tuple(node for node in nodes if node.lists_values or _has_keywords(node, kind))
+            )
             if shape.choices != []:
                 yield shape
 
 
-def _bears_on(node: Node, kind: str) -> bool:
-    return node.choices is not None or any(_TYPE_OF.get(keyword) == kind for keyword in node.keywords)
+def _has_keywords(node: Node, kind: str) -> bool:
+    return any(_TYPE_OF.get(keyword) == kind for keyword in node.keywords)
 
 
-def _types(nodes: tuple[Node, ...]) -> set[str]:
+def _types(nodes: tuple[Node, ...], any_type: bool) -> set[str]:
     stated = [_stated_types(node) for node in nodes if "type" in node.keywords]
-    if stated or any(node.choices is not None for node in nodes):
+    if any_type or stated or any(node.lists_values for node in nodes):
         return set(TYPES).intersection(*stated)
-    # Whoever writes `properties` and no type means an object.
-    return {_TYPE_OF[keyword] for node in nodes for keyword in node.keywords if keyword in _TYPE_OF} or {
-        *TYPES
-    }
+    implied = {_TYPE_OF[keyword] for node in nodes for keyword in node.keywords if keyword in _TYPE_OF}
+    return implied or set(TYPES)
 
 
 def _stated_types(node: Node) -> set[str]:

@@ -3,8 +3,9 @@
 from itertools import groupby, takewhile
 from operator import itemgetter
 
+from app.generation.constraints.automata import Item
 from app.generation.constraints.characters import complement, ranges_of
-from app.generation.constraints.patterns import BadPattern, Item, any_text, parse, within
+from app.generation.constraints.patterns import BadPattern, any_text, parse, within
 from app.generation.constraints.rules import ENDLESS, Unenforceable
 from app.generation.constraints.shapes import Shape
 from app.generation.constraints.string_formats import BOUNDED, FORMATS

@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from app.generation.constraints.automata import Item
 from app.generation.constraints.characters import quoted
 from app.generation.constraints.exclusion import check_exclusive
 from app.generation.constraints.numbers import number_rule
-from app.generation.constraints.patterns import BadPattern, Item, any_text, parse, pattern_rule
+from app.generation.constraints.pattern_rules import pattern_rule
+from app.generation.constraints.patterns import BadPattern, any_text, parse
 from app.generation.constraints.rules import Rules, Symbol, Symbols, Unenforceable, literal
 from app.generation.constraints.schema import Document
 from app.generation.constraints.shapes import Node, Shape
@@ -16,8 +18,7 @@ from app.generation.constraints.strings import other_than, string_pattern
 
 MOST_MEMBERS = 500
 # Whitespace is one space or one indented line break, so a model can't write it for ever.
-_SPACE = r"( |\n[ \t]{0,32})?"
-_AFTER_SPACE = r"[^ \t\n]"
+_BREAK = r'"\n" [ \t]{0,32}'
 
 
 class Brackets(NamedTuple):
@@ -125,7 +126,7 @@ class Values:
             key = self.free_key(parse(pattern, search=True))
             return self.member(key, [node.child("patternProperties", pattern), *others.member(None)])
         free = other_than(shape.keys, self.reserved_in_keys)
-        keys = []
+        keys: list[Symbols] = []
         for name in (name for name in self.document.shapes(names) if name.type == "string"):
             listed = name.choices
             keys += [self.free_key(string_pattern(name) or free)] if listed is None else map(self.key, listed)
@@ -179,12 +180,12 @@ class Values:
 
     @property
     def space(self) -> Symbol:
-        return self.rules.regex(_SPACE, before=_AFTER_SPACE)
+        return self.rules.choice((), ['" "'], [_BREAK], before=r"[^ \t\n]")
 
     def brackets(self, kind: str) -> Brackets:
         opener, closer = "{}" if kind == "object" else "[]"
-        empty = self.rules.regex(r"(\n[ \t]{0,32})?", before=r"[}\]]")
-        return Brackets([literal(opener), self.space], ['","', self.space], [empty, literal(closer)])
+        last = self.rules.choice((), [_BREAK], before=r"[}\]]")
+        return Brackets([literal(opener), self.space], ['","', self.space], [last, literal(closer)])
 
     def scalar(self, value: Any) -> Symbols:
         if isinstance(value, float) and not math.isfinite(value):

@@ -82,7 +82,7 @@ class Model:
         return np.unpackbits(self._mask.view(np.uint8), count=len(self.pieces), bitorder="little")
 
     def choose(self, allowed, before, rng):
-        """A token that was not allowed a step `before` is likely, since it may be the way out of free text."""
+        """A token that was not allowed a step `before` is likely: it may be the way out of free text."""
         weights = np.cumsum(allowed * self._weights * np.where(before, 1, 50))
         assert weights[-1], "The grammar allows no token."
         return int(np.searchsorted(weights, rng.random() * weights[-1], side="right"))

@@ -1,3 +1,5 @@
+import itertools
+import random
 import re
 
 import pytest
@@ -6,6 +8,7 @@ from app.errors import Refusal
 from app.generation.constraints import Format
 from parsers import Start
 from tests.generation.constraints.models import Constrained, schema_format
+from tests.parsers.harness import SCALE
 
 TAGGED = {"begin": "<tool_call>", "schema": {"type": "integer"}, "end": "</tool_call>"}
 
@@ -18,6 +21,7 @@ TAGGED = {"begin": "<tool_call>", "schema": {"type": "integer"}, "end": "</tool_
         (Format("regex", ""), "", "a"),
         (Format("choice", ['say "hi"\n', "潮\\", "r1"]), 'say "hi"\n', "潮"),
         (Format("grammar", 'root ::= r0 " root" [r0]\nr0 ::= "a" | "b" r0'), "bba root0", "bb root0"),
+        (Format("grammar", "start: /x\\d?/i"), "X1", "y"),
         (Format("grammar", 'start: WORD ("," WORD)*\nWORD: /[a-z]+/'), "ab,c", "ab,"),
         (
             Format("structural_tag", {"structures": [TAGGED], "triggers": ["<tool_call>"]}),
@@ -40,6 +44,23 @@ def test_each_kind_of_format_binds_after_the_reasoning(format, good, bad):
 def test_what_a_regex_lets_through_matches_it(pattern):
     for parsed in Constrained(format=Format("regex", pattern)).walks(20):
         assert re.fullmatch(pattern, parsed.content, re.ASCII)
+
+
+def random_pattern(rng, depth):
+    if not depth or rng.random() < 0.2:
+        return rng.choice(["a", "b", "[ab]", "[^a]", ".", ""])
+    parts = [random_pattern(rng, depth - 1) for _ in range(rng.randint(1, 3))]
+    return f"({rng.choice(['', '|']).join(parts)}){rng.choice(['', '', '?', '*', '+', '{2}', '{1,3}'])}"
+
+
+def test_a_regex_matches_exactly_what_it_does_in_python():
+    rng = random.Random(0)
+    texts = ["".join(text) for length in range(4) for text in itertools.product("abc", repeat=length)]
+    for pattern in (random_pattern(rng, 2) for _ in range(150 * SCALE)):
+        constrained = Constrained(format=Format("regex", pattern))
+        assert [*filter(constrained.accepts, texts)] == [t for t in texts if re.fullmatch(pattern, t)], (
+            pattern
+        )
 
 
 def nested(depth):
@@ -91,10 +112,11 @@ def string(**keywords):
         (Format("regex", "a{99999999999999999999}"), "not valid"),
         (Format("regex", "((a{1000}){1000}){1000}"), "too large"),
         (Format("regex", "(.x){900}"), "too large"),
-        (Format("regex", "a\0"), "can't be written"),
+        (Format("regex", "a\0"), "no text"),
         (Format("regex", 7), "not a string"),
         (Format("choice", []), "one or more strings"),
         (Format("grammar", "root ::= missing"), "missing"),
+        (Format("grammar", f'root ::= "a" Regex("{"(" * 5000}a{")" * 5000}")'), "too deeply"),
         (Format("grammar", ""), "start"),
         (Format("grammar", 'root ::= "a"{2000000000}'), "repetitions"),
         (Format("structural_tag", {"format": {"type": "other"}}), "other"),

@@ -92,7 +92,8 @@ def test_framing_around_the_answer_is_allowed(family, output, markers):
         ("hermes", 'Hm.<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>'),
         (
             "gpt_oss",
-            "Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{}",
+            "Hm.<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{}",
         ),
         (
             "kimi_k3",

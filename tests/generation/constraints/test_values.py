@@ -169,6 +169,7 @@ def test_bounds_on_numbers_are_exact(seed):
             assert constrained.accepts(text) == (low <= Fraction(text) < high), text
     for parsed in constrained.walks(5):
         assert low <= Fraction(parsed.content) < high
+        assert json.loads(parsed.content) == pytest.approx(Fraction(parsed.content))
 
 
 def test_json_object_is_any_object():
