@@ -1,7 +1,6 @@
 """Streams whose every token is timed twice: as it leaves the engine, and as it reaches the client."""
 
 import asyncio
-import os
 import time
 import uuid
 
@@ -93,27 +92,15 @@ class Load:
             await stream.ended.wait()
         for stream in self._labels:
             stream.events()
-        records = await self._read_timeline()
-        return {stream: _trace(stream, records[label]) for stream, label in self._labels.items()}
-
-    async def _read_timeline(self):
-        records = {}
         with self._server.timeline.open("rb") as file:
             file.seek(self._timeline_start)
-            for _ in range(100):
-                lines, newline, unfinished = file.read().rpartition(b"\n")
-                file.seek(-len(unfinished), os.SEEK_CUR)
-                if newline:
-                    records |= {each["label"]: each for each in map(msgspec.json.decode, lines.split(b"\n"))}
-                if all(label in records for label in self._labels.values()):
-                    return records
-                await asyncio.sleep(0.1)
-        raise BenchError("requests are missing from the engine's timeline")
+            records = {record["label"]: record for record in map(msgspec.json.decode, file)}
+        return {stream: _trace(stream, records[label]) for stream, label in self._labels.items()}
 
 
 def _trace(stream, record):
     received = times_of(_WORD.encode(), stream.reads, stream.read_times)
-    if len(received) != len(record["left"]) - 1:  # The last token is the EOS.
-        raise BenchError(f"{len(received)} of a stream's {len(record['left']) - 1} tokens arrived")
+    if len(received) != len(record["left"]):
+        raise BenchError(f"{len(received)} of a stream's {len(record['left'])} tokens arrived")
     frames = times_of(b"data: ", stream.reads, stream.read_times)
-    return Trace(stream.sent, record["arrived"], record["left"][:-1], received, frames)
+    return Trace(stream.sent, record["arrived"], record["left"], received, frames)

@@ -84,8 +84,8 @@ def _memory(results):
     rows = []
     for server in results.servers("memory"):
         figure = _figures(results, "memory", case, server)
-        rows.append([_name(server), figure("kib_per_stream"), figure("streams", 0), figure("base_mib", 0)])
-    yield _table(["Server", "KiB for each open stream", "Streams", "MiB before them"], rows)
+        rows.append([_name(server), figure("kib_per_stream"), figure("streams", 0), figure("idle_mib", 0)])
+    yield _table(["Server", "KiB for each open stream", "Streams counted", "MiB when idle"], rows)
 
 
 def _length(results):

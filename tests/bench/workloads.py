@@ -93,6 +93,6 @@ WORKLOADS = {
 }
 # Few streams and quick steps, so that 10,000 tokens take 20 seconds and no server has to merge any.
 LENGTHS = {
-    "1,000": Workload(say(mixed_reply(1_000)), clients=4, requests=5, fields=WITH_TOOLS, step_ms=2),
+    "1,000": Workload(say(mixed_reply(1_000)), clients=4, requests=4, fields=WITH_TOOLS, step_ms=2),
     "10,000": Workload(say(mixed_reply(10_000)), clients=4, fields=WITH_TOOLS, step_ms=2),
 }
