@@ -135,8 +135,8 @@ def _catch_up(choice: _Choice, committed: torch.Tensor, prompt_length: int) -> N
 
 def _report(name: str, error: Exception) -> None:
     # The exception's own message may quote the user's text, so it stays out of the ordinary log.
-    where = traceback.extract_tb(error.__traceback__)[-1]
-    logger.error(
-        "Logits processor %s raised %s at %s:%s", name, type(error).__name__, where.filename, where.lineno
-    )
+    # `extract_tb` would find nothing, because the server sets `sys.tracebacklimit` to 0.
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    file = frame.f_code.co_filename
+    logger.error("Logits processor %s raised %s at %s:%s", name, type(error).__name__, file, line)
     logger.debug("Logits processor %s", name, exc_info=error)
