@@ -14,8 +14,8 @@ from tests.bench.workloads import chat_body, say
 # One token, whose text occurs nowhere else in a reply, so that a server's merging can't hide it.
 _WORD = "tide"
 STEP_MS = 20
-_OPENING_STEP_MS = 200
 _LEAD_IN_SECONDS = 0.3
+_SPARE_TOKENS = 40  # for the steps that opening the streams takes
 
 
 class Load:
@@ -35,14 +35,14 @@ class Load:
         for stream in self._labels:
             stream.close()
 
-    def stream(self, tokens, prefix=""):
+    def stream(self, tokens, prefix="", **script):
         label = uuid.uuid4().hex[:12]
-        body = chat_body(self._server.model, prefix + say(f" {_WORD}", repeat=tokens, label=label))
+        body = chat_body(self._server.model, prefix + say(f" {_WORD}", repeat=tokens, label=label, **script))
         stream = Exchange(body, awaited=_WORD.encode())
         self._labels[stream] = label
         return stream
 
-    async def hold(self, count, tokens, at_once):
+    async def hold(self, count, tokens, at_once, step_ms):
         """Opens streams, some at a time, and returns when each has had its first token."""
         turn = asyncio.Semaphore(at_once)
 
@@ -51,7 +51,7 @@ class Load:
                 await stream.send(self._server.port)
                 await stream.begun.wait()
 
-        self.held += (streams := [self.stream(tokens) for _ in range(count)])
+        self.held += (streams := [self.stream(tokens, step_ms=step_ms) for _ in range(count)])
         await asyncio.gather(*map(open_one, streams))
         self.check_held()
 
@@ -63,9 +63,8 @@ class Load:
         """
         if not self._server.timeline:
             raise BenchError("this needs a server that was started with REPLAY_TIMELINE=FILE")
-        await self._server.prepare(_OPENING_STEP_MS)
-        spare = 25 + count // 64
-        await self.hold(count, round((_LEAD_IN_SECONDS + seconds) * 1000 / STEP_MS) + spare, at_once=256)
+        tokens = round((_LEAD_IN_SECONDS + seconds) * 1000 / STEP_MS) + _SPARE_TOKENS
+        await self.hold(count, tokens, at_once=1000, step_ms=min(2 * count, 750))
         await self._server.prepare(STEP_MS)
         await asyncio.sleep(_LEAD_IN_SECONDS)
 

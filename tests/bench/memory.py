@@ -9,11 +9,11 @@ STREAMS, STEP_MS = 1000, 1000
 async def measure(server, quick):
     """A first lot of streams fills the room that start-up left free, and the second lot is counted."""
     streams = 64 if quick else STREAMS
-    await server.prepare(STEP_MS)
+    await server.prepare(step_ms=0)
     sizes = [server.frontend_memory()]
     with Load(server) as load:
         for _ in range(2):
-            await load.hold(streams, tokens=1000, at_once=500)
+            await load.hold(streams, tokens=1000, at_once=500, step_ms=STEP_MS)
             sizes.append(server.frontend_memory())
     idle, before, after = sizes
     return {"streams": streams, "kib_per_stream": (after - before) / streams / 1024, "idle_mib": idle / 2**20}
