@@ -9,6 +9,8 @@ import openai
 import pydantic
 import pytest
 
+from tests.support.replay import saying
+
 QUESTION = [{"role": "user", "content": "When is high tide in Brest?"}]
 
 
@@ -87,3 +89,13 @@ def test_a_broken_schema_is_a_400_that_names_the_cause(smollm2):
     with pytest.raises(openai.BadRequestError, match="points to nothing") as refusal:
         create(smollm2, response_format={"type": "json_schema", "json_schema": schema})
     assert refusal.value.param == "response_format"
+
+
+def test_the_engine_lets_reasoning_pass_and_holds_the_answer_to_the_grammar(hermes):
+    """The replay engine ignores masks, but its scheduler checks every token against the grammar."""
+    fields = {"response_format": {"type": "json_object"}}
+    [choice] = hermes.chat(saying('<think>\nNot JSON.\n</think>\n\n{"a": 1}'), **fields)["choices"]
+    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("Not JSON.", '{"a": 1}')
+    for wrong in ("<think>\nHm.\n</think>\n\nNot JSON.", "<think>\nStopped here.", "No thought."):
+        response = hermes.http.post("/v1/chat/completions", json={"messages": saying(wrong), **fields})
+        assert "error" in response.json(), wrong
