@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.programs import run
+from tests.support.binaries import run
 
 ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "docker"

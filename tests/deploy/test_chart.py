@@ -10,7 +10,7 @@ from app.flags import parse_serve_flags
 from app.keys import find_key, load_keys
 from app.settings import Settings
 from tests.deploy.chart import CHART, DASHBOARD, FEATURES, OPERATORS, ROOT, container, helm, pod, render
-from tests.support.programs import run
+from tests.support.binaries import run
 from tests.support.server import replay_environment
 
 

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from tests.deploy.chart import CHART, FEATURES, helm
-from tests.support.programs import free_port, run, running
+from tests.support.binaries import free_port, run, running
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 
 from app.flags import parse_serve_flags
 from tests.deploy.chart import ALERTS, DOCKER
-from tests.support.programs import run
+from tests.support.binaries import run
 
 
 @pytest.fixture(scope="module")

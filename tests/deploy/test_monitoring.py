@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.deploy.chart import ALERTS, DASHBOARD, OPERATORS, render
-from tests.support.programs import free_port, run, running
+from tests.support.binaries import free_port, run, running
 from tests.support.replay import saying
 from tests.support.server import wait_until
 

@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.playground.driver import Playground
-from tests.support.programs import program
+from tests.support.binaries import program
 
 expect.set_options(timeout=30_000)
 

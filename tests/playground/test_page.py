@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.playground.driver import weather_call
-from tests.support.programs import run
+from tests.support.binaries import run
 from tests.support.replay import REPORT, read_report, say
 from tests.support.server import KEYS
 
