@@ -62,8 +62,10 @@ def _measure(options):
     results = Results(describe_setting(options.quick))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # asyncio turns SIGINT into a clean cancellation. uvloop may swallow what another handler raises.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for each in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(each, signal.default_int_handler)
+        signal.signal(each, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         with ExitStack() as stack:
             servers = _start(options, stack, results)

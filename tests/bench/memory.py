@@ -13,7 +13,7 @@ async def measure(server, quick):
     sizes = [server.frontend_memory()]
     with Load(server) as load:
         for _ in range(2):
-            await load.hold(streams, tokens=1000, at_once=500, step_ms=STEP_MS)
+            await load.hold(streams, tokens=1000, at_once=250, step_ms=STEP_MS)
             sizes.append(server.frontend_memory())
     idle, before, after = sizes
     return {"streams": streams, "kib_per_stream": (after - before) / streams / 1024, "idle_mib": idle / 2**20}
