@@ -16,12 +16,10 @@ ENV PATH=$VIRTUAL_ENV/bin:$PATH
 RUN python3 -m venv "$VIRTUAL_ENV" && pip install --no-cache-dir uv==0.13.15
 
 # As a constraint, the lock pins every version without bringing in the development tools that it lists.
-# It is resolved for Python 3.11, and on this image's 3.12 vLLM asks for another setuptools.
 WORKDIR /usr/src/prefrontal
 COPY pyproject.toml requirements.lock ./
 RUN --mount=type=cache,target=/root/.cache/uv \
-    sed --in-place '/^setuptools==/d' requirements.lock \
-    && uv pip install --link-mode copy --compile-bytecode --requirement pyproject.toml --constraint requirements.lock
+    uv pip install --link-mode copy --compile-bytecode --requirement pyproject.toml --constraint requirements.lock
 
 COPY . .
 RUN uv build --no-cache --wheel && uv pip install --no-cache --compile-bytecode --no-deps dist/*.whl

@@ -37,6 +37,16 @@ class Aligner(Generic[Channel]):
         self.cumulative_logprob += entry.logprob
         self._held.append(_Token(entry, start, end))
 
+    def pass_through(self, entry: Entry, channel: Channel, length: int) -> bool:
+        """`add`, `claim` and `release` in one, for a token that is delivered whole. False if others wait."""
+        if self._held:
+            return False
+        self.cumulative_logprob += entry.logprob
+        entry.offset = self._answer_length
+        if channel == self._answer:
+            self._answer_length += length
+        return True
+
     def claim(self, channel: Channel, start: int, end: int) -> None:
         """The raw text from `start` to `end` is being delivered in `channel`."""
         is_answer = channel == self._answer

@@ -31,8 +31,6 @@ class Family:
     calls: CallSyntax | None = None
     thinking: Thinking = field(default_factory=Thinking)
     call_ids: CallIds = field(default_factory=CallIds)
-    # The xgrammar built-in structural-tag format that matches `calls`.
-    call_grammar: str | None = None
     # A template is this family's when it holds every text of one fingerprint.
     fingerprints: tuple[tuple[str, ...], ...] = ()
     architectures: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """Where the end of the prompt leaves the model."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from parsers.events import Start
@@ -12,6 +13,8 @@ _HEADER = re.compile(
     r"|<[|｜](?:assistant|chatbot_token)[|｜]>|<assistant>|\[/INST\]|role=\"assistant\"<\|sep\|>)\n*"
 )
 _CONTROL = re.compile(r"<\|\w+\|>")
+# A template has only a few generation prompts. Longer tails hold a message that is being continued.
+_LONGEST_CACHED = 128
 
 
 class Opening(NamedTuple):
@@ -21,15 +24,23 @@ class Opening(NamedTuple):
 
 
 def read_tail(tail: str, reasoning: Reasoning | None) -> Opening:
+    closers = (reasoning.closer, *reasoning.answer_openers) if reasoning else ()
+    read = _read if len(tail) > _LONGEST_CACHED else _read_cached
+    return read(tail, reasoning.opener if reasoning else None, closers)
+
+
+def _read(tail: str, opener: str | None, closers: tuple[str, ...]) -> Opening:
     header = _HEADER.search(tail)
     turn = tail[header.end() :] if header else tail
-    if reasoning is None:
+    if opener is None:
         return Opening(Start.CLOSED, bool(header and turn.strip()))
-    opener = reasoning.opener.rstrip("\n")
-    closer = next((text for text in (reasoning.closer, *reasoning.answer_openers) if text in turn), None)
+    closer = next((text for text in closers if text in turn), None)
     if closer:
         return Opening(Start.CLOSED, bool(turn.partition(closer)[2].strip()))
-    before, opened, thought = turn.partition(opener)
+    before, opened, thought = turn.partition(opener.rstrip("\n"))
     if opened and not (header and _CONTROL.sub("", before).strip()):
         return Opening(Start.OPEN, bool(thought.strip()))
     return Opening(Start.CLOSED, True) if header and turn.strip() else Opening(Start.UNDECIDED, False)
+
+
+_read_cached = lru_cache(64)(_read)

@@ -28,6 +28,7 @@ class Connection(HttpToolsProtocol):
     watcher: Watcher | None = None
     is_lost = False
 
+    _unsent = b""
     _paused = False
     _head_bytes: int | None = None
     _written = _received = 0
@@ -36,8 +37,22 @@ class Connection(HttpToolsProtocol):
     _silent_for = _stalled_for = 0.0
 
     def write_chunk(self, data: bytes) -> None:
-        """Add to a chunked response that has begun. Never waits."""
-        if self.is_lost or self.transport.is_closing():
+        """Add to a chunked response that has begun. It is written as soon as the running task yields."""
+        if self._unsent:
+            self._unsent += data
+            return
+        if not _outbox:
+            self.loop.call_soon(_write_outbox)
+        self._unsent = data
+        _outbox.append(self)
+
+    def take_unsent(self) -> bytes:
+        data, self._unsent = self._unsent, b""
+        return data
+
+    def _write_unsent(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if not data or self.is_lost or self.transport.is_closing():
             return
         if self._paused and self.transport.get_write_buffer_size() > self.settings.max_stream_buffer_bytes:
             return self._drop()
@@ -104,6 +119,18 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         self._paused = False
         super().resume_writing()
+
+
+# A system call leaves the processor's caches cold, so a step's frames are all made before any is written.
+_outbox: list[Connection] = []
+
+
+def _write_outbox() -> None:
+    try:
+        for connection in _outbox:
+            connection._write_unsent()
+    finally:
+        _outbox.clear()
 
 
 def connection_class(settings: Settings) -> type[Connection]:

@@ -6,6 +6,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.access import PROBES
+from app.api.connection import SCOPE_KEY
 from app.api.errors import error_response
 from app.api.exchange import Exchange, begin_exchange
 from app.errors import internal_error
@@ -40,6 +41,9 @@ class Observe:
         finally:
             if exchange.path not in PROBES:
                 self._record(scope, exchange)
+            # The scope lasts as long as an idle connection does, and these hold the whole prompt.
+            exchange.generation = exchange.refusal = None
+            del scope[SCOPE_KEY]
 
     def _record(self, scope: Scope, exchange: Exchange) -> None:
         # The route's pattern, never the path that the client typed.

@@ -167,7 +167,12 @@ class _Stream(_Reply):
             refusal = exchange_of(scope).refusal = self._refusal
             last = self._encoder.failure(refusal) if refusal else self._encoder.closing()
             await send(
-                {"type": "http.response.body", "body": self._take_held() + _without_line_separators(last)}
+                {
+                    "type": "http.response.body",
+                    "body": self._connection.take_unsent()
+                    + self._take_held()
+                    + _without_line_separators(last),
+                }
             )
 
     def _take_held(self) -> bytes:

@@ -73,5 +73,6 @@ async def retrieve_model(name: str, request: Request) -> ModelCard:
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, under vLLM's names and our own."""
     service = service_of(request)
+    service.flush_metrics()
     page = render_metrics(service.ready, service.admission.sequences, service.admission.preparing)
     return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, ClassVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import BaseModel, Field
 
 from app.api import fields, limits
@@ -13,10 +13,11 @@ from app.api.encoder import encode
 from app.api.exchange import exchange_of
 from app.api.openapi import describe
 from app.api.reply import service_of
+from app.api.routing import direct_router
 from app.errors import Refusal
 from app.generation.task import Task
 
-router = APIRouter(tags=["Tokens"])
+router = direct_router("Tokens")
 
 
 class TokenizeRequest(ConversationFields, fields.Request):
@@ -71,7 +72,7 @@ async def tokenize(request: Request) -> Response:
     names = None
     if body.return_token_strs:
         names = await asyncio.to_thread(model.checkpoint.tokenizer.convert_ids_to_tokens, prompt.ids)
-    result = {"count": len(prompt.ids), "max_model_len": engine.max_model_len, "tokens": prompt.ids}
+    result = {"count": len(prompt.tokens), "max_model_len": engine.max_model_len, "tokens": prompt.ids}
     return Response(encode(result | {"token_strs": names}), media_type="application/json")
 
 

@@ -1,5 +1,6 @@
 """The process that launches vLLM's engines and watches them. Each start of the engine gets a new one."""
 
+import gc
 import os
 import signal
 from multiprocessing.connection import Connection
@@ -24,12 +25,15 @@ def run_host(settings: Settings, flags: list[str], group: int, supervisor: Conne
 
 
 def _run_engines(settings: Settings, flags: list[str], supervisor: Connection) -> None:
+    gc.disable()  # Imports make millions of lasting objects, and collections would only slow them.
     from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
     from vllm.v1.engine.utils import bind_engine_zmq_listeners, launch_core_engines
     from vllm.v1.executor import Executor
 
     from app.engine.arguments import engine_arguments, engine_config
 
+    gc.freeze()
+    gc.enable()
     count = settings.api_server_count
     args = engine_arguments(settings, flags)
     config = engine_config(args, count)

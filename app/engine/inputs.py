@@ -3,7 +3,6 @@
 import copy
 import itertools
 import secrets
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,11 +31,19 @@ _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", *_PENALTIES)
 _LOWEST_TEMPERATURE = 0.01
 
 
+class _Processor(InputProcessor):
+    def _validate_model_input(self, prompt_input: Any, prompt_type: str) -> None:
+        """vLLM's checks of a text prompt, without a pass in Python over each of its tokens."""
+        tokens = np.frombuffer(prompt_input["prompt_token_ids"], np.uint32)  # So negative ids are too large.
+        self._validate_prompt_len(len(tokens), prompt_type)
+        self.renderer.validate_token_ids([int(tokens[tokens.argmax()])])
+
+
 class Inputs:
     """Safe to use from any thread."""
 
     def __init__(self, config: VllmConfig, checkpoint: Checkpoint, pieces: Sequence[bytes]) -> None:
-        self._processor = InputProcessor(config, checkpoint.renderer)
+        self._processor = _Processor(config, checkpoint.renderer)
         self._checkpoint = checkpoint
         self._pieces = pieces
         self._scores_prompts = not config.cache_config.kv_sharing_fast_prefill
@@ -62,7 +69,7 @@ class Inputs:
         except (VLLMValidationError, ValueError, msgspec.ValidationError) as error:
             message = str(error.args[0]) if error.args else str(error)
             raise Refusal(message[:500], param=getattr(error, "parameter", None)) from None
-        first.prompt_token_ids = np.frombuffer(array("i", order.prompt), dtype=np.int32)
+        first.prompt_token_ids = np.frombuffer(order.prompt, np.int32)
         return [self._child(first, index, order, chosen) for index in range(order.n)]
 
     def _child(self, first: EngineCoreRequest, index: int, order: Order, chosen: Chosen) -> EngineCoreRequest:

@@ -1,5 +1,6 @@
 """What the rest of the server gives the engine and gets back, in terms that don't change with vLLM."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -39,7 +40,7 @@ class Sampling:
 class Order:
     """`n` sequences from one prompt."""
 
-    prompt: list[int]
+    prompt: "array[int]"
     n: int
     max_tokens: int
     sampling: Sampling

@@ -1,35 +1,61 @@
 """Feeds vLLM's own Prometheus logger, so that its metrics keep their names, labels and buckets."""
 
+import asyncio
 import time
 from bisect import bisect_left
 from collections import Counter
 
+from prometheus_client import Gauge
 from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.metrics.loggers import PrometheusStatLogger
-from vllm.v1.metrics.stats import FinishedRequestStats, IterationStats, SchedulerStats
+from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
 from app.engine.tracing import Tracer
 from app.engine.track import Track
 
+# A scrape flushes the process that answers it. Other front-ends can only be waited for.
+_FLUSH_SECONDS, _SHARED_FLUSH_SECONDS = 1.0, 0.05
+_BEFORE_ANY_STEP = 1e-9
+
+
+class _StepGauge(Gauge):
+    """Each step's figures go to one front-end. The latest step must win, not the latest process to write."""
+
+    step_time = _BEFORE_ANY_STEP
+
+    def set(self, value: float) -> None:
+        self._value.set(float(value), timestamp=_StepGauge.step_time)
+
+
+class _Logger(PrometheusStatLogger):
+    _gauge_cls = _StepGauge
+
 
 class Stats:
-    """Made once, so that counters run on through the engine's restarts."""
+    """Made once, so that counters run on through the engine's restarts.
 
-    def __init__(self, config: VllmConfig, engines: list[int]) -> None:
-        self._logger = PrometheusStatLogger(config, engines)
+    Steps are only noted as they pass. Recording many together, with warm caches, costs a fraction.
+    """
+
+    def __init__(self, config: VllmConfig, engines: list[int], front_ends: int) -> None:
+        self._logger = _Logger(config, engines)
         self._logger.log_engine_initialized()
         self._engines = engines
+        self._delay = _FLUSH_SECONDS if front_ends == 1 else _SHARED_FLUSH_SECONDS
+        self._steps: list[tuple[EngineCoreOutputs, int, list[float]]] = []
+        self._begun: list[Track] = []
+        self._finished: list[Track] = []
+        self._timer: asyncio.TimerHandle | None = None
         endpoint = config.observability_config.otlp_traces_endpoint
         self._tracer = Tracer(endpoint) if endpoint else None
 
     def begin(self, track: Track, output: EngineCoreOutput, step: EngineCoreOutputs) -> None:
-        track.engine = engine = step.engine_index
-        track.first_token_at = step.timestamp
+        track.engine, track.first_token_at = step.engine_index, step.timestamp
         track.first_token_latency = time.time() - track.order.arrival
-        self._logger.histogram_time_to_first_token[engine].observe(track.first_token_latency)
         if prefill := output.prefill_stats:
             track.cached_tokens = prefill.num_cached_tokens
+        self._begun.append(track)
 
     def note_events(self, track: Track, output: EngineCoreOutput) -> None:
         for event in output.events:
@@ -42,14 +68,51 @@ class Stats:
 
     def step(self, step: EngineCoreOutputs, tokens: int, earlier: list[float]) -> None:
         """`earlier` has, for each output that isn't a sequence's first, the time of the one before it."""
+        # Only first outputs are read again, and the rest would be a second's worth of memory.
+        if len(earlier) < len(step.outputs):
+            step.outputs = [output for output in step.outputs if output.prefill_stats]
+        else:
+            step.outputs = []
+        self._steps.append((step, tokens, earlier))
+        self._flush_soon()
+
+    def finish(self, track: Track, reason: FinishReason) -> None:
+        track.finish_reason, track.latency = reason, time.time() - track.order.arrival
+        self._finished.append(track)
+        self._flush_soon()
+        if self._tracer:
+            self._tracer.record(track)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        for step in self._steps:
+            self._record_step(*step)
+        for track in self._begun:
+            self._logger.histogram_time_to_first_token[track.engine].observe(track.first_token_latency)
+        for track in self._finished:
+            self._record_finished(track)
+        self._steps, self._begun, self._finished = [], [], []
+
+    def clear_gauges(self) -> None:
+        self.flush()
+        _StepGauge.step_time = _BEFORE_ANY_STEP
+        for engine in self._engines:
+            self._logger.record(SchedulerStats(), None, engine_idx=engine)
+
+    def _flush_soon(self) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self._delay, self.flush)
+
+    def _record_step(self, step: EngineCoreOutputs, tokens: int, earlier: list[float]) -> None:
         iteration = None
-        if step.outputs:
+        if tokens or step.outputs:
             iteration = IterationStats()
             iteration.num_generation_tokens = tokens
-            if len(earlier) < len(step.outputs):
-                for output in step.outputs:
-                    if output.prefill_stats:
-                        iteration.prompt_token_stats.update_from_output(output.prefill_stats)
+            for output in step.outputs:
+                iteration.prompt_token_stats.update_from_output(output.prefill_stats)
+        _StepGauge.step_time = step.timestamp
         self._logger.record(step.scheduler_stats, iteration, engine_idx=step.engine_index)
         # Sequences that shared both steps share the gap, and the client library has no weighted `observe`.
         histogram = self._logger.histogram_inter_token_latency[step.engine_index]
@@ -58,45 +121,27 @@ class Stats:
             histogram._sum.inc(gap * count)
             histogram._buckets[bisect_left(histogram._upper_bounds, gap)].inc(count)
 
-    def finish(self, track: Track, reason: FinishReason) -> None:
-        done = _finished(track, reason)
-        log, engine, order = self._logger, track.engine, track.order
-        log.counter_request_success[reason][engine].inc()
-        if self._tracer:
-            self._tracer.record(track, done)
+    def _record_finished(self, track: Track) -> None:
+        log, engine, order, siblings = self._logger, track.engine, track.order, track.siblings
+        log.counter_request_success[track.finish_reason][engine].inc()
         if not track.first_token_at:
             return
-        log.histogram_e2e_time_request[engine].observe(done.e2e_latency)
-        log.histogram_queue_time_request[engine].observe(done.queued_time)
-        log.histogram_prefill_time_request[engine].observe(done.prefill_time)
-        log.histogram_decode_time_request[engine].observe(done.decode_time)
-        log.histogram_inference_time_request[engine].observe(done.inference_time)
-        log.histogram_request_time_per_output_token[engine].observe(done.mean_time_per_output_token)
-        log.histogram_request_num_preemptions[engine].observe(track.preemptions)
-        log.histogram_num_prompt_tokens_request[engine].observe(len(order.prompt))
-        log.histogram_prefill_kv_computed_request[engine].observe(len(order.prompt) - track.cached_tokens)
-        log.histogram_num_generation_tokens_request[engine].observe(track.tokens)
-        log.histogram_max_tokens_request[engine].observe(order.max_tokens)
-        siblings = track.siblings
+        for histogram, value in (
+            (log.histogram_e2e_time_request, track.latency),
+            (log.histogram_queue_time_request, track.queue_time),
+            (log.histogram_prefill_time_request, track.prefill_time),
+            (log.histogram_decode_time_request, track.decode_time),
+            (log.histogram_inference_time_request, track.prefill_time + track.decode_time),
+            (log.histogram_request_time_per_output_token, track.decode_time / max(track.tokens - 1, 1)),
+            (log.histogram_request_num_preemptions, track.preemptions),
+            (log.histogram_num_prompt_tokens_request, len(order.prompt)),
+            (log.histogram_prefill_kv_computed_request, len(order.prompt) - track.cached_tokens),
+            (log.histogram_num_generation_tokens_request, track.tokens),
+            (log.histogram_max_tokens_request, order.max_tokens),
+        ):
+            histogram[engine].observe(value)
         siblings.unfinished -= 1
         siblings.most_tokens = max(siblings.most_tokens, track.tokens)
         if not siblings.unfinished:
             log.histogram_n_request[engine].observe(order.n)
             log.histogram_max_num_generation_tokens_request[engine].observe(siblings.most_tokens)
-
-    def clear_gauges(self) -> None:
-        for engine in self._engines:
-            self._logger.record(SchedulerStats(), None, engine_idx=engine)
-
-
-def _finished(track: Track, reason: FinishReason) -> FinishedRequestStats:
-    decode = track.last_token_at - track.first_token_at
-    return FinishedRequestStats(
-        finish_reason=reason,
-        e2e_latency=time.time() - track.order.arrival,
-        queued_time=track.scheduled_at - track.queued_at,
-        prefill_time=track.first_token_at - track.scheduled_at,
-        decode_time=decode,
-        inference_time=track.last_token_at - track.scheduled_at,
-        mean_time_per_output_token=decode / max(track.tokens - 1, 1),
-    )

@@ -1,7 +1,6 @@
 """The `llm_request` span that vLLM's front-end writes, under the client's `traceparent`."""
 
 from vllm.tracing import SpanAttributes, SpanKind, extract_trace_context, init_tracer, instrument_manual
-from vllm.v1.metrics.stats import FinishedRequestStats
 
 from app.engine.track import Track
 
@@ -10,7 +9,7 @@ class Tracer:
     def __init__(self, endpoint: str) -> None:
         init_tracer("vllm.llm_engine", endpoint)
 
-    def record(self, track: Track, done: FinishedRequestStats) -> None:
+    def record(self, track: Track) -> None:
         order = track.order
         attributes = {
             SpanAttributes.GEN_AI_REQUEST_ID: order.request_id,
@@ -20,12 +19,12 @@ class Tracer:
             SpanAttributes.GEN_AI_REQUEST_TEMPERATURE: order.sampling.temperature,
             SpanAttributes.GEN_AI_USAGE_PROMPT_TOKENS: len(order.prompt),
             SpanAttributes.GEN_AI_USAGE_COMPLETION_TOKENS: track.tokens,
-            SpanAttributes.GEN_AI_LATENCY_E2E: done.e2e_latency,
+            SpanAttributes.GEN_AI_LATENCY_E2E: track.latency,
             SpanAttributes.GEN_AI_LATENCY_TIME_TO_FIRST_TOKEN: track.first_token_latency,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_QUEUE: done.queued_time,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_PREFILL: done.prefill_time,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_DECODE: done.decode_time,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_INFERENCE: done.inference_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_QUEUE: track.queue_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_PREFILL: track.prefill_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_DECODE: track.decode_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_INFERENCE: track.prefill_time + track.decode_time,
         }
         instrument_manual(
             span_name="llm_request",

@@ -30,3 +30,17 @@ class Track:
     last_token_at: float = 0.0
     # On the front-end's wall clock, from the request's arrival.
     first_token_latency: float = 0.0
+    latency: float = 0.0
+    finish_reason: int | None = None
+
+    @property
+    def queue_time(self) -> float:
+        return self.scheduled_at - self.queued_at
+
+    @property
+    def prefill_time(self) -> float:
+        return self.first_token_at - self.scheduled_at
+
+    @property
+    def decode_time(self) -> float:
+        return self.last_token_at - self.first_token_at

@@ -1,5 +1,6 @@
 """One choice of a reply: it takes the engine's outputs for its sequence, and decides how it ends."""
 
+import weakref
 from typing import TYPE_CHECKING, Any, Literal
 
 from app import metrics
@@ -31,7 +32,8 @@ class Choice:
         self.prompt_scores: Any = None
         # The tokens behind the deltas that are being delivered.
         self.new_tokens: list[int] = []
-        self._generation = generation
+        # Without cycles, a request's prompt is freed when it ends and not at some later collection.
+        self._generation: Generation = weakref.proxy(generation)
         self._composer = Composer(task, plan.new_parser(), plan.family, plan.prompt.past_calls)
         self._top = task.sampling.logprobs or 0
         self._scores_only = task.max_tokens == 0
@@ -60,9 +62,11 @@ class Choice:
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         composer = self._composer
+        if composer.aligner is None:
+            rows = None
         deltas: list[Delta] = []
-        if len(tokens) == 1 and rows is None and ending is None:
-            composer.read(tokens[0], None, deltas)
+        if len(tokens) == 1 and ending is None:
+            composer.read(tokens[0], read_rows(rows, self._top)[0] if rows else None, deltas)
             self.new_tokens = tokens
         else:
             self._read(tokens, rows, ending, deltas)
@@ -70,14 +74,14 @@ class Choice:
             self._finish(None if composer.stopped else ending, deltas)
             self._generation.finished(self, deltas)
         else:
-            self._generation.deliver(self, deltas)
+            self._generation.sink.deliver(self, deltas)
 
     def fail(self, refusal: Refusal) -> None:
         self._generation.fail(refusal)
 
     def _read(self, tokens: list[int], rows: Rows | None, ending: Ending | None, deltas: list[Delta]) -> None:
         composer, before = self._composer, self._composer.tokens
-        entries = read_rows(rows, self._top) if rows is not None and composer.aligner else None
+        entries = read_rows(rows, self._top) if rows else None
         stop_at = -1
         if ending and not ending.truncated:
             asked = self._generation.task.sampling.stop_token_ids or ()

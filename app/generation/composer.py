@@ -31,37 +31,59 @@ class Composer:
         self._most_calls = 1 if task.tools and not task.tools.parallel else math.inf
         self._min_tokens = task.sampling.min_tokens
         self._hidden = bool(task.thinking.hidden)
-        self._route = self._filter if self.stops else self._emit
 
     def read(self, token: int | None, entry: Entry | None, deltas: list[Delta]) -> None:
         """Add what one token brings to `deltas`. None is a stop token, which counts but isn't written."""
         self.tokens += 1
-        if entry is None:
-            for event in () if token is None else self.parser.feed(token):
-                self._route(event, deltas)
-            return
-        parser, start = self.parser, self.parser.position
+        parser = self.parser
+        start = parser.position
         events: Sequence[Event] = () if token is None else parser.feed(token)
-        assert self.aligner
-        self.aligner.add(entry, start, start if token is None else parser.position + parser.partial)
-        for event in events:
-            self._route(event, deltas)
-        if not self.stopped:
-            self._attach(min(parser.settled, self.stops.settled) if self.stops else parser.settled, deltas)
+        if entry is None:
+            for event in events:
+                (self._filter if self.stops else self._emit)(event, deltas)
+        elif not (len(events) == 1 and self._pass_through(events[0], entry, start, deltas)):
+            self._align(
+                events, entry, start, start if token is None else parser.position + parser.partial, deltas
+            )
 
     def finish(self, truncated: bool, deltas: list[Delta]) -> None:
         if not self.stopped:
             for event in self.parser.finish(truncated):
-                self._route(event, deltas)
+                self._filter(event, deltas)
             for event in self.stops.flush() if self.stops else ():
                 self._emit(event, deltas)
         if self.aligner:
             self._attach(math.inf, deltas)
 
+    def _pass_through(self, event: Event, entry: Entry, start: int, deltas: list[Delta]) -> bool:
+        """The usual case with logprobs: the token is one delta, whole, and nothing is held."""
+        parser, kind = self.parser, event.kind
+        is_whole = event.start == start < event.end == parser.position and not parser.partial
+        if not is_whole or deltas or self.stops or self._hidden or kind is CALL:
+            return False
+        assert self.aligner
+        if not self.aligner.pass_through(entry, kind, event.end - start):
+            return False
+        if kind is REASONING:
+            self.reasoning.append(event.text)
+        elif kind is CONTENT:
+            self.has_content = True
+        deltas.append(Delta(kind, event.text, self.calls - 1, "", [entry]))
+        return True
+
+    def _align(
+        self, events: Sequence[Event], entry: Entry, start: int, end: int, deltas: list[Delta]
+    ) -> None:
+        assert self.aligner
+        self.aligner.add(entry, start, end)
+        for event in events:
+            self._filter(event, deltas)
+        if not self.stopped:
+            self._attach(min(self.parser.settled, self.stops.settled if self.stops else math.inf), deltas)
+
     def _filter(self, event: Event, deltas: list[Delta]) -> None:
-        assert self.stops
-        if self.stopped:
-            return
+        if self.stopped or not self.stops:
+            return self._emit(event, deltas)
         searched = event.kind is CONTENT and self.tokens > self._min_tokens
         for released in self.stops.push(event) if searched else [*self.stops.flush(), event]:
             self._emit(released, deltas)

@@ -1,5 +1,7 @@
 """One admitted request: its choices, from the engine's first output to the last."""
 
+import asyncio
+import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -63,21 +65,23 @@ class Generation:
     @property
     def usage(self) -> Usage:
         return Usage(
-            sum(len(plan.prompt.ids) for plan in self.plans),
+            sum(len(plan.prompt.tokens) for plan in self.plans),
             sum(choice.cached_tokens for choice in self.choices[:: self.task.n]),
             sum(choice.tokens for choice in self.choices),
             sum(choice.reasoning_tokens for choice in self.choices),
         )
 
     async def start(self, sink: Sink) -> None:
-        self._sink = sink
-        self.deliver = sink.deliver
+        """The caller keeps `sink` and this alive until it has called `close`."""
+        self.sink: Sink = weakref.proxy(sink)
         n = self.task.n
         for at, plan in enumerate(self.plans):
             choices = self.choices[at * n : (at + 1) * n]
             receivers = wait_for_scores(self, choices) if self.task.write_scores else choices
             if not self.closed:
                 await self._engine.submit(plan.order, plan.requests, receivers)
+            if at:
+                await asyncio.sleep(0)  # A large batch must not hold up other streams.
 
     def close(self) -> None:
         """Abort whatever still runs, and give back the request's place. Safe to repeat."""
@@ -93,19 +97,19 @@ class Generation:
             metrics.USAGE.labels(key, "completion").inc(usage.completion_tokens)
 
     def prefilled(self, choice: Choice) -> None:
-        self._ticket.prefilled(len(choice.plan.prompt.ids))
+        self._ticket.prefilled(len(choice.plan.prompt.tokens))
 
     def finished(self, choice: Choice, deltas: list[Delta]) -> None:
         self._engine.end(choice.sequence_id, finished=True)
         self._ticket.finished(1)
         self.unfinished -= 1
-        self.deliver(choice, deltas)
+        self.sink.deliver(choice, deltas)
         if not (self.unfinished or self.closed):
-            self._sink.end(None)
+            self.sink.end(None)
             self.close()
 
     def fail(self, refusal: Refusal) -> None:
         if not self.closed:
             metrics.FAILURES.labels(refusal.code or "invalid_request").inc()
             self.close()
-            self._sink.end(refusal)
+            self.sink.end(refusal)

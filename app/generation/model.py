@@ -1,6 +1,7 @@
 """The served model as a front-end holds it: vocabulary, family and template. Built once."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -60,7 +61,7 @@ class Model:
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise Refusal(f"Token ids must be from 0 to {size - 1}.", param=param)
 
-    def decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.speller.piece, tokens)).decode(errors="replace")
 
     def thinking_limit(

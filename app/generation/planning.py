@@ -1,7 +1,8 @@
 """From a task to what the engine runs: prompts, limits, a thinking budget and a grammar."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
 # Prompt tokens times (alternatives + 1), over all the prompts and choices of a request.
 MAX_PROMPT_LOGPROBS = 2**19
-# Below this size, no text is worth measuring before it is tokenized.
-_MEASURED_BYTES = 2**18
 
 
 @dataclass(slots=True)
@@ -47,9 +46,15 @@ class Planner:
     settings: Settings
 
     def plans(self) -> list[Plan]:
+        given = self.task.prompt
+        if self.task.format and isinstance(given, Conversation) and given.continue_final_message:
+            message = (
+                "A format holds for a whole answer, so it can't go with a message that is being continued."
+            )
+            raise Refusal(message, param=self.task.format.param)
         prompts = [self._fitted(prompt) for prompt in self.prompts()]
         if (top := self.task.sampling.prompt_logprobs) is not None:
-            size = sum(len(prompt.ids) for prompt in prompts) * (top + 1) * self.task.n
+            size = sum(len(prompt.tokens) for prompt in prompts) * (top + 1) * self.task.n
             if size > MAX_PROMPT_LOGPROBS:
                 message = f"This asks for {size} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}."
                 raise Refusal(f"{message} Ask for fewer alternatives or prompts.", param="prompt_logprobs")
@@ -57,42 +62,40 @@ class Planner:
 
     def prompts(self) -> list[Prompt]:
         given, thinking = self.task.prompt, self.task.thinking
-        if self.caller.body_bytes > _MEASURED_BYTES and self.task.truncate_prompt is None:
-            self._check_size(given)
         try:
             if isinstance(given, Conversation):
                 switch = thinking.switch(self.settings)
-                return [self.model.prompts.build(given, thinking=switch, effort=thinking.effort)]
+                return [
+                    self.model.prompts.build(
+                        given, thinking=switch, effort=thinking.effort, check=self._check_size
+                    )
+                ]
             return [self._raw_prompt(each) for each in given]
         except PromptError as error:
             raise Refusal(error.message, param=error.param) from None
 
     def _raw_prompt(self, given: str | list[int]) -> Prompt:
         if isinstance(given, str):
-            return Prompt(self.model.prompts.encode(given, self.task.add_special_tokens), given, "", 0)
+            self._check_size(given)
+            return Prompt(array("i", self.model.prompts.encode(given, self.task.add_special_tokens)), given)
         self.model.check_tokens(given, "prompt")
-        return Prompt(given, self.model.decode(given), "", 0)
+        return Prompt(array("i", given), self.model.decode(given))
 
-    def _check_size(self, given: Conversation | Sequence[str | list[int]]) -> None:
+    def _check_size(self, text: str) -> None:
         """Refuse text that can't fit however it is tokenized, without spending seconds to find that out."""
-        if isinstance(given, Conversation):
-            # Templates may drop parts of past assistant turns.
-            size = sum(_text_length(m.get("content")) for m in given.messages if m["role"] != "assistant")
-        else:
-            size = max(map(len, given))
-        if size > self.engine.max_model_len * self.model.longest_piece:
-            raise self._too_long(f"{size} characters")
+        if len(text) > self.engine.max_model_len * self.model.longest_piece:
+            raise self._too_long(f"{len(text)} characters")
 
     def _fitted(self, prompt: Prompt) -> Prompt:
         most, keep = self.engine.max_model_len - 1, self.task.truncate_prompt
-        if keep is not None and len(prompt.ids) > (keep := most if keep == -1 else keep):
+        if keep is not None and len(prompt.tokens) > (keep := most if keep == -1 else keep):
             left = self.task.truncation_side == "left"
-            ids = prompt.ids[-keep:] if left else prompt.ids[:keep]
-            prompt = Prompt(ids, self.model.decode(ids), prompt.tail if left else "", prompt.past_calls)
-        if not prompt.ids:
+            kept = prompt.tokens[-keep:] if left else prompt.tokens[:keep]
+            prompt = Prompt(kept, self.model.decode(kept), prompt.tail if left else "", prompt.past_calls)
+        if not prompt.tokens:
             raise Refusal("The prompt is empty.", param="prompt")
-        if len(prompt.ids) > most:
-            raise self._too_long(f"{len(prompt.ids)} tokens")
+        if len(prompt.tokens) > most:
+            raise self._too_long(f"{len(prompt.tokens)} tokens")
         return prompt
 
     def _too_long(self, size: str) -> Refusal:
@@ -118,9 +121,9 @@ class Planner:
             skip_special_tokens=task.skip_special_tokens,
         )
         order = Order(
-            prompt=prompt.ids,
+            prompt=prompt.tokens,
             n=task.n,
-            max_tokens=self._max_tokens(len(prompt.ids)),
+            max_tokens=self._max_tokens(len(prompt.tokens)),
             sampling=task.sampling,
             arrival=self.caller.arrival,
             request_id=self.caller.request_id,
@@ -163,9 +166,3 @@ class Planner:
         salt = owner + (self.task.cache_salt or "").encode()
         # A digest has a shape that every KV store accepts, and one key can't spell another's.
         return hashlib.sha256(salt).hexdigest() if salt else None
-
-
-def _text_length(content: Any) -> int:
-    if isinstance(content, list):
-        return sum(_text_length(part.get("text") if isinstance(part, dict) else part) for part in content)
-    return len(content) if isinstance(content, str) else 0

@@ -40,7 +40,7 @@ class _Scoring:
     def _write(self, rows: Rows | None) -> Any:
         task, prompt = self._generation.task, self._choices[0].plan.prompt
         entries = read_prompt_rows(rows, task.sampling.prompt_logprobs or 0)
-        if len(entries) != len(prompt.ids):
+        if len(entries) != len(prompt.tokens):
             raise Refusal("This engine can't score prompts.", param="prompt_logprobs")
         assert task.write_scores
         return task.write_scores(self._generation.model.speller, prompt.ids, entries, prompt.text)

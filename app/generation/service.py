@@ -42,6 +42,10 @@ class Service:
         if engine:
             engine.close(refusal)
 
+    def flush_metrics(self) -> None:
+        if self._engine:
+            self._engine.flush_metrics()
+
     def serving(self) -> tuple[Model, "Engine"]:
         if self.admission.draining:
             raise unavailable("The server is shutting down. Try again.", "shutting_down", 1)
@@ -58,11 +62,11 @@ class Service:
         self._clamp_n(planner, prompts)
         ticket = self.admission.admit(caller.key, prompts * task.n)
         try:
-            slow = caller.body_bytes > _INLINE_BYTES or needs_grammar(task.tools, task.format)
+            slow = prompts > 1 or caller.body_bytes > _INLINE_BYTES or needs_grammar(task.tools, task.format)
             plans = (
                 await asyncio.to_thread(planner.plans) if slow or task.sampling.bad_words else planner.plans()
             )
-            ticket.queue(sum(len(plan.prompt.ids) for plan in plans))
+            ticket.queue(sum(len(plan.prompt.tokens) for plan in plans))
             generation = Generation(task, caller, planner.model, planner.engine, self.settings, plans, ticket)
         except BaseException:
             ticket.close()

@@ -4,7 +4,7 @@ import json
 import unicodedata
 from collections.abc import Callable, Sequence
 
-import fastokens  # type: ignore[import-untyped]
+import fastokens
 
 _SAMPLES = (
     "We'll see: IT'S 1234567.89, isn't it?!\r\n\r\n\tdef f(x):\n        return {'a': [x]}  \n \n",

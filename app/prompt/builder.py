@@ -1,6 +1,7 @@
 """The way from a conversation to token ids: clean, repair, render, tokenize."""
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from app.prompt.encoder import encoder_for
@@ -64,8 +65,14 @@ class PromptBuilder:
         return dict(self._writer(has_tools=True).thinking.variables(thinking, effort))
 
     def build(
-        self, conversation: Conversation, *, thinking: bool | None = None, effort: str | None = None
+        self,
+        conversation: Conversation,
+        *,
+        thinking: bool | None = None,
+        effort: str | None = None,
+        check: Callable[[str], None] | None = None,
     ) -> Prompt:
+        """`check` sees the rendered text before it is tokenized, and may raise."""
         writer = self._writer(bool(conversation.tools))
         self._check(conversation, writer, effort)
         try:
@@ -74,11 +81,12 @@ class PromptBuilder:
             text, tail, ids = writer.write(history, variables, conversation.continue_final_message)
         except RecursionError:
             raise PromptError("The messages or tools are nested too deeply.", "messages") from None
-        if ids is None:
-            ids = self._encoder.encode(text)
-        if not ids:
+        if check:
+            check(text)
+        tokens = self._encoder.encode(text) if ids is None else array("i", ids)
+        if not tokens:
             raise PromptError("The chat template made an empty prompt of these messages.", "messages")
-        return Prompt(ids, unmask(text), self._guard.defuse(tail or ""), history.calls)
+        return Prompt(tokens, unmask(text), self._guard.defuse(tail or ""), history.calls)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """A raw prompt, in which special tokens are meant as such."""

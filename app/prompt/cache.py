@@ -4,7 +4,8 @@ import sys
 from collections.abc import Sequence
 from threading import Lock
 
-Ids = tuple[int, ...]
+# As the bytes of an `array("i")`.
+Ids = bytes
 _ENTRY_OVERHEAD = 100
 
 

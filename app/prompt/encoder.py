@@ -1,6 +1,7 @@
 """Prompt text to token ids, one stretch between special tokens at a time, so that stretches can be cached."""
 
 import re
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -28,31 +29,28 @@ class Encoder:
         self._split = re.compile(f"({any_of(special)})").split
         self._after_token = IdCache(cache_bytes)
         self._at_start = IdCache(cache_bytes // 4)
-        # Cached ids share these objects, which makes a token cost 8 bytes in place of 36.
-        self._shared: dict[int, int] = {}
+        self._packed = {text: array("i", [token_id]).tobytes() for text, token_id in special.items()}
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> "array[int]":
         """Special tokens in `text` become their ids, and masked ones become ordinary text."""
         pieces = self._split(text)
         if not self.backend.splits_exactly and MASK not in text:
             ids = self.backend.encode(text, add_special_tokens=False)
             # Any more were made by the tokenizer's normalizer, out of look-alike characters.
             if self._count_special(ids) <= self._count_special(map(self.special.__getitem__, pieces[1::2])):
-                return ids
+                return array("i", ids)
         return self._encode_pieces(pieces[::2], pieces[1::2])
 
     def _count_special(self, ids: Iterable[int]) -> int:
         return sum(map(self._spellings.__contains__, ids))
 
-    def _encode_pieces(self, stretches: list[str], tokens: list[str]) -> list[int]:
+    def _encode_pieces(self, stretches: list[str], tokens: list[str]) -> "array[int]":
         if self.backend.strips_left or self.backend.strips_right:
             self._strip(stretches, tokens)
-        ids = list(self._look_up(stretches[:1], at_start=True)[0])
-        special = self.special
-        for token, stretch_ids in zip(tokens, self._look_up(stretches[1:], at_start=False), strict=True):
-            ids.append(special[token])
-            ids += stretch_ids
-        return ids
+        parts = self._look_up(stretches[:1], at_start=True) * (2 * len(tokens) + 1)
+        parts[1::2] = map(self._packed.__getitem__, tokens)
+        parts[2::2] = self._look_up(stretches[1:], at_start=False)
+        return array("i", b"".join(parts))
 
     def _strip(self, stretches: list[str], tokens: list[str]) -> None:
         for position, token in enumerate(tokens):
@@ -64,13 +62,12 @@ class Encoder:
     def _look_up(self, stretches: Sequence[str], *, at_start: bool) -> list[Ids]:
         cache = self._at_start if at_start else self._after_token
         found = cache.get_all(stretches)
-        new: dict[str, Ids] = {text: () for text, ids in zip(stretches, found, strict=True) if ids is None}
+        new: dict[str, Ids] = {text: b"" for text, ids in zip(stretches, found, strict=True) if ids is None}
         if not new:
             return found  # type: ignore[return-value]
         encoded = self.backend.encode_plain(list(map(unmask, new)), at_start=at_start)
         for text, fresh in zip(new, encoded, strict=True):
-            plain = self._spell_out(fresh)
-            new[text] = tuple(map(self._shared.setdefault, plain, plain))
+            new[text] = array("i", self._spell_out(fresh)).tobytes()
             cache.put(text, new[text])
         return [new[text] if ids is None else ids for text, ids in zip(stretches, found, strict=True)]
 

@@ -45,7 +45,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(function) is BuiltinMethodType and type(function.__self__) in (str, dict):
+        if function is _strftime_now or (
+            type(function) is BuiltinMethodType and type(function.__self__) in (str, dict)
+        ):
             # Jinja passes these along for functions that ask for the context.
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)

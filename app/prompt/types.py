@@ -1,5 +1,6 @@
 """What goes into a prompt and what comes out."""
 
+from array import array
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -30,11 +31,16 @@ class Conversation:
 
 @dataclass(slots=True)
 class Prompt:
-    ids: list[int]
+    tokens: "array[int]"
+    """Packed as the engine takes them: a long prompt is never a Python object for each token."""
     text: str
-    tail: str
+    tail: str = ""
     """What the prompt has already written of the assistant's turn."""
-    past_calls: int
+    past_calls: int = 0
+
+    @property
+    def ids(self) -> list[int]:
+        return self.tokens.tolist()
 
 
 class Rendering(NamedTuple):

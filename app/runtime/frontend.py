@@ -22,7 +22,7 @@ from app.errors import StartupError, unavailable
 from app.generation.admission import Admission, Ledger
 from app.generation.service import Service
 from app.keys import Key
-from app.logs import configure_logs, logger
+from app.logs import configure_logs, log_failure, logger
 from app.metrics import LOOP_LAG
 from app.runtime.link import Link
 from app.server import create_app
@@ -90,11 +90,20 @@ class FrontEnd:
             due = time.monotonic() + _TICK_SECONDS
             await asyncio.sleep(_TICK_SECONDS)
             LOOP_LAG.observe(max(time.monotonic() - due, 0))
-            for connection in list(self._server.server_state.connections):
-                cast(ClientConnection, connection).tick(_TICK_SECONDS)
+            self._tick_connections()
         self._service.detach(unavailable("The server is shutting down. Try again.", "shutting_down", 1))
+        # Replies that are written but not yet read get what is left of the time.
+        left = int((self._deadline or 0) - time.monotonic())
+        self._server.config.timeout_graceful_shutdown = max(left, _FLUSH_SECONDS)
         self._server.should_exit = True
         await serving
+
+    def _tick_connections(self) -> None:
+        for connection in list(self._server.server_state.connections):
+            try:
+                cast(ClientConnection, connection).tick(_TICK_SECONDS)
+            except Exception as error:
+                log_failure("watching a connection", error)
 
     def _is_drained(self) -> bool:
         if self._deadline is None:
@@ -125,7 +134,6 @@ def _configure(service: Service) -> uvicorn.Config:
         root_path=settings.root_path,
         backlog=socket.SOMAXCONN,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_FLUSH_SECONDS,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
         ssl_ca_certs=settings.ssl_ca_certs,

@@ -46,6 +46,7 @@ class Link(threading.Thread):
 
     def run(self) -> None:
         try:
+            gc.disable()  # Until the model is loaded: all that is made on the way lasts.
             importlib.import_module("app.engine.connector")
             while True:
                 self._handle(*self._supervisor.recv())
@@ -81,8 +82,8 @@ class Link(threading.Thread):
         self._connector = Connector(
             checkpoint, model.vocabulary.pieces, self._index, settings.api_server_count
         )
-        # Millions of objects from imports and the vocabulary live for ever; collections need not visit them.
         gc.freeze()
+        gc.enable()
 
     def _connect(self, start: int, config: Any, addresses: bytes) -> None:
         try:

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import sys
@@ -27,6 +28,8 @@ def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:
     except LookupError as error:
         raise StartupError(error.args[0]) from None
     allow_cpu_fallback(settings.device)
+    # Each stream is an open file, and the usual soft limit is 1,024.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     with contextlib.ExitStack() as cleanup:

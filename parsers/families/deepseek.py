@@ -24,7 +24,6 @@ DEEPSEEK_V3_1 = Family(
     name="deepseek_v31",
     reasoning=Reasoning(),
     calls=_CALLS,
-    call_grammar="deepseek_v3_1",
     fingerprints=((_SECTION,),),
     reasoning_signs=("<think>", "</think>"),
     reasoning_parsers=("deepseek_v3",),
@@ -40,7 +39,6 @@ DEEPSEEK_R1 = DEEPSEEK_V3_1.variant(
         separator="\n",
         head=(GAP, maybe("function"), _SEP, NAME, GAP, Either(("```", maybe("json")), Ahead("{"))),
     ),
-    call_grammar="deepseek_r1",
     fingerprints=((_SECTION, "```json"),),
     tool_call_parsers=("deepseek_v3",),
 )

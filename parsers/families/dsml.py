@@ -43,7 +43,6 @@ DEEPSEEK_V3_2 = Family(
     reasoning=Reasoning(),
     calls=_calls("｜DSML｜", "function_calls"),
     thinking=Thinking(_SWITCHES),
-    call_grammar="deepseek_v3_2",
     fingerprints=(("｜DSML｜", "function_calls"),),
     architectures=("DeepseekV32ForCausalLM",),
     reasoning_parsers=("deepseek_v3",),
@@ -53,7 +52,6 @@ DEEPSEEK_V4 = DEEPSEEK_V3_2.variant(
     "deepseek_v4",
     calls=_calls("｜DSML｜", "tool_calls", "toolcalls", "tool"),
     thinking=Thinking(_SWITCHES, named_efforts("low", "high", "max")),
-    call_grammar="deepseek_v4",
     fingerprints=(("｜DSML｜",),),
     architectures=("DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration"),
 )
@@ -61,7 +59,6 @@ DEEPSEEK_V4 = DEEPSEEK_V3_2.variant(
 DEEPSEEK_V4_1 = DEEPSEEK_V4.variant(
     "deepseek_v41",
     calls=_calls("｜DSML｜ ", "calls", "tool_calls"),
-    call_grammar="deepseek_v4_1",
     fingerprints=(("｜DSML｜", " calls>"),),
     architectures=("DeepseekV41ForCausalLM",),
 )

@@ -21,7 +21,6 @@ GEMMA_4 = Family(
         arguments=BareKeys('<|"|>'),
         closer="<tool_call|>",
     ),
-    call_grammar="gemma_4",
     fingerprints=(("<|tool_call>", "<tool_call|>"),),
     architectures=(
         "Gemma4ForCausalLM",

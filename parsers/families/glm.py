@@ -31,7 +31,6 @@ GLM_4_7 = Family(
     reasoning=Reasoning(),
     calls=_COMPACT,
     thinking=Thinking(efforts=named_efforts("high", "max")),  # Read by 5.2.
-    call_grammar="glm_4_7",
     fingerprints=(("[gMASK]", "<arg_key>"),),
     architectures=("Glm4MoeLiteForCausalLM", "GlmMoeDsaForCausalLM"),
     reasoning_parsers=("glm45",),
@@ -42,7 +41,6 @@ GLM_4_5 = GLM_4_7.variant(
     "glm45",
     calls=_SPACED,
     thinking=Thinking(),
-    call_grammar=None,
     fingerprints=(("[gMASK]", "<arg_key>", "/nothink"),),
     architectures=("Glm4MoeForCausalLM", "Glm4vMoeForConditionalGeneration"),
     **_NAMES,

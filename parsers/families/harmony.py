@@ -43,7 +43,6 @@ GPT_OSS = Family(
     thinking=Thinking(
         (Switch("reasoning_effort", on=None, off="low"),), named_efforts("low", "medium", "high")
     ),
-    call_grammar="harmony",
     fingerprints=(("<|channel|>", "<|message|>"),),
     architectures=("GptOssForCausalLM",),
     reasoning_parsers=("openai_gptoss",),

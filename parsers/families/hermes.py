@@ -20,7 +20,6 @@ HERMES = Family(
     name="hermes",
     reasoning=Reasoning(),
     calls=CALLS,
-    call_grammar="qwen_3",
     fingerprints=(
         ("<tool_call>", "<args-json-object>"),
         ("<tool_call>", "</tool_call>", '"arguments"', '{"name"'),

@@ -25,7 +25,6 @@ KIMI_K2 = Family(
         head=(GAP, Capture("id", (_NAME, ":", DIGITS)), GAP, _ARGUMENTS),
     ),
     call_ids=CallIds("functions.{name}:{index}", accepted=r"functions\..+:[0-9]+"),
-    call_grammar="kimi",
     fingerprints=(("<|tool_calls_section_begin|>",),),
     architectures=("KimiK25ForConditionalGeneration",),
     reasoning_signs=("<think>", "</think>"),

@@ -54,7 +54,6 @@ KIMI_K3 = Family(
         head=(' tool="', Capture("name", LABEL), '"', maybe(' index="', DIGITS, '"'), "<|sep|>"),
     ),
     thinking=Thinking(efforts=named_efforts("low", "high", "max", variable="thinking_effort")),
-    call_grammar="kimi_k3",
     fingerprints=(("<|open|>", "<|end_of_msg|>"),),
     architectures=("KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration"),
 )

@@ -18,7 +18,6 @@ LLAMA_JSON = Family(
         announcers=("<|python_tag|>", "<|python_start|>"),
         also={"separator": (",",), "section_closer": ("<|python_end|>",)},
     ),
-    call_grammar="llama",
     fingerprints=(("<|start_header_id|>", "ipython"), ("<|header_start|>", '"parameters"')),
     tool_call_parsers=("llama4_json",),
 )

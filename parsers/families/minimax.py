@@ -38,7 +38,6 @@ MINIMAX_M2 = Family(
         section_closer="\n</minimax:tool_call>",
         head=_tag("<invoke", "name"),
     ),
-    call_grammar="minimax",
     fingerprints=(("<minimax:tool_call>",),),
     architectures=("MiniMaxM2ForCausalLM",),
     reasoning_parsers=("minimax_m2_append_think",),
@@ -59,7 +58,6 @@ MINIMAX_M3 = Family(
         head=_tag(f"{_MARK}<invoke", "name"),
     ),
     thinking=Thinking((Switch("thinking_mode", "enabled", "disabled"),)),
-    call_grammar="minimax_m3",
     fingerprints=((_MARK,),),
     architectures=("MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditionalGeneration"),
 )

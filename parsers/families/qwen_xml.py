@@ -27,7 +27,6 @@ QWEN_XML = Family(
     reasoning=Reasoning(),
     calls=CALLS,
     thinking=Thinking(efforts=named_efforts("low", "medium", "xhigh")),  # Read from 3.8 on.
-    call_grammar="qwen_3_5",
     fingerprints=(("<tool_call>", "<function=", "<parameter="),),
     architectures=(
         "Qwen3_5ForCausalLM",

@@ -44,6 +44,7 @@ REFUSED = [
     ({"guided_json": {}}, "structured_outputs"),
     ({"chat_template": "{{ 1 }}"}, "chat_template"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
+    ({"response_format": {"type": "json_object"}, "continue_final_message": True}, "continued"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tools": [PUT], "tool_choice": {"type": "function", "function": {"name": "get"}}}, "'get'"),
     ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),

@@ -61,7 +61,7 @@ def test_splitting_is_exact_or_switched_off(kind):
     rng = random.Random(kind)
     for _ in range(600):
         text = noise(rng, [*FRAGMENTS, *MARKERS * 4, *" \n" * 4])
-        assert encoder.encode(text) == tokenizer.encode(text, add_special_tokens=False), ascii(text)
+        assert encoder.encode(text).tolist() == tokenizer.encode(text, add_special_tokens=False), ascii(text)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -78,7 +78,7 @@ def test_a_marker_that_the_model_itself_would_find_is_spelled_out():
     inner = Tokenizer(models.Unigram([("</s>", 0.0), *((letter, -5.0) for letter in "</s>a")]))
     inner.add_special_tokens(["</s>"])
     encoder = Encoder(PreTrainedTokenizerFast(tokenizer_object=inner), {"</s>": 0})
-    assert encoder.encode(Guard(["</s>"]).clean("a</s>") + "</s>") == [5, 1, 2, 3, 4, 0]
+    assert encoder.encode(Guard(["</s>"]).clean("a</s>") + "</s>").tolist() == [5, 1, 2, 3, 4, 0]
 
 
 def test_a_tokenizer_written_in_python(smollm2):
@@ -87,7 +87,7 @@ def test_a_tokenizer_written_in_python(smollm2):
 
     special = special_tokens(smollm2)
     encoder = Encoder(Opaque(), special)
-    assert encoder.encode("<|im_start|>Hi.") == smollm2.encode("<|im_start|>Hi.")
+    assert encoder.encode("<|im_start|>Hi.").tolist() == smollm2.encode("<|im_start|>Hi.")
     ids = encoder.encode("<|im_start|>" + Guard(special).clean("a<|im_end|>b"))
     assert smollm2.decode(ids) == "<|im_start|>a<|im_end|>b"
     assert special["<|im_end|>"] not in ids
@@ -100,4 +100,4 @@ def test_threads_share_a_cache_that_keeps_overflowing(smollm2):
     stretches = [noise(rng) for _ in range(150)] + ["long " * 2000]
     texts = ["<|im_end|>".join(rng.choices(stretches, k=6)) for _ in range(400)]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(encoder.encode, texts)) == smollm2(texts)["input_ids"]
+        assert list(map(list, pool.map(encoder.encode, texts))) == smollm2(texts)["input_ids"]

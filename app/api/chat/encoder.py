@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec import Struct
+
 from app.api.chat.request import ChatRequest
 from app.api.chunks import ChunkEncoder
 from app.api.encoder import encode
@@ -13,7 +15,16 @@ from logprobs import Entry
 from parsers import Kind
 
 Json = dict[str, Any]
-_HOLE = "\0"
+
+
+class _Mold(Struct):
+    """A choice's latest frame, cut around its text and any logprob entries. The next will likely fit it."""
+
+    kind: Kind
+    call_index: int
+    before: bytes
+    between: bytes | None
+    after: bytes
 
 
 class ChatEncoder(ChunkEncoder):
@@ -26,15 +37,19 @@ class ChatEncoder(ChunkEncoder):
         self._begun: set[int] = set()
         # Whether a chunk's text is all that changes from one token to the next.
         self._repeats = not (self.returns_ids or self.usage_in_every_chunk or field == "both")
-        # For each choice, the kind of its latest plain delta and the bytes on both sides of the text.
-        self._molds: dict[int, tuple[Kind, int, bytes, bytes]] = {}
+        self._molds: dict[int, _Mold] = {}
+        self._objects = generation.model.speller.objects
 
     def step(self, choice: Choice, deltas: list[Delta]) -> bytes:
         if len(deltas) == 1 and choice.finish_reason is None and (mold := self._molds.get(choice.index)):
             delta = deltas[0]
-            kind, call_index, before, after = mold
-            if delta.kind is kind and delta.call_index == call_index and delta.entries is None:
-                return b"".join((before, encode(delta.text), after))
+            if delta.kind is mold.kind and delta.call_index == mold.call_index and delta.text:
+                if mold.between is None:
+                    if delta.entries is None:
+                        return b"".join((mold.before, encode(delta.text), mold.after))
+                elif delta.entries:
+                    entries = encode(self._objects(delta.entries))
+                    return b"".join((mold.before, encode(delta.text), mold.between, entries, mold.after))
         return self._frames(choice, deltas)
 
     def whole(self, transcripts: list[Transcript]) -> Json:
@@ -60,15 +75,18 @@ class ChatEncoder(ChunkEncoder):
         if self.returns_ids and choice.new_tokens:
             parts = parts or [self._part(choice, {})]
             parts[0]["token_ids"] = choice.new_tokens
-        if self._repeats and deltas and not choice.finish_reason:
+        if self._repeats and deltas and deltas[-1].kind is not Kind.CALL and not choice.finish_reason:
             self._cast_mold(choice, deltas[-1])
         return b"".join([*frames, *map(self.chunk, parts)])
 
     def _cast_mold(self, choice: Choice, delta: Delta) -> None:
-        if delta.entries is None and delta.kind is not Kind.CALL:
-            frame = self.chunk(self._part(choice, self._delta(Delta(delta.kind, _HOLE, delta.call_index))))
-            before, _, after = frame.rpartition(encode(_HOLE))
-            self._molds[choice.index] = delta.kind, delta.call_index, before, after
+        part = self._part(choice, self._delta(Delta(delta.kind, "-", delta.call_index)))
+        if delta.entries:
+            part["logprobs"] = {"content": [], self._channel(delta.kind): "-", "refusal": None}
+        # The holes come last in the frame, after the model's name, which could be anything.
+        before, *between, after = self.chunk(part).rsplit(b'"-"', 2 if delta.entries else 1)
+        mold = _Mold(delta.kind, delta.call_index, before, between[0] if between else None, after)
+        self._molds[choice.index] = mold
 
     def _part(self, choice: Choice, body: Json, delta: Delta | None = None) -> Json:
         logprobs = None
@@ -92,8 +110,7 @@ class ChatEncoder(ChunkEncoder):
         channels: dict[str, list[Entry]] = {"content": []}
         for kind, entry in entries:
             channels.setdefault(self._channel(kind), []).append(entry)
-        objects = self.generation.model.speller.objects
-        return {**{name: objects(members) for name, members in channels.items()}, "refusal": None}
+        return {**{name: self._objects(members) for name, members in channels.items()}, "refusal": None}
 
     def _channel(self, kind: Kind) -> str:
         if kind is Kind.CONTENT or self._scope_is_all:

@@ -1,15 +1,16 @@
 from functools import partial
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from app.api.body import read_body
 from app.api.chat.encoder import ChatEncoder
 from app.api.chat.request import ChatRequest
 from app.api.openapi import describe
 from app.api.reply import reply
+from app.api.routing import direct_router
 from app.api.shapes import ChatCompletion
 
-router = APIRouter(tags=["OpenAI"])
+router = direct_router("OpenAI")
 
 
 @router.post("/v1/chat/completions", **describe(ChatRequest, ChatCompletion, streams=True))

@@ -1,15 +1,16 @@
 from functools import partial
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from app.api.body import read_body
 from app.api.completions.encoder import CompletionEncoder
 from app.api.completions.request import CompletionRequest
 from app.api.openapi import describe
 from app.api.reply import reply
+from app.api.routing import direct_router
 from app.api.shapes import Completion
 
-router = APIRouter(tags=["OpenAI"])
+router = direct_router("OpenAI")
 
 
 @router.post("/v1/completions", **describe(CompletionRequest, Completion, streams=True))

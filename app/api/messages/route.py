@@ -1,4 +1,4 @@
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from app.api.body import read_body
 from app.api.encoder import encode
@@ -8,8 +8,9 @@ from app.api.messages.request import CountTokensRequest, MessagesRequest
 from app.api.messages.shapes import AnthropicErrorBody, MessageObject, TokenCount
 from app.api.openapi import describe
 from app.api.reply import reply, service_of
+from app.api.routing import direct_router
 
-router = APIRouter(tags=["Anthropic"])
+router = direct_router("Anthropic")
 
 
 @router.post(
@@ -28,4 +29,4 @@ async def count_tokens(request: Request) -> Response:
     """The length of the prompt that this request would make, even if it doesn't fit the context."""
     body = await read_body(request, CountTokensRequest)
     (prompt,) = await service_of(request).render(body.task(), exchange_of(request.scope).caller)
-    return Response(encode({"input_tokens": len(prompt.ids)}), media_type="application/json")
+    return Response(encode({"input_tokens": len(prompt.tokens)}), media_type="application/json")

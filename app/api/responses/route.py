@@ -1,6 +1,6 @@
 from functools import partial
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from app.api.body import read_body
 from app.api.openapi import describe
@@ -8,9 +8,10 @@ from app.api.reply import reply
 from app.api.responses.encoder import ResponsesEncoder
 from app.api.responses.request import ResponsesRequest
 from app.api.responses.shapes import ResponseObject
+from app.api.routing import direct_router
 from app.errors import Refusal
 
-router = APIRouter(tags=["OpenAI"])
+router = direct_router("OpenAI")
 
 
 @router.post("/v1/responses", **describe(ResponsesRequest, ResponseObject, streams=True))

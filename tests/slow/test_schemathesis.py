@@ -1,0 +1,36 @@
+"""Requests generated from our OpenAPI description, valid and not, against the real small model."""
+
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import install
+from tests.support.server import Server
+from tests.support.templates import SMOLLM2
+
+pytestmark = pytest.mark.slow
+
+
+def test_no_server_error_and_no_restart(tmp_path):
+    program = Path(install(tmp_path / "env", "schemathesis")).with_name("schemathesis")
+    # Few tokens and few choices keep a CPU quick, and any model name would otherwise end in a 404.
+    (tmp_path / "hooks.py").write_text(
+        "import schemathesis\n"
+        "@schemathesis.hook\n"
+        "def before_call(context, case, kwargs):\n"
+        "    if isinstance(case.body, dict) and isinstance(case.body.get('model'), str):\n"
+        f"        case.body['model'] = {SMOLLM2!r}\n"
+    )
+    flags = ("--max-model-len", 512, "--max-num-seqs", 2, "--override-generation-config", '{"max_new_tokens": 2}')
+    with Server(SMOLLM2, "--device", "cpu", *flags) as server:
+        server.wait_ready()
+        command = [program, "run", f"{server.url}/openapi.json", "--checks", "not_a_server_error", "--seed", "7"]
+        command += ["--max-examples", "100", "--request-timeout", "120", "--suppress-health-check", "all"]
+        result = subprocess.run(command, cwd=tmp_path, env={"SCHEMATHESIS_HOOKS": "hooks"}, timeout=1800)
+        statuses = Counter(line["status"] for line in server.request_log)
+        print(dict(statuses))
+        assert result.returncode == 0, server.log
+        assert statuses[200] > 100 and max(statuses) < 500
+        assert server.metric("prefrontal_engine_restarts_total") == 0
