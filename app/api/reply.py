@@ -166,14 +166,8 @@ class _Stream(_Reply):
         if self._ended:
             refusal = exchange_of(scope).refusal = self._refusal
             last = self._encoder.failure(refusal) if refusal else self._encoder.closing()
-            await send(
-                {
-                    "type": "http.response.body",
-                    "body": self._connection.take_unsent()
-                    + self._take_held()
-                    + _without_line_separators(last),
-                }
-            )
+            rest = self._connection.take_unsent() + self._take_held() + _without_line_separators(last)
+            await send({"type": "http.response.body", "body": rest})
 
     def _take_held(self) -> bytes:
         frames, self._held = b"".join(self._held), []

@@ -84,4 +84,6 @@ class Model:
         other_ends = (*reasoning.answer_openers, *(reasoning.call_openers if has_tools else ()))
         texts = (reasoning.opener, reasoning.closer, *other_ends)
         opener, closer, *call_openers = (self.prompts.encode(text, False) for text in texts)
-        return ThinkingLimit(opener, closer, call_openers, starts_open=False)
+        # Cut off in the middle of a line, SmolLM3 invents a user's turn. After a newline it answers.
+        newline = self.prompts.encode("\n", False)[-1:]
+        return ThinkingLimit(opener, closer, call_openers, starts_open=False, lead_in=newline)

@@ -127,7 +127,7 @@ class Planner:
             sampling=task.sampling,
             arrival=self.caller.arrival,
             request_id=self.caller.request_id,
-            cache_salt=self._cache_salt(),
+            cache_salt=cache_salt(task, self.caller, self.settings),
             trace_headers=self.caller.trace_headers,
         )
         budget = self._budget()
@@ -161,8 +161,8 @@ class Planner:
             self.task.adjusted["thinking_budget"] = budget
         return budget
 
-    def _cache_salt(self) -> str | None:
-        owner = self.caller.key.digest if self.settings.isolate_prefix_cache else b""
-        salt = owner + (self.task.cache_salt or "").encode()
-        # A digest has a shape that every KV store accepts, and one key can't spell another's.
-        return hashlib.sha256(salt).hexdigest() if salt else None
+
+def cache_salt(task: Task, caller: Caller, settings: Settings) -> str | None:
+    salt = (caller.key.digest if settings.isolate_prefix_cache else b"") + (task.cache_salt or "").encode()
+    # A digest has a shape that every KV store accepts, and one key can't spell another's.
+    return hashlib.sha256(salt).hexdigest() if salt else None

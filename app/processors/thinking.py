@@ -21,13 +21,15 @@ class ReasoningBlock:
         call_openers: Sequence[Sequence[int]],
         spellings: Spellings,
         device: torch.device,
+        lead_in: Sequence[int] = (),
     ) -> None:
         # After a control token that begins the closer, the model is on its way out, perhaps to a call.
         ends = [closer[:1] if closer[0] in spellings.added else closer, *call_openers]
         self._ends = Matcher([spellings.join(end) for end in ends if end], spellings, device)
-        written = {spellings.join(closer[:count]): count for count in reversed(range(len(closer)))}
+        counts = reversed(range(len(closer)))
+        written = {spellings.join(closer[:count]): count and len(lead_in) + count for count in counts}
         self._closer_written = upload([*(written.get(text, 0) for text in self._ends.prefixes), 0], device)
-        self._closer = upload([*closer, PADDING], device)
+        self._closer = upload([*lead_in, *closer, PADDING], device)
         # Without an opener only the prompt can open the block; no token is spelled with the stand-in.
         self._opener = Matcher([spellings.join(opener) or "\ud800"], spellings, device)
         self._opener_ink = upload([*map(spellings.ink, self._opener.prefixes), 0], device)

@@ -30,7 +30,7 @@ def test_a_budget_stops_the_thinking_and_the_model_answers(smollm3):
     print(choice.message)
     assert reply.usage.completion_tokens_details.reasoning_tokens == 8
     assert choice.message.reasoning_content
-    assert choice.message.content.strip() and not hasattr(choice, "content_fallback")
+    assert "42" in choice.message.content and not hasattr(choice, "content_fallback")
     assert smollm3.metric("prefrontal_thinking_budget_hits_total") == hits + 1
 
 
@@ -39,7 +39,7 @@ def test_a_token_limit_alone_leaves_room_for_an_answer(smollm3):
     choice = reply.choices[0]
     print(choice.message)
     assert 0 < reply.usage.completion_tokens_details.reasoning_tokens <= 30
-    assert choice.message.content.strip() and not hasattr(choice, "content_fallback")
+    assert "42" in choice.message.content and not hasattr(choice, "content_fallback")
 
 
 def test_it_thinks_calls_a_tool_and_answers_from_the_result(smollm3):

@@ -49,15 +49,15 @@ class Budgets:
             self._block(tuple(map(tuple, markers))),
             (int(starts_open), budget, close_by),
             params.structured_outputs is not None,
-            range(earliest, latest + len(markers[1]) + self._overshoot),
+            range(earliest, latest + len(markers[1] + markers[2]) + self._overshoot),
         )
         return True
 
     def _block(self, markers: tuple[tuple[int, ...], ...]) -> ReasoningBlock:
         if markers not in self._blocks:
-            opener, closer, *call_openers = markers
+            opener, lead_in, closer, *call_openers = markers
             self._blocks[markers] = ReasoningBlock(
-                opener, closer, call_openers, self._spellings, self._device
+                opener, closer, call_openers, self._spellings, self._device, lead_in
             )
         return self._blocks[markers]
 

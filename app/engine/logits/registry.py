@@ -29,7 +29,6 @@ class Processors:
 
         self._specs = list(specs)
         self._loaded = load_processors(specs)
-        self._timed = False
 
     @property
     def names(self) -> list[str]:
@@ -43,7 +42,6 @@ class Processors:
             args.additional_config = {**args.additional_config, PROCESSORS_KEY: self._specs}
         # vLLM has room for one extension, and the operator's own comes first.
         args.worker_extension_cls = args.worker_extension_cls or EXTENSION
-        self._timed = args.worker_extension_cls == EXTENSION
 
     def choose(self, choices: Sequence[Any]) -> Chosen:
         """Check a client's `[{"name": ..., "args": {...}}]`. Raises ValueError naming the cause."""
@@ -81,7 +79,7 @@ class Processors:
 
     async def take_seconds(self, client: "AsyncMPClient") -> dict[str, float]:
         """The time spent in each processor since this was last asked, by any front-end."""
-        if not self._timed:
+        if client.vllm_config.parallel_config.worker_extension_cls != EXTENSION:
             return {}
         # `collective_rpc_async` would drop the replies of all data-parallel engines but the first.
         engines = await client.call_utility_all_async("collective_rpc", "take_processor_seconds")

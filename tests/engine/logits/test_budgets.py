@@ -51,6 +51,21 @@ def test_the_closer_comes_once_and_only_into_reasoning(worker, limit, start, clo
     assert generate(worker, limit, wishes, prompt=[CLOSE, CALL, WORD, OPEN]) == expected
 
 
+@pytest.mark.parametrize(
+    ("limits", "wishes", "written"),
+    [
+        ({"budget": 3}, [], [WORD, WORD, NEWLINE, CLOSE, WORD]),
+        ({"budget": 3}, [NEWLINE], [NEWLINE, WORD, NEWLINE, CLOSE, WORD]),
+        ({"budget": 3}, [WORD, CLOSE], [WORD, CLOSE, WORD, WORD, WORD]),
+        ({"close_by": 1}, [], [NEWLINE, CLOSE, WORD, WORD, WORD]),
+        ({"budget": 0}, [], [CLOSE, WORD, WORD, WORD, WORD]),
+    ],
+)
+def test_the_lead_in_fits_within_the_limit(worker, limits, wishes, written):
+    limit = replace(OPENED, lead_in=[NEWLINE], **limits)
+    assert generate(worker, limit, (wishes + [WORD] * 5)[:5]) == written
+
+
 def test_a_closer_of_several_tokens_is_written_whole(worker):
     limit = replace(OPENED, closer=LONG_CLOSER, call_openers=[[END]])
     assert generate(worker, limit, [WORD] * 9) == [WORD] * 3 + LONG_CLOSER + [WORD] * 2

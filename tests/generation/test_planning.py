@@ -1,0 +1,70 @@
+"""What the engine is given for a request."""
+
+import pytest
+
+from app.engine.logits.limit import LIMIT_KEY, UNLIMITED
+from app.generation.planning import cache_salt
+from app.generation.task import Caller, Task
+from app.keys import Key
+from app.settings import Settings
+from tests.support.chat import PUT
+from tests.support.replay import REPORT, read_report
+
+
+def given(server, **fields):
+    choices = server.chat([{"role": "user", "content": REPORT}], **fields)["choices"]
+    texts = [each["message"].get("reasoning_content") or each["message"]["content"] for each in choices]
+    return [read_report(text)["sampling"] for text in texts]
+
+
+def test_the_models_defaults_fill_what_a_request_leaves_out(hermes):
+    (default,), (own,) = given(hermes), given(hermes, temperature=1)
+    assert (default["temperature"], default["top_p"], default["extra_args"]) == (0.6, 0.95, None)
+    assert (own["temperature"], own["top_p"]) == (1.0, 0.95)
+
+
+@pytest.mark.parametrize(
+    ("seed", "seeds"), [(7, [7, 8, 9]), (-2, [-2, 0, 1]), (2**63 - 2, [2**63 - 2, 2**63 - 1, -(2**63)])]
+)
+def test_each_choice_has_its_own_seed(hermes, seed, seeds):
+    assert [each["seed"] for each in given(hermes, seed=seed, n=3)] == seeds
+
+
+@pytest.mark.parametrize(
+    ("fields", "budget", "close_by"),
+    [
+        ({"thinking_budget": 8, "max_tokens": 8000}, 8, UNLIMITED),
+        ({"reasoning_effort": "low"}, 1024, UNLIMITED),
+        ({"max_tokens": 8000}, UNLIMITED, 8000 - 1024 - 1),
+        ({"max_tokens": 4000, "reasoning_effort": "minimal"}, 256, 4000 - 1000 - 1),
+    ],
+)
+def test_thinking_limits(hermes, xml, fields, budget, close_by):
+    for server, starts_open in ((hermes, False), (xml, True)):
+        # Both limits leave room for the newline before the closer.
+        assert given(server, **fields)[0]["extra_args"][LIMIT_KEY][1:] == [
+            starts_open,
+            budget - 1,
+            close_by - 1,
+        ]
+
+
+def test_a_call_ends_the_thinking_only_where_tools_are_offered(hermes):
+    def markers(**fields):
+        tokens = given(hermes, thinking_budget=8, **fields)[0]["extra_args"][LIMIT_KEY][0]
+        return [hermes.post("/detokenize", tokens=each)["prompt"] for each in tokens]
+
+    assert markers() == markers(tools=[PUT], tool_choice="none") == ["<think>", "\n", "</think>"]
+    assert "<tool_call>" in markers(tools=[PUT])
+
+
+def test_no_limit_once_the_prompt_has_closed_the_block(xml):
+    assert given(xml, thinking=False, thinking_budget=8)[0]["extra_args"] is None
+
+
+@pytest.mark.parametrize(("isolated", "distinct"), [(False, 2), (True, 4)])
+def test_keys_share_the_prefix_cache_unless_isolated(isolated, distinct):
+    settings = Settings(isolate_prefix_cache=isolated)
+    callers = [Caller(Key(digest=bytes([n]) * 32), "id", 0) for n in (1, 2)]
+    tasks = [Task(prompt=["a"], cache_salt=salt) for salt in (None, "mine")]
+    assert len({cache_salt(task, caller, settings) for task in tasks for caller in callers}) == distinct
