@@ -16,6 +16,7 @@ from app.api.messages import route as messages
 from app.api.observe import Observe
 from app.api.openapi import openapi_schema
 from app.api.responses import route as responses
+from app.api.routing import Direct
 from app.errors import Refusal
 from app.generation.service import Service
 
@@ -47,6 +48,7 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(router)
 
     # The last one added is the outermost. A browser's preflight carries no key.
+    app.add_middleware(Direct, routes=app.routes)
     if service.keys:
         app.add_middleware(RequireKey, keys=service.keys)
     if settings.allowed_origins:

@@ -10,7 +10,6 @@ from logprobs.entries import Entry
 
 class _Alternative(Struct, gc=False):
     token: Raw
-    bytes: Raw
     logprob: float
 
 
@@ -18,15 +17,15 @@ class _Sampled(_Alternative, gc=False):
     top_logprobs: list[_Alternative]
 
 
-class _Spellings(dict[int, tuple[Raw, Raw]]):
-    """The JSON of each token's text and bytes, made on first use."""
+class _Spellings(dict[int, Raw]):
+    """For each token, made on first use: the JSON of its text and then of the key `bytes`, as one piece."""
 
     def __init__(self, speller: "Speller") -> None:
         self._speller = speller
 
-    def __missing__(self, token_id: int) -> tuple[Raw, Raw]:
+    def __missing__(self, token_id: int) -> Raw:
         text, piece = self._speller.text(token_id), self._speller.piece(token_id)
-        spelling = self[token_id] = Raw(json.encode(text)), Raw(json.encode(list(piece)))
+        spelling = self[token_id] = Raw(b'%b,"bytes":%b' % (json.encode(text), json.encode(list(piece))))
         return spelling
 
 
@@ -65,15 +64,9 @@ class Speller:
 
     def objects(self, entries: Iterable[Entry]) -> list[Struct]:
         """`{token, bytes, logprob, top_logprobs}` for each entry, ready for msgspec to encode."""
-        spellings = self._spellings
-        return [
-            _Sampled(
-                *spellings[entry.token_id],
-                entry.logprob,
-                [
-                    _Alternative(*spellings[token_id], logprob)
-                    for token_id, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True)
-                ],
-            )
-            for entry in entries
-        ]
+        spell = self._spellings.__getitem__
+        objects: list[Struct] = []
+        for entry in entries:
+            alternatives = list(map(_Alternative, map(spell, entry.top_ids), entry.top_logprobs))
+            objects.append(_Sampled(spell(entry.token_id), entry.logprob, alternatives))
+        return objects

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,7 +17,9 @@ from app.errors import Refusal
 Body = TypeVar("Body", bound=BaseModel)
 
 _INLINE_BYTES = 2**18
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+# Up to this size, counting brackets is quicker than walking the values.
+_SHALLOW_BYTES = 2**12
+_CONTAINERS = frozenset({dict, list})
 # Escaped backslashes and whole pairs are matched so as to be stepped over.
 _ESCAPES = re.compile(
     rb"\\\\|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
@@ -49,7 +52,8 @@ def _parse(data: bytes, model: type[Body]) -> Body:
     value = _decode(data.removeprefix(b"\xef\xbb\xbf"))
     if not isinstance(value, dict):
         raise Refusal("The request body must be a JSON object.")
-    _check_depth(value)
+    if len(data) > _SHALLOW_BYTES or data.count(b"{") + data.count(b"[") > MAX_JSON_DEPTH:
+        _check_depth(value)
     try:
         return model.model_validate({name: field for name, field in value.items() if field is not None})
     except ValidationError as error:
@@ -60,7 +64,7 @@ def _decode(data: bytes) -> Any:
     if len(data) > MAX_JSON_MARKS and sum(map(data.count, b"[{,")) > MAX_JSON_MARKS:
         message = f"The request body has more than {MAX_JSON_MARKS} brackets and commas."
         raise Refusal(message, code="request_too_large", status=413)
-    if _SURROGATE.search(data):
+    if b"\\" in data and (b"\\ud" in data or b"\\uD" in data):
         # Clients that cut strings by UTF-16 units send half a pair, which UTF-8 can't hold.
         data = _ESCAPES.sub(lambda match: rb"\ufffd" if match[1] else match[0], data)
     try:
@@ -76,8 +80,8 @@ def _decode(data: bytes) -> Any:
 def _check_depth(value: dict[str, Any]) -> None:
     level: list[Any] = [value]
     for _ in range(MAX_JSON_DEPTH):
-        members = (member for each in level for member in (each.values() if type(each) is dict else each))
-        if not (level := [member for member in members if type(member) in (dict, list)]):
+        members = list(chain.from_iterable([each.values() if type(each) is dict else each for each in level]))
+        if not (level := list(compress(members, map(_CONTAINERS.__contains__, map(type, members))))):
             return
     raise _too_deep()
 

@@ -62,7 +62,7 @@ class ReasoningOptions(BaseModel):
 class ThinkingFields(BaseModel):
     """In order of precedence."""
 
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     thinking: ThinkingOptions | bool | None = None
     enable_thinking: bool | None = None
     think: bool | Effort | None = None
@@ -81,8 +81,8 @@ class ThinkingFields(BaseModel):
         return kwargs
 
     def thinking_policy(self) -> Thinking:
-        if self.model_fields_set.isdisjoint(ThinkingFields.model_fields):
-            return Thinking()
+        if self.model_fields_set.isdisjoint(_FIELDS):
+            return _SILENT
         rows = list(self._rows())
         mode, effort, budget, hidden = (
             next((value for each in rows if (value := getattr(each, part)) is not None), None)
@@ -119,6 +119,10 @@ class ThinkingFields(BaseModel):
         except ValidationError as error:
             param = f"chat_template_kwargs.{name}"
             raise Refusal(f"{param}: {error.errors()[0]['msg']}.", param=param) from None
+
+
+_FIELDS = frozenset(ThinkingFields.model_fields)
+_SILENT = Thinking()
 
 
 def row(

@@ -1,9 +1,7 @@
 """What a front-end needs to know of the model, read from vLLM's configuration."""
 
-from functools import cache
 from typing import Any
 
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.renderers import renderer_from_config
 
@@ -18,9 +16,6 @@ class Checkpoint:
     def __init__(self, config: VllmConfig, settings: Settings) -> None:
         model = config.model_config
         self.renderer = renderer_from_config(config)
-        # vLLM asks for these on every request, and they never change.
-        self.renderer.get_eos_token_id = cache(self.renderer.get_eos_token_id)
-        envs.enable_envs_cache()
         self.tokenizer: Any = self.renderer.get_tokenizer()
         self.source: str = model.model
         self.names: list[str] = settings.served_model_name or [model.served_model_name]

@@ -14,6 +14,7 @@ from app.engine.inputs import Inputs
 from app.engine.orders import Order, Receiver
 from app.engine.stats import Stats
 from app.engine.track import Siblings, Track
+from app.engine.wire import Wire
 from app.errors import Refusal, unavailable
 from app.logs import log_failure
 from app.metrics import PROCESSOR_SECONDS
@@ -35,6 +36,7 @@ class Engine:
         self._dispatcher = Dispatcher(inputs, stats, self._abort)
         self._aborted: list[str] = []
         self._tasks: set[asyncio.Task[None]] = set()
+        self._wire: Wire | None = None
         self._closed = False
         self.max_model_len: int = client.vllm_config.model_config.max_model_len
         self.max_num_seqs: int | None = getattr(client.vllm_config.scheduler_config, "max_num_seqs", None)
@@ -44,6 +46,7 @@ class Engine:
 
     def start(self, stall_seconds: float, lost: Callable[[str], None]) -> None:
         self._lost = lost
+        self._wire = Wire(self._client)
         self._spawn(self._read_steps())
         self._spawn(self._probe(stall_seconds))
 
@@ -56,6 +59,8 @@ class Engine:
             task.cancel()
         self._dispatcher.fail_all(refusal or _engine_lost())
         self._stats.clear_gauges()
+        if self._wire:
+            self._wire.close()
         self._client.resources()
 
     async def submit(

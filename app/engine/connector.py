@@ -3,25 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from vllm.config import VllmConfig
-from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.executor import Executor
-from vllm.v1.serial_utils import MsgpackDecoder
 
 from app.engine.checkpoint import Checkpoint
 from app.engine.client import Engine
 from app.engine.inputs import Inputs
 from app.engine.stats import Stats
-
-
-class _Decoder(MsgpackDecoder):
-    def dec_hook(self, kind: type, encoded: Any) -> Any:
-        # Each output's logprobs are three small arrays, which vLLM's general way makes at thrice the cost.
-        if kind is np.ndarray and type(encoded[2]) is not int:
-            return np.ndarray(encoded[1], encoded[0], encoded[2])
-        return super().dec_hook(kind, encoded)
 
 
 class Connector:
@@ -37,6 +26,5 @@ class Connector:
         client = EngineCoreClient.make_async_mp_client(
             config, Executor.get_class(config), True, addresses, self._count, self._index
         )
-        client.decoder = _Decoder(EngineCoreOutputs)
         self._stats = self._stats or Stats(config, client.engine_ranks_managed, self._count)
         return Engine(client, self._checkpoint, Inputs(config, self._checkpoint, self._pieces), self._stats)

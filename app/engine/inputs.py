@@ -4,6 +4,7 @@ import copy
 import itertools
 import secrets
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -30,57 +31,87 @@ _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", *_PENALTIES)
 _LOWEST_TEMPERATURE = 0.01
 
-
-class _Processor(InputProcessor):
-    def _validate_model_input(self, prompt_input: Any, prompt_type: str) -> None:
-        """vLLM's checks of a text prompt, without a pass in Python over each of its tokens."""
-        tokens = np.frombuffer(prompt_input["prompt_token_ids"], np.uint32)  # So negative ids are too large.
-        self._validate_prompt_len(len(tokens), prompt_type)
-        self.renderer.validate_token_ids([int(tokens[tokens.argmax()])])
+_numbers = attrgetter(*_DEFAULTED, "ignore_eos", "logprobs", "prompt_logprobs")
+_lists = attrgetter("stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words")
+_NO_LISTS = _lists(Sampling())
+_MOST_REMEMBERED = 256
 
 
 class Inputs:
     """Safe to use from any thread."""
 
     def __init__(self, config: VllmConfig, checkpoint: Checkpoint, pieces: Sequence[bytes]) -> None:
-        self._processor = _Processor(config, checkpoint.renderer)
+        self._processor = InputProcessor(config, checkpoint.renderer)
         self._checkpoint = checkpoint
         self._pieces = pieces
         self._scores_prompts = not config.cache_config.kv_sharing_fast_prefill
         # Several front-ends share the engine's namespace of ids, and a repeated id is fatal.
         self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
+        self._longest: int = config.model_config.max_model_len
+        self._remembered: dict[tuple[Any, ...], EngineCoreRequest] = {}
         self.failure_token = -1
 
     def requests(self, order: Order) -> list[EngineCoreRequest]:
-        try:
-            chosen = self._choose_processors(order.sampling)
-            first = self._processor.process_inputs(
-                "",
-                tokens_input(order.prompt, cache_salt=order.cache_salt),
-                self._params(order, chosen),
-                ("generate",),
+        tokens = np.frombuffer(order.prompt, np.int32)
+        self._check_prompt(tokens)
+        chosen = self._choose_processors(order.sampling) if order.sampling.logits_processors else {}
+        model = self._model_request(order, chosen)
+        return [
+            msgspec.structs.replace(
+                model,
+                request_id=next(self._ids),
+                prompt_token_ids=tokens,
+                sampling_params=self._own_params(model.sampling_params, order, index, chosen),
                 arrival_time=order.arrival,
-                trace_headers=order.trace_headers,
+                cache_salt=order.cache_salt,
                 priority=order.sampling.priority,
+                trace_headers=order.trace_headers,
             )
+            for index in range(order.n)
+        ]
+
+    def _check_prompt(self, tokens: Any) -> None:
+        """vLLM's own checks of a prompt take a pass in Python over its tokens."""
+        if not 0 < len(tokens) < self._longest or tokens[tokens.argmax()] >= self._checkpoint.vocab_size:
+            raise Refusal(
+                "The prompt is empty, too long, or has a token that the model lacks.", param="prompt"
+            )
+
+    def _model_request(self, order: Order, chosen: Chosen) -> EngineCoreRequest:
+        """What vLLM makes of the sampling values. Clients repeat theirs, so plain ones are remembered."""
+        sampling = order.sampling
+        if order.grammar or chosen or _lists(sampling) != _NO_LISTS or sampling.min_tokens:
+            return self._process(order, chosen)
+        key = _numbers(sampling)
+        if (model := self._remembered.get(key)) is None:
+            if len(self._remembered) >= _MOST_REMEMBERED:
+                self._remembered.clear()
+            model = self._remembered[key] = self._process(order, chosen)
+        return model
+
+    def _process(self, order: Order, chosen: Chosen) -> EngineCoreRequest:
+        try:
+            params = self._params(order, chosen)
+            model = self._processor.process_inputs("", tokens_input([0]), params, ("generate",))
             if order.grammar:
-                annotate(first, order.grammar)
-            _check_decodable(first.sampling_params)
+                annotate(model, order.grammar)
+            _check_decodable(model.sampling_params)
         except (VLLMValidationError, ValueError, msgspec.ValidationError) as error:
             message = str(error.args[0]) if error.args else str(error)
             raise Refusal(message[:500], param=getattr(error, "parameter", None)) from None
-        first.prompt_token_ids = np.frombuffer(order.prompt, np.int32)
-        return [self._child(first, index, order, chosen) for index in range(order.n)]
+        return model
 
-    def _child(self, first: EngineCoreRequest, index: int, order: Order, chosen: Chosen) -> EngineCoreRequest:
-        params = first.sampling_params
+    def _own_params(self, shared: SamplingParams, order: Order, index: int, chosen: Chosen) -> SamplingParams:
+        params, seed = copy.copy(shared), order.sampling.seed
+        params.max_tokens = order.max_tokens
+        params.seed = None if seed is None or seed == -1 else child_seed(seed, index)
+        if order.thinking_limit:
+            limit_thinking(params, order.thinking_limit)
         if index:
-            params = copy.copy(params)
-            params.seed = None if params.seed is None else child_seed(params.seed, index)
             # The first choice scores the prompt for all, and the others can use the prefix cache.
             params.prompt_logprobs, params.skip_reading_prefix_cache = None, False
             Processors.attach(params, chosen, f"{order.request_id}/{index}", self.failure_token)
-        return msgspec.structs.replace(first, request_id=next(self._ids), sampling_params=params)
+        return params
 
     def _params(self, order: Order, chosen: Chosen) -> SamplingParams:
         sampling = order.sampling
@@ -100,8 +131,6 @@ class Inputs:
             detokenize=False,
             skip_clone=True,
         )
-        if order.thinking_limit:
-            limit_thinking(params, order.thinking_limit)
         if order.grammar:
             constrain(params, order.grammar)
         Processors.attach(params, chosen, order.request_id, self.failure_token)
@@ -130,7 +159,7 @@ class Inputs:
 
     def _choose_processors(self, sampling: Sampling) -> Chosen:
         try:
-            if sampling.logits_processors and self.failure_token < 0:
+            if self.failure_token < 0:
                 self.failure_token = spare_token(self._pieces, self._checkpoint.vocab_size)
             return self._checkpoint.processors.choose(sampling.logits_processors)
         except ValueError as error:

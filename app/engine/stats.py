@@ -4,12 +4,13 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections import Counter
+from itertools import groupby
 
 from prometheus_client import Gauge
 from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.metrics.loggers import PrometheusStatLogger
-from vllm.v1.metrics.stats import IterationStats, SchedulerStats
+from vllm.v1.metrics.stats import PromptTokenStats, SchedulerStats
 
 from app.engine.tracing import Tracer
 from app.engine.track import Track
@@ -17,6 +18,9 @@ from app.engine.track import Track
 # A scrape flushes the process that answers it. Other front-ends can only be waited for.
 _FLUSH_SECONDS, _SHARED_FLUSH_SECONDS = 1.0, 0.05
 _BEFORE_ANY_STEP = 1e-9
+
+# The arguments of `Stats.step`.
+_Noted = tuple[EngineCoreOutputs, int, list[float]]
 
 
 class _StepGauge(Gauge):
@@ -43,7 +47,7 @@ class Stats:
         self._logger.log_engine_initialized()
         self._engines = engines
         self._delay = _FLUSH_SECONDS if front_ends == 1 else _SHARED_FLUSH_SECONDS
-        self._steps: list[tuple[EngineCoreOutputs, int, list[float]]] = []
+        self._steps: list[_Noted] = []
         self._begun: list[Track] = []
         self._finished: list[Track] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -87,8 +91,8 @@ class Stats:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        for step in self._steps:
-            self._record_step(*step)
+        for engine, steps in groupby(self._steps, lambda noted: noted[0].engine_index):
+            self._record_steps(engine, list(steps))
         for track in self._begun:
             self._logger.histogram_time_to_first_token[track.engine].observe(track.first_token_latency)
         for track in self._finished:
@@ -105,21 +109,31 @@ class Stats:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._delay, self.flush)
 
-    def _record_step(self, step: EngineCoreOutputs, tokens: int, earlier: list[float]) -> None:
-        iteration = None
-        if tokens or step.outputs:
-            iteration = IterationStats()
-            iteration.num_generation_tokens = tokens
+    def _record_steps(self, engine: int, steps: list[_Noted]) -> None:
+        log, prompts = self._logger, PromptTokenStats()
+        latest = next((step for step, _, _ in reversed(steps) if step.scheduler_stats), None)
+        for step, tokens, earlier in steps:
+            computed = prompts.computed
             for output in step.outputs:
-                iteration.prompt_token_stats.update_from_output(output.prefill_stats)
-        _StepGauge.step_time = step.timestamp
-        self._logger.record(step.scheduler_stats, iteration, engine_idx=step.engine_index)
-        # Sequences that shared both steps share the gap, and the client library has no weighted `observe`.
-        histogram = self._logger.histogram_inter_token_latency[step.engine_index]
+                prompts.update_from_output(output.prefill_stats)
+            if tokens:
+                log.histogram_iteration_tokens[engine].observe(prompts.computed - computed + tokens)
+            if step is latest or _has_counts(step.scheduler_stats):
+                _StepGauge.step_time = step.timestamp
+                log.record(step.scheduler_stats, None, engine_idx=engine)
+            self._record_gaps(engine, step.timestamp, earlier)
+        log.counter_generation_tokens[engine].inc(sum(tokens for _, tokens, _ in steps))
+        log.counter_prompt_tokens[engine].inc(prompts.total)
+        log.counter_prompt_tokens_cached[engine].inc(prompts.cached_tokens)
+        for source in prompts.ALL_SOURCES:
+            log.counter_prompt_tokens_by_source[source][engine].inc(prompts.get_by_source(source))
+
+    def _record_gaps(self, engine: int, now: float, earlier: list[float]) -> None:
+        """Sequences that shared both steps share the gap, and the library has no weighted `observe`."""
+        histogram = self._logger.histogram_inter_token_latency[engine]
         for before, count in Counter(earlier).items():
-            gap = step.timestamp - before
-            histogram._sum.inc(gap * count)
-            histogram._buckets[bisect_left(histogram._upper_bounds, gap)].inc(count)
+            histogram._sum.inc((now - before) * count)
+            histogram._buckets[bisect_left(histogram._upper_bounds, now - before)].inc(count)
 
     def _record_finished(self, track: Track) -> None:
         log, engine, order, siblings = self._logger, track.engine, track.order, track.siblings
@@ -145,3 +159,17 @@ class Stats:
         if not siblings.unfinished:
             log.histogram_n_request[engine].observe(order.n)
             log.histogram_max_num_generation_tokens_request[engine].observe(siblings.most_tokens)
+
+
+def _has_counts(stats: SchedulerStats | None) -> bool:
+    """Whether a step adds to any counter. Of the gauges, only the latest values matter."""
+    return stats is not None and bool(
+        stats.prefix_cache_stats.queries
+        or stats.num_preempted_reqs
+        or stats.spec_decoding_stats
+        or stats.connector_prefix_cache_stats
+        or stats.kv_connector_stats
+        or stats.ec_connector_stats
+        or stats.perf_stats
+        or stats.kv_cache_eviction_events
+    )

@@ -1,6 +1,7 @@
 """From a task to what the engine runs: prompts, limits, a thinking budget and a grammar."""
 
 import hashlib
+import math
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,14 +46,15 @@ class Planner:
     engine: "Engine"
     settings: Settings
 
-    def plans(self) -> list[Plan]:
+    def plans(self, most_new: float = math.inf) -> list[Plan]:
+        """Raises `TooMuchWork` if more than `most_new` characters would have to be tokenized."""
         given = self.task.prompt
         if self.task.format and isinstance(given, Conversation) and given.continue_final_message:
             message = (
                 "A format holds for a whole answer, so it can't go with a message that is being continued."
             )
             raise Refusal(message, param=self.task.format.param)
-        prompts = [self._fitted(prompt) for prompt in self.prompts()]
+        prompts = [self._fitted(prompt) for prompt in self.prompts(most_new)]
         if (top := self.task.sampling.prompt_logprobs) is not None:
             size = sum(len(prompt.tokens) for prompt in prompts) * (top + 1) * self.task.n
             if size > MAX_PROMPT_LOGPROBS:
@@ -60,14 +62,18 @@ class Planner:
                 raise Refusal(f"{message} Ask for fewer alternatives or prompts.", param="prompt_logprobs")
         return [self._plan(prompt) for prompt in prompts]
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self, most_new: float = math.inf) -> list[Prompt]:
         given, thinking = self.task.prompt, self.task.thinking
         try:
             if isinstance(given, Conversation):
                 switch = thinking.switch(self.settings)
                 return [
                     self.model.prompts.build(
-                        given, thinking=switch, effort=thinking.effort, check=self._check_size
+                        given,
+                        thinking=switch,
+                        effort=thinking.effort,
+                        check=self._check_size,
+                        most_new=most_new,
                     )
                 ]
             return [self._raw_prompt(each) for each in given]

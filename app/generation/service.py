@@ -1,6 +1,7 @@
 """The way in for every protocol: is the model serving, is there room, and what will run."""
 
 import asyncio
+import contextlib
 from typing import TYPE_CHECKING
 
 from app.errors import Refusal, unavailable
@@ -8,18 +9,20 @@ from app.generation.admission import Admission
 from app.generation.constraints import needs_grammar
 from app.generation.generation import Generation
 from app.generation.model import Model
-from app.generation.planning import Planner
+from app.generation.planning import Plan, Planner
 from app.generation.task import Caller, Task
 from app.keys import Key
 from app.metrics import ADJUSTMENTS
-from app.prompt import Conversation, Prompt
+from app.prompt import Conversation, Prompt, TooMuchWork
 from app.settings import Settings
 
 if TYPE_CHECKING:
     from app.engine.client import Engine
 
-# A request this small is prepared in less time than a hop to a thread and back would take from the streams.
-_INLINE_BYTES = 8192
+# Within these, a request is prepared in a few milliseconds, and a hop to a thread would only add to them.
+_NEW_CHARACTERS = 2**13
+_HISTORY_BYTES = 2**18
+_HISTORY_MESSAGES = 512
 
 
 class Service:
@@ -62,10 +65,7 @@ class Service:
         self._clamp_n(planner, prompts)
         ticket = self.admission.admit(caller.key, prompts * task.n)
         try:
-            slow = prompts > 1 or caller.body_bytes > _INLINE_BYTES or needs_grammar(task.tools, task.format)
-            plans = (
-                await asyncio.to_thread(planner.plans) if slow or task.sampling.bad_words else planner.plans()
-            )
+            plans = _plan_now(planner, prompts) or await asyncio.to_thread(planner.plans)
             ticket.queue(sum(len(plan.prompt.tokens) for plan in plans))
             generation = Generation(task, caller, planner.model, planner.engine, self.settings, plans, ticket)
         except BaseException:
@@ -96,3 +96,22 @@ class Service:
         most = min(planner.engine.max_num_seqs or self.settings.max_n, room // prompts)
         if task.n > most:
             task.n = task.adjusted["n"] = most
+
+
+def _plan_now(planner: Planner, prompts: int) -> list[Plan] | None:
+    """None if the work could hold up the event loop."""
+    task, size = planner.task, planner.caller.body_bytes
+    if prompts > 1 or task.sampling.bad_words or needs_grammar(task.tools, task.format):
+        return None
+    if size <= _NEW_CHARACTERS:
+        return planner.plans()
+    # An agent's next turn is long, but nearly all of it has been tokenized before.
+    given = task.prompt
+    if (
+        isinstance(given, Conversation)
+        and size <= _HISTORY_BYTES
+        and len(given.messages) <= _HISTORY_MESSAGES
+    ):
+        with contextlib.suppress(TooMuchWork):
+            return planner.plans(_NEW_CHARACTERS)
+    return None

@@ -2,6 +2,14 @@
 
 from app.prompt.builder import PromptBuilder
 from app.prompt.loading import load_template
-from app.prompt.types import CodeRenderer, Conversation, Prompt, PromptError
+from app.prompt.types import CodeRenderer, Conversation, Prompt, PromptError, TooMuchWork
 
-__all__ = ["CodeRenderer", "Conversation", "Prompt", "PromptBuilder", "PromptError", "load_template"]
+__all__ = [
+    "CodeRenderer",
+    "Conversation",
+    "Prompt",
+    "PromptBuilder",
+    "PromptError",
+    "TooMuchWork",
+    "load_template",
+]

@@ -1,5 +1,6 @@
 """The way from a conversation to token ids: clean, repair, render, tokenize."""
 
+import math
 from array import array
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +12,16 @@ from app.prompt.loading import template_without_tools
 from app.prompt.template import GLOBALS, ChatTemplate
 from app.prompt.thinking import EFFORTS
 from app.prompt.traits import Traits
-from app.prompt.types import CodeRenderer, Conversation, Json, Prompt, PromptError, Renderer, Rendering
+from app.prompt.types import (
+    CodeRenderer,
+    Conversation,
+    Json,
+    Prompt,
+    PromptError,
+    Renderer,
+    Rendering,
+    TooMuchWork,
+)
 from app.prompt.writer import Writer
 from parsers import Family, Vocabulary
 
@@ -71,9 +81,12 @@ class PromptBuilder:
         thinking: bool | None = None,
         effort: str | None = None,
         check: Callable[[str], None] | None = None,
+        most_new: float = math.inf,
     ) -> Prompt:
-        """`check` sees the rendered text before it is tokenized, and may raise."""
+        """`check` sees the text before it is tokenized. `most_new` is as for `Encoder.encode`."""
         writer = self._writer(bool(conversation.tools))
+        if writer.renderer.writes_ids and most_new < math.inf:
+            raise TooMuchWork
         self._check(conversation, writer, effort)
         try:
             history = History(conversation.messages, self._guard, self._family)
@@ -83,7 +96,7 @@ class PromptBuilder:
             raise PromptError("The messages or tools are nested too deeply.", "messages") from None
         if check:
             check(text)
-        tokens = self._encoder.encode(text) if ids is None else array("i", ids)
+        tokens = self._encoder.encode(text, most_new) if ids is None else array("i", ids)
         if not tokens:
             raise PromptError("The chat template made an empty prompt of these messages.", "messages")
         return Prompt(tokens, unmask(text), self._guard.defuse(tail or ""), history.calls)

@@ -1,5 +1,6 @@
 """Prompt text to token ids, one stretch between special tokens at a time, so that stretches can be cached."""
 
+import math
 import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 from app.prompt.backends import backend_for
 from app.prompt.cache import IdCache, Ids
 from app.prompt.guard import MASK, any_of, unmask
+from app.prompt.types import TooMuchWork
 from parsers import Vocabulary
 
 CACHE_BYTES = 128 * 2**20
@@ -31,25 +33,30 @@ class Encoder:
         self._at_start = IdCache(cache_bytes // 4)
         self._packed = {text: array("i", [token_id]).tobytes() for text, token_id in special.items()}
 
-    def encode(self, text: str) -> "array[int]":
-        """Special tokens in `text` become their ids, and masked ones become ordinary text."""
+    def encode(self, text: str, most_new: float = math.inf) -> "array[int]":
+        """Special tokens in `text` become their ids, and masked ones become ordinary text.
+
+        Raises `TooMuchWork` instead of tokenizing more than `most_new` characters that aren't cached.
+        """
         pieces = self._split(text)
         if not self.backend.splits_exactly and MASK not in text:
+            if len(text) > most_new:
+                raise TooMuchWork
             ids = self.backend.encode(text, add_special_tokens=False)
             # Any more were made by the tokenizer's normalizer, out of look-alike characters.
             if self._count_special(ids) <= self._count_special(map(self.special.__getitem__, pieces[1::2])):
                 return array("i", ids)
-        return self._encode_pieces(pieces[::2], pieces[1::2])
+        return self._encode_pieces(pieces[::2], pieces[1::2], most_new)
 
     def _count_special(self, ids: Iterable[int]) -> int:
         return sum(map(self._spellings.__contains__, ids))
 
-    def _encode_pieces(self, stretches: list[str], tokens: list[str]) -> "array[int]":
+    def _encode_pieces(self, stretches: list[str], tokens: list[str], most_new: float) -> "array[int]":
         if self.backend.strips_left or self.backend.strips_right:
             self._strip(stretches, tokens)
-        parts = self._look_up(stretches[:1], at_start=True) * (2 * len(tokens) + 1)
+        parts = self._look_up(stretches[:1], most_new, at_start=True) * (2 * len(tokens) + 1)
         parts[1::2] = map(self._packed.__getitem__, tokens)
-        parts[2::2] = self._look_up(stretches[1:], at_start=False)
+        parts[2::2] = self._look_up(stretches[1:], most_new, at_start=False)
         return array("i", b"".join(parts))
 
     def _strip(self, stretches: list[str], tokens: list[str]) -> None:
@@ -59,12 +66,14 @@ class Encoder:
             if token in self.backend.strips_right:
                 stretches[position + 1] = stretches[position + 1].lstrip(_WHITE_SPACE)
 
-    def _look_up(self, stretches: Sequence[str], *, at_start: bool) -> list[Ids]:
+    def _look_up(self, stretches: Sequence[str], most_new: float, *, at_start: bool) -> list[Ids]:
         cache = self._at_start if at_start else self._after_token
         found = cache.get_all(stretches)
-        new: dict[str, Ids] = {text: b"" for text, ids in zip(stretches, found, strict=True) if ids is None}
-        if not new:
+        if None not in found:
             return found  # type: ignore[return-value]
+        new = {text: b"" for text, ids in zip(stretches, found, strict=True) if ids is None}
+        if sum(map(len, new)) > most_new:
+            raise TooMuchWork
         encoded = self.backend.encode_plain(list(map(unmask, new)), at_start=at_start)
         for text, fresh in zip(new, encoded, strict=True):
             new[text] = array("i", self._spell_out(fresh)).tobytes()

@@ -17,6 +17,10 @@ class PromptError(Exception):
         self.param = param
 
 
+class TooMuchWork(Exception):
+    """More text would have to be tokenized than the caller has time for."""
+
+
 @dataclass
 class Conversation:
     """Messages and tools in OpenAI's chat shape, as a client sent them. They are never changed."""

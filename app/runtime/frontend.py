@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import signal
 import socket
@@ -64,7 +63,6 @@ class FrontEnd:
     def run(self) -> None:
         # A thread that renders a long prompt must not keep the event loop from the GIL for long.
         sys.setswitchinterval(0.001)
-        gc.set_threshold(20_000, 10, 10)
         uvloop.run(self._serve())
 
     def stop(self) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import importlib
 import pickle
 import threading
@@ -16,6 +15,7 @@ from app.generation.model import Model
 from app.generation.service import Service
 from app.logs import log_failure, logger
 from app.prompt import PromptError
+from app.runtime import memory
 from app.runtime.banner import announce
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Link(threading.Thread):
 
     def run(self) -> None:
         try:
-            gc.disable()  # Until the model is loaded: all that is made on the way lasts.
+            memory.begin_loading()
             importlib.import_module("app.engine.connector")
             while True:
                 self._handle(*self._supervisor.recv())
@@ -82,8 +82,7 @@ class Link(threading.Thread):
         self._connector = Connector(
             checkpoint, model.vocabulary.pieces, self._index, settings.api_server_count
         )
-        gc.freeze()
-        gc.enable()
+        memory.finish_loading()
 
     def _connect(self, start: int, config: Any, addresses: bytes) -> None:
         try:

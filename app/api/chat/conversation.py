@@ -10,6 +10,7 @@ from app.api.thinking import ThinkingFields
 from app.prompt import Conversation
 
 Json = dict[str, Any]
+Parts = Annotated[list[Json | str], Field(max_length=limits.MAX_PARTS)]
 
 
 class PastFunction(TypedDict):
@@ -26,7 +27,7 @@ class PastCall(TypedDict, total=False):
 
 class Message(TypedDict, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool", "function"]]
-    content: str | Annotated[list[Json | str], Field(max_length=limits.MAX_PARTS)] | Json | None
+    content: Annotated[str | Parts | Json, Field(union_mode="left_to_right")] | None
     name: str | None
     reasoning_content: str | None
     reasoning: str | None
