@@ -3,10 +3,12 @@
 Passing each token to its request's task, for an ASGI `send`, would cost more than all the rest of the token.
 """
 
+import asyncio
 from typing import Any, ClassVar, Protocol
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from app.api.chunking import Chunks
 from app.api.limits import MAX_HEADER_BYTES
 from app.metrics import DROPPED_CLIENTS
 from app.settings import Settings
@@ -28,37 +30,15 @@ class Connection(HttpToolsProtocol):
     watcher: Watcher | None = None
     is_lost = False
 
-    _unsent = b""
-    _paused = False
     _head_bytes: int | None = None
-    _written = _received = 0
+    _received = 0
     # What `tick` saw last time, and for how long each has not moved.
     _seen = (0, 0, 0)
     _silent_for = _stalled_for = 0.0
 
-    def write_chunk(self, data: bytes) -> None:
-        """Add to a chunked response that has begun. It is written as soon as the running task yields."""
-        if self._unsent:
-            self._unsent += data
-            return
-        if not _outbox:
-            self.loop.call_soon(_write_outbox)
-        self._unsent = data
-        _outbox.append(self)
-
-    def take_unsent(self) -> bytes:
-        data, self._unsent = self._unsent, b""
-        return data
-
-    def _write_unsent(self) -> None:
-        data, self._unsent = self._unsent, b""
-        if not data or self.is_lost or self.transport.is_closing():
-            return
-        if self._paused and self.transport.get_write_buffer_size() > self.settings.max_stream_buffer_bytes:
-            return self._drop()
-        chunk = b"%x\r\n%b\r\n" % (len(data), data)
-        self._written += len(chunk)
-        self.transport.write(chunk)
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.chunks = Chunks(transport, self.settings.max_stream_buffer_bytes)
 
     def watch(self, watcher: Watcher | None) -> None:
         self.watcher, self._silent_for = watcher, 0.0
@@ -66,7 +46,8 @@ class Connection(HttpToolsProtocol):
     def tick(self, seconds: float) -> None:
         """One sweep over all connections, a few times a second, stands in for timers on each."""
         unread = self.transport.get_write_buffer_size()
-        seen, self._seen = self._seen, (self._written, self._written - unread, self._received)
+        written = self.chunks.written
+        seen, self._seen = self._seen, (written, written - unread, self._received)
         wrote, drained, received = (now != before for now, before in zip(self._seen, seen, strict=True))
         stalled = not drained if unread else not received and self._awaits_request()
         self._stalled_for = self._stalled_for + seconds if stalled else 0.0
@@ -85,7 +66,7 @@ class Connection(HttpToolsProtocol):
     def _drop(self) -> None:
         if self.cycle is not None:
             DROPPED_CLIENTS.inc()
-        self.is_lost = True
+        self.chunks.close()
         self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
@@ -108,29 +89,18 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = True
+        self.chunks.close()
         super().connection_lost(exc)
         if self.watcher:
             self.watcher.lost()
 
     def pause_writing(self) -> None:
-        self._paused = True
+        self.chunks.backed_up = True
         super().pause_writing()
 
     def resume_writing(self) -> None:
-        self._paused = False
+        self.chunks.backed_up = False
         super().resume_writing()
-
-
-# A system call leaves the processor's caches cold, so a step's frames are all made before any is written.
-_outbox: list[Connection] = []
-
-
-def _write_outbox() -> None:
-    try:
-        for connection in _outbox:
-            connection._write_unsent()
-    finally:
-        _outbox.clear()
 
 
 def connection_class(settings: Settings) -> type[Connection]:

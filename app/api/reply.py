@@ -136,13 +136,13 @@ class _Stream(_Reply):
             self._held.append(frames)
             self._woken.set()
         elif frames:
-            self._connection.write_chunk(frames)
+            self._write(frames)
 
     def silent(self, seconds: float) -> None:
         interval = self._generation.settings.sse_keep_alive_interval
         if self._flowing:
             if interval and seconds >= interval:
-                self._connection.write_chunk(b": keep-alive\n\n")
+                self._write(b": keep-alive\n\n")
         # The engine may yet refuse a grammar, so that wait is as long as proxies allow.
         elif seconds >= (
             (interval or seconds + 1) if self._generation.plans[0].order.grammar else _HOLD_SECONDS
@@ -155,9 +155,10 @@ class _Stream(_Reply):
         if self._connection.is_lost:
             return
         await self._begin(send, _STREAM_HEADERS)
+        self._write = self._connection.chunks.write
         if not self._ended:
             if frames := self._take_held():
-                self._connection.write_chunk(frames)
+                self._write(frames)
             self._flowing = True
             while not (self._ended or self._connection.is_lost):
                 self._woken.clear()
@@ -166,7 +167,7 @@ class _Stream(_Reply):
         if self._ended:
             refusal = exchange_of(scope).refusal = self._refusal
             last = self._encoder.failure(refusal) if refusal else self._encoder.closing()
-            rest = self._connection.take_unsent() + self._take_held() + _without_line_separators(last)
+            rest = self._connection.chunks.take_unsent() + self._take_held() + _without_line_separators(last)
             await send({"type": "http.response.body", "body": rest})
 
     def _take_held(self) -> bytes:
@@ -176,5 +177,6 @@ class _Stream(_Reply):
 
 def _without_line_separators(frames: bytes) -> bytes:
     for raw, escaped in _LINE_SEPARATORS:
-        frames = frames.replace(raw, escaped)
+        if raw[-1] in frames:  # A search for one byte is far quicker.
+            frames = frames.replace(raw, escaped)
     return frames

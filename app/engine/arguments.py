@@ -36,7 +36,8 @@ def engine_arguments(settings: Settings, flags: list[str]) -> Namespace:
     if args.enable_lora or args.skip_tokenizer_init:
         raise StartupError("--enable-lora and --skip-tokenizer-init are not supported.")
     args.model = args.model_tag
-    args.served_model_name = settings.served_model_name or None
+    # Offline, vLLM would name the model after its folder in the cache.
+    args.served_model_name = settings.served_model_name or [args.model]
     try:
         describe_device(settings.device)
         fit_to_device(args)

@@ -20,8 +20,6 @@ from app.logs import log_failure
 from app.metrics import PROCESSOR_SECONDS
 
 _PROBE_SECONDS = 2
-# With this many steps waiting, the front-end has fallen behind, and sends each stream their tokens together.
-_BACKLOG_STEPS = 2
 
 
 def _engine_lost() -> Refusal:
@@ -46,8 +44,7 @@ class Engine:
 
     def start(self, stall_seconds: float, lost: Callable[[str], None]) -> None:
         self._lost = lost
-        self._wire = Wire(self._client)
-        self._spawn(self._read_steps())
+        self._wire = Wire(self._client, self._dispatcher.deliver, self._failed)
         self._spawn(self._probe(stall_seconds))
 
     def close(self, refusal: Refusal | None = None) -> None:
@@ -75,17 +72,6 @@ class Engine:
         for request in requests:
             if request.request_id in tracks:
                 await self._client.add_request_async(request)
-
-    async def _read_steps(self) -> None:
-        client, dispatcher = self._client, self._dispatcher
-        while True:
-            await dispatcher.deliver(await client.get_output_async())
-            if (waiting := client.outputs_queue.qsize()) >= _BACKLOG_STEPS:
-                try:
-                    for _ in range(waiting):
-                        await dispatcher.deliver(await client.get_output_async(), merge=True)
-                finally:
-                    await dispatcher.deliver_merged()
 
     def _abort(self, sequence_id: str) -> None:
         if not self._aborted and not self._closed:
@@ -121,7 +107,11 @@ class Engine:
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not self._closed:
+        if not task.cancelled() and (error := task.exception()):
+            self._failed(error)
+
+    def _failed(self, error: BaseException) -> None:
+        if not self._closed:
             if not self._client.resources.engine_dead:
                 log_failure("talking to the engine", error)
             self._lost("The engine died.")

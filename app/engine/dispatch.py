@@ -15,6 +15,8 @@ from app.logs import log_failure
 
 # The loop accepts one connection a turn, so a large step lets it turn after this many outputs.
 _SLICE = 128
+# With this many steps waiting, the front-end has fallen behind, and sends each stream their tokens together.
+_BACKLOG_STEPS = 3
 
 
 class Dispatcher:
@@ -38,20 +40,21 @@ class Dispatcher:
             if track.id in self.tracks:  # A failure ends the request's other sequences too.
                 self._fail(track, refusal)
 
-    async def deliver(self, step: EngineCoreOutputs, merge: bool = False) -> None:
-        """With `merge`, plain tokens are kept back for `deliver_merged`."""
-        tokens, earlier = 0, list[float]()
-        for at in range(0, len(step.outputs), _SLICE):
-            if at:
-                await asyncio.sleep(0)
-            tokens += self._deliver(step.outputs[at : at + _SLICE], step, earlier, merge)
-        self._stats.step(step, tokens, earlier)
-
-    async def deliver_merged(self) -> None:
-        for count, track in enumerate(list(self._merged), start=1):
-            self._deliver_merged(track)
-            if count % _SLICE == 0:
-                await asyncio.sleep(0)
+    async def deliver(self, steps: list[EngineCoreOutputs]) -> None:
+        merge = len(steps) >= _BACKLOG_STEPS
+        for step in steps:
+            tokens = 0
+            earlier: list[float] = []
+            for at in range(0, len(step.outputs), _SLICE):
+                if at:
+                    await asyncio.sleep(0)
+                tokens += self._deliver(step.outputs[at : at + _SLICE], step, earlier, merge)
+            self._stats.step(step, tokens, earlier)
+        if merge:
+            for count, track in enumerate(list(self._merged), start=1):
+                self._deliver_merged(track)
+                if count % _SLICE == 0:
+                    await asyncio.sleep(0)
 
     def _deliver(
         self, outputs: list[EngineCoreOutput], step: EngineCoreOutputs, earlier: list[float], merge: bool

@@ -1,6 +1,7 @@
-"""Quicker ways to do three things that vLLM's client does for every step or request."""
+"""The engine's messages, in and out, by a shorter way than the one that vLLM's client takes."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import zmq
@@ -16,33 +17,61 @@ _send = zmq.backend.Socket.send
 
 
 class Wire:
-    """pyzmq's asyncio sockets spend several futures and callbacks on a message. This uses plain ones."""
+    """Stands in for the client's asyncio sockets and its queue, which spend several futures on a message.
 
-    def __init__(self, client: AsyncMPClient) -> None:
+    vLLM's own task still reads each message, for utility replies and data parallelism. When there is no
+    more to read, that task goes straight on to `deliver` the steps that it has found.
+    """
+
+    def __init__(
+        self,
+        client: AsyncMPClient,
+        deliver: Callable[[list[EngineCoreOutputs]], Awaitable[None]],
+        failed: Callable[[Exception], None],
+    ) -> None:
         outputs, inputs = client.resources.output_socket, client.input_socket
         self._outputs, self._inputs = zmq.Socket.shadow(outputs), zmq.Socket.shadow(inputs)
-        self._descriptor: int = self._outputs.get(zmq.FD)
+        self._deliver = deliver
+        self._failed = failed
+        self._steps: list[EngineCoreOutputs] = []
         self._waiting: asyncio.Future[None] | None = None
+        self._closed = False
+        self._descriptor: int = self._outputs.get(zmq.FD)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._descriptor, self._wake)
-        client.decoder = _Decoder()
         outputs.recv_multipart, inputs.send_multipart = self._receive, self._send
-        self._closed = False
+        client.decoder, client.outputs_queue = _Decoder(), self
+        client._ensure_output_queue_task()
 
     def close(self) -> None:
         """Call before the client closes its sockets, which these only borrow."""
         self._closed = True
         self._loop.remove_reader(self._descriptor)
 
+    def put_nowait(self, step: EngineCoreOutputs | Exception) -> None:
+        if isinstance(step, Exception):
+            self._failed(step)
+        else:
+            self._steps.append(step)
+
     async def _receive(self, copy: bool) -> list[zmq.Frame]:
-        # The descriptor only says that something changed, and is reset by asking what.
-        while self._closed or not self._outputs.get(_EVENTS) & _POLLIN:
+        while not self._is_readable():
+            if self._steps:
+                steps, self._steps = self._steps, []
+                await self._deliver(steps)
+                if self._is_readable():
+                    await asyncio.sleep(0)  # Sockets need their turn, however fast the engine is.
+                    continue
             self._waiting = self._loop.create_future()
             await self._waiting
         frames = [self._outputs.recv(_NOBLOCK, False)]
         while frames[-1].more:
             frames.append(self._outputs.recv(_NOBLOCK, False))
         return frames
+
+    def _is_readable(self) -> bool:
+        # The descriptor only says that something changed, and is reset by asking what.
+        return not self._closed and bool(self._outputs.get(_EVENTS) & _POLLIN)
 
     def _wake(self) -> None:
         if self._waiting and not self._waiting.done():

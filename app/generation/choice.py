@@ -1,6 +1,7 @@
 """One choice of a reply: it takes the engine's outputs for its sequence, and decides how it ends."""
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from app import metrics
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from app.generation.generation import Generation
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+def _nowhere(choice: "Choice", deltas: list[Delta]) -> None:
+    pass
 
 
 class Choice:
@@ -34,6 +39,7 @@ class Choice:
         self.new_tokens: list[int] = []
         # Without cycles, a request's prompt is freed when it ends and not at some later collection.
         self._generation: Generation = weakref.proxy(generation)
+        self.deliver: Callable[[Choice, list[Delta]], None] = _nowhere
         self._composer = Composer(task, plan.new_parser(), plan.family, plan.prompt.past_calls)
         self._top = task.sampling.logprobs or 0
         self._scores_only = task.max_tokens == 0
@@ -62,7 +68,7 @@ class Choice:
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         composer = self._composer
-        if composer.aligner is None:
+        if rows is not None and composer.aligner is None:
             rows = None
         deltas: list[Delta] = []
         if len(tokens) == 1 and ending is None:
@@ -74,7 +80,10 @@ class Choice:
             self._finish(None if composer.stopped else ending, deltas)
             self._generation.finished(self, deltas)
         else:
-            self._generation.sink.deliver(self, deltas)
+            self.deliver(self, deltas)
+
+    def detach(self) -> None:
+        self.deliver = _nowhere
 
     def fail(self, refusal: Refusal) -> None:
         self._generation.fail(refusal)

@@ -31,6 +31,7 @@ class Composer:
         self._most_calls = 1 if task.tools and not task.tools.parallel else math.inf
         self._min_tokens = task.sampling.min_tokens
         self._hidden = bool(task.thinking.hidden)
+        self._plain = not (self._hidden or self.stops)
 
     def read(self, token: int | None, entry: Entry | None, deltas: list[Delta]) -> None:
         """Add what one token brings to `deltas`. None is a stop token, which counts but isn't written."""
@@ -38,13 +39,25 @@ class Composer:
         parser = self.parser
         start = parser.position
         events: Sequence[Event] = () if token is None else parser.feed(token)
-        if entry is None:
-            for event in events:
-                (self._filter if self.stops else self._emit)(event, deltas)
-        elif not (len(events) == 1 and self._pass_through(events[0], entry, start, deltas)):
-            self._align(
-                events, entry, start, start if token is None else parser.position + parser.partial, deltas
-            )
+        if len(events) == 1 and self._plain and not deltas:
+            # The usual case: the token is one delta of text, and nothing else has a claim on it.
+            event = events[0]
+            kind, text = event.kind, event.text
+            if text and kind is not CALL and (entry is None or self._passes(entry, event, start)):
+                if kind is REASONING:
+                    self.reasoning.append(text)
+                elif kind is CONTENT:
+                    self.has_content = True
+                return deltas.append(
+                    Delta(kind, text, self.calls - 1, "", None if entry is None else [entry])
+                )
+        if entry is not None:
+            assert self.aligner
+            self.aligner.add(entry, start, start if token is None else parser.position + parser.partial)
+        for event in events:
+            self._filter(event, deltas)
+        if entry is not None and not self.stopped:
+            self._attach(min(parser.settled, self.stops.settled if self.stops else math.inf), deltas)
 
     def finish(self, truncated: bool, deltas: list[Delta]) -> None:
         if not self.stopped:
@@ -55,31 +68,11 @@ class Composer:
         if self.aligner:
             self._attach(math.inf, deltas)
 
-    def _pass_through(self, event: Event, entry: Entry, start: int, deltas: list[Delta]) -> bool:
-        """The usual case with logprobs: the token is one delta, whole, and nothing is held."""
-        parser, kind = self.parser, event.kind
-        is_whole = event.start == start < event.end == parser.position and not parser.partial
-        if not is_whole or deltas or self.stops or self._hidden or kind is CALL:
-            return False
+    def _passes(self, entry: Entry, event: Event, start: int) -> bool:
+        """Whether the entry can go with `event` at once, because that is all of the token and no more."""
         assert self.aligner
-        if not self.aligner.pass_through(entry, kind, event.end - start):
-            return False
-        if kind is REASONING:
-            self.reasoning.append(event.text)
-        elif kind is CONTENT:
-            self.has_content = True
-        deltas.append(Delta(kind, event.text, self.calls - 1, "", [entry]))
-        return True
-
-    def _align(
-        self, events: Sequence[Event], entry: Entry, start: int, end: int, deltas: list[Delta]
-    ) -> None:
-        assert self.aligner
-        self.aligner.add(entry, start, end)
-        for event in events:
-            self._filter(event, deltas)
-        if not self.stopped:
-            self._attach(min(self.parser.settled, self.stops.settled if self.stops else math.inf), deltas)
+        is_whole = event.start == start and event.end == self.parser.position and not self.parser.partial
+        return is_whole and self.aligner.pass_through(entry, event.kind, event.end - start)
 
     def _filter(self, event: Event, deltas: list[Delta]) -> None:
         if self.stopped or not self.stops:

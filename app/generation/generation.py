@@ -73,7 +73,9 @@ class Generation:
 
     async def start(self, sink: Sink) -> None:
         """The caller keeps `sink` and this alive until it has called `close`."""
-        self.sink: Sink = weakref.proxy(sink)
+        self._sink: Sink = weakref.proxy(sink)
+        for choice in self.choices:
+            choice.deliver = sink.deliver
         n = self.task.n
         for at, plan in enumerate(self.plans):
             choices = self.choices[at * n : (at + 1) * n]
@@ -90,6 +92,7 @@ class Generation:
         self.closed = True
         for choice in self.choices:
             self._engine.end(choice.sequence_id, finished=False)
+            choice.detach()
         self._ticket.close()
         usage, key = self.usage, self.caller.key.name
         if usage.completion_tokens or not self.unfinished:
@@ -103,13 +106,13 @@ class Generation:
         self._engine.end(choice.sequence_id, finished=True)
         self._ticket.finished(1)
         self.unfinished -= 1
-        self.sink.deliver(choice, deltas)
+        choice.deliver(choice, deltas)
         if not (self.unfinished or self.closed):
-            self.sink.end(None)
+            self._sink.end(None)
             self.close()
 
     def fail(self, refusal: Refusal) -> None:
         if not self.closed:
             metrics.FAILURES.labels(refusal.code or "invalid_request").inc()
             self.close()
-            self.sink.end(refusal)
+            self._sink.end(refusal)
