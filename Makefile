@@ -13,7 +13,7 @@ serve: $(INSTALLED)
 	exec $(BIN)/prefrontal serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)

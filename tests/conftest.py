@@ -8,6 +8,16 @@ from tests.support.collector import Collector
 from tests.support.server import KEYS, XML_TEMPLATE, Server, environment
 from tests.support.templates import SMOLLM2, SMOLLM3
 
+_USE_SHARED_SERVERS = {"api", "conformance", "deploy", "model", "playground", "test_planning.py"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two processes. One has the shared servers, so that none is started twice."""
+    for item in items:
+        parts = item.path.relative_to(Path(__file__).parent).parts
+        item.add_marker(pytest.mark.xdist_group("own" if _USE_SHARED_SERVERS.isdisjoint(parts) else "shared"))
+
 
 @pytest.fixture(scope="session")
 def hermes():
@@ -58,7 +68,7 @@ def smollm2():
         64,
     )
     processors = ("--logits-processor", *(f"{n}=tests.support.processors:{n}" for n in ("say", "explode")))
-    env = environment(PYTHONPATH=str(Path(__file__).parents[1]))
+    env = environment(PYTHONPATH=str(Path(__file__).parents[1]), OMP_NUM_THREADS="1")
     with Server(SMOLLM2, "--device", "cpu", *flags, *processors, env=env) as server:
         yield server.wait_ready()
 

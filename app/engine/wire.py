@@ -94,7 +94,8 @@ class _Array(Struct, array_like=True, gc=False):
     data: msgpack.Ext
 
     def tolist(self) -> list[Any]:
-        return memoryview(self.data.data).cast(_FORMATS[self.dtype], self.shape).tolist()
+        data = self.data.data
+        return memoryview(data).cast(_FORMATS[self.dtype], self.shape).tolist() if data else []
 
 
 class _Output(EngineCoreOutput):

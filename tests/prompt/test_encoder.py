@@ -6,6 +6,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerFast
 
+from app.prompt import TooMuchWork
 from app.prompt.encoder import Encoder
 from app.prompt.guard import Guard
 from tests.prompt.samples import FRAGMENTS, noise
@@ -101,3 +102,13 @@ def test_threads_share_a_cache_that_keeps_overflowing(smollm2):
     texts = ["<|im_end|>".join(rng.choices(stretches, k=6)) for _ in range(400)]
     with ThreadPoolExecutor(4) as pool:
         assert list(map(list, pool.map(encoder.encode, texts))) == smollm2(texts)["input_ids"]
+
+
+def test_a_limit_on_new_text_counts_only_what_is_not_cached(smollm2):
+    encoder = Encoder(smollm2, {"<|im_start|>": 1})
+    history = "<|im_start|>" + "tide " * 100
+    with pytest.raises(TooMuchWork):
+        encoder.encode(history, most_new=20)
+    encoder.encode(history)
+    longer = history + "<|im_start|>Next."
+    assert encoder.encode(longer, most_new=20).tolist() == smollm2.encode(longer)

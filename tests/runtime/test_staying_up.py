@@ -21,7 +21,7 @@ from tests.support.server import Server, is_running, wait_until
 def server():
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    flags = ("--max-num-seqs", 1024, "--engine-stall-timeout", 5, "--shutdown-timeout", 8)
+    flags = ("--max-num-seqs", 1024, "--engine-stall-timeout", 5, "--shutdown-timeout", 12)
     with Server.replay(*flags, step_ms=5) as server:
         yield server
 
@@ -93,7 +93,7 @@ def test_sigterm_lets_streams_finish_until_the_timeout(server):
     with ThreadPoolExecutor() as pool:
         endless = pool.submit(run_streams, server.port, 2, repeat=1500)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 2)
-        short = pool.submit(run_streams, server.port, 3, repeat=20)
+        short = pool.submit(run_streams, server.port, 3, repeat=35)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 5)
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: not server.is_ready())

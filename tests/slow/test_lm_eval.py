@@ -49,7 +49,11 @@ def test_local_completions_agrees_with_transformers(smollm2, tmp_path):
         (samples,) = (tmp_path / model).rglob("samples_*.jsonl")
         records = [json.loads(line) for line in samples.read_text().splitlines()]
         answers = [answer for record in records for answer in record["filtered_resps"]]
-        return [float(each[0]) for each in answers], [each[1] for each in answers], [r["acc"] for r in records]
+        return (
+            [float(each[0]) for each in answers],
+            [each[1] for each in answers],
+            [r["acc"] for r in records],
+        )
 
     served = score("local-completions", f"model={SMOLLM2},base_url={smollm2.url}/v1/completions")
     direct = score("hf", f"pretrained={SMOLLM2},dtype=float32")

@@ -20,12 +20,16 @@ QUESTION = [BRIEF, {"role": "user", "content": "What is 17 + 25?"}]
 
 
 def ask(server, messages, **fields):
-    return server.openai.chat.completions.create(model=server.model, messages=messages, temperature=0, **fields)
+    return server.openai.chat.completions.create(
+        model=server.model, messages=messages, temperature=0, **fields
+    )
 
 
 def test_a_budget_stops_the_thinking_and_the_model_answers(smollm3):
     hits = smollm3.metric("prefrontal_thinking_budget_hits_total")
-    reply = ask(smollm3, QUESTION, max_tokens=50, extra_body={"thinking": {"type": "enabled", "budget_tokens": 8}})
+    reply = ask(
+        smollm3, QUESTION, max_tokens=50, extra_body={"thinking": {"type": "enabled", "budget_tokens": 8}}
+    )
     choice = reply.choices[0]
     print(choice.message)
     assert reply.usage.completion_tokens_details.reasoning_tokens == 8

@@ -23,10 +23,25 @@ def test_no_server_error_and_no_restart(tmp_path):
         "    if isinstance(case.body, dict) and isinstance(case.body.get('model'), str):\n"
         f"        case.body['model'] = {SMOLLM2!r}\n"
     )
-    flags = ("--max-model-len", 512, "--max-num-seqs", 2, "--override-generation-config", '{"max_new_tokens": 2}')
+    flags = (
+        "--max-model-len",
+        512,
+        "--max-num-seqs",
+        2,
+        "--override-generation-config",
+        '{"max_new_tokens": 2}',
+    )
     with Server(SMOLLM2, "--device", "cpu", *flags) as server:
         server.wait_ready()
-        command = [program, "run", f"{server.url}/openapi.json", "--checks", "not_a_server_error", "--seed", "7"]
+        command = [
+            program,
+            "run",
+            f"{server.url}/openapi.json",
+            "--checks",
+            "not_a_server_error",
+            "--seed",
+            "7",
+        ]
         command += ["--max-examples", "100", "--request-timeout", "120", "--suppress-health-check", "all"]
         result = subprocess.run(command, cwd=tmp_path, env={"SCHEMATHESIS_HOOKS": "hooks"}, timeout=1800)
         statuses = Counter(line["status"] for line in server.request_log)
