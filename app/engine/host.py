@@ -62,6 +62,7 @@ def _run_engines(settings: Settings, flags: list[str], supervisor: Connection) -
             signal.pause()  # Every engine is on another node, and the front-ends' probes watch those.
         else:
             launch.engine_manager.monitor_engine_liveness()
+            supervisor.send(("failed", "The engine exited."))  # This process takes a second to follow.
     except KeyboardInterrupt:
         for part in filter(None, (launch.engine_manager, launch.coordinator)):
             part.shutdown()
