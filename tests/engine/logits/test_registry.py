@@ -55,7 +55,8 @@ def test_seconds_add_up_over_engines_but_not_over_ranks(extension, seconds):
     args = SimpleNamespace(
         logits_processors=["their:Own"], additional_config={}, worker_extension_cls=extension
     )
-    processors = Processors()
-    processors.configure(args)
+    Processors().configure(args)
     assert args.logits_processors[0] == "their:Own"
-    assert asyncio.run(processors.take_seconds(SimpleNamespace(call_utility_all_async=call))) == seconds
+    # A front-end has a registry of its own, and learns the rest from the engine's configuration.
+    client = SimpleNamespace(call_utility_all_async=call, vllm_config=SimpleNamespace(parallel_config=args))
+    assert asyncio.run(Processors().take_seconds(client)) == seconds
