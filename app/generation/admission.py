@@ -8,7 +8,7 @@ from app.keys import Key
 from app.settings import Settings
 
 # The ledger's rows. One for each key follows them.
-_DRAINING, _SEQUENCES, _PREPARING, _PROMPT_TOKENS, _KEYS = range(5)
+_DRAINING, _ATTACHED, _SEQUENCES, _PREPARING, _PROMPT_TOKENS, _KEYS = range(6)
 
 
 class Ledger:
@@ -36,12 +36,20 @@ class Admission:
         return self._ledger.total(_DRAINING) > 0
 
     @property
+    def all_attached(self) -> bool:
+        """A probe reaches one front-end and the next request another, so they are ready together."""
+        return self._ledger.total(_ATTACHED) == self._settings.api_server_count
+
+    @property
     def sequences(self) -> int:
         return self._ledger.total(_SEQUENCES)
 
     @property
     def preparing(self) -> int:
         return self._ledger.total(_PREPARING)
+
+    def note_attached(self, attached: bool) -> None:
+        self.add(_ATTACHED, 1 if attached else -1)
 
     def begin_drain(self) -> None:
         self.add(_DRAINING, 1)

@@ -30,19 +30,24 @@ class Service:
         self.settings = settings
         self.keys = keys
         self.admission = admission
-        self.model: Model | None = None
+        # Whether an engine has been attached and lost.
+        self.has_served = False
+        self._model: Model | None = None
         self._engine: Engine | None = None
 
     @property
     def ready(self) -> bool:
-        return self._engine is not None and not self.admission.draining
+        return self.admission.all_attached and not self.admission.draining
 
     def attach(self, model: Model, engine: "Engine") -> None:
-        self.model, self._engine = model, engine
+        self._model, self._engine = model, engine
+        self.admission.note_attached(True)
 
     def detach(self, refusal: Refusal | None = None) -> None:
         engine, self._engine = self._engine, None
         if engine:
+            self.admission.note_attached(False)
+            self.has_served = True
             engine.close(refusal)
 
     def flush_metrics(self) -> None:
@@ -52,11 +57,11 @@ class Service:
     def serving(self) -> tuple[Model, "Engine"]:
         if self.admission.draining:
             raise unavailable("The server is shutting down. Try again.", "shutting_down", 1)
-        if self.model is None:
-            raise unavailable("The model is loading. Try again.", "model_loading")
-        if self._engine is None:
+        if self._model and self._engine and self.admission.all_attached:
+            return self._model, self._engine
+        if self.has_served:
             raise unavailable("The engine is being restarted. Try again.", "engine_unavailable")
-        return self.model, self._engine
+        raise unavailable("The model is loading. Try again.", "model_loading")
 
     async def prepare(self, task: Task, caller: Caller) -> Generation:
         """Refuses all that can be refused without the engine. The caller must `close` the result."""

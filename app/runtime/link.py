@@ -99,13 +99,14 @@ class Link(threading.Thread):
         assert self._model
         default = _CPU_STALL_SECONDS if self._model.checkpoint.device.fallback else _STALL_SECONDS
         engine.start(self._service.settings.engine_stall_timeout or default, partial(self._lose, start))
-        first = self._service.model is None
         self._joined = start
         self._service.attach(self._model, engine)
-        if self._index == 0 and first:
-            announce(self._service, self._url)
-        elif self._index == 0:
+        if not self._service.ready:
+            return  # The last front-end to join says so.
+        if self._service.has_served:
             logger.info("The engine is serving again")
+        else:
+            announce(self._service, self._url)
 
     def _lose(self, start: int, reason: str) -> None:
         self._report("lost", start, reason)

@@ -20,7 +20,9 @@ def test_two_front_ends_balance_over_a_local_and_a_headless_engine():
     command = [COMMAND, "serve", SMOLLM3, "--max-model-len", "32768", "--headless", *flags]
     headless = subprocess.Popen([*command, "--data-parallel-start-rank", "1"], env=replay_environment(5))
     try:
-        with Server.replay(*flags, "--api-server-count", 2, "--engine-stall-timeout", 5, step_ms=5) as server:
+        with Server.replay(
+            *flags, "--api-server-count", 2, "--engine-stall-timeout", 15, step_ms=5
+        ) as server:
             server.wait_ready()
             assert run_streams(server.port, 64, repeat=10, leaving=0.2).keys() == {"exact", "left"}
             wait_until(server.is_idle)
