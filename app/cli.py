@@ -25,6 +25,10 @@ def main() -> int:
 
 def _serve(words: list[str]) -> int:
     if "--help=engine" in words:
+        from app.engine.device import allow_cpu_fallback
+
+        allow_cpu_fallback("auto")
+
         from app.engine.arguments import engine_help
 
         print(engine_help())

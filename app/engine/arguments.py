@@ -28,6 +28,14 @@ def engine_help() -> str:
 
 
 def engine_arguments(settings: Settings, flags: list[str]) -> Namespace:
+    try:
+        return _fitted_arguments(settings, flags)
+    except (DeviceError, ValueError) as error:
+        raise StartupError(str(error)) from error
+
+
+def _fitted_arguments(settings: Settings, flags: list[str]) -> Namespace:
+    describe_device(settings.device)  # Without a device, vLLM can't even list its flags.
     parser = AsyncEngineArgs.add_cli_args(_Parser())
     parser.add_argument("model_tag", nargs="?", default=settings.model)
     args = parser.parse_args(flags)
@@ -38,12 +46,8 @@ def engine_arguments(settings: Settings, flags: list[str]) -> Namespace:
     args.model = args.model_tag
     # Offline, vLLM would name the model after its folder in the cache.
     args.served_model_name = settings.served_model_name or [args.model]
-    try:
-        describe_device(settings.device)
-        fit_to_device(args)
-        Processors(settings.logits_processor).configure(args)
-    except (DeviceError, ValueError) as error:
-        raise StartupError(str(error)) from error
+    fit_to_device(args)
+    Processors(settings.logits_processor).configure(args)
     grammar.configure(args)
     return args
 
