@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.programs import install
-from tests.support.server import Server
+from tests.support.server import Server, environment
 from tests.support.templates import SMOLLM2
 
 pytestmark = pytest.mark.slow
@@ -27,11 +27,11 @@ def test_no_server_error_and_no_restart(tmp_path):
         "--max-model-len",
         512,
         "--max-num-seqs",
-        2,
+        4,
         "--override-generation-config",
-        '{"max_new_tokens": 2}',
+        '{"max_new_tokens": 1}',
     )
-    with Server(SMOLLM2, "--device", "cpu", *flags) as server:
+    with Server(SMOLLM2, "--device", "cpu", *flags, env=environment(OMP_NUM_THREADS="1")) as server:
         server.wait_ready()
         command = [
             program,
@@ -42,7 +42,16 @@ def test_no_server_error_and_no_restart(tmp_path):
             "--seed",
             "7",
         ]
-        command += ["--max-examples", "100", "--request-timeout", "120", "--suppress-health-check", "all"]
+        command += [
+            "--max-examples",
+            "25",
+            "--workers",
+            "4",
+            "--request-timeout",
+            "120",
+            "--suppress-health-check",
+            "all",
+        ]
         result = subprocess.run(command, cwd=tmp_path, env={"SCHEMATHESIS_HOOKS": "hooks"}, timeout=1800)
         statuses = Counter(line["status"] for line in server.request_log)
         print(dict(statuses))

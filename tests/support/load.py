@@ -25,6 +25,8 @@ async def _stream(port, number, repeat, leave_after):
             await reader.readexactly(leave_after)
             return "left"
         raw = await reader.read()
+    except asyncio.IncompleteReadError as ended:  # Merged tokens make a stream shorter.
+        raw = ended.partial
     finally:
         writer.transport.abort()
     if raw.startswith(b"HTTP/1.1 503") and b"retry-after" in raw:
