@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-slow lint bench lock install
 
+# A variable, so that --store in ARGS or in a --config file wins. `PREFRONTAL_STORE= make serve` stores nothing.
 serve: $(INSTALLED)
-	exec $(BIN)/prefrontal serve $(MODEL) $(ARGS)
+	PREFRONTAL_STORE="$${PREFRONTAL_STORE-.store/responses.db}" exec $(BIN)/prefrontal serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
