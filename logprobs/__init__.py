@@ -2,6 +2,9 @@
 
 from logprobs.alignment import Aligner
 from logprobs.entries import Entry, Rows, read_prompt_rows, read_rows
-from logprobs.spelling import Speller
+from logprobs.token_text import TokenText
 
-__all__ = ["Aligner", "Entry", "Rows", "Speller", "read_prompt_rows", "read_rows"]
+# The name under which `TokenText` was released.
+Speller = TokenText
+
+__all__ = ["Aligner", "Entry", "Rows", "Speller", "TokenText", "read_prompt_rows", "read_rows"]

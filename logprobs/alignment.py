@@ -33,6 +33,10 @@ class Aligner(Generic[Channel]):
         self._answer_length = 0
         self._held: deque[_Token[Channel]] = deque()
 
+    @property
+    def holds_entries(self) -> bool:
+        return bool(self._held)
+
     def add(self, entry: Entry, start: int, end: int) -> None:
         self.cumulative_logprob += entry.logprob
         self._held.append(_Token(entry, start, end))
@@ -53,7 +57,9 @@ class Aligner(Generic[Channel]):
         for token in self._held:
             if token.start >= end:
                 break
-            if token.end > start and token.channel != self._answer and (is_answer or token.channel is None):
+            if token.end <= start or token.channel == self._answer:
+                continue
+            if is_answer or token.channel is None:
                 token.channel = channel
                 token.entry.offset = self._answer_length + max(token.start - start, 0)
         if is_answer:

@@ -1,7 +1,6 @@
 """One entry for each row that the engine sends."""
 
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any
 
 from msgspec import Struct
@@ -26,16 +25,19 @@ class Entry(Struct, gc=False):
 
 def read_rows(rows: Rows, top: int) -> list[Entry]:
     """The entries of `rows`, each with exactly `top` alternatives."""
-    return list(map(_entry, rows[0].tolist(), rows[1].tolist(), rows[2].tolist(), repeat(top + 1)))
+    entries, width = [], top + 1
+    all_values, ranks = rows[1].tolist(), rows[2].tolist()
+    for at, ids in enumerate(rows[0].tolist()):
+        values = all_values[at]
+        # One -inf or NaN shows in the sum, and NaN fails the comparison too.
+        if not sum(values) > FLOOR:
+            values = [value if value > FLOOR else FLOOR for value in values]
+        entries.append(Entry(ids[0], values[0], ranks[at], ids[1:width], values[1:width]))
+    return entries
 
 
 def read_prompt_rows(rows: Rows | None, top: int) -> list[Entry | None]:
     """An entry for each token of a prompt. Nothing predicts the first, which has no row."""
-    return [None, *(() if rows is None else read_rows(rows, top))]
-
-
-def _entry(ids: list[int], values: list[float], rank: int, width: int) -> Entry:
-    # No logprob is positive, so one sum finds any that is too low, and NaN fails every comparison.
-    if not sum(values) > FLOOR:
-        values = [value if value > FLOOR else FLOOR for value in values]
-    return Entry(ids[0], values[0], rank, ids[1:width], values[1:width])
+    if rows is None:
+        return [None]
+    return [None, *read_rows(rows, top)]

@@ -56,8 +56,10 @@ def fold(events: Iterable[Event]) -> Parsed:
     for event in events:
         if event.kind is Kind.CALL:
             calls.append((event.text, event.call_id, []))
-        elif event.kind is not Kind.ARGUMENTS:
-            (reasoning if event.kind is Kind.REASONING else content).append(event.text)
+        elif event.kind is Kind.REASONING:
+            reasoning.append(event.text)
+        elif event.kind is Kind.CONTENT:
+            content.append(event.text)
         elif calls:
             calls[-1][2].append(event.text)
         elif event.text:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from parsers.call_ids import CallIds
-from parsers.engine.table import Rule
-from parsers.syntax import CallSyntax
+from parsers.machine.table import Rule
+from parsers.syntax import TAUGHT, CallSyntax
 from parsers.thinking import Thinking
 from parsers.writing import write_calls
 
@@ -21,7 +22,10 @@ class Reasoning:
     # Further rules by state, tried before the others. A new name makes a new state of content.
     rules: Mapping[str, tuple[Rule, ...]] = field(default_factory=dict)
     # Texts that end the reasoning by beginning a call. A family fills in those of its call syntax.
+    # They are only for other programs to read: the parser, grammars and budgets follow the table.
     call_openers: tuple[str, ...] = ()
+    # Other texts with which a prompt opens the reasoning. Their closers go in `rules`.
+    other_openers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,6 +35,8 @@ class Family:
     calls: CallSyntax | None = None
     thinking: Thinking = field(default_factory=Thinking)
     call_ids: CallIds = field(default_factory=CallIds)
+    # The text with which a prompt begins the assistant's turn. A server learns it from the template.
+    header: str = ""
     # A template is this family's when it holds every text of one fingerprint.
     fingerprints: tuple[tuple[str, ...], ...] = ()
     architectures: tuple[str, ...] = ()
@@ -73,6 +79,14 @@ class Family:
     def write_calls(self, calls: Iterable[tuple[str, Mapping[str, Any], str | None]]) -> str:
         """Past calls, each a name, arguments and an id. With no syntax of its own, one JSON object a line."""
         return write_calls(self.calls or _JSON_LINES, calls)
+
+
+@lru_cache(maxsize=64)
+def with_calls(family: Family) -> Family:
+    """The family itself or, if it has no syntax for calls, one with the syntax that a prompt can teach."""
+    if family.has_calls:
+        return family
+    return replace(family, calls=TAUGHT)
 
 
 _JSON_LINES = CallSyntax(

@@ -5,23 +5,18 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from parsers.engine.channels import Channels
-from parsers.engine.lexer import Shortcuts
-from parsers.engine.machine import Machine
-from parsers.engine.program import program_for
-from parsers.engine.table import ANSWER, CONTENT, REASONING, START
 from parsers.events import Event, Kind, Parsed, Start, fold
 from parsers.family import Family
+from parsers.machine.channels import Channels
+from parsers.machine.core import Machine
+from parsers.machine.lexer import Shortcuts
+from parsers.machine.program import program_for
+from parsers.machine.table import ANSWER, CONTENT, REASONING, START
 from parsers.prompt_tail import Opening, read_tail
 from parsers.vocabulary import Vocabulary
 
-
-class _NoShortcuts(Shortcuts):
-    def __missing__(self, token: int) -> None:
-        return None
-
-
-_NONE: tuple[Shortcuts, Kind] = _NoShortcuts(), Kind.CONTENT
+_NO_SHORTCUTS = Shortcuts()
+_NONE = _NO_SHORTCUTS, Kind.CONTENT
 
 
 class Parser:
@@ -29,6 +24,9 @@ class Parser:
 
     `prompt_tail` is what the prompt has written of the assistant's turn. The first parser for a family
     and a vocabulary compiles their tables, and later ones cost next to nothing.
+
+    `constrained` says that a grammar guides the output. Its markup is then whole, so what only resembles
+    damaged markup is the prose or the value that the grammar took it for.
     """
 
     def __init__(
@@ -39,20 +37,27 @@ class Parser:
         prompt_tail: str = "",
         tools: Mapping[str, Any] | None = None,
         skip_special_tokens: bool = True,
+        constrained: bool = False,
     ) -> None:
-        opening = read_tail(prompt_tail, family.reasoning)
-        program = program_for(family, vocabulary, bool(tools), skip_special_tokens)
+        opening = read_tail(prompt_tail, family.reasoning, family.header)
+        program = program_for(
+            family, vocabulary, calls=bool(tools), skip_special=skip_special_tokens, repairs=not constrained
+        )
         fresh = not opening.continued
         reasons = family.reasoning is not None
-        self._channels = Channels(reasons and (fresh or opening.start is Start.OPEN), fresh)
-        self._machine = Machine(program, _first_state(opening, reasons, tools), self._channels, tools or {})
+        answer_is_fresh = fresh or opening.start is Start.OPEN
+        self._channels = Channels(trims_content=reasons and answer_is_fresh, trims_reasoning=fresh)
+        self._machine = Machine(program, _first_state(opening, family, tools), self._channels, tools or {})
         self._scanner = program.scanner
         self._origin = family, vocabulary, prompt_tail, tools, skip_special_tokens
-        self._bytes = b""
+        self._bytes = b""  # The start of a character that is still unfinished.
         # The spans of the tokens that may yet prove to be reasoning.
         self._uncounted: deque[tuple[int, int]] = deque()
-        self._shortcuts, self._kind = _NONE
-        self._counts = False
+        # What the machine offers, and what the next token may use: nothing while a character is carried over.
+        self._offered, self.text_kind = _NONE
+        self._shortcuts = self._offered
+        self._carried = ""
+        self._counts = False  # Whether a token that takes a shortcut is reasoning.
         self.start = opening.start
         # Characters of raw output so far. Markers and dropped special tokens count with their text.
         self.position = 0
@@ -65,7 +70,7 @@ class Parser:
     @property
     def mended_calls(self) -> int:
         """How many finished calls were malformed as the model wrote them."""
-        return self._machine.mended_calls
+        return self._machine.repaired_calls
 
     @property
     def reasoning_ended(self) -> bool:
@@ -73,20 +78,40 @@ class Parser:
         return self._machine.reading_state not in (START, REASONING)
 
     def feed(self, token_id: int) -> Sequence[Event]:
-        entry = self._shortcuts[token_id]
-        if entry is None:
+        start = self.position - len(self._carried)
+        text = self.feed_text(token_id)
+        if text is None:
             return self._lex(token_id)
-        text, length = entry
-        start = self.position
-        self.position = self.settled = end = start + length
-        if self._counts:
-            self.reasoning_tokens += 1
-        return (Event(self._kind, text, start, end),)
+        if not text:
+            return ()
+        return (Event(self.text_kind, text, start, self.settled),)
+
+    def feed_text(self, token_id: int, may_split: bool = True) -> str | None:
+        """`feed`, for a token that only adds text of the `text_kind`. Any other gives None, and is not read.
+
+        Without `may_split`, it takes only a token that it can settle whole. `machine/lexer.py` explains both.
+        """
+        if entry := self._shortcuts[token_id]:
+            text, length = entry
+            self.position = self.settled = self.position + length
+            if self._counts:
+                self.reasoning_tokens += 1
+            return text
+        if may_split and (split := self._offered.split(self._carried, token_id)):
+            text, length, self._carried = split
+            self.position += length
+            self.settled = self.position - len(self._carried)
+            self._shortcuts = _NO_SHORTCUTS if self._carried else self._offered
+            return text
+        return None
 
     def finish(self, truncated: bool) -> Sequence[Event]:
         """`truncated`: a limit cut the output, so a call that is still open is not closed up."""
+        self._hand_over_carried()
+        if truncated:  # First, since half a character may be part of a marker.
+            self._machine.note_truncated()
         self._advance(self._bytes.decode(errors="replace"))
-        self._machine.finish(self.position, truncated)
+        self._machine.finish(self.position)
         self._bytes = b""
         events = self._collect()
         self.settled = self.position
@@ -108,7 +133,14 @@ class Parser:
         parser.parse_delta(token_ids)
         return parser.reasoning_ended
 
+    def _hand_over_carried(self) -> None:
+        carried, self._carried = self._carried, ""
+        self.position -= len(carried)
+        self._advance(carried)
+
     def _lex(self, token_id: int) -> Sequence[Event]:
+        if self._carried:
+            self._hand_over_carried()
         mask = self._scanner.masks.get(token_id)
         if mask is None:
             data = self._bytes + self._scanner.piece(token_id)
@@ -118,7 +150,11 @@ class Parser:
             self._advance(self._bytes.decode(errors="replace"))
             text, self._bytes = mask, b""
         if self.start is not Start.CLOSED:
-            self._uncounted.append((self.position, self.position + (len(text) + bool(self._bytes) or 1)))
+            # A token reaches into a character that it only begins, and one with no text into the next.
+            length = len(text)
+            if self._bytes or not text:
+                length += 1
+            self._uncounted.append((self.position, self.position + length))
         self._advance(text)
         return self._collect()
 
@@ -132,9 +168,12 @@ class Parser:
         if self._uncounted:
             self._count_reasoning()
         self.partial = bool(self._bytes)
-        shortcuts = None if self._bytes or self._uncounted else self._machine.shortcuts()
-        self._shortcuts, self._kind = shortcuts or _NONE
-        self._counts = self._kind is Kind.REASONING
+        if self._bytes or self._uncounted:
+            self._offered, self.text_kind = _NONE
+        else:
+            self._offered, self.text_kind = self._machine.shortcuts() or _NONE
+        self._shortcuts = self._offered
+        self._counts = self.text_kind is Kind.REASONING
         events, self._channels.events = self._channels.events, []
         return events
 
@@ -143,14 +182,20 @@ class Parser:
         tokens, machine = self._uncounted, self._machine
         for start, end in machine.reasoned:
             while tokens and tokens[0][0] < end:
-                self.reasoning_tokens += tokens.popleft()[1] > start
+                _, token_end = tokens.popleft()
+                if token_end > start:
+                    self.reasoning_tokens += 1
         machine.reasoned.clear()
         undecided = machine.undecided
         while tokens and tokens[0][1] <= undecided:
             tokens.popleft()
 
 
-def _first_state(opening: Opening, reasons: bool, tools: Mapping[str, Any] | None) -> str:
-    if opening.start is not Start.CLOSED:
-        return REASONING if opening.start is Start.OPEN else START
-    return ANSWER if not opening.continued and (reasons or tools) else CONTENT
+def _first_state(opening: Opening, family: Family, tools: Mapping[str, Any] | None) -> str:
+    if opening.start is Start.OPEN:
+        return REASONING
+    if opening.start is Start.UNDECIDED:
+        return START
+    if not opening.continued and (family.reasoning or tools):
+        return ANSWER
+    return CONTENT

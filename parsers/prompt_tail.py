@@ -1,20 +1,19 @@
 """Where the end of the prompt leaves the model."""
 
 import re
-from functools import lru_cache
+from functools import cache
 from typing import NamedTuple
 
 from parsers.events import Start
 from parsers.family import Reasoning
 
-# How templates begin the assistant's turn. Text after this is a message that the model continues.
-_HEADER = re.compile(
+# Text after the header of the assistant's turn is a message that the model continues. A served family has
+# its template's header. For one that is used without a template, these usual ones stand in.
+_USUAL_HEADER = re.compile(
     r"(?i)(?:[>\]](?:assistant|model|ai)\b(?:<\|\w+\|>(?<!<\|channel\|>)|</role>)?"
     r"|<[|｜](?:assistant|chatbot_token)[|｜]>|<assistant>|\[/INST\]|role=\"assistant\"<\|sep\|>)\n*"
 )
 _CONTROL = re.compile(r"<\|\w+\|>")
-# A template has only a few generation prompts. Longer tails hold a message that is being continued.
-_LONGEST_CACHED = 128
 
 
 class Opening(NamedTuple):
@@ -23,24 +22,28 @@ class Opening(NamedTuple):
     continued: bool
 
 
-def read_tail(tail: str, reasoning: Reasoning | None) -> Opening:
-    closers = (reasoning.closer, *reasoning.answer_openers) if reasoning else ()
-    read = _read if len(tail) > _LONGEST_CACHED else _read_cached
-    return read(tail, reasoning.opener if reasoning else None, closers)
+def read_tail(tail: str, reasoning: Reasoning | None, header: str = "") -> Opening:
+    found = _header_pattern(header).search(tail)
+    turn = tail[found.end() :] if found else tail
+    has_text = bool(found and turn.strip())
+    if reasoning is None:
+        return Opening(Start.CLOSED, continued=has_text)
+    for closer in (reasoning.closer, *reasoning.answer_openers):
+        if closer in turn:
+            answer = turn.partition(closer)[2]
+            return Opening(Start.CLOSED, continued=bool(answer.strip()))
+    for opener in (reasoning.opener, *reasoning.other_openers):
+        before, opened, thought = turn.partition(opener.strip())
+        # After the text of an answer, an opener is text too.
+        if opened and not (found and _CONTROL.sub("", before).strip()):
+            return Opening(Start.OPEN, continued=bool(thought.strip()))
+    if has_text:
+        return Opening(Start.CLOSED, continued=True)
+    return Opening(Start.UNDECIDED, continued=False)
 
 
-def _read(tail: str, opener: str | None, closers: tuple[str, ...]) -> Opening:
-    header = _HEADER.search(tail)
-    turn = tail[header.end() :] if header else tail
-    if opener is None:
-        return Opening(Start.CLOSED, bool(header and turn.strip()))
-    closer = next((text for text in closers if text in turn), None)
-    if closer:
-        return Opening(Start.CLOSED, bool(turn.partition(closer)[2].strip()))
-    before, opened, thought = turn.partition(opener.rstrip("\n"))
-    if opened and not (header and _CONTROL.sub("", before).strip()):
-        return Opening(Start.OPEN, bool(thought.strip()))
-    return Opening(Start.CLOSED, True) if header and turn.strip() else Opening(Start.UNDECIDED, False)
-
-
-_read_cached = lru_cache(64)(_read)
+@cache
+def _header_pattern(header: str) -> re.Pattern[str]:
+    if not header:
+        return _USUAL_HEADER
+    return re.compile(r"\s*".join(map(re.escape, header.split())))

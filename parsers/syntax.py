@@ -1,9 +1,12 @@
 """How a family spells its calls. Reading, writing and grammars all start from this data."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from parsers.engine.markers import Marker
+from parsers.machine.markers import Marker
+
+PLACEHOLDER = re.compile(r"({index}|{number}|{id}|{name})")
 
 
 @dataclass(frozen=True)
@@ -11,11 +14,18 @@ class Json:
     """A JSON object. With `envelope`, it and the name are members of an outer object, in any order."""
 
     envelope: bool = False
+    name_key: str = "name"
+    arguments_key: str = "arguments"
+    # Members of the outer object that say nothing about the call, such as its number.
+    ignored_keys: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Keywords:
     """Python keyword arguments in parentheses: `(port="Brest", days=2)`."""
+
+    # The schema gives each argument its type, whether or not it has quotes, and tells where its key begins.
+    by_schema: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class BareKeys:
     """Like JSON, with bare keys, and strings that stand unescaped between two `quote` markers."""
 
     quote: str
+    by_schema: bool = False  # As for `Keywords`.
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,10 @@ class Tagged:
     entities: tuple[tuple[str, str], ...] = ()
     # Read in place of everything up to the value, where models vary it. Captures `key` and `type`.
     head: Marker | None = None
+    # Strings are JSON too.
+    quotes_strings: bool = False
+    # Two texts that may stand around a value, as CDATA's do. They are read but never written.
+    wrapper: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +76,8 @@ class CallSyntax:
     """Calls are written as `section_opener CALL separator CALL ... section_closer`, and each CALL as
     `opener before_name NAME after_name ARGUMENTS after_arguments closer`.
 
-    `after_name` may hold `{index}`, the call's place from 0, or `{number}`, its place from 1.
+    The texts up to the arguments may hold `{index}`, the call's place from 0, `{number}`, its place from 1,
+    and `{id}`. `after_name` may repeat the name as `{name}`.
     When reading, newlines in these texts and the joints between them match any whitespace.
     """
 
@@ -94,6 +110,18 @@ class CallSyntax:
         return tuple(
             text for text in texts if not any(text != head and text.startswith(head) for head in texts)
         )
+
+
+# What a model with no syntax of its own is taught in its prompt. It is the most widely known one, Hermes's.
+TAUGHT = CallSyntax(
+    opener="<tool_call>",
+    before_name='\n{"name": "',
+    after_name='", "arguments": ',
+    arguments=Json(envelope=True),
+    after_arguments="}\n",
+    closer="</tool_call>",
+    separator="\n",
+)
 
 
 def json_array(marker: str, *other_markers: str) -> CallSyntax:

@@ -1,9 +1,22 @@
-"""How a family's templates are told whether, and how hard, to think."""
+"""The scale of efforts, and how a family's templates are told whether, and how hard, to think."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
-_SCALE = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+# Requests and templates also use the effort "none", which turns thinking off.
+EffortOrNone = Literal["none", Effort]
+
+# From the lowest to the highest.
+EFFORTS: tuple[str, ...] = get_args(Effort)
+_SCALE: tuple[str, ...] = get_args(EffortOrNone)
+
+
+def nearest_effort(wanted: str, known: Iterable[str]) -> str:
+    """The known effort that is nearest on the scale. Of two that are equally near, the higher."""
+    highest_first = sorted(known, key=_SCALE.index, reverse=True)
+    return min(highest_first, key=lambda effort: abs(_SCALE.index(effort) - _SCALE.index(wanted)))
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,7 @@ class Thinking:
     efforts: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
 
     def variables(self, enabled: bool | None, effort: str | None, read: Set[str]) -> dict[str, object]:
+        """The variables for a policy, of those that a template reads."""
         if effort == "none":
             enabled, effort = bool(enabled), None
         chosen: dict[str, object] = {}
@@ -34,10 +48,7 @@ class Thinking:
     def _effort(self, effort: str) -> Mapping[str, object]:
         if not self.efforts:
             return {"reasoning_effort": effort}
-        wanted = _SCALE.index(effort)
-        # Of two efforts that are as near, the higher is taken.
-        nearest = min(self.efforts, key=lambda name: abs(_SCALE.index(name) - wanted - 0.1))
-        return self.efforts[nearest]
+        return self.efforts[nearest_effort(effort, self.efforts)]
 
 
 def named_efforts(*names: str, variable: str = "reasoning_effort") -> dict[str, dict[str, object]]:

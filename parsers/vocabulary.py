@@ -25,7 +25,8 @@ class Vocabulary:
             return cls._from_mistral(tokenizer.mistral.instruct_tokenizer.tokenizer)
         ids: dict[str, int] = tokenizer.get_vocab()
         added_tokens = tokenizer.added_tokens_decoder
-        pieces = [b""] * (max([*ids.values(), *added_tokens]) + 1)
+        size = max([*ids.values(), *added_tokens]) + 1
+        pieces = [b""] * size
         to_bytes = _byte_level if _is_byte_level(tokenizer, ids) else _sentencepiece
         for token, token_id in ids.items():
             pieces[token_id] = to_bytes(token)
@@ -49,6 +50,10 @@ class Vocabulary:
         return cls(pieces, added, frozenset(added.values()))
 
 
+# Each byte is a token, so `text.encode()` gives a parser the ids of any text.
+SINGLE_BYTES = Vocabulary([bytes([byte]) for byte in range(256)])
+
+
 def _is_byte_level(tokenizer: Any, ids: Mapping[str, int]) -> bool:
     decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
     if decoder is None:
@@ -66,4 +71,6 @@ def _byte_level(token: str) -> bytes:
 
 def _sentencepiece(token: str) -> bytes:
     byte = _BYTE_TOKEN.fullmatch(token)
-    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
+    if byte:
+        return bytes.fromhex(byte[1])
+    return token.replace("▁", " ").encode()

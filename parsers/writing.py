@@ -4,13 +4,15 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from parsers.arguments.schema import json_type
-from parsers.syntax import BareKeys, CallSyntax, Elements, Json, Keywords, Tagged
+from parsers.schema import json_type
+from parsers.syntax import PLACEHOLDER, BareKeys, CallSyntax, Elements, Json, Keywords, Tagged
 
 
 def write_calls(syntax: CallSyntax, calls: Iterable[tuple[str, Mapping[str, Any], str | None]]) -> str:
     written = [_call(syntax, *call, place) for place, call in enumerate(calls)]
-    return syntax.section_opener + syntax.separator.join(written) + syntax.section_closer if written else ""
+    if not written:
+        return ""
+    return syntax.section_opener + syntax.separator.join(written) + syntax.section_closer
 
 
 def _call(
@@ -19,8 +21,14 @@ def _call(
     # An id that ends in a number counts calls across the conversation, which `place` can't.
     counted = (call_id or "").rpartition(":")[2]
     index = counted if counted.isdecimal() else str(place)
-    after_name = syntax.after_name.replace("{index}", index).replace("{number}", str(place + 1))
-    head = syntax.opener + syntax.before_name + name + after_name
+    values = {
+        "{index}": index,
+        "{number}": str(place + 1),
+        "{id}": call_id or f"call{place:05}",
+        "{name}": name,
+    }
+    head = syntax.opener + syntax.before_name + "{name}" + syntax.after_name
+    head = PLACEHOLDER.sub(lambda placeholder: values[placeholder[0]], head)
     return head + _arguments(syntax, arguments) + syntax.after_arguments + syntax.closer
 
 
@@ -43,11 +51,15 @@ def _json(value: Any) -> str:
 
 
 def _python(value: Any) -> str:
-    return _json(value) if isinstance(value, str) else repr(value)
+    if isinstance(value, str):
+        return _json(value)
+    return repr(value)
 
 
 def _bare(value: Any) -> str:
-    return value if isinstance(value, str) else _json(value)
+    if isinstance(value, str):
+        return value
+    return _json(value)
 
 
 def _bare_keys(style: BareKeys, value: Any) -> str:
@@ -55,14 +67,17 @@ def _bare_keys(style: BareKeys, value: Any) -> str:
         return "{" + ",".join(f"{key}:{_bare_keys(style, item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ",".join(_bare_keys(style, item) for item in value) + "]"
-    return style.quote + value + style.quote if isinstance(value, str) else _json(value)
+    if isinstance(value, str):
+        return style.quote + value + style.quote
+    return _json(value)
 
 
 def _tagged(style: Tagged, key: str, value: Any) -> str:
     for character, entity in style.entities:
         key = key.replace(character, entity)
     head = style.before_key + key + style.after_key.replace("{type}", style.types.get(json_type(value), ""))
-    return head + style.padding + _bare(value) + style.padding + style.closer + style.separator
+    text = _json(value) if style.quotes_strings else _bare(value)
+    return head + style.padding + text + style.padding + style.closer + style.separator
 
 
 def _elements(style: Elements, value: Any) -> str:

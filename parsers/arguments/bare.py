@@ -31,7 +31,14 @@ class BareValue(Reader):
 
     @property
     def shortcut(self) -> Shortcut | None:
-        return escape if self._held is None else None
+        if self._held is None:
+            return escape
+        return None
+
+    @property
+    def may_hold_text(self) -> bool:
+        """Whether the value may be a string, or has begun as a container, which may hold one."""
+        return self._held is None or self._is_container or "string" in self._types
 
     def write(self, text: str) -> int:
         if self._held is None:
@@ -67,24 +74,35 @@ class BareValue(Reader):
         return any(word.startswith(text) and self._admits(value) for word, value in LITERALS.items())
 
     def _admits(self, literal: str) -> bool:
-        return ("null" if literal == "null" else "boolean") in self._types
+        if literal == "null":
+            return "null" in self._types
+        return "boolean" in self._types
 
     def _typed(self, text: str) -> str | None:
         if self._is_container:
             return _container(text)
-        if literal := LITERALS.get(text):
-            return literal if self._admits(literal) else None
+        if (literal := LITERALS.get(text)) and self._admits(literal):
+            return literal
         value = number(text)
         if value is None or "number" in self._types:
             return value
-        return _integer(value) if "integer" in self._types else None
+        if "integer" in self._types:
+            return _integer(value)
+        return None
 
 
 def _integer(value: str) -> str | None:
-    if float(value) == 0:  # Its exponent may be of any size.
-        return "0" if not value.lower().partition("e")[0].strip("-0.") else None
+    """A JSON number as an integer, if it is a whole one, such as `2.0` or `1e3`."""
+    digits = value.lower().partition("e")[0]
+    if not digits.strip("-0."):
+        return "0"
+    # A number too small for a float may have an exponent too large for a Decimal.
+    if float(value) == 0:
+        return None
     exact = Decimal(value)
-    return str(int(exact)) if exact == int(exact) else None
+    if exact != int(exact):
+        return None
+    return str(int(exact))
 
 
 def _container(text: str) -> str | None:
@@ -92,4 +110,6 @@ def _container(text: str) -> str | None:
     reader = Literal([], python=True)
     # The comma shows that a closing quote is one.
     read = reader.write(text + ",")
-    return "".join(reader.out) if reader.done and not reader.mended and read == len(text) else None
+    if reader.done and not reader.repaired and read == len(text):
+        return "".join(reader.out)
+    return None

@@ -1,4 +1,10 @@
-"""One JSON or Python value, however it is miswritten. Valid JSON passes through unchanged."""
+"""One JSON or Python value, however it is miswritten. Valid JSON passes through unchanged.
+
+What has been streamed can't be taken back, so the reader writes only what stays right whatever follows. It
+keeps the open containers on a stack, and knows what must come next. Where the model writes something else,
+the reader supplies what is missing or drops what is stray. A comma is written only once an item follows it,
+and a bare word only once it is whole.
+"""
 
 import re
 from dataclasses import dataclass
@@ -19,7 +25,7 @@ _UNFINISHED_QUOTE = re.compile("r?(\"{0,2}|'{0,2})\\Z")
 _WORDS = {
     # By whether the dialect is Python's and whether the word is a key.
     (False, False): re.compile(r'[^,}\]"\n]*'),
-    (False, True): re.compile(r'[^,}\]"\n:]*'),
+    (False, True): re.compile(r'[^,}\]"\n:=]*'),
     (True, False): re.compile(r"""[^,}\])"'\n]*"""),
     (True, True): re.compile(r"""[^,}\])"'\n:=]*"""),
 }
@@ -34,16 +40,16 @@ class _Next(Enum):
 
 @dataclass(slots=True)
 class _Container:
-    closer: str
+    closer: str  # As the model writes it.
     is_object: bool
-    ending: str
+    ending: str  # The JSON that is written for the closer.
     empty: bool = True
 
 
 class Literal(Reader):
-    """`python` admits Python's literals and `bare_keys` unquoted keys. Either is mended otherwise."""
+    """`python` admits Python's literals and `bare_keys` unquoted keys. Either is repaired otherwise."""
 
-    def __init__(self, out: list[str], python: bool = False, bare_keys: bool = False) -> None:
+    def __init__(self, out: list[str], *, python: bool = False, bare_keys: bool = False) -> None:
         super().__init__(out)
         self._bare_keys = bare_keys
         self._python = python
@@ -66,7 +72,9 @@ class Literal(Reader):
     def shortcut(self) -> Shortcut | None:
         if self._raw:
             return escape
-        return self._string.shortcut if self._string and not self._undecided else None
+        if self._string and not self._undecided:
+            return self._string.shortcut
+        return None
 
     def write(self, text: str) -> int:
         if self._raw:
@@ -74,17 +82,45 @@ class Literal(Reader):
             return len(text)
         held = len(self._undecided)
         at = self._read(self._undecided + text, final=False)
-        return max(at - held, 0) if self.done else len(text)
+        if self.done:
+            return max(at - held, 0)
+        return len(text)
 
-    def enter(self, opener: str, empty: bool) -> None:
+    def enter(self, opener: str, *, empty: bool) -> None:
         """Read the members of an object whose braces the caller writes. It may have members already."""
-        self._stack.append(_Container(_CLOSERS[opener], True, "", empty))
+        self._stack.append(_Container(_CLOSERS[opener], is_object=True, ending="", empty=empty))
         self._root = self._stack[0]
         self._next = _Next.ITEM
 
     @property
     def has_members(self) -> bool:
         return self._root is not None and not self._root.empty
+
+    @property
+    def depth(self) -> int:
+        return len(self._stack)
+
+    @property
+    def in_string(self) -> bool:
+        return self._raw or self.quoted
+
+    @property
+    def awaits_value(self) -> bool:
+        """Whether a key or a value could begin here. One does after a key that lacks its colon."""
+        if self._word is not None:
+            return self._is_key
+        return self._next is not _Next.COMMA
+
+    def end_string(self) -> None:
+        """End a string that lacks one of its quotes. Without the opening one, it has been read as a word."""
+        if self._raw:
+            self.toggle_string()
+        elif self._word is not None:
+            self.out.append(encode_basestring("".join(self._word)))
+            self._word = None
+            self._end_item()
+        else:
+            self._end_scalar()
 
     def toggle_string(self) -> None:
         """Begin or end a string whose quotes are markers and whose text has no escapes."""
@@ -101,13 +137,13 @@ class Literal(Reader):
 
     def close(self) -> None:
         if self._raw:
-            self.mended = True
+            self.repaired = True
             self.toggle_string()
         self._end_scalar()
         if not self.done and not self._stack:
             self._fill()
         while self._stack:
-            self.mended = True
+            self.repaired = True
             self._pop()
 
     def cut(self) -> None:
@@ -146,7 +182,8 @@ class Literal(Reader):
             self._shut(character)
         elif character == ",":
             self._comma()
-        elif self._next is _Next.COLON and (character == ":" or (character == "=" and self._python)):
+        elif self._next is _Next.COLON and character in ":=":
+            self.repaired |= character == "=" and not self._python
             self._put(":")
             self._next = _Next.VALUE
         else:
@@ -161,11 +198,12 @@ class Literal(Reader):
     def _begin_item(self) -> None:
         """Write the punctuation that a key or a value needs before it."""
         self._is_key = self._wants_key()
-        self.mended |= self._next in (_Next.COLON, _Next.COMMA)
+        self.repaired |= self._next in (_Next.COLON, _Next.COMMA)
         if self._next is _Next.COLON:
             self.out.append(":")
         elif self._next is not _Next.VALUE:
-            self.out.append("" if self._stack[-1].empty else ",")
+            if not self._stack[-1].empty:
+                self.out.append(",")
             self._stack[-1].empty = False
         self._put("")
 
@@ -180,42 +218,44 @@ class Literal(Reader):
     def _fill(self) -> None:
         """Give a key that has no value one."""
         if self._next in (_Next.COLON, _Next.VALUE):
-            self.mended = True
+            self.repaired = True
             self._begin_item()
             self.out.append("null")
             self._end_item()
 
     def _comma(self) -> None:
-        self.mended |= self._next is _Next.ITEM
+        self.repaired |= self._next is _Next.ITEM
         self._fill()
         self._next = _Next.ITEM
 
     def _open(self, opener: str) -> None:
         if self._wants_key():  # As in `{{"a": 1}}`.
-            self.mended = True
+            self.repaired = True
             return
         self._begin_item()
         if len(self._stack) == DEEPEST:
             self._word = [opener]
             return
-        self._stack.append(_Container(_CLOSERS[opener], opener == "{", "}" if opener == "{" else "]"))
-        self.out.append("{" if opener == "{" else "[")
+        is_object = opener == "{"
+        beginning, ending = ("{", "}") if is_object else ("[", "]")
+        self._stack.append(_Container(_CLOSERS[opener], is_object, ending))
+        self.out.append(beginning)
         self._next = _Next.ITEM
 
     def _shut(self, closer: str) -> None:
         """Close the nearest container that `closer` fits, and any left open inside it."""
         if not any(container.closer == closer for container in reversed(self._stack)):
-            self.mended = True
+            self.repaired = True
             if not self._stack:
                 self._fill()
             return
         while self._pop() != closer:
-            self.mended = True
+            self.repaired = True
 
     def _pop(self) -> str:
         self._fill()
         container = self._stack.pop()
-        self.mended |= self._next is _Next.ITEM and not container.empty and not self._python
+        self.repaired |= self._next is _Next.ITEM and not container.empty and not self._python
         self._put(container.ending)
         self._end_item()
         return container.closer
@@ -223,19 +263,26 @@ class Literal(Reader):
     def _open_string(self, opening: str) -> None:
         self._begin_item()
         quote = opening.lstrip("r")
-        followers = "" if self._is_key else ",}])" if self._python else ",}]"
-        self.mended |= quote == "'" and not self._python
-        self._string = String(self.out, quote, followers, self._python, raw=quote != opening)
+        if self._is_key:
+            followers = ""
+        elif self._python:
+            followers = ",}])"
+        else:
+            followers = ",}]"
+        self.repaired |= quote == "'" and not self._python
+        self._string = String(self.out, quote, followers, python=self._python, raw=quote != opening)
         self.out.append('"')
 
     def _read_string(self, string: String, text: str, at: int, final: bool) -> int:
-        at = string.read(text, at, final)
-        self.mended |= string.mended
+        at = string.read(text, at, final=final)
+        self.repaired |= string.repaired
         if string.done:
             self._string = None
             self._end_item()
         # Whitespace after a lone string may have been held with its quote, so it always goes with it.
-        return space.end() if self.done and (space := _SPACE.match(text, at)) else at
+        if self.done and (space := _SPACE.match(text, at)):
+            return space.end()
+        return at
 
     def _read_word(self, word: list[str], text: str, at: int) -> int:
         found = _WORDS[self._python, self._is_key].match(text, at)
@@ -248,9 +295,12 @@ class Literal(Reader):
 
     def _end_word(self, word: list[str]) -> None:
         text = "".join(word).rstrip(" \t\r")
-        value = None if self._is_key else LITERALS.get(text) or number(text)
-        if not (self._is_key and self._bare_keys):
-            self.mended |= value is None if self._python else value != text
+        if self._is_key:
+            value = None
+            self.repaired |= not self._bare_keys
+        else:
+            value = LITERALS.get(text) or number(text)
+            self.repaired |= value is None or (value != text and not self._python)
         self.out.append(value or encode_basestring(text))
         self._word = None
         self._end_item()
@@ -260,7 +310,7 @@ class Literal(Reader):
         if self._word is not None:
             self._end_word(self._word)
         if self._string:
-            self.mended = True
+            self.repaired = True
             self.out.append('"')
             self._string = None
             self._end_item()

@@ -10,7 +10,7 @@ from parsers.arguments.reader import Reader, Shortcut
 class Members:
     """Writes the braces and keys of an object, whose values others write."""
 
-    def __init__(self, out: list[str], array: bool = False) -> None:
+    def __init__(self, out: list[str], *, array: bool = False) -> None:
         self.out = out
         self.count = 0
         self._brackets = "[]" if array else "{}"
@@ -23,8 +23,10 @@ class Members:
 
     def add(self, key: str) -> None:
         self.open()
-        label = f"{encode_basestring(key)}: " if self._brackets == "{}" else ""
-        self.out.append(f", {label}" if self.count else label)
+        if self.count:
+            self.out.append(", ")
+        if self._brackets == "{}":
+            self.out.append(f"{encode_basestring(key)}: ")
         self.count += 1
 
     def close(self) -> None:
@@ -38,12 +40,13 @@ class ObjectReader(Reader):
     It may come encoded in a string, or be null. Anything else is kept under the key `value`.
     """
 
-    def __init__(self, members: Members, python: bool = False, bare_keys: bool = False) -> None:
+    def __init__(self, members: Members, *, python: bool = False, bare_keys: bool = False) -> None:
         super().__init__(members.out)
         self._members = members
         self._python = python
-        self.literal = Literal(members.out, python, bare_keys)
-        self._begun = False
+        self.literal = Literal(members.out, python=python, bare_keys=bare_keys)
+        self.begun = False
+        # The JSON of a value that is no object. It is held until it is whole.
         self._other: list[str] | None = None
 
     @property
@@ -52,11 +55,13 @@ class ObjectReader(Reader):
 
     @property
     def shortcut(self) -> Shortcut | None:
-        return self.literal.shortcut if self._other is None else None
+        if self._other is None:
+            return self.literal.shortcut
+        return None
 
     def write(self, text: str) -> int:
         at = 0
-        if not self._begun:
+        if not self.begun:
             at = len(text) - len(text.lstrip())
             if at == len(text):
                 return at
@@ -66,16 +71,17 @@ class ObjectReader(Reader):
         return at
 
     def toggle_string(self) -> None:
-        if not self._begun:
+        if not self.begun:
             self._begin("")
         self.literal.toggle_string()
         self.done = self.literal.done
 
     def close(self) -> None:
-        if self._begun:
+        if self.begun:
             self.literal.close()
-            self._members.count += self.literal.has_members
-            self.mended = self.literal.mended or self._other is not None
+            if self.literal.has_members:
+                self._members.count += 1
+            self.repaired = self.literal.repaired or self._other is not None
         if self._other is not None:
             self._add_other("".join(self._other))
 
@@ -84,7 +90,7 @@ class ObjectReader(Reader):
         self.out += self._other or ()
 
     def _begin(self, character: str) -> int:
-        self._begun = True
+        self.begun = True
         if character == "{" or (character == "(" and self._python):
             self._members.open()
             self.literal.enter(character, empty=not self._members.count)

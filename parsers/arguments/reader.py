@@ -1,4 +1,4 @@
-"""What the engine asks of an argument reader."""
+"""What the machine asks of an argument reader."""
 
 from collections.abc import Callable
 from json.encoder import encode_basestring
@@ -12,7 +12,7 @@ class Reader:
     """Appends strict JSON to `out` as text arrives."""
 
     done = False  # The value is whole, and the text that follows is not its own.
-    mended = False
+    repaired = False
 
     def __init__(self, out: list[str]) -> None:
         self.out = out
@@ -38,6 +38,24 @@ class Reader:
     def cut(self) -> None:
         """The output was cut off: release what is held, and close nothing."""
         raise NotImplementedError
+
+
+class Unreadable(Reader):
+    """Passes on the rest of a call that stays unfinished, so that no text is lost."""
+
+    def __init__(self, out: list[str]) -> None:
+        super().__init__(out)
+        out.append(", ")
+
+    def write(self, text: str) -> int:
+        self.out.append(text)
+        return len(text)
+
+    def close(self) -> None:
+        pass
+
+    def cut(self) -> None:
+        pass
 
 
 def escape(text: str) -> str:

@@ -23,4 +23,6 @@ def number(text: str) -> str | None:
         return None
     if _STRICT.fullmatch(text):
         return text
-    return repr(float(text) if set(text) & set(".eE") else int(text))
+    if set(text) & set(".eE"):
+        return repr(float(text))
+    return repr(int(text))

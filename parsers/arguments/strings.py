@@ -1,6 +1,7 @@
 """Quoted strings, as JSON and Python write them and as models miswrite them."""
 
 import re
+from collections.abc import Callable
 
 from parsers.arguments.reader import Shortcut, escape
 
@@ -16,15 +17,20 @@ _PYTHON_ESCAPE = re.compile(rf"\\(?:[av\n]|x{_HEX}{{2}}|U00(?:0{_HEX}|10){_HEX}{
 _UNFINISHED_ESCAPE = re.compile(
     rf"\\(?:x{_HEX}?|U{_HEX}{{0,7}}|[0-3][0-7]?|u{_HEX}{{0,3}}|u[dD][89abAB]{_HEX}{{2}}(?:\\(?:u{_HEX}{{0,3}})?)?)?\Z"
 )
+_NEXT_KEY = re.compile(r"(\w{1,64})(=|\Z)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _ordinary(text: str) -> str | None:
-    return text if _ORDINARY.fullmatch(text) else None
+    if _ORDINARY.fullmatch(text):
+        return text
+    return None
 
 
 def _strict(text: str) -> str | None:
-    return text if _STRICT.fullmatch(text) else None
+    if _STRICT.fullmatch(text):
+        return text
+    return None
 
 
 class String:
@@ -35,9 +41,11 @@ class String:
     """
 
     done = False
-    mended = False
+    repaired = False
+    # Where set, a quote also ends the string before `KEY=`, for a key that this accepts.
+    is_key: Callable[[str], bool] | None = None
 
-    def __init__(self, out: list[str], quote: str, followers: str, python: bool, raw: bool = False) -> None:
+    def __init__(self, out: list[str], quote: str, followers: str, *, python: bool, raw: bool) -> None:
         self._out = out
         self.quote = quote
         self._followers = followers
@@ -46,7 +54,7 @@ class String:
         self._run = _ORDINARY if self._python else _STRICT
         self.shortcut: Shortcut = _ordinary if self._python else _strict
 
-    def read(self, text: str, at: int, final: bool) -> int:
+    def read(self, text: str, at: int, *, final: bool) -> int:
         """Read from `at`, and return where it stopped: at the end, or before text that is still undecided."""
         while at < len(text) and not self.done:
             if run := self._run.match(text, at):
@@ -57,7 +65,7 @@ class String:
             elif text[at] == self.quote[0]:
                 after = self._quote(text, at, final)
             else:
-                self.mended |= not self._python
+                self.repaired |= not self._python
                 after = self._literal(text, at, 1)
             if after == at:
                 break
@@ -71,17 +79,23 @@ class String:
     def _quote(self, text: str, at: int, final: bool) -> int:
         after = at + len(self.quote)
         if not text.startswith(self.quote, at):
-            undecided = not final and self.quote.startswith(text[at:after])
-            return at if undecided else self._literal(text, at, 1)
+            if not final and self.quote.startswith(text[at:after]):
+                return at  # It may yet become a triple quote.
+            return self._literal(text, at, 1)
         if self._followers and len(self.quote) == 1:
             space = _SPACE.match(text, after)
             assert space
             following = text[space.end() : space.end() + 1]
             if not following and not final:
                 return at
-            # Space and a quote begin the next item, after a forgotten comma.
-            if following not in self._followers + " \t\r\n" and not (space[0] and following == self.quote):
-                self.mended = True
+            key = self.is_key and _NEXT_KEY.match(text, space.end())
+            if key and not key[2] and not final:
+                return at
+            # A key, or space and a quote, begin the next item after a forgotten comma.
+            is_key = key and key[2] and self.is_key and self.is_key(key[1])
+            begins_item = is_key or (space[0] and following == self.quote)
+            if following not in self._followers + " \t\r\n" and not begins_item:
+                self.repaired = True
                 return self._literal(text, at, 1)
         self._out.append('"')
         self.done = True
@@ -98,8 +112,10 @@ class String:
         if self._python and (found := _PYTHON_ESCAPE.match(text, at)):
             self._out.append(escape(_SURROGATE.sub("\ufffd", found[0].encode().decode("unicode_escape"))))
             return found.end()
-        self.mended |= not self._python
+        self.repaired |= not self._python
         if found := _LONE_SURROGATE.match(text, at):
             self._out.append("\ufffd")
             return found.end()
-        return self._literal(text, at + 1 if text.startswith("\\'", at) else at, 1)
+        if text.startswith("\\'", at):
+            return self._literal(text, at + 1, 1)
+        return self._literal(text, at, 1)

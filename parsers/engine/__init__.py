@@ -1,1 +1,1 @@
-"""The lexer and state machine that run every family."""
+"""The released names of two modules of `parsers.machine`, which other packages' families import."""

@@ -6,8 +6,8 @@ Need it.</think><｜tool▁calls▁begin｜><｜tool▁call▁begin｜>tide<｜t
 
 from dataclasses import replace
 
-from parsers.engine.markers import GAP, NAME, Ahead, Either, maybe
 from parsers.family import Family, Reasoning
+from parsers.machine.markers import GAP, NAME, Ahead, Either, maybe
 from parsers.syntax import CallSyntax
 
 _SECTION = "<｜tool▁calls▁begin｜>"

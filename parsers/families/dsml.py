@@ -5,8 +5,8 @@ Need it.</think>\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="tide">
 </｜DSML｜invoke>\n</｜DSML｜tool_calls>
 """
 
-from parsers.engine.markers import KEY, WORD, Capture, maybe
 from parsers.family import Family, Reasoning
+from parsers.machine.markers import KEY, WORD, Capture, maybe
 from parsers.syntax import CallSyntax, Tagged
 from parsers.thinking import Switch, Thinking, named_efforts
 

@@ -3,9 +3,9 @@ r"""Gemma 4.
 <|channel>thought\nNeed it.\n<channel|><|tool_call>call:tide{port:<|"|>Brest<|"|>,days:2}<tool_call|>
 """
 
-from parsers.engine.markers import maybe
-from parsers.engine.table import ANSWER, REASONING, START, Rule
 from parsers.family import Family, Reasoning
+from parsers.machine.markers import maybe
+from parsers.machine.table import ANSWER, REASONING, START, Rule
 from parsers.syntax import BareKeys, CallSyntax
 
 GEMMA_4 = Family(

@@ -5,8 +5,8 @@ Need it.</think><tool_call>tide<arg_key>port</arg_key><arg_value>Brest</arg_valu
 
 from dataclasses import replace
 
-from parsers.engine.markers import GAP, NAME, Ahead, Either, maybe
 from parsers.family import Family, Reasoning
+from parsers.machine.markers import GAP, NAME, Ahead, Either, maybe
 from parsers.syntax import CallSyntax, Tagged
 from parsers.thinking import Switch, Thinking, named_efforts
 

@@ -4,9 +4,9 @@
 <|tool_call|>[{"name": "tide", "arguments": {"port": "Brest"}}]
 """
 
-from parsers.engine.markers import BLANKS, END, GAP, Either, Marker
-from parsers.engine.table import ANSWER, REASONING, START, Rule
 from parsers.family import Family, Reasoning
+from parsers.machine.markers import BLANKS, END, GAP, Either, Marker
+from parsers.machine.table import ANSWER, REASONING, START, Rule
 from parsers.syntax import json_array
 
 _ROLE = "<|start_of_role|>"

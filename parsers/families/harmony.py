@@ -4,21 +4,25 @@
 <|constrain|>json<|message|>{"port": "Brest"}<|call|>
 """
 
-from parsers.engine.markers import BLANKS, NAME, WORD, maybe
-from parsers.engine.table import ANSWER, CONTENT, REASONING, START, Rule
 from parsers.family import Family, Reasoning
+from parsers.machine.markers import BLANKS, NAME, Run, maybe
+from parsers.machine.table import ANSWER, CONTENT, REASONING, START, Rule
 from parsers.syntax import CallSyntax
 from parsers.thinking import Switch, Thinking, named_efforts
 
 _NEXT = "<|start|>assistant"
 _FINAL = "<|channel|>final<|message|>"
-_CHANNEL = ("<|channel|>", WORD, BLANKS)
-_BODY = (maybe("<|constrain|>", BLANKS), maybe(WORD), BLANKS, "<|message|>")
+# The model adds junk to a header, as in `commentary?`, and writes its channel or recipient twice.
+_WORD = Run(r"[\w.\-/:@$?!,;*#]", 256)
+_CHANNEL = ("<|channel|>", _WORD, BLANKS)
+_BODY = (maybe("<|constrain|>", BLANKS), maybe(_WORD), BLANKS, "<|message|>")
+_AFTER_NAME = maybe(_CHANNEL, maybe("to=", _WORD, BLANKS))
+_FALSE_START = maybe(_CHANNEL, maybe("to=assistant", BLANKS))
 _FRAME = (
     Rule("<|end|>", START),
     Rule(_NEXT, START),
-    Rule(("<|channel|>analysis", BLANKS, _BODY), REASONING),
-    Rule((_CHANNEL, _BODY), CONTENT),
+    Rule((_FALSE_START, "<|channel|>analysis", BLANKS, _BODY), REASONING),
+    Rule((_FALSE_START, _CHANNEL, _BODY), CONTENT),
 )
 
 GPT_OSS = Family(
@@ -35,7 +39,7 @@ GPT_OSS = Family(
         after_name=" <|constrain|>json<|message|>",
         closer="<|call|>",
         separator=_NEXT,
-        head=(maybe(_CHANNEL), "to=", maybe("functions."), NAME, BLANKS, maybe(_CHANNEL), _BODY),
+        head=(_FALSE_START, maybe(_CHANNEL), "to=", maybe("functions."), NAME, BLANKS, _AFTER_NAME, _BODY),
         # The closer is a stop token, so the parser seldom sees it.
         also={"closer": ("<|end|>", "")},
     ),

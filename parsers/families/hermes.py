@@ -4,22 +4,12 @@ r"""Hermes, Qwen2.5, Qwen3, SmolLM3, Granite 4.0 and 4.1.
 """
 
 from parsers.family import Family, Reasoning
-from parsers.syntax import CallSyntax, Json
-
-CALLS = CallSyntax(
-    opener="<tool_call>",
-    before_name='\n{"name": "',
-    after_name='", "arguments": ',
-    arguments=Json(envelope=True),
-    after_arguments="}\n",
-    closer="</tool_call>",
-    separator="\n",
-)
+from parsers.syntax import TAUGHT
 
 HERMES = Family(
     name="hermes",
     reasoning=Reasoning(),
-    calls=CALLS,
+    calls=TAUGHT,
     fingerprints=(
         ("<tool_call>", "<args-json-object>"),
         ("<tool_call>", "</tool_call>", '"arguments"', '{"name"'),
@@ -27,6 +17,6 @@ HERMES = Family(
     ),
     architectures=("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
     reasoning_signs=("<think>", "</think>"),
-    reasoning_parsers=("qwen3",),
-    tool_call_parsers=("qwen3_json", "granite4"),
+    reasoning_parsers=("qwen3", "ripple"),
+    tool_call_parsers=("qwen3_json", "granite4", "ripple"),
 )

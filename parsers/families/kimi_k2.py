@@ -5,8 +5,8 @@ Need it.</think><|tool_calls_section_begin|><|tool_call_begin|>functions.tide:0<
 """
 
 from parsers.call_ids import CallIds
-from parsers.engine.markers import DIGITS, GAP, Capture, Run, maybe
 from parsers.family import Family, Reasoning
+from parsers.machine.markers import DIGITS, GAP, Capture, Run, maybe
 from parsers.syntax import CallSyntax
 
 _ARGUMENTS = "<|tool_call_argument_begin|>"

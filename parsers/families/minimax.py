@@ -4,9 +4,9 @@ Need it.\n</think>\n\n<minimax:tool_call>\n<invoke name="tide">\n<parameter name
 </invoke>\n</minimax:tool_call>
 """
 
-from parsers.engine.markers import QUOTE, Capture, Marker, Run, maybe
-from parsers.engine.table import ANSWER, START, Rule
 from parsers.family import Family, Reasoning
+from parsers.machine.markers import QUOTE, Capture, Marker, Run, maybe
+from parsers.machine.table import ANSWER, START, Rule
 from parsers.syntax import CallSyntax, Elements, Tagged
 from parsers.thinking import Switch, Thinking
 

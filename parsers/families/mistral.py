@@ -4,8 +4,8 @@
 """
 
 from parsers.call_ids import CallIds
-from parsers.engine.markers import GAP, ID, NAME, Ahead, Either, maybe
 from parsers.family import Family, Reasoning
+from parsers.machine.markers import GAP, ID, NAME, Ahead, Either, maybe
 from parsers.syntax import CallSyntax, json_array
 from parsers.thinking import Switch, Thinking, named_efforts
 

@@ -14,6 +14,6 @@ NEMOTRON_3 = QWEN_XML.variant(
         }
     ),
     fingerprints=(("<tool_call>", "<function=", "truncate_history_thinking"),),
-    reasoning_parsers=("granite_thinking_parser",),
+    reasoning_parsers=("granite_thinking_parser", "nano_v3", "super_v3"),
     tool_call_parsers=("granite_toolcall_parser",),
 )

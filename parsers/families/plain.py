@@ -9,5 +9,5 @@ THINK = Family(
     name="think",
     reasoning=Reasoning(),
     fingerprints=(("<think>",), ("</think>",)),
-    reasoning_parsers=("holo2", "olmo3", "poolside_v1", "step3", "step5"),
+    reasoning_parsers=("holo2", "minicpmv", "olmo3", "poolside_v1", "step3", "step5", "zaya"),
 )

@@ -10,7 +10,7 @@ PYTHONIC = Family(
     name="pythonic",
     calls=CallSyntax(
         section_opener="[",
-        arguments=Keywords(),
+        arguments=Keywords(by_schema=True),
         separator=", ",
         section_closer="]",
         unmarked=True,

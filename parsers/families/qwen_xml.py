@@ -36,5 +36,5 @@ QWEN_XML = Family(
     ),
     reasoning_signs=("<think>", "</think>"),
     reasoning_parsers=("qwen3", "mimo", "step3p5"),
-    tool_call_parsers=("qwen3_coder", "qwen3_xml", "step3p5"),
+    tool_call_parsers=("qwen3_coder", "qwen3_xml", "step3p5", "step5"),
 )

@@ -1,4 +1,4 @@
-"""Checks a server on the replay engine against one case of the YAML files beside this one.
+"""Checks a server that plays scripts against one case of the YAML files beside this one.
 
 A case is sent unstreamed and streamed, at several tokens per engine step. All its replies must agree
 exactly, and match what it wants. The cases and their right results are model-written. Their keys:
@@ -6,18 +6,27 @@ exactly, and match what it wants. The cases and their right results are model-wr
     server                      `hermes` or `xml`, a fixture of that name
     request, messages, tools    what the client sends; `ping`, `dim` and `put` are ready-made tools
     say                         what the model writes; the items of a list are tokenized one by one
-    prompt                      what the engine must receive: `has` (once each), `lacks`, `thinking`, `turns`
+    prompt                      what the engine must receive: `has` (once each), `order`, `lacks`, `thinking`,
+                                `turns`
     want                        `status`, `error_code`, `choices`, `reasoning`, `content`, `calls`, `finish`,
                                 `reasoning_tokens`, `logprob_text`, `logprob_bytes`, `alternatives`
 """
 
 import http.client
 import json
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from tests.support.replay import read_report, say
 
 Json = dict[str, Any]
+CASES = [
+    case
+    for file in sorted(Path(__file__).parent.glob("*.yaml"))
+    for case in yaml.safe_load(file.read_bytes())
+]
 TURN_START_ID = 128011  # <|im_start|> in the SmolLM3 tokenizer
 TOOLS: dict[str, Json] = {
     "ping": {},
@@ -135,25 +144,29 @@ def check_reply(reply: Json, want: Json) -> None:
         details = reply["usage"].get("completion_tokens_details") or {}
         expect("reasoning_tokens", details.get("reasoning_tokens"), want["reasoning_tokens"])
     for choice in reply["choices"]:
-        for channel in ("reasoning", "content"):
-            if channel in want:
-                expect(channel, choice[channel].strip(), want[channel].strip())
-        calls = parsed_calls(choice)
-        if want.get("finish") == "length":
-            calls = [call for call in calls if call[1] != "INCOMPLETE"]
-        expect("calls", calls, want.get("calls", []))
-        expect("finish_reason", choice["finish"], want.get("finish", "tool_calls" if calls else "stop"))
-        if "logprob_text" in want:
-            spelled = b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"])
-            expect("logprob bytes", spelled.decode(errors="replace"), want["logprob_text"])
-        if "logprob_bytes" in want:
-            expect("logprob bytes", [entry["bytes"] for entry in choice["logprobs"]], want["logprob_bytes"])
-        if "alternatives" in want:
-            expect(
-                "alternatives",
-                sorted({len(e["top_logprobs"]) for e in choice["logprobs"]}),
-                [want["alternatives"]],
-            )
+        check_choice(choice, want)
+
+
+def check_choice(choice: Json, want: Json) -> None:
+    for channel in ("reasoning", "content"):
+        if channel in want:
+            expect(channel, choice[channel].strip(), want[channel].strip())
+    calls = parsed_calls(choice)
+    if want.get("finish") == "length":
+        calls = [call for call in calls if call[1] != "INCOMPLETE"]
+    expect("calls", calls, want.get("calls", []))
+    expect("finish_reason", choice["finish"], want.get("finish", "tool_calls" if calls else "stop"))
+    if "logprob_text" in want:
+        spelled = b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"])
+        expect("logprob bytes", spelled.decode(errors="replace"), want["logprob_text"])
+    if "logprob_bytes" in want:
+        expect("logprob bytes", [entry["bytes"] for entry in choice["logprobs"]], want["logprob_bytes"])
+    if "alternatives" in want:
+        expect(
+            "alternatives",
+            sorted({len(e["top_logprobs"]) for e in choice["logprobs"]}),
+            [want["alternatives"]],
+        )
 
 
 def check_prompt(port: int, model: str, case: Json) -> None:
@@ -165,6 +178,9 @@ def check_prompt(port: int, model: str, case: Json) -> None:
         expect(f"times {text!r} is in the prompt", seen["prompt"].count(text), 1)
     for text in want.get("lacks", []):
         expect(f"times {text!r} is in the prompt", seen["prompt"].count(text), 0)
+    if "order" in want:
+        found = [text for text in want["order"] if text in seen["prompt"]]
+        expect("the order in the prompt", sorted(found, key=seen["prompt"].index), want["order"])
     if "thinking" in want:
         expect("thinking", not seen["prompt"].rstrip().endswith("</think>"), want["thinking"])
     if "turns" in want:

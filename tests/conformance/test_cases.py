@@ -1,15 +1,6 @@
-from pathlib import Path
-
 import pytest
-import yaml
 
-from tests.conformance.checker import check_case
-
-CASES = [
-    case
-    for file in sorted(Path(__file__).parent.glob("*.yaml"))
-    for case in yaml.safe_load(file.read_bytes())
-]
+from tests.conformance.checker import CASES, check_case
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])

@@ -1,6 +1,7 @@
 import math
 
 from logprobs import Aligner, Entry
+from tests.logprobs.plain import aligned_plainly
 
 
 def aligner_of(*spans, keep_all=False):
@@ -41,3 +42,14 @@ def test_keep_all_keeps_markers_at_their_place_in_the_answer():
     aligner = aligner_of((0, 2), (2, 7), keep_all=True)
     aligner.claim("answer", 0, 2)
     assert released(aligner, math.inf) == [("answer", 0, 0), ("answer", 1, 2)]
+
+
+def test_passing_through_equals_the_three_steps():
+    fast, plain, start = Aligner("answer"), Aligner("answer"), 0
+    for channel, length in [("thought", 3), ("answer", 2), ("call", 5), ("answer", 1)]:
+        entry, twin = (Entry(0, -0.25, 1, [], []) for _ in range(2))
+        assert fast.pass_through(entry, channel, length)
+        assert aligned_plainly(plain, twin, channel, start, start + length) == [(channel, entry)]
+        start += length
+    assert fast.cumulative_logprob == plain.cumulative_logprob
+    assert not aligner_of((0, 1)).pass_through(entry, "answer", 1)

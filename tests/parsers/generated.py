@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from parsers.arguments.schema import json_type
+from parsers.schema import json_type
 
 _FRAGMENTS = [*"ab 1\n\t\"'\\{}[]<>/,:=é語🦜\u2028", "null", "True", "-2.5", "<td>", "</", "<fun", "\\u00e9"]
 text = st.lists(st.sampled_from(_FRAGMENTS), max_size=8).map("".join)

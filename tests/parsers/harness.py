@@ -21,6 +21,9 @@ MARKER_TOKENS = """
 <minimax:tool_call> </minimax:tool_call> <mm:think> </mm:think> ]<]minimax[>[ <|python_tag|> <|python_start|>
 <|python_end|> [THINK] [/THINK] [TOOL_CALLS] [ARGS] [CALL_ID] <|start|> <|channel|> <|constrain|> <|message|>
 <|end|> <|call|> <|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|tool_response> <|tool_call|>
+<|message_model|> <|end_message|> <|content_thinking|> <|content_text|> <|content_invoke_tool_json|> <|eom|>
+<|START_THINKING|> <|END_THINKING|> <|START_ACTION|> <|END_ACTION|> <|START_RESPONSE|> <|END_RESPONSE|>
+<|START_TEXT|> <|END_TEXT|> <|tool_call_start|> <|inner_prefix|> <|inner_suffix|>
 """.split()  # noqa: SIM905
 PAD = "<|pad|>"
 HEADER = "<|im_start|>assistant\n"
@@ -39,6 +42,13 @@ def examples(count):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
+
+
+def message_boundary(family):
+    """What stands between an answer and a call, where each is a message of its own."""
+    if not family.calls or family.calls.unmarked or family.calls.openers:
+        return ""
+    return family.reasoning.closer.removesuffix(family.reasoning.answer_openers[0])
 
 
 class Tokenizer:

@@ -17,16 +17,16 @@ values = st.recursive(
 )
 
 
-def mend(text, python=False):
+def repair(text, python=False):
     """Reads whole and character by character."""
     results = set()
     for pieces in ([text], text):
-        reader = Literal([], python)
+        reader = Literal([], python=python)
         for piece in pieces:
             if not reader.done:
                 reader.write(piece)
         reader.close()
-        results.add(("".join(reader.out), reader.mended))
+        results.add(("".join(reader.out), reader.repaired))
     (result,) = results
     return result
 
@@ -35,20 +35,20 @@ def mend(text, python=False):
 @given(values, st.booleans(), st.sampled_from([None, 2]))
 def test_valid_json_passes_unchanged(value, ascii_only, indent):
     text = json.dumps({"v": value}, ensure_ascii=ascii_only, indent=indent)
-    assert mend(text) == (text, False)
+    assert repair(text) == (text, False)
 
 
 @examples(100)
 @given(values)
 def test_python_literals_are_read(value):
-    text, mended = mend(repr({"v": value}), python=True)
-    assert (strict_json(text), mended) == ({"v": value}, False)
+    text, repaired = repair(repr({"v": value}), python=True)
+    assert (strict_json(text), repaired) == ({"v": value}, False)
 
 
 @examples(200)
 @given(st.text("{}[](),:=\"'\\ \nrux0d8e.-N", max_size=30), st.booleans())
 def test_anything_becomes_strict_json(text, python):
-    strict_json(mend("{" + text, python)[0])
+    strict_json(repair("{" + text, python)[0])
 
 
 @pytest.mark.parametrize(
@@ -68,9 +68,9 @@ def test_anything_becomes_strict_json(text, python):
         ("two words", "two words"),
     ],
 )
-def test_slips_are_mended(written, value):
-    text, mended = mend('{"v": ' + written + "}")
-    assert (strict_json(text), mended) == ({"v": value}, True)
+def test_mistakes_are_repaired(written, value):
+    text, repaired = repair('{"v": ' + written + "}")
+    assert (strict_json(text), repaired) == ({"v": value}, True)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def xml(name, *parameters):
 
 
 @pytest.mark.parametrize(
-    ("body", "mended"),
+    ("body", "repaired"),
     [
         ('{"name":"dim","arguments":{"level":3}}</tool_call>', 0),
         ('{"arguments": {"level": 3}, "name": "dim"}</tool_call>', 0),
@@ -30,9 +30,9 @@ def xml(name, *parameters):
         ('{"name": "dim", "arguments": {"level": 3', 1),
     ],
 )
-def test_json_calls(body, mended):
+def test_json_calls(body, repaired):
     run = read("hermes", "<tool_call>\n" + body)
-    assert (run.content, run.calls, run.parser.mended_calls) == ("", DIM, mended)
+    assert (run.content, run.calls, run.parser.mended_calls) == ("", DIM, repaired)
 
 
 @pytest.mark.parametrize("rest", ["}", ', "arguments": null}', ', "arguments": ""}', ', "arguments": '])

@@ -62,6 +62,24 @@ SAMPLES = [
         '<|constrain|>json<|message|>{"port": "Brest"}<|call|><|start|>assistant to=functions.moon'
         '<|channel|>commentary json<|message|>{"days": 2}',
     ),
+    (
+        "inkling",
+        "<|content_thinking|>Hm.<|end_message|><|message_model|>tide<|content_invoke_tool_json|>"
+        '{"name":"tide","args":{"port":"Brest"}}<|end_message|><|message_model|><|content_invoke_tool_json|>'
+        '{"name": "moon", "args": {"days": 2}}<|end_message|>',
+    ),
+    (
+        "muse",
+        " to=self<|message|>Hm.<|eom|><|start|>assistant to=tide<|message|><atem:function_calls>\n"
+        '<atem:invoke name="tide">\n'
+        '<atem:parameter name="port">Brest</atem:parameter>\n</atem:invoke>\n<atem:invoke name="moon">\n'
+        '<atem:parameter name="days">2</atem:parameter>\n</atem:invoke>\n</atem:function_calls>',
+    ),
+    (
+        "cohere",
+        '<|START_THINKING|>Hm.<|END_THINKING|><|START_ACTION|>[{"tool_call_id": "0", "tool_name": "tide", '
+        '"parameters": {"port": "Brest"}}, {"parameters": {"days": 2}, "tool_name": "moon"}] <|END_ACTION|>',
+    ),
     ("mistral", '[THINK]Hm.[/THINK][TOOL_CALLS]tide[ARGS]{"port": "Brest"}[TOOL_CALLS]moon{"days": 2}'),
     ("mistral_array", "[TOOL_CALLS] " + ARRAY.replace("}},", '}, "id": "abcdefghi"},')),
     ("granite3", "<think>Hm.</think><|tool_call|>" + ARRAY),
@@ -86,6 +104,11 @@ def test_calls(family, output):
         ("granite3", "<response>B</response>", "", "<response>B</response>"),
         ("granite3_2", "Here's my thought process:\nA\n\nHere is my response: B", "A", "B"),
         ("minimax_m3", "</mm:think>B", "", "B"),
+        ("cohere", "<|START_THINKING|>A<|END_THINKING|><|START_TEXT|>B<|END_TEXT|>", "A", "B"),
+        ("cohere", "<|START_RESPONSE|>B<|END_RESPONSE|>", "", "B"),
+        ("hunyuan", "<think>\nA\n</think>\n<answer>\nB\n</answer>", "A", "B"),
+        ("apertus_inner", "<|inner_prefix|>A<|inner_suffix|>B", "A", "B"),
+        ("muse", "<|message|>A<|eom|><|start|>assistant to=user<|message|>B", "A", "B"),
         ("gemma4", "<|channel>thought\n<channel|>B", "", "B"),
         ("gpt_oss", "<|channel|>final <|constrain|>json<|message|>{}", "", "{}"),
         ("gpt_oss", "<|channel|>commentary<|message|>B<|end|>", "", "B"),

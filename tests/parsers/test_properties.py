@@ -2,6 +2,8 @@
 
 import json
 import re
+from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -10,8 +12,10 @@ from hypothesis import strategies as st
 from parsers import Kind, Parser
 from parsers.events import fold
 from parsers.families import BUILT_IN
+from parsers.machine.core import Machine
 from tests.parsers import generated
-from tests.parsers.harness import MARKER_TOKENS, PAD, TOKENIZERS, TOOLS, Run, examples
+from tests.parsers.harness import MARKER_TOKENS, PAD, TOKENIZERS, TOOLS, Run, examples, message_boundary
+from tests.support.plain_paths import without
 
 # Families that differ only in their switches read alike.
 FORMATS = list({(id(family.calls), repr(family.reasoning)): family for family in BUILT_IN}.values())
@@ -41,7 +45,7 @@ NOISE = [
 def written(family, reasoning, content, calls):
     """A well-formed reply."""
     block = family.reasoning.opener + reasoning + family.reasoning.closer if family.reasoning else ""
-    ending = "<|end|><|start|>assistant" if family.name == "gpt_oss" and calls else ""
+    ending = message_boundary(family) if calls else ""
     return block + content + ending + family.write_calls([(*call, None) for call in calls])
 
 
@@ -83,6 +87,7 @@ def test_a_reply_parses_back(family, data, tokenizer, seed):
     assert run.parser.mended_calls == 0
 
 
+@pytest.mark.sampled(4)
 @every_format
 @examples(12)
 @given(st.data(), tokenizers, seeds)
@@ -110,6 +115,21 @@ def test_a_cut_reply_is_the_start_of_the_whole_one(family, data, tokenizer, seed
     assert all(cut.raw[at].isspace() for at in due - shown)
 
 
+@every_format
+def test_no_cut_makes_a_call_look_whole_without_its_last_argument(family):
+    arguments = {"a": 1, "path": "x", "max_len": 2}
+    calls = [("tide", arguments)] if family.calls else []
+    text = written(family, "", "", calls)
+    for tokenizer in tokenizers.elements:
+        ids = tokenizer.encode(text, 0)
+        for length in range(len(ids)):
+            cut = Run(family, ids[:length], tokenizer, tools=generated.tools_for(calls), truncated=True)
+            for call in cut.result.calls:
+                with suppress(ValueError):
+                    assert json.loads(call.arguments) == arguments
+
+
+@pytest.mark.sampled(6)
 @every_format
 @examples(30)
 @given(st.data(), tokenizers, seeds, st.booleans())
@@ -149,3 +169,33 @@ def test_any_bytes_are_decoded_as_python_decodes_them(family, pieces):
     tokenizer = TOKENIZERS["added"]
     run = Run(family, [tokenizer.piece(piece) for piece in [b"x", *pieces]], tokenizer)
     assert run.content == run.raw
+
+
+@pytest.mark.sampled(3)
+@every_format
+@examples(8)
+@given(st.data(), tokenizers, seeds)
+def test_shortcuts_change_nothing(family, data, tokenizer, seed):
+    text = data.draw(hostile(family) | replies(family).map(lambda reply: written(family, *reply)))
+    ids = tokenizer.encode(text, seed)
+    fast = Run(family, ids, tokenizer)
+    with patch.object(Machine, "shortcuts", lambda _: None):
+        plain = Run(family, ids, tokenizer)
+    # The machine may cut a token's text into several events, where a shortcut gives one.
+    assert (fast.streamed, fast.result, fast.dropped()) == (plain.streamed, plain.result, plain.dropped())
+    assert fast.parser.reasoning_tokens == plain.parser.reasoning_tokens
+
+
+@every_format
+@examples(6)
+@given(st.text('ab ]})"\\\n,', max_size=30), st.integers(0, 40), tokenizers, seeds)
+def test_splits_change_nothing(family, code, cut, tokenizer, seed):
+    """Also where the string lacks its closing quote, or the output ends in it."""
+    whole = written(family, "", "", [("put", {"text": f"x{code}{WITNESS}"})] if family.calls else [])
+    for text in (whole, whole.replace(f'{WITNESS}"', ""), whole[: max(len(whole) - cut, 0)]):
+        ids = tokenizer.encode(text, seed)
+        for truncated in (False, True):
+            fast = Run(family, ids, tokenizer, truncated=truncated)
+            with without("splits"):
+                plain = Run(family, ids, tokenizer, truncated=truncated)
+            assert (fast.streamed, fast.result) == (plain.streamed, plain.result)

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jinja2 import TemplateError, meta
-from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from parsers import Parser, Start, detect_family
+from parsers.thinking import EFFORTS
 from tests.parsers import generated
 from tests.parsers.harness import TOKENIZERS, Run, examples
+from tests.support.loaded import load
 from tests.support.templates import SMOLLM2, SMOLLM3, TEMPLATES
 
 # The first pattern that matches a template's name gives its family.
@@ -26,6 +27,8 @@ FAMILIES = {
     r"glm5_3": "glm53",
     r"glm": "glm47",
     r"gptoss": "gpt_oss",
+    r"inkling": "inkling",
+    r"muse": "muse",
     r"llama3_[12](_training)?$": "llama3_json",
     r"mistral_large_4": "mistral_large_4",
     r"mistral_medium": "mistral",
@@ -44,14 +47,14 @@ TEXT_ARGUMENTS = r"deepseek_r1|deepseekv3_v3|deepseekv3(_v\d)?$"
 CALLS_ONLY_BESIDE_NULL = r"deepseek_r1_distill|deepseekv3_v3"
 REASONING_IN_CONTENT = r"deepseekv3_v[56]_training"
 USER = {"role": "user", "content": "QUESTION"}
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def expected_family(name):
     return next((family for pattern, family in FAMILIES.items() if re.match(pattern, name)), None)
 
 
-OURS = [name for name in NAMES if expected_family(name) not in (None, "think")]
+# The others are read back in `derivation/test_choice.py`.
+OURS = [name for name in NAMES if expected_family(name) not in (None, "think", "inkling", "muse")]
 
 
 class Template:
@@ -117,7 +120,7 @@ def test_detection(name):
 
 @pytest.mark.parametrize(("model", "expected"), [(SMOLLM2, None), (SMOLLM3, "hermes")])
 def test_detection_of_hub_models(model, expected):
-    family = detect_family(AutoTokenizer.from_pretrained(model).chat_template)
+    family = detect_family(load(model)[0].chat_template)
     assert (family and family.name) == expected
 
 
@@ -128,6 +131,7 @@ def test_a_template_with_no_sign_of_reasoning_gets_none(name):
     assert template(name).family.reasoning is None
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("name", OURS)
 @examples(6)
 @given(generated.prose, st.just("") | generated.prose, generated.calls(), st.integers(0, 999))
@@ -154,6 +158,7 @@ def test_what_a_template_renders_parses_back(name, reasoning, content, calls, se
         assert run.calls == calls
 
 
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("name", OURS)
 def test_every_policy_renders(name):
     subject = template(name)

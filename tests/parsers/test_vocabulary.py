@@ -1,13 +1,13 @@
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from parsers import Vocabulary
+from tests.support.loaded import load
 from tests.support.templates import SMOLLM3
 
 
 def test_byte_level_pieces_spell_the_text():
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM3)
-    vocabulary = Vocabulary.from_tokenizer(tokenizer)
+    tokenizer, vocabulary = load(SMOLLM3)
     text = "<think> señor 🦜\n\t\0\xad語<|im_end|>"
     ids = tokenizer.encode(text, add_special_tokens=False)
     assert b"".join(vocabulary.pieces[i] for i in ids) == text.encode()

@@ -4,11 +4,13 @@ from parsers.events import Event, Kind
 
 
 def unless_newline_last(text: str) -> str | None:
-    return None if text.endswith("\n") else text
+    if text.endswith("\n"):
+        return None
+    return text
 
 
 class Channels:
-    def __init__(self, trims_content: bool, trims_reasoning: bool) -> None:
+    def __init__(self, *, trims_content: bool, trims_reasoning: bool) -> None:
         self.events: list[Event] = []
         # Until a channel has text, newlines are framing.
         self.trims_content = trims_content

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from parsers.engine.call_heads import call_heads
-from parsers.engine.table import ANSWER, CONTENT, REASONING, START, Rule, State, Table, Text
 from parsers.family import Reasoning
+from parsers.machine.call_heads import call_heads
+from parsers.machine.table import ANSWER, CONTENT, REASONING, START, Rule, State, Table, Text
 from parsers.syntax import CallSyntax
 
 

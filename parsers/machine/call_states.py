@@ -1,21 +1,25 @@
 """The states inside and between calls, made from a family's call syntax."""
 
-from parsers.engine.call_heads import (
+import re
+
+from parsers.machine.call_heads import (
     ARGUMENTS,
-    ARGUMENTS_KEY,
     ENVELOPE,
     FUNCTION_TYPE,
-    NAME_KEY,
     PARAMETERS,
+    any_of,
+    arguments_key,
     begin,
     has_envelope,
+    name_key,
     spellings,
 )
-from parsers.engine.markers import (
+from parsers.machine.markers import (
     END,
     GAP,
     ID,
     KEY,
+    LABEL,
     QUOTE,
     WORD,
     Ahead,
@@ -26,8 +30,8 @@ from parsers.engine.markers import (
     loose,
     maybe,
 )
-from parsers.engine.table import ANSWER, Do, If, Rule, State, Table, Text
-from parsers.syntax import BareKeys, CallSyntax, Elements, Tagged
+from parsers.machine.table import ANSWER, Do, If, Rule, State, Table, Text
+from parsers.syntax import BareKeys, CallSyntax, Elements, Json, Tagged
 
 VALUE = "value"
 STRING = "string"
@@ -42,8 +46,8 @@ def closer_is_optional(syntax: CallSyntax) -> bool:
 
 
 def call_states(syntax: CallSyntax) -> Table:
-    if has_envelope(syntax):
-        inside = _envelope(syntax)
+    if isinstance(syntax.arguments, Json) and syntax.arguments.envelope:
+        inside = envelope_states(syntax, syntax.arguments)
     elif isinstance(syntax.arguments, Tagged):
         inside = _tagged(syntax, syntax.arguments)
     elif isinstance(syntax.arguments, Elements):
@@ -54,8 +58,7 @@ def call_states(syntax: CallSyntax) -> Table:
 
 
 def _any_of(syntax: CallSyntax, *fields: str) -> Marker:
-    options = [marker for field in fields if (marker := spellings(syntax, field))]
-    return Either(*options) if options else ()
+    return any_of(*(spellings(syntax, field) for field in fields))
 
 
 def _rules(*rules: Rule) -> tuple[Rule, ...]:
@@ -64,40 +67,39 @@ def _rules(*rules: Rule) -> tuple[Rule, ...]:
 
 
 def _closing(syntax: CallSyntax) -> State:
-    closer = spellings(syntax, "closer")
-    rules = _rules(
-        Rule(closer, BETWEEN, (Do.END_CALL,)),
-        Rule(() if has_envelope(syntax) else spellings(syntax, "after_arguments"), CLOSING),
-        Rule("}", CLOSING, mends=True),
-        Rule(Either("]", ",", ";") if syntax.closer else (), CLOSING, mends=True),
-    )
-    return State(Text.GAP, rules, Rule((), BETWEEN, (Do.END_CALL,), mends=not closer_is_optional(syntax)))
+    rules = [Rule(spellings(syntax, "closer"), BETWEEN, (Do.END_CALL,))]
+    if not has_envelope(syntax):
+        rules.append(Rule(spellings(syntax, "after_arguments"), CLOSING))
+    rules.append(Rule("}", CLOSING, mends="}}" not in syntax.after_arguments))
+    if syntax.closer:
+        rules.append(Rule(Either("]", ",", ";"), CLOSING, mends=True))
+    unclosed = Rule((), BETWEEN, (Do.END_CALL,), mends=not closer_is_optional(syntax))
+    return State(Text.GAP, _rules(*rules), unclosed)
 
 
 def _between(syntax: CallSyntax) -> State:
     opener, separator = spellings(syntax, "opener"), spellings(syntax, "separator")
+    if separator:
+        opener = (maybe(separator, GAP), opener)
     # A call with neither an opener nor a section around it has to name a declared tool, as the first did.
     only = If.DECLARED if syntax.unmarked and not syntax.section_opener else None
-    following = begin(syntax, (maybe(separator, GAP), opener) if separator else opener, only=only)
-    section_closer = spellings(syntax, "section_closer")
-    rules = _rules(
-        following,
-        Rule((maybe(separator, GAP), section_closer) if section_closer else (), ANSWER),
-        Rule(spellings(syntax, "closer"), BETWEEN),
-    )
-    return State(Text.GAP, rules, Rule((), ANSWER))
+    rules = [begin(syntax, opener, only=only)]
+    if section_closer := spellings(syntax, "section_closer"):
+        rules.append(Rule((maybe(separator, GAP), section_closer), ANSWER))
+    rules.append(Rule(spellings(syntax, "closer"), BETWEEN))
+    return State(Text.GAP, _rules(*rules), Rule((), ANSWER))
 
 
-def _interruption(syntax: CallSyntax, *fields: str) -> Rule:
+def interruption(syntax: CallSyntax, *fields: str) -> tuple[Rule, ...]:
     """A marker of the syntax outside a string ends arguments that the model left open."""
-    markers = _any_of(syntax, "closer", *fields) if syntax.closer else ()
-    if not syntax.closer and syntax.opener:
-        markers = spellings(syntax, "opener")
-    return Rule(Ahead(markers), CLOSING, (Do.END_ARGUMENTS,))
+    markers = spellings(syntax, "opener")
+    if syntax.closer:
+        markers = _any_of(syntax, "closer", *fields)
+    return _rules(Rule(Ahead(markers), CLOSING, (Do.END_ARGUMENTS,)))
 
 
 def _object(syntax: CallSyntax) -> Table:
-    rules = _rules(_interruption(syntax, "after_arguments", "opener", "section_closer"))
+    rules = interruption(syntax, "after_arguments", "opener", "section_closer")
     done = Rule((), CLOSING, (Do.END_ARGUMENTS,))
     if not isinstance(style := syntax.arguments, BareKeys):
         return {ARGUMENTS: State(Text.VALUE, rules, done)}
@@ -107,42 +109,44 @@ def _object(syntax: CallSyntax) -> Table:
     }
 
 
-def _envelope(syntax: CallSyntax) -> Table:
+def envelope_states(syntax: CallSyntax, style: Json) -> Table:
     def key(name: Marker) -> Marker:
         return (QUOTE, name, QUOTE, GAP, ":", GAP)
 
     members = (
         Rule(",", ENVELOPE),
         Rule("}", CLOSING, (Do.END_ARGUMENTS,)),
-        Rule((NAME_KEY, QUOTE, Capture("name", _QUOTED), QUOTE), ENVELOPE, (Do.NAME_CALL,), If.UNNAMED),
-        Rule(ARGUMENTS_KEY, VALUE, (Do.READ_ARGUMENTS,)),
+        Rule(
+            (name_key(style), QUOTE, Capture("name", _QUOTED), QUOTE), ENVELOPE, (Do.NAME_CALL,), If.UNNAMED
+        ),
+        Rule(arguments_key(style), VALUE, (Do.READ_ARGUMENTS,)),
         Rule(FUNCTION_TYPE, ENVELOPE),
+        *(Rule((key(name), Either((QUOTE, _QUOTED, QUOTE), WORD)), ENVELOPE) for name in style.ignored_keys),
         Rule((key("function"), "{"), ENVELOPE, only=If.UNNAMED),
         Rule((key(Capture("key", "id")), QUOTE, ID, QUOTE), ENVELOPE, (Do.SET_ID,), If.FOREIGN_KEY),
         Rule((key(Either("args", "input", "params")), Ahead("{")), VALUE, (Do.READ_ARGUMENTS,), mends=True),
-        # Any other member is an argument that slipped out of its object.
+        # Any other member is an argument that the model wrote outside its object.
         Rule(key(Capture("key", _QUOTED)), VALUE, (Do.READ_JSON_VALUE,), mends=True),
     )
     return {
         ENVELOPE: State(Text.GAP, members, Rule((), CLOSING, (Do.END_ARGUMENTS,), mends=True)),
-        VALUE: State(
-            Text.VALUE, _rules(_interruption(syntax, "opener")), Rule((), ENVELOPE, (Do.END_VALUE,))
-        ),
+        VALUE: State(Text.VALUE, interruption(syntax, "opener"), Rule((), ENVELOPE, (Do.END_VALUE,))),
     }
 
 
 def _tagged(syntax: CallSyntax, style: Tagged) -> Table:
-    before, _, after = style.after_key.partition("{type}")
-    stated_type = (Capture("type", WORD), after) if style.types else ()
-    head = style.head or (loose(style.before_key), KEY, _spaced(before), stated_type)
-    padding = maybe(style.padding) if style.padding else ()
+    head = parameter_head(style)
+    padding: Marker = maybe(style.padding) if style.padding else ()
+    before_value, after_value = padding, padding
+    if style.wrapper:
+        before_value, after_value = (padding, maybe(style.wrapper[0])), (maybe(style.wrapper[1]), padding)
     ending = _any_of(syntax, "after_arguments", "closer")
     among = (
-        Rule((head, padding), VALUE, (Do.READ_BARE_VALUE,)),
+        Rule((head, before_value), VALUE, (Do.READ_BARE_VALUE,)),
         Rule(Ahead(ending), CLOSING, (Do.END_ARGUMENTS,)),
         Rule(Ahead(("{", GAP, Either(QUOTE, "}"))), ARGUMENTS, (Do.READ_ARGUMENTS,), mends=True),
     )
-    closed = (padding, style.closer, Ahead((GAP, Either(head, ending, END))))
+    closed = (after_value, style.closer, Ahead((GAP, Either(head, ending, END))))
     within = [
         Rule(closed, PARAMETERS, (Do.END_VALUE,)),
         Rule((padding, Ahead(_certain_end(syntax))), PARAMETERS, (Do.END_VALUE,), mends=True),
@@ -158,13 +162,28 @@ def _tagged(syntax: CallSyntax, style: Tagged) -> Table:
     }
 
 
+def parameter_head(style: Tagged) -> Marker:
+    if style.head:
+        return style.head
+    before, _, after = style.after_key.partition("{type}")
+    key: Marker = KEY
+    if before and re.match(LABEL.characters, before):
+        # What follows the key could be part of one, so a key is a plain word.
+        key = (GAP, Capture("key", Run(r"[\w.\-$]", WORD.limit)), GAP)
+    if style.types:
+        return (loose(style.before_key), key, _spaced(before), GAP, Capture("type", WORD), after)
+    return (loose(style.before_key), key, _spaced(before), maybe(before.removeprefix(before.rstrip())))
+
+
 def _certain_end(syntax: CallSyntax) -> Marker:
     """The end of a call, and enough after it to end a value whose own closer is missing."""
-    next_call = (spellings(syntax, "opener"), GAP, loose(syntax.before_name) or WORD)
+    next_call = (spellings(syntax, "opener"), GAP, loose(syntax.before_name.partition("{")[0]) or WORD)
     following = Either(END, next_call, spellings(syntax, "section_closer") or END)
     closed = (spellings(syntax, "closer"), GAP, following)
     last = spellings(syntax, "after_arguments")
-    return (last, GAP, Either(closed, END)) if last else closed
+    if last:
+        return (last, GAP, Either(closed, END))
+    return closed
 
 
 def _spaced(text: str) -> Marker:

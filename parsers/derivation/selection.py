@@ -1,0 +1,55 @@
+"""The family that a model is served with: one that reads its template back, under the operator's flags."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from parsers.derivation.probes import Probes, Template
+from parsers.derivation.search import Search
+from parsers.derivation.turns import TurnShape
+from parsers.families.plain import PLAIN
+from parsers.family import Family, with_calls
+from parsers.registry import choose_family, declared_families, detect_family
+
+
+class CallSupport(Enum):
+    """How the model's calls come to be read."""
+
+    KNOWN = auto()
+    TAUGHT = auto()  # The template has no place for tools, so the prompt describes them and a syntax.
+    UNREAD = auto()  # The model has a syntax of its own, and no family reads it.
+
+
+class Selection(NamedTuple):
+    family: Family
+    calls: CallSupport
+    # The template's own family, before the operator's flags.
+    found: Family | None
+    is_overridden: bool
+
+
+def family_of(
+    template: Template | None,
+    architectures: Sequence[str] = (),
+    reasoning_parser: str | None = None,
+    tool_call_parser: str | None = None,
+) -> Selection:
+    """Raises `LookupError` for a flag that can't be followed."""
+    found = detect_family(template.source if template else None, architectures)
+    turns = None
+    if template:
+        id_forms = [family.call_ids for family in (found or PLAIN, PLAIN, *declared_families())]
+        turns = TurnShape(Probes(template, list(dict.fromkeys(id_forms))))
+        # Code that writes prompts is chosen by the model's architecture, as its family was.
+        if template.source or found is None:
+            found = Search(turns, found).family()
+    family = choose_family(found, reasoning_parser, tool_call_parser)
+    is_overridden = family is not (found or PLAIN)
+    if turns:
+        family = replace(family, header=turns.header_before(family.reasoning))
+    if family.has_calls:
+        return Selection(family, CallSupport.KNOWN, found, is_overridden)
+    if turns and (turns.calls or turns.probes.lists_tools()):
+        return Selection(family, CallSupport.UNREAD, found, is_overridden)
+    return Selection(with_calls(family), CallSupport.TAUGHT, found, is_overridden)

@@ -1,0 +1,1 @@
+"""The lexer and state machine that run every family."""

@@ -1,0 +1,308 @@
+"""The state machine, which runs a family's table over text that arrives in pieces.
+
+In each state, the machine looks for the markers of that state's rules. Where one matches, it drops the
+marker, does the rule's actions and moves to the rule's state. All other text belongs to the state: it is
+reasoning, content, or part of an argument. A state of the kind `GAP` takes only whitespace, which it holds
+until it knows what follows: before a marker that whitespace is framing, and before other text it is text.
+
+The result must not depend on how the text is cut into pieces. So the machine decides nothing that later text
+could change. It waits at the start of a marker that is still undecided (see `MORE` in markers.py), and reads
+a call on trial until it has proved to be one (see trial.py). Offsets count characters of the raw output.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from parsers.events import Event, Kind
+from parsers.machine.call import Call
+from parsers.machine.channels import Channels, unless_newline_last
+from parsers.machine.conditions import holds, is_so
+from parsers.machine.lexer import Shortcuts
+from parsers.machine.markers import MORE
+from parsers.machine.program import Program
+from parsers.machine.scanner import HIDDEN
+from parsers.machine.table import Do, If, Rule, Text, When
+from parsers.machine.tools import Tools
+from parsers.machine.trial import TRIAL_ACTIONS, FailedTrials, NotACall, Trial
+
+_GAP = re.compile(f"[ \t\r\n{HIDDEN}]+")
+
+
+class Machine:
+    def __init__(self, program: Program, state: str, channels: Channels, tools: Mapping[str, Any]) -> None:
+        self._program = program
+        self._tools = Tools(tools)
+        self._channels = channels
+        self.state = program.states[state]
+        self._text = ""  # Between feeds, the start of a marker that is still undecided.
+        self._base = 0  # The offset of `_text` in the raw output.
+        self._gap: list[str] = []  # Whitespace that may be framing.
+        self._gap_start = 0
+        self._call: Call | None = None
+        self._trial: Trial | None = None
+        self._failed_trials = FailedTrials()
+        self._called = False
+        self._truncated = False
+        self.repaired_calls = 0
+        # The spans of reasoning read so far, framing included. The parser takes them away.
+        self.reasoned: list[tuple[int, int]] = []
+
+    @property
+    def undecided(self) -> int:
+        """The offset from which text may yet turn out to be reasoning."""
+        if self._trial:
+            return self._trial.start
+        return self._base
+
+    @property
+    def settled(self) -> int:
+        """The offset before which no later event starts."""
+        if newlines := self._channels.newlines:
+            return newlines[0].start
+        if self._gap and not self._trial:
+            return self._gap_start
+        return self.undecided
+
+    @property
+    def reading_state(self) -> str:
+        """The state, leaving aside a call that may yet be text."""
+        if self._trial:
+            return self._trial.state.name
+        return self.state.name
+
+    def shortcuts(self) -> tuple[Shortcuts, Kind] | None:
+        """The tokens that can become events without passing through here, if nothing is held."""
+        state, channels = self.state, self._channels
+        if self._text or self._trial:
+            return None
+        if state.text is Text.CONTENT and not channels.trims_content:
+            return state.shortcuts(str), Kind.CONTENT
+        if state.text is Text.REASONING and not channels.trims_reasoning and not channels.newlines:
+            return state.shortcuts(unless_newline_last), Kind.REASONING
+        if self._call and (reader := self._call.reader) and (shortcut := reader.shortcut):
+            return state.shortcuts(shortcut, quoted=reader.quoted), Kind.ARGUMENTS
+        return None
+
+    def feed(self, text: str, start: int) -> None:
+        if self._trial:
+            self._trial.tape.append(text)
+        elif self._call and not self._text and not self._gap:
+            self._call.cursor = start  # Shortcuts may have passed it.
+        self._base = start - len(self._text)
+        self._text += text
+        self._run(ending=MORE)
+        self._flush(self._with_gap(0))
+
+    def note_truncated(self) -> None:
+        """A limit has cut the output. At most a broken character is still to come."""
+        self._truncated = True
+
+    def finish(self, end: int) -> None:
+        self.feed("", end)
+        self._run(ending="")
+        while self._trial and not self._trial.passes_at_end(self.state, truncated=self._truncated):
+            self._rewind(end)
+            self._run(ending="")
+        if self._trial and self._call:
+            self._announce(self._call, end)
+        self._channels.end_reasoning()
+        if self._call and self._truncated:
+            self._call.cut()
+            self._flush(end)
+        elif self._call:
+            self._call.repaired |= not self._program.closer_is_optional
+            self._end_call(end)
+        elif not self._called:
+            self._release_gap()
+        self._gap.clear()
+
+    def _run(self, ending: str) -> None:
+        """Read as much as can be decided. `ending` is `MORE`, or nothing at the end of the output."""
+        while True:
+            try:
+                at = self._read(self._text + ending, len(self._text))
+            except NotACall as verdict:
+                self._rewind(verdict.offset)
+            else:
+                self._text = self._text[at:]
+                self._base += at
+                return
+
+    def _read(self, text: str, end: int) -> int:
+        """Returns how far the text is decided."""
+        at = 0
+        while at < end:
+            before = self.state
+            read = self._read_gap if before.text is Text.GAP else self._read_text
+            after = read(text, at, end)
+            if after == at and self.state is before:
+                break
+            at = after
+        return at
+
+    def _read_gap(self, text: str, at: int, end: int) -> int:
+        if space := _GAP.match(text, at):
+            if not self._gap:
+                self._gap_start = self._base + at
+            self._gap.append(space[0])
+            return space.end()
+        if found := self._match(text, at, quoted=False):
+            return self._follow(*found)
+        if (
+            self._truncated
+            and self._call
+            and (not self._trial or self._trial.passes_at_end(self.state, truncated=self._truncated))
+        ):
+            return end  # The limit fell inside the call's own markup.
+        self._otherwise(self._with_gap(at))
+        return at
+
+    def _read_text(self, text: str, at: int, end: int) -> int:
+        """Pass on the text up to the next place where a marker may begin, or decide on that place."""
+        start = self.state.next_start(text, at, end)
+        if start and start.start() == at:
+            reader = self._call and self._call.reader
+            if found := self._match(text, at, quoted=bool(reader and reader.quoted)):
+                return self._follow(*found)
+            start = self.state.next_start(text, at + 1, end)
+        if start:
+            end = start.start()
+        return at + self._write(text[at:end], self._base + at)
+
+    def _write(self, text: str, start: int) -> int:
+        """Give the state its text. Returns how much it took, which is less only where a value ends."""
+        kind = self.state.text
+        if kind is Text.REASONING:
+            self.reasoned.append((start, start + len(text)))
+        for offset, run in self._program.scanner.visible(text):
+            if kind is Text.REASONING:
+                self._channels.reasoning(run, start + offset)
+            elif kind is not Text.VALUE:
+                self._channels.content(run, start + offset)
+            else:
+                assert self._call and self._call.reader
+                read = offset + self._call.reader.write(run)
+                if self._call.reader.done:
+                    self._otherwise(start + read)
+                    return read
+        return len(text)
+
+    def _with_gap(self, at: int) -> int:
+        """The offset of this place in `_text`, or of the whitespace that is held before it."""
+        if self._gap:
+            return self._gap_start
+        return self._base + at
+
+    def _release_gap(self) -> None:
+        if self._gap:
+            self._write("".join(self._gap), self._gap_start)
+            self._gap.clear()
+
+    def _match(self, text: str, at: int, *, quoted: bool) -> tuple[Rule, re.Match[str]] | None:
+        """The first rule that matches here, or may match once more text has come."""
+        for rule, found in self.state.matches(text, at, quoted=quoted):
+            if not self._is_tried(rule, at):
+                continue
+            if found.end() > len(self._text):
+                # Wait only at the start of a tool's name, or every answer's first word would be late.
+                if rule.only is not If.BARE_NAME or self._tools.has_name_beginning(self._text[at:]):
+                    return rule, found
+            elif rule.mends and self._program.scanner.spells_out_a_token(found[0]):
+                continue
+            elif rule.only is None or holds(rule.only, found.groupdict(), self._call, self._tools):
+                return rule, found
+        return None
+
+    def _is_tried(self, rule: Rule, at: int) -> bool:
+        if Do.BEGIN_CALL in rule.do:
+            return self._failed_trials.admit(rule, self._base + at)
+        if rule.when is When.IN_STRING and self._truncated:
+            return False  # The string is open because it was cut off.
+        if rule.mends and self._truncated and self.state.text is Text.GAP and not self._trial:
+            return False  # What looks misplaced may be the start of the right marker, which was cut off.
+        return rule.when is None or is_so(rule.when, self._call, self._trial)
+
+    def _otherwise(self, offset: int) -> None:
+        rule = self.state.otherwise
+        assert rule
+        if self._trial and Do.END_CALL in rule.do:
+            raise NotACall(offset)
+        self._act(rule, None, offset, offset)
+        self.state = self._program.states[rule.to]
+        if self.state.text is not Text.GAP:
+            self._release_gap()
+
+    def _follow(self, rule: Rule, found: re.Match[str]) -> int:
+        """Returns where to read on: after the marker, or at its start while it is undecided."""
+        if found.end() > len(self._text):
+            return found.start()
+        if Do.BEGIN_CALL in rule.do:
+            self._begin_call(rule, found)
+        elif self.state.text is Text.REASONING and rule.to != self.state.name:
+            self._channels.end_reasoning()
+        self._gap.clear()
+        self._act(rule, found, self._base + found.start(), self._base + found.end())
+        self.state = self._program.states[rule.to]
+        return found.end()
+
+    def _begin_call(self, rule: Rule, found: re.Match[str]) -> None:
+        assert self._program.syntax
+        start = self._with_gap(found.start())
+        body_start = self._base + found.start("body")
+        tape = [*self._gap, self._text[found.start() :]]
+        self._trial = Trial(
+            self.state, start, self._base + found.start(), tape, rule.only, is_repair=rule.mends
+        )
+        self._call = Call(self._program.syntax, self._tools, self._program.scanner, body_start)
+
+    def _act(self, rule: Rule, found: re.Match[str] | None, start: int, end: int) -> None:
+        if not (call := self._call):
+            return
+        call.repaired |= rule.mends
+        for action in rule.do:
+            if action is Do.END_CALL:
+                self._end_call(start)
+            elif self._trial and action in TRIAL_ACTIONS:
+                if self._trial.act(action, call, found, end):
+                    self._announce(call, end)
+            else:
+                call.act(action, found)
+
+    def _announce(self, call: Call, end: int) -> None:
+        """The call has passed its trial."""
+        if call.name is None:
+            raise NotACall(end)
+        channels = self._channels
+        channels.end_reasoning()
+        channels.trims_content |= not channels.has_content
+        channels.events.append(Event(Kind.CALL, call.name, call.cursor, end, call.id))
+        call.cursor = end
+        self._trial = None
+        self._called = True
+
+    def _end_call(self, end: int) -> None:
+        assert self._call
+        if self._trial:
+            self._announce(self._call, end)
+        self._call.end_arguments()
+        self._flush(end)
+        if self._call.repaired:
+            self.repaired_calls += 1
+        self._call = None
+
+    def _flush(self, end: int) -> None:
+        if (call := self._call) and not self._trial:
+            text = call.take_json()
+            if text or end > call.cursor:
+                self._channels.events.append(Event(Kind.ARGUMENTS, text, call.cursor, end))
+                call.cursor = end
+
+    def _rewind(self, offset: int) -> None:
+        """Read the trial's text again. See trial.py for why this stays linear."""
+        trial = self._trial
+        assert trial
+        self.state, self._base, self._text = trial.state, trial.start, "".join(trial.tape)
+        self._failed_trials.add(trial, offset)
+        self._call = self._trial = None
+        self._gap.clear()

@@ -1,0 +1,193 @@
+"""Calls whose head is damaged, or that stand alone with no markers at all.
+
+There are too many ways to damage a head for a marker each. So a damaged head is read piece by piece, on
+trial, in two states that pass over the family's own tags, words and signs in any order. `HEAD` waits for the
+name of a declared tool, and `NAMED` for the start of its arguments. Anything else makes it all text again.
+That is how prose that quotes a tag stays prose.
+"""
+
+from dataclasses import replace
+
+from parsers.machine.call_heads import (
+    ARGUMENTS,
+    ENVELOPE,
+    PARAMETERS,
+    envelope_start,
+    has_envelope,
+    name_key,
+    named,
+)
+from parsers.machine.call_states import BETWEEN, CLOSING, parameter_head
+from parsers.machine.markers import (
+    BODY,
+    COLON,
+    DIGITS,
+    GAP,
+    NAME,
+    QUOTE,
+    Ahead,
+    Capture,
+    Either,
+    Marker,
+    Run,
+    maybe,
+)
+from parsers.machine.repairs.draft import Draft, repair
+from parsers.machine.repairs.markup import FENCE, Markup, one_of
+from parsers.machine.repairs.objects import OBJECT, envelope_style
+from parsers.machine.repairs.parameters import damaged_parameter
+from parsers.machine.table import ANSWER, CONTENT, Do, If, Rule, State, Text
+from parsers.syntax import BareKeys, Elements, Json, Keywords, Tagged
+
+HEAD = "head"
+NAMED = "named"
+
+_NO_CALL = Rule((), ANSWER, (Do.END_CALL,))
+_SIGNS = {"=", ":", '"', "'", "?", "name"}
+_ARGUMENTS = Either("arguments", "args", "parameters")
+_LANGUAGE = (Run("[A-Za-z_]", 16), Ahead(Either(Run(r"\s", 1), "{")))
+_JSON_OBJECT = ("{", GAP, Either(QUOTE, "}"))
+
+
+def repair_heads(draft: Draft, markup: Markup) -> None:
+    if isinstance(markup.syntax.arguments, Tagged | Elements):
+        for name in (ANSWER, CONTENT, BETWEEN):
+            draft.set_rules(name, *map(_waiting_for_arguments, draft.states[name].rules))
+    tagged = _begun_by_a_tag(markup)
+    draft.append(CONTENT, *tagged)
+    draft.append(ANSWER, *tagged, *_begun_by_no_tag(markup))
+    # A list of JSON objects goes on.
+    start = envelope_start(markup.syntax, envelope_style(markup))
+    draft.append(BETWEEN, repair((maybe(",", GAP), BODY, start), ENVELOPE, Do.BEGIN_CALL, only=If.DECLARED))
+    draft.states[HEAD] = State(Text.GAP, _before_name(markup), _NO_CALL)
+    draft.states[NAMED] = State(Text.GAP, _after_name(markup), _NO_CALL)
+
+
+def _waiting_for_arguments(rule: Rule) -> Rule:
+    """A call whose first parameter can't be read is better given as text than as a call with no arguments."""
+    if Do.NAME_CALL not in rule.do or rule.mends:
+        return rule
+    return replace(rule, to=NAMED, do=(Do.BEGIN_CALL, Do.NOTE_NAME))
+
+
+def _leads(markup: Markup) -> set[str]:
+    return {markup.lead(markup.syntax.before_name)} - {""}
+
+
+def _begun_by_a_tag(markup: Markup) -> list[Rule]:
+    tag = Either(one_of(markup.call_tags | _leads(markup)), markup.misnamed(()))
+    # A parameter's tag begins no call itself, or the value after it could be taken for a name.
+    stray = one_of([*markup.parameter_tags - markup.call_tags, *markup.quote])
+    return [repair((maybe(stray, GAP), tag, BODY), HEAD, Do.BEGIN_CALL, only=If.DECLARED)]
+
+
+def _begun_by_no_tag(markup: Markup) -> list[Rule]:
+    syntax = markup.syntax
+    start = envelope_start(syntax, envelope_style(markup))
+    rules = [
+        repair(("``", FENCE, maybe(_LANGUAGE), BODY), HEAD, Do.BEGIN_CALL, only=If.WHOLE),
+        repair((maybe("[", GAP), BODY, start), ENVELOPE, Do.BEGIN_CALL, only=If.WHOLE),
+    ]
+    if has_envelope(syntax):
+        return rules
+    if syntax.before_name[:1].isalpha() and syntax.closer:
+        rules.append(repair((BODY, Ahead(syntax.before_name)), HEAD, Do.BEGIN_CALL, only=If.CLOSED))
+    return [*rules, repair((BODY, NAME), NAMED, Do.BEGIN_CALL, Do.NOTE_NAME, only=If.BARE_NAME)]
+
+
+def _skipped(markup: Markup, state: str) -> list[Rule]:
+    words = _SIGNS | _leads(markup)
+    if not has_envelope(markup.syntax):
+        words |= markup.head_pieces - {"{"}
+    tag = Either(one_of([*markup.tags, *markup.quote]), markup.misnamed(maybe("/")))
+    return [repair(tag, state, Do.SKIP, Do.TRUST), repair(one_of(words), state, Do.SKIP)]
+
+
+def _before_name(markup: Markup) -> tuple[Rule, ...]:
+    style = envelope_style(markup)
+    tag, word = _skipped(markup, HEAD)
+    return (
+        repair(envelope_start(markup.syntax, style), ENVELOPE),
+        repair(Ahead(named(style)), ENVELOPE),
+        repair(NAME, NAMED, Do.NOTE_NAME, only=If.DECLARED),
+        tag,
+        word,
+        repair("[", HEAD, Do.SKIP),
+    )
+
+
+def _after_name(markup: Markup) -> tuple[Rule, ...]:
+    syntax = markup.syntax
+    prove = (Do.TRUST, Do.PROVE_CALL)
+    own, foreign = _first_arguments(markup)
+    # The name stands before an envelope that has it too.
+    envelope = (
+        "{",
+        GAP,
+        name_key(Json()),
+        QUOTE,
+        NAME,
+        QUOTE,
+        GAP,
+        ",",
+        GAP,
+        QUOTE,
+        _ARGUMENTS,
+        QUOTE,
+        GAP,
+        ":",
+    )
+    rules = [repair(envelope, NAMED, Do.SKIP, only=If.SAME_NAME), *own, *foreign]
+    if not has_envelope(syntax):
+        rules += [
+            _early_closer(markup),
+            repair("/>", CLOSING, *prove),
+            Rule(Ahead(markup.ending), CLOSING, prove),
+            repair(Ahead(markup.next_call), CLOSING, Do.PROVE_CALL, only=If.OTHER_NAME),
+        ]
+    rules += [repair(NAME, NAMED, Do.SKIP, only=If.SAME_NAME), *_skipped(markup, NAMED)]
+    if "{index}" in syntax.after_name or "{number}" in syntax.after_name:
+        rules.append(repair(DIGITS, NAMED, Do.SKIP))
+    return tuple(rules)
+
+
+def _early_closer(markup: Markup) -> Rule:
+    """A closer is stray if arguments follow it, unless they are those of a call that has lost its name."""
+    marker = (one_of(markup.closers), Ahead((markup.strays, GAP, _start_of_arguments(markup))))
+    if isinstance(markup.syntax.arguments, Tagged | Elements):
+        return repair(marker, NAMED, Do.SKIP, only=If.MISSING_KEY)
+    return repair(marker, NAMED, Do.SKIP)
+
+
+def _start_of_arguments(markup: Markup) -> Marker:
+    match style := markup.syntax.arguments:
+        case Tagged():
+            return parameter_head(style)
+        case Elements():
+            return (style.prefix + "<", Capture("key", Run(r"[\w.\-]", 256)), ">")
+        case Keywords():
+            return ("(", GAP, Either(")", (Run(r"\w", 256), GAP, COLON)))
+        case BareKeys():
+            return ("{", GAP, Either(QUOTE, "}", style.quote, (Run(r"[\w.\-]", 256), GAP, COLON)))
+    return _JSON_OBJECT
+
+
+def _first_arguments(markup: Markup) -> tuple[list[Rule], list[Rule]]:
+    """The rules for arguments in the family's own notation, and for those in another."""
+    style = markup.syntax.arguments
+    start = Ahead(_start_of_arguments(markup))
+    as_json = repair(Ahead(_JSON_OBJECT), OBJECT, Do.PROVE_CALL, Do.READ_OBJECT)
+    if isinstance(style, Tagged):
+        damaged = Ahead(damaged_parameter(markup, style))
+        return [
+            Rule(start, PARAMETERS, (Do.TRUST, Do.PROVE_CALL)),
+            repair(damaged, PARAMETERS, Do.TRUST, Do.PROVE_CALL, only=If.MISSING_KEY),
+        ], [as_json]
+    if isinstance(style, Elements):
+        return [
+            repair(one_of(markup.openers), NAMED, Do.SKIP),
+            Rule(start, ARGUMENTS, (Do.TRUST, Do.PROVE_CALL, Do.READ_ARGUMENTS)),
+        ], [as_json]
+    if isinstance(style, Json) and style.envelope:
+        return [], [as_json]
+    return [repair(start, ARGUMENTS, Do.PROVE_CALL, Do.READ_ARGUMENTS)], [as_json]

@@ -1,0 +1,113 @@
+"""A call syntax taken apart into the pieces that a model can leave out, double or misplace."""
+
+import re
+from collections.abc import Iterable
+
+from parsers.machine.call_heads import head_of, spellings
+from parsers.machine.markers import END, GAP, Either, Marker, Repeat, Run, literals, maybe
+from parsers.syntax import PLACEHOLDER, BareKeys, CallSyntax, Elements, Tagged
+
+_TAG = re.compile(r'(<[^<>\n"=]+>|\[/?[A-Z_]{2,}\])')
+_XML_TAG = re.compile(r"</?(.*?)[A-Za-z_]+>")
+_WORD_OR_SIGN = re.compile(r"[^\w\s]*\w+|[^\w\s]")
+# The punctuation of arguments and of lists of calls, which is too common to be markup by itself.
+_PUNCTUATION = "{}[](),;\"'` \n"
+_TAG_NAME = Run(r"[A-Za-z_\-]", 32)
+NEVER = Run(r"[^\s\S]", 1)
+# Leaves out `MORE`, as every run must.
+ANY_CHARACTER = Run("[^\\udffd]", 1)
+FENCE = Run("`", 4)
+JUNK_CLOSER = ("</", Run(r"[A-Za-z_:\-]", 32), ">")
+
+
+def tags_in(text: str) -> list[str]:
+    return _TAG.findall(text)
+
+
+def one_of(texts: Iterable[str]) -> Marker:
+    """The longest of the texts that fits."""
+    if options := sorted(set(texts), key=lambda text: (-len(text), text)):
+        return Either(*options)
+    return NEVER
+
+
+class Markup:
+    """A tag is any text that is markup by itself, such as `</function>`, `[ARGS]` or a whole closer."""
+
+    def __init__(self, syntax: CallSyntax) -> None:
+        self.syntax = syntax
+        style = syntax.arguments
+        self._prefix = style.prefix if isinstance(style, Elements) else ""
+        head = [syntax.before_name, syntax.after_name, *literals(syntax.head or ())]
+        self.openers = self._tags(self._texts("section_opener", "opener") + list(syntax.announcers))
+        self.closers = self._tags(self._texts("after_arguments", "closer", "section_closer")) - self.openers
+        self.parameter_tags: set[str] = set()
+        if isinstance(style, Tagged):
+            self.parameter_tags = {*self._tags([style.closer]), *tags_in(style.before_key + style.after_key)}
+        # A declared head also names what may follow it, which is no part of it.
+        self.head_tags = self._tags_in(head) - self.closers - self.parameter_tags
+        self.head_tags |= self._tags_in([syntax.before_name, syntax.after_name, syntax.separator])
+        self.call_tags = self.openers | self.closers | self.head_tags
+        self.tags = self.call_tags | self.parameter_tags
+        self.head_pieces = {piece for text in (*head, syntax.separator) for piece in self.pieces(text)}
+        self.tag = one_of(self.tags)
+        # Ends the arguments, the call or the calls.
+        self.ending = one_of(self.closers - self.head_tags - self.parameter_tags)
+        # Several tags in a row, or none.
+        self.strays = Repeat((GAP, self.tag), 4)
+        self.quote: list[str] = [style.quote] if isinstance(style, BareKeys) else []
+        self.next_call = (spellings(syntax, "opener"), head_of(syntax))
+        # Only the end of the output, or markup up to there, is left.
+        self.rest_is_markup = (self.strays, GAP, END)
+
+    def pieces(self, text: str) -> list[str]:
+        """The words and signs between a text's tags. A word keeps the signs before it, as in `<function`."""
+        pieces = []
+        if self._prefix and self._prefix in text:
+            pieces.append(self._prefix)
+        for part in _TAG.split(PLACEHOLDER.sub(" ", self._without_prefix(text)))[::2]:
+            pieces += _WORD_OR_SIGN.findall(part)
+        return pieces
+
+    def lead(self, text: str) -> str:
+        """How an unfinished tag begins, such as `<function` in `<function=`. It may be empty."""
+        text = text.strip()
+        found = re.match(r"[^\w\s]+[^=\"]*?\w(?=\W*\Z|\s+\w+=)", self._without_prefix(text).strip())
+        if not found or found[0][0] in _PUNCTUATION or not text.endswith(("=", '"', ":")):
+            return ""
+        return text[: text.index(found[0]) + len(found[0])]
+
+    def misnamed(self, slash: Marker) -> Marker:
+        """A wrapper with a wrong name: any in the family's own namespace, or one that speaks of tools."""
+        options: list[Marker] = [(Either("tool", "function"), maybe(_TAG_NAME))]
+        for text in self._texts("section_opener", "opener"):
+            found = _XML_TAG.fullmatch(self._without_prefix(text).strip())
+            if found and found[1] and (found[1], _TAG_NAME) not in options:
+                options.append((found[1], _TAG_NAME))
+        return (maybe(self._prefix), "<", slash, Either(*options), ">")
+
+    def _texts(self, *fields: str) -> list[str]:
+        syntax = self.syntax
+        return [text for field in fields for text in (getattr(syntax, field), *syntax.also.get(field, ()))]
+
+    def _tags(self, texts: list[str]) -> set[str]:
+        tags = set()
+        for line in "\n".join(texts).split("\n"):
+            inner = tags_in(self._without_prefix(line))
+            if not self._prefix:
+                tags.update(inner)
+            # A marker may be more than a tag, as `<|close|>call<|sep|>` is, or not look like one at all.
+            rest = _TAG.sub("", line).strip(_PUNCTUATION)
+            if inner and (rest or self._prefix):
+                tags.add(line.strip())
+            elif len(rest) > 2:
+                tags.add(rest)
+        return tags
+
+    def _tags_in(self, texts: list[str]) -> set[str]:
+        return {tag for text in texts for tag in tags_in(self._without_prefix(text))}
+
+    def _without_prefix(self, text: str) -> str:
+        if self._prefix:
+            return text.replace(self._prefix, " ")
+        return text

@@ -1,0 +1,185 @@
+"""Tagged parameters whose tags are left out, doubled or misplaced.
+
+A bare value has no escapes, so a tag in it may be a mistake or may be the value's own text, as in source code
+about these formats. Three things tell them apart. A tag is text if the value's own closer follows it in a
+call that is otherwise whole. A tag that no repair explains shows that the value is about markup, and the rest
+of it is read in `QUOTING`, with next to no repairs. And a damaged parameter counts only if the call still
+lacks it.
+"""
+
+import re
+from dataclasses import replace
+
+from parsers.machine.call_heads import PARAMETERS, spellings
+from parsers.machine.call_states import CLOSING, VALUE, parameter_head
+from parsers.machine.markers import (
+    BLANKS,
+    END,
+    GAP,
+    QUOTE,
+    Ahead,
+    Capture,
+    Either,
+    Marker,
+    Repeat,
+    Run,
+    maybe,
+    uncaptured,
+)
+from parsers.machine.repairs.draft import Draft, repair
+from parsers.machine.repairs.markup import ANY_CHARACTER, JUNK_CLOSER, NEVER, Markup, one_of, tags_in
+from parsers.machine.table import Do, If, Rule, State, Text, When
+from parsers.syntax import Tagged
+
+OPENED = "opened"  # Before the first character of a value.
+QUOTING = "quoting"  # In a value that holds markup as text.
+BROKEN = "broken"  # In the rest of a call that stays unfinished.
+
+_KEY = Capture("key", Run(r"[\w.\-$]", 256))
+# The start of a value, up to where markup may begin.
+_WORDS = (Run(r"[^\s<\ud800-\udfff]", 1), Run(r"[^<\ud800-\udfff]", 256, required=False))
+
+
+def damaged_parameter(markup: Markup, style: Tagged) -> Marker:
+    """A key among whatever is left of the markup around it. It takes everything up to the value."""
+    pieces = {markup.lead(style.before_key), "=", ":", '"', "'", "name="}
+    pieces |= {word + "=" for word in re.findall(r"\s(\w+)=", style.before_key)}
+    pieces |= {word + " " for word in re.findall(r">(\w+) ", style.before_key)}
+    before = Repeat((Either(markup.tag, one_of(pieces - {""})), GAP), 8)
+
+    start, _, end = style.after_key.partition("{type}")
+    after: list[Marker] = [maybe(QUOTE)]
+    if style.types:
+        attribute = start.strip("\"' ").removesuffix("=")
+        stated = Capture("type", one_of(style.types.values()))
+        after += [maybe(BLANKS, attribute, maybe("="), maybe(QUOTE), stated, maybe(QUOTE))]
+        start = end
+    signs = [piece for piece in markup.pieces(start) if piece != '"']
+    after += [maybe(sign) for sign in signs]
+    if tags := tags_in(start):
+        own = (GAP, one_of(tags))
+        after.append(
+            Either(
+                (markup.strays, GAP, tags[-1]),
+                (Repeat(own, 2), maybe(start.partition(tags[0])[2].partition(tags[-1])[0])),
+            )
+        )
+    delimiter = Either(
+        QUOTE, (GAP, one_of(markup.tags if tags else ())), *signs, *filter(None, [style.padding])
+    )
+    return (before, _KEY, Ahead(delimiter), *after, maybe(style.padding))
+
+
+def repair_parameters(draft: Draft, markup: Markup, style: Tagged) -> None:
+    for name in (PARAMETERS, VALUE):
+        draft.set_rules(name, *map(_opening, draft.states[name].rules))
+    _among_parameters(draft, markup, style)
+    _at_start_of_value(draft, markup, style)
+    _in_value(draft, markup, style)
+
+
+def _opening(rule: Rule) -> Rule:
+    if Do.READ_BARE_VALUE in rule.do:
+        return replace(rule, to=OPENED)
+    return rule
+
+
+def _among_parameters(draft: Draft, markup: Markup, style: Tagged) -> None:
+    whole, *others = draft.states[PARAMETERS].rules
+    stray = Either(one_of(markup.parameter_tags), JUNK_CLOSER, style.closer.removesuffix(">"))
+    draft.set_rules(
+        PARAMETERS,
+        whole,
+        repair(
+            (markup.tag, Ahead((markup.strays, GAP, parameter_head(style)))), PARAMETERS, only=If.MISSING_KEY
+        ),
+        repair(damaged_parameter(markup, style), OPENED, Do.READ_BARE_VALUE, only=If.MISSING_KEY),
+        *others,
+        repair(Ahead(_is_over(markup)), CLOSING, Do.END_ARGUMENTS),
+        repair(stray, PARAMETERS),
+        repair(Ahead(ANY_CHARACTER), BROKEN, Do.GIVE_UP, when=When.LACKING),
+    )
+    draft.states[BROKEN] = State(Text.VALUE, (Rule(Ahead(markup.ending), CLOSING, (Do.END_ARGUMENTS,)),))
+
+
+def _is_over(markup: Markup) -> Marker:
+    """Only markup is left of the call."""
+    opener, head = markup.next_call
+    if opener:
+        head = (opener, markup.strays, head)
+    separator = maybe(spellings(markup.syntax, "separator"), GAP)
+    return Either((markup.strays, GAP, separator, uncaptured(head)), markup.rest_is_markup)
+
+
+def _at_start_of_value(draft: Draft, markup: Markup, style: Tagged) -> None:
+    padding, space = maybe(style.padding), _space(style)
+    closed = draft.states[VALUE].rules[0]
+    stray = (space, markup.tag, space)
+    no_closer = Either(parameter_head(style), (markup.ending, _is_over(markup)))
+    rules = [
+        Rule(Ahead(closed.marker), VALUE),
+        repair((GAP, parameter_head(style), padding), OPENED, only=If.SAME_KEY),
+        repair((space, style.closer, space, Ahead((_WORDS, no_closer))), OPENED),
+        repair((stray, Ahead(Either(_WORDS, markup.tag))), OPENED, when=When.TYPED),
+        repair((stray, Ahead(_WORDS)), OPENED, when=When.REPAIRED),
+    ]
+    if tags := tags_in(style.after_key):
+        # The last tag before the value is doubled, unless it is all of the value.
+        rules.append(Rule(Ahead((tags[-1], padding, style.closer)), VALUE))
+        rules.append(repair((tags[-1], padding), OPENED))
+    elif style.padding:
+        rules.append(repair((style.after_key[-1:], style.padding), OPENED))
+    draft.states[OPENED] = State(Text.VALUE, (*rules, Rule(Ahead(ANY_CHARACTER), VALUE)))
+
+
+def _space(style: Tagged) -> Marker:
+    """What the syntax has around a tag, and leaves behind when the tag goes missing."""
+    return (maybe(style.padding), maybe(style.separator))
+
+
+def _in_value(draft: Draft, markup: Markup, style: Tagged) -> None:
+    space, strays = _space(style), markup.strays
+    keyed = parameter_head(style)
+    head = uncaptured(keyed)
+    closed, call_closed, *_ = draft.states[VALUE].rules
+    goes_on = Ahead((GAP, Either(head, markup.ending, END)))
+    call_ends = spellings(markup.syntax, "after_arguments") or spellings(markup.syntax, "closer") or END
+    # A closer may also have lost its last character, or be that of another element.
+    closer = Either(style.closer, style.closer.removesuffix(">"), JUNK_CLOSER)
+    # Before a closer, only the padding is framing.
+    stray = one_of(markup.tags - {style.closer})
+    tag = Either((maybe(style.padding), closer), (space, stray))
+
+    def end_value(*marker: Marker, only: If | None = None, when: When | None = None) -> Rule:
+        return repair(marker, PARAMETERS, Do.END_VALUE, only=only, when=when)
+
+    # In prose, a space or a quote follows a tag that is only being spoken of.
+    begins_parameter = (keyed, Either(style.padding or NEVER, Run("[^\\s\"'`\\udffd]", 1)))
+    draft.set_rules(
+        VALUE,
+        closed,
+        end_value(style.padding, style.closer, maybe(style.separator), style.closer, goes_on),
+        Rule(
+            Ahead((tag, strays, GAP, style.closer, GAP, Either(head, call_ends))),
+            QUOTING,
+            (Do.DOUBT,),
+            when=When.VERBATIM,
+        ),
+        end_value(tag, Ahead(Either(_is_over(markup), (strays, GAP, head)))),
+        end_value(
+            (
+                Either(maybe(style.padding), (space, stray)),
+                style.closer,
+                Ahead((GAP, damaged_parameter(markup, style))),
+            ),
+            only=If.MISSING_KEY,
+        ),
+        end_value(style.padding, space, Ahead(begins_parameter), only=If.MISSING_KEY),
+        call_closed,
+        end_value(space, Ahead(Either(markup.tag, head)), when=When.TYPED),
+        Rule(Ahead(Either(markup.tag, head)), QUOTING, (Do.DOUBT,)),
+    )
+    quoting = [closed, call_closed]
+    if style.padding:
+        quoting.append(end_value(style.padding, Ahead((keyed, style.padding)), only=If.MISSING_KEY))
+    draft.states[QUOTING] = State(Text.VALUE, tuple(quoting))

@@ -1,0 +1,106 @@
+"""The terms in which a format is declared: states, and rules that lead from one to the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
+from parsers.machine.markers import Marker
+
+
+class Text(Enum):
+    """What becomes of a state's text, which is everything that none of its rules match."""
+
+    REASONING = auto()
+    CONTENT = auto()
+    VALUE = auto()  # Goes to the call's argument reader.
+    GAP = auto()  # Whitespace is framing. Anything else ends the state.
+
+
+class Do(Enum):
+    """What a rule does besides dropping its marker."""
+
+    BEGIN_CALL = auto()
+    NAME_CALL = auto()
+    SET_ID = auto()
+    READ_ARGUMENTS = auto()
+    READ_JSON_VALUE = auto()
+    READ_BARE_VALUE = auto()
+    END_VALUE = auto()
+    TOGGLE_STRING = auto()
+    OPEN_ELEMENT = auto()
+    CLOSE_ELEMENT = auto()
+    END_ARGUMENTS = auto()
+    END_CALL = auto()
+    # The rest are for repairs.
+    SKIP = auto()  # Passes a piece of a damaged head. A head has only so many.
+    TRUST = auto()  # The family's own markup shows that a call with no opener is meant as one.
+    NOTE_NAME = auto()  # As NAME_CALL, but the call stays on trial.
+    PROVE_CALL = auto()
+    READ_OBJECT = auto()  # As READ_ARGUMENTS, for JSON or keywords in a family that writes neither.
+    OPEN_OBJECT = auto()  # Supplies the brace before the first key.
+    OPEN_STRING = auto()  # Supplies the quote before `text`.
+    END_STRING = auto()  # Supplies the quote that ends a string, before or among `brackets`.
+    DOUBT = auto()  # A value holds markup, so it may have swallowed a parameter.
+    GIVE_UP = auto()  # The rest of the arguments can't be read, and the call stays unfinished.
+
+
+class If(Enum):
+    """What must hold for a marker to count."""
+
+    DECLARED = auto()  # The name is that of a declared tool.
+    CLOSED = auto()  # As DECLARED, and the call must go on to its closer.
+    MISSING_KEY = auto()  # The key is a parameter of the tool that has no value yet.
+    FOREIGN_KEY = auto()  # The key is no parameter of the tool.
+    UNNAMED = auto()  # The call has no name yet.
+    # The rest are for repairs.
+    WHOLE = auto()  # As DECLARED, and nothing may follow the call.
+    BARE_NAME = auto()  # As WHOLE, until the family's own markup follows the name.
+    SAME_NAME = auto()  # The name is the call's own.
+    OTHER_NAME = auto()
+    SAME_KEY = auto()  # The key is the one whose value is being read.
+    DECLARED_KEY = auto()  # The key is a parameter of the tool.
+    NO_LITERAL = auto()  # The text doesn't begin with a whole `true`, `false` or `null`.
+
+
+class When(Enum):
+    """Where a call must stand for a repair to be tried. Unlike an `If`, it doesn't depend on the marker."""
+
+    NAMED = auto()  # The call has its name.
+    ALONE = auto()  # The call is on trial, and counts only if nothing follows it.
+    NO_OBJECT = auto()  # The call has its name, and its object of arguments has not begun.
+    IN_STRING = auto()  # A string is open. In a quoted one, only such rules are tried.
+    NO_ELEMENT = auto()  # There is text that stands in no element.
+    NO_VALUE_DUE = auto()  # No value could begin here.
+    TYPED = auto()  # The value can't be a string, or a container that holds one.
+    VERBATIM = auto()  # The value may be a string, and the call has shown no mistake so far.
+    REPAIRED = auto()  # The call has shown a mistake.
+    LACKING = auto()  # A required parameter has no value yet.
+
+
+@dataclass(frozen=True)
+class Rule:
+    marker: Marker
+    to: str
+    do: tuple[Do, ...] = ()
+    only: If | None = None
+    # The rule repairs a mistake of the model's, so the call counts as malformed.
+    mends: bool = False
+    when: When | None = None
+
+
+@dataclass(frozen=True)
+class State:
+    text: Text
+    rules: tuple[Rule, ...] = ()
+    # Followed when a gap meets other text, or when the argument reader has read a whole value.
+    otherwise: Rule | None = None
+
+
+Table: TypeAlias = Mapping[str, State]
+
+# The states that every format has.
+START = "start"  # The model may yet open a reasoning block.
+REASONING = "reasoning"
+ANSWER = "answer"  # Before the first text of the answer, or of its part after a call.
+CONTENT = "content"

@@ -1,0 +1,90 @@
+"""Trials: how the machine takes back a call that turns out to be text.
+
+A marker has a bounded length, but what shows that a call is one may not. In `<tool_call>{"arguments": {...},
+"name": "tide"}` the name follows arguments of any size, and a call that lacks its opener counts only once its
+closer has come. So the machine reads every call on trial at first. It goes through the call's states as
+usual, but reports nothing and keeps the raw text on a tape. The trial ends in one of two ways:
+
+- The call proves itself. The machine announces it, drops the tape, and streams from then on.
+- It ends without that proof, or names no declared tool where it had to. `NotACall` is raised, and the machine
+  rewinds: it returns to the state in which the trial began, and reads the tape again as that state's text.
+
+No call may begin in text that has failed a trial, except a well-formed call in text that failed as a damaged
+one. So no text is read more than three times, and the work stays linear even for an output that is one false
+opener after another.
+"""
+
+import re
+from dataclasses import dataclass
+
+from parsers.machine.call import Call
+from parsers.machine.call_states import CLOSING
+from parsers.machine.lexer import Lexer
+from parsers.machine.repairs.heads import NAMED
+from parsers.machine.table import Do, If, Rule
+
+TRIAL_ACTIONS = frozenset({Do.SKIP, Do.TRUST, Do.NOTE_NAME, Do.NAME_CALL, Do.PROVE_CALL})
+# How many pieces of markup a damaged head may have, which bounds the text that is held for it.
+_MOST_SKIPS = 32
+
+
+@dataclass(slots=True)
+class Trial:
+    state: Lexer  # In which the call began.
+    start: int  # The offset of the tape in the raw output.
+    opener: int  # The offset of the call's first marker, which whitespace may come before.
+    tape: list[str]
+    needs: If | None  # What the call must show besides a name.
+    is_repair: bool  # The call began with something other than a well-formed head.
+    skips: int = 0
+
+    @property
+    def must_stand_alone(self) -> bool:
+        return self.needs in (If.WHOLE, If.BARE_NAME)
+
+    def passes_at_end(self, state: Lexer, *, truncated: bool) -> bool:
+        """Whether it is a call if the output ends in this state."""
+        if self.must_stand_alone:
+            return state.name == CLOSING and not truncated
+        return state.name == NAMED and not self.is_repair
+
+    def act(self, action: Do, call: Call, found: re.Match[str] | None, end: int) -> bool:
+        """Do one of `TRIAL_ACTIONS`. Returns whether the call has passed."""
+        if action is Do.TRUST and self.needs is If.BARE_NAME:
+            self.needs = If.DECLARED
+        elif action is Do.SKIP:
+            self.skips += 1
+            if self.skips > _MOST_SKIPS:
+                raise NotACall(end)
+        elif action in (Do.NAME_CALL, Do.NOTE_NAME):
+            assert found
+            call.set_name(found["name"], found.groupdict().get("id"))
+            if not call.name or (self.needs and not call.is_declared):
+                raise NotACall(end)
+        return action in (Do.NAME_CALL, Do.PROVE_CALL) and self.needs in (None, If.DECLARED)
+
+
+class FailedTrials:
+    """How far the output has been found to hold no call, and no damaged one."""
+
+    def __init__(self) -> None:
+        self._no_calls_before = 0
+        self._no_repairs_before = 0
+
+    def add(self, trial: Trial, end: int) -> None:
+        end = max(end, trial.opener + 1)
+        self._no_repairs_before = max(end, self._no_repairs_before)
+        if not trial.is_repair:
+            self._no_calls_before = end
+
+    def admit(self, rule: Rule, offset: int) -> bool:
+        if rule.mends:
+            return offset >= self._no_repairs_before
+        return offset >= self._no_calls_before
+
+
+class NotACall(Exception):
+    """The call on trial is text, as far as `offset`."""
+
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
