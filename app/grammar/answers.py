@@ -1,0 +1,121 @@
+"""The rules for an answer in the format that a request asks for."""
+
+import json
+from typing import Any
+
+from app.grammar.dialects import read_grammar, read_tag
+from app.grammar.markup import MarkupRules
+from app.grammar.patterns import translate
+from app.grammar.request import Format
+from app.grammar.rules import Symbol, TooLarge, Unenforceable, one_of
+from app.grammar.schema import Document
+from app.grammar.translation import SLOTS, translated
+from app.grammar.validation import validator_of
+from app.grammar.values import CompactValues, Values
+
+# For the text of a grammar or a structural tag.
+LONGEST = 200_000
+
+
+class Answer:
+    """`sealed` are the tokens that match only by id."""
+
+    def __init__(self, markup: MarkupRules, format: Format, sealed: frozenset[int]) -> None:
+        # The schemas that the rules can't vouch for, by the rule that captures each one's values.
+        self.to_validate: dict[Symbol, Any] = {}
+        self._markup = markup
+        self._rules = markup.rules
+        self._format = format
+        self._sealed = sealed
+        self.rule = self._rule()
+        if not self._rules.can_finish(self.rule):
+            raise Unenforceable("it matches no text that a model can write")
+
+    def _rule(self) -> Symbol:
+        match self._format.kind, self._format.value:
+            case "json_object", _:
+                return self._json(Document({"type": "object"}, self._rules))
+            case "json_schema", schema:
+                return self._validated_json(Document(decoded(schema), self._rules))
+            case "regex", str(text):
+                pattern = translate(text, search=False)
+                if pattern.lacks:
+                    raise Unenforceable(f"the regular expression has {pattern.lacks}")
+                return self._rules.tried(f"/{pattern.regex}/u")
+            case "choice", [_, *_] as choices if all(isinstance(choice, str) for choice in choices):
+                return self._rules.terminal(one_of(choices))
+            case "choice", _:
+                raise Unenforceable("it is not a list of one or more strings")
+            case "grammar", str(text):
+                _check_length(text)
+                return translated(read_grammar(text), self._markup, self._sealed, slots=[])
+            case "structural_tag", tag:
+                return self._tag(decoded(tag))
+        raise Unenforceable("it is not a string")
+
+    def _json(self, document: Document) -> Symbol:
+        values = CompactValues(document) if self._format.compact else Values(document)
+        return self._rules.choice([values.root()])
+
+    def _validated_json(self, document: Document) -> Symbol:
+        rule = self._json(document)
+        if document.relaxed:
+            # This reads the subschemas of the relaxed keywords, and refuses those that are invalid.
+            validator_of(document)
+        if document.needs_validation:
+            rule = self._rules.captured(rule)
+            self.to_validate[rule] = document.root.source
+        return rule
+
+    def _tag(self, tag: Any) -> Symbol:
+        _check_length(json.dumps(tag))
+        if not isinstance(tag, dict):
+            raise Unenforceable("it is not an object")
+        slots: list[Symbol] = []
+        format = _triggered_tags(tag) if "structures" in tag else tag.get("format")
+        format = self._with_slots(format, slots)
+        return translated(read_tag(format), self._markup, self._sealed, slots)
+
+    def _with_slots(self, part: Any, slots: list[Symbol]) -> Any:
+        """A schema means in a tag what it does elsewhere. Its rule is ours, and xgrammar sees a token."""
+        if isinstance(part, list):
+            return [self._with_slots(item, slots) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if "json_schema" not in part:
+            return {key: self._with_slots(value, slots) for key, value in part.items()}
+        is_plain = part.get("style", "json") == "json" and not (part.get("any_order") or part.get("excludes"))
+        if part.get("type", "json_schema") != "json_schema" or not is_plain:
+            return part
+        slots.append(self._validated_json(Document(part["json_schema"], self._rules)))
+        return {"type": "token", "token": SLOTS + len(slots) - 1}
+
+
+def _triggered_tags(tag: dict[str, Any]) -> dict[str, Any]:
+    """A structural tag of the older form, in the newer."""
+    try:
+        tags = [
+            {
+                "type": "tag",
+                "begin": structure["begin"],
+                "content": {"type": "json_schema", "json_schema": decoded(structure["schema"])},
+                "end": structure["end"],
+            }
+            for structure in tag["structures"]
+        ]
+        return {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}
+    except (KeyError, TypeError):
+        raise Unenforceable("it needs triggers, and a begin, a schema and an end in each structure") from None
+
+
+def decoded(value: Any) -> Any:
+    """A schema or a tag may come as JSON in a string."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise Unenforceable(f"it is not valid JSON: {error}") from None
+
+
+def _check_length(text: str) -> None:
+    if len(text) > LONGEST:
+        raise TooLarge(f"it has more than {LONGEST} characters")

@@ -1,0 +1,259 @@
+"""A call's arguments, in each of the notations that families declare."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from app.grammar.markup import MarkupRules
+from app.grammar.rules import (
+    Symbol,
+    Symbols,
+    Unenforceable,
+    counts,
+    literal,
+    matches_something,
+    one_of,
+    without,
+)
+from app.grammar.schema import Document, Node
+from app.grammar.shapes import Shape, shapes
+from app.grammar.strings import bare_string, is_free, within_limits
+from app.grammar.values import ESCAPE, JSON_STRING, Brackets, Values
+from parsers import BareKeys, CallSyntax, Elements, Keywords, Tagged
+from parsers.schema import Schema
+
+_UNENCLOSED = Brackets((), (), ())
+_UNESCAPED = r"[^'\\\x00-\x1f]"
+_PYTHON_CHARACTER = rf"""({_UNESCAPED}|\\(['"]|{ESCAPE}))"""
+
+
+def arguments_rule(
+    markup: MarkupRules, syntax: CallSyntax, document: Document, can_spell: Callable[[str], bool]
+) -> Symbol:
+    """`can_spell` tells whether the parser would read a key back."""
+    notation = _NOTATIONS.get(type(syntax.arguments))
+    values = notation(markup, syntax, document, can_spell) if notation else Values(document)
+    objects = [shape for shape in shapes(document, [document.root]) if shape.type == "object"]
+    if not objects:
+        raise Unenforceable("its parameters do not describe an object")
+    style = syntax.arguments
+    if (
+        isinstance(style, Tagged)
+        and not style.types
+        and not all(_reads_back(document, each) for each in objects)
+    ):
+        document.needs_validation = True
+    return values.finished(markup.rules.choice(*([values.shape(shape)] for shape in objects)))
+
+
+def _reads_back(document: Document, arguments: Shape) -> bool:
+    """Whether every bare value is sure to fit once the parser has typed it.
+
+    It takes a string for a number, say, if the schema allows both, and that number may be out of bounds.
+    """
+    if arguments.key_patterns or (arguments.is_open and any(n.keywords for n in arguments.member_under([]))):
+        return False
+    as_parsed = Schema.of(document.root.source)
+    for key in arguments.keys:
+        written = shapes(document, arguments.member(key))
+        types = {shape.type for shape in written}
+        if as_parsed.member(key).types - {"integer"} != types - {"integer"}:
+            return False
+        if "string" in types and any(shape.nodes for shape in written if shape.type != "string"):
+            return False
+    return True
+
+
+class _Nested(Values):
+    """JSON or Python literals, within markup that ends at one of the `stops` even inside a string."""
+
+    def __init__(self, document: Document, stops: list[str]) -> None:
+        super().__init__(document)
+        self._stops = [stop for stop in stops if "\n" not in stop]
+
+    def scalars(self, values: list[Any]) -> Symbols:
+        return [self.rules.choice(super().scalars(values), [self.rules.terminal(one_of(map(repr, values)))])]
+
+    def string(self, shape: Shape) -> Symbol:
+        if is_free(shape):
+            return self.rules.terminal(without(f"{JSON_STRING} | /'{_PYTHON_CHARACTER}*'/u", self._stops))
+        if self._stops:
+            # llguidance's strings can't be kept free of them.
+            self.document.needs_validation = True
+        double = super().string(shape)
+        if double == self.rules.never:
+            return double
+        if shape.all("pattern") or shape.all("format"):
+            # A pattern is for the text, and only llguidance's strings know how that is escaped.
+            single = self.rules.tried(f"/'/ ({bare_string(shape)} & /{_UNESCAPED}*/u) /'/")
+        else:
+            single = self.rules.terminal(f"/'{_PYTHON_CHARACTER}{counts(*shape.limits('Length'))}'/u")
+        return self.rules.choice([double], [single])
+
+    def key(self, key: str) -> Symbols:
+        return [self.rules.choice(super().key(key), [literal(repr(key))])]
+
+    def any_key(self) -> Symbols:
+        return [self.string(Shape("string", ()))]
+
+    def free_key(self, text: str, declared: list[str]) -> Symbols:
+        single = self.quoted_key("'", f"{text} & /[^']*/u", declared)
+        return [self.rules.choice(super().free_key(text, declared), [single])]
+
+
+class _Unquoted(Values):
+    """Keys stand as they are, and so do strings, up to one of the `stops`."""
+
+    # Without quotes around it, a key must hold nothing that any notation uses.
+    key_text = r"""/[^\x00-\x20"'<>{}\[\](),:=&\\\/]+/u"""
+
+    def __init__(
+        self, markup: MarkupRules, syntax: CallSyntax, document: Document, can_spell: Callable[[str], bool]
+    ) -> None:
+        super().__init__(document)
+        self.markup = markup
+        self.syntax = syntax
+        self.style: Any = syntax.arguments
+        self.stops = markup.plain(self.value_enders())
+        self._can_spell = can_spell
+
+    def value_enders(self) -> tuple[str, ...]:
+        return ()
+
+    @cached_property
+    def inner(self) -> _Nested:
+        """For the notations that spell only the object of arguments, and not what is nested in it."""
+        return _Nested(self.document, self.stops)
+
+    def key(self, key: str) -> Symbols:
+        return [literal(self.escaped(key)) if self._can_spell(key) else self.rules.never]
+
+    def escaped(self, key: str) -> str:
+        return key
+
+    def any_key(self) -> Symbols:
+        return self.free_key(self.key_text, [])
+
+    def free_key(self, text: str, declared: list[str]) -> Symbols:
+        return [self.rules.terminal(f"{text} & ~{one_of(declared)}" if declared else text)]
+
+    def closed_text(self, shape: Shape, ending: Symbols, besides: str = "") -> Symbol:
+        """A bare string and the markup that ends it. Text that matches `besides` passes too."""
+
+        def make(shape: Shape) -> Symbol:
+            text = bare_string(shape) if shape.choices is None else one_of(shape.choices)
+            text = without(f"{text} | {besides}" if besides else text, self.stops)
+            if shape.nodes and not matches_something(text):
+                return self.rules.never
+            return self.rules.choice(
+                *self.markup.beside_text([ending], self.stops, self.rules.terminal(text))
+            )
+
+        return within_limits(shape, make)
+
+
+class _BareKeys(_Unquoted):
+    style: BareKeys
+
+    def value_enders(self) -> tuple[str, ...]:
+        return (self.style.quote,)
+
+    def shape(self, shape: Shape) -> Symbol:
+        if shape.type != "string":
+            return super().shape(shape)
+        quote = self.markup.spell(self.style.quote)
+        return self.rules.choice([*quote, self.closed_text(shape, quote)])
+
+
+class _Keywords(_Unquoted):
+    def brackets(self, kind: str) -> Brackets:
+        return Brackets(['"("'], [self.spaced(",")], ['")"'])
+
+    def member(self, key: Symbols, nodes: list[Node]) -> Symbols:
+        return [*key, '"="', self.inner.value(nodes)]
+
+
+class _Tagged(_Unquoted):
+    style: Tagged
+
+    def value_enders(self) -> tuple[str, ...]:
+        """The parser also ends a value where its closer seems to have been forgotten."""
+        style = self.style
+        return style.closer, self.syntax.closer, style.padding and style.padding + style.before_key
+
+    def brackets(self, kind: str) -> Brackets:
+        return _UNENCLOSED
+
+    def escaped(self, key: str) -> str:
+        for character, entity in self.style.entities:
+            key = key.replace(character, entity)
+        return key
+
+    def member(self, key: Symbols, nodes: list[Node]) -> Symbols:
+        style, spell, options = self.style, self.markup.spell, shapes(self.document, nodes)
+        ending = spell(style.padding + style.closer + style.separator)
+        containers = not style.types and any(shape.type in ("object", "array") for shape in options)
+        values = []
+        for shape in options:
+            stated = style.types.get("number" if shape.type == "integer" else shape.type, "")
+            head = spell(style.after_key.replace("{type}", stated) + style.padding)
+            if shape.type != "string" or style.quotes_strings:
+                values.append([*head, self.inner.shape(shape), *ending])
+            elif containers and shape.choices is None and not is_free(shape):
+                # The lexer would take a container for this string, and lose it where the string has to end.
+                self.document.needs_validation = True
+                values.append([*head, self.closed_text(shape, ending, besides=r"/[\[{].*/su")])
+            else:
+                values.append([*head, self.closed_text(shape, ending)])
+        return [*spell(style.before_key), *key, self.rules.choice(*values)]
+
+
+class _Elements(_Unquoted):
+    style: Elements
+
+    @cached_property
+    def _races(self) -> list[tuple[Symbol, list[Symbols]]]:
+        """Containers that may stand where a string may. Their rules are whole only in the end."""
+        return []
+
+    def finished(self, rule: Symbol) -> Symbol:
+        for race, containers in self._races:
+            self.rules.define(race, self.markup.beside_text(containers, self.stops))
+        return super().finished(rule)
+
+    def value_enders(self) -> tuple[str, ...]:
+        return (self.style.prefix + "<",)
+
+    def brackets(self, kind: str) -> Brackets:
+        return _UNENCLOSED
+
+    def member(self, key: Symbols, nodes: list[Node]) -> Symbols:
+        # An empty element fits several types, and a grammar can't make the two tags of a free key agree.
+        self.document.needs_validation = True
+        spell, options = self.markup.spell, shapes(self.document, nodes)
+        ending = spell(self.style.prefix + "</")
+        values: list[Symbols] = [[self.shape(shape), *ending] for shape in options if shape.type != "string"]
+        strings = [[self.closed_text(shape, ending)] for shape in options if shape.type == "string"]
+        if strings and self.stops:
+            race = self.rules.declare()
+            self._races.append((race, values))
+            values = [[race]]
+        return [
+            *spell(self.style.prefix + "<"),
+            *key,
+            '">"',
+            self.rules.choice(*values, *strings),
+            *key,
+            '">"',
+        ]
+
+    def item(self, nodes: list[Node]) -> Symbols:
+        return self.member([literal(self.style.item)], nodes)
+
+
+_NOTATIONS: dict[type, type[_Unquoted]] = {
+    Keywords: _Keywords,
+    BareKeys: _BareKeys,
+    Tagged: _Tagged,
+    Elements: _Elements,
+}

@@ -1,0 +1,127 @@
+"""From what a request asks for to the grammar of its whole output. This runs in the sandbox."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from time import process_time
+
+from app.engine.grammar import Grammar, Restrictions
+from app.engine.grammar_matcher import Matcher, Tokens
+from app.errors import ApiError
+from app.grammar.answers import Answer, decoded
+from app.grammar.calls import CallRules, parameters_of
+from app.grammar.conflicts import is_blocked
+from app.grammar.dialects import native_grammar
+from app.grammar.markup import MarkupRules
+from app.grammar.request import Constraint, Demand, Format, ToolUse
+from app.grammar.rules import Rules, TooLarge, Unenforceable
+from app.grammar.skeleton import Skeleton
+from app.grammar.validation import schema_error
+from app.prompt import Tool
+from parsers import Family, Start, Vocabulary
+from parsers.introspection import marker_tokens
+
+# The engine will compile the grammar again, and nothing can interrupt it there.
+ENGINE_SECONDS = 1.0
+
+_NOUNS = {"json_object": "format", "json_schema": "schema", "structural_tag": "structural tag"}
+
+
+class Builder:
+    """Holds what all requests share. They name a family by its place among the `families`."""
+
+    def __init__(self, families: Sequence[Family], vocabulary: Vocabulary) -> None:
+        self.tokens = Tokens(vocabulary)
+        self._families = families
+        self._markers = {family: marker_tokens(family, vocabulary) for family in families}
+        native_grammar()
+
+    def build(self, family: int, start: Start, use: ToolUse | None, format: Format | None) -> Constraint:
+        if not (use and use.offered and self._families[family].has_calls):
+            use = None
+        demand = Demand(self._families[family], start, use, format)
+        try:
+            if use and use.forced:
+                # A schema helps a forced call even where it is not strict, but is no reason to refuse one.
+                with suppress(TooLarge, RecursionError):
+                    return self._build(demand, all_schemas=True)
+            return self._build(demand, all_schemas=False)
+        except (Unenforceable, RecursionError) as error:
+            if format and not use:
+                raise _refusal(format, error) from None
+            raise ApiError(f"The list of tools can't be enforced: {_cause(error)}.", param="tools") from None
+
+    def is_blocked(self, grammar: Grammar, restrictions: Restrictions) -> bool:
+        return is_blocked(self.tokens, grammar, restrictions)
+
+    def answer_error(self, format: Format, text: str) -> str | None:
+        if format.kind == "json_schema":
+            return schema_error(decoded(format.value), text)
+        # The values within a structural tag are found by matching the answer once more.
+        rules = Rules()
+        answer = Answer(MarkupRules(rules, self.tokens, ()), format, frozenset())
+        matcher = Matcher(
+            self.tokens, Grammar(rules.write(rules.choice([answer.rule])), seals_special=False), ()
+        )
+        errors = (schema_error(answer.to_validate[rule], value) for rule, value in matcher.captures_in(text))
+        return next(filter(None, errors), None)
+
+    def arguments_error(self, tool: Tool, text: str) -> str | None:
+        return schema_error(parameters_of(tool), text)
+
+    def _build(self, demand: Demand, *, all_schemas: bool) -> Constraint:
+        family, use, format, rules = demand.family, demand.use, demand.format, Rules()
+        markup = MarkupRules(rules, self.tokens, self._markers[family])
+        grammar = Grammar("", self._markers[family], param=format.param if format else "tools")
+        if format and format.kind == "structural_tag" and not use:
+            # Such a tag spells a model's markers as text, so only those of the reasoning are sealed.
+            texts = (family.reasoning.opener + family.reasoning.closer) if family.reasoning else ""
+            markers = tuple(sorted(set(markup.tokens_in(texts))))
+            markup = MarkupRules(rules, self.tokens, markers)
+            grammar = Grammar("", markers, seals_special=False, param=format.param)
+
+        answer = _answer(markup, format, self.tokens.sealed_by(grammar)) if format else None
+        if use and use.forced:
+            answer = None
+            rules.relaxed.clear()
+        calls = CallRules(markup, family, use, all_schemas=all_schemas) if use else None
+        skeleton = Skeleton(
+            markup,
+            family,
+            answer=answer.rule if answer else None,
+            calls=calls.rule() if calls else None,
+            prose=not format and not (use and use.forced),
+            names=[tool.name for tool in use.tools] if use else [],
+        )
+        grammar = replace(grammar, rules=rules.write(skeleton.root(demand.start)))
+        self._try(grammar)
+        return Constraint(
+            grammar,
+            relaxed=tuple(sorted(rules.relaxed)),
+            validates_answer=bool(answer and answer.to_validate),
+            validated_tools=frozenset(calls.to_validate if calls else ()),
+        )
+
+    def _try(self, grammar: Grammar) -> None:
+        """Does here, where a crash costs nothing, what the engine will do."""
+        started = process_time()
+        matcher = Matcher(self.tokens, grammar, stops=())
+        matcher.mask()
+        if matcher.error or process_time() - started > ENGINE_SECONDS:
+            raise TooLarge("it is too complex to compile into a grammar")
+
+
+def _answer(markup: MarkupRules, format: Format, sealed: frozenset[int]) -> Answer:
+    try:
+        return Answer(markup, format, sealed)
+    except (Unenforceable, RecursionError) as error:
+        raise _refusal(format, error) from None
+
+
+def _refusal(format: Format, error: Exception) -> ApiError:
+    noun = _NOUNS.get(format.kind, format.kind)
+    return ApiError(f"The {noun} in {format.param} can't be enforced: {_cause(error)}.", param=format.param)
+
+
+def _cause(error: Exception) -> str:
+    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)

@@ -1,0 +1,78 @@
+"""What a request asks of the output, whatever protocol it came in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from app.engine.grammar import Grammar
+from app.prompt import Tool
+from parsers import Family, Start
+
+
+@dataclass(frozen=True)
+class Format:
+    """The form of the answer. `param` is the field of the request that a refusal names.
+
+    `compact` JSON has no whitespace between its tokens.
+    """
+
+    kind: Literal["json_object", "json_schema", "regex", "choice", "grammar", "structural_tag"]
+    value: Any = None
+    param: str = "response_format"
+    compact: bool = False
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """`tools` are those that may be called. `name` is the one that must be called.
+
+    They are `narrowed` if the prompt shows others, which may not be called. `strict_level` is the operator's.
+    """
+
+    tools: Sequence[Tool]
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None
+    parallel: bool = True
+    narrowed: bool = False
+    strict_level: Literal["auto", "function", "parameter"] = "auto"
+
+    @property
+    def offered(self) -> bool:
+        return bool(self.tools) and self.mode != "none"
+
+    @property
+    def forced(self) -> bool:
+        return self.offered and (self.mode == "required" or self.name is not None)
+
+    def is_strict(self, tool: Tool) -> bool:
+        return bool(tool.strict) or self.strict_level == "parameter"
+
+
+@dataclass(frozen=True)
+class Demand:
+    """All that a grammar depends on. `start` is where the prompt leaves the reasoning."""
+
+    family: Family
+    start: Start
+    use: ToolUse | None
+    format: Format | None
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A grammar, the keywords that it had to relax, and the finished values that it can't vouch for."""
+
+    grammar: Grammar
+    relaxed: tuple[str, ...]
+    validates_answer: bool
+    validated_tools: frozenset[str]
+
+
+def needs_grammar(use: ToolUse | None, format: Format | None) -> bool:
+    if format is not None:
+        return True
+    if use is None or not use.offered:
+        return False
+    if use.forced or use.narrowed or not use.parallel or use.strict_level != "auto":
+        return True
+    return any(map(use.is_strict, use.tools))

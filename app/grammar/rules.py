@@ -1,0 +1,230 @@
+"""A grammar under construction, which is written out in llguidance's Lark.
+
+llguidance has a lexer in front of its parser. Of the terminals that may come next it follows all that still
+match, for as long as any does, and never goes back. So a terminal that has ended is lost if a longer one
+takes the next character and fails later. Terminals of one character can't do that to each other, and markup
+is spelled in those. Where free text or a pattern may stand beside markup, see `MarkupRules.beside_text`.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+from llguidance import LLMatcher, LLTokenizer
+
+from app.engine.grammar_matcher import LIMITS
+
+# A rule's name (r7), perhaps with a count; a terminal's name (T7); a literal, an expression or a token.
+Symbol: TypeAlias = str
+Symbols: TypeAlias = Sequence[Symbol]
+
+MOST_SYMBOLS = 200_000
+MOST_CHARACTERS = 1_000_000
+MOST_REPEATS = 10_000
+# No output is this long, so an upper bound from here on is the same as none.
+ENDLESS = 1 << 20
+
+ANY_TEXT = "/.*/su"
+NO_TEXT = '"a" & "b"'
+# Free text may stop within a character, where a thinking budget ends it.
+ANY_BYTES = r"/[\x00-\xfe]*/"
+# For use under `~`. llguidance sees at once that nothing is left outside this one.
+ANYTHING = "/.*/s"
+
+# The model picks its own tokens. An expression without the flag `u` is over bytes.
+_OPTIONS = '%llguidance {"no_forcing": true, "allow_invalid_utf8": true}'
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTES = LLTokenizer("byte")
+
+
+class Unenforceable(Exception):
+    """No grammar can be made. The message tells the client why."""
+
+
+class TooLarge(Unenforceable):
+    def __init__(self, message: str = "it is too large to compile into a grammar") -> None:
+        super().__init__(message)
+
+
+def literal(text: str) -> Symbol:
+    if _SURROGATE.search(text):
+        raise Unenforceable("it holds half of a surrogate pair")
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def one_of(texts: Iterable[str]) -> str:
+    return f"({' | '.join(map(literal, texts))})"
+
+
+def without(expression: str, texts: Sequence[str]) -> str:
+    """What the expression matches, unless it holds one of the texts."""
+    if not texts:
+        return expression
+    return f"({expression}) & ~({ANYTHING} {one_of(texts)} {ANYTHING})"
+
+
+def counts(least: int, most: int | None) -> str:
+    if least > MOST_REPEATS:
+        raise TooLarge(f"it asks for {least} repetitions, and the limit is {MOST_REPEATS}")
+    if most is None or most >= ENDLESS:
+        return f"{{{least},}}"
+    return f"{{{least},{most}}}"
+
+
+def json_scalar(schema: dict[str, Any]) -> str:
+    """Leaves a string or a number to llguidance's own compiler. No terminal can be made of the result."""
+    return "%json " + json.dumps({"x-guidance": {"whitespace_flexible": False}, **schema})
+
+
+@cache
+def matches_something(body: str) -> bool:
+    """Tries an expression or a `json_scalar` on its own. A model that met an empty one would be stuck."""
+    start = body if body.startswith("%json") else f"T\nT: {body}"
+    matcher = LLMatcher(_BYTES, f"{_OPTIONS}\nstart: {start}", log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    error = matcher.get_error()
+    if error and not re.search("Unsatisfiable|NoExtension", error):
+        raise TooLarge("it is too complex to compile into a grammar")
+    return not error and (matcher.is_accepting() or not matcher.is_stopped())
+
+
+# llguidance masks a string ten times faster once it has proved that whole classes of tokens fit in it. It
+# reads those classes in the mode of the last subgrammar, and over bytes no proof succeeds. So every grammar
+# has this subgrammar, where no output can reach it.
+_LAST_IN_UNICODE = json_scalar({"type": "null"})
+
+
+class Rules:
+    """Equal rules are made once. A rule may have no way to finish: what needs it is then left out."""
+
+    def __init__(self) -> None:
+        self.options: dict[Symbol, list[Symbols]] = {}
+        # The keywords that these rules don't enforce.
+        self.relaxed: set[str] = set()
+        # For each option of each rule: its text, and the rules that it needs.
+        self._written: dict[Symbol, list[tuple[str, list[Symbol]]]] = {}
+        self._choices: dict[object, Symbol] = {}
+        self._terminals: dict[str, Symbol] = {}
+        # What follows the names of the few rules that have a parameter or an attribute.
+        self._suffixes: dict[Symbol, str] = {}
+        self._symbols = self._characters = 0
+        self._unsettled: list[Symbol] = []
+        self._finishing: set[Symbol] = set()
+        self.never = self.choice()
+
+    def spend(self, symbols: int = 0, characters: int = 0) -> None:
+        self._symbols += symbols
+        self._characters += characters
+        if self._symbols > MOST_SYMBOLS or self._characters > MOST_CHARACTERS:
+            raise TooLarge
+
+    def terminal(self, expression: str) -> Symbol:
+        if expression not in self._terminals:
+            self.spend(1, len(expression))
+            self._terminals[expression] = f"T{len(self._terminals)}"
+        return self._terminals[expression]
+
+    def tried(self, body: str) -> Symbol:
+        """For an expression or a `json_scalar` that comes from a client, and so may match nothing."""
+        if not matches_something(body):
+            return self.never
+        if body.startswith("%json"):
+            return self.choice([body])
+        return self.terminal(body)
+
+    def declare(self) -> Symbol:
+        """A name for a rule that will refer to itself."""
+        name = f"r{len(self.options)}"
+        self.options[name] = []
+        self._unsettled.append(name)
+        return name
+
+    def define(self, name: Symbol, options: Iterable[Symbols]) -> Symbol:
+        kept = self.options[name] = [[symbol for symbol in option if symbol != '""'] for option in options]
+        self._written[name] = [(" ".join(option) or '""', _references(option)) for option in kept]
+        self.spend(sum(map(len, kept)) + 1, sum([len(text) for text, _ in self._written[name]]))
+        return name
+
+    def choice(self, *options: Symbols) -> Symbol:
+        key = tuple(dict.fromkeys(map(tuple, options)))
+        if key not in self._choices:
+            self._choices[key] = self.define(self.declare(), key)
+        return self._choices[key]
+
+    def repeat(self, symbols: Symbols, least: int = 0, most: int | None = None) -> Symbol:
+        options: list[Symbols] = [] if least > 0 else [()]
+        if most is None or most >= max(least, 1):
+            options.append([self.choice(symbols) + counts(max(least, 1), most)])
+        return self.choice(*options)
+
+    def distinct(self, parts: Sequence[Symbols], separator: Symbols, least: int, most: int) -> Symbol:
+        """From `least` to `most` of at most 64 parts, at least one, in any order and none twice.
+
+        The rule carries a parameter, with a bit for each part that has been written.
+        """
+        rest = self.declare()
+        self._suffixes[rest] = "::_"
+        options: list[Symbols] = [[f'"" %if bit_count_ge(_, {least})']]
+        for at, part in enumerate(parts):
+            condition = f"%if and(bit_clear({at}), bit_count_lt(_, {most}))"
+            options.append([*separator, *part, f"{rest}::set_bit({at})", condition])
+        self.define(rest, options)
+        return self.choice(*([*part, f"{rest}::{1 << at:#x}"] for at, part in enumerate(parts)))
+
+    def captured(self, symbol: Symbol) -> Symbol:
+        """The same, but a matcher keeps each text that it matches, under the new rule's name."""
+        name = self.define(self.declare(), [[symbol]])
+        self._suffixes[name] = f'[capture="{name}"]'
+        return name
+
+    def can_finish(self, symbol: Symbol) -> bool:
+        """Whether the symbol matches some finite text. No rule may be waiting for its definition."""
+        self._settle()
+        return self._finishing.issuperset(_references([symbol]))
+
+    def write(self, root: Symbol) -> str:
+        self._settle()
+        lines, waiting, seen = (
+            [_OPTIONS, f"start: {root} | NOTHING {_LAST_IN_UNICODE}", f"NOTHING: {NO_TEXT}"],
+            [root],
+            {root},
+        )
+        while waiting:
+            name = waiting.pop()
+            options = [each for each in self._written[name] if self._finishing.issuperset(each[1])]
+            head = name + self._suffixes.get(name, "")
+            lines.append(f"{head}: " + " | ".join([text for text, _ in options]))
+            for other in [other for _, needed in options for other in needed]:
+                if other not in seen:
+                    seen.add(other)
+                    waiting.append(other)
+        lines += [f"{name}: {expression}" for expression, name in self._terminals.items()]
+        return "\n".join(lines)
+
+    def _settle(self) -> None:
+        """Finds the new rules that can finish: those with an option whose rules all can."""
+        needed_by: dict[Symbol, list[tuple[Symbol, set[Symbol]]]] = defaultdict(list)
+        ready = []
+        while self._unsettled:
+            name = self._unsettled.pop()
+            for _, needed in self._written.get(name, ()):
+                needs = set(needed) - self._finishing
+                if not needs:
+                    ready.append(name)
+                for other in needs:
+                    needed_by[other].append((name, needs))
+        while ready:
+            done = ready.pop()
+            self._finishing.add(done)
+            for name, needs in needed_by.pop(done, ()):
+                needs.discard(done)
+                if not needs:
+                    ready.append(name)
+
+
+def _references(symbols: Symbols) -> list[Symbol]:
+    """The rules among the symbols, without their counts and parameters."""
+    return [symbol.partition("{")[0].partition(":")[0] for symbol in symbols if symbol[0] == "r"]

@@ -1,0 +1,179 @@
+"""A shape is one JSON type, and all the subschemas that a value of that type must fit."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from app.grammar.keywords import TYPES
+from app.grammar.rules import ENDLESS, MOST_REPEATS
+from app.grammar.schema import CONDITIONS, Branch, Document, Node
+from app.grammar.validation import own_keywords, pattern_matcher, validator_for
+
+_KEYWORDS = {
+    "object": "properties required additionalProperties patternProperties propertyNames "
+    "unevaluatedProperties minProperties maxProperties dependentRequired dependentSchemas",
+    "array": "items prefixItems unevaluatedItems minItems maxItems uniqueItems contains",
+    "string": "pattern format minLength maxLength",
+    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+}
+_TYPE_OF = {keyword: name for name, keywords in _KEYWORDS.items() for keyword in keywords.split()}
+_KEYWORDS_OF = {name: frozenset(keywords.split()) for name, keywords in _KEYWORDS.items()}
+_KEYWORDS_OF["integer"] = _KEYWORDS_OF["number"]
+_NAMES = {dict: "object", list: "array", str: "string", float: "number", int: "integer", bool: "boolean"}
+
+
+@dataclass(frozen=True)
+class Shape:
+    type: str
+    nodes: Branch
+
+    def all(self, keyword: str) -> list[Any]:
+        return [node.keywords[keyword] for node in self.nodes if keyword in node.keywords]
+
+    def relax(self, *keywords: str) -> None:
+        """Reports those of the keywords that the shape has."""
+        for node in self.nodes:
+            node.document.relax(*(keyword for keyword in keywords if keyword in node.keywords))
+
+    def without(self, *keywords: str) -> "Shape":
+        kept = ({key: value for key, value in n.keywords.items() if key not in keywords} for n in self.nodes)
+        return Shape(self.type, tuple(replace(n, keywords=k) for n, k in zip(self.nodes, kept, strict=True)))
+
+    def limits(self, noun: str) -> tuple[int, int | None]:
+        """What `minItems` and `maxItems` allow, say. A maximum that costs too many states is relaxed."""
+        least = int(max(self.all(f"min{noun}"), default=0))
+        most = int(min(self.all(f"max{noun}"), default=ENDLESS))
+        if most <= MOST_REPEATS:
+            return least, most
+        if most < ENDLESS:
+            self.relax(f"max{noun}")
+        return least, None
+
+    @cached_property
+    def choices(self) -> list[Any] | None:
+        """The values that are allowed, where the schema lists them."""
+        lists = self.all("enum") + [[value] for value in self.all("const")]
+        if not lists:
+            return None
+        values = [value for value in lists[0] if self._has_type(value)]
+        if values and (len(lists) > 1 or any(_has_keywords(node, self.type) for node in self.nodes)):
+            if self.type in ("object", "array"):
+                self.nodes[0].document.needs_validation = True
+            return [value for value in values if self.admits(value)]
+        return values
+
+    def admits(self, value: Any) -> bool:
+        """Whether a value meets the keywords that need no other subschema."""
+        return self._has_type(value) and self._validator.is_valid(value)
+
+    def _has_type(self, value: Any) -> bool:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        found = _NAMES.get(type(value), "null")
+        return found == self.type or (found, self.type) == ("integer", "number")
+
+    @cached_property
+    def _validator(self) -> Any:
+        return validator_for({"allOf": [True, *map(own_keywords, self.nodes)]})
+
+    @cached_property
+    def required(self) -> dict[str, None]:
+        return dict.fromkeys(key for keys in self.all("required") for key in keys)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for keys in self.all("properties") for key in keys) | self.required)
+
+    @cached_property
+    def key_patterns(self) -> list[str]:
+        return list(dict.fromkeys(key for keys in self.all("patternProperties") for key in keys))
+
+    @cached_property
+    def is_open(self) -> bool:
+        """Whether keys are written that no name or pattern declares. The schema has to ask for them."""
+        extra = self.all("additionalProperties")
+        if False in extra:
+            return False
+        if extra or any(map(self.all, CONDITIONS)) or self.limits("Properties")[0] > len(self.keys):
+            return True
+        if unevaluated := self.all("unevaluatedProperties"):
+            return False not in unevaluated
+        return not self.keys and not self.key_patterns
+
+    def member(self, key: str) -> list[Node]:
+        return self.member_under([each for each in self.key_patterns if pattern_matcher(each)(key)], key)
+
+    def member_under(self, patterns: list[str], key: str | None = None) -> list[Node]:
+        """The subschemas of a member whose key matches these patterns. None is a key that is not declared."""
+        found = []
+        for node in self.nodes:
+            patterned = node.keywords.get("patternProperties", ())
+            own = [node.child("patternProperties", each) for each in patterns if each in patterned]
+            if key in node.keywords.get("properties", ()):
+                own.append(node.child("properties", key))
+            found += own or node.given("additionalProperties")
+        return found
+
+    @property
+    def leading_items(self) -> int:
+        return max(map(len, self.all("prefixItems")), default=0)
+
+    def item(self, index: int) -> list[Node]:
+        found = []
+        for node in self.nodes:
+            if index < len(node.keywords.get("prefixItems", ())):
+                found.append(node.child("prefixItems", index))
+            else:
+                found += node.given("items")
+        return found
+
+
+def shapes(document: Document, nodes: Iterable[Node]) -> list[Shape]:
+    """The shapes in which a value is written that fits all of these subschemas."""
+    branches = document.branches(nodes)
+    return list(dict.fromkeys(shape for branch in branches for shape in written_shapes(document, branch)))
+
+
+def written_shapes(document: Document, branch: Branch) -> list[Shape]:
+    if branch not in document.shapes:
+        document.shapes[branch] = list(_shapes(branch, _meant_types(branch)))
+    return document.shapes[branch]
+
+
+def fitting_shapes(branch: Branch) -> list[Shape]:
+    """The shapes of all values that fit, whether or not the schema's author had their type in mind."""
+    return list(_shapes(branch, _stated_types(branch)))
+
+
+def _shapes(branch: Branch, types: set[str]) -> Iterator[Shape]:
+    for name in TYPES:
+        if name in types and not (name == "integer" and "number" in types):
+            shape = Shape(name, tuple(node for node in branch if _concerns(node, name)))
+            if shape.choices != []:
+                yield shape
+
+
+def _concerns(node: Node, name: str) -> bool:
+    has_conditions = name == "object" and not node.keywords.keys().isdisjoint(CONDITIONS)
+    return has_conditions or _lists_values(node) or _has_keywords(node, name)
+
+
+def _lists_values(node: Node) -> bool:
+    return "const" in node.keywords or "enum" in node.keywords
+
+
+def _has_keywords(node: Node, name: str) -> bool:
+    return not _KEYWORDS_OF.get(name, frozenset()).isdisjoint(node.keywords)
+
+
+def _stated_types(branch: Branch) -> set[str]:
+    return set(TYPES).intersection(*(node.keywords["type"] for node in branch if "type" in node.keywords))
+
+
+def _meant_types(branch: Branch) -> set[str]:
+    """Whoever writes `properties` and no type means an object."""
+    if any("type" in node.keywords or _lists_values(node) for node in branch):
+        return _stated_types(branch)
+    implied = {_TYPE_OF[keyword] for node in branch for keyword in node.keywords if keyword in _TYPE_OF}
+    return implied or set(TYPES)
