@@ -1,15 +1,41 @@
-"""Messages to token ids: history repair, the chat template, and a cache of token ids."""
+"""From a conversation to token ids. `builder.py` has the steps in order."""
 
-from app.prompt.builder import PromptBuilder
-from app.prompt.loading import load_template
-from app.prompt.types import CodeRenderer, Conversation, Prompt, PromptError, TooMuchWork
+from app.prompt.builder import Prompt, PromptBuilder
+from app.prompt.errors import PromptError, TooMuchWork
+from app.prompt.family_selection import select_model_family
+from app.prompt.messages import (
+    Content,
+    Conversation,
+    MediaPart,
+    Message,
+    Part,
+    Role,
+    TextPart,
+    Tool,
+    ToolCall,
+    just_attached,
+    text_of,
+)
+from app.prompt.template.load import load_template
+from app.prompt.template.renderer import CodeRenderer
 
 __all__ = [
     "CodeRenderer",
+    "Content",
     "Conversation",
+    "MediaPart",
+    "Message",
+    "Part",
     "Prompt",
     "PromptBuilder",
     "PromptError",
+    "Role",
+    "TextPart",
     "TooMuchWork",
+    "Tool",
+    "ToolCall",
+    "just_attached",
     "load_template",
+    "select_model_family",
+    "text_of",
 ]

@@ -1,39 +1,83 @@
-"""The way from a conversation to token ids: clean, repair, render, tokenize."""
+"""The way from a conversation to token ids: normalize, repair, render, tokenize."""
 
 import math
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from app.prompt.encoder import encoder_for
-from app.prompt.guard import Guard, unmask, well_formed
-from app.prompt.history import History
-from app.prompt.loading import template_without_tools
-from app.prompt.template import GLOBALS, ChatTemplate
-from app.prompt.thinking import EFFORTS
-from app.prompt.traits import Traits
-from app.prompt.types import (
-    CodeRenderer,
-    Conversation,
-    Json,
-    Prompt,
-    PromptError,
-    Renderer,
-    Rendering,
-    TooMuchWork,
-)
+from app.json_types import JsonObject
+from app.media.items import PlacedMedia
+from app.prompt.errors import PromptError, TooMuchWork
+from app.prompt.history.dicts import tool_dict
+from app.prompt.history.normalize import normalize
+from app.prompt.media import Placeholders
+from app.prompt.messages import Conversation, count_calls
+from app.prompt.splicing.last_prompts import new_cache
+from app.prompt.splicing.splice import Rendered
+from app.prompt.splicing.splicer import Reuse, Splicer
+from app.prompt.template.chat_template import ChatTemplate
+from app.prompt.template.load import renderers_for
+from app.prompt.template.renderer import CodeRenderer, Rendering
+from app.prompt.template.sandbox import SANDBOX
+from app.prompt.template.traits import Traits
+from app.prompt.tokens.control_tokens import MASK, ControlTokenMask, defuse, unmask, well_formed
+from app.prompt.tokens.tokenizer import tokenizer_for
 from app.prompt.writer import Writer
 from parsers import Family, Vocabulary
+from parsers.family import with_calls
 
-_RESERVED = GLOBALS | {
-    *("chat_template", "messages", "conversation", "conversations", "tools", "documents", "self"),
-    *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens", "tokenize"),
-    *("tokenizer_kwargs", "padding", "truncation", "max_length"),
-    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
-}
+# Template kwargs can't have these names: Jinja's own, and the arguments of `apply_chat_template`.
+_RESERVED_KWARGS = frozenset(
+    {
+        *SANDBOX.globals,
+        "self",
+        "add_generation_prompt",
+        "chat_template",
+        "continue_final_message",
+        "conversation",
+        "conversations",
+        "documents",
+        "max_length",
+        "messages",
+        "padding",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+        "sanitize_control_tokens",
+        "tokenize",
+        "tokenizer_kwargs",
+        "tools",
+        "truncation",
+    }
+)
 _NO_TEMPLATE = (
     "This model has no chat template. Start the server with --chat-template, or use /v1/completions."
 )
+
+
+@dataclass(slots=True)
+class Prompt:
+    tokens: "array[int]"
+    """Packed as the engine takes them: a long prompt is never a Python object for each token.
+
+    The cache may hold the same array, so it must not be changed.
+    """
+    text: str
+    tail: str = ""
+    """What the prompt has already written of the assistant's turn."""
+    past_calls: int = 0
+    item_order: Sequence[int] = ()
+    """The numbers in the marks of its media items, in the order of their placeholders."""
+    defused: "array[int] | None" = None
+    """If it has media and typed control tokens: the same prompt, with a zero-width space in each of those."""
+    media: Sequence[PlacedMedia] = ()
+    """Its items, once the model's processor has put their tokens in place of the placeholders."""
+
+    @property
+    def ids(self) -> list[int]:
+        return self.tokens.tolist()
 
 
 class PromptBuilder:
@@ -49,30 +93,66 @@ class PromptBuilder:
         renderer: CodeRenderer | None = None,
         trust_control_tokens: bool = False,
         default_kwargs: Mapping[str, Any] | None = None,
+        content_format: str = "auto",
+        placeholders: Placeholders | None = None,
     ) -> None:
+        self._family = family = with_calls(family)
+        self._tokenizer = tokenizer_for(tokenizer, vocabulary)
+        # `bos_token` and the like. The operator may set these, but a client may not.
         named_tokens = dict(getattr(tokenizer, "special_tokens_map", {}))
-        self._family = family
-        self._encoder = encoder_for(tokenizer, vocabulary)
-        self._reserved = _RESERVED | named_tokens.keys()
-        self._defaults = dict(default_kwargs or {})
-        self._check_kwargs(self._defaults, _RESERVED)
-        # The first renders requests with tools and the last those without. Most models have just one.
-        renderers: list[Renderer] = (
-            [_Code(renderer)] if renderer else _compile(tokenizer, template, named_tokens)
-        )
-        self._writers = [Writer(each, family, self._defaults) for each in renderers]
-        unguarded = trust_control_tokens or any(each.writes_ids for each in renderers)
-        erased = [text for each in renderers for text in each.erased]
-        self._guard = Guard(() if unguarded else self._encoder.special, erased)
+        self._reserved_kwargs = _RESERVED_KWARGS | named_tokens.keys()
+        self._default_kwargs = dict(default_kwargs or {})
+        _check_kwargs(self._default_kwargs, _RESERVED_KWARGS)
+
+        renderers = renderers_for(tokenizer, template, renderer)
+        self._writers = [Writer(each, family, self._default_kwargs, content_format) for each in renderers]
         self.reads_effort = any(writer.thinking.reads_effort for writer in self._writers)
+
+        masked_tokens = list(self._tokenizer.special)
+        if trust_control_tokens or any(each.writes_ids for each in renderers):
+            masked_tokens = []
+        erased = [text for each in renderers for text in each.erased]
+        self._mask = self._media_mask = ControlTokenMask(masked_tokens, erased)
+
+        # Placeholders that are no special tokens. The tokenizer can't tell a typed one from the template's.
+        self._plain_placeholders: set[str] = set()
+        if placeholders:
+            for writer in self._writers:
+                writer.learn_media(placeholders, vocabulary.added)
+            if not trust_control_tokens:
+                self._plain_placeholders = placeholders.spellings(vocabulary.added) - set(masked_tokens)
+        if self._plain_placeholders:
+            self._media_mask = ControlTokenMask([*masked_tokens, *self._plain_placeholders], erased)
+
+        self._splicers: dict[Writer, Splicer] = {}
+        last_prompts = new_cache()
+        for writer in self._writers:
+            if isinstance(writer.renderer, ChatTemplate):
+                render = partial(self._render, writer, writer.thinking.variables(True, None))
+                self._splicers[writer] = Splicer(writer.renderer, writer.traits, render, last_prompts)
 
     @property
     def traits(self) -> Traits:
-        """What the template renders without help."""
-        return self._writer(has_tools=True).traits
+        """What the template for requests with tools renders without help."""
+        return self._writers[0].traits
 
-    def thinking_variables(self, thinking: bool | None, effort: str | None = None) -> Json:
-        return dict(self._writer(has_tools=True).thinking.variables(thinking, effort))
+    @property
+    def fits_tools(self) -> bool:
+        """Whether that template rewrites schemas, so that each tool has to be checked."""
+        return self._writers[0].tool_fitter.rewrites_schemas
+
+    @property
+    def cut_markers(self) -> set[str]:
+        """The markers at which that template would cut a message."""
+        return {marker for markers in self._writers[0].cuts.values() for marker in markers}
+
+    def probe_splicing(self) -> bool:
+        """Whether each template lets a prompt be made from the last one. The first call finds that out."""
+        suitable = [splicer.suits_template for splicer in self._splicers.values()]
+        return bool(suitable) and all(suitable)
+
+    def thinking_variables(self, thinking: bool | None, effort: str | None = None) -> JsonObject:
+        return dict(self._writers[0].thinking.variables(thinking, effort))
 
     def build(
         self,
@@ -80,80 +160,103 @@ class PromptBuilder:
         *,
         thinking: bool | None = None,
         effort: str | None = None,
-        check: Callable[[str], None] | None = None,
+        fit: Callable[[str], str] | None = None,
         most_new: float = math.inf,
+        scope: str = "",
     ) -> Prompt:
-        """`check` sees the text before it is tokenized. `most_new` is as for `Encoder.encode`."""
-        writer = self._writer(bool(conversation.tools))
+        """`fit` may cut or refuse the text first. `most_new` is as for `PromptTokenizer.encode`.
+
+        Each `scope` has its own entries in every cache.
+        """
+        writer = self._writer_for(conversation)
         if writer.renderer.writes_ids and most_new < math.inf:
             raise TooMuchWork
-        self._check(conversation, writer, effort)
-        try:
-            history = History(conversation.messages, self._guard, self._family)
-            variables = self._variables(conversation) | writer.thinking.variables(thinking, effort)
-            text, tail, ids = writer.write(history, variables, conversation.continue_final_message)
-        except RecursionError:
-            raise PromptError("The messages or tools are nested too deeply.", "messages") from None
-        if check:
-            check(text)
-        tokens = self._encoder.encode(text, most_new) if ids is None else array("i", ids)
+        variables = writer.thinking.variables(thinking, effort)
+        render = partial(self._render, writer, variables, scope=scope, cached_only=most_new < math.inf)
+        splicer = self._splicers.get(writer)
+        reuse = splicer.reuse(conversation, variables, scope, render) if splicer else None
+        if reuse and (spliced := reuse.spliced):
+            rendering, calls = Rendering(spliced.rendered.text, spliced.tail), spliced.rendered.calls
+        else:
+            rendering, calls = render(conversation, 0), count_calls(conversation.messages)
+        if fit and len(fitted := fit(rendering.text)) < len(rendering.text):
+            rendering, reuse = rendering._replace(text=fitted), None
+
+        tokens = self._tokens(rendering, reuse, most_new, scope)
         if not tokens:
-            raise PromptError("The chat template made an empty prompt of these messages.", "messages")
-        return Prompt(tokens, unmask(text), self._guard.defuse(tail or ""), history.calls)
+            raise PromptError("The chat template made an empty prompt of these messages.", conversation.param)
+        if reuse and not rendering.is_fallback:
+            reuse.keep(Rendered(conversation, rendering.text, calls), tokens)
+        prompt = Prompt(
+            tokens, unmask(rendering.text), self._mask.unmask_for_parser(rendering.tail or ""), calls
+        )
+        if conversation.has_media:
+            self._prepare_for_media(prompt, rendering, scope)
+        return prompt
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """A raw prompt, in which special tokens are meant as such."""
-        return self._encoder.backend.encode(well_formed(text), add_special_tokens)
+        return self._tokenizer.backend.encode(well_formed(text), add_special_tokens=add_special_tokens)
 
-    def _writer(self, has_tools: bool) -> Writer:
+    def _tokens(self, rendering: Rendering, reuse: Reuse | None, most_new: float, scope: str) -> "array[int]":
+        if rendering.ids is not None:
+            return array("i", rendering.ids)
+        if reuse and (tokens := reuse.tokens(self._tokenizer, most_new, scope)):
+            return tokens
+        return self._tokenizer.encode(rendering.text, most_new, scope)
+
+    def _prepare_for_media(self, prompt: Prompt, rendering: Rendering, scope: str) -> None:
+        prompt.item_order = rendering.item_order
+        if MASK not in rendering.text:
+            return
+        defused = self._tokenizer.encode(defuse(rendering.text), scope=scope)
+        if any(prompt.text.count(text) > rendering.text.count(text) for text in self._plain_placeholders):
+            prompt.tokens = defused
+        else:
+            prompt.defused = defused
+
+    def _writer_for(self, conversation: Conversation) -> Writer:
         if not self._writers:
-            raise PromptError(_NO_TEMPLATE, "messages")
-        return self._writers[0 if has_tools else -1]
+            raise PromptError(_NO_TEMPLATE, conversation.param)
+        if conversation.tools:
+            return self._writers[0]
+        return self._writers[-1]
 
-    def _variables(self, conversation: Conversation) -> Json:
-        clean = self._guard.clean
-        return {
-            **self._defaults,
-            **(clean(conversation.template_kwargs) if conversation.template_kwargs else {}),
-            "tools": clean(conversation.tools) if conversation.tools else None,
-            "documents": clean(conversation.documents) if conversation.documents else None,
-            "add_generation_prompt": conversation.add_generation_prompt
-            and not conversation.continue_final_message,
-        }
-
-    def _check(self, conversation: Conversation, writer: Writer, effort: str | None) -> None:
-        if not conversation.messages:
-            raise PromptError("messages must hold at least one message.", "messages")
+    def _render(
+        self,
+        writer: Writer,
+        thinking: JsonObject,
+        conversation: Conversation,
+        calls_before: int,
+        *,
+        scope: str = "",
+        cached_only: bool = False,
+    ) -> Rendering:
         if conversation.documents and "documents" not in writer.renderer.variables:
-            raise PromptError(
-                "This model's chat template takes no documents; put them in a message.", "documents"
+            message = "This model's chat template takes no documents; put them in a message."
+            raise PromptError(message, "documents")
+        _check_kwargs(conversation.template_kwargs, self._reserved_kwargs)
+        opens_turn = conversation.add_generation_prompt and not conversation.continue_final_message
+        mask = self._media_mask if conversation.has_media else self._mask
+        try:
+            messages = normalize(conversation, mask, self._family, calls_before)
+            tools = [mask.json(tool_dict(tool)) for tool in conversation.tools]
+            variables = {
+                **self._default_kwargs,
+                **mask.json(conversation.template_kwargs),
+                "documents": mask.json(conversation.documents) or None,
+                "add_generation_prompt": opens_turn,
+                **thinking,
+            }
+            return writer.write(
+                conversation, messages, tools, variables, scope=scope, cached_only=cached_only
             )
-        if effort not in (None, "none", *EFFORTS):
-            raise PromptError(f"The effort must be none or one of {', '.join(EFFORTS)}.", "reasoning_effort")
-        self._check_kwargs(conversation.template_kwargs, self._reserved)
-
-    @staticmethod
-    def _check_kwargs(kwargs: Mapping[str, Any], reserved: frozenset[str]) -> None:
-        for key in kwargs or ():
-            if key in reserved:
-                message = f"chat_template_kwargs can't set {key!r}, which belongs to the renderer."
-                raise PromptError(message, f"chat_template_kwargs.{key}")
+        except RecursionError:
+            raise PromptError("The messages or tools are nested too deeply.", conversation.param) from None
 
 
-class _Code:
-    """A model's own code, which doesn't say where its generation prompt starts."""
-
-    def __init__(self, renderer: CodeRenderer) -> None:
-        self._render = renderer.render
-        self.variables = renderer.variables
-        self.writes_ids = renderer.writes_ids
-        self.erased = ()
-
-    def render(self, messages: list[Json], variables: Json) -> Rendering:
-        text, ids = self._render(messages, variables)
-        return Rendering(text, ids=ids)
-
-
-def _compile(tokenizer: Any, template: str | None, named_tokens: Mapping[str, str]) -> list[Renderer]:
-    sources = [template, template_without_tools(tokenizer, template)] if template else []
-    return [ChatTemplate(source, named_tokens) for source in dict.fromkeys(sources) if source]
+def _check_kwargs(kwargs: Mapping[str, Any], reserved: Set[str]) -> None:
+    for key in kwargs:
+        if key in reserved:
+            message = f"chat_template_kwargs can't set {key!r}, which belongs to the renderer."
+            raise PromptError(message, f"chat_template_kwargs.{key}")

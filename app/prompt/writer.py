@@ -1,120 +1,182 @@
-"""Write a history as prompt text with one renderer, and find where the assistant's turn starts."""
+"""Write a history as prompt text with one renderer, repairing what that renderer can't take."""
 
 import secrets
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 
-from app.prompt.guard import unmask, well_formed
-from app.prompt.history import History, text_of
-from app.prompt.probing import Prober, turns
-from app.prompt.repair import repair
-from app.prompt.thinking import Thinking
-from app.prompt.types import Json, PromptError, Renderer, Rendering
+from app.json_types import JsonObject
+from app.prompt.errors import PromptError
+from app.prompt.history.dicts import message_dicts
+from app.prompt.history.normalize import normalize
+from app.prompt.history.quotes import Cuts, hide_quotes
+from app.prompt.history.repair import repair
+from app.prompt.media import MediaForms, Placeholders, find_media_forms, item_order
+from app.prompt.messages import Conversation, Message
+from app.prompt.tail import find_tail, tail_after, with_suffix
+from app.prompt.template.chat_template import ChatTemplate
+from app.prompt.template.cuts import find_cuts
+from app.prompt.template.probe import Prober
+from app.prompt.template.renderer import Renderer, Rendering
+from app.prompt.template.thinking_variables import ThinkingVariables
+from app.prompt.template.traits import Traits
+from app.prompt.tokens.control_tokens import ControlTokenMask, unmask, well_formed
+from app.prompt.tools.fitting import ToolFitter
 from parsers import Family
+from parsers.family import Reasoning
 
-_HISTORY_END = f"H{secrets.token_hex(10)}"
-_CONTINUE = f"C{secrets.token_hex(10)}"
+# Random, so that no client can type it.
+_MESSAGE_END = f"C{secrets.token_hex(10)}"
+_MAX_REASON_LENGTH = 500
+_NO_MASK = ControlTokenMask([])
 
 
 class Writer:
-    def __init__(self, renderer: Renderer, family: Family, defaults: Json) -> None:
+    def __init__(self, renderer: Renderer, family: Family, defaults: JsonObject, content_format: str) -> None:
         self.renderer = renderer
         self._family = family
         prober = Prober(renderer, family, defaults)
-        self.traits = prober.traits()
-        self._finds_tail = prober.finds_tail()
-        self.thinking = Thinking(
-            lambda extra: prober.render(turns("user"), **extra), renderer.variables, family
-        )
+        self.traits = prober.traits().preferring(content_format)
+        self.thinking = ThinkingVariables(prober.sample_prompt, renderer.variables, family)
+        self._reports_tail = prober.reports_tail()
+        self.tool_fitter = ToolFitter(prober.tool_prompt)
+        self._probe_variables = {**defaults, "documents": None, "add_generation_prompt": True}
+        self._probe_variables |= self.thinking.variables(True, None)
+        self.cuts = self._find_cuts()
+        self.media_forms: MediaForms | None = None
 
-    def write(self, history: History, variables: Json, continuing: bool) -> Rendering:
-        """Probes can't try every order of roles, so a refused history gets a second try as plain turns."""
-        refusals = []
-        for traits in (self.traits, None):
-            messages, tools = repair(
-                history, variables["tools"], traits or self.traits.plainest(), self._family
-            )
+    def learn_media(self, placeholders: Placeholders, added_tokens: Collection[str]) -> None:
+        """For a model that takes media."""
+        if isinstance(self.renderer, ChatTemplate):
+            self.media_forms = find_media_forms(placeholders, added_tokens, self._render_probe)
+        else:
+            # vLLM's renderers would try to load a media part themselves.
+            self.media_forms = MediaForms((), placeholders.spell)
+
+    def _find_cuts(self) -> Cuts:
+        # A renderer that tokenizes would tokenize the masks.
+        if self.renderer.writes_ids:
+            return {}
+        block = self._family.reasoning or Reasoning()
+        candidates = [*self.renderer.searched, block.opener.strip(), block.closer.strip()]
+        return find_cuts(candidates, self.renderer.erased, self._render_probe)
+
+    def _render_probe(self, messages: list[Message], media_forms: MediaForms | None = None) -> str:
+        """The prompt, or "" when the template refuses."""
+        messages = normalize(Conversation(messages), _NO_MASK, self._family)
+        repaired, _ = repair(messages, [], self.traits, self._family)
+        attempt = self._attempt(self.traits, [], self._probe_variables)
+        attempt.media_forms = media_forms
+        try:
+            return unmask(attempt.render(repaired).text)
+        except Exception:
+            return ""
+
+    def write(
+        self,
+        conversation: Conversation,
+        messages: list[Message],
+        tools: list[JsonObject],
+        variables: JsonObject,
+        *,
+        scope: str = "",
+        cached_only: bool = False,
+    ) -> Rendering:
+        """`messages`, `tools` and `variables` are those of the conversation, masked.
+
+        `scope` and `cached_only` are as for `ToolFitter.fit`.
+        """
+        failures: list[str] = []
+        for traits in self._traits_to_try(tools):
+            fitted = tools
+            if traits.tools:
+                fitted = self.tool_fitter.fit(tools, scope=scope, cached_only=cached_only)
+            repaired, shown_tools = repair(messages, fitted, traits, self._family)
+            repaired = self._with_quotes_hidden(repaired, conversation)
+            attempt = self._attempt(traits, shown_tools, variables)
+            if conversation.has_media:
+                attempt.media_forms = self.media_forms
             try:
-                return self._write(messages, {**variables, "tools": tools}, continuing)
+                rendering = self._finish(attempt, repaired, conversation)
             except PromptError:
                 raise
             # A template is a program, and any exception may come out of it.
             except Exception as error:
-                refusals.append(str(error) or type(error).__name__)
-        reason = well_formed(unmask(refusals[0]))[:500]
-        raise PromptError(f"The chat template can't render this request: {reason}", "messages")
+                failures.append(str(error) or type(error).__name__)
+                continue
+            order = item_order(repaired) if conversation.has_media else ()
+            return Rendering(rendering.text, rendering.tail, rendering.ids, order, is_fallback=bool(failures))
+        reason = well_formed(unmask(failures[0]))[:_MAX_REASON_LENGTH]
+        raise PromptError(f"The chat template can't render this request: {reason}", conversation.param)
 
-    def _write(self, messages: list[Json], variables: Json, continuing: bool) -> Rendering:
-        if continuing:
-            return self._continue(messages, variables)
-        rendering = self.renderer.render(messages, variables)
-        if self._finds_tail:
+    def _traits_to_try(self, tools: list[JsonObject]) -> Iterator[Traits]:
+        """Probes can't try every history and every schema, so what is refused gets further tries."""
+        yield self.traits
+        yield self.traits.plainest()
+        if tools and self.traits.tools:
+            yield replace(self.traits, tools=False)
+            yield replace(self.traits.plainest(), tools=False)
+
+    def _with_quotes_hidden(self, messages: list[Message], conversation: Conversation) -> list[Message]:
+        """The markers in an answer that is being continued are the model's own."""
+        if conversation.continue_final_message and messages[-1].role == "assistant":
+            return [*hide_quotes(messages[:-1], self.cuts, self._family), messages[-1]]
+        return hide_quotes(messages, self.cuts, self._family)
+
+    def _attempt(self, traits: Traits, tools: list[JsonObject], variables: JsonObject) -> "_Attempt":
+        if tools or traits.needs_tool_list:
+            return _Attempt(self.renderer, traits, {**variables, "tools": tools})
+        return _Attempt(self.renderer, traits, {**variables, "tools": None})
+
+    def _finish(self, attempt: "_Attempt", messages: list[Message], conversation: Conversation) -> Rendering:
+        if conversation.continue_final_message:
+            return attempt.continue_final_message(messages)
+        rendering = attempt.render(messages)
+        if self._reports_tail:
             return rendering
-        return rendering._replace(tail=self._tail(rendering.text, messages, variables))
+        tail = find_tail(rendering.text, messages, lambda history: attempt.render(history).text)
+        return rendering._replace(tail=tail)
 
-    def _tail(self, text: str, messages: list[Json], variables: Json) -> str:
-        """Render again to see what follows the history. For most templates the last exchange is enough."""
-        with suppress(Exception):
-            marked = self.renderer.render(_with_history_end(_last_exchange(messages)), variables).text
-            _, found, after = marked.rpartition(_HISTORY_END)
-            if found and text.endswith(after):
-                return after
-        return _shared_ending(text, self.renderer.render(_with_history_end(messages), variables).text)
 
-    def _continue(self, messages: list[Json], variables: Json) -> Rendering:
+@dataclass(slots=True)
+class _Attempt:
+    """A renderer with all that it needs but the messages."""
+
+    renderer: Renderer
+    traits: Traits
+    variables: JsonObject
+    media_forms: MediaForms | None = None
+
+    def render(self, messages: list[Message], **more_variables: object) -> Rendering:
+        dicts = message_dicts(messages, self.traits)
+        if self.media_forms:
+            dicts = self.media_forms.unmarked(dicts)
+        return self.renderer.render(dicts, self.variables | more_variables)
+
+    def continue_final_message(self, messages: list[Message]) -> Rendering:
         *earlier, final = messages
-        if "tool_calls" in final:
+        if final.tool_calls:
             raise PromptError("A message with tool calls can't be continued.", "continue_final_message")
-        if self.renderer.writes_ids:
-            variables = {**variables, "continue_final_message": True}
-        rendering = self._open_ended(earlier, final, variables)
-        if final["role"] != "assistant":
+        rendering = self._render_open_ended(earlier, final)
+        if final.role != "assistant":
             return rendering._replace(tail="")
-        after = self._open_ended(_with_history_end(earlier), final, variables).text
-        return rendering._replace(tail=_shared_ending(rendering.text, after))
+        tail = tail_after(
+            rendering.text, earlier, lambda history: self._render_open_ended(history, final).text
+        )
+        return rendering._replace(tail=tail)
 
-    def _open_ended(self, earlier: list[Json], final: Json, variables: Json) -> Rendering:
+    def _render_open_ended(self, earlier: list[Message], final: Message) -> Rendering:
+        """A prompt that stops where the final message's text does.
+
+        Templates always close a message, so a word is put at its end and the prompt is cut there.
+        """
         if self.renderer.writes_ids:
-            return self.renderer.render([*earlier, final], variables)
-        rendered = self.renderer.render([*earlier, _extended(final, _CONTINUE + " ")], variables).text
-        text, found, rest = rendered.rpartition(_CONTINUE)
+            return self.render([*earlier, final], continue_final_message=True)
+        closed = self.render([*earlier, with_suffix(final, _MESSAGE_END + " ")]).text
+        text, found, rest = closed.rpartition(_MESSAGE_END)
         if not found:
             message = "The chat template leaves out the final message, so it can't be continued."
             raise PromptError(message, "continue_final_message")
-        # A template that trimmed our space would have trimmed the message's own.
-        return Rendering(text if rest.startswith(" ") else text.rstrip())
-
-
-def _extended(message: Json, suffix: str) -> Json:
-    content = message["content"]
-    if isinstance(content, str):
-        return {**message, "content": content + suffix}
-    return {**message, "content": [*content[:-1], {"type": "text", "text": content[-1]["text"] + suffix}]}
-
-
-def _last_exchange(messages: list[Json]) -> list[Json]:
-    """The system message, the last question, and the last step taken since."""
-    last = {message["role"]: at for at, message in enumerate(messages)}
-    asked = last.get("user", 0)
-    first = messages[:1] if asked and messages[0]["role"] in ("system", "developer") else []
-    return [*first, messages[asked], *messages[max(asked + 1, last.get("assistant", 0)) :]]
-
-
-def _with_history_end(messages: list[Json]) -> list[Json]:
-    """The same history, with a word of ours as the last thing that a client wrote."""
-    if messages and messages[-1]["role"] in ("user", "tool"):
-        return [*messages[:-1], _extended(messages[-1], _HISTORY_END)]
-    as_parts = any(
-        message["role"] == "user" and message["content"] != text_of(message) for message in messages
-    )
-    content = [{"type": "text", "text": _HISTORY_END}] if as_parts else _HISTORY_END
-    return [*messages, {"role": "user", "content": content}]
-
-
-def _shared_ending(text: str, marked: str) -> str:
-    """As much of what follows the history in `marked` as `text` also ends with."""
-    _, found, after = marked.rpartition(_HISTORY_END)
-    shortest, longest = 0, len(after) if found else 0
-    while shortest < longest:
-        size = (shortest + longest + 1) // 2
-        shortest, longest = (size, longest) if text.endswith(after[-size:]) else (shortest, size - 1)
-    return text[len(text) - shortest :]
+        if not rest.startswith(" "):
+            # A template that trimmed our space would have trimmed the message's own.
+            text = text.rstrip()
+        return Rendering(text)

@@ -1,17 +1,14 @@
 from functools import cache
 
 import pytest
-from transformers import AutoTokenizer
 
 from app.prompt import PromptBuilder, load_template
-from parsers import Vocabulary, detect_family, get_family
+from app.prompt.tokens.tokenizer import tokenizer_for
+from parsers import detect_family, get_family
+from tests.support.loaded import load
 from tests.support.templates import SMOLLM2, SMOLLM3, TEMPLATES
 
-
-@cache
-def load(model):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    return tokenizer, Vocabulary.from_tokenizer(tokenizer)
+kept_tokenizer = cache(tokenizer_for)
 
 
 def make_builder(template=None, *, model=SMOLLM2, family=None, **options):
@@ -22,6 +19,12 @@ def make_builder(template=None, *, model=SMOLLM2, family=None, **options):
     source = load_template(tokenizer, template)
     family = get_family(family) if family else detect_family(source) or get_family("plain")
     return PromptBuilder(tokenizer, vocabulary, family, template=source, **options)
+
+
+@pytest.fixture(autouse=True)
+def keep_every_tokenizer(monkeypatch):
+    """A server keeps two. These tests use more, and each takes seconds to prepare."""
+    monkeypatch.setattr("app.prompt.builder.tokenizer_for", kept_tokenizer)
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import copy
 import re
 
-from app.prompt import Conversation
+from app.api.openai.chat.conversation import ConversationFields
 from tests.support.templates import TEMPLATES
 
 ALL_TEMPLATES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if "training" not in path.stem)
@@ -30,6 +30,11 @@ FRAGMENTS = [
 ]
 
 
+def chat(messages, tools=None, **fields):
+    """The conversation of a chat request. Tests write messages in the shape that transformers takes too."""
+    return ConversationFields(messages=messages, tools=tools, **fields).conversation()
+
+
 def noise(rng, fragments=FRAGMENTS, most=12):
     return "".join(rng.choices(fragments, k=rng.randint(0, most)))
 
@@ -54,6 +59,13 @@ def tool_loop(arguments='{"port": "Brest"}', result="high at noon", **fields):
     ]
 
 
+# No part of these may be taken for the tail.
+EARLIER = [
+    say("system", "TYPED"),
+    say("user", "TYPED"),
+    say("assistant", "TYPED<think>"),
+    say("user", "TYPED<think>"),
+]
 # Each word that must reach the prompt has the form W00W.
 BARE_TOOL = {"type": "function", "function": {"name": "W90W"}}
 RICH = [
@@ -87,7 +99,7 @@ RICH = [
 
 def lost_words(builder, messages, tools):
     before = copy.deepcopy((messages, tools))
-    prompt = builder.build(Conversation(messages, tools))
+    prompt = builder.build(chat(messages, tools))
     assert (messages, tools) == before
     assert "'text'" not in prompt.text
     assert not re.search(r"W\d\dW", prompt.tail)

@@ -1,42 +1,15 @@
 import pytest
 
-from app.prompt import Conversation, PromptError
-from tests.prompt.samples import ALL_TEMPLATES, say, tool_loop
+from app.prompt import PromptError
+from tests.prompt.samples import EARLIER, chat, say, tool_loop
 from tests.support.templates import TEMPLATES
-
-EARLIER = [
-    say("system", "TYPED"),
-    say("user", "TYPED"),
-    say("assistant", "TYPED<think>"),
-    say("user", "TYPED<think>"),
-]
-
-
-@pytest.mark.parametrize("name", ALL_TEMPLATES)
-def test_the_tail_holds_the_generation_prompt_and_nothing_typed(builder_for, name):
-    build = builder_for(name).build
-    for messages in (EARLIER, EARLIER[:3], tool_loop(result="TYPED")):
-        without = build(Conversation(messages, add_generation_prompt=False))
-        prompt = build(Conversation(messages))
-        assert "TYPED" not in prompt.tail + without.tail
-        assert prompt.text.endswith(prompt.tail)
-        if prompt.text.startswith(without.text):
-            assert prompt.tail.endswith(prompt.text[len(without.text) :])
-    assert "<think>" not in build(Conversation(EARLIER, add_generation_prompt=False)).tail
-
-
-def test_a_template_that_always_opens_the_block(builder_for):
-    builder = builder_for(
-        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]<think>"
-    )
-    assert builder.build(Conversation(EARLIER)).tail == "[assistant]<think>"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "llama3_1", "gemma3", "smollm2"])
 @pytest.mark.parametrize("prefill", ["The tide is ", "<think>\nSo far"])
 def test_continuing_the_final_message(builder_for, smollm2, name, prefill):
     messages = [*EARLIER, say("assistant", prefill)]
-    prompt = builder_for(name).build(Conversation(messages, continue_final_message=True))
+    prompt = builder_for(name).build(chat(messages, continue_final_message=True))
     source = (TEMPLATES / f"{name}.jinja").read_text()
     assert prompt.ids == smollm2.apply_chat_template(
         messages, chat_template=source, continue_final_message=True, return_dict=False
@@ -46,17 +19,17 @@ def test_continuing_the_final_message(builder_for, smollm2, name, prefill):
 
 
 def test_a_continued_question_is_not_the_tail(builder_for):
-    prompt = builder_for().build(Conversation(EARLIER, continue_final_message=True))
+    prompt = builder_for().build(chat(EARLIER, continue_final_message=True))
     assert prompt.text.endswith("TYPED<think>")
     assert prompt.tail == ""
 
 
 def test_a_typed_special_token_does_not_look_like_one_in_the_tail(builder_for):
     messages = [say("user", "Hi."), say("assistant", "a<|endoftext|>b<")]
-    prompt = builder_for().build(Conversation(messages, continue_final_message=True))
+    prompt = builder_for().build(chat(messages, continue_final_message=True))
     assert prompt.tail.endswith("assistant\na\ufffd|endoftext|>b<")
 
 
 def test_calls_cannot_be_continued(builder_for):
     with pytest.raises(PromptError, match="tool calls"):
-        builder_for("qwen3").build(Conversation(tool_loop()[:2], continue_final_message=True))
+        builder_for("qwen3").build(chat(tool_loop()[:2], continue_final_message=True))

@@ -1,0 +1,1 @@
+"""From typed messages to the dicts that one template can render."""

@@ -1,0 +1,77 @@
+"""Messages and tools as the dicts that templates read, which have the shape of OpenAI's chat API."""
+
+import json
+from collections.abc import Iterable
+
+from app.json_types import JsonObject
+from app.prompt.messages import Content, Message, Tool, ToolCall, text_of
+from app.prompt.template.traits import ArgumentForm, Traits
+
+
+def message_dicts(messages: Iterable[Message], traits: Traits) -> list[JsonObject]:
+    return [_message_dict(message, traits) for message in messages]
+
+
+def tool_dict(tool: Tool) -> JsonObject:
+    layout = tool.as_sent or {"type": "function", "function": {}}
+    fields = {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+        "strict": tool.strict,
+    }
+    present = {key: value for key, value in fields.items() if value is not None}
+    # A key that the layout has keeps its place.
+    return {**layout, "function": {**layout["function"], **present}}
+
+
+def _message_dict(message: Message, traits: Traits) -> JsonObject:
+    if message.tool_calls:
+        result = _calling_message_dict(message, traits)
+    else:
+        result = {"role": message.role, "content": _content(message.content or "", message.role, traits)}
+    if message.name is not None:
+        result["name"] = message.name
+    if message.call_id is not None:
+        result["tool_call_id"] = message.call_id
+    if message.reasoning is not None and not traits.refuses_reasoning:
+        # transformers offers the reasoning under these two names.
+        result["reasoning_content"] = result["thinking"] = message.reasoning
+        if traits.reasoning_field == "reasoning":
+            result["reasoning"] = message.reasoning
+    if message.extra:
+        result |= message.extra
+    if traits.needs_reasoning and message.role == "assistant":
+        result.setdefault("reasoning_content", "")
+    return result
+
+
+def _calling_message_dict(message: Message, traits: Traits) -> JsonObject:
+    result: JsonObject = {"role": message.role, "content": message.content}
+    wants_null = traits.blank_content == {"content": None}
+    if message.content is None or (message.content == "" and wants_null):
+        result = {"role": message.role, **traits.blank_content}
+    if result.get("content") is not None:
+        result["content"] = _content(result["content"], message.role, traits)
+    result["tool_calls"] = [_call_dict(call, traits.arguments) for call in message.tool_calls]
+    return result
+
+
+def _content(content: Content, role: str, traits: Traits) -> str | list[JsonObject]:
+    """The content in the form that it came in, unless the template takes only the other."""
+    if not isinstance(content, str):
+        if role in traits.parts_roles:
+            return [{"type": "text", "text": part.text} for part in content]
+        content = text_of(content)
+    if role in traits.string_roles:
+        return content
+    return [{"type": "text", "text": content}]
+
+
+def _call_dict(call: ToolCall, form: ArgumentForm | None) -> JsonObject:
+    arguments: JsonObject | str = call.arguments
+    if form is ArgumentForm.TEXT:
+        arguments = call.arguments_text or json.dumps(call.arguments, ensure_ascii=False)
+    elif form is ArgumentForm.EITHER:
+        arguments = call.arguments_text or call.arguments
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -1,0 +1,72 @@
+"""Prepare a conversation's messages in the ways that every template needs."""
+
+from msgspec.structs import replace
+
+from app.prompt.history.results import pair_results
+from app.prompt.messages import Content, Conversation, Message, TextPart, ToolCall, text_of
+from app.prompt.tokens.control_tokens import ControlTokenMask
+from parsers import Family
+
+
+def normalize(
+    conversation: Conversation, mask: ControlTokenMask, family: Family, calls_before: int = 0
+) -> list[Message]:
+    """Afterwards every string is masked, and every call has an id that suits the family.
+
+    A result follows its call and repeats its id. Ids that are numbered begin at `calls_before`.
+    """
+    normalizer = _Normalizer(mask, family, calls_before, parts_are_lines=conversation.parts_are_lines)
+    return [normalizer.message(message) for message in pair_results(conversation.messages, calls_before)]
+
+
+class _Normalizer:
+    """Takes the messages of one conversation, in order."""
+
+    def __init__(
+        self, mask: ControlTokenMask, family: Family, calls_before: int, *, parts_are_lines: bool
+    ) -> None:
+        self._mask = mask
+        self._family = family
+        self._parts_are_lines = parts_are_lines
+        self._calls_seen = calls_before
+        # The id that each call so far has got, by the id that it had.
+        self._ids: dict[str | None, str] = {}
+
+    def message(self, message: Message) -> Message:
+        content = self._content(message.content)
+        if content is not message.content:
+            message = replace(message, content=content)
+        if message.reasoning:
+            message = replace(message, reasoning=self._mask.text(message.reasoning))
+        if message.extra:
+            message = replace(message, extra=self._mask.json(message.extra))
+        if message.name:
+            message = replace(message, name=self._mask.text(message.name))
+        if message.tool_calls:
+            message = replace(message, tool_calls=[self._call(call) for call in message.tool_calls])
+        if message.call_id:
+            return replace(
+                message, call_id=self._ids.get(message.call_id) or self._mask.text(message.call_id)
+            )
+        return message
+
+    def _content(self, content: Content | None) -> Content | None:
+        if isinstance(content, str):
+            return self._mask.text(content)
+        if content is None:
+            return None
+        if self._parts_are_lines:
+            return self._mask.text(text_of(content))
+        return [TextPart(self._mask.text(part.text)) for part in content]
+
+    def _call(self, call: ToolCall) -> ToolCall:
+        index = self._calls_seen
+        self._calls_seen += 1
+        call_id = self._mask.text(self._family.repair_call_id(call.id or "", call.name, index))
+        self._ids[call.id] = call_id
+        return ToolCall(
+            name=self._mask.text(call.name),
+            arguments=self._mask.json(call.arguments),
+            id=call_id,
+            arguments_text=self._mask.json(call.arguments_text),
+        )

@@ -1,0 +1,92 @@
+"""Reshape a history so that a template renders all of it. What the template can take is left alone."""
+
+import json
+from itertools import groupby
+
+from app.json_types import JsonObject
+from app.prompt.history.calls import fit_calls
+from app.prompt.history.instructions import fit_instructions, keep_system_in_sight, with_instructions
+from app.prompt.messages import INSTRUCTION_ROLES, Message, joined
+from app.prompt.template.traits import Traits
+from app.prompt.tools.forms import with_optional_fields
+from parsers import Family
+
+
+def repair(
+    messages: list[Message], tools: list[JsonObject], traits: Traits, family: Family
+) -> tuple[list[Message], list[JsonObject]]:
+    """The messages and the tools to give the template."""
+    if tools and not traits.tools:
+        messages = with_instructions(messages, _describe_tools(tools, family))
+        tools = []
+    elif not traits.bare_tools:
+        tools = [with_optional_fields(tool) for tool in tools]
+    messages = fit_instructions(messages, traits)
+    messages = fit_calls(messages, traits, family)
+    messages = _close_steps(messages, traits)
+    messages = _join_repeated_roles(messages, traits)
+    messages = _fit_opening(messages, tools, traits)
+    return keep_system_in_sight(messages, traits), tools
+
+
+def _describe_tools(tools: list[JsonObject], family: Family) -> str:
+    """System text for a template that renders no tools."""
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    call_id = family.repair_call_id("call_0", "function_name", 0)
+    sample = family.write_calls([("function_name", {"parameter_name": "value"}, call_id)])
+    return f"You can call these functions:\n{listing}\n\nTo call one, write:\n{sample}"
+
+
+def _close_steps(messages: list[Message], traits: Traits) -> list[Message]:
+    """Put an empty answer between a result and a user message, if the template can't do without one."""
+    if traits.user_after_result:
+        return messages
+    closed: list[Message] = []
+    for message in messages:
+        if message.role == "user" and closed and closed[-1].role == "tool":
+            closed.append(Message("assistant", ""))
+        closed.append(message)
+    return closed
+
+
+def _join_repeated_roles(messages: list[Message], traits: Traits) -> list[Message]:
+    if traits.repeated_user and traits.repeated_assistant:
+        return messages
+    must_join = {"user": not traits.repeated_user, "assistant": not traits.repeated_assistant}
+    fitted = []
+    for kind, run in groupby(messages, key=_kind_of_turn):
+        if must_join.get(kind):
+            fitted.append(joined(list(run)))
+        else:
+            fitted.extend(run)
+    return fitted
+
+
+def _kind_of_turn(message: Message) -> str:
+    """A message with calls is never joined to another."""
+    return "calls" if message.tool_calls else message.role
+
+
+def _fit_opening(messages: list[Message], tools: list[JsonObject], traits: Traits) -> list[Message]:
+    """Put an empty user message after the instructions, if the template can't do without one."""
+    start = 0
+    while start < len(messages) and messages[start].role in INSTRUCTION_ROLES:
+        start += 1
+    if _needs_question(messages[start:], tools, traits):
+        return [*messages[:start], Message("user", ""), *messages[start:]]
+    return messages
+
+
+def _needs_question(turns: list[Message], tools: list[JsonObject], traits: Traits) -> bool:
+    if turns and turns[0].role == "user":
+        return False
+    if not any(message.role == "user" for message in turns):
+        if not traits.no_user or (tools and not traits.tools_without_question):
+            return True
+        if not turns:
+            return False
+    if tools and not traits.tools_before_question:
+        return True
+    if turns[0].tool_calls:
+        return not traits.calls_first
+    return not traits.assistant_first

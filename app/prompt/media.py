@@ -1,0 +1,155 @@
+"""Write a placeholder for each image, sound or video that the model gets.
+
+While a history is repaired, an item is a mark in its text: a long random number, which no client can type.
+So the repairs join, wrap and move it like any other text. The marks are taken out just before the template
+runs. Where the template renders such a part in that role, a mark becomes a part, as for transformers'
+`apply_chat_template`. Elsewhere, as in most templates' tool results, it becomes the model's placeholder. The
+item then stays where it was, and no turn has to be added for it.
+"""
+
+import re
+import secrets
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from app.json_types import JsonObject
+from app.media.items import MODEL_MEDIA, Medium
+from app.prompt.messages import Message, TextPart, ToolCall, text_of
+
+# The roles whose media a model gets.
+MEDIA_ROLES = ("user", "tool")
+
+_MARK = "".join(secrets.choice("123456789") for _ in range(24))
+# A mark, the position of its medium in `MODEL_MEDIA`, and its item's number.
+_MARKED = re.compile(f"{_MARK}([0-9])([0-9]{{7}})")
+# With the newlines that `text_of` has put around it.
+_MARKED_LINE = re.compile(f"\n?{_MARK}([0-9])[0-9]{{7}}\n?")
+_WORDS = ("ogive", "ulema")
+_CALL = ToolCall("moor", {"berth": "jetty"}, "call_0")
+
+# Gives the prompt for some messages, with these forms, or "" when the template refuses them.
+Render = Callable[[list[Message], "MediaForms"], str]
+
+
+class Placeholders(NamedTuple):
+    """What a model says of its media."""
+
+    media: Collection[Medium]
+    # The text that stands for the item of a medium with this number, from 1. Not every model has one.
+    spell: Callable[[Medium, int], str | None]
+
+    def spellings(self, added_tokens: Collection[str]) -> set[str]:
+        """The strings by which a processor finds placeholders."""
+        found = set()
+        for medium in self.media:
+            text = (self.spell(medium, 1) or "").strip()
+            if self.spell(medium, 1) != self.spell(medium, 2):  # As in Phi-3's `<|image_1|>`.
+                text = text.partition("1")[0]
+            found |= {token for token in added_tokens if token.strip() and token in text} or {text}
+        return found - {""}
+
+
+def marked(medium: Medium, number: int) -> TextPart:
+    """The part that stands for the caller's item with this number."""
+    return TextPart(f"{_MARK}{MODEL_MEDIA.index(medium)}{number:07}")
+
+
+def with_media_named(text: str) -> str:
+    """With `[image]` or the like for each mark."""
+    return _MARKED.sub(lambda mark: f"[{MODEL_MEDIA[int(mark[1])]}]", text)
+
+
+def item_order(messages: Iterable[Message]) -> list[int]:
+    """The numbers of the items, in the order in which these messages have them."""
+    return [int(mark[2]) for message in messages for mark in _MARKED.finditer(text_of(message.content))]
+
+
+class MediaForms:
+    """How one template gets media."""
+
+    def __init__(
+        self, as_parts: Collection[tuple[str, Medium]], spell: Callable[[Medium, int], str | None]
+    ) -> None:
+        # Each role and medium for which the template writes the placeholder itself.
+        self.as_parts = as_parts
+        self._spell = spell
+
+    def unmarked(self, messages: list[JsonObject]) -> list[JsonObject]:
+        """The dicts of `dicts.py`, without marks."""
+        seen = Counter[Medium]()
+        return [self._message(message, seen) for message in messages]
+
+    def _message(self, message: JsonObject, seen: Counter[Medium]) -> JsonObject:
+        content, role = message.get("content"), message["role"]
+        if not content:
+            return message
+        texts = [content] if isinstance(content, str) else [part["text"] for part in content]
+        if not any(_MARK in text for text in texts):
+            return message
+
+        def spelled(mark: re.Match[str]) -> str:
+            medium = MODEL_MEDIA[int(mark[1])]
+            seen[medium] += 1
+            if (role, medium) in self.as_parts:
+                return mark[0]
+            return self._spell(medium, seen[medium]) or ""
+
+        texts = [_MARKED.sub(spelled, text) for text in texts]
+        if isinstance(content, str) and _MARK not in texts[0]:
+            return message | {"content": texts[0]}
+        return message | {"content": [part for text in texts for part in _parts(text)]}
+
+
+def _parts(text: str) -> list[JsonObject]:
+    parts: list[JsonObject] = []
+    for position, piece in enumerate(_MARKED_LINE.split(text)):
+        if position % 2:
+            parts.append({"type": MODEL_MEDIA[int(piece)]})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
+
+
+def find_media_forms(placeholders: Placeholders, added_tokens: Collection[str], render: Render) -> MediaForms:
+    """Probe each role with each medium.
+
+    A template may skip a part, print it as Python would, or write an apology in its place. It renders the
+    part if its prompt gains a token or a placeholder for it, in an earlier turn as well as in the last.
+    """
+    signs = {token for token in added_tokens if token.strip()} | placeholders.spellings(added_tokens)
+    as_parts = set()
+    learned: dict[Medium, str] = {}
+    for medium in placeholders.media:
+        for role in MEDIA_ROLES:
+            forms = MediaForms({(role, medium)}, lambda *_: None)
+            prompts = [render(_probe(role, medium, items), forms) for items in range(3)]
+            if _gains_signs(prompts, signs) and "type" not in _between_words(prompts[2]):
+                as_parts.add((role, medium))
+                learned.setdefault(medium, _between_words(prompts[2]).strip())
+    return MediaForms(
+        as_parts, lambda medium, number: placeholders.spell(medium, number) or learned.get(medium)
+    )
+
+
+def _probe(role: str, medium: Medium, items: int) -> list[Message]:
+    """Two turns of this role. The last has an item if `items` is 1, and both have one if it is 2."""
+    before, after = map(TextPart, _WORDS)
+    plain, with_item = [before, after], [before, marked(medium, 0), after]
+    first, last = [(plain, plain), (plain, with_item), (with_item, with_item)][items]
+    if role == "user":
+        return [Message("user", first), Message("assistant", "zarf"), Message("user", last)]
+    step = Message("assistant", None, tool_calls=[_CALL])
+    results = [Message("tool", content, call_id=_CALL.id) for content in (first, last)]
+    return [Message("user", "zarf"), step, results[0], step, results[1]]
+
+
+def _gains_signs(prompts: list[str], signs: Iterable[str]) -> bool:
+    none, one, two = prompts
+    if any(two.count(word) < 2 for word in _WORDS):
+        return False
+    return any(none.count(sign) < one.count(sign) < two.count(sign) for sign in signs if sign in two)
+
+
+def _between_words(prompt: str) -> str:
+    return prompt.rpartition(_WORDS[0])[2].partition(_WORDS[1])[0]

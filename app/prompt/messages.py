@@ -1,0 +1,148 @@
+"""A conversation, in terms that no protocol owns.
+
+Each protocol checks what its client sent and makes these types of it. The prompt package trusts them, and
+never changes one in place.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from app.json_types import JsonObject
+from app.media.items import Medium
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+INSTRUCTION_ROLES = ("system", "developer")
+
+
+class TextPart(Struct, frozen=True):
+    text: str
+
+
+class MediaPart(TextPart, frozen=True):
+    """An image, a sound, a video or a file, as the client sent it. Its text is a note that it was left out.
+
+    `app/generation/attachments.py` replaces each one before a prompt is made.
+    """
+
+    medium: Medium
+    source: str
+    """A URL or bare base64. It is empty if the part has neither."""
+    kind: str
+    """The part's type in the client's protocol."""
+    param: str
+    asks_low_detail: bool = False
+
+
+# Every kind of part has a text.
+Part: TypeAlias = TextPart
+# Some templates render a string and a list of one part differently, so the two are kept apart.
+Content: TypeAlias = str | list[Part]
+
+
+class ToolCall(Struct, frozen=True):
+    """A call that the assistant made in an earlier turn."""
+
+    name: str
+    arguments: JsonObject
+    id: str | None = None
+    arguments_text: str | None = None
+    """The arguments as the client wrote them, if it sent text. This need not be valid JSON."""
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    content: Content | None = ""
+    """None only beside calls, where some templates tell it from an empty string."""
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    """Only in an assistant's message."""
+    call_id: str | None = None
+    """In a tool's message, the call that it answers."""
+    name: str | None = None
+    extra: JsonObject | None = None
+    """Keys of the client's own, such as `prefix`, for a template that reads them."""
+
+
+class Tool(Struct, frozen=True):
+    """A function that the model may call."""
+
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+    as_sent: JsonObject | None = None
+    """The client's own JSON, if it has the shape that templates take: `{"type": ..., "function": ...}`.
+
+    Templates print a tool as JSON, so the order of its keys and any extra keys are part of the prompt.
+    """
+
+
+class Conversation(Struct, frozen=True):
+    messages: Sequence[Message]
+    """At least one."""
+    tools: Sequence[Tool] = ()
+    template_kwargs: Mapping[str, Any] = {}
+    documents: Sequence[JsonObject] = ()
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    parts_are_lines: bool = False
+    """A message's text parts are the lines of one text, even for a template that takes a list of parts."""
+    param: str = "messages"
+    """The request field that the messages came from. An error about the whole prompt names it."""
+    has_media: bool = False
+    """Whether a message may have a `MediaPart`, or the mark that `media.py` makes for one."""
+
+
+def text_of(content: Content | None) -> str:
+    """The text of a message's content, with a line for each part."""
+    if content is None:
+        return ""
+    if isinstance(content, str):
+        return content
+    return "\n".join([part.text for part in content])
+
+
+def count_calls(messages: Sequence[Message]) -> int:
+    return sum([len(message.tool_calls) for message in messages])
+
+
+def last_assistant_positions(messages: Sequence[Message]) -> Iterator[int]:
+    """The positions of the assistant's messages, from the last one back."""
+    return (at for at in reversed(range(len(messages))) if messages[at].role == "assistant")
+
+
+def just_attached(messages: Sequence[Message], *, prefilled: bool = False) -> Sequence[Part]:
+    """The parts of the newest message, if it is the user's.
+
+    Instructions and a prefill may come after that message. Not all that has the user's role is the user's,
+    though: where a protocol or a model takes no image in a tool's result, agents send it as a user message
+    right after the result. So there are none if a result has come since the assistant last wrote.
+    """
+    if prefilled and messages[-1].role == "assistant":
+        messages = messages[:-1]
+    newest = None
+    for message in reversed(messages):
+        if message.role == "tool":
+            return ()
+        if message.role == "assistant":
+            break
+        if message.role == "user" and newest is None:
+            newest = message
+    if newest is None or not isinstance(newest.content, list):
+        return ()
+    return newest.content
+
+
+def joined(messages: Sequence[Message]) -> Message:
+    """One message that says what these say, in the role of the first."""
+    if len(messages) == 1:
+        return messages[0]
+    texts = [text_of(message.content) for message in messages]
+    whole = replace(messages[0], content="\n\n".join(text for text in texts if text))
+    thoughts = [message.reasoning for message in messages if message.reasoning is not None]
+    if thoughts:
+        return replace(whole, reasoning="\n\n".join(thoughts))
+    return whole

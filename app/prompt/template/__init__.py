@@ -1,0 +1,1 @@
+"""Chat templates: finding one, running it, and learning what it can render."""

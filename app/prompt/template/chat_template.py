@@ -1,0 +1,127 @@
+"""A Jinja chat template, compiled once."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from jinja2 import TemplateSyntaxError, meta, nodes
+
+from app.json_types import JsonObject
+from app.prompt.errors import PromptError
+from app.prompt.template.renderer import Rendering
+from app.prompt.template.sandbox import SANDBOX
+
+# Random, so that no client can type it.
+_TAIL_MARK = f"\0{secrets.token_hex(12)}"
+
+_SEARCHES = frozenset({"split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "rindex"})
+
+
+class ChatTemplate:
+    """A `Renderer`."""
+
+    writes_ids = False
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._special_tokens = special_tokens
+        try:
+            tree = SANDBOX.parse(source)
+            self.erased = tuple(dict.fromkeys(_erased_strings(tree)))
+            self.searched = tuple(dict.fromkeys(_searched_strings(tree)))
+            self.variables = frozenset(meta.find_undeclared_variables(tree))
+            self.clock_formats = _clock_formats(tree)
+            self._marks_tail = _mark_generation_prompt(tree)
+            tree.set_environment(SANDBOX)
+            self._template = SANDBOX.from_string(tree)
+            # Jinja copies the globals for each rendering, and its own are a ChainMap, which is slow to copy.
+            self._template.globals = dict(SANDBOX.globals)
+        except TemplateSyntaxError as error:
+            message = f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
+            raise PromptError(message, "chat_template") from None
+
+    def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
+        text = self._template.render({**self._special_tokens, **variables, "messages": messages})
+        if not self._marks_tail:
+            return Rendering(text)
+        history, _, tail = text.rpartition(_TAIL_MARK)
+        return Rendering(history + tail, tail)
+
+
+def _mark_generation_prompt(tree: nodes.Template) -> bool:
+    """Have the template print a mark before its closing `if add_generation_prompt`, if it has one.
+
+    The search goes back from the end and stops at a loop, which may print messages. `tail.py` has the use.
+    """
+    for position in reversed(range(len(tree.body))):
+        statement = tree.body[position]
+        if isinstance(statement, nodes.For) or statement.find(nodes.For):
+            break
+        names = {name.name for name in statement.find_all(nodes.Name)}
+        if isinstance(statement, nodes.If) and "add_generation_prompt" in names:
+            mark = nodes.Output([nodes.TemplateData(_TAIL_MARK)], lineno=statement.lineno)
+            tree.body.insert(position, mark)
+            return True
+    return False
+
+
+def _clock_formats(tree: nodes.Template) -> list[str] | None:
+    """Each `x` of a `strftime_now(x)`. None if the template may also read the clock in another way."""
+    formats, mentions = [], 0
+    for node in tree.find_all((nodes.Name, nodes.Call, nodes.Test)):
+        match node:
+            case nodes.Name(name="strftime_now"):
+                mentions += 1
+            case nodes.Call(node=nodes.Name(name="strftime_now"), args=[nodes.Const(value=str(format))]):
+                formats.append(format)
+                mentions -= 1
+            case nodes.Test(node=nodes.Name(name="strftime_now")):
+                mentions -= 1
+    return None if mentions else formats
+
+
+def _searched_strings(tree: nodes.Template) -> Iterator[str]:
+    """Each `x` of an `x in text` or a `text.split(x)`, also where a variable holds it."""
+    values = defaultdict[str, list[nodes.Node]](list)
+    sought: list[nodes.Node] = []
+    for node in tree.find_all((nodes.Assign, nodes.For, nodes.Call, nodes.Compare)):
+        match node:
+            case nodes.Assign(target=nodes.Name(name=name) | nodes.NSRef(attr=name), node=value):
+                values[name].append(value)
+            case nodes.For(
+                target=nodes.Name(name=name), iter=nodes.List(items=items) | nodes.Tuple(items=items)
+            ):
+                values[name] += items
+            case nodes.Call(node=nodes.Getattr(attr=method), args=[first, *_]) if method in _SEARCHES:
+                sought.append(first)
+            case nodes.Compare(expr=first, ops=[nodes.Operand(op="in" | "notin")]):
+                sought.append(first)
+    for node in sought:
+        match node:
+            case nodes.Name(name=name) | nodes.Getattr(attr=name):
+                yield from _constant_strings(values[name])
+            case _:
+                yield from _constant_strings([node])
+
+
+def _constant_strings(expressions: list[nodes.Node]) -> Iterator[str]:
+    for expression in expressions:
+        with suppress(nodes.Impossible):
+            if isinstance(expression, nodes.Expr) and isinstance(value := expression.as_const(), str):
+                yield value
+
+
+def _erased_strings(tree: nodes.Template) -> Iterator[str]:
+    """Each `x` of a `replace(x, "")`: taking it out of a message joins the text on its two sides."""
+    for node in tree.find_all((nodes.Call, nodes.Filter)):
+        match _arguments_of_replace(node):
+            case [nodes.Const(value=str(erased)), nodes.Const(value=""), *_] if erased:
+                yield erased
+
+
+def _arguments_of_replace(node: nodes.Node) -> list[nodes.Expr]:
+    """The arguments of `text.replace(...)` or `text | replace(...)`. Any other node has none."""
+    match node:
+        case nodes.Call(node=nodes.Getattr(attr="replace")) | nodes.Filter(name="replace"):
+            return node.args
+    return []

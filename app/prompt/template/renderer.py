@@ -1,0 +1,68 @@
+"""What writes a prompt: a chat template, or a model's own code."""
+
+from collections.abc import Sequence, Set
+from typing import NamedTuple, Protocol
+
+from app.json_types import JsonObject
+
+
+class Rendering(NamedTuple):
+    text: str
+    tail: str | None = None
+    """The generation prompt, when the renderer knows where it starts."""
+    ids: list[int] | None = None
+    item_order: Sequence[int] = ()
+    """The numbers of the media items, in the order of their placeholders."""
+    is_fallback: bool = False
+    """The template refused the history with its usual repairs, and took it with further ones."""
+
+
+class CodeRenderer(Protocol):
+    """A model's own code for writing prompts, in place of a chat template."""
+
+    @property
+    def variables(self) -> Set[str]:
+        """The template kwargs it reads."""
+
+    @property
+    def writes_ids(self) -> bool:
+        """It tokenizes too, and keeps special tokens in messages as text by itself."""
+
+    def render(self, messages: list[JsonObject], variables: JsonObject) -> tuple[str, list[int] | None]:
+        """The text and any ids. `variables` holds the kwargs, `tools` and `add_generation_prompt`."""
+
+
+class Renderer(Protocol):
+    """A code renderer or a compiled template."""
+
+    @property
+    def variables(self) -> Set[str]: ...
+
+    @property
+    def writes_ids(self) -> bool: ...
+
+    @property
+    def erased(self) -> Sequence[str]:
+        """Strings that it takes out of messages."""
+
+    @property
+    def searched(self) -> Sequence[str]:
+        """Strings that it may look for in messages."""
+
+    def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering: ...
+
+
+class CodeAdapter:
+    """A `CodeRenderer` as a `Renderer`. It doesn't say where its generation prompt starts."""
+
+    erased = ()
+    searched = ()
+
+    def __init__(self, code: CodeRenderer) -> None:
+        self._code = code
+        self.variables = code.variables
+        self.writes_ids = code.writes_ids
+
+    def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
+        text, ids = self._code.render(messages, variables)
+        return Rendering(text, ids=ids)

@@ -1,0 +1,114 @@
+"""What a template can render without help. `probe.py` finds it out, and the repairs do the rest."""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from app.json_types import JsonObject
+
+
+class ArgumentForm(Enum):
+    """How a template takes a past call's arguments."""
+
+    OBJECT = auto()
+    TEXT = auto()
+    EITHER = auto()
+
+
+@dataclass(frozen=True)
+class Traits:
+    """A flag is true if the template renders that thing in full.
+
+    The defaults describe the plainest template: user and assistant text, in turns.
+    """
+
+    string_roles: frozenset[str] = frozenset()
+    """The roles whose content may be a string."""
+    parts_roles: frozenset[str] = frozenset()
+    """The roles whose content may be a list of parts."""
+
+    system: bool = False
+    several_systems: bool = False
+    late_system: bool = False
+    """A system message after the conversation has begun, rendered where it stands."""
+    late_without_opening: bool = False
+    """Late instructions where there are no opening ones, with the prompt's beginning left as it was."""
+    system_after_result: bool = False
+    system_in_steps: bool = False
+    """The system message, when the last message is not the user's."""
+    developer: bool = False
+    several_developers: bool = False
+    """A developer message among other opening instructions."""
+    late_developer: bool = False
+    repeated_user: bool = False
+    """Two user messages in a row."""
+    repeated_assistant: bool = False
+    assistant_first: bool = False
+    no_user: bool = False
+    """A history without any user message."""
+
+    reasoning_field: str | None = None
+    """The key under which it reads past reasoning. None: it renders none."""
+    refuses_reasoning: bool = False
+    """It fails on a message that has reasoning."""
+    needs_reasoning: bool = False
+    """It fails on an assistant's message that has none, if only an empty one."""
+    answer_drops_reasoning: bool = False
+    """It renders a step's reasoning, but only until the assistant's next message without calls."""
+
+    tools: bool = False
+    needs_tool_list: bool = False
+    """It fails unless `tools` is a list, if only an empty one."""
+    tools_without_question: bool = False
+    """Tools, in a history without any user message."""
+    tools_before_question: bool = False
+    """Tools, in a history that the assistant begins."""
+    bare_tools: bool = False
+    """A tool with no description and no parameters."""
+
+    arguments: ArgumentForm | None = None
+    """None: it renders no past calls."""
+    blank_content: JsonObject = field(default_factory=dict)
+    """What a message with only calls needs for content: no key, an empty string or None."""
+    calls_first: bool = False
+    """Calls before any user message."""
+    parallel_calls: bool = False
+    text_with_calls: bool = False
+    text_with_answered_calls: bool = False
+    """Text beside calls, when the assistant has answered since."""
+    text_with_later_calls: bool = False
+    """Text beside calls that follow other calls."""
+    text_and_reasoning_with_calls: bool = False
+    unnamed_results: bool = False
+    """A result that doesn't repeat its tool's name."""
+    reused_ids: bool = False
+    """A call with the id of one in an earlier step."""
+    result_ids: bool = False
+    """It prints the id of the call that a result answers."""
+    user_after_result: bool = False
+    user_within_steps: bool = False
+    """A user message after a result, with the steps before it rendered as they were."""
+    orphan_results: bool = False
+    """A result with no call before it."""
+
+    def preferring(self, content_format: str) -> "Traits":
+        """Where the template takes both forms of content, leave it only `string` or only parts (`openai`)."""
+        if content_format == "string":
+            return replace(self, parts_roles=self.parts_roles - self.string_roles)
+        if content_format == "openai":
+            return replace(self, string_roles=self.string_roles - self.parts_roles)
+        return self
+
+    def plainest(self) -> "Traits":
+        """For a history that the template refused although it takes each piece of it."""
+        return Traits(
+            string_roles=self.string_roles,
+            parts_roles=self.parts_roles,
+            system=self.system,
+            system_in_steps=self.system_in_steps,
+            reasoning_field=self.reasoning_field,
+            refuses_reasoning=self.refuses_reasoning,
+            needs_reasoning=self.needs_reasoning,
+            tools=self.tools,
+            needs_tool_list=self.needs_tool_list,
+            bare_tools=self.bare_tools,
+        )

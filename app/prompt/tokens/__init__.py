@@ -1,0 +1,1 @@
+"""From prompt text to token ids."""

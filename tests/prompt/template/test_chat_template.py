@@ -1,0 +1,74 @@
+"""Where nothing needs repair, the prompt is the one that transformers makes."""
+
+import random
+
+import pytest
+
+from app.prompt import PromptError
+from tests.prompt.samples import ALL_TEMPLATES, TIDE, call, chat, noise, parts, say
+from tests.support.templates import SMOLLM2, SMOLLM3, TEMPLATES
+
+
+def fitting_history(rng, traits):
+    """A conversation that uses only what the template can render."""
+
+    def message(role):
+        text = f"x{noise(rng)}"
+        if role == "assistant":
+            # A template would cut the answer at these.
+            text = text.replace("think>", "")
+        as_parts = role not in traits.string_roles or (role in traits.parts_roles and rng.random() < 0.3)
+        return say(role, parts(text) if as_parts else text)
+
+    messages = [message("system")] if traits.system and rng.random() < 0.5 else []
+    for _ in range(rng.randint(0, 2)):
+        messages += [message("user"), {**message("assistant"), "reasoning_content": noise(rng)}]
+    messages.append(message("user"))
+    if traits.arguments and traits.blank_content != {"content": None} and rng.random() < 0.5:
+        arguments = '{"port": "Brest"}' if traits.arguments.name == "TEXT" else {"port": noise(rng)}
+        messages.append(say("assistant", "", tool_calls=[call("functions.tide:0", arguments)]))
+        messages.append({**message("tool"), "name": "tide", "tool_call_id": "functions.tide:0"})
+    return messages, [TIDE] if traits.tools and rng.random() < 0.5 else None
+
+
+def assert_as_transformers(builder, tokenizer, source, rng):
+    messages, tools = fitting_history(rng, builder.traits)
+    thinking, generate = rng.choice([None, True, False]), rng.random() < 0.8
+    prompt = builder.build(chat(messages, tools, add_generation_prompt=generate), thinking=thinking)
+    options = {"tools": tools, "chat_template": source, "add_generation_prompt": generate}
+    options |= builder.thinking_variables(thinking)
+    assert prompt.text == tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    assert prompt.ids == tokenizer.apply_chat_template(messages, return_dict=False, **options)
+    assert prompt.text.endswith(prompt.tail)
+
+
+@pytest.mark.sampled(10)
+@pytest.mark.parametrize("name", ALL_TEMPLATES)
+def test_trl_templates(builder_for, smollm2, name):
+    rng = random.Random(name)
+    for _ in range(8):
+        assert_as_transformers(builder_for(name), smollm2, (TEMPLATES / f"{name}.jinja").read_text(), rng)
+
+
+@pytest.mark.parametrize("model", [SMOLLM2, SMOLLM3])
+def test_the_models_own_templates(builder_for, smollm2, smollm3, model):
+    rng = random.Random(1)
+    for _ in range(200):
+        assert_as_transformers(builder_for(model=model), smollm2 if model == SMOLLM2 else smollm3, None, rng)
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("{{ raise_exception('Ask nicely.') }}", "Ask nicely."),
+        ("{{ 1 / 0 }}", "division by zero"),
+        ("{{ nothing.here }}", "'nothing' is undefined"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ '' }}", "empty prompt"),
+        ("{% for %}", "not valid Jinja: line 1"),
+        ("{{ 1 | nonesuch }}", "No filter named 'nonesuch'"),
+    ],
+)
+def test_any_failure_is_a_prompt_error(builder_for, source, reason):
+    with pytest.raises(PromptError, match=reason):
+        builder_for(source).build(chat([say("user", "Hi.")]))
