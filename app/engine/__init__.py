@@ -1,1 +1,9 @@
-"""The only package that imports vLLM. Modules that the server needs before the model loads put that off."""
+"""The only package that imports vLLM. Its folders are named after where their code runs.
+
+    client     in each front-end process
+    launch     in the main process and the engine host
+    plugins    inside vLLM's engine core and workers
+
+The modules beside them hold what those processes share. Importing one of these loads neither vLLM nor
+PyTorch, which take seconds, so the port can answer while the model loads.
+"""

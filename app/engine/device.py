@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from app.engine.cpu.plugin import DEVICE_VARIABLE
+from app.engine.plugins.cpu.plugin import DEVICE_VARIABLE
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
@@ -14,6 +14,15 @@ DeviceChoice = Literal["auto", "cuda", "cpu"]
 # A CPU step holds up every stream for as long as it runs, so steps are kept short.
 CPU_MAX_NUM_SEQS = 64
 CPU_MAX_NUM_BATCHED_TOKENS = 512
+# The models whose images the CPU executor can encode: Idefics3 and SmolVLM, and SmolVLM2.
+CPU_VISION_TYPES = frozenset({"idefics3", "smolvlm"})
+
+# Takes the place of `auto` once vLLM has found a platform other than our fallback.
+_ALREADY_FOUND = "found"
+# One step of a large model on a few cores takes minutes.
+_CPU_STALL_SECONDS = 900
+# So that vLLM's own timeout comes first, and its log says which call hung.
+_STALL_MARGIN_SECONDS = 30
 
 
 class DeviceError(Exception):
@@ -31,11 +40,29 @@ def allow_cpu_fallback(device: DeviceChoice) -> None:
     os.environ[DEVICE_VARIABLE] = device
 
 
+def settled_device(device: DeviceChoice) -> str:
+    """What `keep_device` needs to hold other processes to the device that this one has found."""
+    if device != "auto":
+        return device
+    return "cpu" if _on_fallback() else _ALREADY_FOUND
+
+
+def keep_device(settled: str) -> None:
+    """Processes that start from now on get the same kind of device, or fail.
+
+    Each picks its platform anew, and vLLM takes any error of the driver for "no GPU". After a GPU's fault,
+    `auto` would otherwise load the model on the CPU, and nobody would be told.
+    """
+    os.environ[DEVICE_VARIABLE] = settled
+
+
 def describe_device(device: DeviceChoice) -> Device:
     from vllm.platforms import current_platform
 
     if device == "cuda" and not current_platform.is_cuda_alike():
         raise DeviceError("--device cuda: no GPU was found. Check the driver, or use --device cpu.")
+    if current_platform.is_unspecified() and os.environ.get(DEVICE_VARIABLE) == _ALREADY_FOUND:
+        raise DeviceError("The GPU on which the server started is no longer found. Check the driver.")
     if current_platform.is_unspecified():
         raise DeviceError(
             "vLLM found no device and did not load the CPU fallback. "
@@ -48,15 +75,26 @@ def describe_device(device: DeviceChoice) -> Device:
     return Device(name, fallback=_on_fallback())
 
 
+def default_stall_seconds(device: Device) -> float:
+    """A step may be silent for minutes while it compiles a kernel, so it gets as long as vLLM gives it."""
+    from vllm import envs
+
+    seconds = envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS + _STALL_MARGIN_SECONDS
+    return max(seconds, _CPU_STALL_SECONDS) if device.fallback else seconds
+
+
 def fit_to_device(args: "EngineArgs") -> None:
     """On the CPU executor, refuse the flags it can't honour and fill in defaults that suit a CPU."""
     if not _on_fallback():
+        # As `vllm serve` does, since a driver that has been used doesn't survive a fork. The CPU executor
+        # has no driver, and forking saves each of several engines an import of vLLM.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         return
     unsupported = {
         "--tensor-parallel-size above 1": args.tensor_parallel_size > 1,
         "--pipeline-parallel-size above 1": args.pipeline_parallel_size > 1,
         "--speculative-config": args.speculative_config,
-        "--enable-lora": args.enable_lora,
+        "--profiler-config": args.profiler_config.profiler,
         "--kv-transfer-config": args.kv_transfer_config,
         "--prefix-match-unit": args.prefix_match_unit,
     }
@@ -76,6 +114,6 @@ def fit_to_device(args: "EngineArgs") -> None:
 def _on_fallback() -> bool:
     from vllm.platforms import current_platform
 
-    from app.engine.cpu.platform import TransformersPlatform
+    from app.engine.plugins.cpu.platform import TransformersPlatform
 
     return isinstance(current_platform, TransformersPlatform)

@@ -4,55 +4,85 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from app.errors import StartupError
+from app.engine import patches
+from app.errors import ApiError, StartupError
 
 if TYPE_CHECKING:
-    from vllm.sampling_params import SamplingParams
     from vllm.v1.engine import EngineCoreRequest
 
-# What a sealed token is spelled as to xgrammar. It isn't UTF-8, so no character matches it. Free text
-# takes any bytes, and keeps sealed tokens out by excluding the first.
-SEAL = b"\x1a\xff"
+    from app.engine.sampling import Sampling
+
+# The name under which the engine knows our backend.
+BACKEND = "prefrontal"
+# The `stop_reason` of a sequence whose grammar could not be followed any further.
+GAVE_UP = "grammar"
+
+_RESTRICTING_FIELDS = ("allowed_token_ids", "bad_words", "stop_token_ids")
 
 
 @dataclass(frozen=True)
 class Grammar:
-    """Rules in xgrammar's EBNF for the whole output, reasoning included.
+    """Rules in llguidance's Lark for the whole output, reasoning included.
 
     A sealed token matches only where a rule gives its id, never as text. The `markers` are sealed,
-    and with `seals_special` all special tokens are.
+    and with `seals_special` all special tokens are. `param` is the field of the request that an error names.
     """
 
     rules: str
     markers: tuple[int, ...] = ()
     seals_special: bool = True
+    param: str = "response_format"
 
     def dumps(self) -> str:
-        return f"# {json.dumps([self.markers, self.seals_special])}\n{self.rules}"
+        return f"{json.dumps([self.markers, self.seals_special])}\n{self.rules}"
 
     @classmethod
     def loads(cls, text: str) -> Self:
-        comment, _, rules = text.partition("\n")
-        markers, seals_special = json.loads(comment.removeprefix("#"))
+        head, _, rules = text.partition("\n")
+        markers, seals_special = json.loads(head)
         return cls(rules, tuple(markers), seals_special)
+
+    def too_costly(self) -> ApiError:
+        message = f"The grammar for {self.param} is too ambiguous or complex to follow, or led to a dead end."
+        return ApiError(message, param=self.param)
+
+    def conflict(self, fields: list[str]) -> ApiError:
+        message = f"With this {' and '.join(fields)}, no token is left that {self.param} allows."
+        return ApiError(message, param=fields[0])
+
+
+@dataclass(frozen=True)
+class Restrictions:
+    """The tokens that a request bans besides, as the engine will apply them."""
+
+    allowed: list[int] | None
+    bad_words: list[list[int]]
+    stops: frozenset[int]
+    max_tokens: int
+
+    @classmethod
+    def of(cls, request: "EngineCoreRequest") -> Self:
+        params = request.sampling_params
+        bad_words, stops = params.bad_words_token_ids or [], frozenset(params.all_stop_token_ids)
+        return cls(params.allowed_token_ids, bad_words, stops, params.max_tokens)
+
+
+def restricting_fields(sampling: "Sampling") -> list[str]:
+    """The fields of a request that may take away the only tokens that its grammar allows."""
+    return [name for name in _RESTRICTING_FIELDS if getattr(sampling, name)]
 
 
 def configure(args: Any) -> None:
     """Settle the engine's arguments, before its configuration is made from them."""
-    config = args.structured_outputs_config
-    if config.backend not in ("auto", "xgrammar"):
-        raise StartupError(f"Structured output needs the xgrammar backend, not {config.backend}.")
-    config.backend = "xgrammar"
-    # The one setting with which vLLM imports a module into the process that runs grammars.
-    args.reasoning_parser_plugin = "app.engine.grammar_backend"
+    backend = args.structured_outputs_config.backend
+    # All of these mean ours: it reads xgrammar's dialects, and runs them on llguidance.
+    if backend not in ("auto", "xgrammar", "guidance"):
+        raise StartupError(f"Structured output takes the auto, xgrammar or guidance backend, not {backend}.")
+    patches.import_in_engine_core(args, "app.engine.plugins.engine_core")
 
 
-def constrain(params: "SamplingParams", grammar: Grammar) -> None:
-    from vllm.sampling_params import StructuredOutputsParams
-
-    params.structured_outputs = StructuredOutputsParams(grammar=grammar.dumps())
-
-
-def annotate(request: "EngineCoreRequest", grammar: Grammar) -> None:
-    # Otherwise a reasoning parser that vLLM picks by itself, as for gpt-oss, would hold the grammar back.
+def constrain(request: "EngineCoreRequest", grammar: Grammar) -> None:
+    """Comes after vLLM has checked the request, or it would compile the grammar with its own backend."""
+    patches.set_grammar(request.sampling_params, grammar.dumps(), BACKEND)
+    # A reasoning parser that vLLM picks by itself, as for gpt-oss, would hold the grammar back.
     request.reasoning_ended = True

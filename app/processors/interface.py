@@ -32,7 +32,7 @@ class Row(Generic[A]):
 
 @dataclass(frozen=True, kw_only=True)
 class Batch(Generic[A]):
-    """The rows of all requests that chose the processor. Each field has one entry for each row."""
+    """Rows of requests that chose the processor. Each field has one entry for each row."""
 
     request_ids: Sequence[str]
     args: Sequence[A]
@@ -68,7 +68,7 @@ def per_request(arguments: type[A]) -> Callable[[Callable[[Row[A]], object]], Pr
 
 
 def batched(arguments: type[A]) -> Callable[[Callable[[Batch[A]], object]], Processor]:
-    """Make a processor of a function that is called for all rows at once."""
+    """Make a processor of a function that is called for many rows at once."""
     return lambda function: Processor(function, _checked(arguments), is_batched=True)
 
 
@@ -78,6 +78,9 @@ def _checked(arguments: type[A]) -> type[A]:
     return arguments
 
 
-def upload(values: Sequence[Any], device: torch.device) -> torch.Tensor:
-    # A copy from memory that isn't pinned would wait for the device.
-    return torch.tensor(values, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+def upload(values: Any, device: torch.device) -> torch.Tensor:
+    """A list or a numpy array as a tensor on the device."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()  # A copy from other memory would wait for the device.
+    return tensor.to(device, non_blocking=True)

@@ -35,7 +35,10 @@ def no_repeat_ngram(batch: Batch[NoRepeatArguments]) -> None:
     differs = (before[:, :-1] != before[:, -1:]).logical_and_(counted[:, None]).any(dim=2)
     repeats = ~differs & (age + context <= torch.minimum(window, batch.output_lengths[:, None]))
 
-    banned = batch.logits.scatter_add(1, tokens.clamp(min=0), torch.where(repeats, -torch.inf, 0.0))
+    # This edits the logits in place, since a copy of them is large.
+    columns = tokens.clamp(min=0)
+    unbanned = batch.logits.gather(1, columns)
+    batch.logits.scatter_add_(1, columns, torch.where(repeats, -torch.inf, 0.0))
     # Where a grammar allows nothing but the repeat, the repeat stays.
-    has_choice = banned.amax(dim=1, keepdim=True) > -torch.inf
-    batch.logits.copy_(torch.where(has_choice, banned, batch.logits))
+    has_choice = batch.logits.amax(dim=1, keepdim=True) > -torch.inf
+    batch.logits.scatter_(1, columns, torch.where(has_choice, batch.logits.gather(1, columns), unbanned))

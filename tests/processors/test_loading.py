@@ -53,6 +53,8 @@ def test_returning_new_logits_is_an_error_and_not_ignored():
         per_request(Arguments)(lambda row: row.logits * 2)(row)
 
 
+@pytest.mark.slow
 def test_the_tensor_code_needs_no_vllm():
-    code = "import sys, app.processors.loading, app.processors.thinking; assert 'vllm' not in sys.modules"
+    modules = "app.processors.loading, app.engine.plugins.thinking_budget.tracker"
+    code = f"import sys, {modules}; assert 'vllm' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

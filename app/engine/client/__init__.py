@@ -1,0 +1,1 @@
+"""Runs in each front-end process: sends requests to the engine, and delivers its steps."""

@@ -1,0 +1,104 @@
+"""What a front-end needs to know of the model, read from vLLM's configuration."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.renderers import renderer_from_config
+from vllm.renderers.hf import resolve_chat_template
+from vllm.tokenizers.registry import tokenizer_args_from_config
+from vllm.v1.engine.input_processor import InputProcessor
+
+from app.engine import patches
+from app.engine.client.lora import LoraSupport
+from app.engine.client.media_processor import MediaProcessor
+from app.engine.client.pooling_traits import pooling_traits
+from app.engine.client.renderers import VllmRenderer, code_renderer
+from app.engine.client.sent_tensors import engine_cache_bytes
+from app.engine.device import CPU_VISION_TYPES, Device
+from app.engine.kv_transfer import connector_names
+from app.engine.processor_registry import Processors
+from app.engine.sampling import SamplingOptions
+from app.settings import Settings
+from parsers import Vocabulary
+
+
+class Checkpoint:
+    def __init__(self, config: VllmConfig, settings: Settings, device: Device) -> None:
+        model = config.model_config
+        self.renderer = _load_renderer(config)
+        self.tokenizer: Any = self.renderer.get_tokenizer()
+        self.source: str = model.model
+        self.names: list[str] = settings.served_model_name or [model.served_model_name]
+        self.architectures: list[str] = model.architectures or []
+        self.vocab_size: int = model.get_vocab_size()
+        self.dtype = str(model.dtype).removeprefix("torch.")
+        self.device = device
+        self.pooling = pooling_traits(model)
+        self.compact_json: bool = config.structured_outputs_config.disable_any_whitespace
+        self.schedules_by_priority: bool = config.scheduler_config.policy == "priority"
+        self.processors = Processors(settings.logits_processor)
+        self.lora = LoraSupport(config) if config.lora_config else None
+        self.kv_connectors = connector_names(config.kv_transfer_config)
+        self.has_profiler: bool = config.profiler_config.profiler is not None
+        # From `generation_config.json`, under vLLM's --generation-config and --override-generation-config.
+        defaults = model.get_diff_sampling_param()
+        self.sampling_defaults = _sampling_values(defaults)
+        self.default_max_tokens: int | None = defaults.get("max_tokens")
+        # As in vLLM, the operator's own max_new_tokens is a cap, where the model's is a default.
+        self.max_tokens_cap = self.default_max_tokens
+        if model.generation_config in ("auto", "vllm"):
+            self.max_tokens_cap = model.override_generation_config.get("max_new_tokens")
+
+        # These are for a model that takes media.
+        self.input_processor: InputProcessor | None = None
+        self.media_processor: MediaProcessor | None = None
+        self.media_fault: str | None = None
+        self.engine_cache_bytes = engine_cache_bytes(config)
+        if model.supports_multimodal_inputs:
+            self._load_media_processor(config, settings)
+
+    def processor_template(self) -> str | None:
+        """Some models that take media keep their chat template with their processor, not their tokenizer."""
+        if not self.renderer.model_config.is_multimodal_model:
+            return None
+        return resolve_chat_template(self.tokenizer, None, None, model_config=self.renderer.model_config)
+
+    def code_renderer(self, vocabulary: Vocabulary) -> VllmRenderer | None:
+        return code_renderer(self.renderer, vocabulary)
+
+    def _load_media_processor(self, config: VllmConfig, settings: Settings) -> None:
+        # It measures the encoder's room by processing the largest items, so all starts share this one.
+        self.input_processor = InputProcessor(config, self.renderer)
+        model = config.model_config
+        if model.runner_type != "generate" or model.is_encoder_decoder:
+            self.media_fault = "Only a decoder that writes text is given media."
+            return
+        if self.device.fallback and model.hf_config.model_type not in CPU_VISION_TYPES:
+            self.media_fault = "The CPU executor has no encoder for it."
+            return
+        encoder_tokens = self.input_processor.mm_encoder_cache_size
+        processor = MediaProcessor(
+            config, self.renderer.mm_processor, encoder_tokens, settings.max_image_pixels
+        )
+        if processor.limits:
+            self.media_processor = processor
+
+
+def _load_renderer(config: VllmConfig) -> Any:
+    """A call that truncates or pads changes the tokenizer, so vLLM lends each call a copy of its own.
+
+    Only a processor of media or a model's own rendering code may make such calls here. Other models do
+    without the two copies, which for 128,000 tokens take 190 MiB.
+    """
+    mode, *_ = tokenizer_args_from_config(config.model_config)
+    if mode == "hf" and not config.model_config.is_multimodal_model:
+        return patches.renderer_with_one_tokenizer(config)
+    return renderer_from_config(config)
+
+
+def _sampling_values(defaults: dict[str, Any]) -> dict[str, Any]:
+    """Typed as the engine decodes them: a config file may say 1 for 1.0, or 20.0 for 20."""
+    values: dict[str, Any] = {}
+    for name in defaults.keys() & SamplingOptions.model_fields.keys():
+        values[name] = int(defaults[name]) if name == "top_k" else float(defaults[name])
+    return values

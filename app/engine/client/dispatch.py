@@ -1,0 +1,191 @@
+"""Carries each output of an engine step to the receiver of its sequence."""
+
+import asyncio
+from collections.abc import Callable
+
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+
+from app.engine.client.inputs import Inputs
+from app.engine.client.sequence import SequenceState
+from app.engine.client.stats import Stats, StepRecord
+from app.engine.grammar import GAVE_UP, restricting_fields
+from app.engine.mode import EngineMode
+from app.engine.processor_registry import processor_failed
+from app.engine.request import Ending
+from app.errors import ApiError, internal_error, unavailable
+from app.logs import log_failure
+
+# The event loop accepts one connection a turn, so a large step lets it turn after this many outputs.
+_OUTPUTS_PER_TURN = 128
+# With this many steps waiting, the front-end has fallen behind the engine.
+_BACKLOG_STEPS = 3
+
+
+class Dispatcher:
+    """Delivers each step as it comes, unless there is a backlog.
+
+    Most of a token's cost is its frame and its socket write, so a front-end that has fallen behind would
+    never catch up one token at a time. It then merges what the waiting steps hold for each sequence, and
+    delivers that as one step. Outputs that carry more than tokens (the first, the last, and those with
+    logprobs) are not merged: they are delivered in their turn, after whatever was merged before them.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        stats: Stats,
+        mode: EngineMode,
+        abort: Callable[[str], None],
+        on_stopping: Callable[[], None],
+        resend: Callable[[SequenceState], None],
+    ) -> None:
+        # An output for any other id comes from a sequence that has been aborted.
+        self.sequences: dict[str, SequenceState] = {}
+        # Those that were lately aborted, on one of which the engine may have hung. `Engine` clears them.
+        self.abandoned: list[SequenceState] = []
+        # A sequence that chose a logits processor has ended, so the workers have time to report.
+        self.processors_ran = False
+        self._inputs = inputs
+        self._stats = stats
+        self._mode = mode
+        self._abort = abort
+        self._on_stopping = on_stopping
+        self._resend = resend
+        self._has_backlog = False
+        self._merged: dict[SequenceState, list[int]] = {}
+
+    def end(self, sequence_id: str, *, finished: bool) -> None:
+        """Stop a sequence that has `finished` at a stop string, or that nobody waits for. Safe to repeat."""
+        if sequence := self.sequences.get(sequence_id):
+            self._retire(sequence, FinishReason.STOP if finished else FinishReason.ABORT)
+            self._abort(sequence_id)
+            if not finished:
+                self.abandoned.append(sequence)
+
+    def drop(self, sequence_id: str) -> None:
+        """The engine is gone, and the sequence won't resume. Its receiver is not told."""
+        if sequence := self.sequences.get(sequence_id):
+            self._retire(sequence, FinishReason.ERROR)
+
+    def deliver_all_merged(self) -> None:
+        """For when `deliver` has been cancelled half-way."""
+        for sequence in list(self._merged):
+            self._deliver_merged(sequence)
+
+    async def deliver(self, steps: list[EngineCoreOutputs]) -> None:
+        self._has_backlog = len(steps) >= _BACKLOG_STEPS
+        for step in steps:
+            # The engine's input thread sends such a refusal by itself, and it is no step of the scheduler.
+            if step.finished_requests and step.outputs and step.outputs[0].mm_cache_miss_hashes:
+                if sequence := self.sequences.get(step.outputs[0].request_id):
+                    self._resend(sequence)
+                continue
+            record = StepRecord(step.engine_index, step.timestamp, step.scheduler_stats)
+            for start in range(0, len(step.outputs), _OUTPUTS_PER_TURN):
+                if start:
+                    await asyncio.sleep(0)
+                self._deliver_outputs(step.outputs[start : start + _OUTPUTS_PER_TURN], record)
+            self._stats.note_step(record)
+        for count, sequence in enumerate(list(self._merged), start=1):
+            self._deliver_merged(sequence)
+            if count % _OUTPUTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+
+    def _deliver_outputs(self, outputs: list[EngineCoreOutput], step: StepRecord) -> None:
+        for output in outputs:
+            if output.prefill_stats:
+                step.prefills.append(output.prefill_stats)
+            sequence = self.sequences.get(output.request_id)
+            if sequence is None:
+                continue
+            try:
+                is_first = not sequence.first_token_at
+                self._stats.note_output(sequence, output, step)
+                if is_first or output.finish_reason is not None or self._has_backlog:
+                    self._deliver_unusual(sequence, output, is_first=is_first)
+                else:
+                    sequence.receiver.advance(output.new_token_ids, output.new_logprobs, None)
+            except Exception as error:
+                self._give_up(sequence, error)
+
+    def _deliver_unusual(self, sequence: SequenceState, output: EngineCoreOutput, *, is_first: bool) -> None:
+        """A sequence's first or last output, or any during a backlog."""
+        if self._has_backlog:
+            if not is_first and output.finish_reason is None and output.new_logprobs is None:
+                self._merged.setdefault(sequence, []).extend(output.new_token_ids)
+                return
+            self._deliver_merged(sequence)
+            if sequence.id not in self.sequences:  # The merged tokens held a stop string.
+                return
+
+        ending = None
+        if output.finish_reason is not None:
+            # The engine aborts sequences unasked only when it is told to pause or to stop.
+            if output.finish_reason is FinishReason.ABORT and not self._mode.explains_abort():
+                self._on_stopping()
+                if not is_first:
+                    return
+            if error := self._error_in(sequence, output):
+                self._retire(sequence, FinishReason.ERROR)
+                sequence.receiver.fail(error)
+                return
+            self._retire(sequence, output.finish_reason)
+            ending = _ending(output)
+        if is_first:
+            sequence.receiver.begin(sequence.cached_tokens, output.new_prompt_logprobs_tensors)
+        sequence.receiver.advance(output.new_token_ids, output.new_logprobs, ending)
+
+    def _deliver_merged(self, sequence: SequenceState) -> None:
+        tokens = self._merged.pop(sequence, None)
+        if tokens is None or sequence.id not in self.sequences:
+            return
+        try:
+            sequence.receiver.advance(tokens, None, None)
+        except Exception as error:
+            self._give_up(sequence, error)
+
+    def _error_in(self, sequence: SequenceState, output: EngineCoreOutput) -> ApiError | None:
+        """The error for a sequence's last output, unless that ends it properly."""
+        if output.finish_reason is FinishReason.ABORT:
+            if self._mode.explains_abort():
+                return self._mode.error()
+            return unavailable("The engine gave this request up. Try again.", "engine_unavailable")
+        if output.finish_reason is FinishReason.ERROR:
+            error, grammar = output.error, sequence.request.grammar
+            if grammar and output.stop_reason == GAVE_UP:
+                return grammar.too_costly()
+            if grammar and (fields := restricting_fields(sequence.request.sampling)) and not error:
+                return grammar.conflict(fields)
+            if error and error.code == "validation_error":
+                return ApiError(error.message[:500], code="invalid_request")
+            if error and error.retryable:
+                return unavailable("The engine could not run this request now.", "engine_unavailable", 1)
+            return ApiError("The engine failed while generating this reply.", code="engine_error", status=500)
+        chose_processors = sequence.request.sampling.logits_processors
+        if chose_processors and processor_failed(output, self._inputs.failure_token):
+            message = "A logits processor that this request chose failed."
+            return ApiError(message, param="logits_processors", code="processor_error", status=500)
+        return None
+
+    def _give_up(self, sequence: SequenceState, error: Exception) -> None:
+        """A fault in our own code fails the one request that met it."""
+        log_failure("delivering a token", error)
+        self.end(sequence.id, finished=False)
+        sequence.receiver.fail(internal_error())
+
+    def _retire(self, sequence: SequenceState, reason: FinishReason) -> None:
+        del self.sequences[sequence.id]
+        self._stats.note_finish(sequence, reason)
+        if sequence.request.sampling.logits_processors:
+            self.processors_ran = True
+
+
+def _ending(output: EngineCoreOutput) -> Ending:
+    if output.pooling_output is not None:
+        return Ending(truncated=False, vector=output.pooling_output.float().numpy())
+    stop_token = output.stop_reason if isinstance(output.stop_reason, int) else None
+    return Ending(
+        truncated=output.finish_reason is not FinishReason.STOP,
+        stop_token=stop_token,
+        kv_transfer=output.kv_transfer_params,
+    )

@@ -1,0 +1,275 @@
+"""One front-end's connection to one start of the engine: requests in, steps out, and a probe for hangs."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
+from typing import Any
+
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.core_client import AsyncMPClient
+
+from app.engine.client.checkpoint import Checkpoint
+from app.engine.client.controls import Controls
+from app.engine.client.dispatch import Dispatcher
+from app.engine.client.inputs import Inputs, releasing_request
+from app.engine.client.pooling_inputs import PoolingInputs
+from app.engine.client.sent_tensors import SentTensors
+from app.engine.client.sequence import SequenceState, Siblings
+from app.engine.client.stats import Stats
+from app.engine.client.trial import TrialReceiver
+from app.engine.client.zmq_fastpath import ZmqFastPath
+from app.engine.grammar import Restrictions
+from app.engine.kv_transfer import KvTransfer
+from app.engine.mode import EngineMode
+from app.engine.pooling import ModelTask
+from app.engine.request import EngineRequest, Receiver, Snapshot
+from app.errors import ApiError, engine_lost
+from app.logs import log_failure
+from app.metrics import PROCESSOR_SECONDS
+
+_PROBE_SECONDS = 2
+_DRAIN_SECONDS = 2
+
+
+class Engine:
+    def __init__(
+        self, client: AsyncMPClient, checkpoint: Checkpoint, inputs: Inputs, stats: Stats, mode: EngineMode
+    ) -> None:
+        self.max_model_len: int = client.vllm_config.model_config.max_model_len
+        self.max_num_seqs: int | None = getattr(client.vllm_config.scheduler_config, "max_num_seqs", None)
+        # Of each data-parallel engine. A model that keeps no cache has none.
+        self.kv_cache_tokens: int | None = client.vllm_config.cache_config.kv_cache_size_tokens
+        # How many data-parallel engines this server's requests can go to.
+        self.ranks = len(client.engine_ranks_managed)
+        self.controls = Controls(client, mode)
+        self._mode = mode
+        self.model_task: ModelTask = "generate"
+        self._client = client
+        self._checkpoint = checkpoint
+        self._inputs = inputs
+        self._stats = stats
+        self._dispatcher = Dispatcher(
+            inputs, stats, mode, self._abort_soon, self._on_stopping, self._resend_soon
+        )
+        self._sent_tensors = SentTensors(checkpoint.engine_cache_bytes)
+        self._unsent_aborts: list[str] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._fast_path: ZmqFastPath | None = None
+        self._is_lost = False
+        self._closed = False
+
+    @property
+    def is_lost(self) -> bool:
+        return self._is_lost or self._client.resources.engine_dead
+
+    def start(self, stall_seconds: float, on_lost: Callable[[str, bool], None]) -> None:
+        """Begin to read the engine. If it dies or is silent for `stall_seconds`, `on_lost` is told why, and
+        whether a signal is known to be the cause.
+        """
+        self._stall_seconds = stall_seconds
+        self._on_lost = on_lost
+        self._fast_path = ZmqFastPath(self._client, self._dispatcher.deliver, self._on_failure)
+        self.spawn(self._probe())
+
+    async def learn_task(self) -> None:
+        """Comes after `start`, and before any request. Raises `StartupError` if the task is not served."""
+        if isinstance(self._inputs, PoolingInputs):
+            self.model_task = self._inputs.choose_task(await self._client.get_supported_tasks_async())
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """The work is cancelled when the engine is lost. If it raises, the engine counts as lost."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    async def drain(self) -> None:
+        """The engine is lost. Stop talking to it, and deliver what it had sent."""
+        self._stop_sending()
+        assert self._fast_path
+        with contextlib.suppress(TimeoutError):  # Under data parallelism, other engines may still be sending.
+            await asyncio.wait_for(self._fast_path.drain(), _DRAIN_SECONDS)
+
+    def close(self) -> None:
+        """Let go of the engine. Its unfinished sequences stay here until each is moved, dropped or ended."""
+        if self._closed:
+            return
+        self._closed = True
+        self._stop_sending()
+        self._dispatcher.deliver_all_merged()
+        self._stats.mute(False)
+        self._stats.clear_gauges()
+        if self._fast_path:
+            self._fast_path.close()
+        self._client.shutdown()
+        # vLLM leaves its ZMQ context, with three threads and their files, to the garbage collector.
+        asyncio.get_running_loop().run_in_executor(None, self._client.resources.ctx.term)
+
+    async def submit(self, request: EngineRequest, receivers: Sequence[Receiver]) -> None:
+        """Start a sequence for each receiver. Raises `ApiError` for a request that vLLM would not take."""
+        if self.is_lost:
+            raise engine_lost()
+        # They are listed before anything is awaited, so that `end` can reach them meanwhile.
+        sequences = self._dispatcher.sequences
+        ids = [receiver.sequence_id for receiver in receivers]
+        siblings, first_engine = Siblings(request.n), self._client.engine_ranks_managed[0]
+        for index, receiver in enumerate(receivers):
+            sequence = SequenceState(receiver.sequence_id, request, receiver, siblings, first_engine, index)
+            sequences[sequence.id] = sequence
+        try:
+            core_requests = await self._translate(request, ids)
+        except BaseException:
+            for sequence_id in ids:
+                sequences.pop(sequence_id, None)
+            raise
+        for core_request in core_requests:
+            if core_request.request_id in sequences and not self._client.resources.engine_dead:
+                if request.media:
+                    core_request = self._sent_tensors.without_known(core_request)
+                await self._client.add_request_async(core_request)
+
+    async def resume(self, closed: "Engine", ids: Sequence[str]) -> None:
+        """Go on with those of the sequences that `closed` left unfinished. May raise `ApiError`."""
+        left = closed._dispatcher.sequences
+        moved = {sequence_id: left.pop(sequence_id) for sequence_id in ids if sequence_id in left}
+        self._dispatcher.sequences.update(moved)
+        for sequence in moved.values():
+            await self._send_rest_of(sequence, sequence.snapshot())
+
+    async def run_trial(self, snapshot: Snapshot) -> None:
+        """Run a copy of a sequence for a few steps. Never returns if the engine dies of it."""
+        copy = replace(snapshot, id=f"{snapshot.id}-trial")
+        receiver, first_engine = TrialReceiver(copy.id), self._client.engine_ranks_managed[0]
+        sequence = SequenceState(copy.id, copy.request, receiver, Siblings(1), first_engine, copy.index)
+        self._stats.mute(True)
+        self._dispatcher.sequences[copy.id] = sequence
+        with contextlib.suppress(ApiError, TimeoutError):
+            await self._send_rest_of(sequence, copy, with_all_tensors=True)
+            await asyncio.wait_for(receiver.has_run_enough.wait(), self._stall_seconds)
+        self.end(copy.id, finished=True)
+        # Under async scheduling, the first answer may come while a step with the copy is still running.
+        await self._ping()
+        await self._ping()
+        self._stats.mute(False)
+
+    def snapshots(self) -> list[Snapshot]:
+        """Of all that the engine may have been working on when it was lost."""
+        dispatcher = self._dispatcher
+        sequences = (*dispatcher.abandoned, *dispatcher.sequences.values())
+        return [sequence.snapshot() for sequence in sequences]
+
+    async def restrictions(self, request: EngineRequest) -> Restrictions:
+        (core_request,) = await self._translate(request, ["unsent"])
+        return Restrictions.of(core_request)
+
+    def end(self, sequence_id: str, *, finished: bool) -> None:
+        """Stop a sequence that has `finished` at a stop string, or that nobody waits for. Safe to repeat."""
+        self._dispatcher.end(sequence_id, finished=finished)
+
+    def drop(self, sequence_id: str) -> None:
+        """Count a sequence of a closed engine as failed. Safe to repeat."""
+        self._dispatcher.drop(sequence_id)
+
+    def release_blocks(self, transfer: KvTransfer) -> None:
+        """A decode leg won't read its peer's blocks, which would stay pinned until their lease ends."""
+        if not self._is_lost:
+            self.spawn(self._client.add_request_async(releasing_request(transfer)))
+
+    def kv_event_sources(self) -> dict[int, Any]:
+        return self._client.get_kv_event_sources()
+
+    def flush_metrics(self) -> None:
+        self._stats.flush()
+
+    async def _translate(self, request: EngineRequest, ids: list[str]) -> list[EngineCoreRequest]:
+        if request.sampling.bad_words:  # vLLM tokenizes them.
+            return await asyncio.to_thread(self._inputs.core_requests, request, ids)
+        return self._inputs.core_requests(request, ids)
+
+    async def _send_rest_of(
+        self, sequence: SequenceState, snapshot: Snapshot, *, with_all_tensors: bool = False
+    ) -> None:
+        if sequence.request.sampling.bad_words:
+            core_request = await asyncio.to_thread(self._inputs.resumed_request, snapshot)
+        else:
+            core_request = self._inputs.resumed_request(snapshot)
+        if sequence.first_token_at:  # Its times are on the clock of that engine's node.
+            core_request.data_parallel_rank = self._client.engine_ranks_managed.index(sequence.engine_index)
+        if sequence.id in self._dispatcher.sequences and not self._client.resources.engine_dead:
+            if sequence.request.media and not with_all_tensors:
+                core_request = self._sent_tensors.without_known(core_request)
+            await self._client.add_request_async(core_request)
+
+    def _resend_soon(self, sequence: SequenceState) -> None:
+        """The engine lacks tensors that it was thought to have. See `sent_tensors.py`."""
+        if not self._is_lost:
+            self.spawn(self._resend(sequence))
+
+    async def _resend(self, sequence: SequenceState) -> None:
+        try:
+            await self._send_rest_of(sequence, sequence.snapshot(), with_all_tensors=True)
+        except ApiError as error:  # Its adapter's files may have gone meanwhile.
+            self._dispatcher.drop(sequence.id)
+            sequence.receiver.fail(error)
+
+    def _stop_sending(self) -> None:
+        self._is_lost = True
+        self.controls.close()
+        for task in self._tasks:
+            task.cancel()
+
+    def _abort_soon(self, sequence_id: str) -> None:
+        """All the aborts of one turn of the event loop go to the engine in one message."""
+        if not self._unsent_aborts and not self._is_lost:
+            self.spawn(self._send_aborts())
+        self._unsent_aborts.append(sequence_id)
+
+    async def _send_aborts(self) -> None:
+        ids, self._unsent_aborts = self._unsent_aborts, []
+        await self._client.abort_requests_async(ids)
+
+    async def _ping(self) -> None:
+        """A utility call passes the engine's input thread and its step loop, so it finds either hung."""
+        await self._client.call_utility_all_async("is_scheduler_paused")
+
+    async def _probe(self) -> None:
+        abandoned = self._dispatcher.abandoned
+        while True:
+            harmless = len(abandoned)
+            await asyncio.sleep(_PROBE_SECONDS)
+            asked_at = time.monotonic()
+            try:
+                async with asyncio.timeout(self._stall_seconds):
+                    await self._ping()
+                    await self._collect_processor_time()
+            except TimeoutError:
+                if self._mode.explains_silence(asked_at):
+                    continue
+                self._on_lost(f"The engine was silent for {self._stall_seconds:g} s.", False)
+                return
+            del abandoned[:harmless]  # The engine has outlived them.
+
+    async def _collect_processor_time(self) -> None:
+        if not self._dispatcher.processors_ran:
+            return
+        self._dispatcher.processors_ran = False
+        with contextlib.suppress(Exception):  # Not every executor has workers that keep time.
+            spent = await self._checkpoint.processors.take_seconds(self._client)
+            for name, seconds in spent.items():
+                PROCESSOR_SECONDS.labels(name).inc(seconds)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_failure(error)
+
+    def _on_failure(self, error: BaseException) -> None:
+        if self._is_lost:
+            return
+        if not self._client.resources.engine_dead:
+            log_failure("talking to the engine", error)
+        self._on_lost("The engine died.", False)
+
+    def _on_stopping(self) -> None:
+        self._on_lost("The engine was told to stop.", True)

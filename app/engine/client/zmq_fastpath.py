@@ -1,0 +1,156 @@
+"""The engine's messages, in and out, by a shorter way than the one that vLLM's client takes.
+
+vLLM's client has a task that loops over: receive a message from an asyncio ZMQ socket, decode it, and put
+it in a queue. A second task would then wake to take it out. That spends several futures and two turns of
+the event loop on each step. We keep vLLM's task, since it also answers utility calls and balances
+data-parallel engines, and replace the parts that it calls:
+
+    its socket's `recv_multipart`    `_receive`, which reads the socket without asyncio
+    its decoder                      `_StepDecoder`, which leaves logprobs as bytes
+    its queue                        this object, whose `put_nowait` collects the steps
+
+The steps are delivered from inside `_receive`, at the moment when it finds nothing more to read and would
+otherwise sleep. So one task carries a token from the engine's socket to the client's, and it sees at
+once how many steps were waiting, which is how `Dispatcher` knows of a backlog.
+
+This saves 8% of a chat token's CPU time, and 7% of a short request's.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import zmq
+from msgspec import Struct, msgpack
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.engine.core_client import AsyncMPClient
+from vllm.v1.serial_utils import MsgpackDecoder
+
+from app.engine import patches
+
+# pyzmq's flags are enums, whose arithmetic runs in Python.
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+_NOBLOCK = int(zmq.NOBLOCK)
+_MORE = int(zmq.SNDMORE)
+# Copying an image's tensors would hold up every stream. ZMQ keeps a larger frame alive until it is sent.
+_LARGEST_COPIED = 2**18
+# From numpy's name for a type to `memoryview`'s.
+_FORMATS: dict[str, Any] = {"<i4": "i", "<i8": "q", "<f4": "f", "<f8": "d"}
+
+
+class ZmqFastPath:
+    def __init__(
+        self,
+        client: AsyncMPClient,
+        deliver: Callable[[list[EngineCoreOutputs]], Awaitable[None]],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        # A shadow is the same socket, without the asyncio wrapper.
+        self._outputs = zmq.Socket.shadow(client.resources.output_socket)
+        self._inputs = zmq.Socket.shadow(client.input_socket)
+        self._deliver = deliver
+        self._on_failure = on_failure
+        self._steps: list[EngineCoreOutputs] = []
+        self._sleeper: asyncio.Future[None] | None = None
+        self._closed = False
+        self._has_failed = False
+        self._descriptor: int = self._outputs.get(zmq.FD)
+        self._loop = asyncio.get_running_loop()
+        patches.take_over_messages(
+            client, receive=self._receive, send=self._send, decoder=_StepDecoder(), queue=self
+        )
+        self._loop.add_reader(self._descriptor, self._wake)
+
+    def close(self) -> None:
+        """Call before the client closes its sockets, which these only borrow."""
+        self._closed = True
+        self._loop.remove_reader(self._descriptor)
+
+    async def drain(self) -> None:
+        """Deliver all that a dead engine had sent."""
+        while not self._has_failed and not self._is_idle():
+            await asyncio.sleep(0.001)
+        steps, self._steps = self._steps, []
+        await self._deliver(steps)
+
+    def put_nowait(self, step: EngineCoreOutputs | Exception) -> None:
+        """vLLM's task calls this with each step, or with the exception that ends the task."""
+        if isinstance(step, Exception):
+            self._has_failed = True
+            self._on_failure(step)
+        else:
+            self._steps.append(step)
+
+    async def _receive(self, copy: bool) -> list[zmq.Frame]:
+        while not self._is_readable():
+            if self._steps:
+                steps, self._steps = self._steps, []
+                await self._deliver(steps)
+            # If a message has come meanwhile, the descriptor wakes this in the loop's next turn. So clients'
+            # sockets get their turn, however fast the engine is.
+            self._sleeper = self._loop.create_future()
+            await self._sleeper
+        frames = [self._outputs.recv(_NOBLOCK, copy=False)]
+        while frames[-1].more:
+            frames.append(self._outputs.recv(_NOBLOCK, copy=False))
+        return frames
+
+    def _is_idle(self) -> bool:
+        if self._is_readable():
+            self._wake()  # Asking has reset the descriptor.
+        return self._sleeper is not None and not self._sleeper.done()
+
+    def _is_readable(self) -> bool:
+        # ZMQ's descriptor only says that something changed, and is reset by asking what.
+        return not self._closed and bool(self._outputs.get(_EVENTS) & _POLLIN)
+
+    def _wake(self) -> None:
+        if self._sleeper and not self._sleeper.done():
+            self._sleeper.set_result(None)
+
+    async def _send(self, frames: tuple[Any, ...], copy: bool) -> None:
+        """vLLM sets no limit on this socket's queue, so a send never has to wait."""
+        if self._closed:
+            raise ConnectionError("The engine is gone.")
+        for frame in frames[:-1]:
+            self._inputs.send(frame, _NOBLOCK | _MORE, len(frame) < _LARGEST_COPIED)
+        self._inputs.send(frames[-1], _NOBLOCK, len(frames[-1]) < _LARGEST_COPIED)
+
+
+class _Array(Struct, array_like=True, gc=False):
+    """A small ndarray as vLLM encodes it. Logprobs are only ever turned into lists."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: msgpack.Ext
+
+    def tolist(self) -> list[Any]:
+        data = self.data.data
+        if not data:
+            return []
+        return memoryview(data).cast(_FORMATS[self.dtype], self.shape).tolist()
+
+
+class _Output(EngineCoreOutput):
+    new_logprobs: tuple[_Array, _Array, _Array, Any] | None = None
+
+
+class _Step(EngineCoreOutputs):
+    outputs: list[_Output] = []  # noqa: RUF012
+
+
+class _StepDecoder(MsgpackDecoder):
+    """vLLM's decoder makes three ndarrays for each output with logprobs, in six calls back into Python.
+
+    Doing without them saves 13% of the CPU time of a token with logprobs.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(EngineCoreOutputs)
+        self._inline = msgpack.Decoder(_Step, ext_hook=self.ext_hook, dec_hook=self.dec_hook)
+
+    def decode(self, frames: list[zmq.Frame]) -> EngineCoreOutputs:
+        if len(frames) == 1:
+            return self._inline.decode(frames[0])
+        return super().decode(frames)  # Larger arrays travel in frames of their own.

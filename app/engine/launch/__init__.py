@@ -1,0 +1,1 @@
+"""Runs in the main process (the supervisor) and in the engine host: starts and restarts the engine."""

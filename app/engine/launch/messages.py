@@ -1,0 +1,100 @@
+"""What the engine host, the supervisor and the front-ends tell each other, over pipes.
+
+    host ---HostReport---> supervisor ---Notice, Verdict---------------> each front-end
+                           supervisor <--Complaint, TrialsOver, Losses--- any front-end
+
+The engine's starts are numbered from 0, so that news of one start is never taken for news of the next.
+Each start ends in the same way: a notice that it is down, every front-end's losses, and a verdict.
+"""
+
+import signal
+from enum import Enum, auto
+from typing import NamedTuple
+
+ENGINE_EXITED = "The engine exited."
+
+
+class Stage(Enum):
+    """How far one start of the engine has come."""
+
+    # vLLM has read the flags. The payload is its configuration, with which a front-end loads the tokenizer
+    # while the engine loads the weights.
+    CONFIGURED = auto()
+    # The model is loaded. The payload is the sockets on which a front-end reaches the engine.
+    READY = auto()
+    # The front-end has the engine to itself, to try its suspects. They get this one after another.
+    TRIALS = auto()
+    # All trials are over. Paused generations resume, and new requests are let in.
+    SERVING = auto()
+    DOWN = auto()
+
+
+class Death(Enum):
+    """How a start ended."""
+
+    # It raised, exited or hung.
+    FAILED = auto()
+    # By SIGKILL or SIGTERM.
+    KILLED = auto()
+    # By SIGSTOP, which no request can cause.
+    FROZEN = auto()
+
+    @staticmethod
+    def of_exit(status: int | None) -> "Death":
+        """An engine answers SIGTERM by exiting cleanly."""
+        return Death.KILLED if status in (0, -signal.SIGKILL, -signal.SIGTERM) else Death.FAILED
+
+
+class HostReport(NamedTuple):
+    stage: Stage
+    # A pickle for each front-end. The supervisor passes them on unread, so it needs no vLLM.
+    payloads: tuple[bytes, ...] = ()
+    # Why it is down.
+    reason: str = ""
+    death: Death = Death.FAILED
+    # With the configuration: the device that later starts must have too.
+    device: str = ""
+
+
+class Notice(NamedTuple):
+    stage: Stage
+    start: int
+    payload: bytes = b""
+
+
+class Complaint(NamedTuple):
+    """A front-end has lost this start of the engine, or with no start, can't go on at all."""
+
+    start: int | None
+    reason: str
+    death: Death = Death.FAILED
+
+
+class TrialsOver(NamedTuple):
+    start: int
+
+
+class Casualty(NamedTuple):
+    """A sequence that was in the engine when it died."""
+
+    sequence_id: str
+    fingerprint: bytes
+    # How many tokens it had written.
+    position: int
+
+
+class Losses(NamedTuple):
+    """What one front-end had in the engine when it died."""
+
+    casualties: tuple[Casualty, ...] = ()
+    # The fingerprint of the request that had the engine to itself.
+    on_trial: bytes | None = None
+
+
+class Verdict(NamedTuple):
+    """What the supervisor makes of the losses of all front-ends."""
+
+    # The ids of the sequences that must have a trial.
+    suspects: frozenset[str] = frozenset()
+    # The fingerprint of the request that killed the engine.
+    culprit: bytes | None = None

@@ -1,0 +1,87 @@
+"""One start of the engine, as a process group that can't outlive the server."""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+
+import psutil
+
+from app.engine import tracebacks
+from app.engine.launch.host import run_host
+from app.engine.launch.messages import Death
+from app.engine.launch.shared_memory import await_tracker, start_tracker
+from app.settings import Settings
+
+# A server that gets SIGKILL can't stop its engine, which would go on holding the GPU. So the group's leader
+# is a shell that does nothing but read a pipe from the server. The pipe closes however the server ends. The
+# shell then removes the folder of the engine's sockets ($0), and kills its whole group.
+_DEAD_MANS_SWITCH = 'trap "" INT TERM HUP; read _; rm -rf "$0"; kill -KILL 0'
+_EXIT_SECONDS = 30
+
+
+class EngineGroup:
+    def __init__(self, settings: Settings, flags: list[str]) -> None:
+        self._sockets = tempfile.mkdtemp(prefix="prefrontal-")
+        self._switch = subprocess.Popen(
+            ["/bin/sh", "-c", _DEAD_MANS_SWITCH, self._sockets], stdin=subprocess.PIPE, process_group=0
+        )
+        context = multiprocessing.get_context("spawn")
+        self.reports, theirs = context.Pipe(duplex=False)
+        os.environ["VLLM_RPC_BASE_PATH"] = self._sockets
+        tracebacks.pass_on(are_logged=settings.log_tracebacks)
+        self._tracker, to_tracker = start_tracker()
+        self._host = context.Process(
+            target=run_host, args=(settings, flags, self._switch.pid, theirs, to_tracker), name="EngineHost"
+        )
+        self._host.start()
+        theirs.close()
+        to_tracker.close()
+
+    def is_alive(self) -> bool:
+        return self._host.is_alive()
+
+    def host_death(self) -> Death:
+        """For a host that has died or closed its pipe. It may have been running the engine itself."""
+        self._host.join(_EXIT_SECONDS)
+        return Death.of_exit(self._host.exitcode)
+
+    def is_frozen(self) -> bool:
+        """Whether a signal has stopped one of its processes."""
+        return psutil.STATUS_STOPPED in _statuses(self._switch.pid)
+
+    def end(self, grace_seconds: float) -> None:
+        """Return once no process of the group is left to hold the GPU."""
+        group = self._switch.pid
+        if grace_seconds:
+            self._host.terminate()
+            self._host.join(grace_seconds)
+        self._host.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+        self._host.join()
+        self._switch.communicate()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while _statuses(group) - {psutil.STATUS_ZOMBIE} and time.monotonic() < deadline:
+            time.sleep(0.05)
+        # As a container's first process, the server inherits the orphans and must reap them.
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-group, os.WNOHANG)[0]:
+                pass
+        await_tracker(self._tracker)
+        self._host.close()
+        self.reports.close()
+        shutil.rmtree(self._sockets, ignore_errors=True)
+
+
+def _statuses(group: int) -> set[str]:
+    statuses = set()
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group:
+                statuses.add(psutil.Process(pid).status())
+    return statuses

@@ -1,0 +1,142 @@
+"""Starts the engine, starts it again when it dies or stalls, and tells each front-end where it is."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+
+from app.engine.device import keep_device
+from app.engine.launch.blame import Blame
+from app.engine.launch.front_ends import FrontEnds
+from app.engine.launch.messages import ENGINE_EXITED, Death, HostReport, Stage
+from app.engine.launch.process_group import EngineGroup
+from app.errors import StartupError
+from app.logs import log_failure, logger
+from app.metrics import ENGINE_RESTARTS, QUARANTINED_REQUESTS
+from app.settings import Settings
+
+# An engine that served this long has ended a run of failures.
+_STABLE_SECONDS = 60
+_FIRST_BACK_OFF = 1
+_LONGEST_BACK_OFF = 30
+_PROGRESS_SECONDS = 20
+_STOP_SECONDS = 5
+
+
+class Supervisor(threading.Thread):
+    def __init__(
+        self, settings: Settings, flags: list[str], front_ends: list[Connection], give_up: Callable[[], None]
+    ) -> None:
+        super().__init__(name="supervisor", daemon=True)
+        # Why the server can't go on.
+        self.failure: str | None = None
+        self._settings = settings
+        self._flags = flags
+        self._pipes = front_ends
+        self._give_up = give_up
+        self._stopping = threading.Event()
+        self._blame = Blame()
+        # Of the latest start.
+        self._is_loaded = False
+        self._was_stable = False
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.join()
+
+    def run(self) -> None:
+        try:
+            self._keep_running()
+        except (StartupError, OSError) as error:
+            self.failure = str(error)
+            self._give_up()
+        except Exception as error:  # Without its supervisor, the server would look alive and never recover.
+            log_failure("supervising the engine", error)
+            self.failure = "The engine's supervisor failed."
+            self._give_up()
+
+    def _keep_running(self) -> None:
+        failures = 0
+        for start in itertools.count():
+            front_ends = FrontEnds(self._pipes, start)
+            reason, death = self._run_once(front_ends)
+            losses = front_ends.losses(self._stopping)
+            if self._stopping.is_set():
+                return
+            if start == 0 and not self._is_loaded:
+                raise StartupError(reason)
+            if self._was_stable:
+                failures = 0
+            failures += 1
+            is_last_restart = failures == self._settings.max_engine_restarts
+            verdict = self._blame.judge(losses, death, suspect_all=is_last_restart)
+            front_ends.tell_all(verdict)
+            if verdict.culprit:
+                QUARANTINED_REQUESTS.inc()
+                failures = 0  # The engine is sound: it had just run a harmless request.
+            if failures > self._settings.max_engine_restarts:
+                raise StartupError(f"{reason} Giving up after {failures - 1} restarts in a row.")
+            pause = _back_off(failures)
+            logger.error("%s Starting it again%s.", reason, f" in {pause:g} s" if pause else "")
+            if self._stopping.wait(pause):
+                return
+            ENGINE_RESTARTS.inc()
+
+    def _run_once(self, front_ends: FrontEnds) -> tuple[str, Death]:
+        """Returns why and how this start of the engine ended."""
+        self._is_loaded = False
+        group = EngineGroup(self._settings, self._flags)
+        try:
+            reason, death = self._watch(group, front_ends)
+            since = front_ends.serving_since
+            self._was_stable = since is not None and time.monotonic() - since > _STABLE_SECONDS
+            return reason, Death.FROZEN if group.is_frozen() else death
+        finally:
+            front_ends.tell_down()
+            # An engine that is loading would finish that before it heeded SIGTERM.
+            may_stop_itself = self._stopping.is_set() and (self._is_loaded or self._settings.headless)
+            group.end(_STOP_SECONDS if may_stop_itself else 0)
+
+    def _watch(self, group: EngineGroup, front_ends: FrontEnds) -> tuple[str, Death]:
+        """Relay messages until this start of the engine is over."""
+        began = last_progress_line = time.monotonic()
+        while not self._stopping.is_set():
+            # Forked engines inherit the host's pipe and keep it open, so its death has to be polled for.
+            # What it wrote before it died is still read, since that may give the reason.
+            host_is_alive = group.is_alive()
+            readable = wait([group.reports, *self._pipes], timeout=0.1 if host_is_alive else 0)
+            if not host_is_alive and not readable:
+                return ENGINE_EXITED, group.host_death()
+            if group.reports in readable and (end := self._hear_host(group, front_ends)):
+                return end
+            for pipe in self._pipes:
+                if pipe in readable and (complaint := front_ends.hear(pipe)):
+                    return complaint.reason, complaint.death
+            is_loading = not self._is_loaded and not self._settings.headless
+            if is_loading and time.monotonic() > last_progress_line + _PROGRESS_SECONDS:
+                last_progress_line = time.monotonic()
+                logger.info("Still loading the model (%d s)", last_progress_line - began)
+        return "The server is stopping.", Death.KILLED
+
+    def _hear_host(self, group: EngineGroup, front_ends: FrontEnds) -> tuple[str, Death] | None:
+        """Returns why and how, if the engine is down."""
+        try:
+            report: HostReport = group.reports.recv()
+        except EOFError:
+            return ENGINE_EXITED, group.host_death()
+        if report.stage is Stage.DOWN:
+            return report.reason, report.death
+        if report.device:
+            keep_device(report.device)
+        if report.stage is Stage.READY:
+            self._is_loaded = True
+        front_ends.pass_on(report.stage, report.payloads)
+        return None
+
+
+def _back_off(failures: int) -> float:
+    """Replies are waiting, and the old engine has let go of its GPU, so the first restart is immediate."""
+    if failures <= 1:
+        return 0
+    return min(_FIRST_BACK_OFF * 2 ** (failures - 2), _LONGEST_BACK_OFF)

@@ -1,0 +1,230 @@
+"""Every place where we change vLLM from outside, or use a part of it that is private.
+
+Python would let a patch whose target has been renamed pass in silence, and vLLM would carry on without
+it. So each target is checked at start-up: those on modules and classes by `check_targets`, in the engine
+host, and those on a live object as it is patched.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from pkgutil import resolve_name
+from typing import Any
+
+from app.errors import StartupError
+
+# Each is `module:attribute`. The comment names the code that relies on it.
+TARGETS = (
+    # set_front_end_count
+    "vllm.engine.arg_utils:AsyncEngineArgs._api_process_count",
+    "vllm.engine.arg_utils:AsyncEngineArgs._api_process_rank",
+    # list_all_flags
+    "vllm.utils.argparse_utils:FlexibleArgumentParser._search_keyword",
+    # on_model_config
+    "vllm.engine.arg_utils:EngineArgs.create_model_config",
+    # import_in_engine_core
+    "vllm.engine.arg_utils:AsyncEngineArgs.reasoning_parser_plugin",
+    # startup_threads
+    "vllm.v1.engine.utils:_configure_uniproc_startup_threads",
+    # on_grammar_manager, and its caller, who adds to the manager's `backends` and replaces its `executor`
+    "vllm.v1.core.sched.scheduler:Scheduler.__init__",
+    "vllm.v1.structured_output:StructuredOutputManager._get_backend",
+    "vllm.v1.structured_output:StructuredOutputManager.accept_tokens",
+    # on_compiled_grammar
+    "vllm.v1.structured_output:StructuredOutputManager._create_grammar",
+    # on_new_request, and its caller, who appends to the request's output
+    "vllm.v1.request:Request.from_engine_core_request",
+    "vllm.v1.request:Request.append_output_token_ids",
+    # set_grammar and hide_grammars_in_logs
+    "vllm.sampling_params:StructuredOutputsParams._backend",
+    # add_stop_token
+    "vllm.sampling_params:SamplingParams.__post_init__",
+    # renderer_with_one_tokenizer
+    "vllm.renderers.base:maybe_make_thread_pool",
+    # prometheus_logger_with
+    "vllm.v1.metrics.loggers:PrometheusStatLogger._gauge_cls",
+    # process_items
+    "vllm.multimodal.processing:BaseMultiModalProcessor._cached_apply_hf_processor",
+    # take_over_messages
+    "vllm.v1.engine.core_client:AsyncMPClient._ensure_output_queue_task",
+)
+# The CPU executor's sampler overrides this. A GPU server has no need to import it.
+CPU_TARGETS = ("vllm.v1.worker.cpu.sampler:CPUSampler._sample_random",)
+
+
+def check_targets(targets: tuple[str, ...]) -> None:
+    for target in targets:
+        try:
+            resolve_name(target)
+        except (ImportError, AttributeError):
+            raise _missing(target) from None
+
+
+def _check_live(owner: Any, path: str) -> None:
+    try:
+        attrgetter(path)(owner)
+    except AttributeError:
+        raise _missing(f"{type(owner).__name__}.{path}") from None
+
+
+def _missing(target: str) -> StartupError:
+    return StartupError(f"This vLLM has no {target}, which Prefrontal needs. Install vllm==0.35.0.")
+
+
+# In the engine host.
+
+
+def set_front_end_count(engine_args: Any, count: int) -> None:
+    """Tell vLLM how many front-ends will share the engine, as `vllm serve` does. It has no flag for it."""
+    engine_args._api_process_count = count
+    engine_args._api_process_rank = -1 if count > 1 else 0
+
+
+def list_all_flags(parser_class: type[Any]) -> None:
+    """Make vLLM's argument parser print every flag in its help, as it does for `--help=all`."""
+    parser_class._search_keyword = "all"
+
+
+def on_model_config(fit: Callable[[Any, Any], None]) -> None:
+    """`fit` gets the engine's arguments and the model's configuration, before the rest is made from them."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_model_config
+
+    def create_and_fit(engine_args: Any) -> Any:
+        model_config = create(engine_args)
+        fit(engine_args, model_config)
+        return model_config
+
+    EngineArgs.create_model_config = create_and_fit
+
+
+def import_in_engine_core(engine_args: Any, module: str) -> None:
+    """Have the engine core import a module of ours. This is the only setting that makes it do so."""
+    engine_args.reasoning_parser_plugin = module
+
+
+def startup_threads(executor_class: type[Any]) -> AbstractContextManager[None]:
+    """The limit on PyTorch's threads with which vLLM's launcher starts a single engine."""
+    from vllm.v1.engine.utils import _configure_uniproc_startup_threads
+
+    return _configure_uniproc_startup_threads(executor_class, local_engine_count=1)
+
+
+# In the engine core.
+
+
+def on_grammar_manager(install: Callable[[Any], None]) -> None:
+    """vLLM has no registry of grammar backends. Its `StructuredOutputManager` imports our module while it is
+    being built, so `install` gets it from the scheduler, which is built next.
+    """
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    initialise = Scheduler.__init__
+
+    def initialise_and_install(scheduler: Any, *arguments: Any, **options: Any) -> None:
+        initialise(scheduler, *arguments, **options)
+        for name in ("structured_output_manager.backends", "structured_output_manager.executor"):
+            _check_live(scheduler, name)
+        install(scheduler.structured_output_manager)
+
+    Scheduler.__init__ = initialise_and_install
+
+
+def on_compiled_grammar(manager: Any, prepare: Callable[[Any, Any], None]) -> None:
+    """`prepare` gets each request and its grammar, in the thread that compiled it. If it raises, that request
+    fails and no other.
+    """
+    create = manager._create_grammar
+
+    def create_and_prepare(request: Any, backend: Any) -> Any:
+        grammar = create(request, backend)
+        prepare(request, grammar)
+        return grammar
+
+    manager._create_grammar = create_and_prepare
+
+
+def on_new_request(prepare: Callable[[Any], None]) -> None:
+    """`prepare` gets each of the scheduler's requests as it is made, before its grammar is compiled. If it
+    raises, that request fails and no other.
+    """
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.request import Request
+
+    sample = Request("sample", [0], SamplingParams(), None)
+    for name in ("num_preemptions", "prefill_stats"):  # `prepare` sets these.
+        _check_live(sample, name)
+    create = Request.from_engine_core_request
+
+    def create_and_prepare(*arguments: Any, **options: Any) -> Any:
+        request = create(*arguments, **options)
+        prepare(request)
+        return request
+
+    Request.from_engine_core_request = staticmethod(create_and_prepare)
+
+
+def hide_grammars_in_logs() -> None:
+    """When a step fails, vLLM logs the sampling parameters of its new requests."""
+    from vllm.sampling_params import StructuredOutputsParams
+
+    StructuredOutputsParams.__repr__ = lambda _: "<a grammar>"
+
+
+# In a front-end.
+
+
+def set_grammar(params: Any, grammar: str, backend: str) -> None:
+    """Add to finished `SamplingParams`. Only vLLM's own check of a grammar would name its backend."""
+    from vllm.sampling_params import StructuredOutputsParams
+
+    params.structured_outputs = StructuredOutputsParams(grammar=grammar)
+    params.structured_outputs._backend = backend
+
+
+def add_stop_token(params: Any, token: int) -> None:
+    """Add to finished `SamplingParams`. The scheduler reads a set that only `__post_init__` derives."""
+    params.stop_token_ids = [*(params.stop_token_ids or ()), token]
+    params.__post_init__()
+
+
+def renderer_with_one_tokenizer(config: Any) -> Any:
+    """vLLM's renderer, without the pool of tokenizers that it makes for calls that truncate or pad."""
+    from vllm.renderers import base, renderer_from_config
+
+    make_pool = base.maybe_make_thread_pool
+    base.maybe_make_thread_pool = lambda tokenizer, copies: tokenizer
+    try:
+        return renderer_from_config(config)
+    finally:
+        base.maybe_make_thread_pool = make_pool
+
+
+def prometheus_logger_with(gauge: type[Any]) -> type[Any]:
+    """vLLM's Prometheus logger, with `gauge` as the class of all its gauges."""
+    from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+    return type("StatLogger", (PrometheusStatLogger,), {"_gauge_cls": gauge})
+
+
+def process_items(processor: Any, inputs: Any, timing: Any) -> Any:
+    """The first half of a multimodal processor's `apply`: it makes the tensors, and needs no prompt."""
+    return processor._cached_apply_hf_processor(inputs, timing)
+
+
+def take_over_messages(
+    client: Any, *, receive: Callable[..., Any], send: Callable[..., Any], decoder: object, queue: object
+) -> None:
+    """Start the client's task that reads the engine, with these in place of its own parts."""
+    replacements = {
+        "resources.output_socket.recv_multipart": receive,
+        "input_socket.send_multipart": send,
+        "decoder": decoder,
+        "outputs_queue": queue,
+    }
+    for path, replacement in replacements.items():
+        _check_live(client, path)
+        owner, _, name = path.rpartition(".")
+        setattr(attrgetter(owner)(client) if owner else client, name, replacement)
+    client._ensure_output_queue_task()

@@ -1,0 +1,8 @@
+"""The one module of ours that vLLM's engine core imports. Importing it installs our parts there."""
+
+from app.engine import patches
+from app.engine.plugins import grammar_backend, restore
+
+patches.on_grammar_manager(grammar_backend.install)
+patches.hide_grammars_in_logs()
+patches.on_new_request(restore.restore_output)

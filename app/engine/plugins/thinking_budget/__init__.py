@@ -1,0 +1,1 @@
+"""Closes reasoning that has reached its limit, on the device."""

@@ -1,0 +1,159 @@
+"""Closes the reasoning of requests that have reached their limit.
+
+vLLM's own budget doesn't do this job: it counts from a tag in the prompt, which a user can type, forces its
+closer into a tool call, and has no limit by position.
+
+Only the device has a request's newest tokens, and the host must never wait for it. So until a request may be
+due, nothing is done at all. From then on, each step has the device read the output and force what it must.
+The step also sends the host, without waiting, the state after the tokens that are committed. Once that has
+arrived, later steps read only the tokens after it, and none at all if the reasoning has ended.
+
+That only saves work. What is forced depends on the output alone, however late a copy arrives. So rejected
+drafts, preemption and the ranks of tensor parallelism need no care.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from app.engine.plugins.logits.readback import Readback
+from app.engine.plugins.logits.rows import Member, MemberRows, Step, Watchlist, force
+from app.engine.plugins.thinking_budget.token_table import VocabularyBytes
+from app.engine.plugins.thinking_budget.tracker import OPENING_TOKENS, ReasoningTracker
+from app.engine.thinking_limit import LIMIT_KEY, ReasoningFormat, WorkerLimit
+from app.processors.interface import PADDING, upload
+from parsers import Vocabulary
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
+
+# Rows times tokens times states, read at once. Each takes 12 bytes at the peak.
+_MOST_CELLS = 2**21
+# Finding a token takes about as much memory as this many states do.
+_CELLS_PER_TOKEN = 8
+
+
+class _Progress(NamedTuple):
+    """What the host knows of an output: after `length` tokens it was in `state`."""
+
+    length: int
+    state: int
+    opening_length: int
+
+
+@dataclass(slots=True)
+class _Request:
+    limit: WorkerLimit
+    tracker: ReasoningTracker
+    has_grammar: bool
+    progress: _Progress
+
+    @property
+    def is_opening(self) -> bool:
+        """Whether the opening may be longer than the host knows."""
+        length, _, opening_length = self.progress
+        return not self.limit.starts_open and opening_length == length < OPENING_TOKENS
+
+
+class Budgets:
+    def __init__(
+        self, vocabulary: Vocabulary, vocab_size: int, device: torch.device, watchlist: Watchlist
+    ) -> None:
+        self._vocabulary = VocabularyBytes(vocabulary, vocab_size)
+        self._device = device
+        self._watchlist = watchlist
+        self._trackers: dict[str, ReasoningTracker] = {}
+        self._requests: dict[int, _Request] = {}
+        self._on_their_way: deque[tuple[list[tuple[int, _Request]], Readback]] = deque()
+
+    def add_request(self, slot: int, params: "SamplingParams") -> bool:
+        self._requests.pop(slot, None)
+        self._watchlist.drop(slot)
+        if LIMIT_KEY not in (params.extra_args or ()):
+            return False
+        limit = WorkerLimit(*params.extra_args[LIMIT_KEY])
+        tracker = self._tracker(limit.packed_format)
+        state = tracker.automaton.open_start if limit.starts_open else tracker.automaton.undecided_start
+        has_grammar = params.structured_outputs is not None
+        self._requests[slot] = _Request(limit, tracker, has_grammar, _Progress(0, state, 0))
+        self._watchlist.watch(slot, from_output_length=min(limit.budget, limit.close_by))
+        return True
+
+    def apply(self, logits: torch.Tensor, step: Step) -> None:
+        self._receive_progress()
+        by_tracker = defaultdict(list)
+        for member in self._watchlist.members(step):
+            by_tracker[self._requests[member.slot].tracker].append(member)
+        for tracker, members in by_tracker.items():
+            for group, width in self._groups(tracker, members, step.rows_each):
+                self._close(logits, tracker, MemberRows(step, group), width)
+
+    def _tracker(self, packed_format: str) -> ReasoningTracker:
+        if packed_format not in self._trackers:
+            form = ReasoningFormat.unpack(packed_format)
+            self._trackers[packed_format] = ReasoningTracker(form, self._vocabulary, self._device)
+        return self._trackers[packed_format]
+
+    def _receive_progress(self) -> None:
+        while self._on_their_way and self._on_their_way[0][1].has_arrived():
+            requests, readback = self._on_their_way.popleft()
+            for (slot, request), progress in zip(requests, readback.values(), strict=True):
+                request.progress = _Progress(*progress)
+                # The slot may have gone to another request meanwhile.
+                if (
+                    request.progress.state == request.tracker.automaton.ended
+                    and self._requests.get(slot) is request
+                ):
+                    self._watchlist.drop(slot)
+
+    def _unread(self, member: Member) -> int:
+        return max(member.most_output - self._requests[member.slot].progress.length, 1)
+
+    def _groups(
+        self, tracker: ReasoningTracker, members: list[Member], rows_each: int
+    ) -> Iterator[tuple[list[Member], int]]:
+        """Groups that fit in memory and have about as much to read, each with the tokens to read at once."""
+        most_tokens = max(_MOST_CELLS // ((tracker.state_count + _CELLS_PER_TOKEN) * rows_each), 1)
+        members = sorted(members, key=self._unread, reverse=True)
+        while members:
+            # Both are powers of two: one that covers what is unread, and one that fits.
+            width = min(2 ** (self._unread(members[0]) - 1).bit_length(), 2 ** (most_tokens.bit_length() - 1))
+            count = most_tokens // width
+            yield members[:count], width
+            members = members[count:]
+
+    def _close(self, logits: torch.Tensor, tracker: ReasoningTracker, rows: MemberRows, width: int) -> None:
+        requests = [self._requests[member.slot] for member in rows.members]
+        numbers = [
+            (
+                *each.progress,
+                each.is_opening,
+                each.limit.budget,
+                each.limit.close_by,
+                each.limit.first_token,
+                each.has_grammar,
+            )
+            for each in requests
+        ]
+        columns = upload(rows.spread(numbers), self._device).unbind(dim=1)
+        read, states, opening, is_opening, budget, close_by, first_tokens, has_grammar = columns
+
+        if any(request.is_opening for request in requests):
+            head = rows.tokens(rows.prompt_lengths, OPENING_TOKENS)
+            opening = torch.where(is_opening.bool(), tracker.opening_length(head), opening)
+        due = torch.minimum(opening + budget, close_by)
+        for offset in range(0, max(map(self._unread, rows.members)), width):
+            tokens = rows.tokens(rows.prompt_lengths + read + offset, width)
+            states = tracker.advance(states, tokens, past_due=read + offset - due)
+
+        tokens = tracker.forced_tokens(states, rows.output_lengths - due, first_tokens)
+        # The scheduler fails a request whose grammar rejects a token. Any other mask gives way.
+        refused = has_grammar.bool() & (logits[rows.indices, tokens] == -torch.inf)
+        force(logits, rows.indices, tokens.masked_fill(refused, PADDING))
+
+        progress = rows.without_drafts(torch.stack([rows.output_lengths, states, opening], dim=1))
+        owners = [(member.slot, request) for member, request in zip(rows.members, requests, strict=True)]
+        self._on_their_way.append((owners, Readback(progress)))

@@ -1,0 +1,128 @@
+"""Decides, from a row's output alone, which token must come next to close the reasoning in time.
+
+The family's automaton says where an output stands after each token. Two things are added to it here.
+
+A position in the output has a phase: free, due once the limit is reached, and overdue `GRACE` tokens later.
+When due, the ending (the lead-in and the closer) is forced into plain reasoning, but a marker that is under
+way may finish or fail first, since it may be the head of a call. When overdue, the ending is forced there
+too, which makes that marker text. It is never forced into a JSON object that may yet be a call.
+
+The ending has states of its own, one after each of its tokens, which only a due position can enter. They keep
+an ending going after the parser has left the reasoning, as it does at the first token of gpt-oss's closer.
+A model that writes that token earlier, by itself, remains free to go on to a call.
+
+No method waits for the device.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+from app.engine.plugins.thinking_budget.token_table import NO_EFFECT, VocabularyBytes, token_table
+from app.engine.thinking_limit import ReasoningFormat
+from app.processors.interface import PADDING, upload
+from parsers.introspection import Place
+
+# How many tokens past its limit reasoning may go while a marker is under way. The head of a call is shorter.
+GRACE = 64
+# The budget counts from the end of the opener, or from here if the opener has not ended by then.
+OPENING_TOKENS = 24
+# Among the forced tokens, this stands for the request's own first one: the lead-in, or else the closer.
+_FIRST_TOKEN = -2
+
+
+class _Phase(IntEnum):
+    FREE = 0
+    DUE = 1
+    OVERDUE = 2
+
+
+_CLOSABLE = {_Phase.DUE: [Place.REASONING], _Phase.OVERDUE: [Place.REASONING, Place.UNDECIDED]}
+
+
+class ReasoningTracker:
+    """One format, prepared for the device."""
+
+    def __init__(self, form: ReasoningFormat, vocabulary: VocabularyBytes, device: torch.device) -> None:
+        automaton = form.automaton
+        self.automaton = automaton
+        effect_of, effects, forced = _with_ending(form, *token_table(automaton, vocabulary))
+        self.state_count = effects.shape[1]
+        self._effect_of = upload(effect_of, device)  # [phase, token]
+        self._effects = upload(effects.astype(np.int64), device)  # [effect, state]
+        self._forced = upload(forced, device)  # [phase, state]
+        self._in_reasoning = upload([place is Place.REASONING for place in automaton.places], device)
+        self._before_text = upload(automaton.before_text, device)
+
+    def opening_length(self, head: torch.Tensor) -> torch.Tensor:
+        """How many tokens come before the first of the reasoning, for rows that begin outside the block.
+
+        `head` is `[rows, n]`, the start of each output, padded on the right with -1.
+        """
+        effects = self._effect_of[_Phase.FREE][head].long()
+        states = [effects.new_full(effects.shape[:1], self.automaton.undecided_start)]
+        for effect in effects.unbind(dim=1):
+            states.append(self._effects[effect, states[-1]])
+        path = torch.stack(states, dim=1)
+        opening = ~self._in_reasoning[path[:, :-1]] & self._before_text[path[:, 1:]] & (head != PADDING)
+        return opening.cumprod(dim=1).sum(dim=1)
+
+    def advance(self, states: torch.Tensor, tokens: torch.Tensor, past_due: torch.Tensor) -> torch.Tensor:
+        """Each row's state after its `[rows, n]` tokens, where n is a power of two and -1 is padding.
+
+        `past_due` says for each row how far its first token lies past the position that is due.
+
+        Going token by token would launch a kernel for each, and there may be thousands to catch up with.
+        But an effect is a function from state to state, and two neighbours compose into one with a gather.
+        So the number of effects is halved until one is left.
+        """
+        offsets = torch.arange(tokens.shape[1], device=tokens.device)
+        effects = self._effects[self._effect_of[_phases(past_due[:, None] + offsets), tokens]]
+        while effects.shape[1] > 1:
+            effects = effects[:, 1::2].gather(2, effects[:, 0::2])
+        return effects[:, 0].gather(1, states[:, None])[:, 0]
+
+    def forced_tokens(
+        self, states: torch.Tensor, past_due: torch.Tensor, first_tokens: torch.Tensor
+    ) -> torch.Tensor:
+        """The token that each row must sample, or -1 where it is free."""
+        tokens = self._forced[_phases(past_due), states]
+        return torch.where(tokens == _FIRST_TOKEN, first_tokens, tokens)
+
+
+def _phases(past_due: torch.Tensor) -> torch.Tensor:
+    return (past_due >= 0).long() + (past_due >= GRACE)
+
+
+def _with_ending(
+    form: ReasoningFormat, effect_of: np.ndarray, effects: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tables for all phases: each token's effect, the effects, and the token that each state forces."""
+    automaton, ending = form.automaton, [*form.lead_in, *form.closer]
+    own_states = effects.shape[1]
+    # The state after each token of the ending.
+    written = [*range(own_states, own_states + len(ending) - 1), automaton.ended]
+    # A grammar may refuse the next token of the ending. Any other then counts as it would have anyway.
+    ordinary = [automaton.open_start]
+    for token in ending[:-1]:
+        ordinary.append(effects[effect_of[token], ordinary[-1]])
+    effects = np.concatenate([effects, effects[:, ordinary[1:]]], axis=1)
+    effects[NO_EFFECT] = np.arange(effects.shape[1])
+
+    by_phase = np.tile(effect_of, (len(_Phase), 1))
+    forced = np.full((len(_Phase), effects.shape[1]), PADDING)
+    added: list[np.ndarray] = []
+    for phase, places in _CLOSABLE.items():
+        closable = np.flatnonzero(np.isin(automaton.places, places))
+        forced[phase, closable] = _FIRST_TOKEN
+        forced[phase, own_states:] = ending[1:]
+        changed = {token: effects[effect_of[token]].copy() for token in ending}
+        changed[form.closer[0]][closable] = written[len(form.lead_in)]
+        changed[ending[0]][closable] = written[0]
+        for index, token in enumerate(ending[1:]):
+            changed[token][written[index]] = written[index + 1]
+        for token, effect in changed.items():
+            by_phase[phase, token] = len(effects) + len(added)
+            added.append(effect)
+    return by_phase, np.concatenate([effects, added]), forced
