@@ -1,0 +1,1 @@
+"""The core for models that embed, classify or score. It knows no protocol."""

@@ -1,0 +1,176 @@
+"""From one input, or one pair, to token ids that fit the context."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from app.errors import ApiError
+from app.pooling.model import PoolingModel
+from app.pooling.score_template import ScoreTemplate
+from app.pooling.special_tokens import SpecialTokens
+from app.pooling.task import Input, PoolingTask
+from app.pooling.truncation import cut, cut_pair
+from app.prompt import Conversation, PromptError
+from app.settings import Settings
+
+# Token ids, and the positions among them that have token type 1.
+PairPrompt = tuple[list[int], tuple[int, int] | None]
+
+# A WordPiece tokenizer drops white space, so a short context may still take a text of this many characters.
+_LEAST_CHARACTERS = 2**16
+
+
+class PoolingPrompts:
+    """Made for one task. It does no I/O and changes nothing that it is given, so it may run in a thread."""
+
+    def __init__(
+        self, task: PoolingTask, model: PoolingModel, max_model_len: int, settings: Settings, scope: str = ""
+    ) -> None:
+        """`scope` is as for `PromptBuilder.build`."""
+        self._scope = scope
+        self._task = task
+        self._model = model
+        self._max_model_len = max_model_len
+        self._settings = settings
+        self._most_characters = max(max_model_len * model.longest_piece, _LEAST_CHARACTERS)
+        self._side = task.truncation_side
+        # The length to which prompts are cut. None refuses those that are too long.
+        self._keep = task.truncate_prompt
+        if self._keep is not None and not 0 < self._keep <= max_model_len:
+            self._keep = max_model_len
+
+    def single(self, given: Input) -> list[int]:
+        special = self._wanted(self._model.around_text)
+        if isinstance(given.content, str):
+            tokens = self._text_tokens(given)
+        elif isinstance(given.content, Conversation):
+            tokens = self._conversation_tokens(given.content, given.param)
+            if not self._task.add_special_tokens:
+                special = SpecialTokens()
+        else:
+            self._model.check_tokens(given.content, given.param)
+            tokens, special = given.content, SpecialTokens()
+        return self._finished(special.around(self._truncated(tokens, special)), given.param)
+
+    def pairs(self, query: Input, documents: Iterable[Input]) -> Iterator[PairPrompt]:
+        """A cross-encoder's prompt for each document. The query is tokenized and cut once for all."""
+        if self._model.score_template is None and self._model.traits.separates_pairs:
+            yield from self._segmented(query, documents)
+            return
+        first = self._limited_text(query)
+        for document in documents:
+            second = self._limited_text(document)
+            if template := self._model.score_template:
+                yield self._finished(self._templated(template, first, second), document.param), None
+            else:
+                yield self.single(Input(first + second, document.param)), None
+
+    def _segmented(self, query: Input, documents: Iterable[Input]) -> Iterator[PairPrompt]:
+        special = self._wanted(self._model.around_pair)
+        query_tokens = self._text_tokens(query)
+        if self._keep is None and len(query_tokens) + special.count > self._max_model_len:
+            raise self._too_long(query.param, f"{len(query_tokens) + special.count} tokens")
+        for document in documents:
+            pair = query_tokens, self._text_tokens(document)
+            if self._keep is not None:
+                pair = cut_pair(*pair, self._room(special.count), self._side)
+            yield self._finished(special.around(*pair), document.param), special.second_segment(*pair)
+
+    def _templated(self, template: ScoreTemplate, query: str, document: str) -> list[int]:
+        """The model answers at the template's end, so it is the two texts that are cut, and never that."""
+        special = self._wanted(self._model.around_text)
+        render = partial(template.tokens, kwargs=self._task.score_template_kwargs)
+        tokens = special.around(render(query, document))
+        if self._keep is None or len(tokens) <= self._keep:
+            return tokens
+        pair = self._encode(query), self._encode(document)
+        taken = special.count + len(render("", ""))
+        # A text may be tokenized otherwise inside the template than alone, so one cut may not be enough.
+        while len(tokens) > self._keep:
+            pair = cut_pair(*pair, self._room(taken), self._side)
+            tokens = special.around(render(*map(self._decode, pair)))
+            taken += len(tokens) - self._keep
+        return tokens
+
+    def _text_tokens(self, given: Input) -> list[int]:
+        """Without special tokens around them."""
+        assert isinstance(given.content, str)
+        if given.most_tokens:
+            return self._encode(given.content[: self._most_characters])[: given.most_tokens]
+        return self._encode(self._fitted_text(given.content, given.param))
+
+    def _limited_text(self, given: Input) -> str:
+        """No more of it than its own limit allows, and than a truncated prompt could hold."""
+        assert isinstance(given.content, str)
+        if limits := [limit for limit in (given.most_tokens, self._keep) if limit]:
+            tokens = self._text_tokens(given)
+            if len(tokens) >= min(limits):
+                return self._decode(cut(tokens, min(limits), self._side))
+        return self._fitted_text(given.content, given.param)
+
+    def _conversation_tokens(self, conversation: Conversation, param: str) -> list[int]:
+        if self._model.template is None:
+            message = "This model has no chat template. Send text, or start the server with --chat-template."
+            raise ApiError(message, param=param)
+        thinking = self._task.thinking
+        try:
+            prompt = self._model.prompts.build(
+                conversation,
+                thinking=thinking.switch(self._settings),
+                effort=thinking.effort,
+                fit=partial(self._fitted_text, param=param),
+                scope=self._scope,
+            )
+        except PromptError as error:
+            raise ApiError(error.message, param=error.param) from None
+        return prompt.ids
+
+    def _encode(self, text: str) -> list[int]:
+        if self._model.traits.lowercases:
+            text = text.lower()
+        return self._model.prompts.encode(text, add_special_tokens=False)
+
+    def _decode(self, tokens: list[int]) -> str:
+        """A cut may have gone through a character."""
+        return self._model.checkpoint.tokenizer.decode(tokens).strip("\ufffd")
+
+    def _wanted(self, special: SpecialTokens) -> SpecialTokens:
+        return special.left_out() if self._task.add_special_tokens is False else special
+
+    def _fitted_text(self, text: str, param: str) -> str:
+        """Text far beyond the context is not worth the seconds that tokenizing it would take."""
+        if len(text) > self._most_characters and self._keep is None:
+            raise self._too_long(param, f"{len(text)} characters")
+        return cut(text, self._most_characters, self._side)
+
+    def _truncated(self, tokens: list[int], special: SpecialTokens) -> list[int]:
+        if self._keep is None:
+            return tokens
+        return cut(tokens, self._room(special.count), self._side)
+
+    def _room(self, taken: int) -> int:
+        """How many of a truncated prompt's tokens are left for the client's own."""
+        assert self._keep is not None
+        if taken >= self._keep:
+            message = f"{self._keep} tokens leave no room for text, since the model's format takes {taken}."
+            raise ApiError(message, param="truncate_prompt_tokens")
+        return self._keep - taken
+
+    def _finished(self, tokens: list[int], param: str) -> list[int]:
+        if not tokens:
+            raise ApiError(f"{param} is empty.", param=param)
+        if len(tokens) > self._max_model_len:
+            raise self._too_long(param, f"{len(tokens)} tokens")
+        if not self._task.pads:
+            return tokens
+        padding = self._model.checkpoint.tokenizer.pad_token_id
+        if padding is None:
+            raise ApiError("This model has no padding token.", param="padding")
+        return tokens + [padding] * (self._max_model_len - len(tokens))
+
+    def _too_long(self, param: str, size: str) -> ApiError:
+        return ApiError(
+            f"This model's maximum context length is {self._max_model_len} tokens. {param} is too long: "
+            f"its prompt has {size}. Shorten it, or set truncate_prompt_tokens to -1.",
+            param=param,
+            code="context_length_exceeded",
+        )

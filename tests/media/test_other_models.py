@@ -1,0 +1,131 @@
+"""Video and audio, through vLLM's processors for Qwen2-VL and Qwen2-Audio. The models are made up."""
+
+import base64
+import json
+
+import cv2
+import numpy as np
+import pytest
+import transformers
+from vllm.model_executor.models.qwen2_vl import Qwen2VLForConditionalGeneration
+
+from tests.conftest import local_server
+from tests.media.support import VISION, Chat, in_the_past, last_ids, last_prompt, last_request
+from tests.support.pictures import chat_image, data_url, plain, text, user
+from tests.support.templates import SMOLLM2, TEMPLATES
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+def tokenizer_with(*tokens):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer.add_tokens(list(tokens), special_tokens=True)
+    return tokenizer, tokenizer.convert_tokens_to_ids(list(tokens))
+
+
+@pytest.fixture(scope="module")
+def qwen_vl(tmp_path_factory):
+    """Only its processor has a chat template."""
+    folder = tmp_path_factory.mktemp("qwen-vl")
+    tokenizer, ids = tokenizer_with("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
+    tokenizer.chat_template = None
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    rope = {"rope_type": "default", "mrope_section": [4, 6, 6], "rope_theta": 1e6}
+    transformers.Qwen2VLConfig(
+        architectures=["Qwen2VLForConditionalGeneration"],
+        text_config=SMALL | {"vocab_size": len(tokenizer), "rope_parameters": rope},
+        **dict(zip(names, ids, strict=True)),
+    ).save_pretrained(folder)
+    size = {"shortest_edge": 56 * 56, "longest_edge": 224 * 224}
+    images, videos = (
+        transformers.Qwen2VLImageProcessor(size=size),
+        transformers.Qwen2VLVideoProcessor(size=size),
+    )
+    transformers.Qwen2VLProcessor(images, tokenizer, videos).save_pretrained(folder)
+    template = {"chat_template": (TEMPLATES / "qwen2_5_vl.jinja").read_text()}
+    (folder / "chat_template.json").write_text(json.dumps(template))
+    with local_server(model=str(folder), max_model_len=2048) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def qwen_audio(tmp_path_factory):
+    """Its template takes only strings."""
+    folder = tmp_path_factory.mktemp("qwen-audio")
+    tokenizer, ids = tokenizer_with("<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>")
+    transformers.Qwen2AudioConfig(
+        architectures=["Qwen2AudioForConditionalGeneration"],
+        text_config=SMALL | {"model_type": "qwen2", "vocab_size": len(tokenizer)},
+        audio_token_index=ids[0],
+    ).save_pretrained(folder)
+    features = transformers.WhisperFeatureExtractor(feature_size=128)
+    processor = transformers.Qwen2AudioProcessor(features, tokenizer, chat_template=tokenizer.chat_template)
+    processor.save_pretrained(folder)
+    with local_server(model=str(folder), max_model_len=2048) as server:
+        yield server
+
+
+def video_part(data):
+    return {"type": "video_url", "video_url": {"url": data_url(data, "video/mp4")}}
+
+
+def audio_part(data):
+    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(data).decode(), "format": "wav"}}
+
+
+def test_a_video_and_an_image_get_their_positions(qwen_vl, tmp_path):
+    writer = cv2.VideoWriter(str(tmp_path / "a.mp4"), cv2.VideoWriter_fourcc(*"mp4v"), 2, (112, 56))
+    for frame in range(4):
+        writer.write(np.full((56, 112, 3), 50 * frame, np.uint8))
+    writer.release()
+    video, image = video_part((tmp_path / "a.mp4").read_bytes()), chat_image(plain(9, (56, 56)))
+    reply = qwen_vl.chat([user(video, text("Typed: <|image_pad|>")), *Chat().step(image)], max_tokens=1)
+    assert qwen_vl.core.model.input_modalities == ["text", "image", "video"]
+    features, ids = last_request(qwen_vl).mm_features, last_ids(qwen_vl)
+    assert [(each.modality, each.mm_position.length) for each in features] == [("video", 16), ("image", 4)]
+    assert reply["usage"]["prompt_tokens"] == len(ids)
+    config = qwen_vl.core.config.model_config.hf_config
+    assert ids.count(config.image_token_id) == 4
+
+    # A GPU worker computes these for a resumed sequence from its prompt and its output together.
+    model = object.__new__(Qwen2VLForConditionalGeneration)
+    vars(model)["config"] = config
+    first, delta = model.get_mrope_input_positions(ids, features)
+    resumed, resumed_delta = model.get_mrope_input_positions([*ids, 5, 6], features)
+    assert resumed[:, : len(ids)].equal(first) and resumed_delta == delta < 0
+
+
+def test_an_image_that_the_processor_refuses_is_named(qwen_vl):
+    reply = Chat().send(qwen_vl, user(chat_image(plain(9, (600, 2)))))
+    assert "content[0] is refused by the model's processor" in reply.text and "aspect ratio" in reply.text
+
+
+def test_audio_gets_its_tokens(qwen_audio, monkeypatch):
+    """vLLM's audio decoders are an extra that the project doesn't install."""
+    one_second = np.zeros(16000, np.float32), 16000
+    monkeypatch.setattr("vllm.multimodal.media.audio.load_audio", lambda *_, **options: one_second)
+    qwen_audio.chat([user(audio_part(b"RIFF"), text("Who speaks?"))], max_tokens=1)
+    (feature,) = last_request(qwen_audio).mm_features
+    assert (feature.modality, feature.mm_position.get_num_embeds()) == ("audio", 25)
+    assert "Audio 1: <|audio_bos|><|AUDIO|>" in last_prompt(qwen_audio)
+
+
+def test_a_playlist_makes_no_video_decoder_fetch(qwen_vl, web):
+    playlists = [
+        f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{web.url}/a.ts\n#EXT-X-ENDLIST\n",
+        f"ffconcat version 1.0\nfile {web.url}/a.mp4\n",
+    ]
+    for part in [video_part(playlist.encode()) for playlist in playlists]:
+        assert "could not be decoded" in Chat().send(qwen_vl, user(part)).text
+        assert (
+            Chat().send(qwen_vl, *in_the_past(part)).headers["x-request-adjusted"] == "history.video=omitted"
+        )
+    assert web.asked == []
+
+
+def test_language_model_only():
+    with local_server(**VISION, language_model_only=True) as server:
+        assert server.core.model.input_modalities == ["text"]
+        assert "only text is supported" in Chat().send(server, user(chat_image(plain(9)))).text

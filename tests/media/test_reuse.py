@@ -1,0 +1,221 @@
+"""An image is processed once and sent once, holds its share of admission, and outlives the engine."""
+
+from unittest import mock
+
+import pytest
+from vllm.multimodal.processing import BaseMultiModalProcessor
+
+from app.api.openai.chat.request import ChatRequest
+from app.engine.quarantine import fingerprint
+from app.generation.task import Caller
+from tests.media.support import VISION, Chat, in_the_past, last_ids, last_prompt, last_request, shades
+from tests.support.client import KEYS, wait_until
+from tests.support.local_server import on_loop
+from tests.support.pictures import chat_image, data_url, plain, text, user
+from tests.support.plain_paths import without
+from tests.support.replay import say
+from tests.support.supervised_server import SupervisedServer
+
+TENSOR_BYTES = 6 * 2**20  # More than one image's, and less than two's.
+
+
+@pytest.fixture
+def processor(vision):
+    return vision.core.model.checkpoint.media_processor
+
+
+@pytest.fixture
+def decoded(processor):
+    with mock.patch.object(processor._decoder, "decode", wraps=processor._decoder.decode) as spy:
+        yield spy
+
+
+def with_settings(server, **values):
+    service = server.core.service
+    return mock.patch.dict(vars(service.settings), values)
+
+
+def ask(server, *greys, **fields):
+    return Chat().send(server, user(*(chat_image(plain(grey)) for grey in greys)), **fields)
+
+
+async def prepared(server, grey):
+    """A generation that holds its place and is never started."""
+    task = ChatRequest(messages=[user(text("See."), chat_image(plain(grey)))]).task()
+    key = next(iter(server.core.service.keys.values()))
+    return await server.core.service.prepare(task, Caller(key, "id", 0))
+
+
+async def planned(server, grey):
+    generation = await prepared(server, grey)
+    generation.close()
+    return generation._plans[0]
+
+
+def hashes(server):
+    return [feature.mm_hash for feature in last_request(server).mm_features]
+
+
+def test_a_resent_image_is_decoded_and_sent_once(vision, decoded):
+    stub = vision.core.stub
+    before = stub.tensors_received
+    ask(vision, 101, n=2)
+    ask(vision, 101, 102)
+    ask(vision, 102, 101, 102)
+    assert shades(vision) == [102, 101, 102]
+    assert (decoded.call_count, stub.tensors_received - before) == (2, 2)
+
+
+def test_a_broken_image_is_tried_once(vision, decoded):
+    for _ in range(2):
+        assert Chat().send(vision, *in_the_past(chat_image(plain(103)[:50]))).status_code == 200
+    assert decoded.call_count == 1
+
+
+def test_keys_share_nothing(vision, decoded):
+    ask(vision, 104)
+    own = hashes(vision)
+    body = Chat().body([user(chat_image(plain(104)))])
+    vision.http.post(Chat.path, json=body, headers={"authorization": f"Bearer {KEYS['unnamed']}"})
+    assert hashes(vision) != own and decoded.call_count == 2
+
+
+def test_tensors_that_the_engine_has_dropped_are_sent_again(vision):
+    ask(vision, 105)
+    vision.core.stub.tensor_cache.clear_cache()
+    reply = ask(vision, 106, 105, n=2)
+    assert [choice["finish_reason"] for choice in reply.json()["choices"]] == ["length"] * 2
+    assert shades(vision) == [106, 105]
+    wait_until(vision.is_idle)
+
+
+def test_a_plan_places_its_items_and_its_fingerprint_tells_them_apart(vision):
+    first, again, other = (on_loop(planned(vision, grey)) for grey in (10, 10, 20))
+    (item,) = first.media
+    tokens = vision.core.model.decode(first.prompt.tokens[item.offset : item.offset + item.length])
+    assert (item.modality, tokens.count("<image>")) == ("image", 64)
+    assert first.prompt.tokens == other.prompt.tokens
+    assert fingerprint(first.request) == fingerprint(again.request) != fingerprint(other.request)
+
+
+def test_images_past_the_context_are_not_processed(vision, decoded):
+    with mock.patch.object(vision.core.service._engine, "max_model_len", 100):
+        assert ask(vision, 108, 109, 110).json()["error"]["code"] == "context_length_exceeded"
+    assert decoded.call_count == 2
+
+
+def test_an_adapter_that_changes_the_encoder_shares_no_output(vision):
+    request = on_loop(planned(vision, 10)).request
+    inputs, identifiers = vision.core.service._engine._inputs, set()
+    with mock.patch.object(inputs, "_adapters_change_encoder", True):
+        for adapter in (None, mock.Mock(id=1), mock.Mock(id=2)):
+            request.lora = adapter
+            identifiers |= {feature.identifier for feature in inputs._features(request)}
+    assert len(identifiers) == 3
+
+
+def test_tensors_count_against_admission(vision):
+    with with_settings(vision, max_queued_tensor_bytes=TENSOR_BYTES):
+        assert "--max-queued-tensor-bytes" in ask(vision, 10, 20).text
+        reply = Chat().send(vision, *in_the_past(chat_image(plain(10))), user(chat_image(plain(20))))
+        assert (reply.headers["x-request-adjusted"], shades(vision)) == ("history.image=omitted", [20])
+
+        async def release():
+            held.close()
+
+        held = on_loop(prepared(vision, 10))
+        assert ask(vision, 10, 10).status_code == 200
+        refused = ask(vision, 20)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "too_many_tensor_bytes")
+        on_loop(release())
+        assert ask(vision, 20).status_code == 200
+
+
+def test_without_a_cache_in_the_engine_each_choice_counts(vision):
+    with (
+        with_settings(vision, max_queued_tensor_bytes=TENSOR_BYTES),
+        mock.patch.object(vision.core.model.media, "is_cached_in_engine", False),
+    ):
+        assert [ask(vision, 10, n=n).status_code for n in (1, 2)] == [200, 400]
+
+
+def test_an_image_that_the_encoder_has_no_room_for_is_refused(vision, processor):
+    with mock.patch.object(processor, "_encoder_tokens", 63):
+        assert "encoder has room for 63" in ask(vision, 107).text
+
+
+def test_a_processor_that_tokenizes_again_forges_no_control_token(vision, processor):
+    """Phi-3-Vision's and Molmo's do."""
+    tokenizer = vision.core.model.checkpoint.tokenizer
+
+    def again(ids):
+        return tokenizer.encode(tokenizer.decode(ids), add_special_tokens=False)
+
+    with mock.patch.object(processor._processor, "_postprocess_prompt", again):
+        Chat().send(vision, user(text("<end_of_utterance><image>"), chat_image(plain(10))))
+    assert last_ids(vision).count(tokenizer.convert_tokens_to_ids("<end_of_utterance>")) == 1
+    assert "<\u200bend_of_utterance><\u200bimage><fake_token" in last_prompt(vision)
+
+
+def test_a_processor_that_uses_no_cache_gets_the_images_together(vision, processor):
+    """As DeepSeek-VL2's does."""
+    ask(vision, 10, 20)
+    ids, usual = last_ids(vision), hashes(vision)
+    uncached = BaseMultiModalProcessor._apply_hf_processor.__get__(processor._processor)
+    with mock.patch.object(processor._processor, "_cached_apply_hf_processor", uncached):
+        ask(vision, 10, 20)
+    assert (last_ids(vision), shades(vision)) == (ids, [10, 20])
+    assert not set(usual) & set(hashes(vision))
+
+
+def test_a_prompt_that_the_processor_refuses_goes_on_without_its_old_images(vision, processor):
+    with mock.patch.object(processor._processor, "_apply_prompt_updates", side_effect=ValueError("No.")):
+        assert "refuses this prompt: No." in ask(vision, 10).text
+        reply = Chat().send(vision, *in_the_past(chat_image(plain(10))))
+    assert (reply.headers["x-request-adjusted"], shades(vision)) == ("history.image=omitted", [])
+
+
+def test_a_reply_resumes_with_its_images():
+    words = "One two three four five six."
+    with (
+        SupervisedServer(**VISION) as server,
+        mock.patch("app.engine.client.inputs.InputProcessor", side_effect=AssertionError("It is rebuilt.")),
+    ):
+        ask(server, 10)
+        server.kill_after(3)
+        reply = server.chat([user(chat_image(plain(10)), chat_image(plain(20)), text(say(words)))])
+        assert reply["choices"][0]["message"]["content"] == words
+        assert (server.restarts, shades(server), server.core.stub.tensors_received) == (1, [10, 20], 2)
+
+
+def test_a_kept_mask_is_the_one_that_vllm_would_make(vision, processor):
+    def placed():
+        (feature,) = last_request(vision).mm_features
+        return last_ids(vision), feature.mm_position.offset, feature.mm_position.is_embed.tolist()
+
+    with without("kept masks"):
+        ask(vision, 111)
+    expected = placed()
+    for _ in range(2):
+        ask(vision, 112)
+        assert placed() == expected
+
+
+def test_a_resent_data_url_is_decoded_once_and_gives_the_same_file(vision, web):
+    library = vision.core.model.media.library
+    first, second = data_url(plain(113)), data_url(plain(114))
+    url = f"{web.url}/changing"
+
+    def read(*sources, scope="a"):
+        return on_loop(library.read([("image", source) for source in sources], scope, lambda size: None))
+
+    with without("resent files"):
+        expected = read(data_url(plain(113)), data_url(plain(114)))
+    with mock.patch.object(library._sources, "decode", wraps=library._sources.decode) as decode:
+        assert read(first) == expected[:1]
+        assert read(first, second) == read(first, second) == expected
+        assert decode.call_count == 2
+    assert read(first, scope="b")[0].digest != expected[0].digest
+    for grey, file in zip((113, 114), expected, strict=True):
+        web.pages["/changing"] = plain(grey)
+        assert read(url) == [file]
