@@ -1,35 +1,65 @@
 """Bounds the work in flight, over all front-end processes."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
 from multiprocessing.sharedctypes import RawArray
 
-from app.errors import Refusal, unavailable
-from app.keys import Key
+from app.errors import ApiError, unavailable
+from app.generation.rates import Outputs, Rates
+from app.keys import SPARE_KEYS, Key
 from app.settings import Settings
 
-# The ledger's rows. One for each key follows them.
-_DRAINING, _ATTACHED, _SEQUENCES, _PREPARING, _PROMPT_TOKENS, _KEYS = range(6)
+# The ledger's rows.
+_DRAINING = 0  # Front-ends that have been told to stop.
+_ATTACHED = 1  # Front-ends that have joined the engine.
+_SEQUENCES = 2  # Sequences that are admitted and not finished.
+_PREPARING = 3  # Those of them whose prompt is still being made.
+_PROMPT_TOKENS = 4  # Tokens that await prefill.
+_BODY_BYTES = 5  # Of bodies that are being read, parsed or made into prompts.
+_TENSOR_BYTES = 6  # Of the media items of requests in flight.
+_FIRST_KEY = 7  # From here on, each key's sequences, by its index. The anonymous key's is 0.
+
+# A connection buffers this much anyway. Such a body is never refused, so large ones can't lock it out.
+_SMALL_BODY_BYTES = 2**16
 
 
 class Ledger:
-    """Counts in shared memory. Each process writes only its own column, so none needs a lock."""
+    """Counts in shared memory, with a row for each thing counted and a column for each front-end.
+
+    A process writes only its own column, so none needs a lock. Two processes may both see room for the
+    last request, so a bound can be passed by one request for each other front-end.
+    """
 
     def __init__(self, processes: int, keys: int) -> None:
+        keys += SPARE_KEYS
+        self.rates = Rates(processes, keys)
         self._width = processes
-        self._cells = RawArray("q", (_KEYS + keys + 1) * processes)
+        self._cells = RawArray("q", (_FIRST_KEY + keys + 1) * processes)
 
-    def add(self, row: int, process: int, amount: int) -> None:
-        self._cells[row * self._width + process] += amount
+    def column(self, process: int) -> memoryview:
+        """That process's count in each row, for it to change."""
+        return memoryview(self._cells).cast("B").cast("q")[process :: self._width]
 
     def total(self, row: int) -> int:
         return sum(self._cells[row * self._width : (row + 1) * self._width])
 
 
 class Admission:
+    """One front-end's use of the ledger."""
+
     def __init__(self, settings: Settings, ledger: Ledger, process: int) -> None:
         self._settings = settings
         self._ledger = ledger
         self._process = process
+        self.counts = ledger.column(process)
+        # How many requests hold each item's tensors.
+        self._holders = Counter[object]()
+        self.rates = ledger.rates
+        self.outputs = Outputs(ledger.rates, process)
+
+    @property
+    def front_end(self) -> int:
+        return self._process
 
     @property
     def draining(self) -> bool:
@@ -49,13 +79,10 @@ class Admission:
         return self._ledger.total(_PREPARING)
 
     def note_attached(self, attached: bool) -> None:
-        self.add(_ATTACHED, 1 if attached else -1)
+        self.counts[_ATTACHED] += 1 if attached else -1
 
     def begin_drain(self) -> None:
-        self.add(_DRAINING, 1)
-
-    def add(self, row: int, amount: int) -> None:
-        self._ledger.add(row, self._process, amount)
+        self.counts[_DRAINING] += 1
 
     def most_sequences(self, key: Key) -> int:
         """The most that one request could ever be admitted with."""
@@ -63,57 +90,116 @@ class Admission:
         return min(most, key.max_sequences or most)
 
     def admit(self, key: Key, sequences: int) -> "Ticket":
-        if key.max_sequences and self._ledger.total(_KEYS + key.index) + sequences > key.max_sequences:
+        """Raises a 429 when the key has no room, and a 503 when the server has none."""
+        if key.max_sequences and self._ledger.total(_FIRST_KEY + key.index) + sequences > key.max_sequences:
             message = f"This key may run {key.max_sequences} sequences at once. Try again when some finish."
-            raise Refusal(message, code="rate_limit_exceeded", status=429, retry_after=1)
+            raise ApiError(message, code="rate_limit_exceeded", status=429, retry_after=1)
         if self.sequences + sequences > self._settings.max_num_queued_reqs:
-            raise unavailable(
-                "The server has too many requests in flight. Try again.", "too_many_sequences", 1
-            )
-        for row in (_SEQUENCES, _PREPARING, _KEYS + key.index):
-            self.add(row, sequences)
-        return Ticket(self, key, sequences, sequences)
+            message = "The server has too many requests in flight. Try again."
+            raise unavailable(message, "too_many_sequences", retry_after=1)
+        if key.requests_per_minute:
+            self.rates.take_request(key, self._process)
+        return Ticket(self, key, sequences)
 
     def check_prompt_tokens(self, tokens: int) -> None:
         """A request is let in when nothing waits, however large: it could never be served otherwise."""
         waiting = self._ledger.total(_PROMPT_TOKENS)
         if waiting and waiting + tokens > self._settings.max_num_queued_tokens:
-            raise unavailable(
-                "The server has too many prompts waiting. Try again.", "too_many_prompt_tokens", 1
-            )
+            message = "The server has too many prompts waiting. Try again."
+            raise unavailable(message, "too_many_prompt_tokens", retry_after=1)
+
+    def check_body_bytes(self, own: int) -> None:
+        """`own` bytes of the total are the caller's. A body that is alone is let in, however large."""
+        total = self._ledger.total(_BODY_BYTES)
+        if own < total and total > self._settings.max_queued_body_bytes:
+            message = "The server is reading too many large requests. Try again."
+            raise unavailable(message, "too_many_body_bytes", retry_after=1)
+
+    def hold_tensors(self, name: object, size: int) -> None:
+        """Tensors of one name count once, however many hold them. Raises a 503 if there is no room."""
+        if name not in self._holders:
+            if self._ledger.total(_TENSOR_BYTES) + size > self._settings.max_queued_tensor_bytes:
+                message = "The server has too many images and other media in flight. Try again."
+                raise unavailable(message, "too_many_tensor_bytes", retry_after=1)
+            self.counts[_TENSOR_BYTES] += size
+        self._holders[name] += 1
+
+    def release_tensors(self, name: object, size: int) -> None:
+        self._holders[name] -= 1
+        if not self._holders[name]:
+            del self._holders[name]
+            self.counts[_TENSOR_BYTES] -= size
 
 
-@dataclass(slots=True)
+class BodyTicket:
+    """What one request's body holds. Bytes count as they arrive, since declaring a length costs nothing."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._bytes = 0
+
+    def add(self, size: int) -> None:
+        """Raises a 503 if there is no room."""
+        self._bytes += size
+        self._admission.counts[_BODY_BYTES] += size
+        if self._bytes > _SMALL_BODY_BYTES:
+            self._admission.check_body_bytes(self._bytes)
+
+    def close(self) -> None:
+        """Safe to repeat."""
+        self._admission.counts[_BODY_BYTES] -= self._bytes
+        self._bytes = 0
+
+
 class Ticket:
-    """What one request holds of the bounds."""
+    """What one request holds of the bounds. It gives each part back as soon as it is done with it."""
 
-    _admission: Admission
-    _key: Key
-    _sequences: int
-    _preparing: int
-    _prompt_tokens: int = 0
+    def __init__(self, admission: Admission, key: Key, sequences: int) -> None:
+        self.key = key
+        self.admission = admission
+        self._tensors: tuple[tuple[object, int], ...] = ()
+        self._held = dict.fromkeys((_SEQUENCES, _PREPARING, _FIRST_KEY + key.index), sequences)
+        for row in self._held:
+            admission.counts[row] += sequences
 
     def queue(self, prompt_tokens: int) -> None:
-        self._admission.check_prompt_tokens(prompt_tokens)
-        self._admission.add(_PROMPT_TOKENS, prompt_tokens)
-        self._admission.add(_PREPARING, -self._preparing)
-        self._prompt_tokens, self._preparing = prompt_tokens, 0
+        """The prompts are made, and now wait for prefill. Raises a 503 if too many tokens do.
+
+        They count against the key's tokens a minute, and raise a 429 if it has too few left.
+        """
+        self.admission.check_prompt_tokens(prompt_tokens)
+        if self.key.tokens_per_minute:
+            self.admission.rates.take_prompt(self.key, self.admission.front_end, prompt_tokens)
+        self._change(_PROMPT_TOKENS, prompt_tokens)
+        self._change(_PREPARING, -self._held[_PREPARING])
+
+    def hold_tensors(self, name: object, size: int) -> None:
+        """Until it closes: the engine keeps them for a preemption, and we for a restart. May raise a 503."""
+        self.admission.hold_tensors(name, size)
+        self._tensors += ((name, size),)
 
     def prefilled(self, prompt_tokens: int) -> None:
-        self._prompt_tokens -= prompt_tokens
-        self._admission.add(_PROMPT_TOKENS, -prompt_tokens)
+        self._change(_PROMPT_TOKENS, -prompt_tokens)
+
+    def count_output(self, tokens_so_far: Callable[[], int]) -> None:
+        """Count the output against the key's tokens a minute, until the ticket is closed."""
+        self.admission.outputs.add(self, self.key, tokens_so_far)
 
     def finished(self, sequences: int) -> None:
-        self._sequences -= sequences
-        self._admission.add(_SEQUENCES, -sequences)
-        self._admission.add(_KEYS + self._key.index, -sequences)
+        self._change(_SEQUENCES, -sequences)
+        self._change(_FIRST_KEY + self.key.index, -sequences)
 
     def close(self) -> None:
         """Give back whatever is still held. Safe to repeat."""
-        if self._sequences:
-            self.finished(self._sequences)
-        if self._prompt_tokens:
-            self.prefilled(self._prompt_tokens)
-        if self._preparing:
-            self._admission.add(_PREPARING, -self._preparing)
-            self._preparing = 0
+        if self.key.tokens_per_minute:
+            self.admission.outputs.remove(self)
+        for row, amount in self._held.items():
+            if amount:
+                self._change(row, -amount)
+        for name, size in self._tensors:
+            self.admission.release_tensors(name, size)
+        self._tensors = ()
+
+    def _change(self, row: int, amount: int) -> None:
+        self._held[row] = self._held.get(row, 0) + amount
+        self.admission.counts[row] += amount

@@ -1,139 +1,158 @@
-"""One choice of a reply: it takes the engine's outputs for its sequence, and decides how it ends."""
+"""One choice of a reply: it reads its sequence's tokens, keeps them, and decides how it ends."""
 
-import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from array import array
+from typing import Any, Literal
 
 from app import metrics
-from app.engine.orders import Ending
-from app.errors import Refusal
-from app.generation.composer import Composer
-from app.generation.delta import Delta
+from app.engine.request import Ending
+from app.generation.delta import Block, Delta
+from app.generation.delta_builder import DeltaBuilder
+from app.generation.disaggregation import for_next_leg
 from app.generation.planning import Plan
-from logprobs import Rows, read_rows
+from app.generation.task import Task
+from app.json_types import JsonObject
+from logprobs import Entry, Rows, read_rows
 from parsers import Kind
-
-if TYPE_CHECKING:
-    from app.generation.generation import Generation
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-def _nowhere(choice: "Choice", deltas: list[Delta]) -> None:
-    pass
-
-
 class Choice:
-    def __init__(self, generation: "Generation", plan: Plan, index: int, sequence_id: str) -> None:
-        task = generation.task
+    """Does no I/O, and knows nothing of the engine or of who reads it."""
+
+    def __init__(self, task: Task, plan: Plan, index: int) -> None:
         self.index = index
-        self.plan = plan
-        self.sequence_id = sequence_id
+        self.prompt = plan.prompt
+        # Every token that has been read. Those that the engine wrote past a stop string are not among them.
+        self.token_ids = array("i")
+        self.cached_tokens = 0
+        # What the task's `write_scores` made of the prompt's logprobs.
+        self.prompt_scores: Any = None
         self.finish_reason: FinishReason | None = None
         # The stop string that matched, or the stop token if it wasn't EOS.
         self.stop_reason: str | int | None = None
         self.content_fallback = False
-        self.cached_tokens = 0
-        self.prompt_scores: Any = None
-        # The tokens behind the deltas that are being delivered.
-        self.new_tokens: list[int] = []
-        # Without cycles, a request's prompt is freed when it ends and not at some later collection.
-        self._generation: Generation = weakref.proxy(generation)
-        self.deliver: Callable[[Choice, list[Delta]], None] = _nowhere
-        self._composer = Composer(task, plan.new_parser(), plan.family, plan.prompt.past_calls)
-        self._top = task.sampling.logprobs or 0
-        self._scores_only = task.max_tokens == 0
+        # Why a finished value doesn't fit its schema: by the call's index, or under None for the answer.
+        self.schema_errors: dict[int | None, str] = {}
+        # For the reply to a prefill leg.
+        self.kv_transfer: JsonObject | None = None
+        self._task = task
+        self._plan = plan
+        self._builder = DeltaBuilder(task, plan.new_parser(), plan.family, plan.prompt.past_calls)
+        self._top_logprobs = task.sampling.logprobs
+        # The engine must write a token even to score a prompt. Nobody asked for that token.
+        self._only_scores_prompt = task.max_tokens == 0
+        self._step_start = 0
 
     @property
-    def leads(self) -> bool:
-        """Whether this is the first choice of its prompt."""
-        return self.index % self.plan.order.n == 0
-
-    @property
-    def tokens(self) -> int:
-        return self._composer.tokens
+    def new_token_ids(self) -> list[int]:
+        """The tokens of the latest `advance`."""
+        return self.token_ids[self._step_start :].tolist()
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._composer.parser.reasoning_tokens
+        return self._builder.parser.reasoning_tokens
 
     @property
     def cumulative_logprob(self) -> float | None:
-        return self._composer.aligner.cumulative_logprob if self._composer.aligner else None
+        return self._builder.cumulative_logprob
 
-    def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
-        self.cached_tokens = cached_tokens
-        if self.leads:
-            self._generation.prefilled(self)
+    def schema_error_in(self, block: Block) -> str | None:
+        return None if block.kind is Kind.REASONING else self.schema_errors.get(block.call_index)
 
-    def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
-        composer = self._composer
-        if rows is not None and composer.aligner is None:
-            rows = None
-        deltas: list[Delta] = []
-        if len(tokens) == 1 and ending is None:
-            composer.read(tokens[0], read_rows(rows, self._top)[0] if rows else None, deltas)
-            self.new_tokens = tokens
-        else:
-            self._read(tokens, rows, ending, deltas)
-        if ending or composer.stopped:
-            self._finish(None if composer.stopped else ending, deltas)
-            self._generation.finished(self, deltas)
-        else:
-            self.deliver(self, deltas)
+    def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> list[Delta]:
+        """What one output of the engine adds. If the choice ends with it, `finish_reason` is set."""
+        builder = self._builder
+        self._step_start = len(self.token_ids)
+        entries = None
+        if rows is not None and self._top_logprobs is not None:
+            entries = read_rows(rows, self._top_logprobs)
+        if len(tokens) == 1 and ending is None:  # The usual step.
+            deltas = builder.pass_through(tokens[0], entries[0] if entries else None)
+            if deltas is not None:
+                self.token_ids.append(tokens[0])
+                return deltas
+        deltas = []
+        if not self._only_scores_prompt:
+            self._read(tokens, entries, ending, deltas)
+        if builder.stopped:
+            self._finish(Ending(truncated=False, kv_transfer=ending.kv_transfer if ending else None), deltas)
+        elif ending:
+            self._finish(ending, deltas)
+        return deltas
 
-    def detach(self) -> None:
-        self.deliver = _nowhere
+    def _read(
+        self, tokens: list[int], entries: list[Entry] | None, ending: Ending | None, deltas: list[Delta]
+    ) -> None:
+        builder = self._builder
+        hidden_at = len(tokens) - 1 if ending and self._hides_last_token(ending) else None
+        for at, token in enumerate(tokens):
+            self.token_ids.append(token)
+            entry = entries[at] if entries else None
+            if at == hidden_at:
+                builder.read_stop_token(entry, deltas)
+            else:
+                builder.read(token, entry, deltas)
+            if builder.stopped:
+                return
 
-    def fail(self, refusal: Refusal) -> None:
-        self._generation.fail(refusal)
+    def _hides_last_token(self, ending: Ending) -> bool:
+        """A stop token is not written, unless it is one of the client's own and the client wants it."""
+        if ending.truncated:
+            return False
+        clients_own = ending.stop_token in (self._task.sampling.stop_token_ids or ())
+        return not (clients_own and self._task.include_stop)
 
-    def _read(self, tokens: list[int], rows: Rows | None, ending: Ending | None, deltas: list[Delta]) -> None:
-        composer, before = self._composer, self._composer.tokens
-        entries = read_rows(rows, self._top) if rows else None
-        stop_at = -1
-        if ending and not ending.truncated:
-            asked = self._generation.task.sampling.stop_token_ids or ()
-            shown = self._generation.task.include_stop and ending.stop_token in asked
-            stop_at = -1 if shown else len(tokens) - 1
-        for at, token in enumerate(() if self._scores_only else tokens):
-            composer.read(None if at == stop_at else token, entries[at] if entries else None, deltas)
-            if composer.stopped:
-                break
-        self.new_tokens = tokens[: composer.tokens - before]
-
-    def _finish(self, ending: Ending | None, deltas: list[Delta]) -> None:
-        composer = self._composer
-        truncated = self._scores_only or bool(ending and ending.truncated)
-        composer.finish(truncated, deltas)
-        if composer.stopped:
-            truncated, self.stop_reason = False, composer.stops.matched if composer.stops else None
-        elif ending and not truncated:
+    def _finish(self, ending: Ending, deltas: list[Delta]) -> None:
+        builder = self._builder
+        if ending.kv_transfer:
+            self.kv_transfer = for_next_leg(ending.kv_transfer, self._plan.request)
+        truncated = ending.truncated or self._only_scores_prompt
+        builder.finish(deltas, truncated=truncated)
+        if builder.stopped:  # Text that was held back until now may have completed a stop string.
+            truncated = False
+            self.stop_reason = builder.stop_string
+        elif not truncated:
             self.stop_reason = ending.stop_token
-        self.finish_reason = "length" if truncated else "tool_calls" if composer.calls else "stop"
-        if not (composer.has_content or composer.calls) and self._generation.falls_back:
+
+        if truncated:
+            self.finish_reason = "length"
+        elif builder.calls:
+            self.finish_reason = "tool_calls"
+        else:
+            self.finish_reason = "stop"
+        # An answer that a stop string ended at once is empty, but it is not missing.
+        has_answered = builder.has_content or builder.calls or builder.stop_string
+        if self._plan.may_fall_back and not has_answered:
             self._fall_back(deltas)
-        self._count()
+        self._record_metrics()
 
     def _fall_back(self, deltas: list[Delta]) -> None:
-        if line := "".join(self._composer.reasoning).rstrip().rpartition("\n")[2].strip():
-            deltas.append(Delta(Kind.CONTENT, line))
+        """The content fallback: the last line of the reasoning stands in for a missing answer."""
+        reasoning = "".join(self._builder.reasoning).rstrip()
+        last_line = reasoning.rpartition("\n")[2].strip()
+        for stop in self._task.stop:  # The client is never sent a stop string that it didn't ask for.
+            last_line = last_line.partition(stop)[0]
+        if last_line:
+            deltas.append(Delta(Kind.CONTENT, last_line))
             self.content_fallback = True
 
-    def _count(self) -> None:
+    def _record_metrics(self) -> None:
         for counter, amount in (
             (metrics.REASONING_TOKENS, self.reasoning_tokens),
             (metrics.BUDGET_HITS, self._hit_budget()),
             (metrics.CONTENT_FALLBACKS, self.content_fallback),
-            (metrics.TOOL_CALLS, self._composer.calls),
-            (metrics.MALFORMED_CALLS, self._composer.parser.mended_calls),
+            (metrics.TOOL_CALLS, self._builder.calls),
+            (metrics.MALFORMED_CALLS, self._builder.parser.mended_calls),
         ):
             if amount:
                 counter.inc(amount)
 
     def _hit_budget(self) -> bool:
-        if (limit := self.plan.order.thinking_limit) is None:
+        limit = self._plan.request.thinking_limit
+        if limit is None:
             return False
-        opened = 0 if limit.starts_open else len(limit.opener)
-        allowed = (limit.budget, None if limit.close_by is None else limit.close_by - opened)
-        return any(most is not None and self.reasoning_tokens >= most for most in allowed)
+        if limit.budget is not None and self.reasoning_tokens >= limit.budget:
+            return True
+        opener_tokens = 0 if limit.starts_open else len(limit.opener)
+        return limit.close_by is not None and opener_tokens + self.reasoning_tokens >= limit.close_by

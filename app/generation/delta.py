@@ -29,6 +29,8 @@ class Block:
     kind: Kind
     name: str = ""
     call_id: str = ""
+    # A call's place among the calls.
+    call_index: int | None = None
     parts: list[str] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
 
@@ -37,36 +39,44 @@ class Block:
         return "".join(self.parts)
 
 
+def adds_to(delta: Delta, block: Block) -> bool:
+    if block.kind is Kind.CALL:
+        return delta.kind is Kind.ARGUMENTS
+    return delta.kind is block.kind
+
+
+def block_begun_by(delta: Delta, latest: Block | None) -> Block | None:
+    """The empty block that `delta` begins, if any. Streams and whole replies are both cut by this."""
+    if delta.kind is Kind.CALL:
+        return Block(Kind.CALL, delta.text, delta.call_id, delta.call_index)
+    if not delta.text or (latest and adds_to(delta, latest)):
+        return None
+    return Block(delta.kind)
+
+
 class Transcript:
     """All of one choice, in the order in which it was written."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
-        self.token_ids: list[int] = []
         # Every entry in order, with the kind of its delta.
         self.entries: list[tuple[Kind, Entry]] = []
 
     def extend(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
-            if delta.kind is Kind.CALL:
-                self.blocks.append(Block(Kind.CALL, delta.text, delta.call_id))
-            elif delta.text:
-                self._block_for(delta.kind).parts.append(delta.text)
+            block = self.blocks[-1] if self.blocks else None
+            if begun := block_begun_by(delta, block):
+                block = begun
+                self.blocks.append(block)
+            if block and adds_to(delta, block):
+                block.parts.append(delta.text)
+                block.entries += delta.entries or ()
             if delta.entries:
                 self.entries += [(delta.kind, entry) for entry in delta.entries]
-                if self.blocks and self.blocks[-1].kind is delta.kind:
-                    self.blocks[-1].entries += delta.entries
 
     def text(self, kind: Kind) -> str:
-        return "".join(part for block in self.blocks if block.kind is kind for part in block.parts)
+        return "".join(block.text for block in self.blocks if block.kind is kind)
 
     @property
     def calls(self) -> list[Block]:
         return [block for block in self.blocks if block.kind is Kind.CALL]
-
-    def _block_for(self, kind: Kind) -> Block:
-        if kind is Kind.ARGUMENTS:
-            return next(block for block in reversed(self.blocks) if block.kind is Kind.CALL)
-        if not self.blocks or self.blocks[-1].kind is not kind:
-            self.blocks.append(Block(kind))
-        return self.blocks[-1]

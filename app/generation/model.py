@@ -2,41 +2,67 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
-from app.engine.logits import ThinkingLimit
-from app.errors import Refusal
-from app.prompt import PromptBuilder, load_template
+from app.errors import ApiError, StartupError
+from app.generation.model_media import ModelMedia
+from app.generation.thinking_limits import ThinkingLimits
+from app.generation.unfollowed_flags import unfollowed_flags
+from app.grammar import Compiler
+from app.prompt import PromptBuilder, load_template, select_model_family
+from app.prompt.media import Placeholders
 from app.settings import Settings
-from logprobs import Speller
-from parsers import Parser, Start, Vocabulary, choose_family, detect_family, get_family
+from logprobs import TokenText
+from parsers import Parser, Vocabulary, get_family
+from parsers.derivation.selection import CallSupport
 
 if TYPE_CHECKING:
-    from app.engine.checkpoint import Checkpoint
+    from app.engine.client.checkpoint import Checkpoint
+
+_WARNINGS = {
+    CallSupport.UNREAD: (
+        "No family reads back the tool calls of this chat template, so the model's calls will be plain "
+        "content. If its format is a known one, name it with --tool-call-parser."
+    ),
+    CallSupport.TAUGHT: (
+        "The chat template shows no known format for tool calls, so the prompt teaches the model one. "
+        "If the model has a format of its own, name it with --reasoning-parser and --tool-call-parser."
+    ),
+}
 
 
-class Model:
+class ServedModel:
     def __init__(self, checkpoint: "Checkpoint", settings: Settings) -> None:
         tokenizer = checkpoint.tokenizer
         self.checkpoint = checkpoint
         self.name = checkpoint.names[0]
         self.created = int(time.time())
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer)
-        self.speller = Speller(self.vocabulary.pieces)
+        self.token_text = TokenText(self.vocabulary.pieces)
         self.longest_piece = max(map(len, self.vocabulary.pieces))
 
-        template = load_template(tokenizer, settings.chat_template)
+        self.template = template = load_template(tokenizer, settings.chat_template)
         renderer = None if template else checkpoint.code_renderer(self.vocabulary)
-        detected = detect_family(template, checkpoint.architectures)
-        self.family = choose_family(detected, settings.reasoning_parser, settings.tool_call_parser)
-        self.raw_family = get_family("plain")
-        self.warnings = []
-        if self.family is self.raw_family:
-            self.warnings.append(
-                "The chat template shows no known format for reasoning or tool calls, so replies are plain "
-                "content. If the model has one, name it with --reasoning-parser and --tool-call-parser."
+        if not template and not renderer:
+            self.template = template = checkpoint.processor_template()
+        try:
+            selection = select_model_family(
+                tokenizer,
+                checkpoint.architectures,
+                template=template,
+                renderer=renderer,
+                default_kwargs=settings.default_chat_template_kwargs,
+                reasoning_parser=settings.reasoning_parser,
+                tool_call_parser=settings.tool_call_parser,
             )
+        except LookupError as error:
+            raise StartupError(error.args[0]) from None
+        self.family = selection.family
+        self.raw_family = get_family("plain")
+        self.reads_calls = selection.calls is not CallSupport.UNREAD
+        self.warnings = [_WARNINGS[selection.calls]] if selection.calls in _WARNINGS else []
+        processor = checkpoint.media_processor
         self.prompts = PromptBuilder(
             tokenizer,
             self.vocabulary,
@@ -45,45 +71,47 @@ class Model:
             renderer=renderer,
             trust_control_tokens=settings.trust_control_tokens,
             default_kwargs=settings.default_chat_template_kwargs,
+            content_format=settings.chat_template_content_format,
+            placeholders=Placeholders(processor.limits, processor.placeholder) if processor else None,
         )
-        self._markers = {has_tools: self._read_markers(has_tools) for has_tools in (False, True)}
+        self.prompts.probe_splicing()
+        if template:
+            has_code = checkpoint.code_renderer(self.vocabulary) is not None
+            self.warnings += unfollowed_flags(settings, self.prompts, has_code_renderer=has_code)
+        self.media = self._load_media(settings, writes_ids=bool(renderer and renderer.writes_ids))
+        self.thinking_limits = ThinkingLimits(
+            self.vocabulary, partial(self.prompts.encode, add_special_tokens=False)
+        )
+        self.thinking_limits.prepare(self.family)
+        self.compiler = Compiler((self.family, self.raw_family), self.vocabulary)
         # The first parser of each kind compiles its tables, which no request should wait for.
         for family, tools in ((self.raw_family, None), (self.family, None), (self.family, {"tool": {}})):
             Parser(family, self.vocabulary, tools=tools)
+            Parser(family, self.vocabulary, tools=tools, constrained=True)
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.checkpoint.names:
-            message = f"The model {name[:200]!r} is not served here. This server has {self.name!r}."
-            raise Refusal(message, param="model", code="model_not_found", status=404)
+    @property
+    def input_modalities(self) -> list[str]:
+        return ["text", *self.media.limits] if self.media else ["text"]
+
+    def _load_media(self, settings: Settings, *, writes_ids: bool) -> ModelMedia | None:
+        """None for a model that reads only text here."""
+        checkpoint, fault = self.checkpoint, self.checkpoint.media_fault
+        if writes_ids and checkpoint.media_processor:
+            fault = "Its prompts are written by vLLM's code. Give it a template, with --chat-template."
+        elif processor := checkpoint.media_processor:
+            is_cached = checkpoint.engine_cache_bytes > 0
+            media = ModelMedia(processor, self.vocabulary.special, settings, is_cached=is_cached)
+            fault = media.fault_with(self.prompts)
+            if not fault:
+                return media
+        if fault:
+            self.warnings.append(f"The model could take media, but is served with text only. {fault}")
+        return None
 
     def check_tokens(self, tokens: list[int], param: str) -> None:
         size = self.checkpoint.vocab_size
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-            raise Refusal(f"Token ids must be from 0 to {size - 1}.", param=param)
+            raise ApiError(f"Token ids must be from 0 to {size - 1}.", param=param)
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return b"".join(map(self.speller.piece, tokens)).decode(errors="replace")
-
-    def thinking_limit(
-        self, start: Start, has_tools: bool, budget: int | None, answer_at: int | None
-    ) -> ThinkingLimit | None:
-        """`answer_at` is the position in the output by which the answer must have begun."""
-        markers = self._markers[has_tools]
-        if markers is None or start is Start.CLOSED or (budget is None and answer_at is None):
-            return None
-        return replace(
-            markers,
-            starts_open=start is Start.OPEN,
-            budget=budget,
-            close_by=None if answer_at is None else answer_at - len(markers.closer),
-        )
-
-    def _read_markers(self, has_tools: bool) -> ThinkingLimit | None:
-        if (reasoning := self.family.reasoning) is None:
-            return None
-        other_ends = (*reasoning.answer_openers, *(reasoning.call_openers if has_tools else ()))
-        texts = (reasoning.opener, reasoning.closer, *other_ends)
-        opener, closer, *call_openers = (self.prompts.encode(text, False) for text in texts)
-        # Cut off in the middle of a line, SmolLM3 invents a user's turn. After a newline it answers.
-        newline = self.prompts.encode("\n", False)[-1:]
-        return ThinkingLimit(opener, closer, call_openers, starts_open=False, lead_in=newline)
+        return b"".join(map(self.token_text.piece, tokens)).decode(errors="replace")

@@ -3,172 +3,278 @@
 import hashlib
 import math
 from array import array
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
-from app.engine.orders import Order
-from app.errors import Refusal
-from app.generation.constraints import build_grammar, family_for, needs_grammar
-from app.generation.model import Model
+from msgspec import structs
+
+from app.engine.lora import LoraAdapter
+from app.engine.request import EngineRequest
+from app.engine.thinking_limit import ThinkingLimit
+from app.errors import ApiError
+from app.generation.model import ServedModel
+from app.generation.model_media import Items
 from app.generation.task import Caller, Task
-from app.generation.thinking import NO_LIMIT
+from app.grammar import Compiler, Constraint, Demand, ToolUse, family_for, needs_grammar
+from app.media.items import PlacedMedia
 from app.prompt import Conversation, Prompt, PromptError
 from app.settings import Settings
 from parsers import Family, Parser
-
-if TYPE_CHECKING:
-    from app.engine.client import Engine
 
 # Prompt tokens times (alternatives + 1), over all the prompts and choices of a request.
 MAX_PROMPT_LOGPROBS = 2**19
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Plan:
-    """One prompt, ready to run."""
+    """One prompt, ready to run, and how to read its output."""
 
     prompt: Prompt
+    request: EngineRequest
     family: Family
     new_parser: Callable[[], Parser]
-    order: Order
-    requests: list[Any]
+    # Whether a choice that ends with nothing but reasoning gets the content fallback.
+    may_fall_back: bool
+    # What had to be clamped or left out, in the form of `Task.adjusted`.
+    adjusted: dict[str, object]
+    # If the output needs a grammar: what it is made from, and the result once it has been compiled.
+    demand: Demand | None
+    compiler: Compiler
+    constraint: Constraint | None = None
+
+    @property
+    def media(self) -> Sequence[PlacedMedia]:
+        """Each item's modality, hash, offset and length, in the order of the prompt."""
+        return self.request.media
 
 
 @dataclass(slots=True)
 class Planner:
-    """Does no I/O and shares no state, so it may run in a thread."""
+    """Does no I/O and changes nothing that it is given, so it may run in a thread."""
 
     task: Task
     caller: Caller
-    model: Model
-    engine: "Engine"
+    model: ServedModel
+    max_model_len: int
     settings: Settings
+    lora: LoraAdapter | None = None
+    data_parallel_rank: int | None = None
+    # The media that the task's marks stand for. With any, it must run on the media library's thread.
+    items: Items = ()
 
     def plans(self, most_new: float = math.inf) -> list[Plan]:
         """Raises `TooMuchWork` if more than `most_new` characters would have to be tokenized."""
-        given = self.task.prompt
-        if self.task.format and isinstance(given, Conversation) and given.continue_final_message:
-            message = (
-                "A format holds for a whole answer, so it can't go with a message that is being continued."
-            )
-            raise Refusal(message, param=self.task.format.param)
+        self._check_format()
         prompts = [self._fitted(prompt) for prompt in self.prompts(most_new)]
-        if (top := self.task.sampling.prompt_logprobs) is not None:
-            size = sum(len(prompt.tokens) for prompt in prompts) * (top + 1) * self.task.n
-            if size > MAX_PROMPT_LOGPROBS:
-                message = f"This asks for {size} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}."
-                raise Refusal(f"{message} Ask for fewer alternatives or prompts.", param="prompt_logprobs")
+        self._check_prompt_logprobs(prompts)
         return [self._plan(prompt) for prompt in prompts]
 
     def prompts(self, most_new: float = math.inf) -> list[Prompt]:
         given, thinking = self.task.prompt, self.task.thinking
         try:
-            if isinstance(given, Conversation):
-                switch = thinking.switch(self.settings)
-                return [
-                    self.model.prompts.build(
-                        given,
-                        thinking=switch,
-                        effort=thinking.effort,
-                        check=self._check_size,
-                        most_new=most_new,
-                    )
-                ]
-            return [self._raw_prompt(each) for each in given]
+            if not isinstance(given, Conversation):
+                return [self._raw_prompt(each) for each in given]
+            tools = self.task.tools
+            if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
+                given = structs.replace(given, tools=())
+            prompt = self.model.prompts.build(
+                given,
+                thinking=thinking.switch(self.settings),
+                effort=thinking.effort,
+                fit=self._fitted_text,
+                most_new=most_new,
+                scope=cache_salt(self.task, self.caller, self.settings) or "",
+            )
         except PromptError as error:
-            raise Refusal(error.message, param=error.param) from None
+            raise ApiError(error.message, param=error.param) from None
+        if self.items and self.model.media:
+            return [self.model.media.expanded(prompt, self.items)]
+        return [prompt]
 
     def _raw_prompt(self, given: str | list[int]) -> Prompt:
         if isinstance(given, str):
-            self._check_size(given)
+            given = self._fitted_text(given)
             return Prompt(array("i", self.model.prompts.encode(given, self.task.add_special_tokens)), given)
         self.model.check_tokens(given, "prompt")
         return Prompt(array("i", given), self.model.decode(given))
 
-    def _check_size(self, text: str) -> None:
-        """Refuse text that can't fit however it is tokenized, without spending seconds to find that out."""
-        if len(text) > self.engine.max_model_len * self.model.longest_piece:
-            raise self._too_long(f"{len(text)} characters")
+    def _check_format(self) -> None:
+        given, form = self.task.prompt, self.task.format
+        if form and isinstance(given, Conversation) and given.continue_final_message:
+            raise ApiError(
+                "A format holds for a whole answer, so it can't go with a message that is being continued.",
+                param=form.param,
+            )
+
+    def _check_prompt_logprobs(self, prompts: list[Prompt]) -> None:
+        alternatives = self.task.sampling.prompt_logprobs
+        if alternatives is None:
+            return
+        size = sum(len(prompt.tokens) for prompt in prompts) * (alternatives + 1) * self.task.n
+        if size > MAX_PROMPT_LOGPROBS:
+            message = f"This asks for {size} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}."
+            raise ApiError(f"{message} Ask for fewer alternatives or prompts.", param="prompt_logprobs")
+
+    def _fitted_text(self, text: str) -> str:
+        """Text that can't fit however it is tokenized is not worth the seconds that tokenizing it would take.
+
+        It is refused or, if the prompt is to be truncated, cut to a length that still fills the context.
+        """
+        longest = self.max_model_len * self.model.longest_piece
+        if len(text) <= longest:
+            return text
+        if self.task.truncate_prompt is None or self.items:
+            raise self.too_long(f"{len(text)} characters")
+        if self.task.truncation_side == "left":
+            return text[-longest:]
+        return text[:longest]
 
     def _fitted(self, prompt: Prompt) -> Prompt:
-        most, keep = self.engine.max_model_len - 1, self.task.truncate_prompt
-        if keep is not None and len(prompt.tokens) > (keep := most if keep == -1 else keep):
-            left = self.task.truncation_side == "left"
-            kept = prompt.tokens[-keep:] if left else prompt.tokens[:keep]
-            prompt = Prompt(kept, self.model.decode(kept), prompt.tail if left else "", prompt.past_calls)
+        longest = self.max_model_len - 1  # The reply needs a token too.
+        keep = self.task.truncate_prompt
+        if keep == -1:
+            keep = longest
+        if keep is not None and len(prompt.tokens) > keep:
+            prompt = self._truncated(prompt, keep)
         if not prompt.tokens:
-            raise Refusal("The prompt is empty.", param="prompt")
-        if len(prompt.tokens) > most:
-            raise self._too_long(f"{len(prompt.tokens)} tokens")
+            raise ApiError("The prompt is empty.", param="prompt")
+        if len(prompt.tokens) > longest:
+            raise self.too_long(f"{len(prompt.tokens)} tokens")
         return prompt
 
-    def _too_long(self, size: str) -> Refusal:
+    def _truncated(self, prompt: Prompt, keep: int) -> Prompt:
+        if prompt.media:
+            message = f"The prompt has {len(prompt.tokens)} tokens, and one with media can't be truncated."
+            raise ApiError(message, param="truncate_prompt_tokens")
+        if self.task.truncation_side == "left":
+            tokens, tail = prompt.tokens[-keep:], prompt.tail
+        else:
+            tokens, tail = prompt.tokens[:keep], ""
+        return Prompt(tokens, self.model.decode(tokens), tail, prompt.past_calls)
+
+    def too_long(self, size: str) -> ApiError:
         # Agents recognise the first sentence, which is OpenAI's, and compact their history.
-        return Refusal(
-            f"This model's maximum context length is {self.engine.max_model_len} tokens. "
+        return ApiError(
+            f"This model's maximum context length is {self.max_model_len} tokens. "
             f"The prompt is too long: it has {size}, and the reply needs room too.",
-            param="messages" if isinstance(self.task.prompt, Conversation) else "prompt",
+            param=self.task.prompt.param if isinstance(self.task.prompt, Conversation) else "prompt",
             code="context_length_exceeded",
         )
 
     def _plan(self, prompt: Prompt) -> Plan:
         task, model = self.task, self.model
-        use = task.tools if task.tools and task.tools.offered else None
-        family = family_for(model.family, use) if isinstance(task.prompt, Conversation) else model.raw_family
-        functions = [tool["function"] for tool in use.tools] if use else []
+        tools = task.tools if task.tools and task.tools.offered else None
+        family = model.raw_family
+        if isinstance(task.prompt, Conversation):
+            family = family_for(model.family, tools)
         new_parser = partial(
             Parser,
             family,
             model.vocabulary,
             prompt_tail=prompt.tail,
-            tools={function["name"]: function.get("parameters") or {} for function in functions} or None,
+            tools=_schemas(tools),
             skip_special_tokens=task.skip_special_tokens,
+            constrained=needs_grammar(tools, task.format),
         )
-        order = Order(
+        adjusted: dict[str, object] = {}
+        if tools and not model.reads_calls:
+            adjusted["tools"] = "unparsed"
+        max_tokens = self._max_tokens(len(prompt.tokens), adjusted)
+        request = EngineRequest(
             prompt=prompt.tokens,
+            media=prompt.media,
             n=task.n,
-            max_tokens=self._max_tokens(len(prompt.tokens)),
+            max_tokens=max_tokens,
             sampling=task.sampling,
             arrival=self.caller.arrival,
             request_id=self.caller.request_id,
-            cache_salt=cache_salt(task, self.caller, self.settings),
+            thinking_limit=self._thinking_limit(family, new_parser, tools, max_tokens, adjusted),
+            cache_salt=cache_salt(task, self.caller, self.settings, self.lora),
+            lora=self.lora,
+            kv_transfer=task.kv_transfer,
+            data_parallel_rank=self.data_parallel_rank,
             trace_headers=self.caller.trace_headers,
         )
-        budget = self._budget()
-        reserve = task.thinking.answer_reserve(self.settings, task.max_tokens and order.max_tokens)
-        if reserve or budget is not None:
-            answer_at = order.max_tokens - reserve if reserve else None
-            order.thinking_limit = model.thinking_limit(new_parser().start, bool(use), budget, answer_at)
-        if needs_grammar(use, task.format):
-            order.grammar = build_grammar(family, model.vocabulary, new_parser().start, use, task.format)
-        return Plan(prompt, family, new_parser, order, self.engine.prepare(order))
+        return Plan(
+            prompt=prompt,
+            request=request,
+            family=family,
+            new_parser=new_parser,
+            may_fall_back=self._may_fall_back(),
+            adjusted=adjusted,
+            demand=self._demand(family, new_parser, tools),
+            compiler=model.compiler,
+        )
 
-    def _max_tokens(self, prompt_tokens: int) -> int:
-        task, checkpoint = self.task, self.model.checkpoint
-        left = self.engine.max_model_len - prompt_tokens
-        most = min(left, checkpoint.max_tokens_cap or left)
-        if task.max_tokens is None:
-            limit = min(max(checkpoint.default_max_tokens or most, task.sampling.min_tokens), most)
+    def _may_fall_back(self) -> bool:
+        """A line of reasoning can't be shown if it is hidden, nor stand in for a format or a forced call."""
+        task = self.task
+        if self.settings.content_fallback == "off" or task.thinking.hidden:
+            return False
+        return task.format is None and not (task.tools and task.tools.forced)
+
+    def _demand(
+        self, family: Family, new_parser: Callable[[], Parser], tools: ToolUse | None
+    ) -> Demand | None:
+        format = self.task.format
+        if tools and self.settings.tool_strict_level != "auto":
+            tools = replace(tools, strict_level=self.settings.tool_strict_level)
+        if not needs_grammar(tools if family.has_calls else None, format):
+            return None
+        if format and self.model.checkpoint.compact_json:
+            format = replace(format, compact=True)
+        return Demand(family, new_parser().start, tools, format)
+
+    def _max_tokens(self, prompt_tokens: int, adjusted: dict[str, object]) -> int:
+        asked, min_tokens = self.task.max_tokens, self.task.sampling.min_tokens
+        checkpoint = self.model.checkpoint
+        most = self.max_model_len - prompt_tokens
+        if checkpoint.max_tokens_cap:
+            most = min(most, checkpoint.max_tokens_cap)
+        if asked is None:
+            limit = min(max(checkpoint.default_max_tokens or most, min_tokens), most)
         else:
-            # The engine must generate something, even to score a prompt.
-            limit = min(max(task.max_tokens, 1), most)
-            if limit < task.max_tokens:
-                task.adjusted["max_tokens"] = limit
-        if task.sampling.min_tokens > limit:
-            task.adjusted["min_tokens"] = limit
+            limit = min(max(asked, 1), most)  # The engine must write a token, even to score a prompt.
+            if limit < asked:
+                adjusted["max_tokens"] = limit
+        if min_tokens > limit:
+            adjusted["min_tokens"] = limit
         return limit
 
-    def _budget(self) -> int | None:
-        asked = self.task.thinking.budget
-        budget = self.task.thinking.token_budget(self.settings, self.model.prompts.reads_effort)
-        if asked is not None and asked != (NO_LIMIT if budget is None else budget):
-            self.task.adjusted["thinking_budget"] = budget
-        return budget
+    def _thinking_limit(
+        self,
+        family: Family,
+        new_parser: Callable[[], Parser],
+        tools: ToolUse | None,
+        max_tokens: int,
+        adjusted: dict[str, object],
+    ) -> ThinkingLimit | None:
+        policy = self.task.thinking
+        budget = policy.token_budget(self.settings, self.model.prompts.reads_effort)
+        if budget is not None and policy.budget not in (None, budget):
+            adjusted["thinking_budget"] = budget
+        # Only a limit that the client set is shared out between reasoning and answer.
+        reserve = policy.answer_reserve(self.settings, max_tokens if self.task.max_tokens else None)
+        if budget is None and not reserve:
+            return None
+        answer_at = max_tokens - reserve if reserve else None
+        return self.model.thinking_limits.limit(
+            family, new_parser().start, has_tools=tools is not None, budget=budget, answer_at=answer_at
+        )
 
 
-def cache_salt(task: Task, caller: Caller, settings: Settings) -> str | None:
-    salt = (caller.key.digest if settings.isolate_prefix_cache else b"") + (task.cache_salt or "").encode()
+def _schemas(tools: ToolUse | None) -> dict[str, object] | None:
+    if tools is None:
+        return None
+    return {tool.name: tool.parameters or {} for tool in tools.tools}
+
+
+def cache_salt(task: Task, caller: Caller, settings: Settings, lora: LoraAdapter | None = None) -> str | None:
+    salt = caller.cache_owner(settings) + (task.cache_salt or "").encode()
+    if lora:
+        salt += lora.cache_salt.encode()
+    if not salt:
+        return None
     # A digest has a shape that every KV store accepts, and one key can't spell another's.
-    return hashlib.sha256(salt).hexdigest() if salt else None
+    return hashlib.sha256(salt).hexdigest()

@@ -1,76 +1,90 @@
-"""Prompt logprobs. There can be very many, so they are written in a thread while the choices wait."""
+"""Prompt logprobs.
+
+They come with the first output of a prompt's first sequence, and there can be very many, so they are
+written in a thread. A reply gives them before any token, so the outputs of all the prompt's sequences are
+held until that thread is done.
+"""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from app.engine.orders import Ending, Receiver
-from app.errors import Refusal, internal_error
+from app.engine.request import Ending, Receiver
+from app.errors import ApiError, internal_error
 from app.generation.choice import Choice
+from app.generation.task import Task
 from app.logs import log_failure
-from logprobs import Rows, read_prompt_rows
-
-if TYPE_CHECKING:
-    from app.generation.generation import Generation
-
-_Output = tuple[Choice, list[int], Rows | None, Ending | None]
+from logprobs import Rows, TokenText, read_prompt_rows
 
 
-def wait_for_scores(generation: "Generation", choices: list[Choice]) -> list[Receiver]:
-    """Receivers for the choices of one prompt, which deliver nothing until `prompt_scores` is set."""
-    scoring = _Scoring(generation, choices)
-    return [_Waiting(scoring, choice) for choice in choices]
+def score_prompt(task: Task, token_text: TokenText, choices: Sequence[Choice], rows: Rows | None) -> None:
+    """Set `prompt_scores` on the choices of one prompt."""
+    assert task.write_scores
+    prompt = choices[0].prompt
+    entries = read_prompt_rows(rows, task.sampling.prompt_logprobs or 0)
+    if len(entries) != len(prompt.tokens):
+        raise ApiError("This engine can't score prompts.", param="prompt_logprobs")
+    scores = task.write_scores(token_text, prompt.ids, entries, prompt.text)
+    for choice in choices:
+        choice.prompt_scores = scores
 
 
-class _Scoring:
-    def __init__(self, generation: "Generation", choices: list[Choice]) -> None:
-        self._generation = generation
-        self._choices = choices
-        self._held: list[_Output] | None = []
+def hold_until_scored(receivers: Sequence[Receiver], score: Callable[[Rows | None], None]) -> list[Receiver]:
+    """Receivers that pass nothing on to these until `score` has run on the prompt's rows."""
+    gate = _Gate(receivers[0], score)
+    return [_HeldReceiver(gate, receiver) for receiver in receivers]
 
-    def start(self, rows: Rows | None) -> None:
-        asyncio.get_running_loop().run_in_executor(None, self._write, rows).add_done_callback(self._release)
 
-    def advance(self, output: _Output) -> None:
-        choice, tokens, rows, ending = output
-        if self._held is not None:
-            self._held.append(output)
-        elif choice.finish_reason is None and not self._generation.closed:
-            choice.advance(tokens, rows, ending)
+class _Gate:
+    def __init__(self, first: Receiver, score: Callable[[Rows | None], None]) -> None:
+        self.first = first
+        self._score = score
+        self.is_open = False
+        self._held: list[Callable[[], None]] = []
 
-    def _write(self, rows: Rows | None) -> Any:
-        task, prompt = self._generation.task, self._choices[0].plan.prompt
-        entries = read_prompt_rows(rows, task.sampling.prompt_logprobs or 0)
-        if len(entries) != len(prompt.tokens):
-            raise Refusal("This engine can't score prompts.", param="prompt_logprobs")
-        assert task.write_scores
-        return task.write_scores(self._generation.model.speller, prompt.ids, entries, prompt.text)
+    def start_scoring(self, rows: Rows | None) -> None:
+        scoring = asyncio.get_running_loop().run_in_executor(None, self._score, rows)
+        scoring.add_done_callback(self._open)
 
-    def _release(self, scores: asyncio.Future[Any]) -> None:
-        held, self._held = self._held or [], None
+    def pass_on(self, delivery: Callable[[], None]) -> None:
+        if self.is_open:
+            delivery()
+        else:
+            self._held.append(delivery)
+
+    def _open(self, scoring: asyncio.Future[None]) -> None:
+        self.is_open = True
+        held, self._held = self._held, []
         try:
-            for choice in self._choices:
-                choice.prompt_scores = scores.result()
-            for output in held:
-                self.advance(output)
-        except Refusal as refusal:
-            self._generation.fail(refusal)
+            scoring.result()
+            for delivery in held:
+                delivery()
+        except ApiError as error:
+            self.first.fail(error)
         except Exception as error:
             log_failure("scoring a prompt", error)
-            self._generation.fail(internal_error())
+            self.first.fail(internal_error())
 
 
-class _Waiting:
-    def __init__(self, scoring: _Scoring, choice: Choice) -> None:
-        self._scoring = scoring
-        self._choice = choice
+class _HeldReceiver:
+    def __init__(self, gate: _Gate, receiver: Receiver) -> None:
+        self.sequence_id = receiver.sequence_id
+        self._gate = gate
+        self._receiver = receiver
+        self._held_tokens: list[int] = []
 
     def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
-        self._choice.begin(cached_tokens, None)
-        if self._choice.leads:
-            self._scoring.start(prompt_rows)
+        self._receiver.begin(cached_tokens, None)
+        if self._receiver is self._gate.first:
+            self._gate.start_scoring(prompt_rows)
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
-        self._scoring.advance((self._choice, tokens, rows, ending))
+        if not self._gate.is_open:
+            self._held_tokens += tokens
+        self._gate.pass_on(partial(self._receiver.advance, tokens, rows, ending))
 
-    def fail(self, refusal: Refusal) -> None:
-        self._choice.fail(refusal)
+    def fail(self, error: ApiError) -> None:
+        self._receiver.fail(error)
+
+    def output(self) -> list[int]:
+        return self._receiver.output() if self._gate.is_open else self._held_tokens.copy()

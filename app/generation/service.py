@@ -1,62 +1,112 @@
-"""The way in for every protocol: is the model serving, is there room, and what will run."""
+"""The way in for every protocol: is the model serving, is there room, and what is running."""
 
-import asyncio
 import contextlib
-from typing import TYPE_CHECKING
+import secrets
+from collections import ChainMap
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from app.errors import Refusal, unavailable
-from app.generation.admission import Admission
-from app.generation.constraints import needs_grammar
+from prometheus_client import Metric
+
+from app.engine.kv_transfer import KvTransfer
+from app.engine.launch.messages import Losses
+from app.engine.lora import LoraAdapter
+from app.engine.mode import Activity, EngineMode
+from app.errors import ApiError, engine_lost, shutting_down, unavailable
+from app.generation.abilities import require_generation
+from app.generation.admission import Admission, Ticket
+from app.generation.choice import Choice
+from app.generation.disaggregation import check_leg, is_for_another_prompt
 from app.generation.generation import Generation
-from app.generation.model import Model
+from app.generation.model import ServedModel
 from app.generation.planning import Plan, Planner
+from app.generation.preparing import make_plans, make_prompts
+from app.generation.priority import with_keys_priority
+from app.generation.recovery import Recovery, Resumable
 from app.generation.task import Caller, Task
-from app.keys import Key
+from app.generation.view import GenerationView
+from app.keys import Key, Keys
+from app.lora.registry import Registry
+from app.lora.usage import AdaptersInUse, UsageBoard
 from app.metrics import ADJUSTMENTS
-from app.prompt import Conversation, Prompt, TooMuchWork
+from app.prompt import Prompt
 from app.settings import Settings
 
 if TYPE_CHECKING:
-    from app.engine.client import Engine
-
-# Within these, a request is prepared in a few milliseconds, and a hop to a thread would only add to them.
-_NEW_CHARACTERS = 2**13
-_HISTORY_BYTES = 2**18
-_HISTORY_MESSAGES = 512
+    from app.engine.client.engine import Engine
 
 
 class Service:
-    def __init__(self, settings: Settings, keys: list[Key], admission: Admission) -> None:
+    """One for each front-end process. It outlives the engine, and owns every generation in flight."""
+
+    def __init__(
+        self, settings: Settings, keys: Keys, admission: Admission, mode: EngineMode, adapters: Registry
+    ) -> None:
         self.settings = settings
         self.keys = keys
         self.admission = admission
+        if admission.front_end == 0:
+            admission.rates.set_limits(keys)
+        self.mode = mode
+        self.adapters = adapters
+        self.adapter_usage = UsageBoard(
+            adapters.folder, admission.front_end, settings.api_server_count, self._adapters_in_use
+        )
+        # By id, from `prepare` until each one closes.
+        self.generations: dict[str, Generation] = {}
+        # Likewise for a pooling model.
+        self.batches: dict[str, Resumable] = {}
+        self._in_flight: ChainMap[str, Resumable] = ChainMap[str, Any](self.generations, self.batches)
+        self.recovery = Recovery(settings, self._in_flight)
         # Whether an engine has been attached and lost.
         self.has_served = False
-        self._model: Model | None = None
+        self._model: ServedModel | None = None
         self._engine: Engine | None = None
 
     @property
     def ready(self) -> bool:
-        return self.admission.all_attached and not self.admission.draining
+        return self.admission.all_attached and not self.admission.draining and self.mode.is_running
 
-    def attach(self, model: Model, engine: "Engine") -> None:
+    def check_ready(self) -> None:
+        """Raises the 503 that says why not."""
+        self.serving()
+        if not self.mode.is_running:
+            raise self.mode.error()
+
+    def attach(self, model: ServedModel, engine: "Engine") -> None:
         self._model, self._engine = model, engine
+        self.mode.set(Activity.RUNNING)  # A pause ends with the start of the engine that was paused.
         self.admission.note_attached(True)
 
-    def detach(self, refusal: Refusal | None = None) -> None:
-        engine, self._engine = self._engine, None
-        if engine:
-            self.admission.note_attached(False)
-            self.has_served = True
-            engine.close(refusal)
+    def detach(self, error: ApiError) -> None:
+        """Let go of the engine, and fail every generation with `error`."""
+        if engine := self._engine:
+            self._stop_serving()
+            engine.close()
+        for generation in list(self._in_flight.values()):
+            generation.give_up(error)
+
+    async def lose(self, engine: "Engine") -> Losses:
+        """The engine has died, attached or not yet. Generations that have begun are paused; others fail."""
+        was_attached = engine is self._engine
+        if was_attached:
+            self._stop_serving()
+        await engine.drain()
+        engine.close()
+        return self.recovery.pause(engine) if was_attached else self.recovery.losses_in_trials()
 
     def flush_metrics(self) -> None:
         if self._engine:
             self._engine.flush_metrics()
 
-    def serving(self) -> tuple[Model, "Engine"]:
+    def lora_metrics(self) -> list[Metric]:
+        support = self._model.checkpoint.lora if self._model else None
+        return [self.adapter_usage.metric(support.max_loras)] if support else []
+
+    def serving(self) -> tuple[ServedModel, "Engine"]:
+        """Raises the 503 that says why not. An engine that is paused or asleep still serves some routes."""
         if self.admission.draining:
-            raise unavailable("The server is shutting down. Try again.", "shutting_down", 1)
+            raise shutting_down()
         if self._model and self._engine and self.admission.all_attached:
             return self._model, self._engine
         if self.has_served:
@@ -64,59 +114,141 @@ class Service:
         raise unavailable("The model is loading. Try again.", "model_loading")
 
     async def prepare(self, task: Task, caller: Caller) -> Generation:
-        """Refuses all that can be refused without the engine. The caller must `close` the result."""
-        planner = self._planner(task, caller)
-        prompts = 1 if isinstance(task.prompt, Conversation) else len(task.prompt)
-        self._clamp_n(planner, prompts)
-        ticket = self.admission.admit(caller.key, prompts * task.n)
-        try:
-            plans = _plan_now(planner, prompts) or await asyncio.to_thread(planner.plans)
-            ticket.queue(sum(len(plan.prompt.tokens) for plan in plans))
-            generation = Generation(task, caller, planner.model, planner.engine, self.settings, plans, ticket)
-        except BaseException:
-            ticket.close()
-            raise
-        for field in task.adjusted:
+        """Admit and plan a task. The result holds its place from now on, until it ends or is closed."""
+        if task.kv_transfer:
+            return await self._prepare_leg(task, task.kv_transfer, caller)
+        return await self._prepare(task, caller)
+
+    async def start(self, generation: Generation) -> None:
+        """Submit a prepared generation to the engine that is attached now."""
+        if self._engine is None:
+            raise engine_lost()
+        await generation.submit(self._engine, self.recovery.quarantine)
+        for field in generation.view.adjusted:
             ADJUSTMENTS.labels(field).inc()
-        return generation
 
     async def render(self, task: Task, caller: Caller) -> list[Prompt]:
-        """The prompts that `task` would run, even if they don't fit the context."""
+        """The prompts that `task` would run, even if they don't fit the context.
+
+        Media that are left out are added to `task.adjusted`, here and in `plan`.
+        """
         planner = self._planner(task, caller)
-        ticket = self.admission.admit(caller.key, 1)
-        try:
-            return await asyncio.to_thread(planner.prompts)
-        finally:
-            ticket.close()
+        with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
+            return await make_prompts(planner, ticket)
+
+    async def plan(self, task: Task, caller: Caller) -> list[Plan]:
+        """What `task` would run. It is refused for what it would be refused for."""
+        require_generation(*self.serving())
+        planner = self._planner(task, caller)
+        with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
+            return await make_plans(planner, ticket)
+
+    def adapter_for(self, name: str | None) -> LoraAdapter | None:
+        """What a request's `model` chooses: None is the base model. Raises a 404 for an unknown name."""
+        return self._adapter_for(name, self.serving()[0])
+
+    def _adapter_for(self, name: str | None, model: ServedModel) -> LoraAdapter | None:
+        if not name or name in model.checkpoint.names:
+            return None
+        if adapter := self.adapters.find(name):
+            return adapter
+        message = f"The model {name[:200]!r} is not served here. This server has {model.name!r}."
+        if model.checkpoint.lora:
+            message += " /v1/models lists its adapters."
+        raise ApiError(message, param="model", code="model_not_found", status=404)
 
     def _planner(self, task: Task, caller: Caller) -> Planner:
         model, engine = self.serving()
-        model.check_name(task.model)
-        return Planner(task, caller, model, engine, self.settings)
+        lora = self._adapter_for(task.model, model)
+        task = self._with_n_clamped(task, caller.key, engine)
+        if caller.key.priority is not None:
+            task = with_keys_priority(task, caller.key)
+        rank = caller.chosen_rank(engine.ranks)
+        return Planner(task, caller, model, engine.max_model_len, self.settings, lora, rank)
 
-    def _clamp_n(self, planner: Planner, prompts: int) -> None:
-        task, room = planner.task, self.admission.most_sequences(planner.caller.key)
-        if prompts > room:
-            raise Refusal(f"At most {room} prompts can run at once here. Send fewer.", param="prompt")
-        most = min(planner.engine.max_num_seqs or self.settings.max_n, room // prompts)
-        if task.n > most:
-            task.n = task.adjusted["n"] = most
+    async def _prepare(self, task: Task, caller: Caller) -> Generation:
+        planner = self._planner(task, caller)
+        assert self._engine
+        require_generation(planner.model, self._engine)
+        self.mode.check_takes_requests()
+        ticket = self.admission.admit(caller.key, task.prompt_count * planner.task.n)
+        try:
+            plans = await make_plans(planner, ticket)
+            ticket.queue(sum(len(plan.prompt.tokens) for plan in plans))
+            return self._register(planner, plans, ticket)
+        except BaseException:
+            ticket.close()
+            raise
 
+    async def _prepare_leg(self, task: Task, transfer: KvTransfer, caller: Caller) -> Generation:
+        model, _ = self.serving()
+        check_leg(transfer, task, caller.key, model.checkpoint.kv_connectors)
+        try:
+            generation = await self._prepare(task, caller)
+        except BaseException:
+            self._release_blocks(transfer)
+            raise
+        request = generation.requests[0]
+        if is_for_another_prompt(transfer, request):
+            self._release_blocks(transfer)
+            request.kv_transfer = None
+            generation.view.adjusted["kv_transfer_params"] = "recomputed"
+        return generation
 
-def _plan_now(planner: Planner, prompts: int) -> list[Plan] | None:
-    """None if the work could hold up the event loop."""
-    task, size = planner.task, planner.caller.body_bytes
-    if prompts > 1 or task.sampling.bad_words or needs_grammar(task.tools, task.format):
-        return None
-    if size <= _NEW_CHARACTERS:
-        return planner.plans()
-    # An agent's next turn is long, but nearly all of it has been tokenized before.
-    given = task.prompt
-    if (
-        isinstance(given, Conversation)
-        and size <= _HISTORY_BYTES
-        and len(given.messages) <= _HISTORY_MESSAGES
-    ):
-        with contextlib.suppress(TooMuchWork):
-            return planner.plans(_NEW_CHARACTERS)
-    return None
+    def _release_blocks(self, transfer: KvTransfer) -> None:
+        if self._engine and transfer.do_remote_prefill:
+            self._engine.release_blocks(transfer)
+
+    def _adapters_in_use(self) -> AdaptersInUse:
+        running: set[str] = set()
+        waiting: set[str] = set()
+        for generation in self._in_flight.values():
+            if generation.requests and (lora := generation.requests[0].lora):
+                (running if generation.has_begun else waiting).add(lora.name)
+        return AdaptersInUse(sorted(running), sorted(waiting))
+
+    def _stop_serving(self) -> None:
+        self._engine = None
+        self.admission.note_attached(False)
+        self.has_served = True
+
+    def _with_n_clamped(self, task: Task, key: Key, engine: "Engine") -> Task:
+        room = self.admission.most_sequences(key)
+        if task.prompt_count > room:
+            raise ApiError(f"At most {room} prompts can run at once here. Send fewer.", param="prompt")
+        most = min(engine.max_num_seqs or self.settings.max_n, room // task.prompt_count)
+        if task.n <= most:
+            return task
+        return replace(task, n=most, adjusted={**task.adjusted, "n": most})
+
+    def _register(self, planner: Planner, plans: list[Plan], ticket: Ticket) -> Generation:
+        task, model = planner.task, planner.model
+        adjusted = dict(task.adjusted)
+        choices: list[Choice] = []
+        for plan in plans:
+            adjusted |= plan.adjusted
+            for _ in range(task.n):
+                choices.append(Choice(task, plan, index=len(choices)))
+        as_ids = task.tokens_as_ids
+        if as_ids is None:
+            as_ids = self.settings.return_tokens_as_token_ids
+        view = GenerationView(
+            id=secrets.token_hex(16),
+            request_id=planner.caller.request_id,
+            model_name=task.model or model.name,
+            task=task,
+            choices=choices,
+            max_tokens=plans[0].request.max_tokens,
+            adjusted=adjusted,
+            sampling_defaults=model.checkpoint.sampling_defaults,
+            token_text=model.token_text.as_ids if as_ids else model.token_text,
+            settings=self.settings,
+        )
+        generation = self.generations[view.id] = Generation(view, plans, ticket, self._forget)
+        return generation
+
+    def _forget(self, generation_id: str) -> None:
+        generation = self.generations.pop(generation_id)
+        if not generation.is_submitted and (transfer := generation.requests[0].kv_transfer):
+            self._release_blocks(transfer)
+        self.recovery.forget(generation_id)

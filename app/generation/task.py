@@ -4,15 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from app.engine.orders import Sampling
-from app.generation.constraints import Format, ToolUse
-from app.generation.thinking import Thinking
+from app.engine.kv_transfer import KvTransfer
+from app.engine.sampling import Sampling
+from app.errors import ApiError
+from app.generation.thinking_policy import ThinkingPolicy
+from app.grammar import Format, ToolUse
 from app.keys import Key
 from app.prompt import Conversation
-from logprobs import Entry, Speller
+from app.settings import Settings
+from logprobs import Entry, TokenText
 
 # Writes a prompt's logprobs for a protocol, from its tokens, their entries and, for a raw prompt, its text.
-ScoreWriter = Callable[[Speller, list[int], list[Entry | None], str], Any]
+ScoreWriter = Callable[[TokenText, list[int], list[Entry | None], str], Any]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -26,11 +29,15 @@ class Task:
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     include_stop: bool = False
-    thinking: Thinking = field(default_factory=Thinking)
+    thinking: ThinkingPolicy = ThinkingPolicy()  # noqa: RUF009 (it is frozen)
+    # Hidden reasoning comes in deltas all the same, for an encoder that writes it only into an opaque field.
+    encodes_hidden_reasoning: bool = False
     tools: ToolUse | None = None
     format: Format | None = None
     # Markers and EOS get logprob entries too.
     all_logprobs: bool = False
+    # Logprobs call each token `token_id:N`. None leaves it to the server's setting.
+    tokens_as_ids: bool | None = None
     # Needed with `sampling.prompt_logprobs`. It runs in a thread, and its result is `Choice.prompt_scores`.
     write_scores: ScoreWriter | None = None
     skip_special_tokens: bool = True
@@ -39,9 +46,14 @@ class Task:
     truncate_prompt: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | None = None
+    kv_transfer: KvTransfer | None = None
     # Fields that are served otherwise than they were asked, with the value that holds.
     # They go into a header and a metric's label, so neither may be a client's text.
     adjusted: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def prompt_count(self) -> int:
+        return 1 if isinstance(self.prompt, Conversation) else len(self.prompt)
 
 
 @dataclass(slots=True)
@@ -53,3 +65,19 @@ class Caller:
     arrival: float
     body_bytes: int = 0
     trace_headers: Mapping[str, str] | None = None
+    # The header `x-data-parallel-rank`, as it came.
+    rank_header: bytes | None = None
+
+    def cache_owner(self, settings: Settings) -> bytes:
+        """A hit in any cache shows in timing, so callers share entries only if this is equal."""
+        return self.key.digest if settings.isolate_prefix_cache else b""
+
+    def chosen_rank(self, ranks: int) -> int | None:
+        """The data-parallel engine that a router has chosen, among the server's `ranks`."""
+        if self.rank_header is None:
+            return None
+        if self.rank_header.strip() not in (b"%d" % rank for rank in range(ranks)):
+            raise ApiError(
+                f"X-data-parallel-rank must be from 0 to {ranks - 1}.", param="X-data-parallel-rank"
+            )
+        return int(self.rank_header)

@@ -4,32 +4,38 @@ import contextlib
 import multiprocessing
 import os
 import resource
+import secrets
+import shutil
 import signal
 import socket
 import sys
 import tempfile
 import threading
+from pathlib import Path
 from typing import NoReturn
 
 from app.engine.device import allow_cpu_fallback
+from app.engine.mode import EngineMode
 from app.errors import StartupError
-from app.keys import load_keys
+from app.keys import Keys, load_keys
 from app.logs import configure_logs, logger
+from app.runtime.listener import listening
 from app.settings import Settings
-from parsers import choose_family
+from parsers.registry import check_parser_names
 
-_WORKER_EXIT_SECONDS = 5
+_EXIT_SECONDS = 5
 
 
 def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:
     configure_logs(settings.log_tracebacks)
     try:
-        choose_family(None, settings.reasoning_parser, settings.tool_call_parser)
+        check_parser_names(settings.reasoning_parser, settings.tool_call_parser)
     except LookupError as error:
         raise StartupError(error.args[0]) from None
     allow_cpu_fallback(settings.device)
     # Each stream is an open file, and the usual soft limit is 1,024.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     with contextlib.ExitStack() as cleanup:
@@ -38,7 +44,12 @@ def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:
         if settings.api_server_count > 1:
             folder = tempfile.TemporaryDirectory(prefix="prefrontal-metrics-", ignore_cleanup_errors=True)
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = cleanup.enter_context(folder)
-        failure = (_run_headless if settings.headless else _run_front_ends)(settings, engine_flags)
+        if settings.headless:
+            failure = _run_headless(settings, engine_flags)
+        else:
+            keys = load_keys(settings)
+            listener, url = cleanup.enter_context(listening(settings))
+            failure = _run_front_ends(settings, engine_flags, keys, listener, url)
     if failure:
         print(f"prefrontal: {failure}", file=sys.stderr)
     sys.stderr.flush()
@@ -46,40 +57,52 @@ def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:
     os._exit(1 if failure else 0)
 
 
-def _run_front_ends(settings: Settings, engine_flags: list[str]) -> str | None:
-    keys = load_keys(settings)
-    listener, url = _listen(settings)
-    logger.info("Listening on %s; loading the model", url)
+def _run_front_ends(
+    settings: Settings, engine_flags: list[str], keys: Keys, listener: socket.socket, url: str
+) -> str | None:
+    """Returns why the server failed, if it did."""
+    logger.info("Listening on %s; loading the model", f"unix:{settings.uds}" if settings.uds else url)
 
-    from app.engine.supervisor import Supervisor
+    from app.engine.launch.supervisor import Supervisor
     from app.generation.admission import Ledger
-    from app.runtime.frontend import FrontEnd, Shared, run_worker
+    from app.runtime.frontend import FrontEnd, Shared, run_further_front_end
 
-    context, count = multiprocessing.get_context("spawn"), settings.api_server_count
-    shared = Shared(settings, keys, listener, url, Ledger(count, len(keys)))
-    ours, theirs = zip(*(context.Pipe() for _ in range(count)), strict=True)
-    first = FrontEnd(shared, 0, theirs[0])
-    workers = [context.Process(target=run_worker, args=(shared, i, theirs[i])) for i in range(1, count)]
-    for worker, link in zip(workers, theirs[1:], strict=True):
-        worker.start()
-        link.close()
-    supervisor = Supervisor(settings, engine_flags, list(ours), first.stop)
+    spawn = multiprocessing.get_context("spawn")
+    count = settings.api_server_count
+    # It is made when the first adapter is loaded.
+    adapters_folder = Path(tempfile.gettempdir(), f"prefrontal-adapters-{secrets.token_hex(16)}")
+    shared = Shared(
+        settings, keys, listener, url, Ledger(count, len(keys)), EngineMode(count), adapters_folder
+    )
+    supervisor_ends, front_end_ends = zip(*(spawn.Pipe() for _ in range(count)), strict=True)
+    key_pipes = [spawn.Pipe(duplex=False) for _ in range(1, count)]
+    first = FrontEnd(shared, 0, front_end_ends[0], [sending for _, sending in key_pipes])
+    others = []
+    for index, (new_keys, _) in enumerate(key_pipes, start=1):
+        arguments = (shared, index, front_end_ends[index], new_keys)
+        process = spawn.Process(target=run_further_front_end, args=arguments)
+        process.start()
+        front_end_ends[index].close()
+        new_keys.close()
+        others.append(process)
+    supervisor = Supervisor(settings, engine_flags, list(supervisor_ends), first.stop)
     supervisor.start()
     try:
         first.run()
     finally:
         failure = supervisor.failure
         supervisor.stop()
-        for link in ours[1:]:
-            link.close()
-        for worker in workers:
-            worker.join(_WORKER_EXIT_SECONDS)
-            worker.kill()
+        for pipe in supervisor_ends[1:]:
+            pipe.close()  # This tells its front-end to stop.
+        for process in others:
+            process.join(_EXIT_SECONDS)
+            process.kill()
+        shutil.rmtree(adapters_folder, ignore_errors=True)
     return failure
 
 
 def _run_headless(settings: Settings, engine_flags: list[str]) -> str | None:
-    from app.engine.supervisor import Supervisor
+    from app.engine.launch.supervisor import Supervisor
 
     done = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -89,21 +112,3 @@ def _run_headless(settings: Settings, engine_flags: list[str]) -> str | None:
     done.wait()
     supervisor.stop()
     return supervisor.failure
-
-
-def _listen(settings: Settings) -> tuple[socket.socket, str]:
-    host, is_v6 = settings.host, ":" in settings.host
-    try:
-        listener = socket.create_server(
-            (host, settings.port),
-            family=socket.AF_INET6 if is_v6 else socket.AF_INET,
-            backlog=socket.SOMAXCONN,
-            dualstack_ipv6=host == "::",
-        )
-    except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0]
-        raise StartupError(
-            f"Can't listen on {host}:{settings.port}: {reason}. See --host and --port."
-        ) from None
-    shown = "localhost" if host in ("", "0.0.0.0", "::") else f"[{host}]" if is_v6 else host
-    return listener, f"{'https' if settings.ssl_certfile else 'http'}://{shown}:{listener.getsockname()[1]}"

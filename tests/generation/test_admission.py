@@ -1,5 +1,11 @@
-from app.generation.admission import Admission, Ledger
+import pytest
+
+from app.errors import ApiError
+from app.generation.admission import Admission, BodyTicket, Ledger
+from app.keys import ANONYMOUS, Key
 from app.settings import Settings
+
+CAPPED = Key(index=1, name="capped", max_sequences=2)
 
 
 def test_front_ends_are_ready_only_together():
@@ -11,3 +17,73 @@ def test_front_ends_are_ready_only_together():
     assert first.all_attached and second.all_attached
     second.note_attached(False)
     assert not first.all_attached
+
+
+@pytest.fixture
+def front_ends():
+    settings = Settings(api_server_count=2, max_num_queued_reqs=5, max_num_queued_tokens=100)
+    ledger = Ledger(2, 1)
+    return Admission(settings, ledger, 0), Admission(settings, ledger, 1)
+
+
+def refusal(attempt, *arguments):
+    with pytest.raises(ApiError) as caught:
+        attempt(*arguments)
+    return caught.value.status, caught.value.code
+
+
+def test_sequences_are_bounded_over_all_front_ends(front_ends):
+    first, second = front_ends
+    ticket = first.admit(ANONYMOUS, 4)
+    assert refusal(second.admit, ANONYMOUS, 2) == (503, "too_many_sequences")
+    ticket.finished(1)
+    second.admit(ANONYMOUS, 2)
+    assert first.sequences == 5
+
+
+def test_a_keys_cap_holds_that_key_alone(front_ends):
+    first, second = front_ends
+    ticket = first.admit(CAPPED, 2)
+    assert refusal(second.admit, CAPPED, 1) == (429, "rate_limit_exceeded")
+    second.admit(ANONYMOUS, 2)
+    ticket.finished(1)
+    second.admit(CAPPED, 1)
+    assert (first.most_sequences(CAPPED), first.most_sequences(ANONYMOUS)) == (2, 5)
+
+
+def test_prompt_tokens_count_until_they_are_prefilled(front_ends):
+    first, second = front_ends
+    large, small = first.admit(ANONYMOUS, 1), second.admit(ANONYMOUS, 1)
+    large.queue(500)  # Past the bound, but nothing else waits.
+    assert (refusal(small.queue, 1), first.preparing) == ((503, "too_many_prompt_tokens"), 1)
+    large.prefilled(450)
+    small.queue(50)
+    assert first.preparing == 0
+
+
+@pytest.mark.parametrize("steps_taken", range(4))
+def test_a_ticket_closed_at_any_point_gives_back_everything_once(front_ends, steps_taken):
+    admission, _ = front_ends
+    ticket = admission.admit(CAPPED, 2)
+    for step, amount in [(ticket.queue, 90), (ticket.prefilled, 40), (ticket.finished, 1)][:steps_taken]:
+        step(amount)
+    ticket.close()
+    ticket.close()
+    assert (admission.sequences, admission.preparing) == (0, 0)
+    admission.admit(CAPPED, 2).queue(60)
+    assert refusal(admission.admit, CAPPED, 1)[0] == 429
+    admission.admit(ANONYMOUS, 1).queue(40)
+    assert refusal(admission.admit(ANONYMOUS, 1).queue, 1)[0] == 503
+
+
+def test_large_bodies_are_bounded_together_and_small_ones_pass():
+    settings, ledger = Settings(api_server_count=2, max_queued_body_bytes=2**20), Ledger(2, 0)
+    alone, large, small = (BodyTicket(Admission(settings, ledger, process)) for process in (0, 1, 1))
+    alone.add(2**21)  # Past the bound, but there is no other.
+    assert refusal(large.add, 2**17) == (503, "too_many_body_bytes")
+    large.close()
+    small.add(2**16)
+    alone.close()
+    alone.close()
+    large.add(2**20 - 2**16)
+    assert refusal(large.add, 1)[0] == 503

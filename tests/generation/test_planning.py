@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.engine.logits.limit import LIMIT_KEY, UNLIMITED
+from app.engine.thinking_limit import LIMIT_KEY, UNLIMITED
 from app.generation.planning import cache_salt
 from app.generation.task import Caller, Task
 from app.keys import Key
@@ -42,7 +42,7 @@ def test_each_choice_has_its_own_seed(hermes, seed, seeds):
 def test_thinking_limits(hermes, xml, fields, budget, close_by):
     for server, starts_open in ((hermes, False), (xml, True)):
         # Both limits leave room for the newline before the closer.
-        assert given(server, **fields)[0]["extra_args"][LIMIT_KEY][1:] == [
+        assert given(server, **fields)[0]["extra_args"][LIMIT_KEY][2:] == [
             starts_open,
             budget - 1,
             close_by - 1,
@@ -50,12 +50,10 @@ def test_thinking_limits(hermes, xml, fields, budget, close_by):
 
 
 def test_a_call_ends_the_thinking_only_where_tools_are_offered(hermes):
-    def markers(**fields):
-        tokens = given(hermes, thinking_budget=8, **fields)[0]["extra_args"][LIMIT_KEY][0]
-        return [hermes.post("/detokenize", tokens=each)["prompt"] for each in tokens]
+    def sent(**fields):
+        return given(hermes, thinking_budget=8, **fields)[0]["extra_args"][LIMIT_KEY]
 
-    assert markers() == markers(tools=[PUT], tool_choice="none") == ["<think>", "\n", "</think>"]
-    assert "<tool_call>" in markers(tools=[PUT])
+    assert sent() == sent(tools=[PUT], tool_choice="none") != sent(tools=[PUT])
 
 
 def test_no_limit_once_the_prompt_has_closed_the_block(xml):
@@ -68,3 +66,21 @@ def test_keys_share_the_prefix_cache_unless_isolated(isolated, distinct):
     callers = [Caller(Key(digest=bytes([n]) * 32), "id", 0) for n in (1, 2)]
     tasks = [Task(prompt=["a"], cache_salt=salt) for salt in (None, "mine")]
     assert len({cache_salt(task, caller, settings) for task in tasks for caller in callers}) == distinct
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_text_far_past_the_context_is_truncated_when_that_is_asked(hermes, monkeypatch, side):
+    monkeypatch.setattr(hermes.core.model, "longest_piece", 2)  # So that a short text is far past it.
+    text = " ".join(map(str, range(20_000)))
+    fields = {"truncate_prompt_tokens": 100, "truncation_side": side, "max_tokens": 1}
+    for path, name, given in (
+        ("/v1/completions", "prompt", lambda text: text),
+        ("/v1/chat/completions", "messages", lambda text: [{"role": "user", "content": text}]),
+    ):
+        assert hermes.http.post(path, json={name: given(text)}).status_code == 400
+        short = text[-2000:] if side == "left" else text[:2000]
+        for each in (text, short):
+            hermes.post(path, **{name: given(each)}, **fields)
+        *_, cut, expected = hermes.core.stub.received
+        assert list(cut.prompt_token_ids) == list(expected.prompt_token_ids)
+        assert len(cut.prompt_token_ids) == 100

@@ -1,15 +1,16 @@
 """How the command starts, refuses to start, and dies."""
 
 import socket
-import ssl
 import subprocess
 import sys
 
+import pytest
 import trustme
 
 from tests.support.chat import CHAT
+from tests.support.client import trusting, wait_until
 from tests.support.replay import saying
-from tests.support.server import COMMAND, Server, environment, is_running, wait_until
+from tests.support.server import COMMAND, Server, environment, is_running
 from tests.support.templates import SMOLLM2
 
 
@@ -26,7 +27,8 @@ def refusal(*arguments, **variables):
 
 
 def test_nothing_heavy_is_imported_before_the_port_opens():
-    code = "import sys, app.cli, app.flags, app.runtime.serve, app.runtime.frontend, app.engine.supervisor; "
+    code = "import sys, app.cli, app.cli.flags, app.runtime.serve, app.runtime.frontend; "
+    code += "import app.engine.launch.supervisor; "
     code += "print({'vllm', 'torch', 'transformers'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
@@ -46,32 +48,35 @@ def test_an_unknown_parser():
     assert "hermes" in refusal(SMOLLM2, "--port", 0, "--tool-call-parser", "hermez")
 
 
+@pytest.mark.slow
 def test_a_wrong_model_name():
     assert "'nobody/nothing' is not" in refusal("nobody/nothing", "--port", 0, HF_HUB_OFFLINE="1")
 
 
+@pytest.mark.slow
 def test_device_cuda_does_not_fall_back():
     assert "no GPU" in refusal(SMOLLM2, "--port", 0, "--device", "cuda", CUDA_VISIBLE_DEVICES="-1")
 
 
+@pytest.mark.slow
 def test_tls_and_giving_up(tmp_path):
-    authority, context = trustme.CA(), ssl.create_default_context()
+    authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "tls.pem")
-    authority.configure_trust(context)
-    with Server.replay(
-        "--ssl-certfile", tmp_path / "tls.pem", "--max-engine-restarts", 0, verify=context
-    ) as server:
+    flags = ("--ssl-certfile", tmp_path / "tls.pem", "--max-engine-restarts", 0, "--api-key", "sk-secret")
+    with Server.replay(*flags, verify=trusting(authority), key="sk-secret") as server:
         assert server.wait_ready().url.startswith("https://")
         events = server.events(CHAT, messages=saying(" a", repeat=500, crash=400))
         assert events[-1]["error"]["code"] == "engine_unavailable"
         assert server.process.wait(60) == 1
         assert "Giving up" in server.log
+        assert "sk-secret" not in server.log + str(server.request_log)
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_no_orphan():
     with Server.replay() as server:
         (engine,) = wait_until(server.engines, 300)
         family = server.descendants()
         engine.suspend()
         server.process.kill()
-        wait_until(lambda: not any(map(is_running, family)), 20)
+        wait_until(lambda: not any(map(is_running, family)))

@@ -1,0 +1,193 @@
+"""Decide what becomes of each image, sound, video and file in a conversation.
+
+One that the model gets becomes a mark for `app.prompt`. Any other becomes a note and is reported, so that the
+conversation can go on, unless the user has just attached it: then the request is refused. Items are taken
+from the newest back, so it is the oldest that a limit leaves out.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from msgspec import structs
+
+from app.errors import ApiError
+from app.generation.admission import BodyTicket, Ticket
+from app.generation.model_media import ModelMedia
+from app.generation.planning import Planner, cache_salt
+from app.generation.task import Task
+from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia, note_for, too_large
+from app.prompt import Conversation, MediaPart, Message, Part, TextPart, just_attached
+from app.prompt.media import MEDIA_ROLES, marked
+
+Result = TypeVar("Result")
+
+_PLURALS: dict[Medium, str] = {"image": "images", "audio": "audio", "video": "videos"}
+
+
+def has_media(task: Task) -> bool:
+    return isinstance(task.prompt, Conversation) and task.prompt.has_media
+
+
+def without_media(task: Task) -> Task:
+    """The task for a model that reads only text."""
+    attachments = _Attachments(task)
+    for part, _ in attachments.newest_first():
+        attachments.leave_out(part, _not_taken(part, []))
+    return attachments.settled()
+
+
+async def plan_with_media(
+    planner: Planner, media: ModelMedia, ticket: Ticket, work: Callable[[], Result], *, must_fit: bool
+) -> Result:
+    """Give the planner its items and the task without media parts, and then run `work`, which uses it.
+
+    With `must_fit`, no more items are processed once they alone overflow the context.
+    """
+    attachments, fetched = _Attachments(planner.task), BodyTicket(ticket.admission)
+
+    def settle_and_work() -> Result:
+        planner.task, planner.items = attachments.settled(), attachments.items
+        return work()
+
+    try:
+        parts = await asyncio.to_thread(_within_limits, attachments, media)
+        scope = cache_salt(planner.task, planner.caller, planner.settings) or ""
+        files = await media.library.read([(part.medium, part.source) for part in parts], scope, fetched.add)
+        tensors = _Tensors(planner, media, ticket, must_fit=must_fit)
+        for part, file in zip(parts, files, strict=True):
+            item = file if isinstance(file, MediaError) else await tensors.hold(file)
+            if isinstance(item, MediaError):
+                attachments.leave_out(part, item)
+            else:
+                attachments.show(part, *item)
+        try:
+            return await media.library.on_thread(settle_and_work)
+        except MediaError as error:
+            attachments.leave_out_all(error)
+            return await media.library.on_thread(settle_and_work)
+    finally:
+        fetched.close()
+
+
+def _within_limits(attachments: "_Attachments", media: ModelMedia) -> list[MediaPart]:
+    """The parts that are worth reading, from the newest."""
+    counts = Counter[Medium]()
+    parts = []
+    for part, role in attachments.newest_first():
+        limit = media.limits.get(part.medium)
+        if not limit:
+            attachments.leave_out(part, _not_taken(part, list(media.limits)))
+        elif role not in MEDIA_ROLES:
+            attachments.leave_out(part, MediaError("is in a message that takes only text.", ""))
+        elif not part.source:
+            attachments.leave_out(part, MediaError("has no URL and no data. This server stores no files."))
+        elif counts[part.medium] == limit:
+            complaint = f"is one too many: a prompt takes {limit} of this kind (--limit-mm-per-prompt)."
+            attachments.leave_out(part, MediaError(complaint, "only the newest are kept"))
+        else:
+            counts[part.medium] += 1
+            parts.append(part)
+    return parts
+
+
+def _not_taken(part: MediaPart, taken: list[Medium]) -> MediaError:
+    readable = " and ".join(["text", *(_PLURALS[medium] for medium in taken)])
+    verb = "are" if taken else "is"
+    complaint = f"has the type {part.kind!r}, and only {readable} {verb} supported."
+    return MediaError(complaint, f"this model reads only {readable}")
+
+
+class _Tensors:
+    """Has one request's files processed, as far as there is room for the results."""
+
+    def __init__(self, planner: Planner, media: ModelMedia, ticket: Ticket, *, must_fit: bool) -> None:
+        self._planner = planner
+        self._media = media
+        self._ticket = ticket
+        self._must_fit = must_fit
+        self._tokens = 0
+        self._bytes = 0
+        self._held: dict[str, ProcessedMedia] = {}
+        self._no_room: MediaError | None = None
+
+    async def hold(self, file: MediaFile) -> tuple[MediaFile, ProcessedMedia] | MediaError:
+        if self._no_room:
+            return self._no_room
+        processed = self._held.get(file.digest) or await self._media.library.processed(file)
+        if isinstance(processed, MediaError):
+            return processed
+        name: object = file.digest
+        size = 0 if file.digest in self._held else processed.tensor_bytes
+        if not self._media.is_cached_in_engine:  # Each sequence sends the engine a copy for each place.
+            name, size = object(), processed.tensor_bytes * self._planner.task.n
+        most = self._planner.settings.max_queued_tensor_bytes
+        if self._bytes + size > most:
+            self._no_room = too_large(
+                f"takes the request's tensors past {most} bytes (--max-queued-tensor-bytes)."
+            )
+            return self._no_room
+        self._tokens += processed.tokens
+        if self._must_fit and self._tokens >= self._planner.max_model_len:
+            raise self._planner.too_long(f"{self._tokens} tokens or more of media")
+        if size:
+            self._bytes += size
+            self._ticket.hold_tensors(name, size)
+        self._held[file.digest] = processed
+        return file, processed
+
+
+class _Attachments:
+    """The media parts of one task, and what has been decided for each."""
+
+    def __init__(self, task: Task) -> None:
+        assert isinstance(task.prompt, Conversation)
+        self._task = task
+        self._conversation = task.prompt
+        newest = just_attached(task.prompt.messages, prefilled=task.prompt.continue_final_message)
+        # Parts are told apart by identity. Equal ones may fare differently, and comparing them is slow.
+        self._just_attached = set(map(id, newest))
+        self._stand_ins: dict[int, TextPart] = {}
+        self._shown: list[MediaPart] = []
+        self.items: list[tuple[MediaFile, ProcessedMedia]] = []
+
+    def newest_first(self) -> Iterator[tuple[MediaPart, str]]:
+        """Each part, with the role of its message."""
+        for message in reversed(self._conversation.messages):
+            if isinstance(message.content, list):
+                yield from ((part, message.role) for part in message.content[::-1] if type(part) is MediaPart)
+
+    def show(self, part: MediaPart, file: MediaFile, processed: ProcessedMedia) -> None:
+        self._stand_ins[id(part)] = marked(part.medium, len(self.items))
+        self._shown.append(part)
+        self.items.append((file, processed))
+        if part.asks_low_detail:
+            self._task.adjusted["detail"] = "auto"
+
+    def leave_out(self, part: MediaPart, why: MediaError) -> None:
+        if id(part) in self._just_attached:
+            raise ApiError(f"{part.param} {why.complaint}", param=part.param)
+        self._stand_ins[id(part)] = TextPart(note_for(part.medium, why.reason))
+        self._task.adjusted[f"history.{part.medium}"] = "omitted"
+
+    def leave_out_all(self, why: MediaError) -> None:
+        """The processor has taken each item, but refuses the prompt that has them."""
+        if not self._just_attached.isdisjoint(map(id, self._shown)):
+            raise ApiError(why.complaint, param=self._conversation.param)
+        for part in self._shown:
+            self.leave_out(part, why)
+        self._shown, self.items = [], []
+
+    def settled(self) -> Task:
+        """The task with a mark or a note for each part. It shares `adjusted` with the one that was given."""
+        messages = [self._settled(message) for message in self._conversation.messages]
+        conversation = structs.replace(self._conversation, messages=messages, has_media=bool(self.items))
+        return replace(self._task, prompt=conversation)
+
+    def _settled(self, message: Message) -> Message:
+        if not isinstance(message.content, list):
+            return message
+        parts: list[Part] = [self._stand_ins.get(id(part), part) for part in message.content]
+        return structs.replace(message, content=parts)

@@ -1,0 +1,62 @@
+"""Runs a planner where it holds up no other stream: on the event loop, in a thread, or beside its media."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+from app.generation.admission import Ticket
+from app.generation.attachments import has_media, plan_with_media, without_media
+from app.generation.planning import Plan, Planner
+from app.prompt import Conversation, Prompt, TooMuchWork
+
+Result = TypeVar("Result")
+
+# Within these, a request is planned in a few milliseconds, which the event loop can afford.
+_INLINE_NEW_CHARACTERS = 2**13
+_INLINE_HISTORY_BYTES = 2**18
+_INLINE_HISTORY_MESSAGES = 512
+
+
+async def make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
+    if has_media(planner.task):
+        return await _settle_media(planner, ticket, planner.plans, must_fit=True)
+    return _plan_inline(planner) or await asyncio.to_thread(planner.plans)
+
+
+async def make_prompts(planner: Planner, ticket: Ticket) -> list[Prompt]:
+    """Even if they don't fit the context."""
+    if has_media(planner.task):
+        return await _settle_media(planner, ticket, planner.prompts, must_fit=False)
+    return await asyncio.to_thread(planner.prompts)
+
+
+async def _settle_media(
+    planner: Planner, ticket: Ticket, work: Callable[[], Result], *, must_fit: bool
+) -> Result:
+    """Run `work`, a method of the planner, once each media part has become an item or a note."""
+    if planner.model.media:
+        return await plan_with_media(planner, planner.model.media, ticket, work, must_fit=must_fit)
+    planner.task = await asyncio.to_thread(without_media, planner.task)
+    return await asyncio.to_thread(work)
+
+
+def _plan_inline(planner: Planner) -> list[Plan] | None:
+    """Plan on the event loop, or return None if the work could hold it up.
+
+    Doing without the thread saves 9% of a short request's CPU time.
+    """
+    task, body_bytes = planner.task, planner.caller.body_bytes
+    if task.prompt_count > 1:
+        return None
+    # A tool that the template has not seen may take many renderings, however short it is.
+    has_tools = isinstance(task.prompt, Conversation) and bool(task.prompt.tools)
+    if body_bytes <= _INLINE_NEW_CHARACTERS and not has_tools:
+        return planner.plans()
+    # An agent's next turn is long, but nearly all of it has been tokenized before.
+    if not isinstance(task.prompt, Conversation):
+        return None
+    if body_bytes <= _INLINE_HISTORY_BYTES and len(task.prompt.messages) <= _INLINE_HISTORY_MESSAGES:
+        with contextlib.suppress(TooMuchWork):
+            return planner.plans(most_new=_INLINE_NEW_CHARACTERS)
+    return None

@@ -1,0 +1,182 @@
+"""Carries one front-end's generations over the death of the engine.
+
+Those that have begun are paused, and resume in the next start. Before that, this front-end tries the
+sequences that the supervisor suspects of the death. `app/engine/launch/blame.py` says how they are chosen.
+"""
+
+import asyncio
+import secrets
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from app import metrics
+from app.engine.launch.messages import Casualty, Losses, Verdict
+from app.engine.quarantine import Quarantine, fingerprint, quarantined
+from app.engine.request import EngineRequest, Snapshot
+from app.engine.sampling import Sampling
+from app.errors import ApiError, engine_lost
+from app.generation.view import Usage
+from app.logs import logger
+from app.settings import Settings
+
+if TYPE_CHECKING:
+    from app.engine.client.engine import Engine
+
+# A low --max-engine-restarts must leave room for the deaths that it takes to find a culprit.
+_LEAST_DEATHS = 4
+# In a long queue, only the oldest sequences can have been scheduled, and only the newest were being added.
+_QUEUE_ENDS = 256
+
+
+class _Progress(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def usage(self) -> Usage: ...
+
+
+class Resumable(Protocol):
+    """A `Generation`, or a pooling model's batch, which counts as one here."""
+
+    @property
+    def view(self) -> _Progress: ...
+
+    @property
+    def has_begun(self) -> bool: ...
+
+    @property
+    def requests(self) -> list[EngineRequest]: ...
+
+    async def resume(self, engine: "Engine") -> None: ...
+
+    def give_up(self, error: ApiError) -> None: ...
+
+
+@dataclass(slots=True)
+class _History:
+    """Of a generation that has been paused at least once."""
+
+    # Runs from a pause until the next that finds more tokens, so deaths in a row share one wait.
+    deadline: float = 0.0
+    tokens: int = -1
+    # Those for which no culprit has been found.
+    deaths: int = 0
+    has_resumed: bool = False
+    # Set while it is paused.
+    timer: asyncio.TimerHandle | None = None
+
+
+class Recovery:
+    def __init__(self, settings: Settings, generations: Mapping[str, Resumable]) -> None:
+        self.quarantine = Quarantine()
+        self._timeout = settings.resume_timeout
+        self._most_deaths = max(settings.max_engine_restarts, _LEAST_DEATHS)
+        self._generations = generations
+        self._histories: dict[str, _History] = {}
+        # Each with its fingerprint: those of the latest death, until its verdict, and those that await trial.
+        self._casualties: list[tuple[bytes, Snapshot]] = []
+        self._suspects: list[tuple[bytes, Snapshot]] = []
+        self._on_trial: bytes | None = None
+
+    def pause(self, engine: "Engine") -> Losses:
+        """`engine` has died in service, and is closed."""
+        if self._timeout:
+            self._casualties = _with_fingerprints(_possible_causes(engine.snapshots(), engine.max_num_seqs))
+        for generation in list(self._generations.values()):
+            if not self._is_paused(generation):
+                self._pause(generation)
+        return Losses(tuple(Casualty(each.id, key, len(each.output)) for key, each in self._casualties))
+
+    def losses_in_trials(self) -> Losses:
+        """The engine has died before it served."""
+        on_trial, self._on_trial = self._on_trial, None
+        return Losses(on_trial=on_trial)
+
+    def take_verdict(self, verdict: Verdict) -> None:
+        self._suspects += [(key, each) for key, each in self._casualties if each.id in verdict.suspects]
+        self._casualties = []
+        if verdict.culprit is None:
+            return
+        self.quarantine.add(verdict.culprit)
+        for request_id in {each.request.request_id for key, each in self._suspects if key == verdict.culprit}:
+            logger.error("Request %r kills the engine, and is quarantined.", request_id)
+        self._suspects = [(key, each) for key, each in self._suspects if key != verdict.culprit]
+        for history in self._histories.values():
+            history.deaths = 0
+        for generation in self._paused():
+            if any(map(self.quarantine.holds, generation.requests)):
+                generation.give_up(quarantined())
+
+    async def try_suspects(self, engine: "Engine") -> None:
+        """Nothing else may be in the engine. If it dies, this is cancelled."""
+        if not self._suspects:
+            return
+        logger.warning("Trying %d suspect sequences, one at a time", len(self._suspects))
+        # An engine that dies of any request at all must not get each suspect convicted in turn.
+        await engine.run_trial(_harmless())
+        while self._suspects:
+            self._on_trial, snapshot = self._suspects[0]
+            await engine.run_trial(snapshot)
+            self._on_trial = None
+            del self._suspects[0]
+
+    async def resume(self, engine: "Engine") -> None:
+        for generation in self._paused():
+            history = self._histories.get(generation.view.id)
+            if history is None or history.timer is None:  # It has ended meanwhile.
+                continue
+            history.timer.cancel()
+            history.timer = None
+            if not history.has_resumed:
+                history.has_resumed = True
+                metrics.RESUMED_REQUESTS.inc()
+            await generation.resume(engine)
+
+    def forget(self, generation_id: str) -> None:
+        """The generation has closed."""
+        history = self._histories.pop(generation_id, None)
+        if history and history.timer:
+            history.timer.cancel()
+
+    def _pause(self, generation: Resumable) -> None:
+        history = self._histories.setdefault(generation.view.id, _History())
+        history.deaths += 1
+        # Whatever kills the engine and passes its trial must not be resumed until the server gives up.
+        if not self._timeout or not generation.has_begun or history.deaths >= self._most_deaths:
+            generation.give_up(engine_lost())
+            return
+        loop, usage = asyncio.get_running_loop(), generation.view.usage
+        tokens = usage.prompt_tokens + usage.completion_tokens
+        if tokens > history.tokens:
+            history.deadline, history.tokens = loop.time() + self._timeout, tokens
+        history.timer = loop.call_at(history.deadline, generation.give_up, engine_lost())
+
+    def _is_paused(self, generation: Resumable) -> bool:
+        history = self._histories.get(generation.view.id)
+        return history is not None and history.timer is not None
+
+    def _paused(self) -> list[Resumable]:
+        return list(filter(self._is_paused, self._generations.values()))
+
+
+def _possible_causes(snapshots: Sequence[Snapshot], most_in_a_step: int | None) -> list[Snapshot]:
+    """In the order for their trials: first those that have never been seen to run."""
+    queued = [each for each in snapshots if not each.output]
+    del queued[max(_QUEUE_ENDS, most_in_a_step or 0) : -_QUEUE_ENDS]
+    return queued + [each for each in snapshots if each.output]
+
+
+def _with_fingerprints(snapshots: Sequence[Snapshot]) -> list[tuple[bytes, Snapshot]]:
+    requests = {id(each.request): each.request for each in snapshots}  # A request's choices share one.
+    fingerprints = {identity: fingerprint(request) for identity, request in requests.items()}
+    return [(fingerprints[id(each.request)], each) for each in snapshots]
+
+
+def _harmless() -> Snapshot:
+    request = EngineRequest(
+        prompt=array("i", [0]), n=1, max_tokens=2, sampling=Sampling(), arrival=0, request_id="harmless"
+    )
+    return Snapshot(f"harmless-{secrets.token_hex(8)}", request, index=0, output=[])

@@ -1,0 +1,141 @@
+"""uvicorn, set up to serve one front-end's app on a socket that is already listening."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from multiprocessing.connection import Connection as Pipe
+from typing import TYPE_CHECKING, Any, cast
+
+import uvicorn
+
+from app.api.http.connection import Connection
+from app.generation.service import Service
+from app.http_metrics import HTTP_METRICS
+from app.logs import log_failure, set_uvicorn_level
+from app.metrics import LOOP_LAG
+from app.runtime.key_reload import KeyReloader, follow_keys
+from app.runtime.tls import Tls
+from app.runtime.watched_files import poll_until
+from app.server import create_app
+from app.settings import Settings
+
+if TYPE_CHECKING:
+    from app.store.store import Store
+
+TICK_SECONDS = 0.25
+# Longer than the idle timeout of common load balancers, which would otherwise reuse a closing connection.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class HttpServer:
+    def __init__(self, service: Service, key_pipes: Sequence[Pipe] = ()) -> None:
+        """`key_pipes` lead from the first front-end to the others."""
+        settings, is_first = service.settings, service.admission.front_end == 0
+        self._service = service
+        self._polls: list[Callable[[], None]] = []
+        tls = None
+        if settings.ssl_certfile or settings.ssl_keyfile:
+            tls = Tls(settings, reports=is_first)
+            self._polls.append(tls.poll)
+        if settings.api_key_file and is_first:
+            self._polls.append(KeyReloader(service, settings.api_key_file, key_pipes).poll)
+        elif settings.api_key_file:
+            follow_keys(service, *key_pipes)
+        self._store = _open_store(settings)
+        self._uvicorn = _Uvicorn(_configure(service, self._store, tls))
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Returns after `stop`."""
+        watching = asyncio.create_task(self._watch())
+        stopped = threading.Event()
+        for poll in self._polls:
+            poll_until(stopped, poll)
+        try:
+            async with self._store.running() if self._store else contextlib.nullcontext():
+                await self._uvicorn.serve([listener])
+        finally:
+            watching.cancel()
+            stopped.set()
+
+    def stop(self, grace_seconds: int) -> None:
+        """Close the port, and give responses that are under way this long to be read."""
+        self._uvicorn.config.timeout_graceful_shutdown = grace_seconds
+        self._uvicorn.stop()
+        if self._store:
+            self._store.end_streams()
+
+    async def _watch(self) -> None:
+        """Measures the event loop's lag, brings counts up to date, and finds clients that have stalled."""
+        client_timeout = self._service.settings.client_timeout
+        while True:
+            due = time.monotonic() + TICK_SECONDS
+            await asyncio.sleep(TICK_SECONDS)
+            LOOP_LAG.observe(max(time.monotonic() - due, 0))
+            HTTP_METRICS.flush()
+            self._service.admission.outputs.count()
+            for connection in list(self._uvicorn.server_state.connections):
+                try:
+                    cast(Connection, connection).check_progress(TICK_SECONDS, client_timeout)
+                except Exception as error:
+                    log_failure("watching a connection", error)
+
+
+class _Uvicorn(uvicorn.Server):
+    _wake: Callable[[], object] | None = None
+
+    def stop(self) -> None:
+        """From any thread."""
+        self.should_exit = True
+        if self._wake:
+            self._wake()
+
+    async def main_loop(self) -> None:
+        """Renews the `date` header each second. uvicorn's own wakes ten times as often."""
+        stopped = asyncio.Event()
+        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, stopped.set)
+        while not await self.on_tick(0):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stopped.wait(), 1)
+        self._wake = None
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would close the port on SIGTERM, and probes must be answered during the drain.
+
+
+def _open_store(settings: Settings) -> "Store | None":
+    if not settings.store:
+        return None
+    from app.store.store import Store  # It imports SQLAlchemy.
+
+    return Store(settings)
+
+
+def _configure(service: Service, store: "Store | None", tls: Tls | None) -> uvicorn.Config:
+    settings = service.settings
+    set_uvicorn_level(settings.uvicorn_log_level or "error")
+    new_connection: Any = partial(Connection, settings)
+    app = create_app(service, store)
+    # Starlette would build it at the first request, and --middleware that is broken must stop the start.
+    app.middleware_stack = app.build_middleware_stack()
+    config = uvicorn.Config(
+        app,
+        http=new_connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=bool(settings.forwarded_allow_ips),
+        forwarded_allow_ips=settings.forwarded_allow_ips,
+        root_path=settings.root_path,
+        backlog=socket.SOMAXCONN,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        ssl_context_factory=(lambda *_: tls.context) if tls else None,
+    )
+    config.load()
+    return config

@@ -1,0 +1,123 @@
+"""Follows the supervisor in a front-end: loads the model's parts, and connects to each start."""
+
+import asyncio
+import contextlib
+import importlib
+import pickle
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+from app.engine.device import describe_device
+from app.engine.launch.messages import Complaint, Losses, Notice, Stage, TrialsOver, Verdict
+from app.errors import StartupError, one_line
+from app.generation.model import ServedModel
+from app.generation.service import Service
+from app.logs import log_failure, logger
+from app.pooling.model import PoolingModel
+from app.prompt import PromptError
+from app.runtime import memory
+from app.runtime.banner import announce
+from app.runtime.engine_link import EngineLink
+
+
+class SupervisorClient(threading.Thread):
+    """A thread, because importing vLLM and loading a tokenizer take seconds, and the port answers meanwhile.
+
+    It leaves whatever touches the service to the event loop.
+    """
+
+    def __init__(
+        self, service: Service, supervisor: Connection, index: int, url: str, on_orphaned: Callable[[], None]
+    ) -> None:
+        super().__init__(name="supervisor-client", daemon=True)
+        self._loop = asyncio.get_running_loop()
+        self._service = service
+        self._supervisor = supervisor
+        self._index = index
+        self._url = url
+        self._on_orphaned = on_orphaned
+        self._model: ServedModel | None = None
+        self._link: EngineLink | None = None
+        # A long message blocks until the supervisor reads it, and that may be busy killing the engine.
+        self._sender = ThreadPoolExecutor(1, "supervisor-sender")
+
+    def run(self) -> None:
+        try:
+            memory.begin_loading()
+            # The host is importing vLLM too, so this is done by the time that its first notice comes.
+            importlib.import_module("app.engine.client.connector")
+            while True:
+                self._handle(self._supervisor.recv())
+        except (EOFError, ConnectionError):
+            self._on_loop(self._on_orphaned)
+        except Exception as error:
+            if self._service.settings.log_tracebacks:
+                logger.exception("The model's tokenizer or template failed to load")
+            reason = one_line(error)
+            if not isinstance(error, StartupError | PromptError):
+                reason = f"Can't prepare the model: {reason}"
+            self._send(Complaint(None, reason))
+
+    def _handle(self, message: Notice | Verdict) -> None:
+        if isinstance(message, Verdict):
+            self._on_loop(self._service.recovery.take_verdict, message)
+            return
+        if self._link is None or self._link.start != message.start:
+            self._link = EngineLink(self._service, message.start, self._send, self._on_serving)
+        match message.stage:
+            case Stage.CONFIGURED:
+                self._config = pickle.loads(message.payload)
+                if self._model is None:
+                    self._load()
+            case Stage.READY:
+                # Connecting blocks for minutes if the engine dies first, and the next start must not wait.
+                arguments = (self._link, self._config, message.payload)
+                threading.Thread(target=self._connect, args=arguments, daemon=True).start()
+            case Stage.TRIALS:
+                self._on_loop(self._link.may_hold_trials.set)
+            case Stage.SERVING:
+                self._on_loop(self._link.may_serve.set)
+            case Stage.DOWN:
+                self._on_loop(self._link.leave)
+
+    def _load(self) -> None:
+        from app.engine.client.checkpoint import Checkpoint
+        from app.engine.client.connector import Connector
+
+        settings = self._service.settings
+        checkpoint = Checkpoint(self._config, settings, describe_device(settings.device))
+        model_class = PoolingModel if checkpoint.pooling else ServedModel
+        self._model = model_class(checkpoint, settings)
+        pieces = self._model.vocabulary.pieces
+        self._connector = Connector(
+            checkpoint, pieces, self._index, settings.api_server_count, self._service.mode
+        )
+        memory.finish_loading()
+
+    def _connect(self, link: EngineLink, config: Any, addresses: bytes) -> None:
+        try:
+            engine = self._connector.connect(config, pickle.loads(addresses))
+        except Exception as error:
+            log_failure("connecting to the engine", error)
+            self._send(Complaint(link.start, "The engine could not be reached."))
+        else:
+            self._on_loop(link.join, self._model, engine)
+
+    def _on_serving(self) -> None:
+        if not self._service.ready:
+            return  # The last front-end to join says so.
+        if self._service.has_served:
+            logger.info("The engine is serving again")
+        else:
+            announce(self._service, self._url)
+
+    def _send(self, message: Complaint | TrialsOver | Losses) -> None:
+        """Safe from any thread. An error means that the supervisor is gone, which `run` finds too."""
+        self._sender.submit(self._supervisor.send, message)
+
+    def _on_loop(self, callback: Callable[..., None], *args: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed: the server is exiting.
+            self._loop.call_soon_threadsafe(callback, *args)
