@@ -1,0 +1,155 @@
+"""Runs queries in transactions, off the event loop. Whatever goes wrong becomes a prompt `ApiError`."""
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+
+from app.errors import ApiError, StartupError, unavailable
+from app.logs import logger
+from app.settings import Settings
+from app.store.database.backend import Access, Trouble
+from app.store.database.lane import Job, Lane
+from app.store.database.location import backend_for
+from app.store.database.transaction import Transaction
+from app.store.database.versions import migrate
+from app.store.metrics import STORE_EVICTIONS, STORE_FAILURES
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Query = Callable[Concatenate[Transaction, Arguments], Result]
+
+_READERS = 4
+_RETRY_PAUSE_SECONDS = 0.002
+_WITHOUT_STORE = "A request with store: false and its whole history in input does not need it."
+
+
+def store_full(cause: str) -> ApiError:
+    return ApiError(f"The store is full: {cause}. {_WITHOUT_STORE}", code="store_full", status=507)
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        """Raises `StartupError` for a store that can't work. One that is only out of reach is used later."""
+        assert settings.store
+        self._settings = settings
+        timeout = settings.store_timeout
+        self._backend = backend_for(settings.store, timeout)
+        self._reads = Lane("read", _READERS, timeout)
+        self._writes = Lane("write", self._backend.writers, timeout)
+        self._renewals = Lane("renew", 1, timeout)
+        # The format is checked again after any failure, since another database may have come back.
+        self._is_migrated = False
+        # The kinds of access that failed last time. The log gets one line for an outage, and one for its end.
+        self._failing: set[Access] = set()
+        self._migrate_at_start()
+
+    async def read(
+        self, query: Query[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        return await self._run(self._reads, "read", lambda tx: query(tx, *args, **kwargs))
+
+    async def write(
+        self, query: Query[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """Returns once it is committed. `query` may run several times, and all but the last are undone."""
+        return await self._run(self._writes, "write", lambda tx: query(tx, *args, **kwargs))
+
+    async def write_ahead_of_others(self, query: Callable[[Transaction], Result]) -> Result:
+        """For leases, which must not run out in a queue."""
+        return await self._run(self._renewals, "write", query)
+
+    def close(self) -> None:
+        for lane in (self._reads, self._writes, self._renewals):
+            lane.close()
+        self._backend.engine.dispose()
+
+    def _migrate_at_start(self) -> None:
+        """The timeout ends the attempts. It doesn't break off a migration, which may take long."""
+        job, name = Job(), self._backend.name
+        timer = threading.Timer(self._settings.store_timeout, setattr, (job, "abandoned", True))
+        timer.start()
+        try:
+            self._attempt_until_done(job, "read", lambda tx: None)
+        except DBAPIError as error:
+            if self._trouble(error) is Trouble.MISCONFIGURED:
+                raise StartupError(f"--store: can't use {name}: {self._cause(error)}.") from None
+            self._note_failure("read", error)
+        except TimeoutError as error:
+            self._note_failure("read", error)
+        else:
+            logger.info("Responses are stored in %s", name)
+        finally:
+            timer.cancel()
+
+    async def _run(self, lane: Lane, access: Access, query: Callable[[Transaction], Result]) -> Result:
+        try:
+            result = await lane.run(partial(self._attempt_until_done, access=access, query=query))
+        except (DBAPIError, TimeoutError, StartupError) as error:
+            raise self._note_failure(access, error) from None
+        if access in self._failing:
+            self._failing.remove(access)
+            logger.info("The store can be %s again", "read" if access == "read" else "written")
+        return result
+
+    def _attempt_until_done(self, job: Job, access: Access, query: Callable[[Transaction], Result]) -> Result:
+        while True:
+            job.check()
+            committing = False
+            try:
+                with (
+                    self._backend.engine.connect() as connection,
+                    self._backend.interrupter(connection) as interrupt,
+                    job.interruptible_by(interrupt),
+                ):
+                    transaction = self._begin(connection, access, job)
+                    result = query(transaction)
+                    transaction.record_size()
+                    job.check()
+                    committing = True
+                    connection.commit()
+            except DBAPIError as error:
+                # A pooled connection may have died while it was idle. A commit that breaks may have counted.
+                is_stale = error.connection_invalidated and not committing
+                if not is_stale and self._trouble(error) is not Trouble.CONFLICT:
+                    raise
+                time.sleep(_RETRY_PAUSE_SECONDS)
+            else:
+                STORE_EVICTIONS.inc(transaction.evictions)
+                return result
+
+    def _begin(self, connection: Connection, access: Access, job: Job) -> Transaction:
+        if not self._is_migrated:
+            migrate(connection, self._backend)
+            self._is_migrated = True
+        connection.begin()
+        self._backend.begin(connection, access)
+        return Transaction(connection, self._backend, self._settings, job)
+
+    def _note_failure(self, access: Access, error: Exception) -> ApiError:
+        """Returns what the client is told. The driver's words, which name the server, go only to the log."""
+        self._is_migrated = False
+        if access not in self._failing:
+            self._failing.add(access)
+            logger.warning("Can't %s the store, %s: %s", access, self._backend.name, self._cause(error))
+        if self._trouble(error) is Trouble.FULL:
+            failure = store_full("its database has no space left")
+        else:
+            state = "is locked or not answering" if isinstance(error, TimeoutError) else "is unavailable"
+            failure = unavailable(f"The store {state}. Try again. {_WITHOUT_STORE}", "store_unavailable")
+        STORE_FAILURES.labels(failure.reason).inc()
+        return failure
+
+    def _trouble(self, error: Exception) -> Trouble:
+        if isinstance(error, DBAPIError) and error.orig:
+            return self._backend.classify(error.orig)
+        return Trouble.AWAY
+
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, DBAPIError) and error.orig:
+            return self._backend.describe(error.orig)
+        return str(error) or f"it was locked or silent for {self._settings.store_timeout:g} s"

@@ -1,0 +1,102 @@
+"""A store on a PostgreSQL server, for any number of replicas.
+
+Nothing is kept in a session from one transaction to the next, so a pooler may stand in between.
+"""
+
+import contextlib
+import math
+import os
+import re
+import socket
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import psycopg
+from sqlalchemy import Connection, Table, create_engine
+from sqlalchemy.dialects.postgresql import insert
+
+from app.errors import StartupError
+from app.store.database.backend import Access, StoreBackend, Trouble
+
+# Keys of advisory locks. Every release must use the same ones.
+_MIGRATION_LOCK = 0x7072_6566_0001
+_REMOVAL_LOCK = 0x7072_6566_0002
+# Every query has an index. But a session keeps the plan for a foreign key's check, and one that was made
+# while the table was small would scan all of it for each row of a long history.
+_PLANNING = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
+# By SQLSTATE, or by its class. A foreign key fails when a row that was to be shared has just been removed.
+_TROUBLES = {
+    "40": Trouble.CONFLICT,
+    "23503": Trouble.CONFLICT,
+    "53100": Trouble.FULL,
+    "42": Trouble.MISCONFIGURED,
+    "3F": Trouble.MISCONFIGURED,
+}
+# An error in connecting has no SQLSTATE.
+_REFUSED = re.compile(
+    "authentication failed|no password supplied|does not exist|pg_hba.conf|permission denied for"
+    "|not permitted to log in|SSL was required|certificate|invalid .*(value|port)|bad value"
+)
+
+
+class PostgresBackend(StoreBackend):
+    writers = 4
+    is_shared = True
+
+    def __init__(self, parameters: dict[str, Any], timeout: float) -> None:
+        """`parameters` are libpq's."""
+        place = ":".join(str(parameters[name]) for name in ("host", "port") if name in parameters)
+        self.name = f"postgresql://{place}/{parameters.get('dbname', '')}"
+        self._password = parameters.get("password")
+        self._timeout_ms = math.ceil(timeout * 1000)
+        defaults: dict[str, Any] = {"connect_timeout": math.ceil(timeout), "application_name": "prefrontal"}
+        parameters = defaults | parameters | {"client_encoding": "UTF8"}
+        self.engine = create_engine(
+            "postgresql+psycopg://",
+            # Without `autocommit`, the driver would spend a round trip on a BEGIN of its own.
+            creator=lambda: psycopg.connect(autocommit=True, prepare_threshold=None, **parameters),
+            pool_size=0,
+            hide_parameters=True,
+            use_native_hstore=False,
+        )
+
+    def begin(self, connection: Connection, access: Access) -> None:
+        isolation = "REPEATABLE READ" if access == "read" else "READ COMMITTED"
+        # The server gives up too, so that a replica that has frozen or vanished holds no lock for long.
+        statement_ms = 0 if access == "migrate" else self._timeout_ms
+        connection.exec_driver_sql(
+            f"BEGIN ISOLATION LEVEL {isolation}; {_PLANNING};"
+            f"SET LOCAL statement_timeout = {statement_ms};"
+            f"SET LOCAL idle_in_transaction_session_timeout = {self._timeout_ms}"
+        )
+        if access == "migrate":
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+
+    def adopt(self, connection: Connection) -> None:
+        encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise StartupError(f"--store: {self.name} has the encoding {encoding}, and needs UTF8.")
+
+    def lock_removals(self, connection: Connection) -> None:
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_REMOVAL_LOCK})")
+
+    @staticmethod
+    def insert_unless_present(table: Table) -> Any:
+        return insert(table).on_conflict_do_nothing()
+
+    @contextlib.contextmanager
+    def interrupter(self, connection: Connection) -> Iterator[Callable[[], None]]:
+        """A server that hangs would not answer a request to cancel, so the socket is shut."""
+        driver: Any = connection.connection.driver_connection
+        with socket.socket(fileno=os.dup(driver.fileno())) as duplicate:
+            yield partial(duplicate.shutdown, socket.SHUT_RDWR)
+
+    def classify(self, error: BaseException) -> Trouble:
+        if state := getattr(error, "sqlstate", None):
+            return _TROUBLES.get(state) or _TROUBLES.get(state[:2], Trouble.AWAY)
+        return Trouble.MISCONFIGURED if _REFUSED.search(str(error)) else Trouble.AWAY
+
+    def describe(self, error: BaseException) -> str:
+        line = super().describe(error)
+        return line.replace(self._password, "***") if self._password else line

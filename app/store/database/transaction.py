@@ -1,0 +1,93 @@
+"""What every query is given: a connection, the store's limits, and a count of the bytes that it adds."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, insert, literal_column
+
+from app.settings import Settings
+from app.store.database.backend import StoreBackend
+from app.store.database.lane import PROGRESS_ROWS, Job
+from app.store.database.prepared import Prepared
+from app.store.tables import size_changes
+
+Value = TypeVar("Value")
+
+# What a row counts for beside its `size`: about what its keys take, there and in the indexes. It is part of
+# the format, since a row must count the same when it is removed.
+ROW_BYTES = 300
+# Up to this many rows are inserted by a `Prepared` statement, of which each count needs its own.
+FEW_ROWS = 8
+_SECONDS_A_DAY = 86400
+_RECORD_SIZE = Prepared(insert(size_changes).values(bytes=bindparam("bytes")).inline())
+
+
+def in_chunks(values: Sequence[Value], size: int = 2000) -> Iterator[Sequence[Value]]:
+    """Both databases limit the number of values in a statement."""
+    for start in range(0, len(values), size):
+        yield values[start : start + size]
+
+
+class Transaction:
+    def __init__(self, connection: Connection, backend: StoreBackend, settings: Settings, job: Job) -> None:
+        self._job = job
+        self._rows = 0
+        self.connection = connection
+        self.backend = backend
+        self.execute = connection.execute
+        self.now = time.time()
+        # An entry that was last written before this has expired.
+        self.oldest_kept = self.now - settings.store_retention_days * _SECONDS_A_DAY
+        self.most_bytes = settings.max_store_bytes
+        self.added_bytes = 0
+        self.evictions = 0
+
+    def run(self, statement: Prepared, **values: Any) -> list[Any]:
+        return statement.run(self.connection, values)
+
+    def insert(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+        """Rows that are there already are left as they are, so a write can be repeated."""
+        backend = type(self.backend)
+        for chunk in in_chunks(rows, PROGRESS_ROWS):
+            inserted: Sequence[Any]
+            if len(chunk) <= FEW_ROWS:
+                values = {f"{name}_{at}": row[name] for at, row in enumerate(chunk) for name in row}
+                inserted = _insertion_of(len(chunk), backend, table).run(self.connection, values)
+            else:
+                inserted = self.execute(_insertion(backend, table), chunk).all()
+            self.added_bytes += sum(size + ROW_BYTES for (size,) in inserted)
+            self._note_rows(len(chunk))
+
+    def delete(self, table: Table, condition: ColumnElement[bool], *columns: Any) -> Sequence[Any]:
+        """Returns `columns` of the rows that it has removed."""
+        rows = self.execute(delete(table).where(condition).returning(*columns, _size(table))).all()
+        self.added_bytes -= sum(row[-1] + ROW_BYTES for row in rows)
+        self._note_rows(len(rows))
+        return rows
+
+    def _note_rows(self, count: int) -> None:
+        self._rows += count
+        self._job.note_rows(self._rows)
+
+    def record_size(self) -> None:
+        if self.added_bytes:
+            self.run(_RECORD_SIZE, bytes=self.added_bytes)
+
+
+@cache
+def _insertion(backend: type[StoreBackend], table: Table) -> Any:
+    return backend.insert_unless_present(table).returning(_size(table))
+
+
+@cache
+def _insertion_of(count: int, backend: type[StoreBackend], table: Table) -> Prepared:
+    rows: list[dict[str, Any]] = []
+    for at in range(count):
+        rows.append({column.name: bindparam(f"{column.name}_{at}") for column in table.c})
+    return Prepared(_insertion(backend, table).values(rows))
+
+
+def _size(table: Table) -> ColumnElement[Any]:
+    return table.c.size if "size" in table.c else literal_column("0")

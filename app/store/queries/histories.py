@@ -1,0 +1,121 @@
+"""The items that responses have read and written, as one tree.
+
+An item's row names the item before it, and its digest covers all that came before. A history is therefore
+known by the digest of its last item, and a turn adds only its new items. That holds whether the client names
+a previous response, uses a conversation, or sends everything again.
+
+Items belong to no single response. One stays for as long as it is in the history of any, so a chain is whole
+even when its earlier responses have been deleted or have expired.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Integer, Row, bindparam, exists, func, literal_column, select
+
+from app.store.database.prepared import Prepared, Slots
+from app.store.database.transaction import FEW_ROWS, Transaction, in_chunks
+from app.store.queries import documents
+from app.store.records import StoredItem, digests_after, secret_id
+from app.store.tables import items, responses
+
+_FIRST_DEPTH = literal_column("1", Integer).label("depth")
+_HAS_ITEM = Prepared(select(items.c.id).where(items.c.digest == bindparam("digest")))
+# Few turns add this many items.
+_TAIL = Slots(12)
+_COUNT_IN_TAIL = Prepared(select(func.count()).where(items.c.digest.in_(_TAIL.parameters)))
+
+
+def extend(
+    tx: Transaction, owner: str, last: str | None, added: Sequence[StoredItem], known: Sequence[str] = ()
+) -> str | None:
+    """Put items after the one whose digest is `last`. Returns the digest of the new last item.
+
+    `known` has the digests of the first of them.
+    """
+    before_unknown = known[-1] if known else last
+    digests = [*known, *digests_after(before_unknown or owner, added[len(known) :])]
+    present = _count_present(tx, digests)
+    if present:
+        last = digests[present - 1]
+    new = added[present:]
+    saved = documents.save(tx, owner, [item.json for item in new])
+    rows = []
+    for item, digest, document in zip(new, digests[present:], saved, strict=True):
+        row = {"digest": digest, "parent": last, "owner": owner, "document": document, "written_at": tx.now}
+        rows.append(row | {"id": item.id or secret_id(item.id_prefix)})
+        last = digest
+    tx.insert(items, rows)
+    return last
+
+
+def has_item(tx: Transaction, digest: str) -> bool:
+    return bool(tx.run(_HAS_ITEM, digest=digest))
+
+
+def _count_present(tx: Transaction, digests: list[str]) -> int:
+    """How many of the first items needn't be written. If an item is there, so are all before it."""
+    if len(digests) <= FEW_ROWS:
+        return 0  # Writing them again does no harm, and costs less than asking.
+    tail_start = max(len(digests) - _TAIL.length, 0)
+    ((found,),) = tx.run(_COUNT_IN_TAIL, **_TAIL.filled_with(digests[tail_start:]))
+    if found:
+        return tail_start + found
+    return bisect_left(digests, True, hi=tail_start, key=lambda digest: not has_item(tx, digest))
+
+
+def _parent_of(digest: Any) -> Any:
+    """A subquery, because for a join PostgreSQL may choose to scan the table at every step of a walk."""
+    child = items.alias()
+    return select(child.c.parent).where(child.c.digest == digest).correlate_except(child).scalar_subquery()
+
+
+def _walk_query() -> Any:
+    first = select(items.c.digest, _FIRST_DEPTH)
+    way = first.where(items.c.digest == bindparam("last")).cte("way", recursive=True)
+    further = select(_parent_of(way.c.digest), way.c.depth + 1)
+    way = way.union_all(further.where(way.c.digest.is_not(None), way.c.depth < bindparam("most")))
+    size = documents.size_of(items.c.document)
+    listed = select(items.c.id, items.c.document, size, items.c.digest, items.c.written_at)
+    return listed.join_from(way, items, items.c.digest == way.c.digest).order_by(way.c.depth.desc())
+
+
+_WALK = Prepared(_walk_query())
+
+
+def walk(tx: Transaction, last: str | None, most: int = 2**31 - 1) -> Sequence[Row[Any]]:
+    """The rows of the last `most` items of a history, in order, each with its `size`. It is one query."""
+    if last is None or most == 0:
+        return []
+    return tx.run(_WALK, last=last, most=most)
+
+
+def _unused_query() -> Any:
+    """The end of a history, back to where another history branches off or ends."""
+
+    def is_unused(digest: Any, but_for_child: Any) -> Any:
+        child = items.alias()
+        other_child = exists().where(child.c.parent == digest, child.c.digest != but_for_child)
+        ending_here = exists().where(responses.c.last_item == digest)
+        return ~other_child.correlate_except(child) & ~ending_here.correlate_except(responses)
+
+    last = items.alias()
+    first = select(last.c.digest, last.c.parent, _FIRST_DEPTH).where(last.c.digest == bindparam("last"))
+    unused = first.where(is_unused(last.c.digest, "")).cte("unused", recursive=True)
+    further = select(unused.c.parent, _parent_of(unused.c.parent), unused.c.depth + 1)
+    further = further.where(unused.c.parent.is_not(None), is_unused(unused.c.parent, unused.c.digest))
+    unused = unused.union_all(further)
+    return select(unused.c.digest).order_by(unused.c.depth)
+
+
+_UNUSED = _unused_query()
+
+
+def release(tx: Transaction, last: str) -> list[str]:
+    """Remove what only the history that ended at `last` has needed. Returns those items' documents."""
+    released = []
+    # The last item comes first, so no chunk leaves a child without its parent.
+    for chunk in in_chunks(tx.execute(_UNUSED, {"last": last}).scalars().all()):
+        released += [row.document for row in tx.delete(items, items.c.digest.in_(chunk), items.c.document)]
+    return released

@@ -1,0 +1,105 @@
+"""The tables of the newest format. A change here needs a migration, and a change in docs/store.md.
+
+JSON is kept as text. PostgreSQL's own JSON types would reorder a schema's keys, and refuse an escaped NUL.
+"""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
+
+PREFIX = "prefrontal_"
+VERSION_TABLE = "prefrontal_version"
+
+schema = MetaData()
+
+# JSON that is kept once for each owner, however many rows refer to it.
+documents = Table(
+    "prefrontal_documents",
+    schema,
+    Column("digest", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("json", Text, nullable=False),
+)
+
+# A tree. The way from a root to an item is a history, so histories that begin alike share their beginning.
+items = Table(
+    "prefrontal_items",
+    schema,
+    Column("digest", Text, primary_key=True),
+    Column("parent", Text, ForeignKey("prefrontal_items.digest"), index=True),
+    Column("owner", Text, nullable=False),
+    Column("id", Text, nullable=False, index=True),
+    Column("document", Text, ForeignKey(documents.c.digest), nullable=False, index=True),
+    Column("written_at", Double, nullable=False),
+)
+
+responses = Table(
+    "prefrontal_responses",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("background", Boolean, nullable=False),
+    Column("written_at", Double, nullable=False, index=True),
+    # The end of its history, of which the last `output_count` items are its output.
+    Column("last_item", Text, ForeignKey(items.c.digest), index=True),
+    Column("output_count", Integer, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    # The fields that never change, and those that the response's end sets.
+    Column("settings", Text, nullable=False),
+    Column("outcome", Text, nullable=False),
+)
+
+# Settings that are long, such as the tools that an agent sends with every turn.
+long_settings = Table(
+    "prefrontal_long_settings",
+    schema,
+    Column("response_id", Text, ForeignKey(responses.c.id), primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("document", Text, ForeignKey(documents.c.digest), nullable=False, index=True),
+)
+
+# One for each unfinished response. Whoever deletes it has the right to say how the response ended.
+leases = Table(
+    "prefrontal_leases",
+    schema,
+    Column("response_id", Text, ForeignKey(responses.c.id), primary_key=True),
+    Column("renewals", BigInteger, nullable=False),
+)
+
+# Runs of a background response's events, one on each line.
+events = Table(
+    "prefrontal_events",
+    schema,
+    Column("response_id", Text, ForeignKey(responses.c.id), primary_key=True),
+    Column("last_number", BigInteger, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("lines", Text, nullable=False),
+)
+
+conversations = Table(
+    "prefrontal_conversations",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("written_at", Double, nullable=False, index=True),
+    Column("size", BigInteger, nullable=False),
+    Column("metadata", Text, nullable=False),
+)
+
+conversation_items = Table(
+    "prefrontal_conversation_items",
+    schema,
+    Column("conversation_id", Text, ForeignKey(conversations.c.id), primary_key=True),
+    Column("position", BigInteger, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("document", Text, ForeignKey(documents.c.digest), nullable=False, index=True),
+    Index("ix_prefrontal_conversation_items_id", "id", "conversation_id", unique=True),
+)
+
+# Their sum is the store's size. Each write adds a row, since all replicas would queue for a single counter.
+size_changes = Table(
+    "prefrontal_size_changes",
+    schema,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("bytes", BigInteger, nullable=False),
+)

@@ -1,0 +1,65 @@
+"""What every front-end does for the whole store: it fails orphans, and removes what is old."""
+
+import asyncio
+from collections import Counter
+from time import monotonic
+
+from app.errors import ApiError
+from app.logs import log_failure, logger
+from app.store.database.database import Database
+from app.store.journal import Journal
+from app.store.metrics import STORE_BYTES
+from app.store.queries import lifecycle, removal
+from app.store.queries.survey import survey
+
+ROUND_SECONDS = 1.0
+# A lease that stays the same for this many rounds has no front-end any more.
+_ROUNDS_TO_ORPHAN = 8
+_MOST_SIZE_CHANGES = 64
+
+
+class Upkeep:
+    """An orphan is an unfinished response whose front-end has died.
+
+    It is known by a lease that is no longer renewed. No clocks are compared, since those of replicas differ.
+    Nor may an outage count, in which nobody could renew anything. So a front-end counts only its own rounds,
+    in a row, in each of which it could write to the database and yet the lease stood still.
+    """
+
+    def __init__(self, database: Database, journal: Journal) -> None:
+        self._database = database
+        self._journal = journal
+        # How many rounds have seen each lease, which is a response's id and its count of renewals.
+        self._sightings: Counter[tuple[str, int]] = Counter()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._round()
+            except ApiError:
+                self._sightings.clear()
+            except Exception as error:
+                log_failure("tidying the store", error)
+            await asyncio.sleep(ROUND_SECONDS)
+
+    async def _round(self) -> None:
+        found = await self._database.read(survey)
+        STORE_BYTES.set(found.size)
+        of_others = [lease for lease in found.leases.items() if lease[0] not in self._journal.recordings]
+        self._sightings = Counter({lease: self._sightings[lease] + 1 for lease in of_others})
+        if self._sightings or found.size_changes > _MOST_SIZE_CHANGES:
+            # This is also the proof that the database can be written.
+            await self._database.write(removal.fold_size_changes)
+        await self._fail_orphans()
+        if found.needs_tidying:
+            deadline = monotonic() + ROUND_SECONDS
+            while await self._database.write(removal.tidy) and monotonic() < deadline:
+                pass
+
+    async def _fail_orphans(self) -> None:
+        failed = 0
+        for (response_id, renewals), rounds in self._sightings.items():
+            if rounds > _ROUNDS_TO_ORPHAN:
+                failed += await self._database.write(lifecycle.fail_orphan, response_id, renewals)
+        if failed:
+            logger.warning("Marked %d stored responses as failed, since no server was writing them", failed)

@@ -1,0 +1,87 @@
+"""Every test here that takes a store runs twice: on SQLite, and on a real PostgreSQL."""
+
+from unittest import mock
+
+import pytest
+
+from app.store import following, journal, upkeep
+from tests.conftest import local_server
+from tests.support.client import KEYS
+from tests.support.postgres import Postgres
+from tests.support.templates import XML_TEMPLATE
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _quick_intervals():
+    """A lease then runs out in 1.6 s, in which it is renewed some 15 times."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(following, "POLL_SECONDS", 0.01)
+        patch.setattr(journal, "WRITE_SECONDS", 0.02)
+        patch.setattr(journal, "RENEW_SECONDS", 0.1)
+        patch.setattr(upkeep, "ROUND_SECONDS", 0.2)
+        yield
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _shared_models():
+    """Probing the template is most of a server's start, and these tests start many servers."""
+    from tests.support import local_server
+
+    build, models = local_server.ServedModel, {}
+
+    def shared(checkpoint, settings):
+        if settings.chat_template not in models:
+            models[settings.chat_template] = build(checkpoint, settings)
+        return models[settings.chat_template]
+
+    with mock.patch.object(local_server, "ServedModel", shared):
+        yield
+
+
+@pytest.fixture(scope="package")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="package", params=["sqlite", "postgres"])
+def new_location(request, tmp_path_factory):
+    """Gives a value for --store that names an empty database."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: str(tmp_path_factory.mktemp("store") / "responses.db")
+
+
+@pytest.fixture
+def location(new_location):
+    return new_location()
+
+
+@pytest.fixture(scope="package")
+def replicas(new_location):
+    """Two servers on one store. They list the same keys in different orders."""
+    location = new_location()
+    flags = [
+        *XML_TEMPLATE,
+        "--default-chat-template-kwargs",
+        '{"preserve_thinking": true}',
+        "--store",
+        location,
+    ]
+    keys = [KEYS["ada"], KEYS["unnamed"]]
+    with (
+        local_server(*flags, "--api-key", *keys, key=KEYS["ada"]) as first,
+        local_server(*flags, "--api-key", *keys[::-1], key=KEYS["ada"]) as second,
+    ):
+        first.location = location
+        yield first, second
+
+
+@pytest.fixture
+def server(replicas):
+    return replicas[0]
+
+
+@pytest.fixture
+def other(replicas):
+    return replicas[1]

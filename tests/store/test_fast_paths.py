@@ -1,0 +1,143 @@
+"""What makes a stored turn cheap changes nothing that is stored or recalled."""
+
+import random
+
+import pytest
+
+from app.api.openai.stored.items import for_storing
+from app.api.openai.stored.resent_history import whole_history
+from app.errors import ApiError
+from app.store.database.prepared import Prepared
+from app.store.records import Recalled, Wanted, digests_after
+from tests.support.plain_paths import run_through_sqlalchemy
+from tests.support.protocols import RESPONSES
+from tests.support.stores import (
+    OWNER,
+    SHORT,
+    counted_bytes,
+    fetch,
+    in_event_loop,
+    keep,
+    open_store,
+    recalled_after,
+    sql,
+    true_bytes,
+    user_item,
+)
+
+# Some are equal in Python, but not as JSON.
+OUTPUTS = [1, 1.0, True, {"a": 1, "b": 2}, {"b": 2, "a": 1}, "é\n"]
+
+
+def test_a_resent_history_gets_the_items_and_digests_of_a_new_one():
+    chance, history = random.Random(0), []
+
+    def any_item():
+        item_id = chance.choice([None, "not an id", f"fco_{chance.randrange(20)}"])
+        return {"type": "function_call_output", "id": item_id, "output": chance.choice(OUTPUTS)}
+
+    for turn in range(40):
+        history += [any_item(), any_item()]
+        if turn % 3 == 0:
+            at = chance.randrange(len(history))
+            history[at] = history[at] | {"output": chance.choice(OUTPUTS)}
+        plain = for_storing(history, "input", Recalled(), final_ids=False)
+        for owner in ("ada", "bob"):
+            prompted = whole_history(owner, history)
+            assert prompted.input == plain
+            assert prompted.digests == digests_after(owner, plain)[: len(history) // 16 * 16]
+    first_items = [whole_history(owner, history).input[0] for owner in ("ada", "ada", "bob")]
+    assert first_items[0] is first_items[1] is not first_items[2]
+
+
+def test_a_resent_history_is_shared_by_replicas_and_written_again_once_it_is_gone(server, other):
+    history = [{"role": "user", "content": f"Lamp {number}."} for number in range(40)]
+
+    def turn(replica, count):
+        items = [*history[:count], {"role": "user", "content": SHORT}]
+        path = f"{RESPONSES}/{replica.post(RESPONSES, input=items)['id']}"
+        listed = fetch(replica, f"{path}/input_items", order="asc", limit=100)["data"]
+        assert [each["content"][0]["text"] for each in listed] == [each["content"] for each in items]
+        return path, {each["id"] for each in listed}
+
+    (first, first_ids), (second, second_ids) = turn(server, 36), turn(other, 40)
+    assert len(first_ids & second_ids) == 36
+    assert [other.http.delete(path).status_code for path in (first, second)] == [200, 200]
+    assert not turn(server, 40)[1] & second_ids
+
+
+@in_event_loop
+async def test_prepared_statements_do_what_sqlalchemy_would(new_location, monkeypatch):
+    monkeypatch.setattr("tests.support.stores.secret_id", lambda prefix: f"{prefix}_{next(numbers)}")
+    texts, written = [f"é {number}" for number in range(40)], []
+    # Each is new, the same, longer, or a branch from near its end or far from it.
+    histories = [texts[:3], texts[:3], texts[:30], texts[:32], [*texts[:30], "A."], [*texts[:5], *"B" * 30]]
+    for run in (Prepared.run, run_through_sqlalchemy):
+        monkeypatch.setattr(Prepared, "run", run)
+        location, numbers = new_location(), iter(range(100))
+        store = open_store(location, store_timeout=60)
+        async with store.running():
+            for history in histories:
+                last = await keep(store, *history, instructions="Mind the lamps. " * 99)
+            last = await keep(store, "Last.", previous=last)
+            recalled = [item.json for item in (await recalled_after(store, last)).earlier]
+        assert counted_bytes(location) == true_bytes(location)
+        tables = {
+            "items": "digest, parent, document",
+            "documents": "*",
+            "responses": "id, status, background, last_item, output_count, size, settings, outcome",
+            "long_settings": "*",
+            "leases": "*",
+        }
+        rows = {name: set(sql(location, f"SELECT {tables[name]} FROM prefrontal_{name}")) for name in tables}
+        written.append(rows | {"recalled": recalled})
+    assert written[0] == written[1]
+    inputs, outputs = 32 + 1 + 30 + 1, 7
+    assert len(written[0]["items"]) == inputs + outputs
+
+
+@in_event_loop
+async def test_a_chain_recalls_what_a_replica_without_a_cache_does(location, monkeypatch):
+    store = open_store(location, store_timeout=60)
+    monkeypatch.setattr("app.store.recent_histories.CACHE_BYTES", 0)
+    plain = open_store(location, store_timeout=60)
+
+    async def recalled(response_id):
+        found = await recalled_after(store, response_id)
+        assert found == await recalled_after(plain, response_id)
+        return found.earlier
+
+    async with store.running(), plain.running():
+        first = await keep(plain, *map(str, range(20)))
+        start = (await recalled(first))[0]
+        second = await keep(plain, "Alder.", previous=first)
+        assert (await recalled(second))[0].decoded is start.decoded
+        branch = await keep(plain, "Birch.", previous=first)
+        long = await keep(plain, *"C" * 30, previous=second)
+        assert [len(await recalled(each)) for each in (branch, long, long)] == [23, 54, 54]
+
+        for owner, most_items, most_bytes, status in (
+            (OWNER, 53, 10**6, 413),
+            (OWNER, 99, 999, 413),
+            ("another", 99, 10**6, 404),
+        ):
+            with pytest.raises(ApiError) as caught:
+                await store.recall(owner, Wanted(most_items, most_bytes, previous_response_id=long))
+            assert caught.value.status == status
+        await plain.delete_response(OWNER, long)
+        with pytest.raises(ApiError, match="No response"):
+            await recalled_after(store, long)
+
+
+@in_event_loop
+async def test_a_history_that_is_stored_anew_is_recalled_with_its_new_ids(location, monkeypatch):
+    monkeypatch.setattr("tests.support.stores.secret_id", lambda prefix: f"{prefix}_same")
+    store, found = open_store(location, store_timeout=60), []
+    async with store.running():
+        for _ in range(2):
+            response_id = await keep(store, "Alder.")
+            found.append(await recalled_after(store, response_id))
+            await store.delete_response(OWNER, response_id)
+    before, after = found
+    assert before.last_item == after.last_item
+    assert before.earlier[0].id != after.earlier[0].id and after.earlier[0].json == user_item("Alder.").json

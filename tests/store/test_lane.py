@@ -1,0 +1,77 @@
+"""The timeout is for a database that has stalled, not for work that is long."""
+
+import asyncio
+import threading
+import time
+
+import pytest
+
+from app.store.database.lane import PROGRESS_ROWS, Job, Lane
+from tests.support.stores import in_event_loop
+
+
+@in_event_loop
+async def test_work_that_stalls_is_interrupted_and_what_waits_behind_it_never_runs():
+    lane, interrupted, ran = Lane("test", 1, timeout=0.05), threading.Event(), []
+    has_stalled, may_return = threading.Event(), threading.Event()
+
+    def stall(job):
+        with job.interruptible_by(interrupted.set):
+            has_stalled.set()
+            may_return.wait(60)
+
+    first = asyncio.create_task(lane.run(stall))
+    await asyncio.sleep(0)
+    has_stalled.wait(60)  # This holds up the loop, so the timeout can't come before the thread has begun.
+    results = await asyncio.gather(first, lane.run(ran.append), return_exceptions=True)
+    may_return.set()
+    assert [type(result) for result in results] == [TimeoutError] * 2
+    assert interrupted.is_set() and ran == []
+
+
+@in_event_loop
+async def test_in_a_known_stall_only_one_job_waits_long(monkeypatch):
+    monkeypatch.setattr("app.store.database.lane._STALLED_SECONDS", 0)
+    lane, answering = Lane("test", 4, timeout=0.05), threading.Event()
+
+    def wait(job):
+        return answering.wait(60)
+
+    with pytest.raises(TimeoutError):
+        await lane.run(wait)
+    lane._timeout = 60
+    first = asyncio.create_task(lane.run(wait))
+    await asyncio.sleep(0)
+    with pytest.raises(TimeoutError):
+        await lane.run(wait)
+    answering.set()
+    assert await first and await asyncio.gather(lane.run(wait), lane.run(wait)) == [True, True]
+
+
+@pytest.mark.slow
+@in_event_loop
+async def test_a_queue_that_moves_may_take_longer_than_the_timeout():
+    lane = Lane("test", 1, timeout=1)
+    assert await asyncio.gather(*(lane.run(lambda job: time.sleep(0.05)) for _ in range(40))) == [None] * 40
+
+
+@pytest.mark.slow
+@in_event_loop
+async def test_a_pause_of_the_process_itself_is_no_timeout():
+    lane, answering = Lane("test", 1, timeout=1), threading.Event()
+    waiting = asyncio.create_task(lane.run(lambda job: answering.wait(60)))
+    await asyncio.sleep(0)
+    time.sleep(1.5)
+    await asyncio.sleep(0.05)
+    answering.set()
+    assert await waiting
+
+
+def test_only_new_rows_start_the_clock_again():
+    job = Job()
+    job.note_rows(PROGRESS_ROWS)
+    assert job.timed_from
+    job.timed_from = None
+    for rows in (PROGRESS_ROWS, 1, PROGRESS_ROWS + 1):
+        job.note_rows(rows)
+    assert job.timed_from is None
