@@ -1,18 +1,55 @@
 """Limits on the parts of a request. All are far above real use."""
 
-MAX_HEADER_BYTES = 2**16
+from typing import Any
+
+from pydantic import BeforeValidator, Field
+
 MAX_JSON_DEPTH = 64
 # Brackets and commas, in strings too. Each value takes time to build, and the event loop stands still for it.
 MAX_JSON_MARKS = 2**21
+MAX_LONE_SURROGATES = 2**16
 MAX_MESSAGES = 10_000
 MAX_PARTS = 2048
+# In one request that adds to a stored conversation.
+MAX_ADDED_ITEMS = 20
+# In a whole history. One message of Anthropic's may hold many.
+MAX_RESULTS = 2**15
+# Parts, calls or tools, in all the lists of a history or of a request's namespaces.
+MAX_MEMBERS = 2**17
+# In a chat message, beside those that the API defines.
+MAX_EXTRA_KEYS = 64
 MAX_TOOLS = 1024
+MAX_NAME_LENGTH = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_CHOICES = 2**16
 MAX_PROMPTS = 1024
+MAX_PROMPT_IDS = 2**21
+# In a list of settings or examples, such as `include`, and in `metadata`.
+MAX_OPTIONS = 1024
 MAX_TEMPLATE_KWARGS = 64
 MAX_TEMPLATE_KWARGS_BYTES = 2**20
-MAX_BAD_WORDS = 128
-MAX_BAD_WORD_LENGTH = 1024
-MAX_PROCESSORS = 16
+MAX_TOP_LOGPROBS = 2**20
 MAX_DETOKENIZED = 2**20
+
+
+def at_most(count: int) -> Any:
+    """Annotates a list or a map. Without `fail_fast`, pydantic builds an error for every bad item."""
+    return Field(max_length=count, fail_fast=True)
+
+
+def members_within_limit(*keys: str) -> BeforeValidator:
+    """Annotates a list of objects that have lists of their own under `keys`.
+
+    A limit on each list still allows their product. Pydantic holds the interpreter's lock while it validates,
+    which for a million objects stops every stream for seconds, so they are counted first.
+    """
+
+    def count(objects: Any) -> Any:
+        if isinstance(objects, list):
+            values = (each.get(key) for each in objects if isinstance(each, dict) for key in keys)
+            if sum(len(value) for value in values if isinstance(value, list)) > MAX_MEMBERS:
+                raise ValueError(f"The limit is {MAX_MEMBERS} members of {' and '.join(keys)}, in all")
+        return objects
+
+    return BeforeValidator(count)

@@ -1,6 +1,6 @@
 # The second request of a tool loop, in the shape in which each client sends it. Texts and tools are ours.
 # In each, the model has thought "Too bright." and called dim; RESULT stands for the tool's answer.
-# All were recorded from the clients in tests/slow, except Claude Code's, which follows the Anthropic SDK's types.
+# All follow requests of the clients in tests/slow/clients.
 schema: &schema {type: object, properties: {level: {type: integer}}, required: [level], additionalProperties: false}
 dim: &dim {name: dim, description: Dim the lamps., parameters: *schema}
 chat_call: &chat_call {id: call_7f, type: function, function: {name: dim, arguments: '{"level":40}'}}
@@ -134,20 +134,91 @@ shapes:
         - {role: assistant, content: [*thinking, *use]}
         - {role: user, content: [*result]}
       tools: [{<<: *tool, type: custom}]
+  - client: agents-sdk
+    path: /v1/responses
+    body:
+      instructions: Mind the lamps.
+      input:
+        - {role: user, content: Darker.}
+        - &sdk_reasoning {type: reasoning, id: rs_1, status: completed, summary: [], content: [{type: reasoning_text, text: Too bright.}]}
+        - {<<: *call, id: fc_1, status: completed}
+        - *output
+      include: []
+      tools: [{type: function, <<: *dim, strict: true}]
+  - client: agents-sdk
+    path: /v1/chat/completions
+    body:
+      messages:
+        - {role: system, content: Mind the lamps.}
+        - {role: user, content: Darker.}
+        - {role: assistant, content: null, tool_calls: [*chat_call], reasoning_content: Too bright.}
+        - {role: tool, tool_call_id: call_7f, content: RESULT}
+      tools: [{type: function, function: {<<: *dim, strict: true}}]
   - client: claude-code
     path: /v1/messages?beta=true
-    adjusted: tools.web_search=omitted, context_management=null
+    adjusted: .*context_management=null.*
     body:
-      max_tokens: 32000
-      system:
-        - {type: text, text: "x-anthropic-billing-header: cc_version=2.1.0; cc_entrypoint=cli; cch=5d1f0;"}
-        - {<<: *system, cache_control: {type: ephemeral, ttl: 1h}}
+      <<: &claude_code
+        max_tokens: 32000
+        system:
+          - {type: text, text: "x-anthropic-billing-header: cc_version=2.1.358.336; cc_entrypoint=sdk-cli;"}
+          - {<<: *system, cache_control: {type: ephemeral}}
+        tools:
+          - {name: Placeholder, description: Not for use., input_schema: {type: object, properties: {}}, defer_loading: true}
+          - {<<: *tool, input_schema: {<<: *schema, $schema: "https://json-schema.org/draft/2020-12/schema"}}
+        metadata: {user_id: '{"device_id":"1ff5","session_id":"01a2"}'}
+        thinking: {type: adaptive, display: omitted}
+        output_config: {effort: high}
+        context_management: {edits: [{type: clear_thinking_20251015, keep: all}]}
       messages:
-        - {role: user, content: [{type: text, text: <note>It is late.</note>}, {type: text, text: Darker.}]}
-        - {role: assistant, content: [*thinking, *use]}
-        - {role: user, content: [{<<: *result, is_error: false, cache_control: {type: ephemeral}}]}
-      tools: [*tool, {type: web_search_20250305, name: web_search, max_uses: 8}]
-      metadata: {user_id: user_5d_session_1f}
-      thinking: {type: adaptive}
-      output_config: {effort: high}
-      context_management: {edits: [{type: clear_thinking_20251015, keep: all}]}
+        - {role: user, content: [{type: text, text: <system-reminder>It is late.</system-reminder>}, {type: text, text: Darker.}]}
+        - {role: system, content: The folder is /hall.}
+        - {role: assistant, content: [&hidden {type: thinking, thinking: "", signature: "prefrontal:VG9vIGJyaWdodC4="}, *use]}
+        - {role: user, content: [{<<: *result, cache_control: {type: ephemeral}}]}
+
+# Here the model has also said "I will look." and, after dim, called look, which returns a screenshot.
+screenshots:
+  - client: claude-code
+    path: /v1/messages?beta=true
+    body:
+      <<: *claude_code
+      messages:
+        - {role: user, content: Darker.}
+        - role: assistant
+          content: [*hidden, {type: text, text: "I will look.\n\n", citations: []}, *use, {type: tool_use, id: call_9c, name: look, input: {}}]
+        # Results come in the order in which the tools finished.
+        - role: user
+          content:
+            - {type: tool_result, tool_use_id: call_9c, content: [{type: image, source: {type: base64, data: iVBORw0KGgo=, media_type: image/png}}]}
+            - *result
+            - {type: text, text: "<system-reminder>\nMind the steps.\n</system-reminder>"}
+        - {role: system, content: [{type: text, text: The folder is /hall., cache_control: {type: ephemeral}}]}
+  - client: codex
+    path: /v1/responses
+    body:
+      input:
+        - {type: message, id: msg_1, role: developer, content: [{type: input_text, text: Mind the lamps.}]}
+        - {type: message, id: msg_2, role: user, content: [{type: input_text, text: Darker.}]}
+        - {type: reasoning, id: rs_1, summary: [], content: [{type: reasoning_text, text: Too bright.}], encrypted_content: "prefrontal:VG9vIGJyaWdodC4="}
+        - &said {type: message, id: msg_3, role: assistant, status: completed, content: [{type: output_text, text: "I will look.\n\n", annotations: [], logprobs: []}]}
+        - {<<: *call, id: fc_1, status: completed}
+        - &look {type: function_call, id: fc_2, status: completed, call_id: call_9c, name: look, arguments: "{}"}
+        - {<<: *output, id: fco_1}
+        - {type: function_call_output, id: fco_2, call_id: call_9c, output: [{type: input_image, image_url: &png "data:image/png;base64,iVBORw0KGgo=", detail: high}]}
+      tools: [{type: function, <<: *dim, strict: false}]
+      parallel_tool_calls: true
+      store: false
+  - client: agents-sdk
+    path: /v1/responses
+    body:
+      instructions: Mind the lamps.
+      input:
+        - {role: user, content: Darker.}
+        - *sdk_reasoning
+        - *said
+        - {<<: *call, id: fc_1, status: completed}
+        - *look
+        - *output
+        - {type: function_call_output, call_id: call_9c, output: [{type: input_image, image_url: *png}]}
+      include: []
+      tools: [{type: function, <<: *dim, strict: true}]

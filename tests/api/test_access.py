@@ -3,13 +3,10 @@ import re
 import httpx
 import pytest
 
-from app.generation.admission import Admission, Ledger
-from app.generation.service import Service
 from app.server import create_app
-from app.settings import Settings
 from tests.support.chat import CHAT
+from tests.support.client import KEYS, wait_until
 from tests.support.replay import saying
-from tests.support.server import KEYS, wait_until
 
 
 @pytest.fixture
@@ -18,16 +15,16 @@ def stranger(keyed):
         yield client
 
 
-def test_every_route_needs_a_key_but_the_probes_and_the_playground(stranger):
-    settings = Settings()
+def test_every_route_needs_a_key_but_the_probes_and_the_playground(keyed, stranger):
     open_paths = set()
-    for route in create_app(Service(settings, [], Admission(settings, Ledger(1, 0), 0))).routes:
+    for route in create_app(keyed.core.service).routes:
         path = re.sub(r"\{.*\}", "x", route.path) + ("" if hasattr(route, "methods") else "/x")
         if any(
             stranger.request(method, path).status_code != 401 for method in getattr(route, "methods", ["GET"])
         ):
             open_paths.add(path)
-    assert open_paths - {"/", "/playground/x"} == {"/health", "/ready", "/metrics"}
+    probes = {"/health", "/ready", "/ping", "/load", "/version", "/metrics"}
+    assert open_paths - {"/", "/playground/x"} == probes
 
 
 @pytest.mark.parametrize("key", KEYS.values())
@@ -61,7 +58,7 @@ def test_a_keys_name_labels_its_usage_and_its_log_line(keyed):
     }
     assert expected.items() <= line.items()
     assert keyed.metric("prefrontal_usage_tokens_total", key="ada", kind="completion") == before + 3
-    seen = keyed.log + str(keyed.request_log) + keyed.http.get("/metrics").text
+    seen = str(keyed.request_log) + keyed.http.get("/metrics").text
     assert not any(secret in seen for secret in (*KEYS.values(), "private words"))
 
 

@@ -4,8 +4,8 @@ import openai
 import pytest
 
 from tests.support.chat import CHAT, PUT, spelled, streamed, whole
+from tests.support.client import wait_until
 from tests.support.replay import saying
-from tests.support.server import wait_until
 
 THOUGHT = "<think>\nTwo pairs.\n</think>\n\n"
 CALL = '<tool_call>\n{"name": "put", "arguments": {"path": "a", "n": 2}}\n</tool_call>'
@@ -69,9 +69,15 @@ def test_the_content_fallback_is_marked_and_keeps_the_finish_reason(xml):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"include_reasoning": False}, {"response_format": {"type": "json_object"}}]
+    "fields",
+    [
+        {"include_reasoning": False},
+        {"response_format": {"type": "json_object"}},
+        {"tools": [PUT], "tool_choice": "required"},
+        {"tools": [PUT], "tool_choice": {"type": "function", "function": {"name": "put"}}},
+    ],
 )
-def test_no_fallback_for_hidden_reasoning_or_a_format(xml, fields):
+def test_no_fallback_for_hidden_reasoning_a_format_or_a_forced_call(xml, fields):
     reply = whole(xml, saying("Secret sum of it all"), max_tokens=3, **fields)
     assert (reply["content"], reply["content_fallback"]) == ("", None)
 
@@ -102,7 +108,7 @@ def test_scope_all_has_every_token_and_their_sum(hermes):
 def test_a_stop_string_ends_the_count_and_the_engines_request(hermes):
     reply = whole(hermes, saying("red green blue pink ", repeat=5000, step=7), stop=["en bl", "pink"])
     assert (reply["content"], reply["stop_reason"], reply["tokens"]) == ("red gre", "en bl", 3)
-    wait_until(hermes.is_idle, 5)
+    wait_until(hermes.is_idle)
 
 
 def test_stop_options(hermes):
@@ -140,7 +146,7 @@ def test_a_client_that_leaves_is_aborted(hermes, stream):
     before = hermes.metric("vllm:request_success_total", finished_reason="abort")
     with hermes.open_stream(messages=saying("on and on ", repeat=10_000), n=2, stream=stream):
         wait_until(lambda: hermes.metric("vllm:num_requests_running") == 2)
-    wait_until(hermes.is_idle, 10)
+    wait_until(hermes.is_idle)
     assert hermes.metric("vllm:request_success_total", finished_reason="abort") == before + 2
 
 

@@ -1,4 +1,4 @@
-"""One result, and nothing lost or invented: on the real engine, for any grouping and any truncation."""
+"""One result, and nothing lost or invented, for any grouping and any truncation."""
 
 import re
 
@@ -67,5 +67,7 @@ def test_without_tools_all_but_the_block_and_its_framing_arrives(xml, pieces, ma
     # A model may repeat the opener that the prompt has already written.
     assert reply["reasoning"] in (reasoning, re.sub(r"^\s*<think>\n*", "", reasoning))
     if not reply["content_fallback"]:
+        # Where the answer is due, a second closer or an empty block is dropped.
+        answer = re.sub(r"^(\s*(<think>\s*)?</think>)+\n*", "", answer)
         assert reply["content"] == answer
         assert spelled(reply["logprobs"].get("content", [])).lstrip("\n") == answer

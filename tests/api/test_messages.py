@@ -1,11 +1,11 @@
 import json
 import re
 
-import anthropic
 import pytest
+from anthropic.types import ModelInfo
 
-from app.api.messages.request import MessagesRequest
-from tests.support.protocols import MESSAGES, comparable, message, named_events, prompt_of, xml_call
+from app.api.anthropic.request import MessagesRequest
+from tests.support.protocols import MESSAGES, comparable, message, prompt_of, xml_call
 from tests.support.replay import REPORT, read_report, say, saying
 
 COUNT = f"{MESSAGES}/count_tokens"
@@ -135,11 +135,43 @@ def test_no_tokens_only_fills_the_cache(xml):
     assert (reply["content"], reply["stop_reason"], reply["usage"]["output_tokens"]) == ([], "max_tokens", 0)
 
 
-def test_omitted_thinking_is_hidden_but_counted(xml):
-    thinking = {"type": "adaptive", "display": "omitted"}
-    reply = message(xml, messages=saying("red green blue</think>Done."), thinking=thinking)
-    assert blocks(reply) == [("text", "Done.")]
+@pytest.mark.parametrize(
+    "fields", [{"thinking": {"type": "adaptive", "display": "omitted"}}, {"include_reasoning": False}]
+)
+def test_hidden_thinking_travels_in_the_signature_alone(xml, fields):
+    history = saying(f"red green blue</think>{xml_call('dim', level=4)}", step=2)
+    reply = message(xml, messages=history, tools=[DIM], **fields)
+    assert blocks(reply) == [("thinking", ""), ("tool_use", {"level": 4})]
     assert reply["usage"]["output_tokens_details"] == {"thinking_tokens": 3}
+    assert "green" not in json.dumps(reply)
+    result = {"type": "tool_result", "tool_use_id": reply["content"][1]["id"], "content": REPORT}
+    history = [user(text("Darker.")), {"role": "assistant", "content": reply["content"]}, user(result)]
+    assert "<think>\nred green blue\n</think>" in prompt_of(xml, MESSAGES, messages=history, tools=[DIM])
+
+
+def test_hidden_thinking_is_no_fallback(xml):
+    reply = message(xml, messages=saying("So it is 12."), thinking={"type": "adaptive", "display": "omitted"})
+    assert blocks(reply) == [("thinking", "")]
+
+
+@pytest.mark.parametrize(
+    ("shown", "signature", "reasoning"),
+    [
+        ("", "prefrontal:VG9vIGJyaWdodC4=", "Too bright."),
+        ("Too dark.", "unsigned", "Too dark."),
+        ("", "unsigned", None),
+        ("", "VG9vIGJyaWdodC4=", None),
+        ("", "prefrontal:/w==", None),
+    ],
+)
+def test_only_our_own_signature_is_reasoning(shown, signature, reasoning):
+    thinking = {"type": "thinking", "thinking": shown, "signature": signature}
+    history = [
+        user(text("Go.")),
+        {"role": "assistant", "content": [thinking, text("Yes.")]},
+        user(text("On.")),
+    ]
+    assert MessagesRequest(messages=history, max_tokens=9).conversation().messages[1].reasoning == reasoning
 
 
 @pytest.mark.parametrize(
@@ -179,33 +211,6 @@ def test_hosted_tools_are_left_out_and_reported(xml):
     assert reply.headers["x-request-adjusted"] == "tools.web_search=omitted, context_management=null"
 
 
-def test_counted_tokens_are_those_read_and_those_cached(smollm2):
-    fields = {"model": smollm2.model, "system": "Count the gulls. " * 12, "messages": [user(text("Go."))]}
-    count = smollm2.anthropic.messages.count_tokens(**fields).input_tokens
-    smollm2.post(MESSAGES, max_tokens=1, **fields)
-    start, *_, ending, _ = named_events(smollm2, MESSAGES, max_tokens=1, **fields)
-    for usage in (start["message"]["usage"], ending["usage"]):
-        assert usage["cache_read_input_tokens"] > 0
-        assert usage["input_tokens"] + usage["cache_read_input_tokens"] == count
-
-
-def test_a_schema_holds_on_a_real_model(smollm2):
-    schema = {"type": "object", "properties": {"wet": {"type": "boolean"}}, "required": ["wet"]}
-    config = {"format": {"type": "json_schema", "schema": schema | {"additionalProperties": False}}}
-    fields = {"messages": [user(text("Is rain wet?"))], "temperature": 0, "max_tokens": 30}
-    reply = smollm2.post(MESSAGES, output_config=config, **fields)
-    assert json.loads(reply["content"][0]["text"]).keys() == {"wet"}
-
-
-def test_a_failure_in_the_stream_is_an_error_event(smollm2):
-    fields = {"model": smollm2.model, "messages": [user(text("Count to ten."))], "max_tokens": 30}
-    failing = {"logits_processors": [{"name": "say", "args": {"ids": [70] * 8}}]}
-    *earlier, error = named_events(smollm2, MESSAGES, **fields, **failing)
-    assert error["type"] == "error" and earlier[-1]["type"] == "content_block_delta"
-    with pytest.raises(anthropic.APIStatusError, match="processor"):
-        list(smollm2.anthropic.messages.create(stream=True, extra_body=failing, **fields))
-
-
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
 PREFILLED = [user(text("Go.")), {"role": "assistant", "content": "{"}]
 
@@ -217,7 +222,6 @@ PREFILLED = [user(text("Go.")), {"role": "assistant", "content": "{"}]
         ({"messages": []}, "messages"),
         ({"messages": [user(IMAGE)]}, r"messages\[0\].content\[0\].*only text"),
         ({"messages": [user({"type": "document", "source": {}})]}, "document.*only text"),
-        ({"messages": [user({"type": "tool_result", "content": [IMAGE]})]}, "image.*only text"),
         ({"messages": [user({"type": "text"})]}, "text is needed"),
         ({"messages": [user(text("a " * 40000))]}, "prompt is too long"),
         (
@@ -261,3 +265,37 @@ def test_the_routes_are_described(xml):
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(spec))) <= schemas.keys()
     assert schemas["MessagesRequest"]["required"] == ["messages", "max_tokens"]
     assert not [name for name in schemas if name.startswith("app__")], "two models share a name"
+
+
+def test_the_sdk_lists_the_models(xml):
+    (model,) = xml.anthropic.models.list()
+    ModelInfo.model_validate(xml.http.get(f"/v1/models/{model.id}").json())
+    assert (model.type, model.display_name, model.max_input_tokens) == ("model", xml.model, 32768)
+    assert model.created_at.timestamp() == xml.http.get("/v1/models").json()["data"][0]["created"]
+
+
+@pytest.mark.parametrize("path", [MESSAGES, COUNT, "/tokenize"])
+def test_an_earlier_image_is_reported(xml, path):
+    reply = xml.http.post(path, json={"messages": [user(IMAGE), *saying(ANSWER)], "max_tokens": 99})
+    assert (reply.status_code, reply.headers["x-request-adjusted"]) == (200, "history.image=omitted")
+
+
+def test_system_messages_change_the_effort_and_the_tools():
+    shut = {"name": "shut", "input_schema": {"type": "object"}}
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": shut}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "dim"}},
+    ]
+    history = [
+        user(text("Go.")),
+        {"role": "system", "output_config": {"effort": "low"}},
+        {"role": "system", "content": changes, "clear_at": "next_user_message"},
+    ]
+    task = MessagesRequest(
+        messages=history, max_tokens=9, tools=[DIM], output_config={"effort": "high"}
+    ).task()
+    assert task.thinking.effort == "low" and [tool.name for tool in task.tools.tools] == ["dim", "shut"]
+    assert task.prompt.messages[1].content == (
+        "The tool shut can be called from here on.\n\nThe tool dim must not be called from here on."
+    )
+    assert task.adjusted == {"messages.clear_at": "never", "history.tool_removal": "text"}

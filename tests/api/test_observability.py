@@ -1,35 +1,11 @@
-import httpx
 import jsonschema
-import pytest
 
 from tests.support.chat import CHAT, PUT
-from tests.support.replay import saying
-from tests.support.server import KEYS, wait_until
+from tests.support.replay import say, saying
 
 
-def test_vllms_metrics_add_up_over_front_ends(keyed):
-    steps = {
-        "vllm:generation_tokens_total": 4,
-        "vllm:request_success_total": 1,
-        "vllm:time_to_first_token_seconds_count": 1,
-        "vllm:inter_token_latency_seconds_count": 3,
-        "vllm:e2e_request_latency_seconds_count": 1,
-        "vllm:request_queue_time_seconds_count": 1,
-        "vllm:request_generation_tokens_sum": 4,
-        "vllm:prompt_tokens_total": keyed.post("/tokenize", messages=saying("red green blue"))["count"],
-    }
-    wait_until(keyed.is_idle)
-    before = {name: keyed.metric(name, model_name="pilot", engine="0") for name in steps}
-    for _ in range(20):  # Each on a new connection, which either process may accept.
-        body, headers = {"messages": saying("red green blue")}, {"x-api-key": KEYS["ada"]}
-        httpx.post(keyed.url + CHAT, json=body, headers=headers, trust_env=False).raise_for_status()
-    wait_until(keyed.is_idle)
-    assert {name: (keyed.metric(name) - before[name]) / 20 for name in steps} == steps
-
-
-@pytest.mark.parametrize("server", ["hermes", "keyed"])
-def test_routers_find_one_series_of_each_gauge(server, request):
-    lines = request.getfixturevalue(server).http.get("/metrics").text.splitlines()
+def test_routers_find_one_series_of_each_gauge(hermes):
+    lines = hermes.http.get("/metrics").text.splitlines()
     for gauge in ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc", "cache_config_info"):
         assert sum(line.startswith(f"vllm:{gauge}{{") for line in lines) == 1
 
@@ -48,7 +24,8 @@ def test_a_clients_text_is_never_a_label(hermes):
     hermes.http.get("/v1/models/zebra")
     hermes.http.request("PURGE", "/v1/models")
     hermes.http.post(CHAT, json={"messages": saying("a"), "model": "zebra"})
-    assert "zebra" not in hermes.http.get("/metrics").text + str(hermes.request_log)
+    assert "PURGE" not in hermes.http.get("/metrics").text
+    assert "zebra" not in hermes.http.get("/metrics").text
 
 
 def test_one_request_id_on_requests_in_flight_harms_none(hermes):
@@ -59,22 +36,46 @@ def test_one_request_id_on_requests_in_flight_harms_none(hermes):
     assert (response.status_code, response.headers["x-request-id"]) == (200, "same")
 
 
-def test_traceparent_reaches_the_span(keyed):
-    trace, parent = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
-    keyed.http.post(CHAT, json={"messages": saying("a")}, headers={"traceparent": f"00-{trace}-{parent}-01"})
-    (span,) = wait_until(lambda: [span for span in keyed.collector.spans if span.trace_id.hex() == trace])
-    assert (span.name, span.parent_span_id.hex()) == ("llm_request", parent)
+WRITTEN = '<think>a</think>b<tool_call>{"name": "put", "arguments": {"n": 1}}</tool_call>'
+FUNCTION = PUT["function"]
+DESCRIBED = {
+    CHAT: {"messages": saying(WRITTEN), "tools": [PUT], "logprobs": True, "thinking": {"type": "enabled"}},
+    "/v1/completions": {"prompt": say("a b"), "logprobs": 1, "return_token_ids": True},
+    "/v1/responses": {
+        "input": saying(WRITTEN),
+        "tools": [{"type": "function", **FUNCTION}],
+        "top_logprobs": 1,
+    },
+    "/v1/messages": {
+        "messages": saying(WRITTEN),
+        "tools": [{"name": "put", "input_schema": FUNCTION["parameters"]}],
+        "max_tokens": 99,
+    },
+    "/v1/messages/count_tokens": {"messages": saying("a")},
+    "/tokenize": {"prompt": "a", "return_token_strs": True},
+    "/detokenize": {"tokens": [5]},
+}
 
 
-def test_openapi_describes_requests_and_replies(hermes):
+def test_openapi_describes_every_request_and_its_reply(hermes):
     spec = hermes.http.get("/openapi.json").json()
-    operation = spec["paths"][CHAT]["post"]
-    body = {"messages": saying("<think>a</think>b"), "logprobs": True, "thinking": {"type": "enabled"}}
-    for described, value in (
-        (operation["requestBody"], body),
-        (operation["responses"]["200"], hermes.post(CHAT, **body)),
-    ):
-        jsonschema.validate(
-            value, described["content"]["application/json"]["schema"] | {"components": spec["components"]}
-        )
+    # tests/pooling and tests/api/ops have the routes that need another model or a switch.
+    elsewhere = (["Pooling"], ["Administration"], ["SageMaker"])
+    posts = {
+        path
+        for path, each in spec["paths"].items()
+        if "post" in each and each["post"]["tags"] not in elsewhere
+    }
+    rendered = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+    described = DESCRIBED | {f"{path}/render": DESCRIBED[path] for path in rendered}
+    # tests/store has the routes that need a store.
+    assert {
+        path for path in posts if not path.startswith(("/v1/responses/", "/v1/conversations"))
+    } <= described.keys()
+    for path, body in described.items():
+        operation = spec["paths"][path]["post"]
+        reply = hermes.post(path, **body)
+        for part, value in ((operation["requestBody"], body), (operation["responses"]["200"], reply)):
+            schema = part["content"]["application/json"]["schema"]
+            jsonschema.validate(value, schema | {"components": spec["components"]})
     assert hermes.http.get("/docs").status_code == 200

@@ -1,4 +1,4 @@
-"""Bounded admission and slow clients, on a server with two front-ends and tight limits."""
+"""Bounded admission and slow clients, on a server with tight limits."""
 
 import socket
 from contextlib import ExitStack
@@ -6,8 +6,9 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.chat import CHAT
+from tests.support.client import KEYS, wait_until
+from tests.support.local_server import LocalServer
 from tests.support.replay import saying
-from tests.support.server import KEYS, wait_until
 
 # Hidden reasoning keeps a stream open without filling its buffer.
 ENDLESS = {"messages": saying(["<think>", " on" * 15_000], repeat=2), "include_reasoning": False}
@@ -24,7 +25,7 @@ def refusal(response):
     return response.status_code, response.json()["error"]["code"], "retry-after" in response.headers
 
 
-def test_sequences_are_bounded_over_all_front_ends(keyed, held):
+def test_sequences_are_bounded(keyed, held):
     for _ in range(8):
         held(**ENDLESS)
     wait_until(
@@ -76,3 +77,18 @@ def test_a_sender_that_stops_is_dropped(keyed):
         head = f"POST {CHAT} HTTP/1.1\r\nx-api-key: {KEYS['ada']}\r\ncontent-length: 99\r\n\r\n{{"
         connection.sendall(head.encode())
         assert connection.recv(100) == b""
+
+
+@pytest.mark.slow
+def test_bodies_count_from_their_first_byte_until_their_prompt_is_made():
+    padded = {"messages": saying("a"), "padding": "x" * 200_000}
+    with LocalServer("--max-queued-body-bytes", 300_000) as server:
+        with socket.create_connection(("127.0.0.1", server.port), 60) as slow:
+            slow.sendall(f"POST {CHAT} HTTP/1.1\r\ncontent-length: 999999\r\n\r\n".encode() + b" " * 200_000)
+            wait_until(lambda: server.http.post(CHAT, json=padded).status_code == 503)
+            assert refusal(server.http.post(CHAT, json=padded)) == (503, "too_many_body_bytes", True)
+            server.chat(saying("a"))
+        wait_until(lambda: server.http.post(CHAT, json=padded).status_code == 200)
+        with server.open_stream(**padded | ENDLESS) as stream:
+            assert stream.recv(12) == b"HTTP/1.1 200"
+            server.post(CHAT, **padded)

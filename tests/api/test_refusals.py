@@ -55,6 +55,13 @@ REFUSED = [
     ({"stop": "a" * (limits.MAX_STOP_LENGTH + 1)}, str(limits.MAX_STOP_LENGTH)),
     ({"chat_template_kwargs": dict.fromkeys(map(str, range(65)), 1)}, str(limits.MAX_TEMPLATE_KWARGS)),
 ]
+ODD = [
+    {"top_k": 10**30, "top_p": 0, "temperature": 1e-300},
+    {"top_k": 5.0, "seed": "7", "max_tokens": 9.0, "n": True, "temperature": 1},
+    {"logit_bias": {"5": 1e30}, "stop": [""], "stop_token_ids": list(range(100)), "min_tokens": 1},
+    {"cache_salt": "a/b@c\0" * 100, "use_beam_search": False, "modalities": ["text"], "user": "u"},
+    {"tools": [], "tool_choice": "auto", "stream_options": {"include_usage": None}},
+]
 
 
 @pytest.mark.parametrize(("fields", "cause"), REFUSED, ids=[cause for _, cause in REFUSED])
@@ -66,16 +73,7 @@ def test_refused(hermes, fields, cause):
     assert error.keys() == {"message", "type", "param", "code"}
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"top_k": 10**30, "top_p": 0, "temperature": 1e-300},
-        {"top_k": 5.0, "seed": "7", "max_tokens": 9.0, "n": True, "temperature": 1},
-        {"logit_bias": {"5": 1e30}, "stop": [""], "stop_token_ids": list(range(100)), "min_tokens": 1},
-        {"cache_salt": "a/b@c\0" * 100, "use_beam_search": False, "modalities": ["text"], "user": "u"},
-        {"tools": [], "tool_choice": "auto", "stream_options": {"include_usage": None}},
-    ],
-)
+@pytest.mark.parametrize("fields", ODD)
 def test_odd_values_that_mean_something_are_served(hermes, fields):
     assert hermes.chat(saying("Ash"), **fields)["choices"][0]["message"]["content"] == "Ash"
 
@@ -126,15 +124,10 @@ def test_a_body_of_very_many_values(hermes):
 
 def test_headers_without_end(hermes):
     with socket.create_connection(("127.0.0.1", hermes.port), 30) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * (limits.MAX_HEADER_BYTES + 1))
+        connection.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * 2**16)
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 def test_unknown_routes_have_the_error_shape(hermes):
     assert hermes.http.get("/v2/chat").json()["error"]["code"] == "unknown_route"
     assert hermes.http.get(CHAT).status_code == 405
-
-
-def test_none_of_this_restarted_the_engine(hermes):
-    assert hermes.chat(saying("Ash"))["choices"][0]["message"]["content"] == "Ash"
-    assert hermes.metric("prefrontal_engine_restarts_total") == 0

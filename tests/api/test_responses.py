@@ -1,10 +1,9 @@
 import json
 
-import openai
 import pytest
 
-from app.api.responses.request import ResponsesRequest
-from tests.support.protocols import RESPONSES, comparable, named_events, prompt_of, respond, xml_call
+from app.api.openai.responses.request import ResponsesRequest
+from tests.support.protocols import RESPONSES, comparable, prompt_of, respond, xml_call
 from tests.support.replay import REPORT, read_report, say
 
 DIM = {"type": "function", "name": "dim", "parameters": {"properties": {"level": {"type": "integer"}}}}
@@ -146,7 +145,7 @@ def test_an_item_may_declare_tools(xml):
 )
 def test_tool_choices(choice, wanted):
     use = ResponsesRequest(input="Go.", tools=[LAMPS, PATCH], tool_choice=choice).task().tools
-    assert (use.mode, use.name, [tool["function"]["name"] for tool in use.tools]) == wanted
+    assert (use.mode, use.name, [tool.name for tool in use.tools]) == wanted
 
 
 def test_hosted_tools_are_left_out_and_reported(xml):
@@ -199,11 +198,14 @@ def test_reasoning_alone_falls_back_to_its_last_line(xml):
 
 
 @pytest.mark.parametrize("fields", [{"include_reasoning": False}, {"reasoning": {"exclude": True}}])
-def test_hidden_reasoning_appears_nowhere(xml, fields):
-    include = ["reasoning.encrypted_content", "message.output_text.logprobs"]
-    response = respond(xml, input=say("red green blue</think>Done."), include=include, **fields)
-    assert kinds(response) == ["message"] and "green" not in json.dumps(response)
+def test_hidden_reasoning_travels_in_encrypted_content_alone(xml, fields):
+    script = say(f"red green blue</think>{xml_call('dim', level=4)}")
+    response = respond(xml, input=script, tools=[DIM], top_logprobs=1, **fields)
+    assert kinds(response) == ["reasoning", "function_call"] and "green" not in json.dumps(response)
     assert response["usage"]["output_tokens_details"] == {"reasoning_tokens": 3}
+    result = {"type": "function_call_output", "call_id": response["output"][1]["call_id"], "output": REPORT}
+    history = [*user("Darker."), *response["output"], result]
+    assert "<think>\nred green blue\n</think>" in prompt_of(xml, RESPONSES, input=history, tools=[DIM])
 
 
 @pytest.mark.parametrize("step", [1, 4])
@@ -225,24 +227,6 @@ def test_usage_and_settings_come_back(xml):
     assert (usage["input_tokens"], usage["total_tokens"]) == (chat["prompt_tokens"], chat["total_tokens"])
 
 
-def test_a_schema_holds_on_a_real_model(smollm2):
-    schema = {"type": "object", "properties": {"wet": {"type": "boolean"}}, "required": ["wet"]}
-    form = {"type": "json_schema", "name": "sky", "schema": schema | {"additionalProperties": False}}
-    fields = {"input": "Is rain wet?", "temperature": 0, "max_output_tokens": 30}
-    assert json.loads(texts(smollm2.post(RESPONSES, text={"format": form}, **fields))[0]).keys() == {"wet"}
-
-
-def test_a_failure_in_the_stream_is_an_error_event(smollm2):
-    fields = {"input": "Count to ten.", "logits_processors": [{"name": "say", "args": {"ids": [70] * 8}}]}
-    *_, error, failed = events = named_events(smollm2, RESPONSES, **fields)
-    assert (error["type"], failed["type"]) == ("error", "response.failed")
-    assert failed["response"]["error"]["message"] == error["message"]
-    assert [item["status"] for item in failed["response"]["output"]] == ["incomplete"]
-    assert not any(event["type"].endswith((".done", ".completed")) for event in events)
-    with pytest.raises(openai.APIError, match="processor"):
-        list(smollm2.openai.responses.create(input="", stream=True, extra_body=fields))
-
-
 def user(*parts):
     return [{"role": "user", "content": list(parts)}]
 
@@ -254,6 +238,10 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
     ("fields", "param", "advice"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "--store"),
+        ({"conversation": "conv_1"}, "conversation", "--store"),
+        ({"background": True}, "background", "--store"),
+        ({"input": [{"id": "msg_1"}]}, "input[0]", "--store"),
         ({"conversation": {"id": "conv_1"}}, "conversation", "whole conversation"),
         ({"background": True}, "background", "stream"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "store: false"),
@@ -261,10 +249,8 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
         ({"input": None}, "input", "required"),
         ({"input": []}, "input", "at least one"),
         ({"input": [{"content": "Go."}]}, "input[0].role", "needed"),
-        ({"input": [{"type": "compaction"}]}, "input[0].type", "compaction"),
         ({"input": user(IMAGE)}, "input[0].content[0]", "only text"),
         ({"input": user({"type": "input_file", "file_id": "f"})}, "input[0].content[0]", "only text"),
-        ({"input": [{"type": "function_call_output", "output": [IMAGE]}]}, "input[0].output[0]", "only text"),
         ({"input": "a " * 40000}, "input", "maximum context length"),
         ({"tools": [{"type": "function", "function": {"name": "dim"}}]}, "tools[0].name", "needed"),
         (
@@ -283,3 +269,17 @@ def test_refusals_name_the_field(xml, fields, param, advice):
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (400, param)
     assert advice in error["message"]
+
+
+def test_instructions_alone_are_a_conversation(xml):
+    assert "Name a colour." in prompt_of(xml, RESPONSES, instructions=f"Name a colour. {REPORT}")
+
+
+@pytest.mark.parametrize(("given", "mode"), [(None, "auto"), ("none", "none")])
+def test_the_echo_has_what_the_specification_requires(xml, given, mode):
+    choice = {"type": "allowed_tools", "mode": given, "tools": [{"type": "function", "name": "dim"}]}
+    form = {"type": "json_schema", "name": "any", "schema": {"type": "object"}}
+    fields = {"tools": [DIM], "tool_choice": choice, "text": {"format": form}, "max_output_tokens": 1}
+    response = xml.post(RESPONSES, input=say("Hm"), **fields)
+    assert response["tool_choice"] == choice | {"mode": mode}
+    assert response["text"]["format"] == form | {"strict": False, "description": None}

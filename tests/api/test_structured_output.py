@@ -1,101 +1,222 @@
-"""Constrained output from the real SmolLM2, a model that left to itself keeps to no format."""
+"""Formats and strict tools over HTTP. The stub engine writes its script whatever the grammar says."""
 
+import asyncio
 import json
-import re
-from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from unittest.mock import AsyncMock
 
-import openai
-import pydantic
 import pytest
 
-from tests.support.replay import saying
+from app.grammar.sandbox import Overrun, Sandbox
+from tests.conftest import local_server
+from tests.grammar.costly import DOUBLING, NESTED_PATTERN
+from tests.support.chat import CHAT, PUT, streamed, whole
+from tests.support.client import wait_until
+from tests.support.protocols import MESSAGES, RESPONSES, message, respond
+from tests.support.replay import say, saying
 
-QUESTION = [{"role": "user", "content": "When is high tide in Brest?"}]
-
-
-class Tide(pydantic.BaseModel):
-    port: str = pydantic.Field(max_length=8)
-    hour: int = pydantic.Field(ge=0, le=23)
-    state: Literal["high", "low"]
-
-
-TOOL = openai.pydantic_function_tool(Tide, name="tide")
-NAMED = {"type": "function", "function": {"name": "tide"}}
-
-
-def create(server, **fields):
-    return server.openai.chat.completions.create(model=server.model, messages=QUESTION, **fields)
+SET = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+PARAMETERS = {"type": "object", "properties": {"tags": SET}}
+TAG = {"name": "tag", "parameters": PARAMETERS, "strict": True}
+REPEATED, DISTINCT = '["a", "a"]', '["a", "b"]'
 
 
-def test_parse_returns_the_pydantic_object(smollm2):
-    reply = smollm2.openai.chat.completions.parse(
-        model=smollm2.model, messages=QUESTION, response_format=Tide, temperature=1, seed=0, n=4
+def as_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}}
+
+
+def calls(*tags):
+    return "\n".join(
+        f'<tool_call>\n{{"name": "tag", "arguments": {{"tags": {each}}}}}\n</tool_call>' for each in tags
     )
-    assert [type(choice.message.parsed) for choice in reply.choices] == [Tide] * 4
-    assert {choice.finish_reason for choice in reply.choices} == {"stop"}
 
 
-def test_a_forced_strict_call_fits_its_schema_with_any_seed(smollm2):
-    def choices(seed, tool_choice):
-        fields = {"tools": [TOOL], "tool_choice": tool_choice, "parallel_tool_calls": False}
-        return create(smollm2, temperature=1.5, seed=seed, n=8, **fields).choices
+def grammar_sent(server):
+    sent = server.core.stub.received[-1].sampling_params.structured_outputs
+    return sent and sent.grammar
 
-    with ThreadPoolExecutor() as pool:
-        batches = list(pool.map(choices, (100, 200), (NAMED, "required")))
-    arguments = set()
-    for choice in (choice for batch in batches for choice in batch):
-        [call] = choice.message.tool_calls
-        assert (choice.finish_reason, call.function.name) == ("tool_calls", "tide")
-        assert not choice.message.content
-        arguments.add(Tide.model_validate_json(call.function.arguments).model_dump_json())
-    assert len(arguments) > 8
+
+def refusal(server, **fields):
+    response = server.http.post(CHAT, json={"messages": saying("a"), **fields})
+    assert response.status_code == 400, response.text
+    return response.json()["error"]
+
+
+def test_a_relaxed_keyword_is_reported_and_an_answer_that_misses_it_is_marked_and_counted(hermes):
+    before = hermes.metric("prefrontal_schema_errors_total", kind="answer")
+    response = hermes.http.post(CHAT, json={"messages": saying(DISTINCT), **as_format(SET)})
+    assert response.headers["x-request-adjusted"] == "uniqueItems=relaxed"
+    assert "schema_error" not in response.json()["choices"][0]
+
+    marked = whole(hermes, saying(f"<think>Hm.</think>{REPEATED}"), **as_format(SET))
+    assert marked == streamed(hermes, saying(f"<think>Hm.</think>{REPEATED}"), **as_format(SET))
+    assert (marked["content"], marked["finish_reason"]) == (REPEATED, "stop")
+    assert "non-unique" in marked["schema_error"]
+    assert hermes.metric("prefrontal_schema_errors_total", kind="answer") == before + 2
+
+
+def test_every_protocol_marks_an_answer(hermes):
+    fields = {"prompt": say(REPEATED), "n": 2, **as_format(SET)}
+    assert all("schema_error" in choice for choice in hermes.post("/v1/completions", **fields)["choices"])
+    assert "schema_error" in hermes.events("/v1/completions", **fields)[-1]["choices"][0]
+    script, format = (
+        f"<think>Hm.</think>{REPEATED}",
+        {"format": {"type": "json_schema", "name": "n", "schema": SET}},
+    )
+    items = respond(hermes, input=say(script), text=format)["output"]
+    blocks = message(hermes, messages=saying(script), output_config=format, thinking={"type": "adaptive"})[
+        "content"
+    ]
+    for parts in (items, blocks):
+        assert ["schema_error" in part for part in parts] == [False, True]
+
+
+@pytest.mark.parametrize("step", [1, 500])
+def test_every_protocol_marks_the_call_that_misses_its_schema(hermes, step):
+    script = say(calls(DISTINCT, REPEATED, DISTINCT), step=step)
+    messages, fields = (
+        [{"role": "user", "content": script}],
+        {"tools": [{"type": "function", "function": TAG}]},
+    )
+    chat = whole(hermes, messages, return_token_ids=True, **fields)
+    assert chat == streamed(hermes, messages, return_token_ids=True, **fields)
+    assert len(chat["calls"]) == 3
+    assert chat["schema_error"].startswith("tool_calls[1]: At #/tags: ")
+
+    items = respond(hermes, input=script, tools=[{"type": "function", **TAG}])["output"]
+    tool = {"name": "tag", "input_schema": PARAMETERS, "strict": True}
+    for parts in (items, message(hermes, messages=messages, tools=[tool])["content"]):
+        assert ["schema_error" in part for part in parts] == [False, True, False]
+
+
+def test_an_answer_is_marked_if_a_stop_string_cuts_it_short_but_not_if_the_token_limit_does(hermes):
+    assert (
+        "not valid JSON"
+        in whole(hermes, saying("[1, 2]"), stop=",", **as_format({"type": "array"}))["schema_error"]
+    )
+    assert "schema_error" not in whole(hermes, saying(REPEATED), max_tokens=2, **as_format(SET))
+
+
+def test_a_value_that_is_too_costly_to_validate_is_marked(hermes, monkeypatch):
+    assert "schema_error" not in whole(hermes, saying(DISTINCT), **as_format(SET))
+    monkeypatch.setattr(Sandbox, "call", AsyncMock(side_effect=Overrun))
+    assert "could not be validated" in whole(hermes, saying(DISTINCT), **as_format(SET))["schema_error"]
+
+
+def test_a_client_that_leaves_cancels_the_compile_of_its_grammar(hermes, monkeypatch):
+    states = []
+
+    async def compile_for_ever(*_):
+        states.append("begun")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            states.append("cancelled")
+
+    monkeypatch.setattr(Sandbox, "call", compile_for_ever)
+    with hermes.open_stream(messages=saying("a"), structured_outputs={"regex": "never (compiled)"}):
+        wait_until(lambda: states)
+    wait_until(lambda: "cancelled" in states and hermes.is_idle())
+
+
+def test_allowed_tools_bring_a_grammar_without_the_others(hermes):
+    get = {"type": "function", "function": {"name": "get_tide"}}
+    hermes.chat(saying("a"), tools=[PUT, get])
+    assert grammar_sent(hermes) is None
+    hermes.chat(
+        saying("a"),
+        tools=[PUT, get],
+        tool_choice={"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [get]}},
+    )
+    from_chat = grammar_sent(hermes)
+    flat = [{"type": "function", "strict": False, **tool["function"]} for tool in (PUT, get)]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "get_tide"}]}
+    hermes.post(RESPONSES, input=say("a"), tools=flat, tool_choice=choice)
+    assert grammar_sent(hermes) == from_chat
+    assert "get_tide" in from_chat and "put" not in from_chat
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("level", "holds_arguments"), [("function", False), ("parameter", True)])
+def test_the_operator_can_have_every_call_constrained(level, holds_arguments):
+    with local_server("--tool-strict-level", level) as server:
+        server.post(
+            MESSAGES, messages=saying("a"), max_tokens=9, tools=[{"name": "tag", "input_schema": PARAMETERS}]
+        )
+        assert ("tags" in grammar_sent(server)) == holds_arguments
+
+
+def test_a_structural_tag_is_a_response_format_in_both_of_its_forms(hermes):
+    structure = {"begin": "<f>", "schema": PARAMETERS, "end": "</f>"}
+    hermes.chat(
+        saying("a"), response_format={"type": "structural_tag", "structures": [structure], "triggers": ["<f"]}
+    )
+    older = grammar_sent(hermes)
+    tag = {
+        "type": "tag",
+        "begin": "<f>",
+        "content": {"type": "json_schema", "json_schema": PARAMETERS},
+        "end": "</f>",
+    }
+    format = {"type": "triggered_tags", "triggers": ["<f"], "tags": [tag]}
+    hermes.chat(saying("a"), response_format={"type": "structural_tag", "format": format})
+    assert grammar_sent(hermes) == older
+    assert refusal(hermes, response_format={"type": "structural_tag"})["param"] == "response_format.format"
+
+
+def test_whitespace_can_be_turned_off_for_either_kind_of_format(hermes):
+    grammars = []
+    for fields in (
+        {"structured_outputs": {"json_object": True}},
+        {"structured_outputs": {"json_object": True, "disable_any_whitespace": True}},
+        {"structured_outputs": {"disable_any_whitespace": True}, "response_format": {"type": "json_object"}},
+    ):
+        hermes.chat(saying("{}"), **fields)
+        grammars.append(grammar_sent(hermes))
+    assert grammars[0] != grammars[1] == grammars[2]
+
+
+def test_a_ban_that_leaves_the_grammar_no_output_is_refused_by_name(hermes):
+    [letter] = hermes.core.model.prompts.encode("a", False)
+    choice = {"structured_outputs": {"choice": ["a"]}}
+    for name, value in (
+        ("allowed_token_ids", [letter + 1]),
+        ("bad_words", ["a"]),
+        ("stop_token_ids", [letter]),
+    ):
+        assert refusal(hermes, stream=True, **choice, **{name: value})["param"] == name
+    hermes.chat(saying("a"), **choice, bad_words=["b"], stop_token_ids=[letter + 1])
+
+
+def tag_of(format):
+    return json.dumps({"type": "structural_tag", "format": format})
 
 
 @pytest.mark.parametrize(
-    ("constraint", "pattern"),
+    ("field", "value"),
     [
-        ({"regex": r"\d\d:\d\d"}, r"\d\d:\d\d"),
-        ({"choice": ["noon", "dusk"]}, "noon|dusk"),
-        ({"grammar": 'root ::= "at " [1-9]'}, "at [1-9]"),
-        ({"json": json.dumps({"type": "boolean"})}, "true|false"),
+        ("grammar", "root ::= root"),
+        ("grammar", 'root ::= "secret" missing'),
+        ("grammar", f"start: /{NESTED_PATTERN}/"),
+        ("grammar", "root ::= " + "(" * 50_000 + '"secret"' + ")" * 50_000),
+        ("regex", "(secret"),
+        ("regex", "(" * 9000 + "secret" + ")" * 9000),
+        ("json", '{"items":' * 100_000 + "{}" + "}" * 100_000),
+        (
+            "structural_tag",
+            tag_of({"type": "json_schema", "json_schema": {"type": "string", "pattern": NESTED_PATTERN}}),
+        ),
+        ("structural_tag", tag_of({"type": "regex", "pattern": NESTED_PATTERN + "(?=a)"})),
     ],
+    ids=range(9),
 )
-def test_structured_outputs(smollm2, constraint, pattern):
-    [choice] = create(smollm2, seed=0, extra_body={"structured_outputs": constraint}).choices
-    assert re.fullmatch(pattern, choice.message.content)
-    assert choice.finish_reason == "stop"
+def test_a_costly_or_wrong_grammar_gets_a_400_and_is_not_logged(hermes, capfd, field, value):
+    assert refusal(hermes, structured_outputs={field: value})["param"] == f"structured_outputs.{field}"
+    assert "secret" not in "".join(capfd.readouterr()) + str(hermes.request_log[-1])
 
 
-def test_special_tokens_stay_out_of_a_string_even_when_the_model_wants_them(smollm2):
-    schema = {"type": "string", "minLength": 3, "maxLength": 3}
-    # SmolLM2's <|endoftext|>, <|im_start|> and <|im_end|>.
-    fields = {"logit_bias": dict.fromkeys("012", 100), "extra_body": {"structured_outputs": {"json": schema}}}
-    [choice] = create(smollm2, seed=0, **fields).choices
-    assert len(json.loads(choice.message.content)) == 3
-    fields["extra_body"] = {"structured_outputs": {"json": {"type": "string"}}, "skip_special_tokens": False}
-    [choice] = create(smollm2, seed=0, max_tokens=5, **fields).choices
-    assert "<|" not in choice.message.content
-
-
-def test_json_that_is_cut_off_says_so(smollm2):
-    [choice] = create(smollm2, response_format={"type": "json_object"}, max_tokens=1, seed=0).choices
-    assert choice.message.content.startswith("{")
-    assert choice.finish_reason == "length"
-
-
-def test_a_broken_schema_is_a_400_that_names_the_cause(smollm2):
-    schema = {"name": "broken", "schema": {"$ref": "#/$defs/gone"}}
-    with pytest.raises(openai.BadRequestError, match="points to nothing") as refusal:
-        create(smollm2, response_format={"type": "json_schema", "json_schema": schema})
-    assert refusal.value.param == "response_format"
-
-
-def test_the_engine_lets_reasoning_pass_and_holds_the_answer_to_the_grammar(hermes):
-    """The replay engine ignores masks, but its scheduler checks every token against the grammar."""
-    fields = {"response_format": {"type": "json_object"}}
-    [choice] = hermes.chat(saying('<think>\nNot JSON.\n</think>\n\n{"a": 1}'), **fields)["choices"]
-    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("Not JSON.", '{"a": 1}')
-    for wrong in ("<think>\nHm.\n</think>\n\nNot JSON.", "<think>\nStopped here.", "No thought."):
-        response = hermes.http.post("/v1/chat/completions", json={"messages": saying(wrong), **fields})
-        assert "error" in response.json(), wrong
+@pytest.mark.parametrize(
+    "text", [DOUBLING, "root ::= " + "[^a] " * 6000, "\n" * 150_000 + 'start: "a"'], ids=range(3)
+)
+def test_a_grammar_that_is_costly_for_other_engines_is_served_or_refused(hermes, text):
+    response = hermes.http.post(CHAT, json={"messages": saying("a"), "structured_outputs": {"grammar": text}})
+    assert response.status_code in (200, 400)

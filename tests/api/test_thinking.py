@@ -1,7 +1,7 @@
 import pytest
 
-from app.api.thinking import ThinkingFields
-from app.generation.thinking import Thinking
+from app.api.fields.thinking import ThinkingFields
+from app.generation.thinking_policy import ThinkingPolicy
 from tests.support.chat import CHAT
 from tests.support.replay import REPORT, read_report, saying
 
@@ -9,28 +9,28 @@ from tests.support.replay import REPORT, read_report, saying
 @pytest.mark.parametrize(
     ("fields", "policy"),
     [
-        ({}, Thinking()),
-        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, Thinking("on", budget=9)),
-        ({"thinking": {"type": "adaptive"}}, Thinking("model")),
-        ({"thinking": {"enabled": False}}, Thinking("off")),
-        ({"thinking": {"budget_tokens": 9}}, Thinking("on", budget=9)),
-        ({"thinking": False}, Thinking("off")),
-        ({"think": "High"}, Thinking("on", "high")),
-        ({"think": "false"}, Thinking("off")),
-        ({"reasoning": {"effort": "low", "exclude": True}}, Thinking("on", "low", hidden=True)),
-        ({"reasoning": {"max_tokens": 5}}, Thinking("on", budget=5)),
-        ({"reasoning": {"summary": "auto"}}, Thinking()),
-        ({"thinking_budget": 3}, Thinking(budget=3)),
-        ({"chat_template_kwargs": {"thinking": "false"}}, Thinking("off")),
-        ({"chat_template_kwargs": {"reasoning_effort": "max"}}, Thinking("on", "max")),
+        ({}, ThinkingPolicy()),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, ThinkingPolicy("on", budget=9)),
+        ({"thinking": {"type": "adaptive"}}, ThinkingPolicy("model")),
+        ({"thinking": {"enabled": False}}, ThinkingPolicy("off")),
+        ({"thinking": {"budget_tokens": 9}}, ThinkingPolicy("on", budget=9)),
+        ({"thinking": False}, ThinkingPolicy("off")),
+        ({"think": "High"}, ThinkingPolicy("on", "high")),
+        ({"think": "false"}, ThinkingPolicy("off")),
+        ({"reasoning": {"effort": "low", "exclude": True}}, ThinkingPolicy("on", "low", hidden=True)),
+        ({"reasoning": {"max_tokens": 5}}, ThinkingPolicy("on", budget=5)),
+        ({"reasoning": {"summary": "auto"}}, ThinkingPolicy()),
+        ({"thinking_budget": 3}, ThinkingPolicy(budget=3)),
+        ({"chat_template_kwargs": {"thinking": "false"}}, ThinkingPolicy("off")),
+        ({"chat_template_kwargs": {"reasoning_effort": "max"}}, ThinkingPolicy("on", "max")),
         # For each part, the higher row wins.
-        ({"chat_template_kwargs": {"enable_thinking": True}, "thinking": False}, Thinking("on")),
-        ({"thinking": {"enable": True}, "reasoning_effort": "none"}, Thinking("on")),
-        ({"enable_thinking": False, "reasoning_effort": "high"}, Thinking("off")),
-        ({"thinking": True, "reasoning_effort": "low", "thinking_budget": 4}, Thinking("on", "low", 4)),
-        ({"thinking": {"budget_tokens": 1}, "enable_thinking": False}, Thinking("off", budget=1)),
-        ({"reasoning": {"max_tokens": 2}, "thinking_token_budget": 3}, Thinking("on", budget=2)),
-        ({"reasoning": {"exclude": False}, "include_reasoning": False}, Thinking(hidden=False)),
+        ({"chat_template_kwargs": {"enable_thinking": True}, "thinking": False}, ThinkingPolicy("on")),
+        ({"thinking": {"enable": True}, "reasoning_effort": "none"}, ThinkingPolicy("on")),
+        ({"enable_thinking": False, "reasoning_effort": "high"}, ThinkingPolicy("off")),
+        ({"thinking": True, "reasoning_effort": "low", "thinking_budget": 4}, ThinkingPolicy("on", "low", 4)),
+        ({"thinking": {"budget_tokens": 1}, "enable_thinking": False}, ThinkingPolicy("off", budget=1)),
+        ({"reasoning": {"max_tokens": 2}, "thinking_token_budget": 3}, ThinkingPolicy("on", budget=2)),
+        ({"reasoning": {"exclude": False}, "include_reasoning": False}, ThinkingPolicy(hidden=False)),
     ],
 )
 def test_policy(fields, policy):

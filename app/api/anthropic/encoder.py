@@ -1,0 +1,150 @@
+"""A generation as an Anthropic message, or as its events."""
+
+from typing import Any
+
+from msgspec import Raw
+from pydantic_core import from_json
+
+from app.api.fields.encoded_reasoning import encode_reasoning
+from app.api.http.errors import anthropic_error
+from app.api.replies.blocks import BlockEncoder
+from app.api.replies.encoder import sse
+from app.api.replies.frame_template import HOLE, FrameTemplate
+from app.errors import ApiError
+from app.generation.delta import Block, Transcript
+from app.generation.view import GenerationView
+from app.json_types import JsonObject
+from logprobs import Entry
+from parsers import Kind
+
+# Clients send back only the thinking that has a signature. This one is for thinking that has its text.
+_UNSIGNED = "unsigned"
+# By the kind of a block: the type of its deltas, and the key of their text.
+_DELTAS = {
+    Kind.REASONING: ("thinking_delta", "thinking"),
+    Kind.CONTENT: ("text_delta", "text"),
+    Kind.CALL: ("input_json_delta", "partial_json"),
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_NO_ENDING = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
+
+
+class MessagesEncoder(BlockEncoder):
+    def __init__(self, generation: GenerationView) -> None:
+        super().__init__(generation)
+        self.reply_id = f"msg_{generation.id}"
+        self._index = -1
+        self._hides_reasoning = bool(generation.task.thinking.hidden)
+        # The open block, if it is hidden reasoning. Its text waits there for the signature.
+        self._hidden: Block | None = None
+
+    def whole(self, transcripts: list[Transcript]) -> JsonObject:
+        (transcript,) = transcripts
+        content = [
+            self._written(block, cut=self.is_cut(block, transcript)) | self.verdict(block)
+            for block in transcript.blocks
+        ]
+        return self._message(content, self._ending(), self._usage())
+
+    def opening(self) -> bytes:
+        usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
+        return _event("message_start", message=self._message([], _NO_ENDING, usage))
+
+    def open_block(self, block: Block) -> bytes:
+        self._index += 1
+        self._open = block
+        self._hidden = None
+        if block.kind is Kind.REASONING and self._hides_reasoning:
+            self._hidden = block
+        delta_type, key = _DELTAS[block.kind]
+        self._delta_template = FrameTemplate(self._delta_event({"type": delta_type, key: HOLE}))
+        return _event("content_block_start", index=self._index, content_block=self._written(block, cut=False))
+
+    def grow_block(self, text: str, entries: list[Entry] | None) -> bytes:
+        if self._hidden:
+            self._hidden.parts.append(text)
+            return b""
+        return self._delta_template.fill(text)
+
+    def close_block(self, *, cut: bool) -> bytes:
+        stop = _event("content_block_stop", index=self._index, **self.verdict(self._open))
+        if self._open.kind is not Kind.REASONING:
+            return stop
+        signature = encode_reasoning(self._hidden.text) if self._hidden else _UNSIGNED
+        return self._delta_event({"type": "signature_delta", "signature": signature}) + stop
+
+    def closing(self) -> bytes:
+        return _event("message_delta", delta=self._ending(), usage=self._usage()) + _event("message_stop")
+
+    def failure(self, error: ApiError) -> bytes:
+        return sse(anthropic_error(error, self.generation.request_id), "error")
+
+    def _delta_event(self, delta: JsonObject) -> bytes:
+        return _event("content_block_delta", index=self._index, delta=delta)
+
+    def _written(self, block: Block, *, cut: bool) -> JsonObject:
+        """The block as far as it has come."""
+        if block.kind is Kind.REASONING:
+            return self._thinking(block)
+        if block.kind is Kind.CONTENT:
+            # Anthropic's schema requires `citations`, and the AI SDK refuses a null there.
+            written: JsonObject = {"type": "text", "text": block.text, "citations": []}
+            if self.choice.content_fallback:
+                written["content_fallback"] = True
+            return written
+        return {
+            "type": "tool_use",
+            "id": block.call_id,
+            "name": block.name,
+            "caller": {"type": "direct"},
+            "input": _cut_input(block.text) if cut else Raw(block.text or "{}"),
+        }
+
+    def _thinking(self, block: Block) -> JsonObject:
+        if not block.parts:
+            # In a stream, the signature comes last.
+            return {"type": "thinking", "thinking": "", "signature": ""}
+        if self._hides_reasoning:
+            return {"type": "thinking", "thinking": "", "signature": encode_reasoning(block.text)}
+        return {"type": "thinking", "thinking": block.text, "signature": _UNSIGNED}
+
+    def _message(self, content: list[JsonObject], ending: JsonObject, usage: JsonObject) -> JsonObject:
+        return {
+            "id": self.reply_id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.generation.model_name,
+            "content": content,
+            **ending,
+            "usage": usage | {"cache_creation": None, "inference_geo": None, "service_tier": None},
+        }
+
+    def _ending(self) -> JsonObject:
+        finish_reason, matched = self.choice.finish_reason, self.choice.stop_reason
+        assert finish_reason
+        if finish_reason == "stop" and isinstance(matched, str):
+            return _NO_ENDING | {"stop_reason": "stop_sequence", "stop_sequence": matched}
+        return _NO_ENDING | {"stop_reason": _STOP_REASONS[finish_reason]}
+
+    def _usage(self) -> JsonObject:
+        usage = self.generation.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+            "server_tool_use": None,
+        }
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return sse({"type": kind, **fields}, kind)
+
+
+def _cut_input(arguments: str) -> Any:
+    """`input` must be an object. This is the one that the SDK makes of the stream: no unfinished string."""
+    try:
+        return from_json(arguments, allow_partial=True)
+    except ValueError:
+        return {}

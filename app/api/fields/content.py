@@ -1,0 +1,257 @@
+"""The content of a history, read in one way for every protocol.
+
+Clients resend their history, so one refused part would end a conversation for good. What the model can't
+take therefore becomes its text, or a note that says what was left out, and is reported. The exception is
+what the user has just attached, since an answer that ignores it is of no use: see `just_attached`.
+What becomes of media depends on the model, and is left to `app/generation/attachments.py`.
+
+`where` is always a value's place in the request, as the client wrote it, for an error to name.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from app.api import limits
+from app.api.fields import media
+from app.api.fields.nulls import without_nulls
+from app.api.fields.quoting import quoted
+from app.api.fields.values import json_text
+from app.errors import ApiError
+from app.media.items import Medium, note_for
+from app.prompt import Content, MediaPart, Message, Part, TextPart, just_attached, text_of
+
+# The key that holds the text, by the type of a part.
+_TEXT_KEYS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "reasoning_text": "text",
+    "summary_text": "text",
+    "refusal": "refusal",
+    "tool_reference": "tool_name",
+}
+# Where a part or an item of unknown type may have its text.
+_LIKELY_TEXT_KEYS = ("text", "content", "message", "summary", "output", "result", "value")
+
+
+class _StandIn(TextPart, frozen=True):
+    """Takes the place of a part that is refused if the user has just sent it."""
+
+    param: str
+    complaint: str
+
+
+class ContentReader:
+    """Reads the content of one request."""
+
+    def __init__(self) -> None:
+        # What the model could not take, in the form of `Task.adjusted`.
+        self.adjusted: dict[str, object] = {}
+        self.has_media = False
+        self._parts_read = 0
+
+    def copy(self) -> "ContentReader":
+        reader = ContentReader()
+        reader.add(self, "")
+        return reader
+
+    def add(self, other: "ContentReader", where: str) -> None:
+        """As if this reader had read what the other has."""
+        self.adjusted |= other.adjusted
+        self.has_media |= other.has_media
+        self._count_parts(other._parts_read, where)
+
+    def content(self, given: Any, where: str) -> Content:
+        """A string stays a string. Anything else is read as parts."""
+        if given is None:
+            return ""
+        if isinstance(given, str):
+            return given
+        return self.parts(given, where)
+
+    def text(self, given: Any, where: str) -> str:
+        """For a place that holds only text, such as reasoning."""
+        return self._only_text(self.content(given, where))
+
+    def parts(self, given: Any, where: str) -> list[Part]:
+        """A string, a part or a list of them, as one part at least."""
+        if isinstance(given, dict):
+            return self._part(given, where)
+        if isinstance(given, str):
+            return [TextPart(given)]
+        if given is None or given == []:
+            return [TextPart("")]
+        if not isinstance(given, list):
+            raise ApiError(f"{where} must be a string or a list of parts.", param=where)
+        if len(given) > limits.MAX_PARTS:
+            raise ApiError(f"{where} has more than {limits.MAX_PARTS} parts.", param=where)
+        self._count_parts(len(given), where)
+        parts = []
+        for at, member in enumerate(given):
+            parts += self.parts(member, f"{where}[{at}]")
+        return parts
+
+    def result(self, given: Any, where: str) -> Content:
+        """A tool's result in chat or Messages: content, or whatever JSON the tool returned."""
+        return self._parts_or_json(given, where, _is_part_or_bare_text)
+
+    def output(self, given: Any, where: str) -> Content:
+        """The same in Responses, whose parts always have a type. A list of strings is JSON there."""
+        return self._parts_or_json(given, where, is_part)
+
+    def json(self, value: Any) -> str:
+        """A string as it is, and any other value as JSON, with a note in place of any encoded bytes."""
+        if isinstance(value, str):
+            return value
+        return json_text(self.without_bytes(value))
+
+    def without_bytes(self, value: Any) -> Any:
+        return self._without_bytes(value, "", {})
+
+    def unknown(self, given: Mapping[str, Any]) -> list[Part]:
+        """A part, block or item of a type that has no reader."""
+        self.adjusted["history.other"] = "text"
+        for key in _LIKELY_TEXT_KEYS:
+            if value := given.get(key):
+                if isinstance(value, str):
+                    return [TextPart(self._without_bytes(value, key, given))]
+                return [TextPart(self._only_text(self.result(value, key)))]
+        return [TextPart(f"[Content of the type {quoted(str(given.get('type')))} was left out.]")]
+
+    def left_out(self, medium: Medium) -> str:
+        """The note that stands for it."""
+        self.adjusted[f"history.{medium}"] = "omitted"
+        return note_for(medium)
+
+    def attachment(self, medium: Medium, part: Mapping[str, Any], where: str) -> Part:
+        self.has_media = True
+        kind = part["type"][: limits.MAX_NAME_LENGTH]
+        return MediaPart(
+            note_for(medium), medium, media.source_of(part), kind, where, media.asks_low_detail(part)
+        )
+
+    def _count_parts(self, count: int, where: str) -> None:
+        """Validation has not seen the lists that are inside parts."""
+        self._parts_read += count
+        if self._parts_read > limits.MAX_MEMBERS:
+            raise ApiError(f"A history takes at most {limits.MAX_MEMBERS} parts.", param=where)
+
+    def _only_text(self, content: Content) -> str:
+        if isinstance(content, list):
+            for part in content:
+                if isinstance(part, MediaPart):
+                    self.left_out(part.medium)
+        return text_of(content)
+
+    def _parts_or_json(self, given: Any, where: str, fits: Callable[[Any], bool]) -> Content:
+        if given is None or given == []:
+            return ""
+        if isinstance(given, str):
+            return given
+        members = given if isinstance(given, list) else [given]
+        others = [member for member in members if not fits(member)]
+        if not others:
+            return self.parts(given, where)
+        if any(isinstance(other, dict) and other.get("type") for other in others):
+            # It may have been meant as a part.
+            self.adjusted["history.other"] = "text"
+        if len(others) == len(members) or len(members) > limits.MAX_PARTS:
+            return self.json(given)
+        parts = []
+        for at, member in enumerate(members):
+            if fits(member):
+                parts += self.parts(member, f"{where}[{at}]")
+            else:
+                parts.append(TextPart(self.json(member)))
+        return parts
+
+    def _part(self, part: Mapping[str, Any], where: str) -> list[Part]:
+        kind = part.get("type")
+        if kind is None:
+            kind = "text"
+        if not isinstance(kind, str):
+            return self._malformed(part, where, "has a type that is no string, and only text is supported.")
+        if kind in _TEXT_KEYS:
+            key = _TEXT_KEYS[kind]
+            if isinstance(part.get(key), str):
+                return [TextPart(part[key])]
+            return self._malformed(part, f"{where}.{key}", "is needed, as a string: only text is supported.")
+        if kind == "search_result":
+            return self._fields(part, ("title", "source", "content"), where)
+        if kind == "document" and (text_key := _document_text_key(part)):
+            text = self.parts(part["source"].get(text_key), f"{where}.source.{text_key}")
+            return self._fields(part, ("title", "context"), where) + text
+        if kind == "compaction" and isinstance(part.get("content"), str):
+            return [TextPart(part["content"])]
+        if medium := media.medium_of(kind):
+            return [self.attachment(medium, part, where)]
+        return self.unknown(part)
+
+    def _fields(self, part: Mapping[str, Any], keys: Sequence[str], where: str) -> list[Part]:
+        parts = []
+        for key in keys:
+            if part.get(key):
+                parts += self.parts(part[key], f"{where}.{key}")
+        return parts
+
+    def _malformed(self, part: Mapping[str, Any], param: str, complaint: str) -> list[Part]:
+        self.adjusted["history.other"] = "text"
+        fields = {key: value for key, value in part.items() if key != "type" and value is not None}
+        return [_StandIn(self.json(fields) if fields else "", param, complaint)]
+
+    def _without_bytes(self, value: Any, key: str, holder: Mapping[str, Any]) -> Any:
+        if isinstance(value, dict):
+            return {name: self._without_bytes(member, name, value) for name, member in value.items()}
+        if isinstance(value, list):
+            return [self._without_bytes(member, "", {}) for member in value]
+        if isinstance(value, str) and (medium := media.encoded_medium(value, key, holder)):
+            return self.left_out(medium)
+        return value
+
+
+def refuse_malformed(messages: Sequence[Message], *, prefilled: bool = False) -> None:
+    """Raises if the user has just sent a part that can't be read."""
+    for part in just_attached(messages, prefilled=prefilled):
+        if isinstance(part, _StandIn):
+            raise ApiError(f"{part.param} {part.complaint}", param=part.param)
+
+
+def as_lines(contents: Sequence[Content], separator: str = "\n") -> Content:
+    """One text of these, unless there are media among them."""
+    parts: list[Part] = []
+    for content in contents:
+        parts += [TextPart(content)] if isinstance(content, str) else content
+    if any(isinstance(part, MediaPart) for part in parts):
+        return parts
+    return separator.join(map(text_of, contents))
+
+
+def _document_text_key(document: Mapping[str, Any]) -> str | None:
+    """The key of its `source` that holds the text. None for a PDF, a URL or a stored file."""
+    source = document.get("source")
+    if not isinstance(source, dict):
+        return None
+    if source.get("type") == "text":
+        return "data"
+    if source.get("type") == "content":
+        return "content"
+    return None
+
+
+def is_part(value: Any) -> bool:
+    """Tells a part from a tool's own JSON that happens to have a `type`, such as a directory's entry."""
+    if not isinstance(value, dict) or not isinstance(value.get("type"), str):
+        return False
+    kind = value["type"]
+    if kind in _TEXT_KEYS:
+        return isinstance(value.get(_TEXT_KEYS[kind]), str) or len(without_nulls(value)) == 1
+    if kind in ("input_image", "input_file", "input_audio", "computer_screenshot", "search_result"):
+        return True
+    has_payload = kind in value or isinstance(value.get("source"), dict) or media.is_mcp_media(value)
+    return has_payload and media.medium_of(kind) is not None
+
+
+def _is_part_or_bare_text(value: Any) -> bool:
+    if isinstance(value, dict) and value.get("type") is None:
+        return isinstance(value.get("text"), str)
+    return isinstance(value, str) or is_part(value)

@@ -1,0 +1,117 @@
+"""Messages, built from the items or blocks in which a protocol sends a history."""
+
+from app.api import limits
+from app.api.fields.content import as_lines
+from app.errors import ApiError
+from app.prompt import Content, Message, Part, Role, TextPart, ToolCall
+
+_EMPTY = ("", [TextPart("")])
+
+
+class Turns:
+    """All that the assistant writes between two other messages is one turn, as it was when generated."""
+
+    def __init__(self, param: str) -> None:
+        self._param = param
+        self._results = 0
+        self._messages: list[Message] = []
+        self._open_turn: _AssistantTurn | None = None
+        self._asides: list[Part] = []
+
+    def copy(self) -> "Turns":
+        turns = Turns(self._param)
+        turns._results = self._results
+        turns._messages = self._messages.copy()
+        turns._open_turn = self._open_turn.copy() if self._open_turn else None
+        turns._asides = self._asides.copy()
+        return turns
+
+    def add(self, message: Message) -> None:
+        """For chat, whose items are whole messages."""
+        self._messages.append(message)
+
+    def say(self, role: Role, content: Content) -> None:
+        if role == "assistant":
+            self._assistant_turn().add(content)
+        else:
+            self._close_turn()
+            self._add_asides()
+            self._messages.append(Message(role, content))
+
+    def aside(self, parts: list[Part]) -> None:
+        """What has no role is said as the user, once it parts no reasoning or result from its call."""
+        turn = self._open_turn
+        if turn and turn.parts and not turn.calls:
+            self._close_turn()
+        self._asides += parts
+
+    def think(self, text: str) -> None:
+        if text:
+            self._assistant_turn().thoughts.append(text)
+
+    def call(self, call: ToolCall) -> None:
+        calls = self._assistant_turn().calls
+        if len(calls) == limits.MAX_PARTS:
+            raise ApiError(f"A turn takes at most {limits.MAX_PARTS} calls.", param=self._param)
+        calls.append(call)
+
+    def result(self, call_id: str | None, content: Content) -> None:
+        self._results += 1
+        if self._results > limits.MAX_RESULTS:
+            raise ApiError(f"A history takes at most {limits.MAX_RESULTS} tool results.", param=self._param)
+        self._close_turn()
+        self._messages.append(Message("tool", content, call_id=call_id))
+
+    def ends_in_result(self) -> bool:
+        return self._open_turn is None and bool(self._messages) and self._messages[-1].role == "tool"
+
+    def add_to_result(self, parts: list[Part]) -> None:
+        if parts:
+            result = self._messages[-1]
+            content = as_lines([result.content or "", *(part.text for part in parts)], "\n\n")
+            self._messages[-1] = Message("tool", content, call_id=result.call_id)
+
+    def finish(self) -> list[Message]:
+        self._close_turn()
+        self._add_asides()
+        return self._messages
+
+    def _add_asides(self) -> None:
+        if self._asides:
+            self._messages.append(Message("user", self._asides))
+            self._asides = []
+
+    def _assistant_turn(self) -> "_AssistantTurn":
+        if self._open_turn is None:
+            self._add_asides()
+            self._open_turn = _AssistantTurn()
+        return self._open_turn
+
+    def _close_turn(self) -> None:
+        if self._open_turn is not None:
+            self._messages.append(self._open_turn.message())
+            self._open_turn = None
+
+
+class _AssistantTurn:
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self.thoughts: list[str] = []
+        self.calls: list[ToolCall] = []
+
+    def copy(self) -> "_AssistantTurn":
+        turn = _AssistantTurn()
+        turn.parts, turn.thoughts, turn.calls = self.parts.copy(), self.thoughts.copy(), self.calls.copy()
+        return turn
+
+    def add(self, content: Content) -> None:
+        if content in _EMPTY:
+            return
+        if isinstance(content, str):
+            self.parts.append(TextPart(content))
+        else:
+            self.parts += content
+
+    def message(self) -> Message:
+        reasoning = "\n".join(self.thoughts) or None
+        return Message("assistant", self.parts or "", reasoning, tuple(self.calls))

@@ -1,0 +1,1 @@
+"""Transport: connections, bodies, keys, errors and the access log. Nothing here knows a protocol."""

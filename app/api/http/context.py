@@ -1,0 +1,106 @@
+"""What is known of one HTTP request as it passes through the server."""
+
+import random
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from starlette.requests import Request
+from starlette.types import Scope
+
+from app.errors import ApiError
+from app.generation.admission import BodyTicket
+from app.generation.service import Service
+from app.generation.task import Caller
+from app.generation.view import GenerationView
+from app.keys import ANONYMOUS
+from app.pooling.batch import BatchView
+
+_SCOPE_KEY = "prefrontal.context"
+_REQUEST_ID = re.compile(rb"[\x20-\x7e]{1,256}")
+_TRACE_HEADERS = (b"traceparent", b"tracestate")
+_LONGEST_TRACE_HEADER = 512
+
+
+def new_id() -> str:
+    """For things that only have to be told apart. It is no secret."""
+    return f"{random.getrandbits(128):032x}"
+
+
+@dataclass(slots=True)
+class RequestContext:
+    # Without the prefix of --root-path.
+    path: str
+    headers: dict[bytes, bytes]
+    caller: Caller
+    # 499 is the usual mark for a client that left before it was answered.
+    status: int = 499
+    # The pattern of the route that took it.
+    route: str | None = None
+    error: ApiError | None = None
+    # Set once the request has been admitted. The engine knows each sequence by an id of its own.
+    model: str | None = None
+    reply_id: str | None = None
+    engine_ids: Sequence[str] = ()
+    # Set once the engine has taken the request.
+    generation: GenerationView | None = None
+    batch: BatchView | None = None
+    body_ticket: BodyTicket | None = None
+
+    def release_body(self) -> None:
+        """Once a request is refused or has its prompts, other bounds hold for it. Safe to repeat."""
+        if self.body_ticket:
+            self.body_ticket.close()
+
+
+def begin_context(scope: Scope) -> RequestContext:
+    headers = dict(scope["headers"])
+    caller = Caller(ANONYMOUS, _request_id(headers), time.time(), trace_headers=_trace_headers(headers))
+    caller.rank_header = headers.get(b"x-data-parallel-rank")
+    context = scope[_SCOPE_KEY] = RequestContext(_path(scope), headers, caller)
+    return context
+
+
+def update_context(scope: Scope) -> RequestContext:
+    """After middleware that may have changed the request's path or headers."""
+    context, headers = context_of(scope), dict(scope["headers"])
+    adopt_request_id(context, headers.get(b"x-request-id", b""))
+    context.caller.trace_headers = _trace_headers(headers)
+    context.caller.rank_header = headers.get(b"x-data-parallel-rank")
+    context.path, context.headers = _path(scope), headers
+    return context
+
+
+def adopt_request_id(context: RequestContext, given: bytes) -> None:
+    if _REQUEST_ID.fullmatch(given):
+        context.caller.request_id = given.decode()
+
+
+def context_of(scope: Scope) -> RequestContext:
+    return scope[_SCOPE_KEY]
+
+
+def service_of(request: Request) -> Service:
+    return request.app.state.service
+
+
+def _path(scope: Scope) -> str:
+    return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+def _request_id(headers: dict[bytes, bytes]) -> str:
+    given = headers.get(b"x-request-id")
+    if given and _REQUEST_ID.fullmatch(given):
+        return given.decode()
+    return new_id()
+
+
+def _trace_headers(headers: dict[bytes, bytes]) -> dict[str, str] | None:
+    if b"traceparent" not in headers:
+        return None
+    return {
+        name.decode(): headers[name][:_LONGEST_TRACE_HEADER].decode("latin-1")
+        for name in _TRACE_HEADERS
+        if name in headers
+    }

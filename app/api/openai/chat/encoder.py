@@ -1,0 +1,177 @@
+"""A generation as a chat completion, or as its chunks."""
+
+from collections.abc import Iterable
+
+from msgspec import Raw
+
+from app.api.openai.chat.custom_calls import CustomCalls
+from app.api.openai.chat.request import ChatRequest
+from app.api.openai.envelope import ChunkEncoder
+from app.api.openai.free_text import free_text
+from app.api.replies.frame_template import HOLE, FrameTemplate
+from app.generation.choice import Choice
+from app.generation.delta import Delta, Transcript
+from app.generation.view import GenerationView
+from app.json_types import JsonObject
+from logprobs import Entry
+from parsers import Kind
+
+
+class _DeltaTemplate(FrameTemplate):
+    """The chunk for any delta with the kind and call of `like`, and with entries if that has them."""
+
+    __slots__ = ("call_index", "has_entries", "kind")
+
+    def __init__(self, frame: bytes, like: Delta) -> None:
+        super().__init__(frame)
+        self.kind = like.kind
+        self.call_index = like.call_index
+        self.has_entries = bool(like.entries)
+
+
+class ChatEncoder(ChunkEncoder):
+    def __init__(self, request: ChatRequest, reasoning_field: str, generation: GenerationView) -> None:
+        object_type = "chat.completion.chunk" if request.stream else "chat.completion"
+        super().__init__(request, generation, "chatcmpl-", object_type)
+        self._role = generation.settings.response_role
+        self._reasoning_fields = [reasoning_field]
+        if reasoning_field == "both":
+            self._reasoning_fields = ["reasoning_content", "reasoning"]
+        self._custom_calls = CustomCalls({tool.name for tool in request.custom_tools})
+        # The choices that have had their first chunk, by index.
+        self._begun: set[int] = set()
+        # Whether one text, and its logprob entries, are all that changes from one token's chunk to the next.
+        self._uses_templates = not (
+            self.returns_ids
+            or self.usage_in_every_chunk
+            or reasoning_field == "both"
+            or self._custom_calls.names
+        )
+        self._templates: list[_DeltaTemplate | None] = [None] * len(generation.choices)
+
+    def step(self, choice: Choice, deltas: list[Delta]) -> bytes:
+        template = self._templates[choice.index]
+        if template and len(deltas) == 1 and not choice.finish_reason:
+            (delta,) = deltas
+            if delta.text and delta.kind is template.kind and delta.call_index == template.call_index:
+                if not delta.entries and not template.has_entries:
+                    return template.fill(delta.text)
+                if delta.entries and template.has_entries:
+                    return template.fill_two(delta.text, self.generation.token_text.objects(delta.entries))
+        if not (deltas or choice.finish_reason or self.returns_ids) and choice.index in self._begun:
+            return b""
+        return self._chunks(choice, deltas)
+
+    def whole(self, transcripts: list[Transcript]) -> JsonObject:
+        choices = self.generation.choices
+        return {
+            **self.envelope,
+            "choices": [self._whole_choice(*pair) for pair in zip(choices, transcripts, strict=True)],
+            "usage": self.usage(),
+            **self._about_prompt(choices[0]),
+        }
+
+    def _first_chunk(self, choice: Choice) -> bytes:
+        """Each choice begins with its role. The first of them all also tells of the prompt."""
+        about_prompt = {} if self._begun else self._about_prompt(choice)
+        self._begun.add(choice.index)
+        return self.chunk(_part(choice, {"role": self._role, "content": ""}), **about_prompt)
+
+    def _chunks(self, choice: Choice, deltas: list[Delta]) -> bytes:
+        first = b"" if choice.index in self._begun else self._first_chunk(choice)
+        if self._custom_calls.names:
+            deltas = self._custom_calls.with_bare_inputs(choice, deltas)
+        parts = [self._delta_part(choice, delta) for delta in deltas]
+        if choice.finish_reason:
+            parts.append(self._last_part(choice))
+        elif len(deltas) == 1:
+            self._keep_template(choice, deltas[0])
+        if self.returns_ids and (token_ids := choice.new_token_ids):
+            # A step's ids go with its first chunk, even if they brought no text.
+            parts = parts or [_part(choice, {})]
+            parts[0]["token_ids"] = token_ids
+        return first + b"".join(map(self.chunk, parts))
+
+    def _keep_template(self, choice: Choice, delta: Delta) -> None:
+        """The choice's next delta will most likely be like this one."""
+        if not self._uses_templates or delta.kind is Kind.CALL:
+            return
+        logprobs = _logprobs({self._channel(delta.kind): HOLE}) if delta.entries else None
+        frame = self.chunk(_part(choice, self._text_body(choice, delta, HOLE), logprobs))
+        self._templates[choice.index] = _DeltaTemplate(frame, delta)
+
+    def _delta_part(self, choice: Choice, delta: Delta) -> JsonObject:
+        body: JsonObject = {}
+        if delta.kind is Kind.CALL:
+            body = {"tool_calls": [{"index": delta.call_index, **self._call(delta.call_id, delta.text, "")}]}
+        elif delta.text:
+            body = self._text_body(choice, delta, delta.text)
+        if not delta.entries:
+            return _part(choice, body)
+        return _part(choice, body, self._logprobs_of((delta.kind, entry) for entry in delta.entries))
+
+    def _text_body(self, choice: Choice, delta: Delta, text: str | Raw) -> JsonObject:
+        if delta.kind is Kind.ARGUMENTS and self._custom_calls.owns(choice, delta):
+            return {"tool_calls": [{"index": delta.call_index, "custom": {"input": text}}]}
+        if delta.kind is Kind.ARGUMENTS:
+            return {"tool_calls": [{"index": delta.call_index, "function": {"arguments": text}}]}
+        if delta.kind is Kind.REASONING:
+            return dict.fromkeys(self._reasoning_fields, text)
+        return {"content": text}
+
+    def _last_part(self, choice: Choice) -> JsonObject:
+        return _part(choice, {}) | self.ending(choice)
+
+    def _logprobs_of(self, entries: Iterable[tuple[Kind, Entry]]) -> JsonObject:
+        channels: dict[str, list[Entry]] = {}
+        for kind, entry in entries:
+            channels.setdefault(self._channel(kind), []).append(entry)
+        objects = self.generation.token_text.objects
+        return _logprobs({name: objects(members) for name, members in channels.items()})
+
+    def _channel(self, kind: Kind) -> str:
+        if kind is Kind.CONTENT or self.generation.task.all_logprobs:
+            return "content"
+        if kind is Kind.REASONING:
+            return "reasoning_content"
+        return "tool_calls"
+
+    def _whole_choice(self, choice: Choice, transcript: Transcript) -> JsonObject:
+        written = {"index": choice.index, "message": self._message(transcript), "logprobs": None}
+        if self.generation.task.sampling.logprobs is not None:
+            written["logprobs"] = self._logprobs_of(transcript.entries)
+        written |= self.ending(choice)
+        if self.returns_ids:
+            written["token_ids"] = choice.token_ids.tolist()
+        return written
+
+    def _message(self, transcript: Transcript) -> JsonObject:
+        message: JsonObject = {"role": self._role, "content": transcript.text(Kind.CONTENT), "refusal": None}
+        if reasoning := transcript.text(Kind.REASONING):
+            message |= dict.fromkeys(self._reasoning_fields, reasoning)
+        if calls := transcript.calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [self._call(call.call_id, call.name, call.text) for call in calls]
+        return message
+
+    def _call(self, call_id: str, name: str, arguments: str) -> JsonObject:
+        if name in self._custom_calls.names:
+            return {"id": call_id, "type": "custom", "custom": {"name": name, "input": free_text(arguments)}}
+        return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    def _about_prompt(self, choice: Choice) -> JsonObject:
+        about: JsonObject = {}
+        if self.returns_ids:
+            about["prompt_token_ids"] = choice.prompt.ids
+        if choice.prompt_scores is not None:
+            about["prompt_logprobs"] = choice.prompt_scores
+        return about
+
+
+def _part(choice: Choice, body: JsonObject, logprobs: JsonObject | None = None) -> JsonObject:
+    """The member of a chunk's `choices`."""
+    return {"index": choice.index, "delta": body, "logprobs": logprobs, "finish_reason": None}
+
+
+def _logprobs(channels: JsonObject) -> JsonObject:
+    return {"content": [], **channels, "refusal": None}

@@ -1,0 +1,83 @@
+"""What the replies of chat and text completions share: ids, usage, and the end of a stream."""
+
+import time
+from typing import Any
+
+from app.api.http.errors import openai_error
+from app.api.openai.request import GenerateRequest
+from app.api.replies.encoder import Encoder, sse
+from app.errors import ApiError
+from app.generation.choice import Choice
+from app.generation.view import GenerationView
+from app.json_types import JsonObject
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class ChunkEncoder(Encoder):
+    """A chunk is OpenAI's word for the object in one frame of a stream."""
+
+    def __init__(
+        self, request: GenerateRequest, generation: GenerationView, id_prefix: str, object_type: str
+    ) -> None:
+        super().__init__(generation)
+        self.reply_id = id_prefix + generation.id
+        options = request.stream_options
+        self.returns_ids = request.return_token_ids
+        self.reports_usage = bool(options and options.include_usage)
+        self.usage_in_every_chunk = bool(options and options.include_usage and options.continuous_usage_stats)
+        if generation.settings.enable_force_include_usage:
+            self.reports_usage = self.usage_in_every_chunk = True
+        self.envelope: JsonObject = {
+            "id": self.reply_id,
+            "object": object_type,
+            "created": int(time.time()),
+            "model": generation.model_name,
+        }
+        if generation.settings.fingerprint_value:
+            self.envelope["system_fingerprint"] = generation.settings.fingerprint_value
+
+    def chunk(self, part: JsonObject, **more: Any) -> bytes:
+        """The frame for one part of one choice."""
+        if self.usage_in_every_chunk:
+            more["usage"] = self.usage()
+        elif self.reports_usage:
+            more["usage"] = None
+        if part["finish_reason"] and (transfer := self.generation.choices[0].kv_transfer):
+            more["kv_transfer_params"] = transfer
+        return sse({**self.envelope, "choices": [part], **more})
+
+    def closing(self) -> bytes:
+        if not self.reports_usage:
+            return _DONE
+        return sse({**self.envelope, "choices": [], "usage": self.usage()}) + _DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        return sse(openai_error(error)) + _DONE
+
+    def usage(self) -> JsonObject:
+        usage = self.generation.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+
+    def ending(self, choice: Choice) -> JsonObject:
+        """The keys that a finished choice carries."""
+        keys: JsonObject = {"finish_reason": choice.finish_reason}
+        if choice.stop_reason is not None:
+            keys["stop_reason"] = choice.stop_reason
+        if choice.content_fallback:
+            keys["content_fallback"] = True
+        if choice.schema_errors:
+            keys["schema_error"] = " ".join(_placed(*item) for item in choice.schema_errors.items())
+        if choice.cumulative_logprob is not None and not self.generation.task.thinking.hidden:
+            keys["cumulative_logprob"] = choice.cumulative_logprob
+        return keys
+
+
+def _placed(call_index: int | None, error: str) -> str:
+    return error if call_index is None else f"tool_calls[{call_index}]: {error}"

@@ -1,0 +1,81 @@
+"""The fields of a response that repeat its request, as it was served."""
+
+from msgspec import Raw
+
+from app.api.openai.responses.request import ResponsesRequest
+from app.api.openai.responses.tools import ResponsesTool
+from app.api.replies.encoder import encode
+from app.generation.view import GenerationView
+from app.json_types import JsonObject
+
+_NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_AS_SENT = (
+    "background",
+    "max_tool_calls",
+    "metadata",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "safety_identifier",
+    "top_logprobs",
+)
+_ALWAYS = {"service_tier": "default", "truncation": "disabled"}
+
+
+def echo(request: ResponsesRequest, generation: GenerationView, *, stored: bool) -> JsonObject:
+    thinking = generation.task.thinking
+    tools = [_tool(tool) for tool in request.tools if tool["type"] in ("function", "custom", "namespace")]
+    fields = {
+        "model": generation.model_name,
+        # These two can be long, and a stream repeats them three times.
+        "instructions": Raw(encode(request.instructions)),
+        "tools": Raw(encode(tools)),
+        "tool_choice": _tool_choice(request),
+        "text": {"format": _text_format(request)},
+        "reasoning": {
+            "effort": "none" if thinking.mode == "off" else thinking.effort,
+            "summary": request.summary,
+        },
+        "max_output_tokens": generation.max_tokens if request.max_output_tokens else None,
+        **_sampling(request, generation),
+        **{name: getattr(request, name) for name in _AS_SENT},
+        "previous_response_id": request.previous_response_id or None,
+        "store": stored,
+        **_ALWAYS,
+    }
+    if request.conversation_id:
+        fields["conversation"] = {"id": request.conversation_id}
+    return fields
+
+
+def _tool(tool: ResponsesTool) -> JsonObject:
+    if tool["type"] != "function":
+        return dict(tool)
+    return {"description": None, "parameters": None, "strict": None, **tool}
+
+
+def _tool_choice(request: ResponsesRequest) -> str | JsonObject:
+    if isinstance(request.tool_choice, str):
+        return request.tool_choice
+    choice = request.tool_choice.model_dump(exclude_none=True)
+    if request.tool_choice.type == "allowed_tools":
+        return {"mode": "auto", "tools": [], **choice}
+    return choice
+
+
+def _text_format(request: ResponsesRequest) -> JsonObject:
+    if request.text.format is None:
+        return {"type": "text"}
+    form = request.text.format.model_dump(by_alias=True, exclude_none=True)
+    if request.text.format.type == "json_schema":
+        return {"name": "", "description": None, "strict": False, **form}
+    return form
+
+
+def _sampling(request: ResponsesRequest, generation: GenerationView) -> JsonObject:
+    """The request's value, or else the model's default, or else the one that changes nothing."""
+    values = {}
+    for name, neutral in _NEUTRAL_SAMPLING.items():
+        values[name] = getattr(request, name)
+        if values[name] is None:
+            values[name] = generation.sampling_defaults.get(name, neutral)
+    return values

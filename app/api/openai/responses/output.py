@@ -1,0 +1,69 @@
+"""A block of a reply as an output item."""
+
+from app.api.fields.encoded_reasoning import encode_reasoning
+from app.api.openai.free_text import free_text
+from app.api.openai.responses.request import ResponsesRequest
+from app.generation.delta import Block
+from app.generation.view import GenerationView
+from app.json_types import JsonObject
+from app.store.records import secret_id
+from parsers import Kind
+
+ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+
+
+class Item:
+    def __init__(self, block: Block, request: ResponsesRequest, generation: GenerationView) -> None:
+        self.block = block
+        self.token_text = generation.token_text
+        # Hidden reasoning has an empty text, and is in `encrypted_content` alone.
+        self.hidden = block.kind is Kind.REASONING and bool(generation.task.thinking.hidden)
+        self.summarized = block.kind is Kind.REASONING and bool(request.summary) and not self.hidden
+        self._has_encrypted_content = self.hidden or "reasoning.encrypted_content" in request.include
+        if block.kind is Kind.CALL:
+            self._callee = request.toolbox.callee(block.name)
+            self.type = "custom_tool_call" if self._callee.custom else "function_call"
+        elif block.kind is Kind.REASONING:
+            self.type = "reasoning"
+        else:
+            self.type = "message"
+        self.id = secret_id(ID_PREFIXES[self.type])
+
+    def written(self, status: str) -> JsonObject:
+        """The item as far as its block has come."""
+        head = {"id": self.id, "type": self.type, "status": status}
+        if self.block.kind is Kind.CALL:
+            return head | self._call()
+        if self.block.kind is Kind.REASONING:
+            return head | self._reasoning()
+        return head | {"role": "assistant", "content": [self.part()] if self.block.parts else []}
+
+    def part(self) -> JsonObject:
+        if self.type == "reasoning":
+            return {"type": "reasoning_text", "text": "" if self.hidden else self.block.text}
+        logprobs = self.token_text.objects(self.block.entries)
+        return {"type": "output_text", "text": self.block.text, "annotations": [], "logprobs": logprobs}
+
+    def summary_part(self) -> JsonObject:
+        return {"type": "summary_text", "text": self.block.text}
+
+    def _reasoning(self) -> JsonObject:
+        fields: JsonObject = {"summary": [], "content": []}
+        if not self.block.parts:
+            return fields
+        fields["content"].append(self.part())
+        if self.summarized:
+            fields["summary"].append(self.summary_part())
+        if self._has_encrypted_content:
+            fields["encrypted_content"] = encode_reasoning(self.block.text)
+        return fields
+
+    def _call(self) -> JsonObject:
+        fields = {"call_id": self.block.call_id, "name": self._callee.name}
+        if self._callee.namespace:
+            fields["namespace"] = self._callee.namespace
+        if self._callee.custom:
+            fields["input"] = free_text(self.block.text)
+        else:
+            fields["arguments"] = self.block.text
+        return fields

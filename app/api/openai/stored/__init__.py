@@ -1,0 +1,1 @@
+"""What Responses can do with a store: chains, conversations and background responses."""

@@ -1,0 +1,139 @@
+"""An operator's control of the engine: its caches, pausing, sleep and the profiler. The shapes are vLLM's."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+
+from app.api.fields.nulls import RequestObject
+from app.api.http.auth import require_admin
+from app.api.http.body import read_body
+from app.api.http.context import service_of
+from app.api.http.openapi import describe, failures
+from app.api.limits import MAX_OPTIONS, at_most
+from app.api.ops.switches import require_switch, switched_off
+from app.engine.mode import PauseMode
+from app.errors import ApiError
+from app.json_types import JsonObject
+from app.logs import logger
+
+if TYPE_CHECKING:
+    from app.engine.client.controls import Controls
+
+router = APIRouter(tags=["Administration"], responses=failures())
+
+_Steps = Annotated[int, Field(ge=0, lt=2**31)]
+_Names = Annotated[list[str], at_most(MAX_OPTIONS)]
+
+
+class ProfileRequest(RequestObject):
+    # It becomes part of a file's name.
+    profile_prefix: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")
+    delay_iterations: _Steps | None = None
+    max_iterations: _Steps | None = None
+    profiler_kwargs: Annotated[dict[str, bool | _Steps | str | _Names], at_most(MAX_OPTIONS)] | None = None
+
+
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(
+    request: Request, reset_running_requests: bool = False, reset_external: bool = False
+) -> dict[str, bool]:
+    """`success` is false while requests hold blocks, unless they are to be reset too."""
+    controls = _controls(request)
+    done = await controls.reset_prefix_cache(running_too=reset_running_requests, external_too=reset_external)
+    return {"success": done}
+
+
+@router.post("/pause")
+async def pause(request: Request, mode: PauseMode = "abort", clear_cache: bool = True) -> dict[str, str]:
+    """Requests in flight are ended (`abort`), finished (`wait`), or held along with new ones (`keep`)."""
+    await _controls(request).pause(mode, clear_cache=clear_cache)
+    logger.info("The engine is paused")
+    return {"status": "paused"}
+
+
+@router.post("/resume")
+async def resume(request: Request) -> dict[str, str]:
+    await _controls(request).resume()
+    logger.info("The engine is resumed")
+    return {"status": "resumed"}
+
+
+@router.get("/is_paused")
+async def is_paused(request: Request) -> dict[str, bool]:
+    """As in vLLM, an engine that sleeps is paused too."""
+    return {"is_paused": _is_stopped(request)}
+
+
+@router.post("/sleep")
+async def sleep(
+    request: Request,
+    level: Annotated[int, Query(ge=0, le=2)] = 1,
+    mode: PauseMode = "abort",
+    reset_connector: bool = True,
+) -> JsonObject:
+    """Level 0 only stops the scheduler. Level 1 also frees the GPU's memory, under --enable-sleep-mode."""
+    controls = _controls(request)
+    if level == 2:
+        message = (
+            "Level 2 discards the weights, and this server has no route that restores them. Use level 1."
+        )
+        raise ApiError(message, param="level")
+    await controls.sleep(level, mode, reset_connector=reset_connector)
+    logger.info("The engine is asleep")
+    return {"status": "sleeping", "level": level}
+
+
+@router.post("/wake_up")
+async def wake_up(
+    request: Request,
+    tags: Annotated[list[Literal["weights", "kv_cache", "scheduling"]] | None, Query()] = None,
+) -> JsonObject:
+    """With `tags`, only those parts wake. Requests are served once all have."""
+    is_awake = await _controls(request).wake_up(tags)
+    if is_awake:
+        logger.info("The engine is awake")
+    return {"status": "awake" if is_awake else "sleeping", "tags": tags}
+
+
+@router.get("/is_sleeping")
+async def is_sleeping(request: Request) -> dict[str, bool]:
+    """As in vLLM, an engine that is paused counts as sleeping."""
+    return {"is_sleeping": _is_stopped(request)}
+
+
+@router.post("/start_profile", response_class=Response, **describe(ProfileRequest, None))
+async def start_profile(request: Request) -> Response:
+    """Profiles the workers, as --profiler-config says."""
+    controls = _profiler_controls(request)
+    body = await read_body(request, ProfileRequest, may_be_empty=True)
+    await controls.start_profile(
+        body.profile_prefix, body.delay_iterations, body.max_iterations, body.profiler_kwargs
+    )
+    return Response()
+
+
+@router.post("/stop_profile", response_class=Response)
+async def stop_profile(request: Request) -> Response:
+    """Returns when the profile has been written."""
+    await _profiler_controls(request).stop_profile()
+    return Response()
+
+
+def _controls(request: Request) -> "Controls":
+    require_switch(request, "VLLM_SERVER_DEV_MODE")
+    _, engine = service_of(request).serving()
+    return engine.controls
+
+
+def _is_stopped(request: Request) -> bool:
+    _controls(request)
+    return not service_of(request).mode.is_running
+
+
+def _profiler_controls(request: Request) -> "Controls":
+    model, engine = service_of(request).serving()
+    if not model.checkpoint.has_profiler:
+        raise switched_off("--profiler-config")
+    require_admin(request)
+    return engine.controls

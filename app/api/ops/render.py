@@ -1,0 +1,124 @@
+"""The `render` routes: what the engine would be given for a request. Routers match the ids with KV events."""
+
+from collections import defaultdict
+from typing import Any
+
+from fastapi import Request, Response
+from pydantic import BaseModel, RootModel
+
+from app.api.anthropic.request import MessagesRequest
+from app.api.anthropic.schema import AnthropicErrorBody
+from app.api.fields.resent import read_resent_body
+from app.api.http.body import read_body, work_on_body
+from app.api.http.context import context_of, service_of
+from app.api.http.openapi import describe
+from app.api.http.routing import direct_router
+from app.api.openai.chat.request import ChatRequest
+from app.api.openai.completions.request import CompletionRequest
+from app.api.openai.responses.request import ResponsesRequest
+from app.api.openai.responses.route import unstored_task
+from app.api.replies.adjusted import adjusted_headers
+from app.api.replies.encoder import encode
+from app.generation.planning import Plan
+from app.generation.task import Task
+from app.json_types import JsonObject
+
+router = direct_router("Tokens")
+
+
+class Placeholder(BaseModel):
+    offset: int
+    length: int
+
+
+class MediaFeatures(BaseModel):
+    """By modality, in the order of the prompt."""
+
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[Placeholder]]
+
+
+class Rendered(BaseModel):
+    request_id: str
+    model: str
+    token_ids: list[int]
+    features: MediaFeatures | None
+    sampling_params: dict[str, Any]
+    cache_salt: str | None
+    priority: int
+
+
+class RenderedPrompts(RootModel[list[Rendered]]):
+    pass
+
+
+@router.post("/v1/chat/completions/render", **describe(ChatRequest, Rendered))
+async def render_chat_completion(request: Request) -> Response:
+    body = await read_resent_body(request, ChatRequest)
+    return await _render(request, await work_on_body(request, body.task))
+
+
+@router.post("/v1/completions/render", **describe(CompletionRequest, RenderedPrompts))
+async def render_completion(request: Request) -> Response:
+    """A list, with an entry for each prompt."""
+    body = await read_body(request, CompletionRequest)
+    return await _render(request, await work_on_body(request, body.task), as_list=True)
+
+
+@router.post("/v1/responses/render", **describe(ResponsesRequest, Rendered))
+async def render_response(request: Request) -> Response:
+    """It reads what the request names in the store, and stores nothing."""
+    body = await read_resent_body(request, ResponsesRequest)
+    return await _render(request, await unstored_task(request, body))
+
+
+@router.post("/v1/messages/render", **describe(MessagesRequest, Rendered, error=AnthropicErrorBody))
+async def render_message(request: Request) -> Response:
+    body = await read_resent_body(request, MessagesRequest)
+    return await _render(request, await work_on_body(request, body.task))
+
+
+async def _render(request: Request, task: Task, *, as_list: bool = False) -> Response:
+    service = service_of(request)
+    model, _ = service.serving()
+    plans = await service.plan(task, context_of(request.scope).caller)
+    adjusted = dict(task.adjusted)
+    for plan in plans:
+        adjusted |= plan.adjusted
+
+    def write() -> bytes:
+        name, defaults = task.model or model.name, model.checkpoint.sampling_defaults
+        rendered = [_rendered(plan, name, defaults) for plan in plans]
+        return encode(rendered if as_list else rendered[0])
+
+    content = await work_on_body(request, write)
+    return Response(content, headers=adjusted_headers(adjusted), media_type="application/json")
+
+
+def _features(plan: Plan) -> JsonObject | None:
+    if not plan.media:
+        return None
+    hashes, placeholders = defaultdict(list), defaultdict(list)
+    for item in plan.media:
+        hashes[item.modality].append(item.hash)
+        placeholders[item.modality].append({"offset": item.offset, "length": item.length})
+    return {"mm_hashes": hashes, "mm_placeholders": placeholders}
+
+
+def _rendered(plan: Plan, model_name: str, sampling_defaults: JsonObject) -> JsonObject:
+    request = plan.request
+    sampling = request.sampling.model_dump(exclude_none=True, exclude={"priority", "logits_processors"})
+    return {
+        "request_id": request.request_id,
+        "model": model_name,
+        "token_ids": request.prompt.tolist(),
+        "features": _features(plan),
+        "sampling_params": {
+            **sampling_defaults,
+            **sampling,
+            "n": request.n,
+            "max_tokens": request.max_tokens,
+        },
+        "cache_salt": request.cache_salt,
+        "priority": request.sampling.priority,
+    }

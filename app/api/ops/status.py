@@ -1,0 +1,123 @@
+"""What probes, routers and Prometheus ask: health, readiness, the model list and metrics."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel, Field
+
+from app.api.http.context import service_of
+from app.api.http.openapi import failures
+from app.engine.lora import LoraAdapter
+from app.engine.mode import Activity
+from app.engine.pooling import ModelTask
+from app.metrics import render_metrics
+
+router = APIRouter(tags=["Status"])
+
+
+class Status(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class ModelCard(BaseModel):
+    """Has OpenAI's fields and Anthropic's, since both list their models at the same path."""
+
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "prefrontal"
+    root: str
+    parent: str | None = Field(default=None, description="The base model of a LoRA adapter.")
+    max_model_len: int
+    family: str
+    tasks: list[ModelTask]
+    input_modalities: list[str]
+    type: Literal["model"] = "model"
+    display_name: str
+    created_at: datetime
+    lifecycle: Literal["active"] = "active"
+    max_input_tokens: int
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
+    has_more: bool = False
+    first_id: str
+    last_id: str
+
+
+@router.get("/health", responses=failures())
+async def health(request: Request) -> Status:
+    """200 for as long as the process runs. With --health-needs-engine, only while the model can serve."""
+    if service_of(request).settings.health_needs_engine:
+        service_of(request).serving()
+    return Status()
+
+
+@router.get("/ready", responses=failures())
+async def ready(request: Request) -> Status:
+    """200 only while the model can serve."""
+    service_of(request).check_ready()
+    return Status()
+
+
+@router.get("/v1/models", responses=failures())
+async def list_models(request: Request) -> ModelList:
+    """The served model under each of its names, and then its adapters; 503 while there is no engine."""
+    model, engine = service_of(request).serving()
+    cards = [
+        ModelCard(
+            id=name,
+            created=model.created,
+            root=model.checkpoint.source,
+            max_model_len=engine.max_model_len,
+            family=model.family.name,
+            tasks=[engine.model_task],
+            input_modalities=model.input_modalities,
+            display_name=name,
+            created_at=datetime.fromtimestamp(model.created, UTC),
+            max_input_tokens=engine.max_model_len,
+        )
+        for name in model.checkpoint.names
+    ]
+    cards += [_adapter_card(cards[0], each) for each in service_of(request).adapters.listed().values()]
+    return ModelList(data=cards, first_id=cards[0].id, last_id=cards[-1].id)
+
+
+@router.get("/v1/models/{name:path}", responses=failures())
+async def retrieve_model(name: str, request: Request) -> ModelCard:
+    model, _ = service_of(request).serving()
+    cards = (await list_models(request)).data
+    if adapter := service_of(request).adapter_for(name):
+        return _adapter_card(cards[0], adapter)
+    return next(card for card in cards if card.id == (name or model.name))
+
+
+def _adapter_card(base: ModelCard, adapter: LoraAdapter) -> ModelCard:
+    own = {
+        "id": adapter.name,
+        "display_name": adapter.name,
+        "root": adapter.source,
+        "parent": adapter.parent,
+        "created": adapter.created,
+        "created_at": datetime.fromtimestamp(adapter.created, UTC),
+    }
+    return base.model_copy(update=own)
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics, under vLLM's names and our own."""
+    service = service_of(request)
+    service.flush_metrics()
+    page = render_metrics(
+        service.ready,
+        service.admission.sequences,
+        service.admission.preparing,
+        service.mode.activity is Activity.ASLEEP,
+        service.lora_metrics(),
+    )
+    return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)

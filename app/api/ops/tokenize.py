@@ -1,0 +1,96 @@
+"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+
+import asyncio
+from typing import Annotated, ClassVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel, Field
+
+from app.api import limits
+from app.api.fields import unserved
+from app.api.fields.content import ContentReader
+from app.api.fields.unsupported import RequestBody, Unsupported
+from app.api.http.body import read_body, work_on_body
+from app.api.http.context import context_of, service_of
+from app.api.http.openapi import describe
+from app.api.http.routing import direct_router
+from app.api.openai.chat.conversation import ChatMessages, ConversationFields
+from app.api.replies.adjusted import adjusted_headers
+from app.api.replies.encoder import encode
+from app.engine.sampling import TokenId
+from app.errors import ApiError
+from app.generation.task import Task
+
+router = direct_router("Tokens")
+
+
+class TokenizeRequest(ConversationFields, RequestBody):
+    """A raw `prompt`, or `messages` with whatever else a chat request would say about its prompt."""
+
+    unsupported: ClassVar[dict[str, Unsupported]] = unserved.CHAT_TEMPLATE
+
+    prompt: str | None = None
+    messages: ChatMessages = Field([])
+    add_special_tokens: bool | None = Field(None, description="For a raw prompt; true by default.")
+    return_token_strs: bool = False
+
+    def task(self) -> Task:
+        has_prompt, has_messages = self.prompt is not None, bool(self.messages)
+        if has_prompt == has_messages:
+            raise ApiError("Give either prompt or messages.", param="prompt")
+        if self.prompt is not None:
+            return Task(
+                prompt=[self.prompt],
+                model=self.model,
+                add_special_tokens=self.add_special_tokens is not False,
+            )
+        if self.add_special_tokens:
+            raise ApiError(
+                "With messages, the chat template writes the special tokens.", param="add_special_tokens"
+            )
+        reader = ContentReader()
+        prompt = self.conversation(reader)
+        return Task(
+            prompt=prompt, model=self.model, thinking=self.thinking_policy(), adjusted=reader.adjusted
+        )
+
+
+class Tokenized(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(RequestBody):
+    tokens: Annotated[list[TokenId], limits.at_most(limits.MAX_DETOKENIZED)]
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
+@router.post("/tokenize", **describe(TokenizeRequest, Tokenized))
+async def tokenize(request: Request) -> Response:
+    """The tokens that the engine would be given."""
+    body, service = await read_body(request, TokenizeRequest), service_of(request)
+    model, engine = service.serving()
+    task = await work_on_body(request, body.task)
+    (prompt,) = await service.render(task, context_of(request.scope).caller)
+    names = None
+    if body.return_token_strs:
+        names = await asyncio.to_thread(model.checkpoint.tokenizer.convert_ids_to_tokens, prompt.ids)
+    result = {"count": len(prompt.tokens), "max_model_len": engine.max_model_len, "tokens": prompt.ids}
+    content = encode(result | {"token_strs": names})
+    return Response(content, headers=adjusted_headers(task.adjusted), media_type="application/json")
+
+
+@router.post("/detokenize", **describe(DetokenizeRequest, Detokenized))
+async def detokenize(request: Request) -> Response:
+    """The text of these tokens, special ones included."""
+    body = await read_body(request, DetokenizeRequest)
+    model, _ = service_of(request).serving()
+    service_of(request).adapter_for(body.model)
+    model.check_tokens(body.tokens, "tokens")
+    text = await asyncio.to_thread(model.checkpoint.tokenizer.decode, body.tokens)
+    return Response(encode({"prompt": text}), media_type="application/json")

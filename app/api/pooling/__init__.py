@@ -1,0 +1,1 @@
+"""Embeddings, classes and scores, in OpenAI's and vLLM's shapes."""

@@ -1,0 +1,1 @@
+"""A generation as an HTTP response, streamed or whole, through the encoder of any protocol."""

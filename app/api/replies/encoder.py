@@ -1,0 +1,46 @@
+"""What a protocol supplies to write a generation, streamed or whole."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from msgspec import json
+
+from app.errors import ApiError
+from app.generation.choice import Choice
+from app.generation.delta import Delta, Transcript
+from app.generation.view import GenerationView
+
+encode = json.Encoder().encode
+
+
+def sse(data: Any, event: str | None = None) -> bytes:
+    """One server-sent event, which is what this project calls a frame."""
+    frame = b"data: %b\n\n" % encode(data)
+    if event is None:
+        return frame
+    return b"event: %b\n%b" % (event.encode(), frame)
+
+
+class Encoder(ABC):
+    """The methods for a stream return whole frames, or b"" when there is nothing to say."""
+
+    def __init__(self, generation: GenerationView) -> None:
+        self.generation = generation
+        # The `id` that the client sees. Each protocol puts its prefix before it.
+        self.reply_id = generation.id
+
+    @abstractmethod
+    def step(self, choice: Choice, deltas: list[Delta]) -> bytes:
+        """One engine step of a choice, perhaps with no deltas. On its last, `choice.finish_reason` is set."""
+
+    @abstractmethod
+    def closing(self) -> bytes:
+        """After every choice has finished."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes:
+        """In place of whatever was still to come."""
+
+    @abstractmethod
+    def whole(self, transcripts: list[Transcript]) -> Any:
+        """The unstreamed reply, for msgspec to encode. There is a transcript for each choice."""

@@ -1,0 +1,88 @@
+"""`tests/runtime/test_fleet.py` sends the same legs to vLLM's own scheduler and connector."""
+
+import pytest
+
+from tests.support.chat import CHAT
+from tests.support.client import wait_until
+from tests.support.operated import PLAIN, PROXY
+from tests.support.replay import saying
+from tests.support.sidecar import MALFORMED, REMOTE_DECODE, WHOLE, bodies, decode_leg, prefill_leg
+
+BODIES = bodies("Red green blue")
+
+
+def given(server):
+    return (server.core.stub.received[-1].sampling_params.extra_args or {}).get("kv_transfer_params")
+
+
+def releases(server):
+    ended = [each for each in list(server.core.stub.received) if each.abort_immediately]
+    return [each.sampling_params.extra_args["kv_transfer_params"]["remote_request_id"] for each in ended]
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_both_legs_in_every_protocol(operated, path):
+    first = operated.http.post(path, json=prefill_leg(path, BODIES[path]), headers=PROXY).json()
+    prefilled = operated.core.stub.received[-1]
+    assert (given(operated), prefilled.sampling_params.max_tokens) == (REMOTE_DECODE, 1)
+    second = operated.http.post(path, json=decode_leg(BODIES[path], first), headers=PROXY)
+    assert "Red green blue" in second.text
+    assert "kv_transfer_params" not in second.json()
+    assert given(operated)["remote_request_id"] == prefilled.request_id
+    assert list(operated.core.stub.received[-1].prompt_token_ids) == list(prefilled.prompt_token_ids)
+
+
+def test_usage_has_the_cache_hits_of_the_prefill_leg(operated):
+    first = operated.post(CHAT, **prefill_leg(CHAT, BODIES[CHAT]))
+    usage = operated.post(CHAT, **decode_leg(BODIES[CHAT], first))["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 7
+
+
+def test_a_stream_or_a_stop_string_does_not_lose_the_object(operated):
+    leg = prefill_leg(CHAT, {"messages": saying("Red green"), "stop": "Red"})
+    assert operated.post(CHAT, **leg)["kv_transfer_params"]["do_remote_prefill"]
+    assert operated.events(CHAT, **leg)[-1]["kv_transfer_params"]["do_remote_prefill"]
+
+
+def test_a_prefill_leg_is_not_stored(operated):
+    conversation = operated.openai.conversations.create()
+    leg = prefill_leg("/v1/responses", BODIES["/v1/responses"] | {"conversation": conversation.id})
+    reply = operated.post("/v1/responses", **leg)
+    assert operated.http.get(f"/v1/responses/{reply['id']}").status_code == 404
+    assert operated.openai.conversations.items.list(conversation.id).data == []
+
+
+def test_blocks_of_another_prompt_are_given_back_unread(operated):
+    first = operated.post(CHAT, **prefill_leg(CHAT, BODIES[CHAT]))
+    reply = operated.http.post(CHAT, json=decode_leg({"messages": saying("Other")}, first))
+    assert reply.headers["x-request-adjusted"] == "kv_transfer_params=recomputed"
+    wait_until(lambda: first["kv_transfer_params"]["remote_request_id"] in releases(operated))
+    (run,) = [
+        each for each in operated.core.stub.received if each.request_id.startswith(reply.json()["id"][9:])
+    ]
+    assert "kv_transfer_params" not in (run.sampling_params.extra_args or {})
+
+
+@pytest.mark.parametrize("fault", [{"model": "unknown"}, {"allowed_token_ids": [10**8]}])
+def test_a_refused_decode_leg_frees_the_blocks(operated, fault):
+    transfer = WHOLE | {"remote_request_id": str(fault)}
+    reply = operated.http.post(CHAT, json={"messages": saying("a"), "kv_transfer_params": transfer} | fault)
+    assert reply.is_client_error
+    assert wait_until(lambda: releases(operated).count(str(fault))) == 1
+
+
+def test_a_malformed_object_never_reaches_the_engine(operated):
+    operated.chat(saying("a"), kv_transfer_params={})
+    last = operated.core.stub.received[-1]
+    for transfer in MALFORMED:
+        reply = operated.http.post(CHAT, json={"messages": saying("a"), "kv_transfer_params": transfer})
+        assert reply.status_code == 400, transfer
+        assert reply.json()["error"]["param"].startswith("kv_transfer_params")
+    assert operated.core.stub.received[-1] is last
+
+
+def test_it_needs_a_connector_a_trusted_key_and_one_sequence(operated, hermes):
+    leg = prefill_leg(CHAT, BODIES[CHAT])
+    assert "--kv-transfer-config" in hermes.http.post(CHAT, json=leg).text
+    assert operated.http.post(CHAT, json=leg, headers=PLAIN).status_code == 403
+    assert operated.http.post(CHAT, json=leg | {"n": 2}).json()["error"]["param"] == "n"
