@@ -1,0 +1,117 @@
+"""A pooling model's routes. The server says which of them the model can't serve, and those are skipped."""
+
+import math
+import struct
+
+from msgspec import Struct
+
+from app.check.checks.burst import all_at_once
+from app.check.findings import Fault, PoorAnswer
+from app.check.subject import Subject
+from app.check.target import SentRequest
+
+_QUERY = "What is the capital of France?"
+# They differ in length, so that a batch pads some. The one that fits the query is not the first.
+_DOCUMENTS = [
+    "I hated this dull film.",
+    "Paris is the capital of France, and its largest city.",
+    "What a wonderful cake! Whisk three eggs with sugar, fold in the flour, and bake it for half an hour.",
+]
+_BEST = 1
+# How far rounding may move a result between batches, as a share of its size.
+_ROUNDING = 0.1
+_BURST = 16
+
+
+class _Numbers(Struct):
+    """A member of `data` or `results`, on any of the routes. JSON's base64 is read as bytes."""
+
+    index: int
+    embedding: list[float] | bytes = []
+    probs: list[float] = []
+    score: float | None = None
+    relevance_score: float | None = None
+
+    @property
+    def numbers(self) -> list[float]:
+        if isinstance(self.embedding, bytes):
+            return list(struct.unpack_from(f"<{len(self.embedding) // 4}f", self.embedding))
+        scores = [each for each in (self.score, self.relevance_score) if each is not None]
+        return self.embedding or self.probs or scores
+
+
+class _Outputs(Struct):
+    data: list[_Numbers] = []
+    results: list[_Numbers] = []
+
+
+async def embeddings(subject: Subject) -> str:
+    batch = subject.request("/v1/embeddings", input=_DOCUMENTS)
+    vectors = await _vectors(subject, batch, len(_DOCUMENTS))
+    for document, vector in zip(_DOCUMENTS, vectors, strict=True):
+        alone = subject.request("/v1/embeddings", input=document, encoding_format="base64")
+        if not _are_close(vector, (await _vectors(subject, alone, 1))[0]):
+            raise Fault("A text has one embedding in a batch, and another alone in base64.", batch, alone)
+    if vectors[0] == vectors[1]:
+        raise Fault("Different texts have the same embedding.", batch)
+    return f"Embeddings of {len(vectors[0])} numbers are the same in a batch, alone and in base64."
+
+
+async def classify(subject: Subject) -> str:
+    batch = subject.request("/classify", input=_DOCUMENTS)
+    vectors = await _vectors(subject, batch, len(_DOCUMENTS))
+    for document, vector in zip(_DOCUMENTS, vectors, strict=True):
+        alone = subject.request("/classify", input=document)
+        if not _are_close(vector, (await _vectors(subject, alone, 1))[0]):
+            raise Fault("A text has one result in a batch, and another alone.", batch, alone)
+    return "Each text is classified the same in a batch and alone."
+
+
+async def rerank(subject: Subject) -> str:
+    scoring = subject.request("/score", queries=_QUERY, documents=_DOCUMENTS)
+    scores = await _vectors(subject, scoring, len(_DOCUMENTS))
+    ranking = subject.request("/rerank", query=_QUERY, documents=_DOCUMENTS)
+    ranked = await _members(subject, ranking, len(_DOCUMENTS))
+    relevances = [each.numbers for each in ranked]
+    if relevances != sorted(relevances, reverse=True):
+        raise Fault("The documents are not in the order of their scores.", ranking)
+    if not all(_are_close(each.numbers, scores[each.index]) for each in ranked):
+        raise Fault("/score and /rerank give a document different scores.", scoring, ranking)
+    if ranked[0].index != _BEST:
+        raise PoorAnswer(f"For {_QUERY!r}, the model puts {_DOCUMENTS[ranked[0].index]!r} first.")
+    return "/score and /rerank agree, and the fitting document comes first."
+
+
+async def burst(subject: Subject) -> str:
+    path = "/v1/embeddings" if "embed" in subject.card.tasks else "/classify"
+    requests = [subject.request(path, input=document) for document in _DOCUMENTS]
+    alone = [(await _vectors(subject, request, 1))[0] for request in requests]
+    turns = [at % len(requests) for at in range(_BURST)]
+    together = await all_at_once(_vectors(subject, requests[turn], 1) for turn in turns)
+    for turn, (vector,) in zip(turns, together, strict=True):
+        if not _are_close(vector, alone[turn]):
+            raise Fault(f"A text has one result alone, and another among {_BURST} requests.", requests[turn])
+    return f"{_BURST} requests at once each get what they get alone."
+
+
+async def _members(subject: Subject, request: SentRequest, count: int) -> list[_Numbers]:
+    reply = await subject.client.fetch(request, _Outputs)
+    members = reply.data or reply.results
+    indices = [each.index for each in members]
+    if sorted(indices) != list(range(count)):
+        raise Fault(f"{count} inputs got results with the indices {indices}.", request)
+    for each in members:
+        if not each.numbers or not all(map(math.isfinite, each.numbers)):
+            raise Fault("A result is empty, or has a value that is not a number.", request)
+    return members
+
+
+async def _vectors(subject: Subject, request: SentRequest, count: int) -> list[list[float]]:
+    members = await _members(subject, request, count)
+    return [each.numbers for each in sorted(members, key=lambda each: each.index)]
+
+
+def _are_close(one: list[float], other: list[float]) -> bool:
+    """A score near 0 is allowed the rounding of a larger one."""
+    size = max(math.hypot(*one), 0.5)
+    return len(one) == len(other) and math.dist(one, other) <= _ROUNDING * size

@@ -1,0 +1,134 @@
+"""The flags of `prefrontal check`, and the URL, key and TLS settings that they come to."""
+
+import argparse
+import os
+import re
+import ssl
+from pathlib import Path
+
+import httpx
+
+from app.check.findings import CannotCheck
+from app.check.target import Credential, Target
+
+# The first is also the one that curl lines name when the key came in another way.
+_KEY_VARIABLES = ("PREFRONTAL_API_KEY", "VLLM_API_KEY")
+# What people paste along with a server's address.
+_ROUTE = re.compile(r"(/v1(/(chat/completions|completions|responses|messages|embeddings|models))?|/docs)$")
+
+
+def parse_options(words: list[str], check_names: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="prefrontal check",
+        usage="prefrontal check URL [flags]",
+        description="Try a running server's promises with the model that it has.",
+        epilog="The status is 0 if all holds, and 1 if not. A model's poor answer doesn't fail the run.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("url", metavar="URL", help="such as localhost:8000 or https://example.com/llm/v1")
+    add("--model", metavar="NAME", help="a served name or an adapter (default: the first that is listed)")
+    add("--api-key", metavar="KEY", help=f"also {' or '.join(_KEY_VARIABLES)}")
+    add("--api-key-file", metavar="FILE", help="the server's key file: its key with name=check, or its first")
+    add("--wait", metavar="SECONDS", type=_seconds, default=0, help="wait so long for a server that loads")
+    add("--timeout", metavar="SECONDS", type=_seconds, default=300, help="for each request (default: 300)")
+    add(
+        "--only",
+        metavar="CHECK",
+        nargs="+",
+        action="extend",
+        choices=check_names,
+        help=f"some of: {', '.join(check_names)}",
+    )
+    add("--json", action="store_true", help="print one JSON object in place of the table")
+    add("--cacert", metavar="FILE", help="trust this certificate authority")
+    add("--insecure", action="store_true", help="don't verify the server's certificate")
+    add("--cert", metavar="FILE", help="a client certificate and its private key, in one PEM file")
+    return parser.parse_args(words)
+
+
+def _seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([sm]?)", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90, 90s or 5m")
+    return float(found[1]) * (60 if found[2] == "m" else 1)
+
+
+def target_of(options: argparse.Namespace) -> Target:
+    tls_flags = []
+    if options.cacert:
+        tls_flags += ["--cacert", options.cacert]
+    if options.cert:
+        tls_flags += ["--cert", options.cert]
+    if options.insecure:
+        tls_flags.append("--insecure")
+    return Target(base_url(options.url, prefers_tls=bool(tls_flags)), _credential(options), tuple(tls_flags))
+
+
+def base_url(typed: str, *, prefers_tls: bool = False) -> str:
+    """An address without a scheme is plain HTTP if it has a port such as 8000, and otherwise HTTPS."""
+    typed = typed.strip()
+    has_scheme = "://" in typed
+    try:
+        url = httpx.URL(typed if has_scheme else f"https://{typed}")
+    except httpx.InvalidURL as error:
+        raise CannotCheck(f"The URL can't be read: {error}") from None
+    if url.userinfo:
+        raise CannotCheck("The URL has a user or a password. Give the key with --api-key.")
+    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
+        raise CannotCheck(f"{typed!r} is not a server's URL, such as http://localhost:8000.")
+    scheme = url.scheme
+    if not has_scheme and url.port and not prefers_tls:
+        scheme = "http"
+    path = url.raw_path.decode().partition("?")[0].rstrip("/")
+    return f"{scheme}://{url.netloc.decode()}{_ROUTE.sub('', path)}"
+
+
+def tls_context(options: argparse.Namespace) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=options.cacert)
+    except OSError as error:
+        raise CannotCheck(f"--cacert: can't load {options.cacert}: {error.strerror}.") from None
+    try:
+        if options.cert:
+            context.load_cert_chain(options.cert)
+    except OSError as error:
+        raise CannotCheck(f"--cert: can't load {options.cert}: {error.strerror}.") from None
+    if options.insecure:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    return context
+
+
+def _credential(options: argparse.Namespace) -> Credential | None:
+    secret = (options.api_key or "").strip()
+    if not secret and options.api_key_file:
+        secret = _key_in_file(options.api_key_file)
+    if secret:
+        return _sendable(Credential(secret, _KEY_VARIABLES[0], is_exported=False))
+    for variable in _KEY_VARIABLES:
+        # The server reads these variables too, so they may hold its list of keys.
+        value = os.environ.get(variable, "")
+        if secrets := re.findall(r"""[^\s,\[\]"']+""", value):
+            return _sendable(Credential(secrets[0], variable, is_exported=secrets[0] == value))
+    return None
+
+
+def _sendable(credential: Credential) -> Credential:
+    if not credential.secret.isprintable():
+        raise CannotCheck("The API key has a line break or another character that a header can't hold.")
+    return credential
+
+
+def _key_in_file(path: str) -> str:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CannotCheck(f"--api-key-file: can't read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise CannotCheck(f"--api-key-file: {path} is not UTF-8 text.") from None
+    lines = [words for line in text.splitlines() if (words := re.sub(r"(^|\s)#.*", "", line).split())]
+    if not lines:
+        raise CannotCheck(f"--api-key-file: {path} holds no key.")
+    named = [words for words in lines if "name=check" in words[1:]]
+    return (named or lines)[0][0]

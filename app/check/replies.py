@@ -1,0 +1,179 @@
+"""Reads a chat reply, whole or streamed, into one form. What must hold for every reply is held here."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from msgspec import Struct, field
+
+from app.check.client import decoded
+from app.check.findings import Fault
+from app.check.target import SentRequest
+
+# The logprob that the server writes for NaN and -inf.
+NO_NUMBER = -9999.0
+
+
+class RatedToken(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: list["RatedToken"] = []
+
+    def is_same(self, other: "RatedToken") -> bool:
+        return (self.token, self.bytes) == (other.token, other.bytes)
+
+
+class SeenFunction(Struct):
+    name: str = ""
+    arguments: str = ""
+
+
+class SeenCall(Struct):
+    index: int | None = None
+    id: str = ""
+    function: SeenFunction = field(default_factory=SeenFunction)
+
+
+class _ReasoningCount(Struct):
+    reasoning_tokens: int
+
+
+class SeenUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    completion_tokens_details: _ReasoningCount
+
+
+class _Texts(Struct):
+    """A message or a delta."""
+
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[SeenCall] | None = None
+
+
+class _TokenLists(Struct):
+    content: list[RatedToken] | None = None
+    reasoning_content: list[RatedToken] | None = None
+
+
+class _Part(Struct):
+    """A member of `choices`, in a reply or in a chunk."""
+
+    index: int
+    message: _Texts | None = None
+    delta: _Texts | None = None
+    logprobs: _TokenLists | None = None
+    finish_reason: str | None = None
+    content_fallback: bool = False
+    schema_error: str | None = None
+
+
+class _ErrorEvent(Struct):
+    message: str
+
+
+class _Chunk(Struct):
+    """A whole reply is read as a stream of one chunk."""
+
+    choices: list[_Part] = []
+    usage: SeenUsage | None = None
+    error: _ErrorEvent | None = None
+
+
+class SeenChoice(Struct):
+    content: str = ""
+    reasoning: str = ""
+    calls: list[SeenCall] = []
+    # The entries of `logprobs.content` and `logprobs.reasoning_content`.
+    tokens: list[RatedToken] = []
+    reasoning_tokens: list[RatedToken] = []
+    finish_reason: str | None = None
+    content_fallback: bool = False
+    schema_error: str | None = None
+
+    @property
+    def answer(self) -> str:
+        """The content, unless it is only a line of the reasoning."""
+        return "" if self.content_fallback else self.content
+
+
+@dataclass
+class SeenReply:
+    request: SentRequest
+    choices: list[SeenChoice]
+    usage: SeenUsage
+    # The fields of `x-request-adjusted`.
+    adjusted: dict[str, str]
+
+    @property
+    def choice(self) -> SeenChoice:
+        return self.choices[0]
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self.usage.completion_tokens_details.reasoning_tokens
+
+    def fault(self, message: str) -> Fault:
+        return Fault(message, self.request)
+
+
+class ReplyReader:
+    def __init__(self, request: SentRequest) -> None:
+        self._request = request
+        self._choices: dict[int, SeenChoice] = {}
+        self._usage: SeenUsage | None = None
+
+    async def read_stream(self, frames: AsyncIterator[str]) -> None:
+        async for frame in frames:
+            if frame == "[DONE]":
+                return
+            self.read(frame)
+        raise self._fault("The stream ended without [DONE].")
+
+    def read(self, text: bytes | str) -> None:
+        chunk = decoded(text, _Chunk, self._request)
+        if chunk.error:
+            raise self._fault(f"The reply ended in an error: {chunk.error.message}")
+        self._usage = chunk.usage or self._usage
+        for part in chunk.choices:
+            self._add(self._choices.setdefault(part.index, SeenChoice()), part)
+
+    def finish(self, adjusted_header: str) -> SeenReply:
+        indices = sorted(self._choices)
+        if not indices or indices != list(range(len(indices))):
+            raise self._fault(f"The reply's choices have the indices {indices}.")
+        if not all(choice.finish_reason for choice in self._choices.values()):
+            raise self._fault("A choice has no finish_reason.")
+        if self._usage is None:
+            raise self._fault("The reply has no usage.")
+        fields = (each.strip().partition("=") for each in adjusted_header.split(","))
+        adjusted = {name: value for name, _, value in fields if name}
+        return SeenReply(self._request, [self._choices[at] for at in indices], self._usage, adjusted)
+
+    def _add(self, choice: SeenChoice, part: _Part) -> None:
+        if choice.finish_reason:
+            raise self._fault("A choice went on after its finish_reason.")
+        texts = part.message or part.delta or _Texts()
+        choice.content += texts.content or ""
+        choice.reasoning += texts.reasoning_content or texts.reasoning or ""
+        for call in texts.tool_calls or ():
+            self._add_call(choice.calls, call)
+        if part.logprobs:
+            choice.tokens += part.logprobs.content or []
+            choice.reasoning_tokens += part.logprobs.reasoning_content or []
+        choice.finish_reason = part.finish_reason
+        choice.content_fallback = part.content_fallback
+        choice.schema_error = part.schema_error
+
+    def _add_call(self, calls: list[SeenCall], call: SeenCall) -> None:
+        if call.index is not None and 0 <= call.index < len(calls):
+            calls[call.index].function.arguments += call.function.arguments
+        elif call.index in (None, len(calls)) and call.id and call.function.name:
+            calls.append(call)
+        else:
+            raise self._fault("A call began without its id, its name or the next index.")
+
+    def _fault(self, message: str) -> Fault:
+        return Fault(message, self._request)

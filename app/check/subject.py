@@ -1,0 +1,111 @@
+"""The model under check, and the way in which every check asks it something."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from app.check.client import CheckClient, frames
+from app.check.findings import Refusal, Skipped
+from app.check.replies import ReplyReader, SeenReply
+from app.check.target import SentRequest
+
+# A model's defaults may hold a penalty. Logprobs are taken before it, and would not explain its choices.
+_GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+THINKING_ON = {"thinking": {"type": "enabled"}}
+THINKING_OFF = {"thinking": {"type": "disabled"}}
+# No model finishes reasoning about this within a small budget.
+PUZZLE = "How many prime numbers lie between 700 and 900? Think it through step by step."
+
+# For a model that reasons: its budget, and the room for that and for the markers around it.
+_BUDGET = 8
+_REASONING_ROOM = 32
+
+
+class SeenCard(Struct):
+    """A member of `/v1/models`."""
+
+    id: str
+    max_model_len: int | None = None
+    family: str | None = None
+    parent: str | None = None
+    tasks: tuple[str, ...] = ("generate",)
+    input_modalities: tuple[str, ...] = ("text",)
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What the model card doesn't say, and a first reply shows."""
+
+    always_reasons: bool
+    # How many `top_logprobs` to ask for. `--max-logprobs` may allow few.
+    alternatives: int
+
+
+class Subject:
+    def __init__(self, client: CheckClient, card: SeenCard) -> None:
+        self.client = client
+        self.card = card
+        self._habits: Habits | None = None
+        self._thinking_reply: SeenReply | None = None
+
+    def request(self, path: str, **fields: Any) -> SentRequest:
+        return SentRequest(path, {"model": self.card.id, **fields})
+
+    async def ask(self, prompt: str | list[Any], max_tokens: int, **fields: Any) -> SeenReply:
+        return await self.send(await self.question(prompt, max_tokens, **fields))
+
+    async def question(self, prompt: str | list[Any], max_tokens: int, **fields: Any) -> SentRequest:
+        """A greedy chat request with little or no reasoning, and with `max_tokens` left for the answer."""
+        habits = await self.habits()
+        fields = THINKING_OFF | fields
+        if habits.always_reasons or fields["thinking"] == THINKING_ON["thinking"]:
+            fields["thinking_budget"] = _BUDGET
+            max_tokens += _REASONING_ROOM
+        if fields.get("logprobs"):
+            fields["top_logprobs"] = habits.alternatives
+        return self.chat_request(prompt, max_tokens, **fields)
+
+    def chat_request(self, prompt: str | list[Any], max_tokens: int, **fields: Any) -> SentRequest:
+        """A greedy chat request that says nothing about thinking but what `fields` do."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if fields.get("stream"):
+            fields["stream_options"] = {"include_usage": True}
+        fields = _GREEDY | fields
+        return self.request("/v1/chat/completions", messages=messages, max_tokens=max_tokens, **fields)
+
+    async def send(self, request: SentRequest) -> SeenReply:
+        assert request.body
+        reader = ReplyReader(request)
+        async with self.client.open(request) as response:
+            if request.body.get("stream"):
+                await reader.read_stream(frames(response))
+            else:
+                reader.read(await response.aread())
+        return reader.finish(response.headers.get("x-request-adjusted", ""))
+
+    async def thinking_reply(self) -> SeenReply:
+        """The first tokens of a reply with thinking on. It is asked for once."""
+        if self._thinking_reply is None:
+            await self.habits()  # This skips a model that has no chat template.
+            request = self.chat_request(PUZZLE, 12, thinking_budget=_BUDGET, stream=True, **THINKING_ON)
+            self._thinking_reply = await self.send(request)
+        return self._thinking_reply
+
+    async def habits(self) -> Habits:
+        if self._habits is None:
+            self._habits = await self._learn_habits()
+        return self._habits
+
+    async def _learn_habits(self, alternatives: int = 5) -> Habits:
+        # Without a budget, the answer reserve would close the reasoning of so short a reply at once.
+        fields = THINKING_OFF | {"thinking_budget": _BUDGET, "logprobs": True, "top_logprobs": alternatives}
+        try:
+            reply = await self.send(self.chat_request(PUZZLE, 12, **fields))
+        except Refusal as refusal:
+            if refusal.param == "logprobs" and alternatives:
+                return await self._learn_habits(alternatives // 2)
+            if "no chat template" in str(refusal):
+                raise Skipped("The model has no chat template.") from None
+            raise
+        return Habits(always_reasons=reply.reasoning_tokens > 0, alternatives=alternatives)
