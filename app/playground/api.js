@@ -1,12 +1,18 @@
 // Requests to the server that served this page.
 
 const ROOT = new URL("../", import.meta.url);
-// Servers behind different path prefixes of one host have different keys.
-const KEY = `prefrontal-key ${ROOT.pathname}`;
+// How long chunks are read before the browser gets a turn.
+const SLICE_MS = 30;
 
 export const CHAT_URL = new URL("v1/chat/completions", ROOT);
-export const hasKey = () => sessionStorage.getItem(KEY) !== null;
-export const setKey = (key) => sessionStorage.setItem(KEY, key);
+export const apiKey = stored("key");
+export const hasKey = () => apiKey.get() !== null;
+
+/** A text that lasts as long as the tab. Servers behind different path prefixes of one host each have their own. */
+export function stored(name) {
+  const item = `prefrontal-${name} ${ROOT.pathname}`;
+  return { get: () => sessionStorage.getItem(item), set: (text) => sessionStorage.setItem(item, text) };
+}
 
 export class Refusal extends Error {
   /** `status` is 0 when there was no answer. */
@@ -18,7 +24,7 @@ export class Refusal extends Error {
 
 /** A GET, or with a body a POST. Gives the response only if it is a success. */
 export async function request(path, body, signal) {
-  const headers = hasKey() ? { authorization: `Bearer ${sessionStorage.getItem(KEY)}` } : {};
+  const headers = hasKey() ? { authorization: `Bearer ${apiKey.get()}` } : {};
   const post = body && {
     method: "POST",
     body: JSON.stringify(body),
@@ -35,21 +41,44 @@ export async function request(path, body, signal) {
 
 export const requestJson = async (path, body) => (await request(path, body)).json();
 
-/** The chunks of a stream. An error event throws, and so does a stream that ends without [DONE]. */
-export async function* chunks(response) {
+/**
+ * The chunks of a stream. An error event throws, and so do `signal` and a stream that ends without [DONE].
+ *
+ * To await data that has already arrived does not let the browser run. A server that writes faster than the page
+ * reads would keep it from painting and from seeing Stop, so the reading is done in slices.
+ */
+export async function* chunks(response, signal) {
+  let sliceEnd = performance.now() + SLICE_MS;
+  for await (const data of events(response)) {
+    if (performance.now() > sliceEnd) {
+      await nextTask();
+      sliceEnd = performance.now() + SLICE_MS;
+    }
+    signal.throwIfAborted();
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new Error(chunk.error.message);
+    yield chunk;
+  }
+  throw new Refusal("The connection broke before the reply was complete.", 0);
+}
+
+/** The data of each server-sent event, for as long as the connection lasts. */
+async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection broke before the reply was complete.");
+    if (done) return;
     const lines = (pending + value).split("\n");
     pending = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data:"))) {
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+    for (const line of lines.filter((each) => each.startsWith("data:"))) yield line.slice("data:".length).trim();
   }
+}
+
+/** A message, because a timer would wait a second in a tab that is not in front. */
+function nextTask() {
+  const { port1, port2 } = new MessageChannel();
+  port2.postMessage(null);
+  return new Promise((resolve) => (port1.onmessage = resolve)).then(() => port1.close());
 }

@@ -18,7 +18,7 @@ export class Choice {
     this.#fold.append(this.#reasoning.node);
     this.#form.onsubmit = (event) => {
       event.preventDefault();
-      onResults(this.#calls.map((call) => call.result()));
+      onResults(this.results());
     };
     const title = element("label.check", { title: "The chat goes on from the marked choice" });
     title.append(this.radio, `Choice ${index + 1}`);
@@ -27,7 +27,7 @@ export class Choice {
 
   read({ delta, logprobs, ...ending }) {
     this.#reasoning.append(delta.reasoning_content ?? delta.reasoning, logprobs?.reasoning_content);
-    this.#fold.hidden = !this.#reasoning.text;
+    if (this.#reasoning.text) this.#fold.hidden = false;
     this.#content.append(delta.content, logprobs?.content);
     for (const part of delta.tool_calls ?? []) {
       if (!this.#calls[part.index]) {
@@ -38,6 +38,15 @@ export class Choice {
     }
     this.#calls.at(-1)?.written.appendAsWritten(logprobs?.tool_calls);
     if (ending.finish_reason) this.#finish(ending);
+  }
+
+  get isEmpty() {
+    return !(this.#reasoning.text || this.#content.text || this.#calls.length || this.#finishReason);
+  }
+
+  /** A tool message for each call that waits for one, with what the user has typed so far. */
+  results() {
+    return this.#finishReason === "tool_calls" ? this.#calls.map((call) => call.result()) : [];
   }
 
   /** This choice as history. Calls that were cut short can't be answered, so they are left out. */

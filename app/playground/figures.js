@@ -1,9 +1,13 @@
 // A reply's speed and size, as this browser saw them.
 
+import { element } from "./dom.js";
+
 // Over less time than this, a rate would only tell how the network bundled the chunks.
 const SHORTEST_RATE_MS = 100;
 
 export class Figures {
+  node = element("p.figures.note");
+  #frame = null;
   #start = performance.now();
   #first = null;
   #latest = null;
@@ -15,10 +19,12 @@ export class Figures {
     }
     this.#latest.usage = usage;
     this.#first ??= { ...this.#latest };
+    this.#frame ??= requestAnimationFrame(() => this.show());
   }
 
-  toString() {
-    if (!this.#first) return "";
+  show() {
+    this.#frame = null;
+    if (!this.#first) return;
     const { usage, at } = this.#latest;
     const wait = this.#first.at - this.#start;
     const elapsed = at - this.#first.at;
@@ -29,6 +35,6 @@ export class Figures {
       elapsed >= SHORTEST_RATE_MS && `${rate.toFixed(rate < 10 ? 1 : 0)} tokens/s`,
       `${usage.prompt_tokens} in, ${usage.completion_tokens} out${reasoning ? ` (${reasoning} reasoning)` : ""}`,
     ];
-    return parts.filter(Boolean).join(" · ");
+    this.node.textContent = parts.filter(Boolean).join(" · ");
   }
 }

@@ -1,7 +1,10 @@
-// The conversation, and the composer that drives it.
+// The conversation, and the buttons that drive it.
 
-import { Refusal } from "./api.js";
+import { attachmentsRead } from "./attachments.js";
 import { byId } from "./dom.js";
+import { draft, takeDraft } from "./draft.js";
+import { followOutput } from "./following.js";
+import { reporting } from "./problem.js";
 import { applyExample, buildRequest } from "./settings.js";
 import { checkServer } from "./status.js";
 import { inspect } from "./tooltip.js";
@@ -9,22 +12,8 @@ import { Turn } from "./turn.js";
 import { copyCurl, showPrompt } from "./viewer.js";
 
 const message = byId("message");
-const transcript = byId("transcript");
-const scroller = byId("scroller");
 let turns = [];
 let running = null;
-let followsOutput = true;
-
-/** `action`, with whatever it throws shown above the composer. */
-const reporting = (action) => async (argument) => {
-  byId("problem").textContent = "";
-  try {
-    await action(argument);
-  } catch (error) {
-    byId("problem").textContent = error.message;
-    if (error instanceof Refusal) checkServer();
-  }
-};
 
 const actions = {
   answer: reporting((results) => ask(results, turns)),
@@ -34,29 +23,33 @@ const actions = {
 };
 
 const requestAfter = (earlier, input) => buildRequest([...earlier.flatMap((turn) => turn.messages()), ...input]);
-const draft = () => [{ role: "user", content: message.value }];
 
-/** A request that is refused leaves the conversation as it was. */
-async function ask(input, earlier) {
+/** If the request is refused or stopped before its first token, the chat is as it was, and `undo` is called. */
+async function ask(input, earlier, undo) {
   const before = turns;
-  const turn = new Turn(input, requestAfter(earlier, input), actions);
-  showTurns([...earlier, turn]);
-  setRunning(new AbortController());
+  let turn;
   try {
+    turn = new Turn(input, requestAfter(earlier, input), actions);
+    showTurns([...earlier, turn]);
+    setRunning(new AbortController());
     await turn.run(running.signal);
-  } catch (error) {
-    showTurns(before);
-    throw error;
+    checkServer();
   } finally {
     setRunning(null);
+    if (!turn?.hasReply) {
+      // After New chat, there is nothing to go back to.
+      if (turns.includes(turn)) showTurns(before);
+      undo?.();
+    }
   }
 }
 
 function showTurns(next) {
   for (const turn of turns.filter((each) => !next.includes(each))) turn.node.remove();
-  transcript.append(...next.filter((turn) => !turn.node.isConnected).map((turn) => turn.node));
+  byId("transcript").append(...next.filter((turn) => !turn.node.isConnected).map((turn) => turn.node));
+  for (const turn of next) turn.setLast(turn === next.at(-1));
   turns = next;
-  followsOutput = true;
+  followOutput();
   inspect(null);
 }
 
@@ -68,20 +61,31 @@ function setRunning(controller) {
   byId("send").hidden = Boolean(running);
 }
 
-const send = reporting(async () => {
-  const input = draft();
-  message.value = "";
-  try {
-    await ask(input, turns);
-  } catch (error) {
-    message.value = input[0].content + message.value;
-    throw error;
-  }
-});
+const openResults = () => turns.at(-1)?.results() ?? [];
 
-byId("composer").onsubmit = (event) => {
+/** What Send sends: the results of the last reply's calls, if any is filled in, and then the message. */
+function typedInput() {
+  const results = openResults();
+  return [...(results.some((result) => result.content) ? results : []), ...draft()];
+}
+
+/** The request of Send. With nothing typed it is that of Send results, and with no calls that of Regenerate. */
+async function nextRequest() {
+  await attachmentsRead();
+  const typed = typedInput();
+  const input = typed.length ? typed : openResults();
+  if (input.length) return requestAfter(turns, input);
+  if (turns.length) return requestAfter(turns.slice(0, -1), turns.at(-1).input);
+  throw new Error("Write a message first.");
+}
+
+const send = reporting((input) => ask(input, turns, takeDraft()));
+
+byId("composer").onsubmit = async (event) => {
   event.preventDefault();
-  if (!running && message.value.trim()) send();
+  await attachmentsRead();
+  const input = typedInput();
+  if (!running && input.length) send(input);
 };
 
 message.onkeydown = (event) => {
@@ -92,8 +96,8 @@ message.onkeydown = (event) => {
 };
 
 byId("stop").onclick = () => running?.abort();
-byId("preview-prompt").onclick = reporting(() => showPrompt(requestAfter(turns, draft())));
-byId("preview-curl").onclick = reporting(() => copyCurl(requestAfter(turns, draft())));
+byId("preview-prompt").onclick = reporting(async () => showPrompt(await nextRequest()));
+byId("preview-curl").onclick = reporting(async () => copyCurl(await nextRequest()));
 byId("new-chat").onclick = reporting(() => {
   running?.abort();
   showTurns([]);
@@ -101,22 +105,18 @@ byId("new-chat").onclick = reporting(() => {
 });
 
 for (const button of document.querySelectorAll("[data-example]")) {
-  button.onclick = () => {
+  button.onclick = reporting(() => {
     applyExample(button.dataset);
-    message.value = button.dataset.example;
-    message.form.requestSubmit();
-  };
+    return ask([{ role: "user", content: button.dataset.example }], turns);
+  });
 }
 
-// The view follows a growing reply until the user scrolls up, and again once they are back at the end.
-let lastTop = 0;
-scroller.onscroll = () => {
-  if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8) followsOutput = true;
-  else if (scroller.scrollTop < lastTop) followsOutput = false;
-  lastTop = scroller.scrollTop;
-};
-new ResizeObserver(() => {
-  if (followsOutput) scroller.scrollTop = scroller.scrollHeight;
-}).observe(transcript);
+// These buttons give their place to others, on which the second half of a double click would land.
+function ignoreRepeatedClick(event) {
+  if (event.detail < 2 || !event.target.closest("#send, #stop, .reply button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+addEventListener("click", ignoreRepeatedClick, { capture: true });
 
 checkServer();

@@ -1,7 +1,8 @@
 // The settings form, and the request that it describes. An empty field leaves the choice to the server.
 
 import { byId } from "./dom.js";
-import { modelName } from "./status.js";
+import { modelName } from "./model.js";
+import { keepValues } from "./saved-form.js";
 
 const ALTERNATIVES = 5;
 const form = byId("settings");
@@ -10,10 +11,10 @@ const fields = form.elements;
 /** Throws if a field is wrong, after bringing it into view. */
 export function buildRequest(messages) {
   const system = fields.system.value.trim() ? [{ role: "system", content: fields.system.value }] : [];
-  const body = { model: modelName, messages: [...system, ...messages] };
+  const body = { model: modelName(), messages: [...system, ...messages] };
   for (const field of form.querySelectorAll("[type=number]:enabled")) {
     if (!field.validity.valid) refuse(field, field.validationMessage);
-    if (field.value) body[field.name] = field.valueAsNumber;
+    if (field.value) body[field.name] = exactly(field.valueAsNumber, field.value);
   }
   if (fields.thinking.value) body.thinking = { type: fields.thinking.value };
   if (fields.reasoning_effort.value && !fields.reasoning_effort.disabled) {
@@ -30,8 +31,15 @@ export function buildRequest(messages) {
 }
 
 export function applyExample({ tools, choices }) {
-  if (tools !== undefined) fields.use_tools.checked = true;
-  if (choices) fields.n.value = choices;
+  fields.use_tools.checked = tools !== undefined;
+  fields.n.value = choices ?? "";
+  form.dispatchEvent(new Event("input"));
+}
+
+/** JavaScript rounds a whole number beyond 53 bits, such as a seed. That one is sent in the digits it was typed in. */
+function exactly(value, source) {
+  const isRounded = typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(source);
+  return isRounded ? JSON.rawJSON(BigInt(source)) : value;
 }
 
 function otherFields() {
@@ -43,7 +51,7 @@ function otherFields() {
 
 function readJson(field) {
   try {
-    return JSON.parse(field.value);
+    return JSON.parse(field.value, (_, value, context) => exactly(value, context?.source));
   } catch (error) {
     return refuse(field, error.message);
   }
@@ -61,9 +69,9 @@ function followThinkingSwitch() {
   fields.thinking_token_budget.disabled = fields.reasoning_effort.disabled = off;
 }
 
+keepValues(form);
+followThinkingSwitch();
 form.onchange = followThinkingSwitch;
-// A browser may restore the form after a reload.
-addEventListener("pageshow", followThinkingSwitch);
 
 byId("toggle-settings").onclick = ({ currentTarget: button }) =>
   button.setAttribute("aria-expanded", button.getAttribute("aria-expanded") === "false");

@@ -1,19 +1,20 @@
-// Which model is served, whether it is ready, and the key that it may need.
+// Whether the server is ready, and the key that it may need.
 
-import { hasKey, requestJson, setKey } from "./api.js";
+import { apiKey, hasKey, requestJson } from "./api.js";
 import { byId } from "./dom.js";
+import { useCards } from "./model.js";
 
 const RETRY_MS = 2000;
 let retry;
+let isReady = false;
 
-export let modelName;
+/** Has the event "back" when a check succeeds after one that failed. */
+export const server = new EventTarget();
 
 export async function checkServer() {
   clearTimeout(retry);
   try {
-    const [model] = (await requestJson("v1/models")).data;
-    modelName = model.id;
-    show(`${model.id} · ${model.family} · ${model.max_model_len.toLocaleString("en")} tokens`, true);
+    show(useCards((await requestJson("v1/models")).data), true);
     byId("change-key").hidden = !hasKey();
   } catch (error) {
     if (error.status === 401) {
@@ -32,6 +33,8 @@ function show(text, ready) {
   // Writing the same words again would make a screen reader repeat them.
   if (status.textContent !== text) status.textContent = status.title = text;
   status.classList.toggle("ready", ready);
+  if (ready && !isReady) server.dispatchEvent(new Event("back"));
+  isReady = ready;
 }
 
 function askForKey(problem) {
@@ -41,9 +44,15 @@ function askForKey(problem) {
 }
 
 byId("change-key").onclick = () => askForKey("");
-byId("key").form.onsubmit = () => {
-  setKey(byId("key").value.trim());
+byId("key-cancel").onclick = () => {
   byId("key").value = "";
-  byId("problem").textContent = "";
+  byId("key-dialog").close();
+};
+byId("key").form.onsubmit = () => {
+  apiKey.set(byId("key").value.trim());
+  byId("key").value = "";
   checkServer();
 };
+
+// Adapters come and go while the server runs.
+window.onfocus = byId("adapter").onfocus = () => isReady && checkServer();

@@ -1,11 +1,16 @@
 // Streamed text that takes on its tokens' colours as their logprob entries arrive.
 
 import { element } from "./dom.js";
+import { Sections } from "./sections.js";
 import { inspectable } from "./tooltip.js";
+
+// An entry comes with the last of its text, so none will come for text that is this far from the end.
+const MOST_UNMARKED = 1000;
+const FIRST_WORD = /^\S{0,64}\s?/u;
 
 export class TokenText {
   text = "";
-  #plain = new Text();
+  #sections;
   #decoder = new TextDecoder("utf-8", { ignoreBOM: true });
   #entries = [];
   #spelled = "";
@@ -13,6 +18,7 @@ export class TokenText {
 
   constructor(selector) {
     this.node = element(`${selector}.text`, { dir: "auto" });
+    this.#sections = new Sections(this.node);
     this.#register = inspectable(this.node);
   }
 
@@ -20,6 +26,8 @@ export class TokenText {
   append(text, entries) {
     this.#write(text ?? "");
     for (const token of this.#tokens(entries)) this.#mark(token);
+    const { tail } = this.#sections;
+    while (tail.length > MOST_UNMARKED) this.#sections.settle(FIRST_WORD.exec(tail.data)[0].length);
   }
 
   /** For a call, whose entries spell what the model wrote and not the JSON that it became. */
@@ -32,9 +40,8 @@ export class TokenText {
 
   #write(text) {
     if (!text) return;
-    if (!this.text) this.node.append(this.#plain);
     this.text += text;
-    this.#plain.appendData(text);
+    this.#sections.write(text);
   }
 
   /** Tokens that share a character are given together. */
@@ -50,15 +57,14 @@ export class TokenText {
   }
 
   #mark({ text, entries }) {
-    const [start, end] = locate(text, this.#plain.data);
+    const [start, end] = locate(text, this.#sections.tail.data);
     if (start === end) return;
-    const span = element("span.token", {}, this.#plain.data.slice(start, end));
+    const span = element("span.token");
     const probability = Math.exp(entries.reduce((sum, entry) => sum + entry.logprob, 0));
     span.style.setProperty("--doubt", `${Math.round(70 * Math.max(1 - probability, 0) ** 0.8)}%`);
     this.#register(span, entries);
-    if (start) this.#plain.before(this.#plain.data.slice(0, start));
-    this.#plain.before(span);
-    this.#plain.deleteData(0, end);
+    if (start) this.#sections.settle(start);
+    this.#sections.settle(end - start, span);
   }
 }
 

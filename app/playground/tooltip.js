@@ -12,25 +12,36 @@ let inspected = null;
 
 /** Gives the function that adds a token's span to `block`'s inspectable ones. */
 export function inspectable(block) {
-  block.onpointerover = ({ target }) => inspect(entriesOf.has(target) ? target : null);
-  block.onpointerleave = ({ pointerType }) => pointerType === "touch" || inspect(null);
-  block.onfocus = () => block.matches(":focus-visible") && inspect(block.firstElementChild);
+  const spans = [];
+  // The browser scrolls to the block only after this event.
+  block.onfocus = () => requestAnimationFrame(() => enter(block, spans));
   block.onblur = () => block.contains(inspected) && inspect(null);
-  block.onkeydown = (event) => move(block, event);
+  block.onkeydown = (event) => move(spans, event);
   return (span, entries) => {
-    block.tabIndex = 0;
+    if (!spans.length) block.tabIndex = 0;
+    spans.push(span);
     entriesOf.set(span, entries);
   };
 }
 
-function move(block, event) {
-  const current = block.contains(inspected) ? inspected : null;
-  const { firstElementChild: first, lastElementChild: last } = block;
+function enter(block, spans) {
+  if (block.matches(":focus-visible") && !block.contains(inspected)) inspect(spans.find(isInView) ?? null);
+}
+
+function isInView(span) {
+  const { top, bottom } = span.getBoundingClientRect();
+  const view = byId("scroller").getBoundingClientRect();
+  const middle = (top + bottom) / 2;
+  return middle > view.top && middle < view.bottom;
+}
+
+function move(spans, event) {
+  const current = spans.indexOf(inspected);
   const next = {
-    ArrowRight: current ? (current.nextElementSibling ?? last) : first,
-    ArrowLeft: current ? (current.previousElementSibling ?? first) : last,
-    Home: first,
-    End: last,
+    ArrowRight: spans[current + 1] ?? spans.at(-1),
+    ArrowLeft: current < 0 ? spans.at(-1) : spans[Math.max(current - 1, 0)],
+    Home: spans[0],
+    End: spans.at(-1),
   }[event.key];
   if (!next || event.shiftKey || event.altKey) return;
   event.preventDefault();
@@ -48,13 +59,17 @@ export function inspect(span) {
   place();
 }
 
+/** Below the token if it fits there, and else on the side with more room. It never covers the token. */
 function place() {
-  const anchor = inspected.getClientRects()[0];
-  if (!anchor || anchor.bottom < 0 || anchor.top > innerHeight) return inspect(null);
+  if (!isInView(inspected)) return inspect(null);
+  const anchor = inspected.getBoundingClientRect();
+  const roomAbove = anchor.top - 2 * GAP;
+  const roomBelow = innerHeight - anchor.bottom - 2 * GAP;
+  const isBelow = roomBelow > Math.min(tooltip.scrollHeight, roomAbove);
+  tooltip.style.maxHeight = `${isBelow ? roomBelow : roomAbove}px`;
+  tooltip.classList.toggle("scrolls", tooltip.scrollHeight > tooltip.clientHeight);
   const { offsetWidth: width, offsetHeight: height } = tooltip;
-  const below = anchor.bottom + GAP;
-  const top = below + height > innerHeight ? anchor.top - GAP - height : below;
-  tooltip.style.top = `${Math.max(GAP, top)}px`;
+  tooltip.style.top = `${isBelow ? anchor.bottom + GAP : anchor.top - GAP - height}px`;
   tooltip.style.left = `${Math.max(GAP, Math.min(anchor.left, innerWidth - width - GAP))}px`;
 }
 
@@ -80,6 +95,12 @@ function label({ bytes }) {
   }
 }
 
+function pointAt({ target }) {
+  if (target !== inspected && !tooltip.contains(target)) inspect(entriesOf.has(target) ? target : null);
+}
+
+// Not "pointerover", which also comes when the keys scroll the text under a mouse that lies still.
+addEventListener("pointermove", pointAt);
+addEventListener("pointerdown", pointAt);
 addEventListener("scroll", () => inspected && place(), true);
-addEventListener("pointerdown", ({ target }) => entriesOf.has(target) || inspect(null));
 addEventListener("keydown", ({ key }) => key === "Escape" && inspect(null));

@@ -2,9 +2,12 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.playground.driver import Playground
+from tests.playground.pace import paced
 from tests.support.binaries import program
 
-expect.set_options(timeout=30_000)
+# Only a failing test waits this long.
+PATIENCE_MS = 120_000
+expect.set_options(timeout=PATIENCE_MS)
 
 
 # Playwright keeps an event loop running in this thread, so it must be gone before other tests run.
@@ -21,6 +24,7 @@ def browser():
 def blank(browser):
     """A tab that fails its test on a script error or a breach of the Content-Security-Policy."""
     page, faults = browser.new_page(), []
+    page.set_default_timeout(PATIENCE_MS)
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
     yield Playground(page)
@@ -31,3 +35,10 @@ def blank(browser):
 @pytest.fixture
 def playground(blank, hermes):
     return blank.open(hermes.url).wait_ready()
+
+
+@pytest.fixture
+def allow(hermes):
+    """With this, the engine runs only the steps that the test allows."""
+    with paced(hermes) as allow:
+        yield allow

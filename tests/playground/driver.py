@@ -5,6 +5,17 @@ import json
 from playwright.sync_api import expect
 
 CHAT = "**/v1/chat/completions"
+MODELS = "**/v1/models"
+PHONE = {"width": 390, "height": 664}
+
+
+def chunk(**delta):
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+
+
+def card(name, **fields):
+    usual = {"family": "hermes", "max_model_len": 4096, "input_modalities": ["text"], "tasks": ["generate"]}
+    return {"id": name, "parent": None} | usual | fields
 
 
 def weather_call(city):
@@ -46,10 +57,31 @@ class Playground:
         return self.exchange(lambda: self.start(text))
 
     def exchange(self, act):
+        body = self.request_of(act)
+        self.wait_done()
+        return body
+
+    def request_of(self, act):
         with self.page.expect_request(CHAT) as sent:
             act()
-        expect(self.reply).to_have_attribute("aria-busy", "false")
         return sent.value.post_data_json
+
+    def wait_done(self):
+        expect(self.reply).to_have_attribute("aria-busy", "false")
+
+    def curl_body(self):
+        """The request that the composer's Copy as curl shows."""
+        command = self.view(self.button("Copy as curl"))
+        return json.loads(command[command.index("{") : command.rindex("}") + 1])
+
+    def next_frame(self):
+        """Lets the page lay itself out, scroll, and hear of the scrolling."""
+        self.page.evaluate("async () => { for (const _ of 'abc') await new Promise(requestAnimationFrame); }")
+
+    def overflow(self):
+        """The pixels by which the page could be scrolled sideways."""
+        frames = self.page.locator("html, #scroller, #composer").all()
+        return max(frame.evaluate("frame => frame.scrollWidth - frame.clientWidth") for frame in frames)
 
     def view(self, button):
         """The text of the dialog that the button opens."""
@@ -64,3 +96,8 @@ class Playground:
         """Replaces the server's stream, for what a shared server must not be made to do."""
         body = "".join(f"data: {each if each == '[DONE]' else json.dumps(each)}\n\n" for each in events)
         self.page.route(CHAT, lambda route: route.fulfill(body=body, content_type="text/event-stream"))
+
+    def list_models(self, cards):
+        """Replaces the server's cards. A later change to the list is served too."""
+        self.page.route(MODELS, lambda route: route.fulfill(json={"data": cards}))
+        return self

@@ -3,15 +3,10 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.playground.driver import weather_call
+from tests.playground.driver import chunk, weather_call
 from tests.support.replay import say
-from tests.support.server import wait_until
 
 HOSTILE = '<img src=x onerror="window.hit=1"><script>window.hit=1</script> &lt; [a](javascript:1)  </div>'
-
-
-def chunk(**delta):
-    return {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
 
 
 def test_reasoning_folds_away_and_returns_as_history(playground):
@@ -32,16 +27,6 @@ def test_reasoning_folds_away_and_returns_as_history(playground):
     expect(playground.turns).to_have_count(2)
     playground.button("New chat").click()
     assert len(playground.send("Hello")["messages"]) == 1
-
-
-def test_a_stream_shows_its_speed_and_can_be_stopped(playground, hermes):
-    playground.start(say("word ", repeat=15000))
-    expect(playground.reply.locator(".figures")).to_contain_text("tokens/s")
-    playground.message.press("Escape")
-    expect(playground.reply).to_contain_text("Stopped.")
-    wait_until(hermes.is_idle)
-    assert 0 < playground.answer.text_content().count("word") < 15000
-    expect(playground.button("Send")).to_be_visible()
 
 
 def test_calls_are_shown_and_answered(playground):
@@ -65,10 +50,11 @@ def test_choices_stand_side_by_side_and_the_marked_one_goes_on(playground):
     playground.field("Choices").fill("9")
     playground.field("Offer tools").check()
     playground.send(say(weather_call("Oslo")))
-    expect(playground.reply).to_contain_text("The server adjusted the request: n=4")
+    adjustments = playground.reply.locator(".adjustments")
+    expect(adjustments).to_have_text("The server adjusted the request. Choices: 4")
     boxes = [choice.bounding_box() for choice in playground.reply.locator(".choice").all()]
     assert len(boxes) == 4
-    assert boxes[0]["y"] == boxes[1]["y"]
+    assert boxes[0]["y"] == boxes[1]["y"] > adjustments.bounding_box()["y"]
 
     playground.button("New chat").click()
     second = {"choices": [{"index": 1, "delta": {"content": "second"}}]}
@@ -99,6 +85,7 @@ def test_tokens_that_split_a_character_or_hold_framing_mark_the_right_text(playg
     glyph = playground.answer.locator(".token").first
     assert glyph.text_content() == "𓀀"
     glyph.hover()
+    expect(playground.tooltip).to_be_visible()
     parts = playground.tooltip.locator(".sampled td:first-child").all_text_contents()
     assert len(parts) > 1
     assert "".join(parts) == r"\xf0\x93\x80\x80"

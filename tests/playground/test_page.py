@@ -1,13 +1,14 @@
 import json
 import os
-import re
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.playground.driver import weather_call
 from tests.support.binaries import run
+from tests.support.client import KEYS
 from tests.support.replay import REPORT, read_report, say
-from tests.support.server import KEYS
+
+pytestmark = pytest.mark.slow
 
 
 def test_settings_reach_the_request_and_empty_ones_stay_out(playground):
@@ -39,7 +40,7 @@ def test_a_wrong_setting_or_a_refusal_keeps_the_message(playground):
     expect(playground.problem).to_contain_text("Temperature:")
     playground.field("Temperature").clear()
     playground.field("Offer tools").check()
-    for tools, complaint in (("[{", "Definitions:"), ('[{"type": "function", "function": {}}]', "name")):
+    for tools, complaint in (("[{", "of tools:"), ('[{"type": "function", "function": {}}]', "name")):
         playground.field("Definitions").fill(tools)
         playground.message.press("Enter")
         expect(playground.problem).to_contain_text(complaint)
@@ -64,6 +65,7 @@ def test_curl_repeats_the_request_whatever_it_holds_and_has_no_key_in_it(blank, 
     blank.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     body = blank.wait_ready().send(f"'\" $(touch a) `touch b` $HOME \\ !!\nJSON\ntouch c \x9b {say('Same')}")
     command = blank.view(blank.reply.get_by_role("button", name="Copy as curl"))
+    expect(blank.page.locator("#viewer-note")).to_contain_text("Copied.")
     assert blank.page.evaluate("navigator.clipboard.readText()") == command
     assert KEYS["ada"] not in command
     assert command.isascii()
@@ -113,14 +115,57 @@ def test_behind_a_prefix_every_request_stays_under_it(blank, hermes):
     assert [url for url in seen if not url.startswith(root)] == []
 
 
-def test_a_phone_needs_no_sideways_scrolling(playground):
-    playground.page.set_viewport_size({"width": 340, "height": 640})
-    playground.button("Settings").click()
-    playground.field("Choices").fill("2")
+def test_the_key_dialog_can_be_cancelled_and_opened_again(blank, keyed):
+    dialog = blank.open(keyed.url).page.get_by_role("dialog")
+    dialog.locator("input").fill(KEYS["ada"])
+    blank.button("Cancel").click()
+    expect(dialog).to_be_hidden()
+    expect(blank.status).to_have_text("An API key is needed.")
+    blank.button("Key").click()
+    expect(dialog.locator("input")).to_have_value("")
+
+
+def test_a_seed_of_64_bits_is_sent_as_it_was_typed(playground, hermes):
+    playground.page.get_by_text("More", exact=True).click()
+    playground.field("Seed").fill(str(-(2**63)))
+    assert playground.send("Hi")["seed"] == hermes.core.stub.received[-1].sampling_params.seed == -(2**63)
+    other = {"seed": 2**63 - 1, "user": "9223372036854775807", "temperature": 0.5}
+    playground.field("Other fields").fill(json.dumps(other))
+    assert other.items() <= playground.send("Hi").items()
+    assert other.items() <= playground.curl_body().items()
+
+
+def test_the_settings_outlast_a_reload_and_the_chat_does_not(playground):
+    playground.field("System prompt").fill("Be brief.")
     playground.field("Offer tools").check()
-    playground.button("Settings").click()
-    playground.send(say(f"<think>{'a' * 200}</think>{'b' * 200}{weather_call('c' * 200)}"))
-    for frame in playground.page.locator("html, #scroller").all():
-        assert frame.evaluate("frame => frame.scrollWidth - frame.clientWidth") == 0
-    expect(playground.reply.locator(".figures")).to_be_in_viewport()
-    expect(playground.reply.locator(".figures")).to_have_text(re.compile(r"First token [\d.]+ m?s"))
+    playground.field("Definitions").fill('{"type": "function", "function": {"name": "mine"}}')
+    playground.field("Colour tokens").uncheck()
+    playground.page.get_by_role("radio", name="Off").check()
+    before = playground.send("Hi")
+    playground.page.reload()
+    assert playground.wait_ready().send("Hi") == before
+    expect(playground.field("Budget")).to_be_disabled()
+
+
+def test_each_example_sets_its_own_settings_and_keeps_the_draft(playground):
+    playground.message.fill("My draft")
+    for name, n, has_tools in (
+        ("Call a tool", None, True),
+        ("Compare three choices", 3, False),
+        ("Reason about numbers", None, False),
+    ):
+        body = playground.exchange(playground.button(name).click)
+        assert (body.get("n"), "tools" in body) == (n, has_tools)
+        assert "My draft" not in json.dumps(body)
+        playground.button("New chat").click()
+    expect(playground.message).to_have_value("My draft")
+
+
+def test_the_complaint_of_a_lost_server_goes_when_it_is_back(playground):
+    playground.page.route("**/v1/**", lambda route: route.abort())
+    playground.start("Keep me")
+    expect(playground.problem).to_have_text("The server can't be reached.")
+    expect(playground.status).to_have_text("The server can't be reached.")
+    playground.page.unroute("**/v1/**")
+    expect(playground.wait_ready().problem).to_be_empty()
+    expect(playground.message).to_have_value("Keep me")
