@@ -1,7 +1,7 @@
 """The failures that reach a client or an operator as a message, never as a traceback."""
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """A request that can't be served. Each protocol writes it in its own error shape."""
 
     def __init__(
@@ -20,14 +20,39 @@ class Refusal(Exception):
         self.status = status
         self.retry_after = retry_after
 
+    @property
+    def reason(self) -> str:
+        """For metric labels and the access log. It never holds a client's text."""
+        return self.code or "invalid_request"
 
-def unavailable(message: str, code: str, retry_after: int = 5) -> Refusal:
-    return Refusal(message, code=code, status=503, retry_after=retry_after)
+
+class CallRefused(ApiError):
+    """The engine has failed an operator's call, and lives on. The message is its reason."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, code="engine_error", status=500)
 
 
-def internal_error() -> Refusal:
-    return Refusal("The server failed while handling this request.", code="internal_error", status=500)
+def unavailable(message: str, code: str, retry_after: int = 5) -> ApiError:
+    return ApiError(message, code=code, status=503, retry_after=retry_after)
+
+
+def engine_lost() -> ApiError:
+    return unavailable("The engine stopped and is being restarted. Try again.", "engine_unavailable")
+
+
+def shutting_down() -> ApiError:
+    return unavailable("The server is shutting down. Try again.", "shutting_down", 1)
+
+
+def internal_error() -> ApiError:
+    return ApiError("The server failed while handling this request.", code="internal_error", status=500)
 
 
 class StartupError(Exception):
     """The server can't run. The message is the one line that the operator sees."""
+
+
+def one_line(error: object) -> str:
+    """Another library's message, fit for a `StartupError`."""
+    return " ".join(str(error).split())

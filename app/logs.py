@@ -19,8 +19,14 @@ def configure_logs(tracebacks: bool) -> None:
         each.handlers, each.propagate = [handler], False
         each.setLevel(level)
     if not tracebacks:
-        # This reaches what vLLM logs too, and the engine processes that are forked from this one.
+        # This reaches what vLLM logs too. `app/engine/tracebacks.py` takes it to the engine's processes.
         sys.tracebacklimit = 0
+
+
+def set_uvicorn_level(name: str) -> None:
+    # uvicorn's `trace` adds each request's scope, with its query string, so it is taken as `debug`.
+    level = logging.DEBUG if name == "trace" else logging.getLevelNamesMapping()[name.upper()]
+    logging.getLogger("uvicorn.error").setLevel(level)
 
 
 def log_failure(doing: str, error: BaseException) -> None:
@@ -37,4 +43,6 @@ def log_failure(doing: str, error: BaseException) -> None:
 def log_request(fields: dict[str, Any]) -> None:
     # One write for each line keeps the lines of several processes whole. A closed log must not fail a reply.
     with contextlib.suppress(OSError):
-        os.write(1, json.encode(fields) + b"\n")
+        line = json.encode(fields) + b"\n"
+        while line:  # A signal can interrupt a long one.
+            line = line[os.write(1, line) :]

@@ -2,55 +2,82 @@
 
 from functools import partial
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from app.api import playground, status, tokenize
-from app.api.access import RequireKey
-from app.api.chat import route as chat
-from app.api.completions import route as completions
-from app.api.errors import error_response
-from app.api.messages import route as messages
-from app.api.observe import Observe
-from app.api.openapi import openapi_schema
-from app.api.responses import route as responses
-from app.api.routing import Direct
-from app.errors import Refusal
+from app.api.anthropic import route as messages
+from app.api.fields import resent
+from app.api.http.access_log import AccessLog
+from app.api.http.auth import RequireKey
+from app.api.http.errors import error_response
+from app.api.http.middleware import add_operators_middleware
+from app.api.http.openapi import openapi_schema
+from app.api.http.rate_headers import RATE_HEADERS
+from app.api.http.routing import DirectRouting
+from app.api.openai.chat import route as chat
+from app.api.openai.completions import route as completions
+from app.api.openai.responses import route as responses
+from app.api.openai.stored import conversation_routes, response_routes
+from app.api.ops import controls, info, lora, playground, render, sagemaker, status, tokenize
+from app.api.pooling import classify, embeddings, scoring
+from app.errors import ApiError
 from app.generation.service import Service
+
+if TYPE_CHECKING:
+    from app.store.store import Store
 
 _ROUTERS = (
     chat.router,
     completions.router,
     responses.router,
+    response_routes.router,
+    conversation_routes.router,
     messages.router,
+    embeddings.router,
+    scoring.router,
+    classify.router,
     tokenize.router,
+    render.router,
     status.router,
+    info.router,
+    sagemaker.router,
+    lora.router,
+    controls.router,
     playground.router,
 )
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, store: "Store | None" = None) -> FastAPI:
     settings = service.settings
     app = FastAPI(
         title="Prefrontal",
         version=version("prefrontal"),
         summary="An OpenAI-compatible front-end for the vLLM engine, for models that reason and call tools.",
         root_path=settings.root_path,
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
-        exception_handlers={Refusal: _refuse, HTTPException: _refuse_route},
+        exception_handlers={
+            ApiError: _on_api_error,
+            RequestValidationError: _on_bad_parameter,
+            HTTPException: _on_unknown_route,
+        },
     )
     app.state.service = service
+    app.state.store = store
+    app.state.resent = resent.new_cache()
     app.openapi = partial(openapi_schema, app, bool(service.keys))  # type: ignore[method-assign]
     for router in _ROUTERS:
         app.include_router(router)
 
     # The last one added is the outermost. A browser's preflight carries no key.
-    app.add_middleware(Direct, routes=app.routes)
+    app.add_middleware(DirectRouting, routes=app.routes)
     if service.keys:
-        app.add_middleware(RequireKey, keys=service.keys)
+        app.add_middleware(RequireKey, service=service)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -58,20 +85,27 @@ def create_app(service: Service) -> FastAPI:
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=["x-request-id", "x-request-adjusted", "retry-after"],
+            expose_headers=["x-request-id", "x-request-adjusted", "retry-after", *RATE_HEADERS],
         )
-    app.add_middleware(Observe, access_log=settings.access_log)
+    if settings.middleware:
+        add_operators_middleware(app, settings.middleware)
+    app.add_middleware(AccessLog, settings=settings, routes=app.routes)
     return app
 
 
-async def _refuse(request: Request, refusal: Refusal) -> Response:
-    return error_response(request.scope, refusal)
+async def _on_api_error(request: Request, error: ApiError) -> Response:
+    return error_response(request.scope, error)
 
 
-async def _refuse_route(request: Request, error: HTTPException) -> Response:
-    refusal = Refusal(
-        f"{error.detail}. /docs lists the routes.", code="unknown_route", status=error.status_code
-    )
-    response = error_response(request.scope, refusal)
-    response.headers.update(error.headers or {})
+async def _on_bad_parameter(request: Request, cause: RequestValidationError) -> Response:
+    problem = cause.errors()[0]
+    name = problem["loc"][1]
+    return error_response(request.scope, ApiError(f"{name}: {problem['msg']}.", param=name))
+
+
+async def _on_unknown_route(request: Request, cause: HTTPException) -> Response:
+    advice = " /docs lists the routes." if request.app.openapi_url else ""
+    error = ApiError(f"{cause.detail}.{advice}", code="unknown_route", status=cause.status_code)
+    response = error_response(request.scope, error)
+    response.headers.update(cause.headers or {})
     return response

@@ -3,8 +3,11 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, Json, field_validator
+from pydantic import BeforeValidator, Field, Json, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from app.lora_module import LoraModules
+from parsers.thinking import Effort
 
 
 def _words(value: Any) -> Any:
@@ -18,7 +21,6 @@ def _words(value: Any) -> Any:
 Words = Annotated[list[str], NoDecode, BeforeValidator(_words)]
 # Unlike `Words`, an item given as a flag is taken whole.
 Items = Annotated[list[str], NoDecode, BeforeValidator(lambda v: v if isinstance(v, list) else _words(v))]
-Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _setting(group: str, default: Any, description: str, **rules: Any) -> Any:
@@ -36,14 +38,28 @@ class Settings(BaseSettings):
         "model", "auto", "auto falls back to the CPU when there is no GPU; cuda fails instead"
     )
     chat_template: str | None = _setting("model", None, "a template file, or the template itself")
+    chat_template_content_format: Literal["auto", "string", "openai"] = _setting(
+        "model",
+        "auto",
+        "the form of content for a template that takes both: text, or a list of parts (openai)",
+    )
+    exclude_tools_when_tool_choice_none: bool = _setting(
+        "model", False, "leave the tools out of the prompt when tool_choice is none"
+    )
     default_chat_template_kwargs: Annotated[Json[dict[str, Any]], NoDecode] = _setting(
         "model", {}, "template variables for every request, as a JSON object"
     )
     reasoning_parser: str | None = _setting("model", None, "overrides the detected reasoning format")
     tool_call_parser: str | None = _setting("model", None, "overrides the detected call format")
+    tool_strict_level: Literal["auto", "function", "parameter"] = _setting(
+        "model", "auto", "hold every call to its syntax (function), or to its tool's schema too (parameter)"
+    )
     trust_control_tokens: bool = _setting("model", False, "let special tokens in messages act as such")
     logits_processor: Items = _setting(
         "model", [], "NAME=module:object, a processor that requests may choose"
+    )
+    lora_modules: Annotated[LoraModules, NoDecode] = _setting(
+        "model", [], "NAME=PATH, a LoRA adapter that requests may choose; needs --enable-lora"
     )
 
     default_thinking: Literal["on", "off", "model"] = _setting(
@@ -63,26 +79,61 @@ class Settings(BaseSettings):
         "thinking", "on", "answer with the last line of the reasoning when there is nothing else"
     )
 
+    enable_force_include_usage: bool = _setting(
+        "replies", False, "put usage in every chunk of chat and text completions, asked for or not"
+    )
+    return_tokens_as_token_ids: bool = _setting("replies", False, "write logprobs' tokens as token_id:N")
+    response_role: str = _setting("replies", "assistant", "the role of a chat reply")
+    fingerprint_value: str | None = _setting(
+        "replies", None, "the system_fingerprint of chat and text completions"
+    )
+
     host: str = _setting("server", "127.0.0.1", "the address to listen on")
     port: int = _setting("server", 8000, "the port to listen on", ge=0, le=65535)
+    uds: str | None = _setting("server", None, "listen on this Unix socket, in place of the host and port")
     root_path: str = _setting("server", "", "the path prefix that a proxy in front strips")
     api_server_count: int = _setting("server", 1, "front-end processes on the one engine", ge=1)
     headless: bool = _setting("server", False, "run engines alone, for a front-end on another node")
     shutdown_timeout: float = _setting("server", 45, "seconds that replies get to finish on SIGTERM", ge=0)
     engine_stall_timeout: float | None = _setting(
-        "server", None, "seconds of silence after which the engine is restarted (60; 900 on a CPU)", gt=0
+        "server", None, "seconds of silence after which the engine is restarted (330; 900 on a CPU)", gt=0
     )
     max_engine_restarts: int = _setting("server", 5, "restarts in a row before the process exits", ge=0)
+    resume_timeout: float = _setting(
+        "server", 600, "seconds that replies wait for the engine to restart; 0 fails them at once", ge=0
+    )
     sse_keep_alive_interval: float = _setting(
         "server", 15, "seconds of silence after which a stream gets a comment; 0 is off", ge=0
     )
     access_log: bool = _setting("server", True, "write one JSON line for each request to standard output")
+    disable_access_log_for_endpoints: Words = _setting("server", [], "paths that get no such line")
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] | None = _setting(
+        "server", None, "for uvicorn's own messages; warning and above also stop the line for each request"
+    )
+    enable_log_requests: bool = _setting("server", False, "log each request's prompt and parameters")
+    enable_log_outputs: bool = _setting("server", False, "with --enable-log-requests, log what is generated")
+    enable_log_deltas: bool = _setting("server", True, "with --enable-log-outputs, log a stream's every step")
+    max_log_len: int | None = _setting(
+        "server", None, "the most characters logged of a prompt or output", ge=0
+    )
     log_tracebacks: bool = _setting("server", False, "log tracebacks, which may quote a request")
+    health_needs_engine: bool = _setting(
+        "server", False, "/health is 200 only while the engine serves, as in vLLM"
+    )
+    middleware: Words = _setting("server", [], "module.object, an ASGI class or an async function for HTTP")
+    disable_fastapi_docs: bool = _setting("server", False, "serve neither /docs nor /openapi.json")
+    h11_max_incomplete_event_size: int = _setting(
+        "server", 2**16, "the most bytes of a request's URL and headers", ge=1
+    )
+    h11_max_header_count: int | None = _setting("server", None, "the most headers of a request", ge=1)
 
     max_n: int = _setting("limits", 128, "the most choices, if the scheduler's limit can't be read", ge=1)
     max_num_queued_reqs: int = _setting("limits", 4096, "the most sequences running or waiting", ge=1)
     max_num_queued_tokens: int = _setting("limits", 2**24, "the most prompt tokens awaiting prefill", ge=1)
     max_body_bytes: int = _setting("limits", 2**25, "the largest request body", ge=1)
+    max_queued_body_bytes: int = _setting(
+        "limits", 2**27, "the most bytes of request bodies being read and prepared at once", ge=1
+    )
     max_stream_buffer_bytes: int = _setting(
         "limits", 2**23, "unread bytes at which a stream is dropped", ge=1
     )
@@ -90,9 +141,36 @@ class Settings(BaseSettings):
         "limits", 30, "seconds after which a client that stopped reading or sending is dropped", gt=0
     )
 
+    allowed_media_domains: Words = _setting(
+        "media", [], "hosts that media may be fetched from; * is any public host (default: none)"
+    )
+    allowed_local_media_path: str | None = _setting("media", None, "the folder that file:// URLs may name")
+    media_fetch_timeout: float = _setting("media", 10, "seconds for fetching all of a request's media", gt=0)
+    max_media_bytes: int = _setting("media", 2**25, "the largest image, audio or video file", ge=1)
+    max_image_pixels: int = _setting("media", 2**26, "the most pixels in an image", ge=1, le=2**27)
+    max_queued_tensor_bytes: int = _setting(
+        "media", 2**33, "the most bytes of processed media that requests in flight hold", ge=1
+    )
+
+    store: str | None = _setting(
+        "store", None, "keep responses in this SQLite file, or at this postgresql:// URL", repr=False
+    )
+    store_retention_days: float = _setting(
+        "store", 30, "days after its last change at which an entry expires", gt=0, le=36500
+    )
+    max_store_bytes: int = _setting("store", 10 * 2**30, "the size past which the oldest entries go", ge=1)
+    store_timeout: float = _setting(
+        "store", 5, "seconds that a request waits for a database that is silent or locked", gt=0, le=3600
+    )
+
     api_key: Items = _setting("access", [], "keys that clients must present (also VLLM_API_KEY)", repr=False)
-    api_key_file: str | None = _setting("access", None, "lines of: KEY [name=NAME] [max_sequences=N]")
+    api_key_file: str | None = _setting(
+        "access", None, "a key on each line, with its name and limits; reloaded when it changes"
+    )
     isolate_prefix_cache: bool = _setting("access", False, "keep each key's prefix-cache entries apart")
+    forwarded_allow_ips: Words = _setting(
+        "access", [], "addresses or networks of proxies whose X-Forwarded-For names the client"
+    )
     allowed_origins: Words = _setting("access", [], "origins that browsers may call from (CORS)")
     allowed_methods: Words = _setting("access", ["*"], "methods allowed to those origins")
     allowed_headers: Words = _setting("access", ["*"], "headers allowed to those origins")
@@ -104,6 +182,18 @@ class Settings(BaseSettings):
         "access", 0, "client certificates: 0 no, 1 optional, 2 required", ge=0, le=2
     )
     ssl_ciphers: str | None = _setting("access", None, "an OpenSSL cipher list, for TLS 1.2")
+    enable_ssl_refresh: bool = _setting("access", True, "reload the --ssl-* files when they change")
+
+    @property
+    def writes_access_log(self) -> bool:
+        return self.access_log and self.uvicorn_log_level in (None, "info", "debug", "trace")
+
+    @field_validator("enable_log_outputs")
+    @classmethod
+    def _needs_log_requests(cls, enabled: bool, info: ValidationInfo) -> bool:
+        if enabled and not info.data.get("enable_log_requests"):
+            raise ValueError("it needs --enable-log-requests")
+        return enabled
 
     @field_validator("port", mode="before")
     @classmethod

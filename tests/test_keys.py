@@ -1,7 +1,8 @@
 import pytest
 
 from app.errors import StartupError
-from app.keys import find_key, load_keys
+from app.keys import Roster, find_key, load_keys
+from app.keys.file import is_cut_short
 from app.settings import Settings
 
 
@@ -46,3 +47,34 @@ def test_an_empty_key_does_not_open_the_server():
 def test_vllms_variable_is_read(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "k")
     assert find_key(load_keys(Settings()), b"k")
+
+
+def test_without_priorities_a_client_chooses_its_own(tmp_path):
+    assert find_key(from_file(tmp_path, b"k admin"), b"k").granted_priority(-9) == -9
+
+
+def test_a_revoked_keys_index_is_kept_for_it_until_no_other_is_left(tmp_path, monkeypatch):
+    monkeypatch.setattr("app.keys.roster.SPARE_KEYS", 1)
+    roster = Roster(Settings(api_key_file="keys"), from_file(tmp_path, b"a\nb"))
+
+    def indexes(data):
+        return [key.index for key in roster.keys_for(data).values()]
+
+    assert [indexes(data) for data in (b"c\nb", b"b\na", b"d\nb\na")] == [[3, 2], [2, 1], [3, 2, 1]]
+    with pytest.raises(StartupError, match="restart"):
+        indexes(b"a\nb\nc\nd")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "data", "is_cut"),
+    [
+        (b"sk-a admin\n", b"sk-a", True),
+        (b"sk-a admin\n", b"sk-a\n", False),
+        (b"sk-a admin", b"sk-a", False),
+        (b"sk-a admin", b"sk-", True),
+        (b"sk-1\nsk-12\n", b"sk-1", False),
+        (b"sk-a\n", b"sk-b", False),
+    ],
+)
+def test_a_last_line_without_a_line_break(earlier, data, is_cut):
+    assert is_cut_short(data, earlier) == is_cut

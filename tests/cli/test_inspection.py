@@ -1,7 +1,8 @@
 import pytest
 
+from app.cli.inspection import inspect_model
 from app.errors import StartupError
-from app.inspection import inspect_model
+from tests.support.invented import FORMATS, UNREADABLE
 from tests.support.templates import SMOLLM2, TEMPLATES
 
 
@@ -15,17 +16,39 @@ def test_a_model_with_a_switch_and_efforts():
     assert "default: on" in report
     assert "off: enable_thinking=false; the reply starts with the answer" in report
     assert 'high, xhigh, max: enable_thinking=true, reasoning_effort="xhigh"' in report
-    assert "late system messages: moved to the front" in report
+    assert "late system messages: sent as notes, in their place" in report
     assert "survives template and parser" in report
 
 
+@pytest.mark.slow
 def test_a_model_of_no_family():
     report = inspect_model(SMOLLM2)
     assert "none detected" in report
     assert "tools: described in the system message" in report
+    assert "the prompt teaches a syntax" in report
+    assert "survives template and parser" in report
+
+
+@pytest.mark.slow
+def test_a_derived_family_is_printed_as_a_declaration():
+    report = inspect_model(SMOLLM2, chat_template=FORMATS["tagged"])
+    findings, _, module = report.partition("\n\n")
+    assert "derived (derived from the template)" in findings
+    assert 'off: mood="brisk"; the reply starts with the answer' in findings
+    assert "survives template and parser" in findings
+    names = {}
+    exec(module, names)
+    assert names["FAMILY"].write_calls([("ping", {}, None)]) == '<use tool="ping">\n</use>'
+
+
+@pytest.mark.slow
+def test_calls_that_nothing_reads_back():
+    report = inspect_model(SMOLLM2, chat_template=UNREADABLE)
+    assert "no family reads them back" in report
     assert "not tried" in report
 
 
+@pytest.mark.slow
 def test_a_wrong_parser_flag_shows_as_a_failed_call():
     report = inspect("qwen3_5_nothink", tool_call_parser="mistral")
     assert "(from flags; detected: qwen_xml)" in report

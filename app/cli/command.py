@@ -15,32 +15,44 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("serve", help="serve a model", add_help=False)
     commands.add_parser("inspect", help="show how a model's format is read; needs no weights", add_help=False)
+    commands.add_parser("check", help="try a running server's promises", add_help=False)
     command = parser.parse_args(sys.argv[1:2]).command
     try:
-        return (_serve if command == "serve" else _inspect)(sys.argv[2:])
+        return {"serve": _serve, "inspect": _inspect, "check": _check}[command](sys.argv[2:])
     except StartupError as error:
         print(f"prefrontal: {error}", file=sys.stderr)
         return 1
 
 
 def _serve(words: list[str]) -> int:
-    if "--help=engine" in words:
-        from app.engine.device import allow_cpu_fallback
+    for word in words:
+        name, _, topic = word.partition("=")
+        if name in ("-h", "--help"):
+            print(_help(topic))
+            return 0
 
-        allow_cpu_fallback("auto")
-
-        from app.engine.arguments import engine_help
-
-        print(engine_help())
-        return 0
-
-    from app.flags import parse_serve_flags
+    from app.cli.flags import parse_serve_flags
 
     settings, engine_flags = parse_serve_flags(words)
 
     from app.runtime.serve import serve
 
     return serve(settings, engine_flags)
+
+
+def _help(topic: str) -> str:
+    if topic == "engine":
+        from app.engine.device import allow_cpu_fallback
+
+        allow_cpu_fallback("auto")
+
+        from app.engine.launch.arguments import engine_help
+
+        return engine_help()
+
+    from app.cli.help import search_help, settings_help
+
+    return search_help(topic) if topic else settings_help()
 
 
 def _inspect(words: list[str]) -> int:
@@ -53,7 +65,13 @@ def _inspect(words: list[str]) -> int:
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's tokenizer code")
     arguments = parser.parse_args(words)
 
-    from app.inspection import inspect_model
+    from app.cli.inspection import inspect_model
 
     print(inspect_model(**vars(arguments)))
     return 0
+
+
+def _check(words: list[str]) -> int:
+    from app.check.command import check
+
+    return check(words)

@@ -3,28 +3,59 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer, PreTrainedConfig
 
+from app.cli.prefixes import prefix_lines
 from app.errors import StartupError
-from app.prompt import CodeRenderer, Conversation, PromptBuilder, PromptError, load_template
-from app.prompt.thinking import EFFORTS
-from parsers import Family, Parser, Start, Vocabulary, choose_family, detect_family
+from app.prompt import (
+    CodeRenderer,
+    Conversation,
+    Message,
+    PromptBuilder,
+    PromptError,
+    Tool,
+    ToolCall,
+    load_template,
+    select_model_family,
+)
+from parsers import Family, Parser, Start, Vocabulary
+from parsers.derivation.declaration import declaration
+from parsers.derivation.search import DERIVED
+from parsers.derivation.selection import CallSupport, Selection
+from parsers.thinking import EFFORTS
 
-_QUESTION = {"role": "user", "content": "When is high tide in Brest?"}
+_LABEL_WIDTH = 13
+_QUESTION_TEXT = "When is high tide in Brest?"
+_QUESTION = Message("user", _QUESTION_TEXT)
 _REASONING = "The tide table will say."
 _ARGUMENTS = {"port": "Brest", "days": 2}
 _PROPERTIES = {"port": {"type": "string"}, "days": {"type": "integer"}}
 _SCHEMA = {"type": "object", "properties": _PROPERTIES}
-_TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Tides.", "parameters": _SCHEMA}}]
+_TOOLS = [Tool("tide", "Tides.", _SCHEMA)]
+# The beginning of a marker such as `<think>` or `[THINK]`, at the end of a text.
 _UNFINISHED_MARKER = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _STARTS = {
     Start.OPEN: "the prompt opens the reasoning",
     Start.CLOSED: "the reply starts with the answer",
     Start.UNDECIDED: "the model may open the reasoning",
 }
+_CALLS: dict[CallSupport, list[str]] = {
+    CallSupport.KNOWN: [],
+    CallSupport.TAUGHT: ["calls: the template has no place for tools, so the prompt teaches a syntax"],
+    CallSupport.UNREAD: ["calls: no family reads them back, so they stay plain content"],
+}
+
+
+class _ModelFiles(NamedTuple):
+    tokenizer: Any
+    vocabulary: Vocabulary
+    architectures: list[str]
+    template: str | None = None
+    renderer: CodeRenderer | None = None
 
 
 def inspect_model(
@@ -38,65 +69,88 @@ def inspect_model(
 ) -> str:
     options = {"trust_remote_code": trust_remote_code, "revision": revision}
     try:
-        tokenizer, architectures, template, renderer, vocabulary = _load(model, chat_template, options)
-        detected = detect_family(template, architectures)
-        family = choose_family(detected, reasoning_parser, tool_call_parser)
-        builder = PromptBuilder(tokenizer, vocabulary, family, template=template, renderer=renderer)
-        rows = [("Model", model), ("Family", _family(family, detected))]
-        if template or renderer:
-            origin = (
-                "--chat-template" if chat_template else "the model's template" if template else "vLLM's code"
-            )
-            rows += [("Prompts", f"written by {origin}"), *_Findings(builder, family, vocabulary).rows()]
-        else:
-            rows.append(
-                ("Prompts", "no chat template: give one with --chat-template, or use /v1/completions")
-            )
+        files = _load(model, chat_template, options)
+        selection = select_model_family(
+            files.tokenizer,
+            files.architectures,
+            template=files.template,
+            renderer=files.renderer,
+            reasoning_parser=reasoning_parser,
+            tool_call_parser=tool_call_parser,
+        )
+        family = selection.family
+        builder = PromptBuilder(
+            files.tokenizer, files.vocabulary, family, template=files.template, renderer=files.renderer
+        )
+        rows = [
+            ("Model", model),
+            *_listed("Family", _family(selection)),
+            ("Prompts", _prompt_source(files, chat_template)),
+        ]
+        if files.template or files.renderer:
+            rows += _Findings(builder, family, files.vocabulary).rows()
     except (PromptError, LookupError) as error:
         raise StartupError(str(error)) from error
-    return "\n".join(f"{label:<13}{text}" for label, text in rows)
+    lines = [label.ljust(_LABEL_WIDTH) + text for label, text in rows]
+    return "\n".join(lines + _declaration(selection))
 
 
-def _load(
-    model: str, override: str | None, options: dict[str, Any]
-) -> tuple[Any, list[str], str | None, CodeRenderer | None, Vocabulary]:
+def _load(model: str, override: str | None, options: dict[str, Any]) -> _ModelFiles:
     try:
         config, _ = PreTrainedConfig.get_config_dict(model, **options)
         tokenizer = AutoTokenizer.from_pretrained(model, **options)
-        if template := load_template(tokenizer, override):
-            vocabulary = Vocabulary.from_tokenizer(tokenizer)
-            return tokenizer, config.get("architectures") or [], template, None, vocabulary
+        template = load_template(tokenizer, override)
+        if template:
+            architectures = config.get("architectures") or []
+            return _ModelFiles(tokenizer, Vocabulary.from_tokenizer(tokenizer), architectures, template)
 
         # Importing vLLM takes seconds, and only a model without a template needs it.
-        from app.engine.renderers import code_renderer, load_renderer
+        from app.engine.client.renderers import code_renderer, load_renderer
 
         loaded = load_renderer(model, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"Can't load the tokenizer of {model!r}: {reason}") from error
     vocabulary = Vocabulary.from_tokenizer(loaded.tokenizer)
-    return (
-        loaded.tokenizer,
-        loaded.model_config.architectures,
-        None,
-        code_renderer(loaded, vocabulary),
-        vocabulary,
-    )
+    renderer = code_renderer(loaded, vocabulary)
+    return _ModelFiles(loaded.tokenizer, vocabulary, loaded.model_config.architectures, renderer=renderer)
 
 
-def _family(family: Family, detected: Family | None) -> str:
-    if family is detected:
-        return f"{family.name} (detected)"
-    if detected or family.has_calls or family.reasoning:
-        return f"{family.name} (from flags; detected: {detected.name if detected else 'none'})"
-    return (
-        "none detected: replies are plain content, unless --reasoning-parser or --tool-call-parser is given"
-    )
+def _prompt_source(files: _ModelFiles, override: str | None) -> str:
+    if files.renderer:
+        return "written by vLLM's code"
+    if not files.template:
+        return "no chat template: give one with --chat-template, or use /v1/completions"
+    if override:
+        return "written by --chat-template"
+    return "written by the model's template"
+
+
+def _family(selection: Selection) -> list[str]:
+    found = selection.found
+    origin = "derived from the template" if found and found.name == DERIVED else "detected"
+    if selection.is_overridden:
+        line = f"{selection.family.name} (from flags; detected: {found.name if found else 'none'})"
+    elif found:
+        line = f"{found.name} ({origin})"
+    else:
+        line = "none detected: name one with --reasoning-parser or --tool-call-parser"
+    return [line, *_CALLS[selection.calls]]
+
+
+def _declaration(selection: Selection) -> list[str]:
+    """It comes last and has no indent, so that it can be copied into a file."""
+    if selection.found is None or selection.found.name != DERIVED:
+        return []
+    family = replace(selection.found, header=selection.family.header)
+    return ["", "# The derived family, as a declaration to start from.", declaration(family)]
 
 
 def _listed(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
-    for position, line in enumerate(lines):
-        yield "" if position else label, line
+    """Rows of which only the first has the label."""
+    for line in lines:
+        yield label, line
+        label = ""
 
 
 class _Findings:
@@ -109,34 +163,42 @@ class _Findings:
         yield from _listed("Thinking", self._thinking())
         yield from _listed("Efforts", self._efforts())
         yield from _listed("Repairs", self._repairs() or ["none: the template renders every kind of history"])
+        yield from _listed("Prefix cache", prefix_lines(self._builder))
         yield "Sample call", self._round_trip()
 
     def _thinking(self) -> list[str]:
         asked = Conversation([_QUESTION])
+        try:
+            self._builder.build(asked)
+        except PromptError:  # A template that is only for requests with tools.
+            asked = Conversation([_QUESTION], _TOOLS)
         default, on, off = (self._builder.build(asked, thinking=choice) for choice in (None, True, False))
-        starts = [
-            _STARTS[Parser(self._family, self._vocabulary, prompt_tail=prompt.tail).start]
-            for prompt in (on, off)
-        ]
         if on.text == off.text:
-            return [f"no switch; {starts[0]}" if self._family.reasoning else "none"]
+            if not self._family.reasoning:
+                return ["none"]
+            return [f"no switch; {self._start(on.tail)}"]
         usual = {on.text: "on", off.text: "off"}.get(default.text, "the model's choice")
         return [
             f"default: {usual}",
-            f"on: {self._variables(True) or 'no variable'}; {starts[0]}",
-            f"off: {self._variables(False) or 'no variable'}; {starts[1]}",
+            f"on: {self._variables(thinking=True) or 'no variable'}; {self._start(on.tail)}",
+            f"off: {self._variables(thinking=False) or 'no variable'}; {self._start(off.tail)}",
         ]
 
-    def _variables(self, thinking: bool, effort: str | None = None) -> str:
+    def _start(self, tail: str) -> str:
+        return _STARTS[Parser(self._family, self._vocabulary, prompt_tail=tail).start]
+
+    def _variables(self, *, thinking: bool, effort: str | None = None) -> str:
         variables = self._builder.thinking_variables(thinking, effort)
         return ", ".join(f"{name}={json.dumps(value)}" for name, value in variables.items())
 
     def _efforts(self) -> list[str]:
         if not self._builder.reads_effort:
-            return ["none of its own: an effort becomes a token budget" if self._family.reasoning else "none"]
+            if not self._family.reasoning:
+                return ["none"]
+            return ["none of its own: an effort becomes a token budget"]
         groups: dict[str, list[str]] = {}
         for effort in EFFORTS:
-            groups.setdefault(self._variables(True, effort), []).append(effort)
+            groups.setdefault(self._variables(thinking=True, effort=effort), []).append(effort)
         return [f"{', '.join(efforts)}: {variables}" for variables, efforts in groups.items()]
 
     def _repairs(self) -> list[str]:
@@ -144,17 +206,19 @@ class _Findings:
         no_calls = traits.arguments is None
         keeps_text = traits.text_with_answered_calls and traits.text_with_later_calls
         alternates = not (traits.repeated_user and traits.repeated_assistant)
+        needs_user = not (traits.assistant_first and traits.no_user)
         repairs = {
             "system messages: joined to the first user message": not traits.system,
-            "late system messages: moved to the front": traits.system and not traits.late_system,
+            "late system messages: sent as notes, in their place": traits.system and not traits.late_system,
+            "the system message: joined to the last question": traits.system and not traits.system_in_steps,
             "several system messages: joined": traits.system and not traits.several_systems,
             "developer messages: sent as system messages": not traits.developer,
             "content as parts: joined into text": "user" not in traits.parts_roles,
             "two turns of one role: joined": alternates,
-            "no user message to start with: an empty one is added": not (
-                traits.assistant_first and traits.no_user
-            ),
+            "no user message to start with: an empty one is added": needs_user,
             "tools: described in the system message": not traits.tools,
+            "schemas: what it would skip goes into descriptions": traits.tools and self._builder.fits_tools,
+            "markers quoted in a message: kept from cutting it": bool(self._builder.cut_markers),
             "past calls: written into the assistant's text": no_calls,
             "parallel past calls: split into one a turn": not (no_calls or traits.parallel_calls),
             "text beside past calls: given a turn of its own": not (no_calls or keeps_text),
@@ -179,13 +243,12 @@ class _Findings:
 
     def _sample_output(self) -> tuple[str, str]:
         """A past turn with a call, cut where the model would have begun to write it."""
-        call = {"type": "function", "function": {"name": "tide", "arguments": _ARGUMENTS}}
-        turn = {"role": "assistant", "reasoning_content": _REASONING, "tool_calls": [call]}
+        turn = Message("assistant", None, _REASONING, tool_calls=[ToolCall("tide", _ARGUMENTS)])
         asked = self._builder.build(Conversation([_QUESTION], _TOOLS), thinking=True)
         answered = Conversation([_QUESTION, turn], _TOOLS, add_generation_prompt=False)
         whole = self._builder.build(answered, thinking=True).text
         # Both are cut after the question, as some templates move the tools about when a turn follows.
-        prompt, reply = (text.rpartition(_QUESTION["content"])[2] for text in (asked.text, whole))
+        prompt, reply = (text.rpartition(_QUESTION_TEXT)[2] for text in (asked.text, whole))
         shared = commonprefix([prompt, reply])  # noqa: RUF071
         if shared != prompt:
             shared = _UNFINISHED_MARKER.sub("", shared)

@@ -1,0 +1,174 @@
+"""What becomes of each flag of `vllm serve` that is neither a setting nor left to the engine.
+
+A field of `Settings` takes over the flag of its name, and needs no entry. An engine flag needs one if it is
+vLLM's own front-end that acts on it, since the engine would take it and do nothing.
+
+An engine flag with which an earlier release started is not refused, since that would stop a deployment.
+`--data-parallel-multi-port-external-lb` is the exception: without its ports, the deployment never worked.
+
+An entry is for a whole flag, for one value (`--flag value`), or for one key of a JSON flag (`--flag.key`).
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SameAs:
+    """The flag is another name for a setting."""
+
+    setting: str
+    is_opposite: bool = False
+
+
+@dataclass(frozen=True)
+class Unneeded:
+    """The server starts without the flag, and says why."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The server doesn't start, since it would lack what the flag promises."""
+
+    reason: str
+    instead: str = "Leave it out."
+
+
+Verdict = SameAs | Unneeded | Refused
+
+_USE_VLLM = "Leave it out, or use `vllm serve`."
+_NO_PLUG_IN = Unneeded("no parser plug-in is loaded, and Prefrontal reads the format itself.")
+_NO_GRPC = Refused("only HTTP is served.", _USE_VLLM)
+_NO_PORT_SUPERVISOR = Unneeded("it only tunes `--data-parallel-multi-port-external-lb`.")
+_NO_STATS_LOG = "statistics go to `/metrics`, and none to the log."
+_NO_EMBEDS = Unneeded("a request that brings its own embeddings is refused.")
+_NO_EXPERTS = Unneeded("replies don't carry the routed experts.")
+_NO_SCALING = Unneeded("`/scale_elastic_ep` isn't served. Restart with another `--data-parallel-size`.")
+_NO_FAULT_ROUTES = Unneeded("a failed engine is restarted without a controller, and its replies resume.")
+_NO_DRAFT_METRICS = Unneeded("the figures of speculation are in `/metrics`, and replies don't carry them.")
+_NO_GENERATE_ROUTE = "`/inference/v1/generate` isn't served."
+
+_FORMATS: dict[str, Verdict] = {
+    "--enable-auto-tool-choice": Unneeded(
+        "calls are always read, unless a request's `tool_choice` is `none`."
+    ),
+    "--tool-parser-plugin": _NO_PLUG_IN,
+    "--reasoning-parser-plugin": _NO_PLUG_IN,
+    "--structured-outputs-config.reasoning_parser": SameAs("reasoning_parser"),
+    "--structured-outputs-config.reasoning_parser_plugin": _NO_PLUG_IN,
+    "--structured-outputs-config.enable_in_reasoning": Unneeded(
+        "a format holds for the answer, whether or not the model reasons first."
+    ),
+    "--structured-outputs-config.disable_additional_properties": Unneeded(
+        "beside its declared keys, a schema allows others only if it says so."
+    ),
+    "--reasoning-config": Unneeded("a thinking budget ends with the marker of the model's family."),
+    "--reasoning-effort-map": Unneeded(
+        "an effort that the template would refuse or misread becomes its nearest one."
+    ),
+    "--anthropic-disabled-thinking-effort": Unneeded(
+        "thinking is turned off in whatever way the template reads, in every protocol."
+    ),
+    "--tokenizer-mode cohere": Unneeded("the model's chat template writes the prompts."),
+    "--cohere-format": Unneeded("the model's chat template writes the prompts."),
+    "--cohere-is-reasoning-model": Unneeded("it only affects `/cohere/v2/chat`, which isn't served."),
+    "--trust-request-chat-template": Refused(
+        "a request can't bring its own template.", "Give the template with `--chat-template`."
+    ),
+    "--tool-server": Refused(
+        "no tool runs in the server.", "Declare the tools as functions, and run them in the client."
+    ),
+    "--skip-tokenizer-init": Refused(
+        "every reply is read with the tokenizer.",
+        "Leave it out: `/v1/completions` takes token ids, and `return_token_ids` gives them back.",
+    ),
+}
+
+_REPLIES: dict[str, Verdict] = {
+    "--enable-prompt-tokens-details": Unneeded("usage always has `prompt_tokens_details`."),
+    "--enable-request-id-headers": Unneeded("every response has `x-request-id`."),
+    "--fingerprint-mode": Unneeded(
+        "replies have a `system_fingerprint` only if `--fingerprint-value` gives one."
+    ),
+    "--stream-interval": Unneeded(
+        "each step is sent at once, and a stream's tokens are sent together when the server falls behind."
+    ),
+    "--enable-per-request-metrics": Refused(
+        "replies don't carry timings.", "Leave it out, and read them in the access log or in a trace."
+    ),
+    "--per-request-spec-decode-metrics summary": _NO_DRAFT_METRICS,
+    "--per-request-spec-decode-metrics detailed": _NO_DRAFT_METRICS,
+    "--enable-return-routed-experts": _NO_EXPERTS,
+    "--aux-output-config.enable_return_routed_experts": _NO_EXPERTS,
+    "--return-sampling-mask": Refused("replies don't carry the sampling mask.", _USE_VLLM),
+    "--enable-trace-replay": Unneeded("a request can't dictate its output. `prompt_logprobs` scores a text."),
+}
+
+_INPUTS: dict[str, Verdict] = {
+    "--enable-prompt-embeds": _NO_EMBEDS,
+    "--enable-mm-embeds": _NO_EMBEDS,
+    "--trust-request-mm-kwargs": Refused(
+        "a request can't change how its media are processed.", "Set that with `--mm-processor-kwargs`."
+    ),
+    "--mm-processor-cache-type shm": Unneeded(
+        "the default cache, `lru`, is used. It gives the same replies."
+    ),
+    "--mm-tensor-ipc torch_shm": Unneeded("tensors reach the engine over its socket, as by default."),
+    "--interleave-mm-strings": Unneeded("media always stay where they stand in a message's text."),
+    "--mm-tensor-refs-config": Refused(_NO_GENERATE_ROUTE, _USE_VLLM),
+    "--default-mm-loras": Unneeded(
+        "no adapter is chosen by a request's media. Load it with `--lora-modules`, and name it as the model."
+    ),
+    "--io-processor-plugin": Unneeded("it only affects `/pooling`, which isn't served."),
+    "--renderer-num-workers": Unneeded("a large prompt is prepared in the front-end's own pool of threads."),
+    "--max-tokenize-tokens": Unneeded("`/tokenize` and `/detokenize` have limits of their own."),
+}
+
+_ROUTES: dict[str, Verdict] = {
+    "--enable-server-load-tracking": Unneeded("`/load` is always served."),
+    "--enable-tokenizer-info-endpoint": Unneeded("`/tokenizer_info` is always served."),
+    "--enable-scale-out": Unneeded(
+        "the `render` routes are always served, and `derender` and `/inference/v1/generate` never."
+    ),
+    "--enable-offline-docs": Unneeded(
+        "the playground and `/openapi.json` need no network. `/docs` still loads its scripts from a CDN."
+    ),
+    "--enable-flash-late-interaction": Unneeded("the front-end computes no score on a GPU."),
+    "--tokens-only": Refused(_NO_GENERATE_ROUTE, "Leave it out, and send token ids to `/v1/completions`."),
+    "--grpc": _NO_GRPC,
+    "--grpc-port": _NO_GRPC,
+    "--weight-transfer-config": Unneeded("the routes that update weights aren't served."),
+    "--checkpoint-prepare-on-startup": Refused(
+        "the engine would wait for `/checkpoint/restore`, which isn't served.", _USE_VLLM
+    ),
+}
+
+_PROCESSES: dict[str, Verdict] = {
+    "--data-parallel-multi-port-external-lb": Refused(
+        "a server has one port.",
+        "Start one for each rank, with `--data-parallel-rank` and its own `--port`, or use "
+        "`--data-parallel-hybrid-lb`.",
+    ),
+    "--data-parallel-supervisor-port": _NO_PORT_SUPERVISOR,
+    "--dp-supervisor-probe-interval-s": _NO_PORT_SUPERVISOR,
+    "--dp-supervisor-probe-timeout-s": _NO_PORT_SUPERVISOR,
+    "--dp-supervisor-probe-failure-threshold": _NO_PORT_SUPERVISOR,
+    "--headless-client-handshake-address": Refused("it is for vLLM's Rust front-end."),
+    "--enable-elastic-ep": _NO_SCALING,
+    "--elastic-ep-max-dp-size": _NO_SCALING,
+    "--enable-fault-tolerance": _NO_FAULT_ROUTES,
+    "--fault-tolerance-config": _NO_FAULT_ROUTES,
+}
+
+_LOGS: dict[str, Verdict] = {
+    "--disable-uvicorn-access-log": SameAs("access_log", is_opposite=True),
+    "--log-error-stack": SameAs("log_tracebacks"),
+    "--disable-log-stats": Unneeded("no statistics are logged, and `/metrics` is always served."),
+    "--aggregate-engine-logging": Unneeded(_NO_STATS_LOG),
+    "--enable-logging-iteration-details": Unneeded(_NO_STATS_LOG),
+    "--cudagraph-metrics": Unneeded(_NO_STATS_LOG),
+    "--collect-detailed-traces": Unneeded("nothing in vLLM 0.35.0 reads it. A span always has its timings."),
+}
+
+VERDICTS = _FORMATS | _REPLIES | _INPUTS | _ROUTES | _PROCESSES | _LOGS

@@ -1,0 +1,104 @@
+"""Writes docs/vllm-flags.md: `python -m tests.cli.flags_page`.
+
+With `--read-vllm` it first rewrites app/cli/vllm_flags.txt from the installed vLLM.
+"""
+
+import sys
+import textwrap
+from pathlib import Path
+
+from tests.cli.vllm_parser import flag_list
+
+ROOT = Path(__file__).parents[2]
+PAGE = ROOT / "docs/vllm-flags.md"
+FLAG_LIST = ROOT / "app/cli/vllm_flags.txt"
+
+_TEXT = """\
+<!-- Written by `python -m tests.cli.flags_page`, from app/settings.py and app/cli. -->
+# The flags of `vllm serve`
+
+This is what becomes of each of the {count} flags of vLLM 0.35.0. `prefrontal serve --help=WORD` gives the
+same for the flags with that word in their name. [Configuration](configuration.md) has the spellings, and what
+else differs.
+
+## Honoured by the front-end
+
+| Flag | Meaning here |
+|---|---|
+{honoured}
+
+## Not needed
+
+The server starts, and writes a line with the reason.
+
+| Flag | Why |
+|---|---|
+{unneeded}
+
+A parser plug-in has [a condition](configuration.md#parser-plug-ins).
+
+## Refused
+
+The server stops at once, with the reason. A switch that is given in its off form only gets a line.
+
+| Flag | Why | Instead |
+|---|---|---|
+{refused}
+
+## Passed to the engine
+
+These work as they do under `vllm serve`, but for the values and keys above. `--help=engine` describes them.
+[On the CPU](configuration.md#devices), those for GPUs don't apply.
+
+{engine}
+"""
+
+
+def page():
+    # Imported late, so that they read a list that has just been rewritten.
+    from app.cli.spellings import SETTINGS, flag_name
+    from app.cli.verdicts import VERDICTS, Refused, SameAs, Unneeded
+    from app.cli.vllm_flags import VLLM_FLAGS
+    from app.settings import Settings
+
+    honoured = {("--config",): ["a YAML file of flags"]}
+    for name in VLLM_FLAGS.keys() & SETTINGS.keys():
+        honoured[name, *VLLM_FLAGS[name].other_names] = [Settings.model_fields[SETTINGS[name]].description]
+    entries = {}
+    for entry, verdict in sorted(VERDICTS.items()):
+        entries.setdefault(verdict, []).append(entry)
+    unneeded, refused = {}, {}
+    for verdict, names in entries.items():
+        match verdict:
+            case SameAs(setting, is_opposite):
+                honoured[*names,] = [
+                    f"the {'opposite of' if is_opposite else 'same as'} `{flag_name(setting)}`"
+                ]
+            case Unneeded(reason):
+                unneeded[*names,] = [reason]
+            case Refused(reason, instead):
+                refused[*names,] = [reason, instead]
+    placed = {*SETTINGS, *VERDICTS}
+    engine = [f"`{name}`" for name, flag in VLLM_FLAGS.items() if flag.is_engine_flag and name not in placed]
+    return _TEXT.format(
+        count=len(VLLM_FLAGS),
+        honoured=_rows(honoured),
+        unneeded=_rows(unneeded),
+        refused=_rows(refused),
+        engine=textwrap.fill(", ".join(engine), 120, break_on_hyphens=False),
+    )
+
+
+def _rows(table):
+    rows = []
+    for names, cells in sorted(table.items()):
+        flags = ", ".join(f"`{name}`" for name in names)
+        texts = [cell.removesuffix(".").replace("|", r"\|") for cell in cells]
+        rows.append(f"| {flags} | {' | '.join(texts)} |")
+    return "\n".join(rows)
+
+
+if __name__ == "__main__":
+    if "--read-vllm" in sys.argv:
+        FLAG_LIST.write_text(flag_list())
+    PAGE.write_text(page())
