@@ -21,12 +21,17 @@ COPY pyproject.toml requirements.lock ./
 RUN --mount=type=cache,target=/root/.cache/uv \
     uv pip install --link-mode copy --compile-bytecode --requirement pyproject.toml --constraint requirements.lock
 
+# Without its precompiled kernels, FlashInfer downloads and compiles them in each new container, for minutes.
+# `vllm download-kernels` runs this same command, but itself fails on a machine with no GPU.
+RUN PIP_NO_CACHE_DIR=1 python -m flashinfer download-kernels
+
 COPY . .
 RUN uv build --no-cache --wheel && uv pip install --no-cache --compile-bytecode --no-deps dist/*.whl
 
 # Weights and compiled kernels all go under the home folder, so one volume keeps them.
+# /store is for a volume with a SQLite store.
 RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home prefrontal \
-    && install --directory --owner 10001 --group 0 --mode 775 /cache
+    && install --directory --owner 10001 --group 0 --mode 775 /cache /store
 USER 10001:10001
 WORKDIR /cache
 # PyTorch asks for the user's name, and a cluster may choose an id that has none.

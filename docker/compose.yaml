@@ -11,10 +11,13 @@ services:
     environment:
       - HF_TOKEN
       - PREFRONTAL_API_KEY
+      # /store/responses.db, or a postgresql:// URL.
+      - PREFRONTAL_STORE
     ports:
       - ${BIND:-127.0.0.1}:8000:8000
     volumes:
       - cache:/cache
+      - store:/store
     shm_size: 8gb
     # Longer than the 45 s that replies get to finish.
     stop_grace_period: 60s
@@ -54,4 +57,5 @@ services:
 
 volumes:
   cache:
+  store:
   prometheus:

@@ -5,21 +5,27 @@ servedModelNames: []
 # More flags of `prefrontal serve`, one word each: [--max-model-len, 32768].
 extraArgs: []
 extraEnv: []
+# Variables from whole Secrets and ConfigMaps: [{secretRef: {name: settings}}].
+envFrom: []
 
 # No image is published. Build docker/Dockerfile and push it to your registry.
 image:
   repository: prefrontal
   tag: "" # Empty means the chart's appVersion.
+  digest: "" # sha256:... pins the image, whatever the tag.
   pullPolicy: IfNotPresent
   pullSecrets: []
 
 replicas: 1
+revisionHistoryLimit: null
 
 gpu:
   count: 1
   resource: nvidia.com/gpu
-  # Empty means all of the pod's GPUs.
+  # Empty means the GPUs that the other parallel sizes in extraArgs leave to it.
   tensorParallelSize: null
+  # Allows a count that is not the product of the parallel sizes, as with shared GPUs.
+  skipCountCheck: false
 
 # The GPUs are added to the limits.
 resources:
@@ -38,18 +44,42 @@ cache:
   storageClass: ""
   accessMode: ReadWriteOnce
 
-# With neither, whoever can reach the Service can use the model.
+# With neither, whoever can reach the Service can use the model. A change needs no restart.
 apiKeys:
-  # A Secret whose entry `keys` has lines of: KEY [name=NAME] [max_sequences=N]
+  # A Secret whose entry `keys` has lines of: KEY [name=NAME] [OPTION ...]
   existingSecret: ""
-  # Or the chart makes that Secret: [{key: sk-..., name: team-a, maxSequences: 64}]
+  # Or the chart makes that Secret: [{key: sk-..., name: team-a, maxSequences: 64, admin: false}]
+  # A key's `options` is a list of further words for its line.
   keys: []
+
+# TLS in the pod itself. The probes and the ServiceMonitor follow it. A renewed certificate needs no restart.
+tls:
+  # A Secret with the entries `tls.crt` and `tls.key`.
+  existingSecret: ""
+  # Needed only if the certificate is named where the chart can't see it: in envFrom, or a --config file.
+  enabled: false
+
+# Where Responses and Conversations are stored. With neither, nothing is.
+store:
+  # A Secret whose entry `url` is postgresql://USER:PASSWORD@HOST/DATABASE. Any number of pods can share it.
+  postgresqlSecret: ""
+  # Or a file on a volume of its own, for one pod. The chart's claim outlives `helm uninstall`.
+  sqlite:
+    enabled: false
+    existingClaim: ""
+    size: 20Gi
+    storageClass: ""
 
 # A Secret whose entry `token` opens gated and private models.
 huggingFaceSecret: ""
 
 # The time allowed to download, load and compile the model.
 startupSeconds: 1800
+# Fields that replace those of the chart's probes: {periodSeconds: 10}, or another check such as `exec`.
+probes:
+  startup: {}
+  readiness: {}
+  liveness: {}
 shutdown:
   # The pod serves on while routers learn that it is leaving.
   preStopSeconds: 15
@@ -71,13 +101,58 @@ podDisruptionBudget:
 service:
   type: ClusterIP
   port: 8000
+  # A sidecar's port, if requests pass through one.
+  targetPort: http
+  nodePort: null
+  extraPorts: []
+  sessionAffinity: ""
+  externalTrafficPolicy: ""
+  loadBalancerClass: ""
+  loadBalancerSourceRanges: []
+  labels: {}
   annotations: {}
+
+# Both of these also expose /metrics, which needs no key.
+ingress:
+  enabled: false
+  className: ""
+  # [{host: llm.example.com}], or with paths: [{host: llm.example.com, paths: [{path: /v1, pathType: Prefix}]}]
+  hosts: []
+  # [{secretName: llm-tls, hosts: [llm.example.com]}]
+  tls: []
+  labels: {}
+  annotations: {}
+# Needs the Gateway API.
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  labels: {}
+  annotations: {}
+
+# Closes every port but the Service's.
+networkPolicy:
+  enabled: false
+  # Who may call those, Prometheus included. Empty means anyone.
+  from: []
+
+serviceAccount:
+  create: false
+  # Empty means the release's name if the chart creates the account, and else the namespace's default.
+  name: ""
+  annotations: {}
+  # The server needs no token for the Kubernetes API, but a sidecar may.
+  automount: false
 
 # These two need the Prometheus Operator. Its Prometheus may select them by label.
 serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
+  relabelings: []
+  metricRelabelings: []
+  # With TLS in the pod. Empty means that the certificate is not verified.
+  tlsConfig: {}
 prometheusRule:
   enabled: false
   labels: {}
@@ -115,11 +190,15 @@ securityContext:
     drop: [ALL]
 
 fullnameOverride: ""
+# For every object of the chart, and its pods.
+commonLabels: {}
+commonAnnotations: {}
 podLabels: {}
 podAnnotations: {}
-serviceAccountName: ""
+serviceAccountName: "" # The same as serviceAccount.name.
 runtimeClassName: ""
 priorityClassName: ""
+schedulerName: ""
 nodeSelector: {}
 affinity: {}
 topologySpreadConstraints: []
@@ -129,3 +208,14 @@ tolerations:
     effect: NoSchedule
 extraVolumes: []
 extraVolumeMounts: []
+# More ports of the server's container: [{name: kv-events, containerPort: 5557}].
+extraPorts: []
+hostAliases: []
+dnsPolicy: ""
+dnsConfig: {}
+
+# Containers, as Kubernetes takes them. They may mount the volumes `cache`, `tmp` and `shm`.
+initContainers: []
+sidecars: []
+# More manifests, as maps or text. They are templates: {{ .Release.Name }} works.
+extraObjects: []

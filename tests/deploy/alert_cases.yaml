@@ -101,6 +101,21 @@ tests:
       - {expr: *firing, eval_time: 3m, exp_samples: []}
       - {expr: *firing, eval_time: 10m, exp_samples: [{labels: '{alertname="PrefrontalServerErrors"}', value: 1}]}
 
+  - name: a reranker's batches fail
+    interval: 1m
+    input_series:
+      - *up
+      - *ready
+      - {series: 'prefrontal_http_requests_total{job="prefrontal", instance="a", route="/rerank", status="200"}', values: 0+90x60}
+      - {series: 'prefrontal_http_requests_total{job="prefrontal", instance="a", route="/rerank", status="500"}', values: 0+10x60}
+      - {series: 'prefrontal_failed_generations_total{job="prefrontal", instance="a"}', values: 0+10x60}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="PrefrontalGenerationsFailing"}', value: 1}
+          - {labels: '{alertname="PrefrontalServerErrors"}', value: 1}
+
   - name: the engine is full
     interval: 1m
     input_series:

@@ -6,10 +6,22 @@ import tomllib
 import pytest
 import yaml
 
-from app.flags import parse_serve_flags
+from app.cli.flags import parse_serve_flags
 from app.keys import find_key, load_keys
 from app.settings import Settings
-from tests.deploy.chart import CHART, DASHBOARD, FEATURES, OPERATORS, ROOT, container, helm, pod, render
+from tests.deploy.chart import (
+    CHART,
+    DASHBOARD,
+    FEATURES,
+    OPERATORS,
+    ROOT,
+    SURROUNDINGS,
+    container,
+    helm,
+    pod,
+    refusal,
+    render,
+)
 from tests.support.binaries import run
 from tests.support.server import replay_environment
 
@@ -24,7 +36,7 @@ def full():
     return render(FEATURES | OPERATORS)
 
 
-@pytest.mark.parametrize("values", [{}, FEATURES | OPERATORS], ids=["plain", "full"])
+@pytest.mark.parametrize("values", [{}, FEATURES | OPERATORS, SURROUNDINGS], ids=["plain", "full", "fitted"])
 def test_helm_finds_no_fault(values):
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=values)
 
@@ -46,8 +58,8 @@ def test_our_parser_reads_the_arguments(full):
 def test_the_engine_reads_the_rest(full):
     script = """if True:
         import sys
-        from app.engine.arguments import engine_arguments
-        from app.flags import parse_serve_flags
+        from app.engine.launch.arguments import engine_arguments
+        from app.cli.flags import parse_serve_flags
         args = engine_arguments(*parse_serve_flags([*sys.argv[1:], "--device=auto"]))
         print(args.model, args.tensor_parallel_size, args.max_model_len)
     """
@@ -88,9 +100,22 @@ def test_the_server_reads_the_keys_of_the_secret(full, tmp_path):
     assert find_key(keys, b"sk-b")
 
 
-def test_new_keys_make_new_pods():
-    first, second = (render({"apiKeys": {"keys": [{"key": key}]}})["Deployment"] for key in "ab")
-    assert first["spec"]["template"] != second["spec"]["template"]
+def test_new_keys_reach_the_pods_that_run():
+    first, second = (render({"apiKeys": {"keys": [{"key": key}]}}) for key in "ab")
+    assert first["Deployment"] == second["Deployment"]
+    assert {"name": "keys", "mountPath": "/etc/prefrontal", "readOnly": True} in container(first)[
+        "volumeMounts"
+    ]
+
+
+def test_a_key_takes_the_options_of_the_key_file(tmp_path):
+    given = [{"key": "a", "admin": True}, {"key": "b", "admin": False, "options": ["max_sequences=3"]}]
+    (tmp_path / "keys").write_bytes(
+        base64.b64decode(render({"apiKeys": {"keys": given}})["Secret"]["data"]["keys"])
+    )
+    keys = load_keys(Settings(api_key_file=str(tmp_path / "keys")))
+    found = [find_key(keys, key) for key in (b"a", b"b")]
+    assert [(key.admin, key.max_sequences) for key in found] == [(True, None), (False, 3)]
 
 
 def test_existing_objects_are_used_and_not_made():
@@ -98,7 +123,31 @@ def test_existing_objects_are_used_and_not_made():
     volumes = {volume["name"]: volume for volume in pod(manifests)["volumes"]}
     assert volumes["keys"]["secret"]["secretName"] == "mine"
     assert volumes["cache"]["persistentVolumeClaim"]["claimName"] == "weights"
-    assert manifests.keys() == {"Deployment", "Service", "PodDisruptionBudget"}
+    assert manifests.keys() == {"Deployment", "Service", "PodDisruptionBudget", "Pod"}
+
+
+def test_the_address_of_postgresql_comes_from_its_secret(full):
+    variables = {each["name"]: each for each in container(full)["env"]}
+    assert variables["PREFRONTAL_STORE"]["valueFrom"]["secretKeyRef"] == {"name": "database", "key": "url"}
+
+
+@pytest.mark.parametrize(("existing", "claim"), [("", "chat-prefrontal-store"), ("mine", "mine")])
+def test_the_sqlite_store_is_on_a_volume_that_lasts(existing, claim):
+    manifests = render({"store": {"sqlite": {"enabled": True, "existingClaim": existing}}})
+    settings, _ = parse_serve_flags(container(manifests)["args"])
+    mount = next(each for each in container(manifests)["volumeMounts"] if each["name"] == "store")
+    assert settings.store == f"{mount['mountPath']}/responses.db"
+    assert {"name": "store", "persistentVolumeClaim": {"claimName": claim}} in pod(manifests)["volumes"]
+    if existing:
+        assert "PersistentVolumeClaim" not in manifests
+    else:
+        made = manifests["PersistentVolumeClaim"]["metadata"]
+        assert (made["name"], made["annotations"]) == (claim, {"helm.sh/resource-policy": "keep"})
+
+
+def test_values_without_a_store_still_render(plain):
+    """`helm upgrade --reuse-values` leaves out the defaults that a newer chart adds."""
+    assert render({"store": None}) == plain
 
 
 def test_selectors_find_what_they_are_for(full):
@@ -136,8 +185,10 @@ def test_the_dashboard_arrives_unchanged(full):
         ({"apiKeys": {"keys": [{"key": "two words"}]}}, "key"),
         ({"apiKeys": {"keys": [{"key": "a"}], "existingSecret": "b"}}, "not both"),
         ({"replicas": 2, "cache": {"createClaim": True}}, "ReadWriteMany"),
+        ({"replicas": 2, "store": {"sqlite": {"enabled": True}}}, "store.postgresqlSecret"),
+        ({"store": {"sqlite": {"enabled": True}, "postgresqlSecret": "database"}}, "not both"),
         ({"keda": {"enabled": True, "minReplicas": 9}}, "maxReplicas"),
     ],
 )
 def test_wrong_values_are_refused_by_name(values, cause):
-    assert cause in helm("template", CHART, values=values, succeeds=False)
+    assert cause in refusal(values)

@@ -4,9 +4,9 @@ import httpx
 import pytest
 import yaml
 
-from tests.deploy.chart import CHART, FEATURES, helm
+from tests.deploy.chart import CHART, FEATURES, SURROUNDINGS, helm
 from tests.support.binaries import free_port, run, running
-from tests.support.server import wait_until
+from tests.support.client import wait_until
 
 pytestmark = pytest.mark.slow
 TOKEN = "test-token"
@@ -58,7 +58,12 @@ def cluster(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("namespace", "values"),
-    [("plain", {}), ("full", FEATURES), ("recreate", {"strategy": {"type": "Recreate"}})],
+    [
+        ("plain", {}),
+        ("full", FEATURES),
+        ("fitted", SURROUNDINGS),
+        ("recreate", {"strategy": {"type": "Recreate"}}),
+    ],
 )
 def test_the_release_installs_and_its_pod_meets_the_restricted_standard(cluster, namespace, values):
     http, kubeconfig = cluster
@@ -71,4 +76,8 @@ def test_the_release_installs_and_its_pod_meets_the_restricted_standard(cluster,
     deployment = http.get(f"/apis/apps/v1/namespaces/{namespace}/deployments/prefrontal").json()
     pod = {"metadata": {"name": "prefrontal"}, "spec": deployment["spec"]["template"]["spec"]}
     response = http.post(f"/api/v1/namespaces/{namespace}/pods?fieldValidation=Strict", json=pod)
+    assert response.status_code == 201, response.text
+
+    test_pod = yaml.safe_load(run("helm", "get", "hooks", "prefrontal", *target))
+    response = http.post(f"/api/v1/namespaces/{namespace}/pods?fieldValidation=Strict", json=test_pod)
     assert response.status_code == 201, response.text

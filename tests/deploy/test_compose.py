@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from app.flags import parse_serve_flags
+from app.cli.flags import parse_serve_flags
 from tests.deploy.chart import ALERTS, DOCKER
 from tests.support.binaries import run
 
@@ -13,6 +13,7 @@ from tests.support.binaries import run
 @pytest.fixture(scope="module")
 def services():
     env = {"PATH": os.environ["PATH"], "MODEL": "Qwen/Qwen3-8B", "ARGS": "--max-n 2 --max-model-len 4096"}
+    env["PREFRONTAL_STORE"] = "/store/responses.db"
     text = run("docker-compose", "--file", DOCKER / "compose.yaml", "config", "--format", "json", env=env)
     return json.loads(text)["services"]
 
@@ -21,6 +22,12 @@ def test_the_model_and_flags_reach_the_server(services):
     settings, engine_flags = parse_serve_flags(services["prefrontal"]["command"])
     assert settings.max_n == 2
     assert engine_flags == ["Qwen/Qwen3-8B", "--max-model-len", "4096"]
+
+
+def test_the_store_is_on_a_volume(services):
+    server = services["prefrontal"]
+    volumes = [mount["target"] for mount in server["volumes"] if mount["type"] == "volume"]
+    assert str(Path(server["environment"]["PREFRONTAL_STORE"]).parent) in volumes
 
 
 def test_mounted_files_exist(services):

@@ -8,10 +8,11 @@ import httpx
 import pytest
 import yaml
 
+from app.api.pooling import classify, embeddings, scoring
 from tests.deploy.chart import ALERTS, DASHBOARD, OPERATORS, render
 from tests.support.binaries import free_port, run, running
+from tests.support.client import wait_until
 from tests.support.replay import saying
-from tests.support.server import wait_until
 
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
 PANELS = json.loads(DASHBOARD.read_text())["panels"]
@@ -121,6 +122,15 @@ def test_the_autoscaler_gets_one_number_from_each_query(prometheus):
 
 def test_alerts_fire_when_they_should_and_only_then():
     assert "SUCCESS" in run("promtool", "test", "rules", ALERT_CASES)
+
+
+def test_queries_of_requests_count_every_route_that_runs_the_model():
+    routes = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/invocations"]
+    routes += [route.path for module in (classify, embeddings, scoring) for route in module.router.routes]
+    queries = [*(rule["expr"] for rule in RULES), *DASHBOARD_QUERIES.values()]
+    patterns = set(re.findall(r'route=~"(.*?)"', " ".join(queries)))
+    missed = [(each, route) for each in patterns for route in routes if not re.fullmatch(each, route)]
+    assert patterns and missed == []
 
 
 def test_every_alert_has_a_case():

@@ -23,12 +23,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The engine of {{ $labels.instance }} died or stalled, and was restarted.
-          description: Requests in flight failed. The log has the engine's error, often a lack of GPU memory.
+          description: Replies in flight paused, and requests with no output failed. The log has the engine's error, often a lack of GPU memory.
 
       - alert: PrefrontalGenerationsFailing
         expr: >-
           sum by (job, namespace) (rate(prefrontal_failed_generations_total{job="prefrontal"}[5m]))
-          / sum by (job, namespace) (rate(prefrontal_http_requests_total{job="prefrontal", route=~"/v1/(chat/completions|completions|responses|messages)"}[5m]))
+          / sum by (job, namespace) (rate(prefrontal_http_requests_total{job="prefrontal", route=~"(/v[12])?/(chat/completions|completions|responses|messages|embeddings|rerank|score|classify|invocations)"}[5m]))
           > 0.05
         for: 5m
         labels: {severity: critical}
@@ -38,8 +38,8 @@ groups:
 
       - alert: PrefrontalServerErrors
         expr: >-
-          sum by (job, namespace) (rate(prefrontal_http_requests_total{job="prefrontal", route=~"/v1/(chat/completions|completions|responses|messages)", status=~"5.."}[5m]))
-          / sum by (job, namespace) (rate(prefrontal_http_requests_total{job="prefrontal", route=~"/v1/(chat/completions|completions|responses|messages)"}[5m]))
+          sum by (job, namespace) (rate(prefrontal_http_requests_total{job="prefrontal", route=~"(/v[12])?/(chat/completions|completions|responses|messages|embeddings|rerank|score|classify|invocations)", status=~"5.."}[5m]))
+          / sum by (job, namespace) (rate(prefrontal_http_requests_total{job="prefrontal", route=~"(/v[12])?/(chat/completions|completions|responses|messages|embeddings|rerank|score|classify|invocations)"}[5m]))
           > 0.05
         for: 5m
         labels: {severity: critical}
@@ -81,7 +81,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of tool calls have to be mended."
+          summary: "{{ $value | humanizePercentage }} of tool calls have to be repaired."
           description: The chat template or the family may not fit the model. Run prefrontal inspect on it.
 
       - alert: PrefrontalAnswersMissing

@@ -1,3 +1,5 @@
+{{/* `helm upgrade --reuse-values` leaves out what the chart has gained since, so a newer value may be missing. */}}
+
 {{- define "prefrontal.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-prefrontal" .Release.Name) (contains "prefrontal" .Release.Name) -}}
 {{- .Values.fullnameOverride | default $name | trunc 63 | trimSuffix "-" -}}
@@ -8,14 +10,45 @@ app.kubernetes.io/name: prefrontal
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Ends in the labels, so that a caller can add more. */}}
+{{/* Takes (list ROOT OWN). OWN may have the object's own `name`, `labels` and `annotations`. */}}
 {{- define "prefrontal.metadata" -}}
-name: {{ include "prefrontal.name" . }}
-namespace: {{ .Release.Namespace | quote }}
-labels:
-  {{- include "prefrontal.selector" . | nindent 2 }}
-  app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-  app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- $root := first . -}}
+{{- $own := last . -}}
+{{- $origin := dict "app.kubernetes.io/version" $root.Chart.AppVersion "app.kubernetes.io/managed-by" $root.Release.Service -}}
+name: {{ $own.name | default (include "prefrontal.name" $root) | quote }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels: {{- mergeOverwrite $origin (include "prefrontal.labels" (list $root $own.labels) | fromYaml) | toYaml | nindent 2 }}
+{{- with mergeOverwrite dict ($root.Values.commonAnnotations | default dict) ($own.annotations | default dict) }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list ROOT LABELS). Those labels, with the selector and commonLabels. */}}
+{{- define "prefrontal.labels" -}}
+{{- $labels := include "prefrontal.selector" (first .) | fromYaml -}}
+{{- range $name, $value := (first .).Values.commonLabels -}}
+{{- if hasKey $labels $name }}{{ fail (printf "commonLabels can't set %s, by which the chart selects its pods." $name) }}{{ end -}}
+{{- $_ := set $labels $name $value -}}
+{{- end -}}
+{{- mergeOverwrite $labels (last . | default dict) | toYaml -}}
+{{- end }}
+
+{{- define "prefrontal.image" -}}
+{{- $image := .Values.image -}}
+{{- if $image.digest -}}
+{{ $image.repository }}{{ with $image.tag }}:{{ . }}{{ end }}@{{ $image.digest }}
+{{- else -}}
+{{ $image.repository }}:{{ $image.tag | default .Chart.AppVersion }}
+{{- end -}}
+{{- end }}
+
+{{/* Empty for the namespace's default account. */}}
+{{- define "prefrontal.serviceAccount" -}}
+{{- $account := .Values.serviceAccount | default dict -}}
+{{- if and $account.name .Values.serviceAccountName (ne $account.name .Values.serviceAccountName) -}}
+{{- fail "Give serviceAccount.name or serviceAccountName, not both." -}}
+{{- end -}}
+{{- coalesce $account.name .Values.serviceAccountName (and $account.create (include "prefrontal.name" .)) | default "" -}}
 {{- end }}
 
 {{/* The label matchers for this release's series, as its ServiceMonitor labels them. */}}
@@ -37,24 +70,24 @@ job="{{ include "prefrontal.name" . }}", namespace="{{ .Release.Namespace }}"
 {{- define "prefrontal.keysFile" -}}
 {{- range .Values.apiKeys.keys -}}
 {{ .key }}{{ with .name }} name={{ . }}{{ end }}{{ with .maxSequences }} max_sequences={{ int . }}{{ end }}
+{{- if .admin }} admin{{ end }}{{ range .options }} {{ . }}{{ end }}
 {{ end -}}
 {{- end }}
 
-{{- define "prefrontal.args" -}}
-- {{ .Values.model | quote }}
-- --host=0.0.0.0
-- --port=8000
-- --device=cuda
-- --tensor-parallel-size={{ .Values.gpu.tensorParallelSize | default .Values.gpu.count | int }}
-- --shutdown-timeout={{ int .Values.shutdown.drainSeconds }}
-{{- range .Values.servedModelNames }}
-- {{ printf "--served-model-name=%s" . | quote }}
+{{/* Empty without the SQLite store. */}}
+{{- define "prefrontal.storeClaim" -}}
+{{- $sqlite := (.Values.store).sqlite | default dict -}}
+{{- if $sqlite.enabled -}}
+{{- if .Values.store.postgresqlSecret -}}
+{{- fail "Give store.postgresqlSecret or store.sqlite.enabled, not both." -}}
+{{- end -}}
+{{- if gt (include "prefrontal.mostPods" . | int) 1 -}}
+{{- fail "Several pods can't share store.sqlite. Use store.postgresqlSecret." -}}
+{{- end -}}
+{{- $sqlite.existingClaim | default (printf "%s-store" (include "prefrontal.name" .)) -}}
+{{- end -}}
 {{- end }}
-{{- if include "prefrontal.keysSecret" . }}
-- --api-key-file=/etc/prefrontal/keys
-{{- end }}
-{{- /* `quote` alone would write 1048576 as 1.048576e+06, and a map in Go's syntax. */}}
-{{- range .Values.extraArgs }}
-- {{ ternary . (toJson .) (kindIs "string" .) | quote }}
-{{- end }}
+
+{{- define "prefrontal.mostPods" -}}
+{{- ternary .Values.keda.maxReplicas .Values.replicas .Values.keda.enabled | int -}}
 {{- end }}

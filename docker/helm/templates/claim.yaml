@@ -1,12 +1,12 @@
 {{- if and .Values.cache.createClaim (not .Values.cache.existingClaim) }}
-{{- $pods := ternary .Values.keda.maxReplicas .Values.replicas .Values.keda.enabled | int }}
+{{- $pods := include "prefrontal.mostPods" . | int }}
 {{- if and (gt $pods 1) (ne .Values.cache.accessMode "ReadWriteMany") }}
 {{- fail "Pods on several nodes can share the cache only with cache.accessMode=ReadWriteMany." }}
 {{- end }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
-  {{- include "prefrontal.metadata" . | nindent 2 }}
+  {{- include "prefrontal.metadata" (list . dict) | nindent 2 }}
 spec:
   accessModes: [{{ .Values.cache.accessMode }}]
   {{- with .Values.cache.storageClass }}

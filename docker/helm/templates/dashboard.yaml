@@ -2,8 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "prefrontal.metadata" . | nindent 2 }}
-    {{- with .Values.dashboard.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "prefrontal.metadata" (list . .Values.dashboard) | nindent 2 }}
 data:
   prefrontal.json: | {{- .Files.Get "monitoring/dashboard.json" | nindent 4 }}
 {{- end }}

@@ -1,12 +1,18 @@
 {{- $keys := include "prefrontal.keysSecret" . -}}
 {{- $claim := .Values.cache.existingClaim | default (ternary (include "prefrontal.name" .) "" .Values.cache.createClaim) -}}
+{{- $storeClaim := include "prefrontal.storeClaim" . -}}
+{{- $storeSecret := (.Values.store).postgresqlSecret -}}
+{{- $tlsSecret := (.Values.tls).existingSecret -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "prefrontal.metadata" . | nindent 2 }}
+  {{- include "prefrontal.metadata" (list . dict) | nindent 2 }}
 spec:
   {{- if not .Values.keda.enabled }}
   replicas: {{ .Values.replicas }}
+  {{- end }}
+  {{- if not (kindIs "invalid" .Values.revisionHistoryLimit) }}
+  revisionHistoryLimit: {{ .Values.revisionHistoryLimit }}
   {{- end }}
   strategy:
     type: {{ .Values.strategy.type }}
@@ -19,20 +25,21 @@ spec:
     matchLabels: {{- include "prefrontal.selector" . | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "prefrontal.selector" . | nindent 8 }}
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
-      annotations:
-        # Keys are read at start-up, so new keys need new pods.
-        checksum/keys: {{ include "prefrontal.keysFile" . | sha256sum | quote }}
-        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+      labels: {{- include "prefrontal.labels" (list . .Values.podLabels) | nindent 8 }}
+      {{- with mergeOverwrite dict (.Values.commonAnnotations | default dict) (.Values.podAnnotations | default dict) }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       # A Service named prefrontal or vllm would set PREFRONTAL_PORT or VLLM_PORT to a URL.
       enableServiceLinks: false
-      automountServiceAccountToken: false
+      automountServiceAccountToken: {{ (.Values.serviceAccount).automount | default false }}
+      {{- with include "prefrontal.serviceAccount" . }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ add .Values.shutdown.preStopSeconds .Values.shutdown.drainSeconds 15 }}
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
-      {{- range list "serviceAccountName" "runtimeClassName" "priorityClassName" "nodeSelector" "affinity" "tolerations" "topologySpreadConstraints" }}
+      {{- range list "runtimeClassName" "priorityClassName" "schedulerName" "nodeSelector" "affinity" "tolerations"
+        "topologySpreadConstraints" "hostAliases" "dnsPolicy" "dnsConfig" "initContainers" }}
       {{- if index $.Values . }}{{ pick $.Values . | toYaml | nindent 6 }}{{ end }}
       {{- end }}
       {{- with .Values.image.pullSecrets }}
@@ -43,41 +50,35 @@ spec:
       {{- end }}
       containers:
         - name: prefrontal
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          image: {{ include "prefrontal.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: {{- include "prefrontal.args" . | nindent 12 }}
-          {{- if or .Values.huggingFaceSecret .Values.extraEnv }}
+          {{- if or .Values.huggingFaceSecret $storeSecret .Values.extraEnv }}
           env:
             {{- with .Values.huggingFaceSecret }}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: {{ quote . }}, key: token}
             {{- end }}
+            {{- with $storeSecret }}
+            - name: PREFRONTAL_STORE
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: url}
+            {{- end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+          {{- end }}
+          {{- with .Values.envFrom }}
+          envFrom: {{- toYaml . | nindent 12 }}
           {{- end }}
           ports:
             - {name: http, containerPort: 8000}
+            {{- with .Values.extraPorts }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- $gpus := dict "limits" (dict .Values.gpu.resource .Values.gpu.count) }}
           resources: {{- merge $gpus (deepCopy (.Values.resources | default dict)) | toYaml | nindent 12 }}
           securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
           # The server's last words say why it gave up.
           terminationMessagePolicy: FallbackToLogsOnError
-          startupProbe:
-            httpGet: {path: /ready, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 3
-            failureThreshold: {{ div (add .Values.startupSeconds 4) 5 }}
-          readinessProbe:
-            httpGet: {path: /ready, port: http}
-            periodSeconds: 3
-            timeoutSeconds: 3
-            failureThreshold: 2
-          # The server restarts a dead engine itself, and exits if that doesn't help.
-          livenessProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
+          {{- include "prefrontal.probes" . | nindent 10 }}
           lifecycle:
             preStop:
               exec:
@@ -86,10 +87,18 @@ spec:
             - {name: cache, mountPath: /cache}
             - {name: shm, mountPath: /dev/shm}
             - {name: tmp, mountPath: /tmp}
+            {{- /* The server reloads these two. Kubernetes updates a whole volume, but never a subPath. */}}
             {{- if $keys }}
             - {name: keys, mountPath: /etc/prefrontal, readOnly: true}
             {{- end }}
+            {{- if $tlsSecret }}
+            - {name: prefrontal-tls, mountPath: /etc/prefrontal-tls, readOnly: true}
+            {{- end }}
+            {{- if $storeClaim }}
+            - {name: store, mountPath: /store}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+        {{- with .Values.sidecars }}{{ toYaml . | nindent 8 }}{{ end }}
       volumes:
         - name: cache
           {{- if $claim }}
@@ -107,5 +116,13 @@ spec:
             secretName: {{ quote $keys }}
             items:
               - {key: keys, path: keys}
+        {{- end }}
+        {{- with $tlsSecret }}
+        - name: prefrontal-tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with $storeClaim }}
+        - name: store
+          persistentVolumeClaim: {claimName: {{ quote . }}}
         {{- end }}
         {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}

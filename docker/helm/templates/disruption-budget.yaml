@@ -2,7 +2,7 @@
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  {{- include "prefrontal.metadata" . | nindent 2 }}
+  {{- include "prefrontal.metadata" (list . dict) | nindent 2 }}
 spec:
   maxUnavailable: {{ .Values.podDisruptionBudget.maxUnavailable }}
   # A pod that can't load its model must not hold up the drain of its node.

@@ -2,8 +2,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "prefrontal.metadata" . | nindent 2 }}
-    {{- with .Values.prometheusRule.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "prefrontal.metadata" (list . .Values.prometheusRule) | nindent 2 }}
 spec:
   {{- .Files.Get "monitoring/alerts.yaml" | replace `job="prefrontal"` (include "prefrontal.series" .) | fromYaml | toYaml | nindent 2 }}
 {{- end }}

@@ -5,7 +5,7 @@
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
-  {{- include "prefrontal.metadata" . | nindent 2 }}
+  {{- include "prefrontal.metadata" (list . dict) | nindent 2 }}
 spec:
   scaleTargetRef:
     name: {{ include "prefrontal.name" . }}

@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: Secret
 metadata:
-  {{- include "prefrontal.metadata" . | nindent 2 }}
+  {{- include "prefrontal.metadata" (list . dict) | nindent 2 }}
 data:
   keys: {{ include "prefrontal.keysFile" . | b64enc | quote }}
 {{- end }}

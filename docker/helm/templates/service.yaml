@@ -1,12 +1,22 @@
+{{- $service := .Values.service -}}
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "prefrontal.metadata" . | nindent 2 }}
-  {{- with .Values.service.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+  {{- include "prefrontal.metadata" (list . $service) | nindent 2 }}
 spec:
-  type: {{ .Values.service.type }}
+  type: {{ $service.type }}
+  {{- range list "sessionAffinity" "externalTrafficPolicy" "loadBalancerClass" "loadBalancerSourceRanges" }}
+  {{- if get $service . }}{{ pick $service . | toYaml | nindent 2 }}{{ end }}
+  {{- end }}
   selector: {{- include "prefrontal.selector" . | nindent 4 }}
   ports:
-    - {name: http, port: {{ .Values.service.port }}, targetPort: http}
+    - name: http
+      port: {{ $service.port }}
+      targetPort: {{ $service.targetPort | default "http" }}
+      {{- with $service.nodePort }}
+      nodePort: {{ . }}
+      {{- end }}
+      {{- if include "prefrontal.tls" . }}
+      appProtocol: https
+      {{- end }}
+    {{- with $service.extraPorts }}{{ toYaml . | nindent 4 }}{{ end }}

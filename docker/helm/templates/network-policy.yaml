@@ -1,0 +1,24 @@
+{{- if (.Values.networkPolicy).enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "prefrontal.metadata" (list . dict) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "prefrontal.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: {{ .Values.service.targetPort | default "http" }}
+        {{- range .Values.service.extraPorts }}
+        - {port: {{ .targetPort | default .port }}, protocol: {{ .protocol | default "TCP" }}}
+        {{- end }}
+      {{- with .Values.networkPolicy.from }}
+      from: {{- toYaml . | nindent 8 }}
+        # The pod of `helm test`.
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: prefrontal-check
+              app.kubernetes.io/instance: {{ $.Release.Name | quote }}
+      {{- end }}
+{{- end }}
