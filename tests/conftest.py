@@ -1,80 +1,73 @@
-"""Servers that many tests share. Each takes a while to start, so a test must leave them as it found them."""
+"""The servers that most tests share, and the division of the tests between two processes."""
 
+import gc
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from tests.support.collector import Collector
-from tests.support.server import KEYS, XML_TEMPLATE, Server, environment
-from tests.support.templates import SMOLLM2, SMOLLM3
+from tests.support.client import KEYS
+from tests.support.templates import XML_TEMPLATE
 
-_USE_SHARED_SERVERS = {"api", "conformance", "deploy", "model", "playground", "test_planning.py"}
+# The folders of the first process. `runtime`, `model` and `gpu` start vLLM in processes of their own, and
+# running them one server at a time keeps the suite within its memory. The others even out the time.
+_FIRST_PROCESS = {"runtime", "model", "parsers", "grammar", "engine", "gpu"}
+# A process of the tests only grows. So the real servers run early, and a browser and the many tokenizers of
+# the prompt tests come once those have ended.
+_ORDER = {"runtime": -2, "model": -1, "gpu": -1, "playground": 1, "prompt": 2}
+
+
+# PyTorch and vLLM leave millions of objects, and at the default threshold they are searched again and again.
+gc.set_threshold(100_000, 20, 20)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two processes. One has the shared servers, so that none is started twice."""
+    items.sort(key=lambda item: _ORDER.get(_folder(item), 0))
+    cases = Counter()
     for item in items:
-        parts = item.path.relative_to(Path(__file__).parent).parts
-        item.add_marker(pytest.mark.xdist_group("own" if _USE_SHARED_SERVERS.isdisjoint(parts) else "shared"))
+        item.add_marker(pytest.mark.xdist_group("first" if _folder(item) in _FIRST_PROCESS else "second"))
+        if sampled := item.get_closest_marker("sampled"):
+            if cases[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
+            cases[item.function] += 1
+
+
+def _folder(item):
+    return item.path.relative_to(Path(__file__).parent).parts[0]
+
+
+def local_server(*flags, **options):
+    from tests.support.local_server import LocalServer  # It imports vLLM, which many tests can do without.
+
+    return LocalServer(*flags, **options)
 
 
 @pytest.fixture(scope="session")
 def hermes():
-    """Replayed SmolLM3: the model opens its own think block and writes JSON calls."""
-    with Server.replay("--max-num-seqs", 4) as server:
-        yield server.wait_ready()
+    """SmolLM3's tokenizer and template: the model opens its own think block and writes JSON calls."""
+    with local_server() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
 def xml():
-    """Replayed, with Qwen3.6's template: the prompt opens the block and calls are XML."""
-    with Server.replay("--max-num-seqs", 4, *XML_TEMPLATE) as server:
-        yield server.wait_ready()
+    """With Qwen3.6's template: the prompt opens the block and calls are XML."""
+    with local_server(*XML_TEMPLATE) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
 def keyed(tmp_path_factory):
-    """Replayed SmolLM3 as an operator would run it: keys, two front-ends, tight limits and tracing."""
+    """As an operator would run it: with keys, other names and tight limits."""
     key_file = tmp_path_factory.mktemp("keys") / "keys.txt"
     key_file.write_text(f"{KEYS['ada']} name=ada\n{KEYS['capped']} name=capped max_sequences=2\n")
     flags = [
-        *("--api-key", KEYS["unnamed"], "--api-key-file", key_file, "--api-server-count", 2),
+        *("--api-key", KEYS["unnamed"], "--api-key-file", key_file),
         *("--served-model-name", "pilot", "harbour", "--allowed-origins", '["https://app.example"]'),
-        *("--max-num-seqs", 4, "--max-num-queued-reqs", 8, "--max-num-queued-tokens", 6000),
+        *("--max-num-queued-reqs", 8, "--max-num-queued-tokens", 6000, "--max-body-bytes", 2**20),
         *("--max-stream-buffer-bytes", 2**18, "--client-timeout", 3, "--sse-keep-alive-interval", 1),
         *("--max-thinking-tokens", 5000, "--reasoning-field", "both"),
     ]
-    env = {"PREFRONTAL_MAX_BODY_BYTES": str(2**20), "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
-    with (
-        Collector() as collector,
-        Server.replay(*flags, "--otlp-traces-endpoint", collector.url, env=env, key=KEYS["ada"]) as server,
-    ):
-        server.collector = collector
-        yield server.wait_ready()
-
-
-@pytest.fixture(scope="session")
-def smollm2():
-    """The real SmolLM2-135M-Instruct on the CPU, with prefill chunks of 64 tokens."""
-    flags = (
-        "--dtype",
-        "float32",
-        "--max-model-len",
-        2048,
-        "--max-num-seqs",
-        16,
-        "--max-num-batched-tokens",
-        64,
-    )
-    processors = ("--logits-processor", *(f"{n}=tests.support.processors:{n}" for n in ("say", "explode")))
-    env = environment(PYTHONPATH=str(Path(__file__).parents[1]), OMP_NUM_THREADS="1")
-    with Server(SMOLLM2, "--device", "cpu", *flags, *processors, env=env) as server:
-        yield server.wait_ready()
-
-
-@pytest.fixture(scope="session")
-def smollm3():
-    """The real SmolLM3-3B on the CPU, for slow tests. It needs 15 GB of memory."""
-    with Server(SMOLLM3, "--device", "cpu", "--max-model-len", 2048) as server:
-        yield server.wait_ready(1800)
+    with local_server(*flags, key=KEYS["ada"]) as server:
+        yield server

@@ -4,23 +4,21 @@ import argparse
 import resource
 import signal
 import sys
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 from tests.bench import schedule
-from tests.bench.client import BenchError
 from tests.bench.plot import draw
 from tests.bench.report import report
 from tests.bench.results import SERVERS, Results, describe_setting
-from tests.bench.workloads import WORKLOADS
+from tests.bench.setups import DEFAULT
+from tests.bench.workloads import STORED, WORKLOADS
 
 
 def main():
     options = _parse_flags()
     for path in filter(None, (options.json, options.svg)):
         path.parent.mkdir(parents=True, exist_ok=True)
-    results = Results.load(options.redraw) if options.redraw else _measure(options)
+    results = Results.load(*options.redraw) if options.redraw else _measure(options)
     print(report(results))
     if options.svg:
         if plot := draw(results):
@@ -33,21 +31,20 @@ def main():
 def _parse_flags():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     flag = parser.add_argument
-    for name, choices in (("sections", schedule.SECTIONS), ("servers", SERVERS), ("workloads", WORKLOADS)):
+    selectable = {"sections": schedule.SECTIONS, "servers": SERVERS, "workloads": WORKLOADS | STORED}
+    for name, choices in selectable.items():
         words = list(choices)
         flag(f"--{name}", nargs="+", choices=words, default=words, metavar="NAME", help=", ".join(words))
-    flag("--rounds", type=int, help="rounds of the cost section (default 3)")
-    flag(
-        "--slow-rounds",
-        type=int,
-        default=1,
-        help="rounds of what is slow: long-tool, vllm serve, length, latency and throughput (default 1)",
-    )
+    flag("--rounds", type=int, help="rounds of chat, and of workloads of requests (default 3)")
+    flag("--slow-rounds", type=int, default=1, help="rounds of the rest, and of vllm serve (default 1)")
+    flag("--minutes", type=float, default=20, help="skip what is left after this long (default 20)")
     flag("--quick", action="store_true", help="only check that it works; the figures mean nothing")
     flag("--attach", type=_address, metavar="PORT:PID", help="measure this replay server, and start none")
     flag("--json", type=Path, metavar="FILE", help="write the raw figures here, after each measurement")
     flag("--svg", type=Path, metavar="FILE", help="write the plot here")
-    flag("--redraw", type=Path, metavar="FILE", help="measure nothing; read the figures from this JSON")
+    flag("--redraw", type=Path, nargs="+", metavar="FILE", help="measure nothing; report these JSON files")
+    if parser.parse_args().attach:  # The other sections need a server that was started for them.
+        parser.set_defaults(sections=[name for name, setup in schedule.SECTIONS.items() if setup is DEFAULT])
     options = parser.parse_args()
     options.rounds = options.rounds or (1 if options.quick else 3)
     return options
@@ -59,6 +56,8 @@ def _address(text):
 
 
 def _measure(options):
+    from tests.bench.runner import Runner  # Slow to import, and --redraw needs none of it.
+
     results = Results(describe_setting(options.quick))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -67,33 +66,10 @@ def _measure(options):
     for each in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        with ExitStack() as stack:
-            servers = _start(options, stack, results)
-            rounds = options.rounds, options.slow_rounds
-            for measurement in schedule.plan(options.sections, options.workloads, list(servers), *rounds):
-                results.runs.append(schedule.run(measurement, servers[measurement.server], options.quick))
-                if options.json:
-                    results.save(options.json)
+        Runner(options, results).run()
     except KeyboardInterrupt:
         results.runs.append({"section": "run", "case": "", "server": "", "error": "interrupted"})
     return results
-
-
-def _start(options, stack, results):
-    from tests.bench.launch import Launch, attach  # Slow to import, and --redraw needs none of it.
-
-    if options.attach:
-        return {"attached": attach(*options.attach)}
-    print(f"Starting {', '.join(options.servers)}", file=sys.stderr)
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    launches = {name: stack.enter_context(Launch(name, folder)) for name in dict.fromkeys(options.servers)}
-    servers = {}
-    for name, launch in launches.items():
-        try:
-            servers[name] = launch.wait_ready()
-        except BenchError as error:
-            results.runs.append({"section": "start", "case": "", "server": name, "error": str(error)})
-    return servers
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import asyncio
 from time import monotonic
 
+from tests.bench.protocols import Chat
+
 _HEAD = (
-    b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
+    b"POST %b HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
     b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
 )
 
@@ -13,11 +15,16 @@ class BenchError(Exception):
     """A server did not do what a measurement needs."""
 
 
+class NotServed(BenchError):
+    """A server lacks what a measurement is about. For a peer that is a finding, and no failure."""
+
+
 class Exchange(asyncio.Protocol):
     """One streamed request. `begun` is set once `awaited` has been received, or the reply has ended."""
 
-    def __init__(self, body, awaited=b"data: "):
-        self._request = _HEAD % len(body) + body
+    def __init__(self, body, awaited=b"data: ", protocol=Chat):
+        self._request = _HEAD % (protocol.path.encode(), len(body)) + body
+        self._protocol = protocol
         self._awaited = awaited
         self._transport = None
         self.reads, self.read_times = [], []
@@ -59,11 +66,13 @@ class Exchange(asyncio.Protocol):
         """The events of a reply that must have succeeded and ended."""
         raw = b"".join(self.reads)
         head, _, rest = raw.partition(b"\r\n\r\n")
+        if head.startswith((b"HTTP/1.1 404", b"HTTP/1.1 405", b"HTTP/1.1 501")):
+            raise NotServed(f"it does not serve {self._protocol.path}")
         if not head.startswith(b"HTTP/1.1 200"):
             raise BenchError(f"the server refused a request: {raw[:500]!r}")
         events = _dechunk(rest).strip().split(b"\n\n") if rest.endswith(b"0\r\n\r\n") else [b""]
-        if events[-1] != b"data: [DONE]":
-            raise BenchError(f"a stream did not end with [DONE]: {raw[-300:]!r}")
+        if not events[-1].startswith(self._protocol.last_event):
+            raise BenchError(f"a stream was cut short: {raw[-300:]!r}")
         return events
 
 

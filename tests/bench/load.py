@@ -97,8 +97,13 @@ class Load:
         return {stream: _trace(stream, records[label]) for stream, label in self._labels.items()}
 
 
+def token_times(stream):
+    """When each token of one of a `Load`'s streams reached the client."""
+    return times_of(_WORD.encode(), stream.reads, stream.read_times)
+
+
 def _trace(stream, record):
-    received = times_of(_WORD.encode(), stream.reads, stream.read_times)
+    received = token_times(stream)
     if len(received) != len(record["left"]):
         raise BenchError(f"{len(received)} of a stream's {len(record['left'])} tokens arrived")
     frames = times_of(b"data: ", stream.reads, stream.read_times)

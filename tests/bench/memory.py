@@ -1,4 +1,4 @@
-"""The front-end's memory for each open stream."""
+"""A server's memory: the front-end's for each open stream, and that of all processes when idle."""
 
 from tests.bench.load import Load
 
@@ -17,3 +17,11 @@ async def measure(server, quick):
             sizes.append(server.frontend_memory())
     idle, before, after = sizes
     return {"streams": streams, "kib_per_stream": (after - before) / streams / 1024, "idle_mib": idle / 2**20}
+
+
+async def measure_idle(server, quick):
+    """After one request. PSS counts a page that processes share once in all, where RSS counts it in each."""
+    await server.prepare(step_ms=0)
+    await server.settle()
+    frontend, engine = (sum(each.memory_full_info().pss for each in part) for part in server.processes())
+    return {"pss_mb": (frontend + engine) / 1e6, "frontend_mb": frontend / 1e6, "engine_mb": engine / 1e6}

@@ -3,6 +3,7 @@
 from html import escape
 
 from tests.bench.results import REFERENCE, SERVERS
+from tests.bench.targets import AGAINST_REFERENCE
 
 _COLOURS = {"prefrontal": "#0b6bcb", "vllm-rs": "#e08a1e", "vllm": "#aab2bb"}
 _INK, _FAINT = "#1f2328", "#59636e"
@@ -14,7 +15,7 @@ _PIXELS_PER_UNIT, _LONGEST = 190, 3
 def draw(results):
     """None when there is nothing to compare."""
     servers = results.servers("cost")
-    workloads = [name for name in results.cases("cost") if results.relative_cost(name, REFERENCE)]
+    workloads = [name for name in AGAINST_REFERENCE if results.relative_cost(name, REFERENCE)]
     if not workloads:
         return None
     pitch = len(servers) * _BAR + _GAP

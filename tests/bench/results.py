@@ -12,29 +12,35 @@ from pathlib import Path
 
 import psutil
 
+from tests.bench.workloads import STORED, WORKLOADS
+
 SERVERS = {"prefrontal": "Prefrontal", "vllm-rs": "vllm-rs", "vllm": "vllm serve"}
 OURS, REFERENCE = "prefrontal", "vllm-rs"
-# The most CPU that each workload may cost, relative to the reference.
-TARGETS = {"chat": 1.0, "tools": 1.0, "long-tool": 1.0, "logprobs": 1.0, "short": 1.5, "agent": 1.0}
 
 
 def cost_figure(workload):
-    return "cpu_ms_per_request" if workload in ("short", "agent") else "cpu_us_per_token"
+    return "cpu_ms_per_request" if (WORKLOADS | STORED)[workload].unit == "request" else "cpu_us_per_token"
 
 
 @dataclass
 class Results:
-    """A run is a dict of `section`, `case`, `server`, and either `figures` or `error`."""
+    """A run has a `section`, a `case`, a `server`, and `figures`, `error`, `not_served` or `skipped`."""
 
     setting: dict
     runs: list[dict] = field(default_factory=list)
 
     @classmethod
-    def load(cls, path):
-        return cls(**json.loads(path.read_text()))
+    def load(cls, *paths):
+        """Several files count as further rounds of one run, in the setting of the last."""
+        parts = [cls(**json.loads(path.read_text())) for path in paths]
+        setting = parts[-1].setting | {"quick": any(part.setting["quick"] for part in parts)}
+        return cls(setting, [run for part in parts for run in part.runs])
 
     def save(self, path):
-        path.write_text(json.dumps(_rounded(asdict(self)), indent=1) + "\n")
+        """An interrupted write leaves the earlier figures."""
+        draft = path.with_name(f"{path.name}.draft")
+        draft.write_text(json.dumps(_rounded(asdict(self)), indent=1) + "\n")
+        draft.replace(path)
 
     def select(self, **wanted):
         return [run for run in self.runs if wanted.items() <= run.items()]

@@ -1,21 +1,32 @@
 """What is measured, on which server, in which order."""
 
-import asyncio
-import gc
-import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import uvloop
+from tests.bench import cost, latency, memory, polling, restart, strict, throughput
+from tests.bench.results import OURS
+from tests.bench.setups import ALONE, DEFAULT, STORE, VISION
+from tests.bench.workloads import HISTORIES, LENGTHS, SCREENSHOTS, STORED, WORKLOADS
 
-from tests.bench import cost, latency, memory, throughput
-from tests.bench.workloads import LENGTHS, WORKLOADS
-
-# Memory is first: later, new streams would fit into what earlier ones had freed.
-SECTIONS = ("memory", "cost", "length", "latency", "throughput")
-_MEASUREMENT_SECONDS = 180
+# In the order in which they run, each with the servers that it needs. The defaults come last, so that their
+# further rounds can use up the time. Memory is first of those: later, new streams would fit into what earlier
+# ones had freed.
+SECTIONS = {
+    "idle": ALONE,
+    "restart": ALONE,
+    "screenshots": VISION,
+    "store": STORE,
+    "memory": DEFAULT,
+    "cost": DEFAULT,
+    "history": DEFAULT,
+    "metrics": DEFAULT,
+    "strict": DEFAULT,
+    "length": DEFAULT,
+    "latency": DEFAULT,
+    "throughput": DEFAULT,
+}
+_ONCE = ("memory", "idle", "restart")
 
 
 @dataclass(frozen=True)
@@ -29,8 +40,15 @@ class Measurement:
 def _cases(section, workloads):
     return {
         "memory": {"open streams": memory.measure},
-        "cost": {name: partial(cost.measure, workload=WORKLOADS[name]) for name in workloads},
-        "length": {name: partial(cost.measure, workload=each) for name, each in LENGTHS.items()},
+        "cost": _each(cost.measure, WORKLOADS, workloads),
+        "store": _each(cost.measure, STORED, workloads),
+        "history": _each(cost.measure_turns, HISTORIES, HISTORIES),
+        "length": _each(cost.measure, LENGTHS, LENGTHS),
+        "screenshots": _each(cost.measure_turns, SCREENSHOTS, SCREENSHOTS),
+        "strict": {name: partial(strict.measure, tool_count=n) for name, n in strict.CASES.items()},
+        "metrics": {f"{polling.STREAMS} streams": polling.measure},
+        "idle": {"all processes": memory.measure_idle},
+        "restart": {"engine killed": restart.measure},
         "latency": {
             name: partial(latency.measure, long_prompt_tokens=n) for name, n in latency.CASES.items()
         },
@@ -38,45 +56,56 @@ def _cases(section, workloads):
     }[section]
 
 
+def _each(measure, workloads, chosen):
+    return {name: partial(measure, workload=each) for name, each in workloads.items() if name in chosen}
+
+
+def phases(sections, workloads, servers):
+    """Each start of the servers: how, which ones, and for which sections."""
+    wanted = [section for section in SECTIONS if section in sections and _cases(section, workloads)]
+    for setup in dict.fromkeys(SECTIONS[section] for section in wanted):
+        able = [name for name in servers if name not in setup.refused_by]
+        groups = [[name] for name in able] if setup.is_alone else [able]
+        for group in filter(None, groups):
+            yield setup, group, [section for section in wanted if SECTIONS[section] is setup]
+
+
 def plan(sections, workloads, servers, rounds, slow_rounds):
-    """Servers take turns at each case, and the order turns round, so that drift favours none."""
+    """Round by round, so that a run which is cut short has a figure for as much as possible.
+
+    Servers take turns at each case, and the order turns round, so that drift favours none.
+    """
 
     def rounds_of(section, case, server):
-        if section == "memory":
+        if section == "store" and case in WORKLOADS and server != OURS:
+            return 0  # Only Prefrontal's cost is compared with its Chat.
+        if section in _ONCE:
             return 1
-        return rounds if section == "cost" and case != "long-tool" and server != "vllm" else slow_rounds
+        return rounds if _is_repeated(section, case) and server != "vllm" else slow_rounds
 
-    return [
+    measurements = [
         Measurement(section, case, server, take)
+        for number in range(max(rounds, slow_rounds))
         for section in SECTIONS
         if section in sections
-        for number in range(max(rounds, slow_rounds))
         for case, take in _cases(section, workloads).items()
         for server in (servers[::-1] if number % 2 else servers)
         if number < rounds_of(section, case, server)
     ]
+    return sorted(measurements, key=_can_wait)
 
 
-def run(measurement, server, quick):
-    """The record of one measurement. A failure is recorded too, and stops nothing else."""
-    record = {"section": measurement.section, "case": measurement.case, "server": measurement.server}
-    print(", ".join(record.values()), end=" ... ", file=sys.stderr, flush=True)
-    start = time.monotonic()
-    gc.collect()
-    gc.disable()  # A pause of the load generator would look like one of the server.
-    try:
-        record["figures"] = uvloop.run(_take(measurement, server, quick))
-    except Exception as error:
-        record["error"] = f"{type(error).__name__}: {error}".removesuffix(": ")
-    finally:
-        gc.enable()
-    print(record.get("error", f"{time.monotonic() - start:.0f} s"), file=sys.stderr)
-    return record
+def _is_repeated(section, case):
+    """Workloads of requests take a few seconds. One of tokens takes twelve, so only `chat` is repeated."""
+    if section in ("cost", "store"):
+        return (WORKLOADS | STORED)[case].unit == "request" or (section, case) == ("cost", "chat")
+    return section in ("history", "screenshots")
 
 
-async def _take(measurement, server, quick):
-    try:
-        async with asyncio.timeout(_MEASUREMENT_SECONDS):
-            return await measurement.take(server, quick=quick)
-    finally:
-        await server.settle()  # The next server must have the cores to itself.
+def _can_wait(measurement):
+    """These take a peer long, and no target rests on them."""
+    if measurement.section == "length":
+        return measurement.server in ("vllm", "vllm-rs")
+    return measurement.server == "vllm" and (
+        measurement.section == "latency" or measurement.case == "long-tool"
+    )

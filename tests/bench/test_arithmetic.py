@@ -90,6 +90,6 @@ def test_saved_figures_give_medians_ratios_and_failures(tmp_path):
     Results(describe_setting(quick=False), runs).save(tmp_path / "figures.json")
     results = Results.load(tmp_path / "figures.json")
     text = report(results)
-    assert "| 40.0 (1.00) | 50.0 (1.00) | failed | 3, 1, 0 | 0.80 | 1.0: met |" in text
+    assert "| 40.0 (1.00) | 50.0 (1.00) | failed | 3, 1, 0 | 0.80 | 0.7: **missed** |" in text
     assert "- vllm serve, cost, chat: it refused" in text
     assert "0.80×" in ElementTree.fromstring(draw(results)).itertext()

@@ -6,14 +6,14 @@ import statistics
 from tests.bench.load import STEP_MS, Load
 from tests.bench.timing import Window, frames_per_token
 
-FIRST_STREAMS, MOST_STREAMS = 64, 2000
+FIRST_STREAMS, MOST_STREAMS = 128, 2000
 _BUSY = 0.85  # of a core, or of the machine
 _NEARLY_ALL = 0.95
 
 
 async def measure(server, quick):
     trials = []
-    for _ in range(3 if quick else 9):
+    for _ in range(3 if quick else 8):
         if not (streams := next_streams(trials)):
             break
         trials.append(await _trial(server, streams, seconds=1 if quick else 2))

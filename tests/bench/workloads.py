@@ -3,7 +3,11 @@
 import json
 import random
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from tests.bench import coding_agent, screenshots
+from tests.bench.protocols import Chained, Chat, Messages, Responses
 
 PROSE = "The harbour pilot checked the tide table twice before she answered the radio. "
 CODE = 'def area(shape):\n    return shape["width"] * shape["height"]\n\n'
@@ -61,15 +65,17 @@ def document(tokens):
     return " ".join(random.choices(PROSE.rstrip(". ").split(), k=tokens))
 
 
-def chat_body(model, content, history=(), **fields):
-    messages = [*history, {"role": "user", "content": content}]
-    options = {"stream": True, "stream_options": {"include_usage": True}}
-    return json.dumps({"model": model, "messages": messages, **options, **fields}).encode()
+def chat_body(model, content, **fields):
+    return Chat.body(model, [{"role": "user", "content": content}], **fields)
+
+
+def text_messages(conversation, turns, script):
+    return [*agent_history(conversation, turns), {"role": "user", "content": script}]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`clients` send `requests` each, one after the other."""
+    """`clients` send `requests` each, one after the other. A history grows by a turn with each."""
 
     script: str
     clients: int
@@ -77,22 +83,56 @@ class Workload:
     history_turns: int = 0
     fields: dict = field(default_factory=dict)
     step_ms: int = 20
+    protocol: type = Chat
+    messages: Callable = text_messages
+    # What its cost is given for: a "token" or a "request".
+    unit: str = "token"
 
     def bodies(self, model, conversation):
         turns = (self.history_turns and self.history_turns + n for n in range(self.requests))
-        return [chat_body(model, self.script, agent_history(conversation, n), **self.fields) for n in turns]
+        histories = (self.messages(conversation, n, self.script) for n in turns)
+        return [self.protocol.body(model, messages, **self.fields) for messages in histories]
 
+
+YES = say(answer(0) + "Yes.")
+_CHAT = Workload(say(answer(20)), clients=48)
+_AGENT = Workload(YES, clients=4, requests=25, history_turns=80, unit="request")
 
 WORKLOADS = {
-    "chat": Workload(say(answer(20)), clients=48),
+    "chat": _CHAT,
+    "chat-responses": replace(_CHAT, protocol=Responses),
+    "chat-messages": replace(_CHAT, protocol=Messages),
     "tools": Workload(say(tool_call(25)), clients=48, fields=WITH_TOOLS),
     "long-tool": Workload(say(tool_call(100)), clients=48, fields=WITH_TOOLS),
     "logprobs": Workload(say(answer(20)), clients=24, fields={"logprobs": True, "top_logprobs": 5}),
-    "short": Workload(say(answer(0) + "Yes."), clients=16, requests=40),
-    "agent": Workload(say(answer(0) + "Yes."), clients=4, requests=25, history_turns=80),
+    "short": Workload(YES, clients=16, requests=40, unit="request"),
+    "agent": _AGENT,
+    "agent-responses": replace(_AGENT, protocol=Responses),
+    "agent-messages": replace(_AGENT, protocol=Messages),
+    "agent-tools": replace(
+        _AGENT, history_turns=46, messages=coding_agent.messages, fields={"tools": coding_agent.TOOLS}
+    ),
+}
+# For a server with a store. Chat stores nothing, and is what the others are compared with.
+STORED = {
+    "chat": _CHAT,
+    "chat-stored": replace(_CHAT, protocol=Responses, fields={"store": True}),
+    "agent": _AGENT,
+    "agent-stored": replace(_AGENT, protocol=Responses, fields={"store": True}),
+    "agent-chained": replace(_AGENT, protocol=Chained, fields={"store": True}),
+}
+# One client, since an engine step has room for only one of the long prompts.
+HISTORIES = {
+    "18,000": replace(_AGENT, clients=1, requests=13),
+    "180,000": replace(_AGENT, clients=1, requests=13, history_turns=800),
+}
+SCREENSHOTS = {
+    "ten screenshots": replace(
+        _AGENT, clients=1, requests=21, history_turns=screenshots.COUNT, messages=screenshots.messages
+    )
 }
 # Few streams and quick steps, so that 10,000 tokens take 20 seconds and no server has to merge any.
 LENGTHS = {
-    "1,000": Workload(say(mixed_reply(1_000)), clients=4, requests=4, fields=WITH_TOOLS, step_ms=2),
+    "1,000": Workload(say(mixed_reply(1_000)), clients=4, requests=2, fields=WITH_TOOLS, step_ms=2),
     "10,000": Workload(say(mixed_reply(10_000)), clients=4, fields=WITH_TOOLS, step_ms=2),
 }

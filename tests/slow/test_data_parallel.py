@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
+from tests.support.client import wait_until
 from tests.support.load import run_streams
-from tests.support.server import COMMAND, Server, replay_environment, wait_until
+from tests.support.server import COMMAND, Server, replay_environment
 from tests.support.templates import SMOLLM3
 
 pytestmark = pytest.mark.slow

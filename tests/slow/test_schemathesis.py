@@ -30,6 +30,8 @@ def test_no_server_error_and_no_restart(tmp_path):
         4,
         "--override-generation-config",
         '{"max_new_tokens": 1}',
+        "--store",
+        tmp_path / "responses.db",
     )
     with Server(SMOLLM2, "--device", "cpu", *flags, env=environment(OMP_NUM_THREADS="1")) as server:
         server.wait_ready()
@@ -45,8 +47,6 @@ def test_no_server_error_and_no_restart(tmp_path):
         command += [
             "--max-examples",
             "25",
-            "--workers",
-            "4",
             "--request-timeout",
             "120",
             "--suppress-health-check",

@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 
 
-def program(name):
-    """Its path. A missing one skips the test, except in CI, where a skip would go unseen."""
-    if path := shutil.which(name):
+def program(name, folders=()):
+    """Its path, on PATH or in `folders`.
+
+    A missing one skips the test, except in CI, where a skip would go unseen.
+    """
+    if path := shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *map(str, folders)])):
         return path
     stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     stop(f"{name} is not on PATH; `source .ci/tools` installs it")

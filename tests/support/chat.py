@@ -46,6 +46,7 @@ def _fold(chunks):
         if part["finish_reason"]:
             keys = ("finish_reason", "stop_reason", "content_fallback", "cumulative_logprob")
             result |= {key: part.get(key) for key in keys}
+            result |= {key: part[key] for key in part.keys() & {"schema_error"}}
     usage = chunks[-1]["usage"]
     return result | {"tokens": usage["completion_tokens"], **usage["completion_tokens_details"]}
 

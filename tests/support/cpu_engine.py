@@ -7,19 +7,25 @@ from multiprocessing import get_context
 
 import torch
 
+from app.engine import patches
 from app.engine.device import allow_cpu_fallback, fit_to_device
-from app.engine.logits import Processors, limit_thinking
-from tests.support.processors import SPECS
+from app.engine.processor_registry import Processors
+from app.engine.thinking_limit import limit_thinking
+from tests.support.processors import FAILURE_TOKEN, SPECS
 from tests.support.templates import SMOLLM2
 
 PREFILL_CHUNK = 32
 CACHED_TOKENS = 256
-FAILURE_TOKEN = 190
 
 
 def in_engine(function, *args):
     """Call a function of this module where the engine lives. All tests share one engine."""
     return _process().submit(function, *args).result(timeout=300)
+
+
+def stop_engine():
+    _process().shutdown()
+    _process.cache_clear()
 
 
 @cache
@@ -37,6 +43,9 @@ def _prepare():
 def _engine():
     from vllm import EngineArgs, LLMEngine
 
+    from app.engine.plugins.restore import restore_output
+
+    patches.on_new_request(restore_output)
     args = EngineArgs(
         model=SMOLLM2,
         max_model_len=192,

@@ -5,6 +5,7 @@ import torch
 from app.processors import Arguments, batched, per_request
 
 SPECS = [f"{name}={__name__}:{name}" for name in ("say", "fill", "record", "explode", "record_batch")]
+FAILURE_TOKEN = 190
 seen = []
 
 
@@ -20,6 +21,12 @@ class Fill(Arguments):
 def say(row):
     """Raises once the script has run out."""
     row.logits[row.args.ids[len(row.output_ids)]] = torch.inf
+
+
+@per_request(Arguments)
+def show_seed(row):
+    """Writes one token over and over, which the seed picks."""
+    row.logits[1000 + row.seed % 40_000] = torch.inf
 
 
 @per_request(Fill)

@@ -22,11 +22,15 @@ def xml_call(name, **arguments):
 
 
 def named_events(server, path, **body):
-    reply = server.http.post(path, json=body | {"stream": True})
+    return events_of(server.http.post(path, json=body | {"stream": True}))
+
+
+def events_of(reply):
     assert reply.status_code == 200, reply.text
-    assert reply.text.endswith("\n\n")
+    *frames, rest = reply.text.split("\n\n")
+    assert rest == ""
     events = []
-    for frame in reply.text.removesuffix("\n\n").split("\n\n"):
+    for frame in frames:
         if not frame.startswith(":"):
             name, data = frame.splitlines()
             events.append(json.loads(data.removeprefix("data: ")))
@@ -62,6 +66,9 @@ def fold_response(events):
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     for event in events:
         _RESPONSE_EVENT.validate_python(event, strict=True)
+    if events[0]["response"]["background"]:
+        assert events[1]["type"] == "response.queued"
+        events = [events[0], *events[2:]]
     created, begun, *middle, last = events
     final = last["response"]
     assert (created["type"], begun["type"]) == ("response.created", "response.in_progress")
@@ -124,7 +131,7 @@ def fold_message(events):
         else:
             if arguments := block.pop("partial_json", ""):
                 block["input"] = from_json(arguments, allow_partial=True)
-            content.append(block)
+            content.append(block | {key: event[key] for key in event.keys() & {"schema_error"}})
             block = None
     assert block is None
     usage = start["message"]["usage"] | ending["usage"]

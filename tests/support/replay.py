@@ -1,4 +1,4 @@
-"""Scripts for the replay engine, which `tests/replay/replay_executor.py` describes."""
+"""Scripts for the replay engine, which `tests/replay/replay_script.py` describes."""
 
 import json
 import zlib

@@ -3,33 +3,20 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import anthropic
-import httpx
-import openai
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.client import Client, wait_until
 from tests.support.replay import REPLAY_PATH
-from tests.support.templates import SMOLLM3, TEMPLATES
+from tests.support.templates import GRANITE, SMOLLM2, SMOLLM3, SMOLVLM
 
 COMMAND = str(Path(sys.executable).with_name("prefrontal"))
-XML_TEMPLATE = ("--chat-template", str(TEMPLATES / "qwen3_6.jinja"))
-KEYS = {"ada": "sk-ada-5b1f0c", "capped": "sk-capped-77e2", "unnamed": "sk-flag-90aa"}
-
-
-def wait_until(condition, seconds=60, what="the condition"):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"{what} did not hold within {seconds} s"
-        time.sleep(0.05)
-    return result
+# An image that is twice as wide as it is high gets three tiles, not nine.
+SMOLVLM_TILES = {"size": {"longest_edge": 1024}}
 
 
 def is_running(process):
@@ -39,16 +26,25 @@ def is_running(process):
         return False
 
 
+def is_engine(process):
+    try:
+        return "EngineCore" in " ".join(process.cmdline())
+    except psutil.NoSuchProcess:  # A grammar's process lives for a moment.
+        return False
+
+
 def environment(**variables):
     inherited = {k: v for k, v in os.environ.items() if "PREFRONTAL_" not in k and k != "PYTHONPATH"}
     return inherited | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | variables
 
 
 def replay_environment(step_ms=1, **variables):
+    # It has no driver that a fork could break, and a spawned engine would import vLLM once more.
+    variables.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     return environment(PYTHONPATH=str(REPLAY_PATH), REPLAY_STEP_MS=str(step_ms), **variables)
 
 
-class Server:
+class Server(Client):
     """A context manager. `wait_ready` is separate, so that tests can watch the start."""
 
     def __init__(self, *arguments, env=None, key=None, verify=True):
@@ -57,21 +53,44 @@ class Server:
         with self._out.open("w") as out, self._err.open("w") as err:
             command = [COMMAND, "serve", *map(str, arguments), "--port", "0"]
             self.process = subprocess.Popen(command, env=env or environment(), stdout=out, stderr=err)
-        self.url = wait_until(self._announced_url, what="an open port")
-        self.port = int(self.url.rpartition(":")[2])
-        headers = {"authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(
-            base_url=self.url, headers=headers, timeout=300, trust_env=False, verify=verify
-        )
-        options = {"api_key": key or "none", "max_retries": 0, "timeout": 900}
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", **options)
-        self.anthropic = anthropic.Anthropic(base_url=self.url, **options)
+        try:
+            super().__init__(wait_until(self._announced_url, what="an open port"), key, verify)
+        except BaseException:
+            self.process.kill()
+            raise
 
     @classmethod
     def replay(cls, *arguments, step_ms=1, env=None, **options):
         """SmolLM3's tokenizer and template, on the engine that plays scripts."""
         env = replay_environment(step_ms, **(env or {}))
         return cls(SMOLLM3, "--max-model-len", 32768, *arguments, env=env, **options)
+
+    @classmethod
+    def smollm2(cls):
+        """The real SmolLM2-135M-Instruct on the CPU, with prefill chunks of 64 tokens."""
+        flags = [
+            *("--device", "cpu", "--dtype", "float32", "--max-model-len", 2048),
+            *("--max-num-seqs", 16, "--max-num-batched-tokens", 64),
+            *(
+                "--logits-processor",
+                *(f"{n}=tests.support.processors:{n}" for n in ("say", "explode", "show_seed")),
+            ),
+        ]
+        env = environment(PYTHONPATH=str(Path(__file__).parents[2]), OMP_NUM_THREADS="1")
+        return cls(SMOLLM2, *flags, env=env)
+
+    @classmethod
+    def granite(cls):
+        """The real granite-4.0-350m on the CPU: a small model that was trained to call tools."""
+        flags = ["--device", "cpu", "--dtype", "float32", "--max-model-len", 1024, "--max-num-seqs", 4]
+        return cls(GRANITE, *flags, env=environment(OMP_NUM_THREADS="1"))
+
+    @classmethod
+    def smolvlm(cls, *arguments):
+        """The real SmolVLM-256M-Instruct on the CPU. Its prefill chunks of 48 tokens end inside images."""
+        flags = ["--device", "cpu", "--dtype", "float32", "--max-model-len", 2048, "--max-num-seqs", 4]
+        flags += ["--max-num-batched-tokens", 48, "--mm-processor-kwargs", json.dumps(SMOLVLM_TILES)]
+        return cls(SMOLVLM, *flags, *arguments, env=environment(OMP_NUM_THREADS="1"))
 
     def __enter__(self):
         return self
@@ -90,9 +109,6 @@ class Server:
         self.model = self.http.get("/v1/models").json()["data"][0]["id"]
         return self
 
-    def is_ready(self):
-        return self.http.get("/ready").status_code == 200
-
     @property
     def log(self):
         return self._err.read_text()
@@ -105,46 +121,7 @@ class Server:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def engines(self):
-        return [each for each in self.descendants() if "EngineCore" in " ".join(each.cmdline())]
-
-    def chat(self, messages, **fields):
-        return self.post("/v1/chat/completions", messages=messages, **fields)
-
-    def post(self, path, **body):
-        """The JSON of a request that must succeed."""
-        response = self.http.post(path, json=body)
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    def events(self, path, **body):
-        """The data of each event of a stream, without the closing [DONE]."""
-        response = self.http.post(path, json=body | {"stream": True})
-        assert response.status_code == 200, response.text
-        lines = [line[6:] for line in response.text.splitlines() if line.startswith("data: ")]
-        return [json.loads(line) for line in lines if line != "[DONE]"]
-
-    def metric(self, name, **labels):
-        """The sum of the samples with this name and these labels."""
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples if sample.name == name)
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
-
-    def open_stream(self, path="/v1/chat/completions", key=None, receive_buffer=None, **body):
-        """A raw socket on which a request has been sent and nothing read."""
-        payload = json.dumps({"stream": True} | body).encode()
-        connection = socket.socket()
-        if receive_buffer:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-        connection.settimeout(60)
-        connection.connect(("127.0.0.1", self.port))
-        authorization = f"Bearer {key}" if key else self.http.headers.get("authorization", "none")
-        head = f"POST {path} HTTP/1.1\r\nhost: test\r\nauthorization: {authorization}\r\n"
-        connection.sendall(f"{head}content-length: {len(payload)}\r\n\r\n".encode() + payload)
-        return connection
-
-    def is_idle(self):
-        gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting", "prefrontal_open_sequences")
-        return not any(map(self.metric, gauges))
+        return [each for each in self.descendants() if is_engine(each)]
 
     def _announced_url(self):
         found = re.search(r"Listening on (\S+);", self.log)

@@ -1,0 +1,191 @@
+"""A thread that stands in for vLLM's engine process, and plays the scripts of `tests/replay`.
+
+It speaks the engine's protocol over real ZMQ sockets, so everything in the front-end is the real thing,
+vLLM's client included. It has no KV cache, compiles no grammar and scores no prompt.
+For a pooling model, `stub_pooler.py` stands in for the scripts.
+"""
+
+import math
+import threading
+from collections import deque
+
+import zmq
+from vllm.multimodal.cache import MultiModalCacheMissError, engine_receiver_cache_from_config
+from vllm.v1.core.sched.utils import check_stop
+from vllm.v1.engine import (
+    EngineCoreEventType,
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    EngineCoreRequestType,
+    FinishReason,
+    UtilityOutput,
+)
+from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.metrics.stats import PrefillStats, SchedulerStats
+from vllm.v1.request import Request
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder, UtilityResult
+
+from app.engine.plugins.restore import restore_output
+from tests.replay.replay_script import Crash, Player
+from tests.support.stub_controls import StubControls, next_leg
+from tests.support.stub_pooler import StubPooler
+
+STEP_MS = 1
+
+
+class StubEngine(threading.Thread):
+    def __init__(self, config, tokenizer, addresses):
+        super().__init__(daemon=True)
+        # vLLM's request for each of the latest sequences, as it arrived.
+        self.received = deque(maxlen=64)
+        # A `say(...)` for each of the coming sequences, for tests whose prompts should hold no script.
+        self.queued = deque()
+        # How it crashed, in a script's words.
+        self.crashed_by = None
+        # It is killed once it has run this many steps, not counting those of trials.
+        self.steps_left = math.inf
+        self.controls = StubControls()
+        # vLLM's cache of media tensors, and how many items have come with theirs.
+        self.tensor_cache = engine_receiver_cache_from_config(config)
+        self.tensors_received = 0
+        self._config = config
+        self._is_pooling = config.model_config.runner_type == "pooling"
+        self._player = StubPooler(config.model_config, tokenizer) if self._is_pooling else Player(tokenizer)
+        self._addresses = addresses
+        self._encoder = MsgpackEncoder()
+        # Each is vLLM's request and its playback, by id, in the order of arrival.
+        self._sequences = {}
+        self._stopping = threading.Event()
+
+    def stop(self):
+        self._stopping.set()
+        self.join()
+
+    def run(self):
+        with (
+            zmq.Context() as context,
+            context.socket(zmq.DEALER) as inputs,
+            context.socket(zmq.PUSH) as outputs,
+        ):
+            self._inputs, self._outputs = inputs, outputs
+            inputs.identity = bytes(2)
+            inputs.linger, outputs.linger, outputs.sndhwm = 0, 100, 0
+            inputs.reconnect_ivl = outputs.reconnect_ivl = 1  # The front-end binds later.
+            inputs.connect(self._addresses["input_address"])
+            outputs.connect(self._addresses["output_address"])
+            inputs.send(b"")  # Ready, with nothing to add to the configuration.
+            try:
+                while not self._stopping.is_set():
+                    self._read_inputs()
+                    self._step()
+            except Crash as crash:
+                self.crashed_by = crash.by
+                if crash.by == "raise":
+                    outputs.send(EngineCoreProc.ENGINE_CORE_DEAD)
+                if crash.by in ("raise", "hang"):
+                    self._stopping.wait()
+
+    def _read_inputs(self):
+        wait = STEP_MS if self._sequences else 50
+        while self._inputs.poll(wait):
+            wait = 0
+            kind, *frames = map(bytearray, self._inputs.recv_multipart())
+            match EngineCoreRequestType(bytes(kind)):
+                case EngineCoreRequestType.ADD:
+                    self._add(MsgpackDecoder(EngineCoreRequest).decode(frames))
+                case EngineCoreRequestType.ABORT:
+                    for sequence_id in MsgpackDecoder().decode(frames):
+                        self._sequences.pop(sequence_id, None)
+                    self._send_step([])
+                case EngineCoreRequestType.UTILITY:
+                    _, call_id, method, arguments = MsgpackDecoder().decode(frames)
+                    failure, result = self.controls.answer(method, arguments, self._abort_all)
+                    if method == "get_supported_tasks":
+                        result = self._player.tasks
+                    answer = UtilityOutput(call_id, failure, UtilityResult(result))
+                    self._send(EngineCoreOutputs(utility_output=answer))
+
+    def _abort_all(self):
+        aborted, self._sequences = self._sequences, {}
+        self._send_step([EngineCoreOutput(each, [], finish_reason=FinishReason.ABORT) for each in aborted])
+
+    def _add(self, core_request):
+        assert core_request.request_id not in self._sequences, "this would kill the real engine"
+        if core_request.mm_features and not self._find_tensors(core_request):
+            return
+        self.received.append(core_request)
+        if core_request.abort_immediately:
+            return
+        request = Request.from_engine_core_request(core_request, None)
+        restore_output(request)
+        request.record_event(EngineCoreEventType.QUEUED)
+        if self._is_pooling:
+            self._sequences[request.request_id] = request, None
+            return
+        queued = self.queued.popleft() if self.queued else ""
+        playback = self._player.load(
+            core_request.prompt_token_ids, request.sampling_params, queued, request.num_output_tokens
+        )
+        self._sequences[request.request_id] = request, playback
+
+    def _find_tensors(self, core_request):
+        self.tensors_received += sum(feature.data is not None for feature in core_request.mm_features)
+        try:
+            if self.tensor_cache:
+                self.tensor_cache.get_and_update_features(core_request.mm_features)
+        except MultiModalCacheMissError as miss:
+            sequence_id = core_request.request_id
+            refusal = EngineCoreOutput(
+                sequence_id, [], finish_reason=FinishReason.ERROR, mm_cache_miss_hashes=miss.mm_hashes
+            )
+            self._send(EngineCoreOutputs(outputs=[refusal], finished_requests={sequence_id}))
+            return False
+        assert all(feature.data for feature in core_request.mm_features), "this would kill the real engine"
+        return True
+
+    def _step(self):
+        if self.controls.is_paused:
+            return
+        running = list(self._sequences.values())[: self._config.scheduler_config.max_num_seqs]
+        if self._is_pooling:
+            running = [sequence for sequence in running if not self._player.holds(sequence[0])]
+        if running and not running[0][0].request_id.endswith("-trial"):
+            self.steps_left -= 1
+            if self.steps_left < 0:
+                raise Crash({"by": "kill"})
+        if running:
+            self._send_step([self._advance(*sequence) for sequence in running])
+
+    def _advance(self, request, playback):
+        output = EngineCoreOutput(request.request_id, [])
+        if request.events:
+            request.record_event(EngineCoreEventType.SCHEDULED)
+            output.events = request.take_events()
+        if request.take_prefill_stats():
+            size = request.num_prompt_tokens
+            output.prefill_stats = PrefillStats(num_prompt_tokens=size, num_computed_tokens=size)
+        if self._is_pooling:
+            output.pooling_output, output.finish_reason = self._player.pool(request), FinishReason.STOP
+            del self._sequences[request.request_id]
+            return output
+        sampled = playback.advance()
+        for token in sampled:
+            output.new_token_ids.append(token)
+            request.append_output_token_ids(token)
+            if check_stop(request, self._config.model_config.max_model_len):
+                output.finish_reason, output.stop_reason = request.get_finished_reason(), request.stop_reason
+                output.kv_transfer_params = next_leg(request)
+                del self._sequences[request.request_id]
+                break
+        if logprobs := self._player.logprobs([playback], [sampled]):
+            output.new_logprobs = logprobs.slice_request(0, len(output.new_token_ids))
+        return output
+
+    def _send_step(self, outputs):
+        running = min(len(self._sequences), self._config.scheduler_config.max_num_seqs)
+        stats = SchedulerStats(num_running_reqs=running, num_waiting_reqs=len(self._sequences) - running)
+        self._send(EngineCoreOutputs(outputs=outputs, scheduler_stats=stats))
+
+    def _send(self, message):
+        self._outputs.send_multipart(self._encoder.encode(message))
