@@ -7,8 +7,9 @@ import re
 
 from hypothesis import HealthCheck, settings
 
-from parsers import Kind, Parser, Vocabulary, get_family
+from parsers import Kind, Parser, get_family
 from parsers.events import fold
+from tests.support.growing_tokenizer import GrowingTokenizer
 
 # PREFRONTAL_FUZZ=100 runs a hundred times as many examples, and new ones each time.
 SCALE = int(os.environ.get("PREFRONTAL_FUZZ", "1"))
@@ -51,37 +52,21 @@ def message_boundary(family):
     return family.reasoning.closer.removesuffix(family.reasoning.answer_openers[0])
 
 
-class Tokenizer:
-    """Its vocabulary grows by whatever pieces the text is cut into."""
+class Tokenizer(GrowingTokenizer):
+    """`markers` says what the families' markers are to it: special tokens, added tokens or text."""
 
     def __init__(self, markers):
         added = [PAD, *(MARKER_TOKENS if markers != "text" else ())]
-        self.added = {text: i for i, text in enumerate(added)}
-        special = self.added.values() if markers == "special" else [0]
-        self.vocabulary = Vocabulary([text.encode() for text in added], self.added, frozenset(special))
+        super().__init__(added, special=added if markers == "special" else [PAD])
         self._split = re.compile(f"({'|'.join(map(re.escape, added))})").split
-        self._ids = {}
-
-    def piece(self, data):
-        if data not in self._ids:
-            self._ids[data] = len(self.vocabulary.pieces)
-            self.vocabulary.pieces.append(data)
-        return self._ids[data]
 
     def encode(self, text, seed=0):
         """Seed 0 gives single bytes. A list is encoded item by item."""
         if isinstance(text, list):
             return [token for item in text for token in self.encode(item, seed)]
-        rng, ids = random.Random(seed), []
+        rng = random.Random(seed)
         longest = rng.choice((3, 6, 40)) if seed else 1
-        for part in self._split(text):
-            data = b"" if part in self.added else part.encode()
-            ids += [self.added[part]] if part in self.added else []
-            while data:
-                size = rng.randint(1, longest)
-                ids.append(self.piece(data[:size]))
-                data = data[size:]
-        return ids
+        return self.cut_parts(self._split(text), rng, longest)
 
 
 TOKENIZERS = {markers: Tokenizer(markers) for markers in ("special", "added", "text")}

@@ -12,9 +12,10 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from app.prompt.template.chat_template import ChatTemplate
-from parsers import Parser, Vocabulary
+from parsers import Parser
 from parsers.derivation.probes import Template
 from parsers.derivation.selection import family_of
+from tests.support.growing_tokenizer import GrowingTokenizer
 from tests.support.templates import TEMPLATES
 
 _TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -217,40 +218,12 @@ def _split(text, prompts):
     return found[0], text[found.end() :].lstrip("\n")
 
 
-class _Growing:
-    """A vocabulary that grows by whatever pieces it is given."""
-
-    def __init__(self, markers):
-        added = {text: index for index, text in enumerate(markers)}
-        self.vocabulary = Vocabulary([text.encode() for text in markers], added)
-        self._ids = {}
-
-    def piece(self, data):
-        if data not in self._ids:
-            self._ids[data] = len(self.vocabulary.pieces)
-            self.vocabulary.pieces.append(data)
-        return self._ids[data]
-
+class _Growing(GrowingTokenizer):
     def encode(self, text, longest):
-        rng, tokens = random.Random(0), []
-        for part in _MARKER_TOKEN.split(text):
-            if part in self.vocabulary.added:
-                tokens.append(self.vocabulary.added[part])
-                continue
-            data = part.encode()
-            while data:
-                size = rng.randint(1, longest)
-                tokens.append(self.piece(data[:size]))
-                data = data[size:]
-        return self.vocabulary, tokens
+        return self.vocabulary, self.cut_parts(_MARKER_TOKEN.split(text), random.Random(0), longest)
 
     def encode_across_markers(self, text):
-        rng, data, tokens = random.Random(1), text.encode(), []
-        while data:
-            size = rng.randint(1, 24)
-            tokens.append(self.piece(data[:size]))
-            data = data[size:]
-        return self.vocabulary, tokens
+        return self.vocabulary, self.cut(text, random.Random(1), 24)
 
 
 _growing = cache(_Growing)
