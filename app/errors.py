@@ -45,6 +45,10 @@ def shutting_down() -> ApiError:
     return unavailable("The server is shutting down. Try again.", "shutting_down", 1)
 
 
+def client_left() -> ApiError:
+    return ApiError("The client left before it was answered.", code="client_left", status=499)
+
+
 def internal_error() -> ApiError:
     return ApiError("The server failed while handling this request.", code="internal_error", status=500)
 

@@ -12,8 +12,9 @@ from starlette.middleware.cors import CORSMiddleware
 from app.api.anthropic import route as messages
 from app.api.fields import resent
 from app.api.http.access_log import AccessLog
-from app.api.http.auth import RequireKey
+from app.api.http.auth import CheckAccess
 from app.api.http.errors import error_response
+from app.api.http.gate import Gate
 from app.api.http.middleware import add_operators_middleware
 from app.api.http.openapi import openapi_schema
 from app.api.http.rate_headers import RATE_HEADERS
@@ -76,8 +77,8 @@ def create_app(service: Service, store: "Store | None" = None) -> FastAPI:
 
     # The last one added is the outermost. A browser's preflight carries no key.
     app.add_middleware(DirectRouting, routes=app.routes)
-    if service.keys:
-        app.add_middleware(RequireKey, service=service)
+    app.add_middleware(Gate, service=service)
+    app.add_middleware(CheckAccess, service=service)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

@@ -18,9 +18,27 @@ def _words(value: Any) -> Any:
     return text.replace(",", " ").split()
 
 
+def _origins(value: Any) -> list[str]:
+    """Origins as a browser sends them, from URLs as they are copied from its address bar."""
+    return [
+        re.sub(r"^(http://[^/]+):80$|^(https://[^/]+):443$", r"\1\2", _site(each)) for each in _words(value)
+    ]
+
+
+def _hosts(value: Any) -> list[str]:
+    return [_site(each).rpartition("://")[2] for each in _words(value)]
+
+
+def _site(url: str) -> str:
+    """A URL in lower case, without its path."""
+    return re.sub(r"(?<=[^:/])/.*", "", url.lower())
+
+
 Words = Annotated[list[str], NoDecode, BeforeValidator(_words)]
 # Unlike `Words`, an item given as a flag is taken whole.
 Items = Annotated[list[str], NoDecode, BeforeValidator(lambda v: v if isinstance(v, list) else _words(v))]
+Origins = Annotated[list[str], NoDecode, BeforeValidator(_origins)]
+Hosts = Annotated[list[str], NoDecode, BeforeValidator(_hosts)]
 LogprobsScope = Literal["answer", "all"]
 
 
@@ -103,6 +121,12 @@ class Settings(BaseSettings):
         "server", None, "seconds of silence after which the engine is restarted (330; 900 on a CPU)", gt=0
     )
     max_engine_restarts: int = _setting("server", 5, "restarts in a row before the process exits", ge=0)
+    engine_restart_timeout: float | None = _setting(
+        "server",
+        None,
+        "seconds after which a restart ends the process (default: from the first start's time)",
+        gt=0,
+    )
     resume_timeout: float = _setting(
         "server", 600, "seconds that replies wait for the engine to restart; 0 fails them at once", ge=0
     )
@@ -136,7 +160,7 @@ class Settings(BaseSettings):
     max_num_queued_tokens: int = _setting("limits", 2**24, "the most prompt tokens awaiting prefill", ge=1)
     max_body_bytes: int = _setting("limits", 2**25, "the largest request body", ge=1)
     max_queued_body_bytes: int = _setting(
-        "limits", 2**27, "the most bytes of request bodies being read and prepared at once", ge=1
+        "limits", 2**27, "the most bytes of bodies, media and stored items being worked on at once", ge=1
     )
     max_stream_buffer_bytes: int = _setting(
         "limits", 2**23, "bytes by which a client may lag behind its stream before it is dropped", ge=1
@@ -160,9 +184,18 @@ class Settings(BaseSettings):
         "store", None, "keep responses in this SQLite file, or at this postgresql:// URL", repr=False
     )
     store_retention_days: float = _setting(
-        "store", 30, "days after its last change at which an entry expires", gt=0, le=36500
+        "store", 30, "days after its last change at which a response expires", gt=0, le=36500
     )
-    max_store_bytes: int = _setting("store", 10 * 2**30, "the size past which the oldest entries go", ge=1)
+    conversation_retention_days: float | None = _setting(
+        "store", None, "likewise for a conversation (default: it stays until it is deleted)", gt=0, le=36500
+    )
+    max_store_bytes: int = _setting("store", 10 * 2**30, "the size past which nothing more is stored", ge=1)
+    max_store_bytes_per_key: int | None = _setting(
+        "store", None, "each key's share of that size (default: from the number of keys)", ge=1
+    )
+    store_eviction: bool = _setting(
+        "store", False, "make room by removing the oldest entries before they expire"
+    )
     store_timeout: float = _setting(
         "store", 5, "seconds that a request waits for a database that is silent or locked", gt=0, le=3600
     )
@@ -171,11 +204,16 @@ class Settings(BaseSettings):
     api_key_file: str | None = _setting(
         "access", None, "a key on each line, with its name and limits; reloaded when it changes"
     )
-    isolate_prefix_cache: bool = _setting("access", False, "keep each key's prefix-cache entries apart")
+    isolate_prefix_cache: bool | None = _setting(
+        "access", None, "keep each key's or group's caches apart (default: with more than one key)"
+    )
     forwarded_allow_ips: Words = _setting(
         "access", [], "addresses or networks of proxies whose X-Forwarded-For names the client"
     )
-    allowed_origins: Words = _setting("access", [], "origins that browsers may call from (CORS)")
+    allowed_hosts: Hosts = _setting(
+        "access", [], "the server's names behind a proxy; without keys, loopback refuses other names"
+    )
+    allowed_origins: Origins = _setting("access", [], "origins that browsers may call from (CORS)")
     allowed_methods: Words = _setting("access", ["*"], "methods allowed to those origins")
     allowed_headers: Words = _setting("access", ["*"], "headers allowed to those origins")
     allow_credentials: bool = _setting("access", False, "allow credentials from those origins")

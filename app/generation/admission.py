@@ -1,12 +1,14 @@
 """Bounds the work in flight, over all front-end processes."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from multiprocessing.sharedctypes import RawArray
+from threading import Lock
 
 from app.errors import ApiError, unavailable
 from app.generation.rates import Outputs, Rates
-from app.keys import SPARE_KEYS, Key
+from app.keys import ANONYMOUS, SPARE_KEYS, Key
 from app.settings import Settings
 
 # The ledger's rows.
@@ -15,12 +17,26 @@ _ATTACHED = 1  # Front-ends that have joined the engine.
 _SEQUENCES = 2  # Sequences that are admitted and not finished.
 _PREPARING = 3  # Those of them whose prompt is still being made.
 _PROMPT_TOKENS = 4  # Tokens that await prefill.
-_BODY_BYTES = 5  # Of bodies that are being read, parsed or made into prompts.
+_BODY_BYTES = 5  # Of bodies, and of what requests read, until they have become prompts or been answered.
 _TENSOR_BYTES = 6  # Of the media items of requests in flight.
-_FIRST_KEY = 7  # From here on, each key's sequences, by its index. The anonymous key's is 0.
+_FIRST_KEY = 7  # From here on, two rows for each key, by its index. The anonymous key's is 0.
 
 # A connection buffers this much anyway. Such a body is never refused, so large ones can't lock it out.
-_SMALL_BODY_BYTES = 2**16
+SMALL_BODY_BYTES = 2**16
+# As a multiple of --max-queued-body-bytes. The engine's work is in them, so none is dropped to make room.
+_MAX_UNREAD_RESPONSES = 8
+
+
+def _sequences_of(key: Key) -> int:
+    return _FIRST_KEY + 2 * key.index
+
+
+def _body_bytes_of(key: Key) -> int:
+    return _FIRST_KEY + 2 * key.index + 1
+
+
+class KeyIsBusy(ApiError):
+    """The key runs as many sequences as it may."""
 
 
 class Ledger:
@@ -34,7 +50,7 @@ class Ledger:
         keys += SPARE_KEYS
         self.rates = Rates(processes, keys)
         self._width = processes
-        self._cells = RawArray("q", (_FIRST_KEY + keys + 1) * processes)
+        self._cells = RawArray("q", (_FIRST_KEY + 2 * (keys + 1)) * processes)
 
     def column(self, process: int) -> memoryview:
         """That process's count in each row, for it to change."""
@@ -54,6 +70,10 @@ class Admission:
         self.counts = ledger.column(process)
         # How many requests hold each item's tensors.
         self._holders = Counter[object]()
+        # The bytes of large responses that each sender has yet to read.
+        self._unread = Counter[Hashable]()
+        # Threads count bytes too.
+        self.bytes_lock = Lock()
         self.rates = ledger.rates
         self.outputs = Outputs(ledger.rates, process)
 
@@ -91,14 +111,12 @@ class Admission:
 
     def admit(self, key: Key, sequences: int) -> "Ticket":
         """Raises a 429 when the key has no room, and a 503 when the server has none."""
-        if key.max_sequences and self._ledger.total(_FIRST_KEY + key.index) + sequences > key.max_sequences:
+        if key.max_sequences and self._ledger.total(_sequences_of(key)) + sequences > key.max_sequences:
             message = f"This key may run {key.max_sequences} sequences at once. Try again when some finish."
-            raise ApiError(message, code="rate_limit_exceeded", status=429, retry_after=1)
+            raise KeyIsBusy(message, code="rate_limit_exceeded", status=429, retry_after=1)
         if self.sequences + sequences > self._settings.max_num_queued_reqs:
             message = "The server has too many requests in flight. Try again."
             raise unavailable(message, "too_many_sequences", retry_after=1)
-        if key.requests_per_minute:
-            self.rates.take_request(key, self._process)
         return Ticket(self, key, sequences)
 
     def check_prompt_tokens(self, tokens: int) -> None:
@@ -108,12 +126,34 @@ class Admission:
             message = "The server has too many prompts waiting. Try again."
             raise unavailable(message, "too_many_prompt_tokens", retry_after=1)
 
-    def check_body_bytes(self, own: int) -> None:
-        """`own` bytes of the total are the caller's. A body that is alone is let in, however large."""
-        total = self._ledger.total(_BODY_BYTES)
-        if own < total and total > self._settings.max_queued_body_bytes:
-            message = "The server is reading too many large requests. Try again."
-            raise unavailable(message, "too_many_body_bytes", retry_after=1)
+    def check_body_bytes(self, held: int, more: int, sharing_key: Key | None) -> None:
+        """Raises a 503 unless a request that holds `held` bytes may take `more`.
+
+        A request that is alone is let in, however large. A key that shares the server has half of the room.
+        """
+        limit, total = self._settings.max_queued_body_bytes, self._ledger.total(_BODY_BYTES)
+        if held < total and total + more > limit:
+            raise _no_room("The server is working on too many large requests.")
+        if sharing_key:
+            total = self._ledger.total(_body_bytes_of(sharing_key))
+            if held < total and total + more > limit // 2:
+                raise _no_room("This key has too many large requests in flight.")
+
+    @contextmanager
+    def unread(self, sender: Hashable, size: int) -> Iterator[None]:
+        """Count a response against its sender while it is being sent."""
+        self._unread[sender] += size
+        try:
+            yield
+        finally:
+            self._unread[sender] -= size
+            if not self._unread[sender]:
+                del self._unread[sender]
+
+    def check_unread(self, sender: Hashable) -> None:
+        """Raises a 503 for a sender that asks for more while it leaves too much unread."""
+        if self._unread.get(sender, 0) > _MAX_UNREAD_RESPONSES * self._settings.max_queued_body_bytes:
+            raise _no_room("Too many large responses wait for this client to read them.")
 
     def hold_tensors(self, name: object, size: int) -> None:
         """Tensors of one name count once, however many hold them. Raises a 503 if there is no room."""
@@ -131,24 +171,47 @@ class Admission:
             self.counts[_TENSOR_BYTES] -= size
 
 
-class BodyTicket:
-    """What one request's body holds. Bytes count as they arrive, since declaring a length costs nothing."""
+def _no_room(reason: str) -> ApiError:
+    return unavailable(f"{reason} Try again.", "too_many_body_bytes", retry_after=1)
 
-    def __init__(self, admission: Admission) -> None:
+
+class BodyTicket:
+    """The bytes that one request holds. They count as they arrive, since declaring a length is free."""
+
+    def __init__(self, admission: Admission, key: Key = ANONYMOUS, *, has_share: bool = False) -> None:
         self._admission = admission
+        self._key = key
+        self._has_share = has_share
         self._bytes = 0
+        self._is_closed = False
 
     def add(self, size: int) -> None:
-        """Raises a 503 if there is no room."""
-        self._bytes += size
-        self._admission.counts[_BODY_BYTES] += size
-        if self._bytes > _SMALL_BODY_BYTES:
-            self._admission.check_body_bytes(self._bytes)
+        """Raises a 503 if there is no room, and then holds no more than before."""
+        with self._admission.bytes_lock:
+            if self._is_closed:  # A task that the request has left behind.
+                return
+            if self._bytes + size > SMALL_BODY_BYTES:
+                self._admission.check_body_bytes(self._bytes, size, self._key if self._has_share else None)
+            self._change(size)
+
+    def grow_to(self, size: int) -> None:
+        if size > self._bytes:
+            self.add(size - self._bytes)
+
+    def remove(self, size: int | None = None) -> None:
+        """Give back `size` bytes, or else all."""
+        with self._admission.bytes_lock:
+            self._change(-min(self._bytes if size is None else size, self._bytes))
 
     def close(self) -> None:
         """Safe to repeat."""
-        self._admission.counts[_BODY_BYTES] -= self._bytes
-        self._bytes = 0
+        self._is_closed = True
+        self.remove()
+
+    def _change(self, size: int) -> None:
+        self._bytes += size
+        self._admission.counts[_BODY_BYTES] += size
+        self._admission.counts[_body_bytes_of(self._key)] += size
 
 
 class Ticket:
@@ -158,7 +221,7 @@ class Ticket:
         self.key = key
         self.admission = admission
         self._tensors: tuple[tuple[object, int], ...] = ()
-        self._held = dict.fromkeys((_SEQUENCES, _PREPARING, _FIRST_KEY + key.index), sequences)
+        self._held = dict.fromkeys((_SEQUENCES, _PREPARING, _sequences_of(key)), sequences)
         for row in self._held:
             admission.counts[row] += sequences
 
@@ -187,7 +250,7 @@ class Ticket:
 
     def finished(self, sequences: int) -> None:
         self._change(_SEQUENCES, -sequences)
-        self._change(_FIRST_KEY + self.key.index, -sequences)
+        self._change(_sequences_of(self.key), -sequences)
 
     def close(self) -> None:
         """Give back whatever is still held. Safe to repeat."""

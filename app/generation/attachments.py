@@ -5,7 +5,6 @@ conversation can go on, unless the user has just attached it: then the request i
 from the newest back, so it is the oldest that a limit leaves out.
 """
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,6 +20,7 @@ from app.generation.task import Task
 from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia, note_for, too_large
 from app.prompt import Conversation, MediaPart, Message, Part, TextPart, just_attached
 from app.prompt.media import MEDIA_ROLES, marked
+from app.work import in_thread
 
 Result = TypeVar("Result")
 
@@ -53,8 +53,8 @@ async def plan_with_media(
         return work()
 
     try:
-        parts = await asyncio.to_thread(_within_limits, attachments, media)
-        scope = cache_salt(planner.task, planner.caller, planner.settings) or ""
+        parts = await in_thread(_within_limits, attachments, media)
+        scope = cache_salt(planner.task, planner.caller) or ""
         files = await media.library.read([(part.medium, part.source) for part in parts], scope, fetched.add)
         tensors = _Tensors(planner, media, ticket, must_fit=must_fit)
         for part, file in zip(parts, files, strict=True):

@@ -84,7 +84,7 @@ class Planner:
                 effort=thinking.effort,
                 fit=self._fitted_text,
                 most_new=most_new,
-                scope=cache_salt(self.task, self.caller, self.settings) or "",
+                scope=cache_salt(self.task, self.caller) or "",
             )
         except PromptError as error:
             raise ApiError(error.message, param=error.param) from None
@@ -182,7 +182,7 @@ class Planner:
             arrival=self.caller.arrival,
             request_id=self.caller.request_id,
             thinking_limit=self._thinking_limit(family, new_parser, tools, max_tokens, adjusted),
-            cache_salt=cache_salt(task, self.caller, self.settings, self.lora),
+            cache_salt=cache_salt(task, self.caller, self.lora),
             lora=self.lora,
             kv_transfer=task.kv_transfer,
             data_parallel_rank=self.data_parallel_rank,
@@ -276,8 +276,8 @@ def _schemas(tools: ToolUse | None) -> dict[str, object] | None:
     return {tool.name: tool.parameters or {} for tool in tools.tools}
 
 
-def cache_salt(task: Task, caller: Caller, settings: Settings, lora: LoraAdapter | None = None) -> str | None:
-    salt = caller.cache_owner(settings) + (task.cache_salt or "").encode()
+def cache_salt(task: Task, caller: Caller, lora: LoraAdapter | None = None) -> str | None:
+    salt = caller.key.cache_owner + (task.cache_salt or "").encode()
     if lora:
         salt += lora.cache_salt.encode()
     if not salt:

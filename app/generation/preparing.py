@@ -1,6 +1,5 @@
 """Runs a planner where it holds up no other stream: on the event loop, in a thread, or beside its media."""
 
-import asyncio
 import contextlib
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,6 +8,7 @@ from app.generation.admission import Ticket
 from app.generation.attachments import has_media, plan_with_media, without_media
 from app.generation.planning import Plan, Planner
 from app.prompt import Conversation, Prompt, TooMuchWork
+from app.work import in_thread
 
 Result = TypeVar("Result")
 
@@ -21,14 +21,16 @@ _INLINE_HISTORY_MESSAGES = 256
 async def make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
     if has_media(planner.task):
         return await _settle_media(planner, ticket, planner.plans, must_fit=True)
-    return _plan_inline(planner) or await asyncio.to_thread(planner.plans)
+    if plans := _plan_inline(planner):
+        return plans
+    return await in_thread(planner.plans)
 
 
 async def make_prompts(planner: Planner, ticket: Ticket) -> list[Prompt]:
     """Even if they don't fit the context."""
     if has_media(planner.task):
         return await _settle_media(planner, ticket, planner.prompts, must_fit=False)
-    return await asyncio.to_thread(planner.prompts)
+    return await in_thread(planner.prompts)
 
 
 async def _settle_media(
@@ -37,8 +39,8 @@ async def _settle_media(
     """Run `work`, a method of the planner, once each media part has become an item or a note."""
     if planner.model.media:
         return await plan_with_media(planner, planner.model.media, ticket, work, must_fit=must_fit)
-    planner.task = await asyncio.to_thread(without_media, planner.task)
-    return await asyncio.to_thread(work)
+    planner.task = await in_thread(without_media, planner.task)
+    return await in_thread(work)
 
 
 def _plan_inline(planner: Planner) -> list[Plan] | None:

@@ -102,6 +102,9 @@ class Rates:
             raise self._exceeded(key, f"This key may send {key.requests_per_minute} requests a minute.", 1)
         self.requests.spend(key.index, process, 1)
 
+    def give_back_request(self, key: Key, process: int) -> None:
+        self.requests.spend(key.index, process, -1)
+
     def take_prompt(self, key: Key, process: int, tokens: int) -> None:
         """Raises a 429 if the key has too few tokens left."""
         if self.tokens.wait_for(key.index, tokens):

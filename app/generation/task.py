@@ -84,10 +84,13 @@ class Caller:
     trace_headers: Mapping[str, str] | None = None
     # The header `x-data-parallel-rank`, as it came.
     rank_header: bytes | None = None
+    # The client's, or with --forwarded-allow-ips the one that its proxy names. Empty on a Unix socket.
+    address: str = ""
 
-    def cache_owner(self, settings: Settings) -> bytes:
-        """A hit in any cache shows in timing, so callers share entries only if this is equal."""
-        return self.key.digest if settings.isolate_prefix_cache else b""
+    @property
+    def sender(self) -> bytes | str:
+        """Who is given a fair share, and is held to account: the key or, without keys, the address."""
+        return self.key.digest or self.address
 
     def chosen_rank(self, ranks: int) -> int | None:
         """The data-parallel engine that a router has chosen, among the server's `ranks`."""

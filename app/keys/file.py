@@ -6,12 +6,13 @@ from typing import Any
 from app.errors import StartupError
 
 _LINE = (
-    "KEY [name=NAME] [max_sequences=N] [requests_per_minute=N] [tokens_per_minute=N] [priority=N] "
-    "[admin] [kv_transfer]"
+    "KEY [name=NAME] [group=NAME] [max_sequences=N] [requests_per_minute=N] [tokens_per_minute=N] "
+    "[priority=N] [admin] [kv_transfer]"
 )
 # Each group is named after a field of `Key`.
 _OPTION = re.compile(
     r"""name=(?P<name>[\w.@-]{1,64})
+    | group=(?P<group>[\w.@-]{1,64})
     | max_sequences=(?P<max_sequences>[1-9][0-9]*)
     | requests_per_minute=(?P<requests_per_minute>[1-9][0-9]{0,14})
     | tokens_per_minute=(?P<tokens_per_minute>[1-9][0-9]{0,14})
@@ -65,4 +66,4 @@ def _typed(option: re.Match[str]) -> tuple[str, Any]:
     field = str(option.lastgroup)
     if "=" not in option[0]:
         return field, True
-    return field, option[field] if field == "name" else int(option[field])
+    return field, option[field] if field in ("name", "group") else int(option[field])

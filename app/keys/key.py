@@ -21,6 +21,9 @@ class Key:
     tokens_per_minute: int | None = None
     # As in vLLM's scheduler, lower runs sooner. None if no key of the server has one.
     priority: int | None = None
+    group: str | None = None
+    # A hit in any cache shows in timing, so keys share entries only if this is equal.
+    cache_owner: bytes = field(default=b"", repr=False)
 
     def granted_priority(self, asked: int) -> int:
         """A request may stand back from its key's priority, but never pass it. 0 asks for nothing."""

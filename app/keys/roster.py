@@ -20,7 +20,7 @@ def load_keys(settings: Settings) -> Keys:
     except OSError as error:
         raise StartupError(f"--api-key-file: can't read {path}: {error.strerror}.") from None
     entries = _entries(settings, data)
-    return _keys(entries, {digest: index for index, digest in enumerate(entries, start=1)})
+    return _keys(settings, entries, {digest: index for index, digest in enumerate(entries, start=1)})
 
 
 class Roster:
@@ -45,7 +45,7 @@ class Roster:
             if digest not in indexes:
                 is_full = len(indexes) == self._capacity
                 indexes[digest] = indexes.pop(next(revoked)) if is_full else len(indexes) + 1
-        return _keys(entries, indexes)
+        return _keys(self._settings, entries, indexes)
 
 
 def _entries(settings: Settings, data: bytes) -> dict[bytes, Options]:
@@ -58,12 +58,21 @@ def _entries(settings: Settings, data: bytes) -> dict[bytes, Options]:
     return {digest_of(secret.encode()): options for secret, options in entries.items()}
 
 
-def _keys(entries: dict[bytes, Options], indexes: dict[bytes, int]) -> Keys:
+def _keys(settings: Settings, entries: dict[bytes, Options], indexes: dict[bytes, int]) -> Keys:
     # A key without a priority could otherwise ask for one that outranks all those that have one.
     priority = 0 if any("priority" in options for options in entries.values()) else None
+    # Revoked keys count too: what a lone key has left in the caches is not for the one that replaces it.
+    isolates = len(indexes) > 1 if settings.isolate_prefix_cache is None else settings.isolate_prefix_cache
     keys = {}
     for digest, options in entries.items():
         index = indexes[digest]
         defaults: Options = {"name": f"key-{index}", "priority": priority}
+        if isolates:
+            defaults["cache_owner"] = _cache_owner(digest, options.get("group"))
         keys[digest] = Key(index=index, digest=digest, **(defaults | options))
     return keys
+
+
+def _cache_owner(digest: bytes, group: str | None) -> bytes:
+    """It is the same on every replica, so that they can share a KV store."""
+    return digest_of(f"\0group {group}".encode()) if group else digest

@@ -17,6 +17,7 @@ from app.cache import SizedCache
 from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia
 from app.media.sources import Count, Sources
 from app.settings import Settings
+from app.work import in_thread
 
 Result = TypeVar("Result")
 
@@ -95,7 +96,7 @@ class MediaLibrary:
             return file
 
         pairs = zip(known, items, strict=True)
-        return await asyncio.to_thread(lambda: [file or file_of(*item) for file, item in pairs])
+        return await in_thread(lambda: [file or file_of(*item) for file, item in pairs])
 
     async def processed(self, file: MediaFile) -> ProcessedMedia | MediaError:
         """Each item waits its own turn, so a request with many doesn't hold up one with few."""

@@ -18,6 +18,7 @@ from app.errors import ApiError
 from app.generation.admission import Ticket
 from app.generation.view import Usage
 from app.pooling.planning import PoolingPlanner
+from app.work import in_thread
 from logprobs import Rows
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class PoolingBatch:
     async def plan(self) -> None:
         """Tokenize every input before any runs, so that a bad one costs the engine nothing."""
         requests = takewhile(lambda _: not self.closed, self._planner.requests())
-        self._requests = await asyncio.to_thread(list, requests)
+        self._requests = await in_thread(list, requests)
         if not self.closed:
             self._ticket.queue(sum(len(request.prompt) for request in self._requests))
 

@@ -50,7 +50,7 @@ class PoolingPlanner:
         task, caller = self.task, self.caller
         self._check_template_kwargs()
         pooling, sampling = self._pooling(), Sampling(priority=task.priority)
-        salt = cache_salt(Task(prompt=(), cache_salt=task.cache_salt), caller, self.settings, self.lora)
+        salt = cache_salt(Task(prompt=(), cache_salt=task.cache_salt), caller, self.lora)
         total = 0
         for tokens, second_segment in self._prompts(salt or ""):
             total += len(tokens)

@@ -6,12 +6,13 @@ The first front-end alone reads the file, and sends the keys to the others. So a
 import contextlib
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from app.errors import ApiError, StartupError
 from app.generation.service import Service
-from app.keys import Keys, Roster
+from app.keys import Key, Keys, Roster
 from app.keys.file import is_cut_short
 from app.logs import logger
 from app.runtime.watched_files import WatchedFiles
@@ -74,10 +75,15 @@ def follow_keys(service: Service, first_front_end: Connection) -> None:
     threading.Thread(target=run, name="key-follower", daemon=True).start()
 
 
+def _has_other_options(key: Key, earlier: Keys) -> bool:
+    """A lone key gets a cache of its own when another is added, which is no change to its line."""
+    return replace(earlier.get(key.digest, key), cache_owner=key.cache_owner) != key
+
+
 def _difference(earlier: Keys, keys: Keys) -> str:
     names = {
         "added": [key.name for digest, key in keys.items() if digest not in earlier],
         "revoked": [key.name for digest, key in earlier.items() if digest not in keys],
-        "changed": [key.name for digest, key in keys.items() if earlier.get(digest, key) != key],
+        "changed": [key.name for key in keys.values() if _has_other_options(key, earlier)],
     }
     return "; ".join(f"{what} {', '.join(each)}" for what, each in names.items() if each)

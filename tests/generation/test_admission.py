@@ -81,7 +81,7 @@ def test_large_bodies_are_bounded_together_and_small_ones_pass():
     alone, large, small = (BodyTicket(Admission(settings, ledger, process)) for process in (0, 1, 1))
     alone.add(2**21)  # Past the bound, but there is no other.
     assert refusal(large.add, 2**17) == (503, "too_many_body_bytes")
-    large.close()
+    large.remove()
     small.add(2**16)
     alone.close()
     alone.close()

@@ -60,12 +60,10 @@ def test_no_limit_once_the_prompt_has_closed_the_block(xml):
     assert given(xml, thinking=False, thinking_budget=8)[0]["extra_args"] is None
 
 
-@pytest.mark.parametrize(("isolated", "distinct"), [(False, 2), (True, 4)])
-def test_keys_share_the_prefix_cache_unless_isolated(isolated, distinct):
-    settings = Settings(isolate_prefix_cache=isolated)
-    callers = [Caller(Key(digest=bytes([n]) * 32), "id", 0) for n in (1, 2)]
+def test_the_salt_is_of_the_keys_cache_and_the_requests_own():
+    callers = [Caller(Key(cache_owner=bytes([n]) * 32), "id", 0) for n in (1, 2)]
     tasks = [Task(prompt=["a"], cache_salt=salt) for salt in (None, "mine")]
-    assert len({cache_salt(task, caller, settings) for task in tasks for caller in callers}) == distinct
+    assert len({cache_salt(task, caller) for task in tasks for caller in callers}) == 4
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

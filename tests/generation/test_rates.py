@@ -37,12 +37,12 @@ def retry_after(attempt, *arguments):
 @pytest.mark.parametrize("limit", [1, 3, 7, 1000])
 def test_a_minutes_requests_are_shared_and_come_back_evenly(clock, limit):
     key = Key(1, requests_per_minute=limit)
-    both = front_ends(key)
+    rates = front_ends(key)[0].rates
     for _ in range(2):
         for number in range(limit):
-            both[number % 2].admit(key, 1).close()
-        clock.now += retry_after(both[1].admit, key, 1)
-        both[0].admit(key, 1).close()
+            rates.take_request(key, number % 2)
+        clock.now += retry_after(rates.take_request, key, 1)
+        rates.take_request(key, 0)
         clock.now += 3600  # However long it stands, it holds a minute's worth.
 
 

@@ -75,7 +75,7 @@ class Client:
         connection.settimeout(60)
         connection.connect(("127.0.0.1", self.port))
         authorization = f"Bearer {key}" if key else self.http.headers.get("authorization", "none")
-        head = f"POST {path} HTTP/1.1\r\nhost: test\r\nauthorization: {authorization}\r\n"
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: {authorization}\r\n"
         connection.sendall(f"{head}content-length: {len(payload)}\r\n\r\n".encode() + payload)
         return connection
 

@@ -55,7 +55,7 @@ class _QueueReader:
 
 
 _REPLACEMENTS = {
-    "socket writer": ("app.api.http.frames._socket_of", lambda scope: None),
+    "socket writer": ("app.api.http.frames.socket_of", lambda scope: None),
     "outbox": ("app.api.http.socket_writer.SocketWriter.write", _write_at_once),
     "direct routing": ("app.api.http.routing.DirectRouting._route_for", lambda self, scope: None),
     "frame templates": ("app.api.openai.chat.encoder.ChatEncoder._keep_template", lambda *_: None),

@@ -38,7 +38,7 @@ def post(body, *headers, version="1.1", chunked=False):
         framing = "transfer-encoding: chunked"
         payload = b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in (payload[:9], payload[9:], b""))
     return "\r\n".join(
-        [f"POST {CHAT} HTTP/{version}", "host: test", *headers, framing, "\r\n"]
+        [f"POST {CHAT} HTTP/{version}", "host: localhost", *headers, framing, "\r\n"]
     ).encode(), payload
 
 

@@ -22,7 +22,7 @@ from starlette.requests import Request
 from app.api import limits
 from app.api.fields.history import HistoryBody, KnownItems
 from app.api.http.body import receive_body, work_on_body
-from app.api.http.context import context_of, service_of
+from app.api.http.context import context_of
 from app.api.http.parsing import has_too_many_marks, parse, validate
 from app.cache import SizedCache, decoded_size
 from app.errors import ApiError
@@ -55,7 +55,7 @@ async def read_resent_body(request: Request, model: type[Body]) -> Body:
     """Gives what `read_body` gives."""
     data = await receive_body(request)
     context = context_of(request.scope)
-    owner = context.caller.cache_owner(service_of(request).settings)
+    owner = context.caller.key.cache_owner
     cache = request.app.state.resent
     return await work_on_body(request, lambda: parse_resent(data, model, context.headers, cache, owner))
 

@@ -54,7 +54,6 @@ class AccessLog:
             if headers is None:
                 await error_response(scope, internal_error())(scope, receive, send_with_id)
         finally:
-            context.release_body()
             if context.path not in PROBES:
                 self._record(scope, context, int(dict(headers or ()).get(b"content-length", 0)))
             # The scope lasts as long as an idle connection does, and these hold the whole prompt.

@@ -1,35 +1,41 @@
-"""The key check. It stands before the router, so a new route is closed unless it is listed here."""
+"""The check of keys and origins. It stands before the router, so a new route is closed unless listed here."""
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.api.http.context import context_of
 from app.api.http.errors import error_response
+from app.api.http.origins import OriginCheck
 from app.api.http.rate_headers import with_rate_headers
 from app.errors import ApiError
 from app.generation.service import Service
 from app.keys import ANONYMOUS, Key, find_key
+from app.work import commit
 
 PROBES = frozenset({"/health", "/ready", "/ping", "/metrics", "/load", "/version"})
 _NEEDED = "A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
 
 
-class RequireKey:
+class CheckAccess:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
+        self._origins = OriginCheck(service.settings, has_keys=bool(service.keys))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
         context = context_of(scope)
-        if not _is_open(context.path):
-            key = self._find(context.headers)
-            if key is None:
+        key = self._find(context.headers) if self._service.keys else None
+        if key is None:
+            error = self._origins.refusal(scope.get("method", "GET"), context.headers)
+            if error is None and self._service.keys and not _is_open(context.path):
                 error = ApiError(_NEEDED, code="invalid_api_key", status=401)
+            if error:
                 await error_response(scope, error)(scope, receive, send)
                 return
+        elif not _is_open(context.path):
             context.caller.key = key
             if key.requests_per_minute or key.tokens_per_minute:
                 send = with_rate_headers(send, self._service.admission.rates, key)
@@ -43,11 +49,15 @@ class RequireKey:
 
 
 def require_admin(request: Request) -> None:
-    """For routes that change the server for everyone. On a server without keys, anyone may."""
+    """For routes that change the server for everyone. On a server without keys, anyone may.
+
+    Such a change goes on to its end if its client leaves.
+    """
     key = context_of(request.scope).caller.key
     if key is not ANONYMOUS and not key.admin:
         message = "This route needs a key that is marked `admin` in --api-key-file."
         raise ApiError(message, code="admin_key_required", status=403)
+    commit()
 
 
 def _is_open(path: str) -> bool:

@@ -1,16 +1,15 @@
-"""Receives a request's JSON body, within the stated limits."""
+"""Receives a request's JSON body. The gate has the limits on its size."""
 
-import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.types import Message
 
-from app.api.http.context import context_of, service_of
+from app.api.http.context import context_of
 from app.api.http.parsing import Body, parse
-from app.errors import ApiError
-from app.generation.admission import BodyTicket
+from app.errors import client_left
+from app.work import in_thread, reserve
 
 Result = TypeVar("Result")
 
@@ -34,46 +33,28 @@ async def read_body_twice(request: Request, model: type[Body]) -> tuple[Body, Re
     async def receive() -> Message:
         return {"type": "http.request", "body": data}
 
-    context.release_body()
     return body, Request(request.scope, receive)
 
 
 def count_as_body(request: Request, size: int) -> None:
     """For what the server adds to a body that it has read. Raises a 503 if there is no room."""
-    context = context_of(request.scope)
-    assert context.body_ticket
-    context.caller.body_bytes += size
-    context.body_ticket.add(size)
+    context_of(request.scope).caller.body_bytes += size
+    reserve(size)
 
 
 async def work_on_body(request: Request, work: Callable[[], Result]) -> Result:
     """Run `work`, whose time grows with the size of the request's body."""
     if context_of(request.scope).caller.body_bytes > _INLINE_BYTES:
-        return await asyncio.to_thread(work)
+        return await in_thread(work)
     return work()
 
 
 async def receive_body(request: Request) -> bytes:
-    """The body counts against admission from its first byte, until `RequestContext.release_body`."""
-    context, service = context_of(request.scope), service_of(request)
-    limit = service.settings.max_body_bytes
-    context.body_ticket = ticket = BodyTicket(service.admission)
-    if int(context.headers.get(b"content-length", 0)) > limit:
-        raise _too_large(limit)
-    pieces, size = [], 0
+    pieces = []
     while True:
         message = await request.receive()
         if message["type"] != "http.request":
-            raise ApiError("The client left before its request was complete.", code="client_left", status=499)
+            raise client_left()
         pieces.append(message.get("body", b""))
-        size += len(pieces[-1])
-        if size > limit:
-            raise _too_large(limit)
-        ticket.add(len(pieces[-1]))
         if not message.get("more_body"):
-            context.caller.body_bytes = size
             return b"".join(pieces)
-
-
-def _too_large(limit: int) -> ApiError:
-    return ApiError(f"The request body exceeds {limit} bytes.", code="request_too_large", status=413)

@@ -148,8 +148,7 @@ class Connection(HttpToolsProtocol):
             scope["extensions"] = {SOCKET_EXTENSION: self._socket}
             if self.expect_100_continue:
                 close_if_refused_unread(self.cycle)
-        if self.scheme == "https":
-            in_slices(self.cycle)
+        in_slices(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._pending_bytes = 0

@@ -3,19 +3,19 @@
 import random
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from starlette.requests import Request
 from starlette.types import Scope
 
 from app.errors import ApiError
-from app.generation.admission import BodyTicket
 from app.generation.service import Service
 from app.generation.task import Caller
 from app.generation.view import GenerationView
 from app.keys import ANONYMOUS
 from app.pooling.batch import BatchView
+from app.work import Work
 
 _SCOPE_KEY = "prefrontal.context"
 _REQUEST_ID = re.compile(rb"[\x20-\x7e]{1,256}")
@@ -46,18 +46,23 @@ class RequestContext:
     # Set once the engine has taken the request.
     generation: GenerationView | None = None
     batch: BatchView | None = None
-    body_ticket: BodyTicket | None = None
+    # Set while it is inside the gate.
+    work: Work | None = None
+    has_client_left: bool = False
+    # See `watching_client`.
+    on_disconnect: Callable[[], None] | None = None
 
     def release_body(self) -> None:
-        """Once a request is refused or has its prompts, other bounds hold for it. Safe to repeat."""
-        if self.body_ticket:
-            self.body_ticket.close()
+        """Give back the request's bytes. Once it has its prompts, other bounds hold for it."""
+        if self.work:
+            self.work.memory.remove()
 
 
 def begin_context(scope: Scope) -> RequestContext:
     headers = dict(scope["headers"])
     caller = Caller(ANONYMOUS, _request_id(headers), time.time(), trace_headers=_trace_headers(headers))
     caller.rank_header = headers.get(b"x-data-parallel-rank")
+    caller.address = _address(scope)
     context = scope[_SCOPE_KEY] = RequestContext(_path(scope), headers, caller)
     return context
 
@@ -68,6 +73,7 @@ def update_context(scope: Scope) -> RequestContext:
     adopt_request_id(context, headers.get(b"x-request-id", b""))
     context.caller.trace_headers = _trace_headers(headers)
     context.caller.rank_header = headers.get(b"x-data-parallel-rank")
+    context.caller.address = _address(scope)
     context.path, context.headers = _path(scope), headers
     return context
 
@@ -87,6 +93,11 @@ def service_of(request: Request) -> Service:
 
 def _path(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+def _address(scope: Scope) -> str:
+    client = scope.get("client")
+    return client[0] if client else ""
 
 
 def _request_id(headers: dict[bytes, bytes]) -> str:

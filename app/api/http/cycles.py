@@ -24,10 +24,10 @@ def without_chunks(cycle: RequestResponseCycle) -> None:
 
 
 def in_slices(cycle: RequestResponseCycle) -> None:
-    """Hand a large body to a TLS transport slice by slice, as the client reads it.
+    """Hand a large body to the transport slice by slice, as the client reads it.
 
-    That transport passes all of a write to the one beneath it, where nothing shows how much has been read.
-    A client would seem to stall while it reads, and one that has stalled would seem to have read it all.
+    So a request lasts, and counts against the limits, for as long as its response takes memory. And a TLS
+    transport passes all of a write to the one beneath it, where nothing shows how much has been read.
     """
     send = cycle.send
 

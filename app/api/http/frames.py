@@ -1,20 +1,20 @@
 """How a reply reaches its client: a writer for a stream's frames, and word that the client has gone.
 
-Each has two forms. The plain one uses nothing but ASGI, so it works under any server, test client or
+The writer has two forms. The plain one uses nothing but ASGI, so it works under any server, test client or
 middleware. The direct one is taken when our own connection has put its socket into the request's scope.
 """
 
-import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
 from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope, Send
 
 from app.api.http.asgi_writer import AsgiWriter, ReaderLimits
-from app.api.http.context import service_of
+from app.api.http.context import context_of, service_of
 from app.api.http.socket_writer import ClientSocket, SocketWriter
+from app.work import commit
 
 # The name of the ASGI extension that holds a `ClientSocket`. Without it, the plain forms are used.
 SOCKET_EXTENSION = "prefrontal.socket"
@@ -38,34 +38,24 @@ class FrameWriter(Protocol):
 
 def frame_writer(scope: Scope, send: Send, max_lag: int, on_disconnect: Callable[[], None]) -> FrameWriter:
     limits = ReaderLimits(max_lag, service_of(Request(scope)).settings.client_timeout)
-    if socket := _socket_of(scope):
+    if socket := socket_of(scope):
         return SocketWriter(socket, send, limits)
     return AsgiWriter(send, limits, on_disconnect)
 
 
 @contextmanager
-def watching_client(scope: Scope, receive: Receive, on_disconnect: Callable[[], None]) -> Iterator[None]:
-    """Call `on_disconnect` if the client goes, or has gone. The request's body must have been read."""
-    socket = _socket_of(scope)
-    if socket is None:
-        watcher = asyncio.create_task(_await_disconnect(receive, on_disconnect))
-        try:
-            yield
-        finally:
-            watcher.cancel()
-        return
-    socket.watch(on_disconnect)
+def watching_client(scope: Scope, on_disconnect: Callable[[], None]) -> Iterator[None]:
+    """Call `on_disconnect` if the client goes, or has gone. The gate no longer cancels the request."""
+    context = context_of(scope)
+    commit()
+    context.on_disconnect = on_disconnect
     try:
+        if context.has_client_left:
+            on_disconnect()
         yield
     finally:
-        socket.unwatch(on_disconnect)
+        context.on_disconnect = None
 
 
-def _socket_of(scope: Scope) -> ClientSocket | None:
+def socket_of(scope: Scope) -> ClientSocket | None:
     return (scope.get("extensions") or {}).get(SOCKET_EXTENSION)
-
-
-async def _await_disconnect(receive: Receive, on_disconnect: Callable[[], None]) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    on_disconnect()

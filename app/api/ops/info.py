@@ -1,6 +1,5 @@
 """What routers and benchmark tools ask of a vLLM server, in its shapes."""
 
-import asyncio
 from dataclasses import asdict
 from importlib.metadata import version
 
@@ -11,6 +10,7 @@ from pydantic import BaseModel, Field
 from app.api.http.context import service_of
 from app.api.http.openapi import failures
 from app.json_types import JsonObject
+from app.work import in_thread
 
 router = APIRouter(tags=["Status"])
 
@@ -56,5 +56,5 @@ async def tokenizer_info(request: Request) -> Response:
     if model.template:
         info["chat_template"] = model.template
     # An added token is an object whose `str` is its text.
-    content = await asyncio.to_thread(json.encode, info, enc_hook=str)
+    content = await in_thread(lambda: json.encode(info, enc_hook=str))
     return Response(content, media_type="application/json")

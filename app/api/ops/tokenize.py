@@ -1,6 +1,5 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
-import asyncio
 from typing import Annotated, ClassVar
 
 from fastapi import Request, Response
@@ -20,6 +19,7 @@ from app.api.replies.encoder import encode
 from app.engine.sampling import TokenId
 from app.errors import ApiError
 from app.generation.task import Task
+from app.work import in_thread
 
 router = direct_router("Tokens")
 
@@ -79,7 +79,7 @@ async def tokenize(request: Request) -> Response:
     (prompt,) = await service.render(task, context_of(request.scope).caller)
     names = None
     if body.return_token_strs:
-        names = await asyncio.to_thread(model.checkpoint.tokenizer.convert_ids_to_tokens, prompt.ids)
+        names = await in_thread(model.checkpoint.tokenizer.convert_ids_to_tokens, prompt.ids)
     result = {"count": len(prompt.tokens), "max_model_len": engine.max_model_len, "tokens": prompt.ids}
     content = encode(result | {"token_strs": names})
     return Response(content, headers=adjusted_headers(task.adjusted), media_type="application/json")
@@ -92,5 +92,5 @@ async def detokenize(request: Request) -> Response:
     model, _ = service_of(request).serving()
     service_of(request).adapter_for(body.model)
     model.check_tokens(body.tokens, "tokens")
-    text = await asyncio.to_thread(model.checkpoint.tokenizer.decode, body.tokens)
+    text = await in_thread(model.checkpoint.tokenizer.decode, body.tokens)
     return Response(encode({"prompt": text}), media_type="application/json")

@@ -1,6 +1,5 @@
 """The response that every pooling route returns: it runs a batch, and writes its vectors."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from app.metrics import ADJUSTMENTS
 from app.pooling.admitting import admit
 from app.pooling.batch import BatchView
 from app.pooling.task import PoolingTask
+from app.work import in_thread
 
 # A reply that is made from more numbers than this is written in a thread.
 _INLINE_NUMBERS = 2**13
@@ -68,7 +68,7 @@ class PoolingResponse(Response):
         batch = admit(self._service, self._task, context.caller)
         try:
             note_admitted_batch(context, batch, self._task, self._service.settings)
-            with watching_client(scope, receive, batch.close):
+            with watching_client(scope, batch.close):
                 await batch.plan()
                 context.release_body()
                 vectors = await batch.run(self._service.recovery.quarantine)
@@ -80,7 +80,7 @@ class PoolingResponse(Response):
             return
         pooled = Pooled(vectors, batch.view, self._request_id or context.caller.request_id)
         if len(vectors) * vectors[0].size > _INLINE_NUMBERS:
-            response = await asyncio.to_thread(self._write, pooled)
+            response = await in_thread(self._write, pooled)
         else:
             response = self._write(pooled)
         for field in batch.view.adjusted:

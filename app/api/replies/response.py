@@ -42,7 +42,7 @@ class GenerationResponse(Response):
             raise
         generation.subscribe(reply)
         try:
-            with watching_client(scope, receive, reply.on_disconnect):
+            with watching_client(scope, reply.on_disconnect):
                 await service.start(generation)
                 context.generation = generation.view
                 await reply.respond(scope, send)

@@ -1,7 +1,5 @@
 """An unstreamed reply: the deltas of a stream, folded into one body."""
 
-import asyncio
-
 from starlette.types import Scope, Send
 
 from app.api.replies.encoder import Encoder, encode
@@ -9,6 +7,7 @@ from app.api.replies.reply import Commit, Outcome, Reply
 from app.generation.choice import Choice
 from app.generation.delta import Delta, Transcript
 from app.generation.generation import Generation
+from app.work import in_thread
 
 # A reply with more logprob entries than this is encoded in a thread.
 _INLINE_ENTRIES = 512
@@ -29,7 +28,7 @@ class WholeReply(Reply):
         if self._error:
             raise self._error
         if sum(len(transcript.entries) for transcript in self._transcripts) > _INLINE_ENTRIES:
-            body = await asyncio.to_thread(self._encode)
+            body = await in_thread(self._encode)
         else:
             body = self._encode()
         if self._commit:

@@ -30,15 +30,15 @@ def test_the_probes_answer_before_there_is_a_model(keys, tmp_path):
     settings = Settings(api_key=keys, access_log=False)
     admission = Admission(settings, Ledger(1, 1), 0)
     app = create_app(Service(settings, load_keys(settings), admission, EngineMode(1), Registry(tmp_path)))
-    assert TestClient(app).get("/health").json() == {"status": "ok"}
-    with TestClient(app) as client:  # This also runs the lifespan.
+    assert TestClient(app, "http://localhost").get("/health").json() == {"status": "ok"}
+    with TestClient(app, "http://localhost") as client:  # This also runs the lifespan.
         assert client.get("/ready").json()["error"]["code"] == "model_loading"
         assert client.get("/v1/models").status_code == (401 if keys else 503)
 
 
 def test_a_test_client_gets_replies_and_errors(core):
     body = {"messages": saying("<think>Easy.</think>Four it is.")}
-    with TestClient(create_app(core.service)) as client:
+    with TestClient(create_app(core.service), "http://localhost") as client:
         client.portal.call(core.attach)
         whole = client.post(CHAT, json=body).json()
         stream = client.post(CHAT, json=body | {"stream": True}).text

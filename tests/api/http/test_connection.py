@@ -15,7 +15,7 @@ from tests.support.wire import connect, post, read_responses, read_to_end, witho
 H2C = ("connection: Upgrade, HTTP2-Settings", "upgrade: h2c", "http2-settings: AAEAAEAAAAIAAAAB")
 WEBSOCKET = ("Connection: keep-alive, Upgrade", "Upgrade: websocket")
 ENDLESS = {"messages": saying(" on", repeat=30_000), "stream": True}
-HEALTH = b"GET /health HTTP/1.1\r\nhost: test\r\n"
+HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n"
 
 
 def answers(connection, count):

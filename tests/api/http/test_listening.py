@@ -131,7 +131,7 @@ def test_a_stop_waits_for_a_tls_client_to_read_but_not_to_close(tmp_path, monkey
         # The grace is shorter than the 30 s after which the transport itself gives up on a client.
         with without_model(grace_seconds=20, ssl_certfile=str(tmp_path / "tls.pem")) as url:
             client.connect(("127.0.0.1", httpx.URL(url).port))
-            client.sendall(b"GET / HTTP/1.1\r\nhost: test\r\n\r\n")
+            client.sendall(b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n")
             response = http.client.HTTPResponse(client)
             response.begin()
             body = reader.submit(read_after, delay, response)

@@ -122,7 +122,7 @@ def unread_response(server, folder, scheme, version, body, **settings):
     service = new_service(**settings)
     service.attach(*server.core.service.serving())
     payload = json.dumps(body).encode()
-    head = f"POST /v1/responses HTTP/{version}\r\nhost: test\r\ncontent-length: {len(payload)}\r\n\r\n"
+    head = f"POST /v1/responses HTTP/{version}\r\nhost: localhost\r\ncontent-length: {len(payload)}\r\n\r\n"
     with _serving(service) as url, connection:
         connection.connect(("127.0.0.1", int(url.rpartition(":")[2])))
         connection.sendall(head.encode() + payload)

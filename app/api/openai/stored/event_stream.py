@@ -41,7 +41,7 @@ class StoredEventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client_left = asyncio.Event()
-        with watching_client(scope, receive, client_left.set):
+        with watching_client(scope, client_left.set):
             await send({"type": "http.response.start", "status": 200, "headers": self._header_list})
             last_write, ended = monotonic(), False
             while not ended and not client_left.is_set():

@@ -49,7 +49,7 @@ class ForegroundResponse(Response):
             reply = self._new_reply(generation, encoder)
             generation.subscribe(reply)
             try:
-                with watching_client(scope, receive, reply.on_disconnect):
+                with watching_client(scope, reply.on_disconnect):
                     if self._body.store:
                         await self._recording.begin(encoder.response("in_progress"))
                     context.release_body()

@@ -1,6 +1,5 @@
 """What the routes of the store have in common."""
 
-import asyncio
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from fastapi import Depends, Query, Request, Response
@@ -12,6 +11,7 @@ from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.encoder import encode
 from app.errors import ApiError
 from app.store.records import ItemPage, Paging, owner_of
+from app.work import in_thread
 
 if TYPE_CHECKING:
     from app.store.store import Store
@@ -48,7 +48,7 @@ def json_response(request: Request, value: Any) -> Response:
 
 
 async def page_response(request: Request, page: ItemPage) -> Response:
-    return _response(request, await asyncio.to_thread(lambda: encode(listed_page(page))))
+    return _response(request, await in_thread(lambda: encode(listed_page(page))))
 
 
 def _response(request: Request, body: bytes) -> Response:

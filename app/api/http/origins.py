@@ -1,0 +1,89 @@
+"""Tells the requests that a foreign web page has made from all others.
+
+A browser lets any page send a request to any address, and CORS only keeps the page from reading the response.
+So a request that a browser marks as another origin's is refused. A page can also point its own name at
+127.0.0.1 (DNS rebinding), and is then of the same origin. Only the name in `Host` gives that away.
+Programs other than browsers send none of these marks.
+"""
+
+import ipaddress
+import re
+import socket
+
+from app.errors import ApiError
+from app.settings import Settings
+
+# No page's author can own these. The last two are a container's names for its machine.
+_LOCAL_NAME = re.compile(r"(.*\.)?localhost|host\.docker\.internal|host\.containers\.internal")
+_PORT = re.compile(r":[0-9]*\Z")
+_DEFAULT_PORT = re.compile(r":(80|443)\Z")
+_QUOTED_CHARACTERS = 200
+
+
+class OriginCheck:
+    def __init__(self, settings: Settings, *, has_keys: bool) -> None:
+        self._allowed_origins = set(settings.allowed_origins)
+        self._allowed_hosts = {_DEFAULT_PORT.sub("", host) for host in settings.allowed_hosts}
+        self._names = {_name_in(host) for host in (*settings.allowed_hosts, settings.host.lower())}
+        is_exposed = not has_keys and not settings.uds and _is_loopback(settings.host)
+        self._checks_host = "*" not in self._names and bool(is_exposed or settings.allowed_hosts)
+        # Nearly every request has the `Host` of the one before it.
+        self._last_own_host = b""
+
+    def refusal(self, method: str, headers: dict[bytes, bytes]) -> ApiError | None:
+        host = headers.get(b"host", b"")
+        if self._checks_host and host and host != self._last_own_host:
+            if not self._is_own_name(name := _name_in(_text(host))):
+                message = (
+                    f"This server doesn't answer to the host {name[:_QUOTED_CHARACTERS]!r}. "
+                    "If that is its name behind a proxy, start it with that name in --allowed-hosts."
+                )
+                return ApiError(message, code="host_not_allowed", status=403)
+            self._last_own_host = host
+        if (b"origin" in headers or b"sec-fetch-site" in headers) and self._is_foreign(method, headers):
+            origin = _text(headers.get(b"origin", b"another origin"))[:_QUOTED_CHARACTERS]
+            message = f"A page from {origin} may not call this server. To allow it, use --allowed-origins."
+            return ApiError(message, code="origin_not_allowed", status=403)
+        return None
+
+    def _is_own_name(self, name: str) -> bool:
+        """An address is no name, so it can't have been rebound. `*.example.com` stands for its subdomains."""
+        if name in self._names or _LOCAL_NAME.fullmatch(name) or _address(name):
+            return True
+        return any(each.startswith("*.") and name.endswith(each[1:]) for each in self._names)
+
+    def _is_foreign(self, method: str, headers: dict[bytes, bytes]) -> bool:
+        site, origin = headers.get(b"sec-fetch-site"), _text(headers.get(b"origin", b""))
+        if site == b"same-origin" or not self._allowed_origins.isdisjoint((origin, "*")):
+            return False
+        if not origin:
+            # The user has typed the address or followed a link. An image or a frame is the page's doing.
+            is_visit = method == "GET" and headers.get(b"sec-fetch-dest") == b"document"
+            return site != b"none" and not is_visit
+        if site is not None:
+            return True
+        # A browser sends `Sec-Fetch-Site` only to HTTPS and to loopback. A proxy may have changed `Host`.
+        hosts = (_text(headers.get(name, b"")).partition(",")[0] for name in (b"host", b"x-forwarded-host"))
+        own = {_DEFAULT_PORT.sub("", host) for host in hosts if host} | self._allowed_hosts
+        scheme, _, authority = origin.partition("://")
+        return scheme not in ("http", "https") or _DEFAULT_PORT.sub("", authority) not in own
+
+
+def _text(header: bytes) -> str:
+    return header.decode("latin-1").strip().lower()
+
+
+def _name_in(host: str) -> str:
+    return _PORT.sub("", host).strip("[]").removesuffix(".")
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
+
+
+def _is_loopback(host: str) -> bool:
+    found = socket.getaddrinfo(host.strip("[]") or None, 0, flags=socket.AI_PASSIVE)
+    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
