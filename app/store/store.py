@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from time import monotonic
 from typing import Any
 
 from app.errors import shutting_down
 from app.json_types import JsonObject
+from app.keys import Keys
 from app.settings import Settings
 from app.store.database.database import Database
 from app.store.following import EventPoller
@@ -35,7 +36,9 @@ _LAST_EVENTS_SECONDS = 2
 class Store:
     """One for each front-end process. An `owner` stands for a key: see `records.owner_of`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, keys: Callable[[], Keys] = dict) -> None:
+        """`keys` gives the keys that hold now."""
+        self._keys = keys
         self._timeout = settings.store_timeout
         self._database = Database(settings)
         self._journal = Journal(self._database)
