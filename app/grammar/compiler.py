@@ -14,11 +14,12 @@ from app.errors import ApiError
 from app.grammar.conflicts import MOST_STEPS
 from app.grammar.output import Builder
 from app.grammar.request import Constraint, Demand, Format, ToolUse
-from app.grammar.sandbox import Overrun, Sandbox
 from app.prompt import Tool
+from app.sandbox import Limits, Overrun, Sandbox
 from parsers import Family, Vocabulary
 from parsers.family import with_calls
 
+LIMITS = Limits(cpu_seconds=3, memory_bytes=2**28, max_jobs=8, max_jobs_per_sender=4)
 # Clients send the same schemas and tools with request after request.
 _KEPT_CHARACTERS = 2**24
 
@@ -33,7 +34,7 @@ class Compiler:
 
     def __init__(self, families: Sequence[Family], vocabulary: Vocabulary) -> None:
         self._families = list(dict.fromkeys([*families, *map(with_calls, families)]))
-        self._sandbox = Sandbox(Builder, self._families, vocabulary)
+        self._sandbox = Sandbox(Builder, self._families, vocabulary, limits=LIMITS)
         self._recent: LRUCache[bytes, Any] = LRUCache(_KEPT_CHARACTERS, getsizeof=_size)
 
     def close(self) -> None:
@@ -70,8 +71,7 @@ class Compiler:
 
     async def _schema_error(self, method: str, *arguments: Any) -> str | None:
         try:
-            async with self._sandbox.room:
-                return await self._sandbox.call(_job(method, *arguments))
+            return await self._sandbox.call(method, *arguments)
         except Overrun:
             return "The value could not be validated within the server's limits on time and memory."
 
@@ -79,10 +79,10 @@ class Compiler:
         job = _job(method, *arguments)
         key = hashlib.sha256(job).digest()
         if key not in self._recent:
-            async with self._sandbox.room:
+            async with self._sandbox.slots.held():
                 # Of many requests with one new schema, those that had to wait find it done.
                 if key not in self._recent:
-                    self._recent[key] = await self._sandbox.call(job)
+                    self._recent[key] = await self._sandbox.run(method, *arguments)
         return self._recent[key]
 
 

@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from app.grammar.sandbox import Overrun, Sandbox
+from app.sandbox import Overrun, Sandbox
 from tests.conftest import local_server
 from tests.grammar.costly import DOUBLING, NESTED_PATTERN
 from tests.support.chat import CHAT, PUT, streamed, whole
@@ -125,7 +125,7 @@ def test_an_answer_is_marked_if_a_stop_string_cuts_it_short_but_not_if_the_token
 
 def test_a_value_that_is_too_costly_to_validate_is_marked(hermes, monkeypatch):
     assert "schema_error" not in whole(hermes, saying(DISTINCT), **as_format(SET))
-    monkeypatch.setattr(Sandbox, "call", AsyncMock(side_effect=Overrun))
+    monkeypatch.setattr(Sandbox, "run", AsyncMock(side_effect=Overrun))
     assert "could not be validated" in whole(hermes, saying(DISTINCT), **as_format(SET))["schema_error"]
 
 
@@ -139,7 +139,7 @@ def test_a_client_that_leaves_cancels_the_compile_of_its_grammar(hermes, monkeyp
         finally:
             states.append("cancelled")
 
-    monkeypatch.setattr(Sandbox, "call", compile_for_ever)
+    monkeypatch.setattr(Sandbox, "run", compile_for_ever)
     with hermes.open_stream(messages=saying("a"), structured_outputs={"regex": "never (compiled)"}):
         wait_until(lambda: states)
     wait_until(lambda: "cancelled" in states and hermes.is_idle())

@@ -11,7 +11,6 @@ import argparse
 import asyncio
 import gzip
 import json
-import pickle
 import re
 from collections import Counter
 from time import thread_time
@@ -30,13 +29,14 @@ class Subject:
 
     def __init__(self, tokenizer):
         from app.engine.grammar_matcher import Tokens
-        from app.grammar.sandbox import Sandbox
+        from app.grammar.compiler import LIMITS
+        from app.sandbox import Sandbox
         from parsers import Vocabulary, get_family
         from tests.bench.timed_builder import TimedBuilder
 
         vocabulary = Vocabulary.from_tokenizer(tokenizer)
         self._tokens, self._stops = Tokens(vocabulary), [tokenizer.eos_token_id]
-        self._sandbox = Sandbox(TimedBuilder, [get_family("plain")], vocabulary)
+        self._sandbox = Sandbox(TimedBuilder, [get_family("plain")], vocabulary, limits=LIMITS)
         self._run = asyncio.Runner().run
 
     def compile(self, schema):
@@ -64,7 +64,7 @@ class Subject:
         return self._constraint.validates_answer and bool(self._call("answer_error", self._format, text))
 
     def _call(self, method, *arguments):
-        return self._run(self._sandbox.call(pickle.dumps((method, arguments))))
+        return self._run(self._sandbox.call(method, *arguments))
 
 
 def first_refused(subject, tokens, mask_times):

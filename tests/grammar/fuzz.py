@@ -8,7 +8,6 @@ done in the sandbox, under its caps, and may neither crash nor take long over on
 
 import asyncio
 import json
-import pickle
 import random
 import sys
 from collections import Counter
@@ -19,9 +18,10 @@ import numpy as np
 from app.engine.grammar_matcher import Matcher
 from app.errors import ApiError
 from app.grammar import Format, ToolUse
+from app.grammar.compiler import LIMITS
 from app.grammar.output import Builder
-from app.grammar.sandbox import Overrun, Sandbox
 from app.prompt import Tool
+from app.sandbox import Overrun, Sandbox
 from parsers import Start, get_family
 from tests.grammar.generated import random_expression, random_format, random_pattern, random_schema
 from tests.grammar.models import MODELS
@@ -122,7 +122,7 @@ def case(seed):
 
 async def outcome(sandbox, seed):
     try:
-        constraint = await sandbox.call(pickle.dumps(("build", case(seed))))
+        constraint = await sandbox.call("build", *case(seed))
     except ApiError:
         return "refused"
     except Overrun:
@@ -130,7 +130,7 @@ async def outcome(sandbox, seed):
     except RuntimeError as fault:
         return f"FAULT in seed {seed}: {fault}"
     try:
-        slowest = await sandbox.call(pickle.dumps(("walk", (constraint.grammar, seed))))
+        slowest = await sandbox.call("walk", constraint.grammar, seed)
     except Overrun:
         return f"FAULT in seed {seed}: the engine would have crashed or stalled"
     if slowest > LONGEST_STEP:
@@ -139,7 +139,7 @@ async def outcome(sandbox, seed):
 
 
 def fuzz(seeds):
-    sandbox = Sandbox(Walker, list(map(get_family, FAMILIES)), MODELS["special"].vocabulary)
+    sandbox = Sandbox(Walker, list(map(get_family, FAMILIES)), MODELS["special"].vocabulary, limits=LIMITS)
     try:
         return Counter(asyncio.run(outcome(sandbox, seed)) for seed in seeds)
     finally:

@@ -1,9 +1,13 @@
 """Work for the sandbox's tests. The sandbox imports this module."""
 
 import ctypes
+import json
 import os
 import re
+import resource
+import signal
 import sys
+import time
 
 
 class Jobs:
@@ -19,6 +23,23 @@ class Jobs:
         os.write(2, b"secret")
         ctypes.string_at(0)
 
+    def abort(self):
+        os.abort()
+
+    def overflow_the_stack(self):
+        sys.setrecursionlimit(10**8)
+        json.loads("[" * 10**6)
+
+    def use_up_cpu_time(self):
+        resource.setrlimit(resource.RLIMIT_CPU, (0, 1))
+        re.match("(a+)+b", "a" * 99)
+
+    def be_killed(self):
+        signal.raise_signal(signal.SIGKILL)
+
+    def write(self, data, descriptor):
+        os.write(descriptor, data)
+
     def hoard(self):
         return len(bytes(2**29))
 
@@ -29,3 +50,16 @@ class Jobs:
 
     def fail(self, text):
         raise KeyError(text)
+
+    def sleep(self):
+        time.sleep(600)
+
+
+class Unforkable:
+    """Makes the template's `fork` fail, as at a limit on processes."""
+
+    def __init__(self):
+        def fork():
+            raise BlockingIOError
+
+        os.fork = fork
