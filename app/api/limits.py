@@ -5,8 +5,9 @@ from typing import Any
 from pydantic import BeforeValidator, Field
 
 MAX_JSON_DEPTH = 64
-# Brackets and commas, in strings too. Each value takes time to build, and the event loop stands still for it.
-MAX_JSON_MARKS = 2**21
+# Numbers, as `json_text.weight_of` counts them: the ids of a million tokens, and the other fields.
+MAX_JSON_WEIGHT = 2**20 + 2**16
+MAX_UNICODE_BYTES = 2**24
 MAX_LONE_SURROGATES = 2**16
 MAX_MESSAGES = 10_000
 MAX_PARTS = 2048
@@ -24,7 +25,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_CHOICES = 2**16
 MAX_PROMPTS = 1024
-MAX_PROMPT_IDS = 2**21
+MAX_PROMPT_IDS = 2**20
 # In a list of settings or examples, such as `include`, and in `metadata`.
 MAX_OPTIONS = 1024
 MAX_TEMPLATE_KWARGS = 64

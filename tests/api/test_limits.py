@@ -120,13 +120,13 @@ TEXT = {"type": "text", "text": "a"}
 TOO_MANY = limits.MAX_TOOLS + 1
 # Each case is made when it runs, since some take megabytes.
 COSTLY = {
-    "allowed_token_ids": (CHAT, lambda: {"allowed_token_ids": ["x"] * 1_000_000}, "integer"),
-    "logit_bias": (CHAT, lambda: {"logit_bias": {f"k{i}": "x" for i in range(300_000)}}, "1024"),
+    "allowed_token_ids": (CHAT, lambda: {"allowed_token_ids": ["x"] * 200_000}, "integer"),
+    "logit_bias": (CHAT, lambda: {"logit_bias": {f"k{i}": "x" for i in range(100_000)}}, "1024"),
     "tool_choice.allowed_tools.tools": (
         CHAT,
         lambda: {
             "tools": [NAMED],
-            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [NAMED] * 50_000}},
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [NAMED] * 20_000}},
         },
         "1024",
     ),
@@ -193,8 +193,9 @@ NESTED = {"role": "user", "content": [{"type": "tool_result", "content": FULL["c
         (RESPONSES, "tools", {"type": "namespace", "name": "lamps", "tools": [FLAT] * limits.MAX_TOOLS}),
     ],
 )
-def test_lists_within_their_limits_are_counted_together(hermes, path, name, member):
-    reply = hermes.http.post(path, json=SMALLEST[path] | {name: [member] * 129})
+def test_lists_within_their_limits_are_counted_together(hermes, monkeypatch, path, name, member):
+    monkeypatch.setattr(limits, "MAX_MEMBERS", 2**13)
+    reply = hermes.http.post(path, json=SMALLEST[path] | {name: [member] * 9})
     assert reply.status_code == 400 and str(limits.MAX_MEMBERS) in reply.json()["error"]["message"]
 
 

@@ -118,7 +118,7 @@ def test_a_body_past_the_limit(keyed, chunked):
 
 def test_a_body_of_very_many_values(hermes):
     assert (
-        hermes.http.post(CHAT, content=b'{"a": [%b0]}' % (b"0," * limits.MAX_JSON_MARKS)).status_code == 413
+        hermes.http.post(CHAT, content=b'{"a": [%b0]}' % (b"0," * limits.MAX_JSON_WEIGHT)).status_code == 413
     )
 
 

@@ -11,6 +11,7 @@ from app.api.fields.content import ContentReader
 from app.api.fields.turns import Turns
 from app.api.fields.unsupported import RequestBody
 from app.prompt import Message
+from app.work import checkpoint
 
 Item = TypeVar("Item")
 
@@ -64,6 +65,7 @@ def read_history(
     if known and known.reading:
         reading = known.reading.copy()
     for at in range(reading.count, len(items)):
+        checkpoint()
         if known and at == len(known.validated):
             reading.count = at
             known.reading = reading.copy()

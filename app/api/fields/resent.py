@@ -23,7 +23,7 @@ from app.api import limits
 from app.api.fields.history import HistoryBody, KnownItems
 from app.api.http.body import receive_body, work_on_body
 from app.api.http.context import context_of
-from app.api.http.parsing import has_too_many_marks, parse, validate
+from app.api.http.parsing import parse, validate
 from app.cache import SizedCache, decoded_size
 from app.errors import ApiError
 from app.json_types import count_marks
@@ -63,7 +63,7 @@ async def read_resent_body(request: Request, model: type[Body]) -> Body:
 def parse_resent(
     data: bytes, model: type[Body], headers: dict[bytes, bytes], cache: SizedCache[Any], owner: bytes
 ) -> Body:
-    if len(data) >= _SMALLEST_BODY and not has_too_many_marks(data):
+    if len(data) >= _SMALLEST_BODY:
         with suppress(ApiError, DecodeError, RecursionError, UnicodeDecodeError):
             if body := _parse_new_parts(data, model, cache, owner):
                 return body

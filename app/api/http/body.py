@@ -7,14 +7,17 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from app.api.http.context import context_of
+from app.api.http.json_text import check_weight
 from app.api.http.parsing import Body, parse
 from app.errors import client_left
+from app.json_types import count_marks
 from app.work import in_thread, reserve
 
 Result = TypeVar("Result")
 
-# Work on a larger body would hold up every stream, so it runs in a thread.
+# Work on a body with more bytes, or more brackets and commas, would hold up every stream.
 _INLINE_BYTES = 2**18
+_INLINE_MARKS = 2**13
 
 
 async def read_body(request: Request, model: type[Body], *, may_be_empty: bool = False) -> Body:
@@ -44,17 +47,26 @@ def count_as_body(request: Request, size: int) -> None:
 
 async def work_on_body(request: Request, work: Callable[[], Result]) -> Result:
     """Run `work`, whose time grows with the size of the request's body."""
-    if context_of(request.scope).caller.body_bytes > _INLINE_BYTES:
+    context = context_of(request.scope)
+    if context.caller.body_bytes > _INLINE_BYTES or context.has_many_values:
         return await in_thread(work)
     return work()
 
 
 async def receive_body(request: Request) -> bytes:
+    """Raises a 413 if it would cost too much to decode."""
+    data = b"".join(await _receive_pieces(request))
+    if len(data) > _INLINE_BYTES:
+        await in_thread(check_weight, data)
+    elif len(data) > _INLINE_MARKS:
+        context_of(request.scope).has_many_values = count_marks(data) > _INLINE_MARKS
+    return data
+
+
+async def _receive_pieces(request: Request) -> list[bytes]:
     pieces = []
-    while True:
-        message = await request.receive()
-        if message["type"] != "http.request":
-            raise client_left()
+    while (message := await request.receive())["type"] == "http.request":
         pieces.append(message.get("body", b""))
         if not message.get("more_body"):
-            return b"".join(pieces)
+            return pieces
+    raise client_left()

@@ -48,6 +48,7 @@ class RequestContext:
     batch: BatchView | None = None
     # Set while it is inside the gate.
     work: Work | None = None
+    has_many_values: bool = False
     has_client_left: bool = False
     # See `watching_client`.
     on_disconnect: Callable[[], None] | None = None

@@ -8,10 +8,9 @@ import msgspec
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from app.api.http.surrogates import without_lone_surrogates
-from app.api.limits import MAX_JSON_DEPTH, MAX_JSON_MARKS
+from app.api.http.json_text import without_lone_surrogates
+from app.api.limits import MAX_JSON_DEPTH
 from app.errors import ApiError
-from app.json_types import count_marks
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -22,6 +21,7 @@ _CONTAINERS = frozenset({dict, list})
 
 
 def parse(data: bytes, model: type[Body], headers: dict[bytes, bytes]) -> Body:
+    """`data` has passed `check_weight`."""
     try:
         value = _decode(data.removeprefix(_BYTE_ORDER_MARK))
     except ApiError:
@@ -40,10 +40,6 @@ def validate(value: dict[str, Any], model: type[Body]) -> Body:
         raise _explain(error) from None
 
 
-def has_too_many_marks(data: bytes) -> bool:
-    return len(data) > MAX_JSON_MARKS and count_marks(data) > MAX_JSON_MARKS
-
-
 def _check_not_compressed(headers: dict[bytes, bytes]) -> None:
     """Only for a body that is not JSON. One that a proxy has unpacked may still have the header."""
     codings = b"%b,%b" % (headers.get(b"content-encoding", b""), headers.get(b"transfer-encoding", b""))
@@ -53,9 +49,6 @@ def _check_not_compressed(headers: dict[bytes, bytes]) -> None:
 
 
 def _decode(data: bytes) -> Any:
-    if has_too_many_marks(data):
-        message = f"The request body has more than {MAX_JSON_MARKS} brackets and commas."
-        raise ApiError(message, code="request_too_large", status=413)
     try:
         return _decode_json(data)
     except RecursionError:
