@@ -1,10 +1,19 @@
 """Turns the engine's logprob rows into entries, aligned with the text. No I/O, no vLLM, no HTTP."""
 
 from logprobs.alignment import Aligner
-from logprobs.entries import Entry, Rows, read_prompt_rows, read_rows
+from logprobs.entries import Entry, PackedEntries, Rows, read_prompt_rows, read_rows
 from logprobs.token_text import TokenText
 
 # The name under which `TokenText` was released.
 Speller = TokenText
 
-__all__ = ["Aligner", "Entry", "Rows", "Speller", "TokenText", "read_prompt_rows", "read_rows"]
+__all__ = [
+    "Aligner",
+    "Entry",
+    "PackedEntries",
+    "Rows",
+    "Speller",
+    "TokenText",
+    "read_prompt_rows",
+    "read_rows",
+]

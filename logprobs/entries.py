@@ -1,6 +1,7 @@
 """One entry for each row that the engine sends."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -21,6 +22,39 @@ class Entry(Struct, gc=False):
     top_logprobs: list[float]
     # Where the token's text starts in the text of its channel.
     offset: int = 0
+
+
+class PackedEntries:
+    """A growing list of entries, kept in arrays. As objects, they would take seven times the memory."""
+
+    __slots__ = ("_count", "_floats", "_integers")
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._integers = array("i")
+        self._floats = array("d")
+
+    def __iadd__(self, entries: Iterable[Entry]) -> "PackedEntries":
+        for entry in entries:
+            self._integers.fromlist(
+                [entry.token_id, entry.rank, entry.offset, len(entry.top_ids), *entry.top_ids]
+            )
+            self._floats.fromlist([entry.logprob, *entry.top_logprobs])
+            self._count += 1
+        return self
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Entry]:
+        integers_at = floats_at = 0
+        for _ in range(self._count):
+            token_id, rank, offset, top = self._integers[integers_at : integers_at + 4]
+            top_ids = self._integers[integers_at + 4 : integers_at + 4 + top].tolist()
+            logprob, *top_logprobs = self._floats[floats_at : floats_at + 1 + top]
+            yield Entry(token_id, logprob, rank, top_ids, top_logprobs, offset)
+            integers_at += 4 + top
+            floats_at += 1 + top
 
 
 def read_rows(rows: Rows, top: int) -> list[Entry]:

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from logprobs import Entry
+from logprobs import Entry, PackedEntries
 from parsers import Kind, Outcome
+
+# A string for each token would take twenty times the memory of its text.
+_MAX_PARTS = 1024
 
 
 class Delta(Struct, gc=False):
@@ -34,7 +37,7 @@ class Block:
     # A call's place among the calls.
     call_index: int | None = None
     parts: list[str] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
+    entries: PackedEntries = field(default_factory=PackedEntries)
     # A call's. Until the call has ended it is CUT, which is what remains if the generation never gets there.
     outcome: Outcome | None = None
 
@@ -68,8 +71,9 @@ class Transcript:
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
-        # Every entry in order, with the kind of its delta.
-        self.entries: list[tuple[Kind, Entry]] = []
+        # Every entry in order, and for each the kind of its delta.
+        self.entries = PackedEntries()
+        self.entry_kinds: list[Kind] = []
 
     def extend(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
@@ -79,11 +83,15 @@ class Transcript:
                 self.blocks.append(block)
             if block and adds_to(delta, block):
                 block.parts.append(delta.text)
-                block.entries += delta.entries or ()
+                if len(block.parts) > _MAX_PARTS:
+                    block.parts = [block.text]
+                if delta.entries:
+                    block.entries += delta.entries
                 if delta.outcome:
                     block.outcome = delta.outcome
             if delta.entries:
-                self.entries += [(delta.kind, entry) for entry in delta.entries]
+                self.entries += delta.entries
+                self.entry_kinds += [delta.kind] * len(delta.entries)
 
     def text(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind is kind)

@@ -57,7 +57,7 @@ class _AdmittedRequest:
         self._admission = service.admission
         self._max_body_bytes = service.settings.max_body_bytes
         caller = context.caller
-        self._ticket = BodyTicket(service.admission, caller.key, has_share=len(service.keys) > 1)
+        self._ticket = BodyTicket(service.admission, caller.key)
         self.work = context.work = work.Work(caller.sender, self._ticket)
         self._task = asyncio.current_task()
         self._socket = frames.socket_of(scope)
@@ -68,7 +68,7 @@ class _AdmittedRequest:
     def admit(self) -> None:
         """Raises the refusal of a request that needn't be read."""
         context, key = self._context, self._context.caller.key
-        self._admission.check_unread(context.caller.sender)
+        self._admission.check_unread(self.work.sender)
         if int(context.headers.get(b"content-length", 0)) > self._max_body_bytes:
             raise self._too_large()
         has_body = self._scope["method"] not in _METHODS_WITHOUT_BODY

@@ -18,7 +18,7 @@ from app.api.openai.completions.request import CompletionRequest
 from app.api.openai.responses.request import ResponsesRequest
 from app.api.openai.responses.route import unstored_task
 from app.api.replies.adjusted import adjusted_headers
-from app.api.replies.encoder import encode
+from app.api.replies.large_json import LargeJsonResponse
 from app.generation.planning import Plan
 from app.generation.task import Task
 from app.json_types import JsonObject
@@ -85,14 +85,9 @@ async def _render(request: Request, task: Task, *, as_list: bool = False) -> Res
     adjusted = dict(task.adjusted)
     for plan in plans:
         adjusted |= plan.adjusted
-
-    def write() -> bytes:
-        name, defaults = task.model or model.name, model.checkpoint.sampling_defaults
-        rendered = [_rendered(plan, name, defaults) for plan in plans]
-        return encode(rendered if as_list else rendered[0])
-
-    content = await work_on_body(request, write)
-    return Response(content, headers=adjusted_headers(adjusted), media_type="application/json")
+    name, defaults = task.model or model.name, model.checkpoint.sampling_defaults
+    rendered = await work_on_body(request, lambda: [_rendered(plan, name, defaults) for plan in plans])
+    return LargeJsonResponse(rendered if as_list else rendered[0], adjusted_headers(adjusted))
 
 
 def _features(plan: Plan) -> JsonObject | None:
@@ -111,7 +106,7 @@ def _rendered(plan: Plan, model_name: str, sampling_defaults: JsonObject) -> Jso
     return {
         "request_id": request.request_id,
         "model": model_name,
-        "token_ids": request.prompt.tolist(),
+        "token_ids": request.prompt,
         "features": _features(plan),
         "sampling_params": {
             **sampling_defaults,

@@ -6,8 +6,9 @@ from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
 from app.api.pooling.inputs import InputRequest
-from app.api.pooling.response import Pooled, PoolingResponse, json_response
+from app.api.pooling.response import Pooled, PoolingResponse
 from app.api.pooling.schema import ClassificationList
+from app.api.replies.large_json import LargeJsonResponse
 from app.json_types import JsonObject
 from app.pooling.task import PoolingTask
 
@@ -25,12 +26,12 @@ def _reply(pooled: Pooled) -> Response:
         {
             "index": index,
             "label": labels.get(int(vector.argmax())),
-            "probs": vector.tolist(),
+            "probs": vector,
             "num_classes": len(vector),
         }
         for index, vector in enumerate(pooled.vectors)
     ]
-    return json_response(pooled.envelope("classify", data))
+    return LargeJsonResponse(pooled.envelope("classify", data))
 
 
 @router.post("/classify", **describe(ClassifyRequest, ClassificationList))

@@ -7,16 +7,15 @@ from dataclasses import replace
 from typing import Literal
 
 from fastapi import Request, Response
-from msgspec import Raw
 from pydantic import Field
 
 from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
 from app.api.pooling.inputs import InputRequest
-from app.api.pooling.response import Pooled, PoolingResponse, json_response
+from app.api.pooling.response import Pooled, PoolingResponse
 from app.api.pooling.schema import EmbeddingList
-from app.api.replies.encoder import encode
+from app.api.replies.large_json import LargeJsonResponse
 from app.engine.pooling import Vector
 from app.errors import ApiError
 from app.json_types import JsonObject
@@ -47,13 +46,10 @@ class EmbeddingRequest(InputRequest):
             {"index": index, "object": "embedding", "embedding": self._in_json(vector)}
             for index, vector in enumerate(pooled.vectors)
         ]
-        return json_response(pooled.envelope("embd", data))
+        return LargeJsonResponse(pooled.envelope("embd", data))
 
-    def _in_json(self, vector: Vector) -> Raw:
-        """Each is encoded alone, since the encoder holds the interpreter's lock for as long as it runs."""
-        if self.encoding_format == "float":
-            return Raw(encode(vector.tolist()))
-        return Raw(b'"%b"' % b64encode(self._packed(vector)))
+    def _in_json(self, vector: Vector) -> Vector | str:
+        return vector if self.encoding_format == "float" else b64encode(self._packed(vector)).decode()
 
     def _binary_reply(self, pooled: Pooled) -> Response:
         packed = list(map(self._packed, pooled.vectors))

@@ -13,7 +13,6 @@ from app.api.http.frames import watching_client
 from app.api.pooling.request import PoolingRequest
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.content_log import note_admitted_batch
-from app.api.replies.encoder import encode
 from app.engine.pooling import Vector
 from app.json_types import JsonObject
 from app.metrics import ADJUSTMENTS
@@ -44,10 +43,6 @@ class Pooled:
             "data": data,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0},
         }
-
-
-def json_response(content: JsonObject) -> Response:
-    return Response(encode(content), media_type="application/json")
 
 
 class PoolingResponse(Response):

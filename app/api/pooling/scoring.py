@@ -11,8 +11,9 @@ from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
 from app.api.pooling.pairs import PairRequest, PairText, PairTexts
-from app.api.pooling.response import Pooled, PoolingResponse, json_response
+from app.api.pooling.response import Pooled, PoolingResponse
 from app.api.pooling.schema import Ranking, ScoreList
+from app.api.replies.large_json import LargeJsonResponse
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.pooling.scores import scores_of
@@ -64,7 +65,7 @@ def _scores_reply(task: PoolingTask, pooled: Pooled) -> Response:
     data: list[JsonObject] = [
         {"index": index, "object": "score", "score": score} for index, score in enumerate(scores)
     ]
-    return json_response(pooled.envelope("score", data))
+    return LargeJsonResponse(pooled.envelope("score", data))
 
 
 def _ranking_reply(body: RerankRequest, task: PoolingTask, pooled: Pooled) -> Response:
@@ -77,7 +78,7 @@ def _ranking_reply(body: RerankRequest, task: PoolingTask, pooled: Pooled) -> Re
             result["document"] = {"text": task.inputs[index].content, "multi_modal": None}
         results.append(result)
     tokens = pooled.batch.usage.prompt_tokens
-    return json_response(
+    return LargeJsonResponse(
         {
             "id": f"score-{pooled.request_id}",
             "model": pooled.batch.model_name,

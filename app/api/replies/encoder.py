@@ -1,6 +1,7 @@
 """What a protocol supplies to write a generation, streamed or whole."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec import json
@@ -11,7 +12,21 @@ from app.generation.delta import Delta, Transcript
 from app.generation.view import GenerationView
 from parsers import Outcome
 
-encode = json.Encoder().encode
+
+class LongList:
+    """A JSON list that is made as it is encoded. `write` makes its members from any run of `members`."""
+
+    def __init__(self, members: Iterable[Any], write: Callable[[list[Any]], list[Any]] = list) -> None:
+        self.members = members
+        self.write = write
+
+
+def _as_list(value: Any) -> list[Any]:
+    """For a `LongList`, or an array of Python's or numpy's."""
+    return value.write(list(value.members)) if isinstance(value, LongList) else value.tolist()
+
+
+encode = json.Encoder(enc_hook=_as_list).encode
 
 
 def sse(data: Any, event: str | None = None) -> bytes:

@@ -1,16 +1,21 @@
 """An unstreamed reply: the deltas of a stream, folded into one body."""
 
+from typing import Any
+
 from starlette.types import Scope, Send
 
+from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.encoder import Encoder, encode
+from app.api.replies.large_json import LargeJsonResponse
 from app.api.replies.reply import Commit, Outcome, Reply
 from app.generation.choice import Choice
 from app.generation.delta import Delta, Transcript
 from app.generation.generation import Generation
 from app.work import in_thread
 
-# A reply with more logprob entries than this is encoded in a thread.
+# A reply with more logprob entries, or with more tokens in its prompts and outputs, is encoded in threads.
 _INLINE_ENTRIES = 512
+_INLINE_TOKENS = 2**16
 
 
 class WholeReply(Reply):
@@ -27,18 +32,30 @@ class WholeReply(Reply):
             return
         if self._error:
             raise self._error
-        if sum(len(transcript.entries) for transcript in self._transcripts) > _INLINE_ENTRIES:
-            body = await in_thread(self._encode)
-        else:
-            body = self._encode()
-        if self._commit:
-            await self._commit(None)
+        if self._is_large():
+            value = await in_thread(self._value)
+            await self._save()
+            await LargeJsonResponse(value, adjusted_headers(self._generation.view.adjusted)).send(scope, send)
+            return
+        body = encode(self._value())
+        await self._save()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await self._send_status(send, headers)
         await send({"type": "http.response.body", "body": body})
 
-    def _encode(self) -> bytes:
+    def _is_large(self) -> bool:
+        choices = self._generation.view.choices
+        if sum(len(choice.prompt.tokens) + len(choice.token_ids) for choice in choices) > _INLINE_TOKENS:
+            return True
+        entries = sum(len(transcript.entries) for transcript in self._transcripts)
+        return entries > _INLINE_ENTRIES or choices[0].prompt_scores is not None
+
+    def _value(self) -> Any:
         reply = self._encoder.whole(self._transcripts)
         if transfer := self._encoder.generation.choices[0].kv_transfer:
-            reply = {**reply, "kv_transfer_params": transfer}
-        return encode(reply)
+            return {**reply, "kv_transfer_params": transfer}
+        return reply
+
+    async def _save(self) -> None:
+        if self._commit:
+            await self._commit(None)

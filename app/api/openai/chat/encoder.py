@@ -1,13 +1,13 @@
 """A generation as a chat completion, or as its chunks."""
 
-from collections.abc import Iterable
+from itertools import compress
 
 from msgspec import Raw
 
 from app.api.openai.chat.request import ChatRequest
 from app.api.openai.custom_tools import input_fields
 from app.api.openai.envelope import ChunkEncoder
-from app.api.replies.encoder import outcome_mark
+from app.api.replies.encoder import LongList, outcome_mark
 from app.api.replies.frame_template import HOLE, FrameTemplate
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta, Transcript
@@ -109,7 +109,7 @@ class ChatEncoder(ChunkEncoder):
         elif delta.text:
             body = self._text_body(delta, delta.text)
         if delta.entries:
-            return _part(choice, body, self._logprobs_of((delta.kind, entry) for entry in delta.entries))
+            return _part(choice, body, self._delta_logprobs(delta.kind, delta.entries))
         return _part(choice, body) if body else None
 
     def _call_fields(self, choice: Choice, delta: Delta) -> JsonObject:
@@ -137,12 +137,16 @@ class ChatEncoder(ChunkEncoder):
     def _last_part(self, choice: Choice) -> JsonObject:
         return _part(choice, {}) | self.ending(choice)
 
-    def _logprobs_of(self, entries: Iterable[tuple[Kind, Entry]]) -> JsonObject:
-        channels: dict[str, list[Entry]] = {}
-        for kind, entry in entries:
-            channels.setdefault(self._channel(kind), []).append(entry)
-        objects = self.generation.token_text.objects
-        return _logprobs({name: objects(members) for name, members in channels.items()})
+    def _delta_logprobs(self, kind: Kind, entries: list[Entry]) -> JsonObject:
+        return _logprobs({self._channel(kind): self.generation.token_text.objects(entries)})
+
+    def _whole_logprobs(self, transcript: Transcript) -> JsonObject:
+        def entries_of(channel: str) -> LongList:
+            is_its = (self._channel(kind) == channel for kind in transcript.entry_kinds)
+            return LongList(compress(transcript.entries, is_its), self.generation.token_text.objects)
+
+        channels = map(self._channel, dict.fromkeys(transcript.entry_kinds))
+        return _logprobs({channel: entries_of(channel) for channel in channels})
 
     def _channel(self, kind: Kind) -> str:
         if kind is Kind.CONTENT or self.generation.task.all_logprobs:
@@ -154,10 +158,10 @@ class ChatEncoder(ChunkEncoder):
     def _whole_choice(self, choice: Choice, transcript: Transcript) -> JsonObject:
         written = {"index": choice.index, "message": self._message(transcript), "logprobs": None}
         if self.generation.task.sampling.logprobs is not None:
-            written["logprobs"] = self._logprobs_of(transcript.entries)
+            written["logprobs"] = self._whole_logprobs(transcript)
         written |= self.ending(choice)
         if self.returns_ids:
-            written["token_ids"] = choice.token_ids.tolist()
+            written["token_ids"] = choice.token_ids
         return written
 
     def _message(self, transcript: Transcript) -> JsonObject:
@@ -179,7 +183,7 @@ class ChatEncoder(ChunkEncoder):
     def _about_prompt(self, choice: Choice) -> JsonObject:
         about: JsonObject = {}
         if self.returns_ids:
-            about["prompt_token_ids"] = choice.prompt.ids
+            about["prompt_token_ids"] = choice.prompt.tokens
         if choice.prompt_scores is not None:
             about["prompt_logprobs"] = choice.prompt_scores
         return about

@@ -1,5 +1,7 @@
 """A generation as a text completion, or as its chunks."""
 
+from collections.abc import Iterable, Sequence
+
 from app.api.openai.completions.request import CompletionRequest
 from app.api.openai.completions.scores import Columns, PromptScores
 from app.api.openai.envelope import ChunkEncoder
@@ -28,15 +30,15 @@ class CompletionEncoder(ChunkEncoder):
         return self.chunk(self._part(choice, text, entries, choice.new_token_ids))
 
     def whole(self, transcripts: list[Transcript]) -> JsonObject:
-        parts = []
-        for choice, transcript in zip(self.generation.choices, transcripts, strict=True):
-            entries = [entry for _, entry in transcript.entries]
-            parts.append(
-                self._part(choice, transcript.text(Kind.CONTENT), entries, choice.token_ids.tolist())
-            )
+        parts = [
+            self._part(choice, transcript.text(Kind.CONTENT), transcript.entries, choice.token_ids)
+            for choice, transcript in zip(self.generation.choices, transcripts, strict=True)
+        ]
         return {**self.envelope, "choices": parts, "usage": self.usage()}
 
-    def _part(self, choice: Choice, text: str, entries: list[Entry], token_ids: list[int]) -> JsonObject:
+    def _part(
+        self, choice: Choice, text: str, entries: Iterable[Entry], token_ids: Sequence[int]
+    ) -> JsonObject:
         """A choice's first part also holds all that is asked about its prompt."""
         is_first = choice.index not in self._begun
         self._begun.add(choice.index)
@@ -54,12 +56,14 @@ class CompletionEncoder(ChunkEncoder):
         if self.returns_ids:
             part["token_ids"] = token_ids
             if is_first:
-                part["prompt_token_ids"] = choice.prompt.ids
+                part["prompt_token_ids"] = choice.prompt.tokens
         if choice.finish_reason:
             part |= self.ending(choice)
         return part
 
-    def _logprobs(self, choice: Choice, entries: list[Entry], scores: PromptScores | None) -> Columns | None:
+    def _logprobs(
+        self, choice: Choice, entries: Iterable[Entry], scores: PromptScores | None
+    ) -> JsonObject | None:
         if self._top_logprobs is None:
             return None
         before = scores.echoed if scores else Columns()

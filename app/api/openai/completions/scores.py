@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
 
 from msgspec import Raw
 
 from app.api.openai.prompt_logprobs import prompt_logprobs
-from app.api.replies.encoder import encode
+from app.api.replies.encoder import LongList, encode
+from app.json_types import JsonObject
 from logprobs import Entry, TokenText
 
 
@@ -23,12 +26,15 @@ class Columns:
         self.top_logprobs.append(_alternatives(token_text, entry, top) if entry else None)
         self.text_offset.append(offset)
 
-    def extended(self, token_text: TokenText, entries: Iterable[Entry], start: int, top: int) -> "Columns":
-        """A copy that goes on with `entries`, whose text begins at `start`."""
-        columns = Columns(self.tokens[:], self.token_logprobs[:], self.top_logprobs[:], self.text_offset[:])
-        for entry in entries:
-            columns.add(token_text, entry.token_id, entry, start + entry.offset, top)
-        return columns
+    def extended(self, token_text: TokenText, entries: Iterable[Entry], start: int, top: int) -> JsonObject:
+        """The columns with `entries` after them, whose text begins at `start`. Each reads `entries` anew."""
+        added: dict[str, Iterable[Any]] = {
+            "tokens": (token_text.label(entry.token_id) for entry in entries),
+            "token_logprobs": (entry.logprob for entry in entries),
+            "top_logprobs": (_alternatives(token_text, entry, top) for entry in entries),
+            "text_offset": (start + entry.offset for entry in entries),
+        }
+        return {name: LongList(chain(getattr(self, name), more)) for name, more in added.items()}
 
 
 @dataclass(frozen=True, slots=True)
