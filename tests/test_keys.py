@@ -78,3 +78,32 @@ def test_a_revoked_keys_index_is_kept_for_it_until_no_other_is_left(tmp_path, mo
 )
 def test_a_last_line_without_a_line_break(earlier, data, is_cut):
     assert is_cut_short(data, earlier) == is_cut
+
+
+def owners(keys):
+    """For each key in turn, the first key whose cache it shares. 0 is the cache that has no salt."""
+    found = [b"", *(key.cache_owner for key in keys.values())]
+    return [found.index(owner) for owner in found[1:]]
+
+
+@pytest.mark.parametrize(
+    ("lines", "isolates", "expected"),
+    [
+        ("a", None, [0]),
+        ("a", True, [1]),
+        ("a\nb", None, [1, 2]),
+        ("a group=x\nb\nc group=x name=c\nd group=7\nx", None, [1, 2, 1, 4, 5]),
+        ("a group=x\nb", False, [0, 0]),
+    ],
+)
+def test_several_keys_have_their_own_caches(tmp_path, lines, isolates, expected):
+    (tmp_path / "keys").write_text(lines)
+    settings = Settings(api_key_file=str(tmp_path / "keys"), isolate_prefix_cache=isolates)
+    assert owners(load_keys(settings)) == expected
+
+
+@pytest.mark.parametrize("later", [b"a\nb\n", b"b\n"])
+def test_a_later_key_does_not_get_a_lone_keys_cache(tmp_path, later):
+    first = from_file(tmp_path, b"a\n")
+    keys = Roster(Settings(api_key_file="keys"), first).keys_for(later)
+    assert find_key(keys, b"b").cache_owner not in (b"", *(key.cache_owner for key in first.values()))

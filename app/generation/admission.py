@@ -19,7 +19,7 @@ _PREPARING = 3  # Those of them whose prompt is still being made.
 _PROMPT_TOKENS = 4  # Tokens that await prefill.
 _BODY_BYTES = 5  # Of bodies, and of what requests read, until they have become prompts or been answered.
 _TENSOR_BYTES = 6  # Of the media items of requests in flight.
-_FIRST_KEY = 7  # From here on, two rows for each key, by its index. The anonymous key's is 0.
+_FIRST_KEY = 7  # From here on, three rows for each key, by its index. The anonymous key's is 0.
 
 # A connection buffers this much anyway. Such a body is never refused, so large ones can't lock it out.
 SMALL_BODY_BYTES = 2**16
@@ -28,11 +28,15 @@ _MAX_UNREAD_RESPONSES = 8
 
 
 def _sequences_of(key: Key) -> int:
-    return _FIRST_KEY + 2 * key.index
+    return _FIRST_KEY + 3 * key.index
 
 
 def _body_bytes_of(key: Key) -> int:
-    return _FIRST_KEY + 2 * key.index + 1
+    return _FIRST_KEY + 3 * key.index + 1
+
+
+def _tensor_bytes_of(key: Key) -> int:
+    return _FIRST_KEY + 3 * key.index + 2
 
 
 class KeyIsBusy(ApiError):
@@ -50,7 +54,7 @@ class Ledger:
         keys += SPARE_KEYS
         self.rates = Rates(processes, keys)
         self._width = processes
-        self._cells = RawArray("q", (_FIRST_KEY + 2 * (keys + 1)) * processes)
+        self._cells = RawArray("q", (_FIRST_KEY + 3 * (keys + 1)) * processes)
 
     def column(self, process: int) -> memoryview:
         """That process's count in each row, for it to change."""
@@ -68,7 +72,7 @@ class Admission:
         self._ledger = ledger
         self._process = process
         self.counts = ledger.column(process)
-        # How many requests hold each item's tensors.
+        # How many requests hold each item's tensors, by the row in which they count and their name.
         self._holders = Counter[object]()
         # The bytes of large responses that each sender has yet to read.
         self._unread = Counter[Hashable]()
@@ -126,18 +130,19 @@ class Admission:
             message = "The server has too many prompts waiting. Try again."
             raise unavailable(message, "too_many_prompt_tokens", retry_after=1)
 
-    def check_body_bytes(self, held: int, more: int, sharing_key: Key | None) -> None:
+    def check_body_bytes(self, key: Key, held: int, more: int) -> None:
         """Raises a 503 unless a request that holds `held` bytes may take `more`.
 
-        A request that is alone is let in, however large. A key that shares the server has half of the room.
+        A request that is alone is let in, however large.
         """
-        limit, total = self._settings.max_queued_body_bytes, self._ledger.total(_BODY_BYTES)
-        if held < total and total + more > limit:
-            raise _no_room("The server is working on too many large requests.")
-        if sharing_key:
-            total = self._ledger.total(_body_bytes_of(sharing_key))
-            if held < total and total + more > limit // 2:
-                raise _no_room("This key has too many large requests in flight.")
+        limit = self._settings.max_queued_body_bytes
+        for row, room, reason in (
+            (_BODY_BYTES, limit, "The server is working on too many large requests."),
+            (_body_bytes_of(key), key.share_of(limit), "This key has too many large requests in flight."),
+        ):
+            total = self._ledger.total(row)
+            if held < total and total + more > room:
+                raise _no_room(reason)
 
     @contextmanager
     def unread(self, sender: Hashable, size: int) -> Iterator[None]:
@@ -155,20 +160,24 @@ class Admission:
         if self._unread.get(sender, 0) > _MAX_UNREAD_RESPONSES * self._settings.max_queued_body_bytes:
             raise _no_room("Too many large responses wait for this client to read them.")
 
-    def hold_tensors(self, name: object, size: int) -> None:
+    def hold_tensors(self, key: Key, name: object, size: int) -> None:
         """Tensors of one name count once, however many hold them. Raises a 503 if there is no room."""
-        if name not in self._holders:
-            if self._ledger.total(_TENSOR_BYTES) + size > self._settings.max_queued_tensor_bytes:
-                message = "The server has too many images and other media in flight. Try again."
-                raise unavailable(message, "too_many_tensor_bytes", retry_after=1)
-            self.counts[_TENSOR_BYTES] += size
-        self._holders[name] += 1
+        limit = self._settings.max_queued_tensor_bytes
+        rooms = {_TENSOR_BYTES: limit, _tensor_bytes_of(key): key.share_of(limit)}
+        new = [row for row in rooms if (row, name) not in self._holders]
+        if any(self._ledger.total(row) + size > rooms[row] for row in new):
+            message = "There are too many images and other media in flight. Try again."
+            raise unavailable(message, "too_many_tensor_bytes", retry_after=1)
+        for row in new:
+            self.counts[row] += size
+        self._holders.update((row, name) for row in rooms)
 
-    def release_tensors(self, name: object, size: int) -> None:
-        self._holders[name] -= 1
-        if not self._holders[name]:
-            del self._holders[name]
-            self.counts[_TENSOR_BYTES] -= size
+    def release_tensors(self, key: Key, name: object, size: int) -> None:
+        for row in (_TENSOR_BYTES, _tensor_bytes_of(key)):
+            self._holders[row, name] -= 1
+            if not self._holders[row, name]:
+                del self._holders[row, name]
+                self.counts[row] -= size
 
 
 def _no_room(reason: str) -> ApiError:
@@ -178,10 +187,9 @@ def _no_room(reason: str) -> ApiError:
 class BodyTicket:
     """The bytes that one request holds. They count as they arrive, since declaring a length is free."""
 
-    def __init__(self, admission: Admission, key: Key = ANONYMOUS, *, has_share: bool = False) -> None:
+    def __init__(self, admission: Admission, key: Key = ANONYMOUS) -> None:
         self._admission = admission
         self._key = key
-        self._has_share = has_share
         self._bytes = 0
         self._is_closed = False
 
@@ -191,7 +199,7 @@ class BodyTicket:
             if self._is_closed:  # A task that the request has left behind.
                 return
             if self._bytes + size > SMALL_BODY_BYTES:
-                self._admission.check_body_bytes(self._bytes, size, self._key if self._has_share else None)
+                self._admission.check_body_bytes(self._key, self._bytes, size)
             self._change(size)
 
     def grow_to(self, size: int) -> None:
@@ -238,7 +246,7 @@ class Ticket:
 
     def hold_tensors(self, name: object, size: int) -> None:
         """Until it closes: the engine keeps them for a preemption, and we for a restart. May raise a 503."""
-        self.admission.hold_tensors(name, size)
+        self.admission.hold_tensors(self.key, name, size)
         self._tensors += ((name, size),)
 
     def prefilled(self, prompt_tokens: int) -> None:
@@ -260,7 +268,7 @@ class Ticket:
             if amount:
                 self._change(row, -amount)
         for name, size in self._tensors:
-            self.admission.release_tensors(name, size)
+            self.admission.release_tensors(self.key, name, size)
         self._tensors = ()
 
     def _change(self, row: int, amount: int) -> None:

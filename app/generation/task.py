@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from ipaddress import IPv6Address, IPv6Network
 from typing import Any, Literal
 
 from app.engine.kv_transfer import KvTransfer
@@ -90,7 +91,7 @@ class Caller:
     @property
     def sender(self) -> bytes | str:
         """Who is given a fair share, and is held to account: the key or, without keys, the address."""
-        return self.key.digest or self.address
+        return self.key.digest or _network_of(self.address)
 
     def chosen_rank(self, ranks: int) -> int | None:
         """The data-parallel engine that a router has chosen, among the server's `ranks`."""
@@ -101,3 +102,15 @@ class Caller:
                 f"X-data-parallel-rank must be from 0 to {ranks - 1}.", param="X-data-parallel-rank"
             )
         return int(self.rank_header)
+
+
+def _network_of(address: str) -> str:
+    """An IPv6 client chooses the last 64 bits of its address, so its network stands for it."""
+    if ":" not in address:
+        return address
+    try:
+        parsed = IPv6Address(address)
+    except ValueError:  # A proxy may forward any text.
+        return address
+    # A socket that takes both versions shows every IPv4 client inside one such network.
+    return str(parsed.ipv4_mapped or IPv6Network((int(parsed), 64), strict=False))

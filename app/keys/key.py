@@ -23,7 +23,13 @@ class Key:
     priority: int | None = None
     group: str | None = None
     # A hit in any cache shows in timing, so keys share entries only if this is equal.
-    cache_owner: bytes = field(default=b"", repr=False)
+    cache_owner: bytes = field(default=b"", repr=False, compare=False)
+    # Whether the server has other keys, for which this one must leave room.
+    has_share: bool = field(default=False, compare=False)
+
+    def share_of(self, limit: int) -> int:
+        """What this key may hold of a limit on memory."""
+        return limit // 2 if self.has_share else limit
 
     def granted_priority(self, asked: int) -> int:
         """A request may stand back from its key's priority, but never pass it. 0 asks for nothing."""

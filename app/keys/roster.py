@@ -66,7 +66,7 @@ def _keys(settings: Settings, entries: dict[bytes, Options], indexes: dict[bytes
     keys = {}
     for digest, options in entries.items():
         index = indexes[digest]
-        defaults: Options = {"name": f"key-{index}", "priority": priority}
+        defaults: Options = {"name": f"key-{index}", "priority": priority, "has_share": len(entries) > 1}
         if isolates:
             defaults["cache_owner"] = _cache_owner(digest, options.get("group"))
         keys[digest] = Key(index=index, digest=digest, **(defaults | options))

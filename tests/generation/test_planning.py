@@ -6,7 +6,6 @@ from app.engine.thinking_limit import LIMIT_KEY, UNLIMITED
 from app.generation.planning import cache_salt
 from app.generation.task import Caller, Task
 from app.keys import Key
-from app.settings import Settings
 from tests.support.chat import CHAT, PUT
 from tests.support.replay import REPORT, read_report, saying
 

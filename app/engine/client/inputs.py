@@ -37,7 +37,7 @@ from app.errors import ApiError, engine_lost
 _SET_PER_SEQUENCE = {"seed", "priority", "logits_processors"}
 _LOWEST_TEMPERATURE = 0.01
 _NO_SEED = -1
-_PROTOTYPES_KEPT = 256
+_PROTOTYPES_KEPT = 1024
 
 
 class Inputs:
@@ -128,7 +128,7 @@ class Inputs:
         # These make the result depend on more than the key, or are slow enough to run in a thread anyway.
         if chosen or sampling.min_tokens or sampling.bad_words:
             return self._process(request, chosen, [0])
-        key = sampling.model_dump_json(exclude=_SET_PER_SEQUENCE)
+        key = (request.cache_salt or "") + sampling.model_dump_json(exclude=_SET_PER_SEQUENCE)
         with self._lock:
             prototype = self._prototypes.get(key)
         if prototype is None:
