@@ -41,6 +41,8 @@ class Task:
     tokens_as_ids: bool | None = None
     # Needed with `sampling.prompt_logprobs`. It runs in a thread, and its result is `Choice.prompt_scores`.
     write_scores: ScoreWriter | None = None
+    # Whether each choice of a stream begins with its whole prompt, as text or as ids.
+    repeats_prompt: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool = True
     # Keep this many tokens of each prompt, from its end; -1 is as many as fit.

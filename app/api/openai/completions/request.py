@@ -54,6 +54,7 @@ class CompletionRequest(GenerateRequest):
         task = self.base_task(self._prompts(), self.max_tokens, self.logprobs)
         task.add_special_tokens = self.add_special_tokens
         task.logprobs_scope = "all"
+        task.repeats_prompt = self.stream and (self.echo or self.return_token_ids)
         echoed = self.logprobs if self.echo else None
         # `echo` and `prompt_logprobs` both score the prompt, each with its own number of alternatives.
         wanted = [top for top in (echoed, self.prompt_logprobs) if top is not None]
