@@ -22,6 +22,7 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -230,6 +231,8 @@ def _confine(connection: socket.socket, cpu_seconds: int, max_memory: int) -> No
         (resource.RLIMIT_CORE, 0),
     ):
         resource.setrlimit(limit, (value, value))
+    with suppress(OSError):  # When memory runs out, the kernel is to end a job and not the server.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     sys.setrecursionlimit(_MAX_RECURSION)
 
 

@@ -7,6 +7,7 @@ from parsers.parser import Parser
 from parsers.registry import choose_family, detect_family, get_family
 from parsers.syntax import BareKeys, CallSyntax, Elements, Json, Keywords, Tagged
 from parsers.thinking import Switch, Thinking
+from parsers.tools import Tools
 from parsers.vocabulary import Vocabulary
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Switch",
     "Tagged",
     "Thinking",
+    "Tools",
     "Vocabulary",
     "choose_family",
     "detect_family",

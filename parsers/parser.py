@@ -20,7 +20,8 @@ _NONE = _NO_SHORTCUTS, Kind.CONTENT
 
 
 class Parser:
-    """`tools` gives each tool's schema by name; without any, the markup of calls is text.
+    """`tools` gives each tool's schema by name; without any, the markup of calls is text. Several parsers
+    can share their reading of the schemas through one `Tools`.
 
     `prompt_tail` is what the prompt has written of the assistant's turn. The first parser for a family
     and a vocabulary compiles their tables, and later ones cost next to nothing.

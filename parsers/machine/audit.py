@@ -12,7 +12,7 @@ reading, and note in `Slips` what they had to guess. Here the whole call is know
    another member, or of a pair of quotes or brackets that was cut in two.
 
 Otherwise it is broken. So a repair that guesses wrongly, or a mistake that no repair knows, costs a call but
-doesn't run a wrong one.
+doesn't run a wrong one. A guess is also not confirmed if that would take too much reading of the schema.
 """
 
 import json
@@ -28,7 +28,7 @@ from parsers.arguments.scalars import LITERALS, number
 from parsers.arguments.strings import without_surrogates
 from parsers.machine.markers import Either, Marker, whole
 from parsers.machine.repairs.markup import NEAR_CLOSER, NEVER, Markup, one_of
-from parsers.schema import Schema
+from parsers.schema import Schema, TooCostly
 from parsers.syntax import CallSyntax, Elements, Tagged
 
 _NO_ARGUMENTS = ("", "null", "None", "[]", "()")
@@ -50,6 +50,9 @@ _LONE_QUOTES = re.compile(r"""(?<=\d)"(?= \w)|(?<=\w)'(?=\w)""")
 # joins two strings, and those of another kind around a bare word.
 _OTHER_QUOTING = re.compile(r"""(["']).*\1\Z|[^"']*["']\s*\+""", re.DOTALL)
 _OTHER_QUOTES = re.compile("[`“‘«]")
+# About 30 ms. A usual call takes three steps for each key.
+_MAX_SCHEMA_STEPS = 2**13
+_NO_SCHEMA = Schema.of(None)
 
 
 class _Object(NamedTuple):
@@ -87,6 +90,13 @@ class Audit:
 
     def confirmed(self, arguments: Arguments, schema: Schema) -> dict[str, Any] | None:
         """The arguments, or None if the call is broken. Raw text that has a place among them is put there."""
+        try:
+            with schema.limited(_MAX_SCHEMA_STEPS):
+                return self._confirmed(arguments, schema)
+        except TooCostly:
+            return None
+
+    def _confirmed(self, arguments: Arguments, schema: Schema) -> dict[str, Any] | None:
         slips = arguments.slips
         if len(arguments.raw_texts) == 1 and not slips.fatal:
             self._place_raw_text(arguments, schema)
@@ -96,7 +106,7 @@ class Audit:
             return None
         if slips.in_structure and not _structure_is_certain(value, schema, slips.moved_keys):
             return None
-        if slips.found or self._checks_bare_values:
+        if (slips.found or self._checks_bare_values) and self._has_suspect_string(value, slips):
             strings = _strings(value, schema, _Object(value, schema, None))
             if any(self._is_in_doubt(text, around, slips) for text, around in strings):
                 return None
@@ -158,13 +168,22 @@ class Audit:
         has_member = any(each["quote"] and schema.declares(each["key"]) for each in _MEMBER.finditer(body))
         return not (has_member and body.rstrip("`\n").endswith("}"))
 
+    def _has_suspect_string(self, value: dict[str, Any], slips: Slips) -> bool:
+        """Whether `_is_in_doubt` may hold for any. If none is suspect, the schema needn't be read."""
+        return any(
+            text in slips.misquoted or text in slips.unclosed or self._has_own_markup(text)
+            for text, _ in _strings(value, _NO_SCHEMA, _Object(value, _NO_SCHEMA, None))
+        )
+
+    def _has_own_markup(self, text: str) -> bool:
+        return self._checks_bare_values and self._own_markup.search(text) is not None
+
     def _is_in_doubt(self, text: str, around: _Object, slips: Slips) -> bool:
         if text in slips.misquoted:
             return self._is_misread_string(text, slips.misquoted[text], around)
         if text in slips.unclosed:
             return self._is_misread_bare_value(text, slips.unclosed[text], around)
-        has_markup = self._checks_bare_values and self._own_markup.search(text) is not None
-        return has_markup and self._has_swallowed_markup(text, around, slips)
+        return self._has_own_markup(text) and self._has_swallowed_markup(text, around, slips)
 
     def _is_misread_string(self, text: str, quoting: Quoting, around: _Object) -> bool:
         paired = _LONE_QUOTES.sub("", text) if quoting.has_end else text
@@ -207,7 +226,7 @@ class Audit:
         # Its own closer may be an earlier one, after which a parameter has lost its head.
         before, laid_out, rest = text.partition(style.padding + closer + style.separator)
         has_ended = bool(style.separator and laid_out and rest.strip()) and lead not in before
-        return has_ended and not around.schema.keys <= around.members.keys()
+        return has_ended and any(key not in around.members for key in around.schema.declared_keys())
 
     def _holds_markup(self, text: str) -> bool:
         """Whether it has the family's markup, or a near miss of it that closes no element of the text's."""
@@ -237,7 +256,7 @@ def _strings(value: Any, schema: Schema, around: _Object) -> Iterator[tuple[str,
 
 def _structure_is_certain(arguments: dict[str, Any], schema: Schema, moved_keys: Set[str]) -> bool:
     """An object within the arguments may have any keys if it declares none. They themselves may not."""
-    return arguments.keys() <= schema.keys and _fits(arguments, schema, moved_keys)
+    return all(map(schema.declares, arguments)) and _fits(arguments, schema, moved_keys)
 
 
 def _fits(value: Any, schema: Schema, moved_keys: Set[str], outer: _Object | None = None) -> bool:
@@ -261,10 +280,10 @@ def _members_fit(this: _Object, moved_keys: Set[str]) -> bool:
     members, schema, outer = this
     if not schema.required <= members.keys():
         return False
-    if outer and not schema.keys and not outer.schema.keys and len(members) > 1:
+    if outer and not schema.has_keys and not outer.schema.has_keys and len(members) > 1:
         return False  # Nothing says to which of the two objects these members belong.
     for place, (key, item) in enumerate(members.items(), start=1):
-        if not schema.declares(key) and (schema.keys or key in moved_keys):
+        if not schema.declares(key) and (schema.has_keys or key in moved_keys):
             return False
         if outer and place > 1 and key not in schema.required and outer.lacks(key):
             return False
@@ -274,8 +293,8 @@ def _members_fit(this: _Object, moved_keys: Set[str]) -> bool:
 
 
 def _only_string_parameter(schema: Schema) -> str | None:
-    strings = [key for key in schema.keys if "string" in schema.member(key).types]
-    return strings[0] if len(strings) == 1 else None
+    strings = {key for key in schema.declared_keys() if "string" in schema.member(key).types}
+    return strings.pop() if len(strings) == 1 else None
 
 
 def _json_or_none(text: str) -> Any:
@@ -316,7 +335,9 @@ def _holds_member(text: str, around: _Object, *, is_quoted: bool) -> bool:
         key = member["key"]
         if depth or (is_quoted and not member["before"] and not member["quote"]):
             continue
-        if around.lacks(key) or (member["quote"] and (around.schema.declares(key) or not around.schema.keys)):
+        if around.lacks(key) or (
+            member["quote"] and (around.schema.declares(key) or not around.schema.has_keys)
+        ):
             return True
         # Without quotes, nothing need stand between a value and the next key.
         if not is_quoted and any(around.lacks(key[at:]) for at in range(1, min(len(key), 8))):

@@ -14,9 +14,9 @@ from parsers.machine.call_heads import has_envelope
 from parsers.machine.call_states import closer_is_optional
 from parsers.machine.program import Program
 from parsers.machine.table import Do, Rule
-from parsers.machine.tools import Tools
 from parsers.schema import Schema
 from parsers.syntax import BareKeys, Elements, Json, Keywords, Tagged
+from parsers.tools import Tools
 
 _STRING = frozenset({"string"})
 _JSON = frozenset({"integer", "number", "boolean", "null", "object", "array", QUOTED})

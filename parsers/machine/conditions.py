@@ -9,8 +9,8 @@ from parsers.arguments.object_reader import ObjectReader
 from parsers.arguments.scalars import LITERALS
 from parsers.machine.call import Call
 from parsers.machine.table import If, When
-from parsers.machine.tools import Tools
 from parsers.machine.trial import Trial
+from parsers.tools import Tools
 
 _OF_A_HEAD = frozenset({If.DECLARED, If.CLOSED, If.WHOLE, If.BARE_NAME})
 _LITERAL = re.compile(rf"(?:{'|'.join(LITERALS)})\s*[,}}\]]")

@@ -24,8 +24,8 @@ from parsers.machine.markers import MORE
 from parsers.machine.program import Program
 from parsers.machine.scanner import HIDDEN
 from parsers.machine.table import CONTENT, REASONING, Do, If, Rule, Text, When
-from parsers.machine.tools import Tools
 from parsers.machine.trial import TRIAL_ACTIONS, FailedTrials, NotACall, Trial
+from parsers.tools import Tools
 
 _GAP = re.compile(f"[ \t\r\n{HIDDEN}]+")
 
@@ -33,7 +33,7 @@ _GAP = re.compile(f"[ \t\r\n{HIDDEN}]+")
 class Machine:
     def __init__(self, program: Program, state: str, channels: Channels, tools: Mapping[str, Any]) -> None:
         self._program = program
-        self._tools = Tools(tools)
+        self._tools = tools if isinstance(tools, Tools) else Tools(tools)
         self._channels = channels
         self.state = program.states[state]
         self._text = ""  # Between feeds, the start of a marker that is still undecided.

@@ -14,6 +14,8 @@ _ALIASES |= {"list": "array", "tuple": "array", "double": "number"}
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
 _MOST_TYPE_NAMES = 32
 _MOST_PATTERNS = 256
+# Of an object's required keys, this many are read.
+MAX_REQUIRED = 256
 
 
 def json_type(value: object) -> str:
@@ -34,24 +36,32 @@ def _name_of(kind: type) -> str:
     return "array"
 
 
+class Facts:
+    """What a subschema's lists come to. They may be long, so they are read once."""
+
+    __slots__ = ("implied_types", "listed_strings", "required", "stated_types")
+
+    def __init__(self, keywords: Keywords) -> None:
+        self.stated_types = self.implied_types = stated_types(keywords)
+        if self.stated_types == ALL_TYPES:
+            # A schema that only has `properties`, say, is taken to mean an object.
+            implied = _types(name for keyword, name in _IMPLIED.items() if keyword in keywords)
+            self.implied_types = implied or ALL_TYPES
+        self.listed_strings = {each for each in choices(keywords) if isinstance(each, str)}
+        required = list_at(keywords, "required")[:MAX_REQUIRED]
+        self.required = dict.fromkeys(key for key in required if isinstance(key, str))
+
+
 def stated_types(keywords: Keywords) -> Types:
     """The types that `type`, `enum` and `const` leave."""
     written = list_at(keywords, "type")[:_MOST_TYPE_NAMES] or [keywords.get("type")]
-    lowered = [name.lower() for name in written if isinstance(name, str)]
+    lowered = [name[:16].lower() for name in written if isinstance(name, str)]
     named = _types(_ALIASES.get(name, name) for name in lowered)
     listed = _types(map(_name_of, set(map(type, choices(keywords)))))
     if named and listed:
         # An optional enum is often written with null among its types, but not among its values.
         return named & (listed | {"null"})
     return named or listed or ALL_TYPES
-
-
-def implied_types(keywords: Keywords) -> Types:
-    """As `stated_types`, but a schema that only has `properties`, say, is taken to mean an object."""
-    stated = stated_types(keywords)
-    if stated != ALL_TYPES:
-        return stated
-    return _types(name for keyword, name in _IMPLIED.items() if keyword in keywords) or ALL_TYPES
 
 
 def _types(names: Iterable[str]) -> Types:
@@ -71,7 +81,7 @@ def declares(keywords: Keywords, key: str) -> bool:
     return key in _mapping_at(keywords, "properties")
 
 
-def declared_keys(keywords: Keywords) -> Iterable[str]:
+def properties(keywords: Keywords) -> Mapping[str, Any]:
     return _mapping_at(keywords, "properties")
 
 

@@ -8,34 +8,49 @@ A schema is first expanded into a term: `$ref`, `allOf` and a subschema's own ke
 has the same form, with each subschema replaced by what it says of that member. Nothing is multiplied out, so
 the work is linear in the subschemas that are read, and their number has a limit.
 
+The choices of a request share one `Schema`, and read it on the event loop. So whatever grows with the
+whole schema, such as finding its anchors or reading a long enum, is done once, and can be done ahead.
+
 Schemas come from clients and may be malformed. A keyword of the wrong shape says nothing, and nor does a
 reference that leads nowhere or in a circle. No schema raises an error.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from parsers.schema.keywords import (
     ALL_TYPES,
+    MAX_REQUIRED,
+    Facts,
     Keywords,
     Types,
     choices,
-    declared_keys,
     declares,
-    implied_types,
     item_schema,
     leading_items,
     list_at,
     member_schemas,
-    stated_types,
+    properties,
 )
-from parsers.schema.references import References, Scope
+from parsers.schema.references import REFERENCES, References, Scope
 
 # For one value: how many subschemas are read, and through how many references and unions in a row.
 MOST_SUBSCHEMAS = 1024
 _DEEPEST = 64
+# Work is counted in steps. To read a subschema is one, and so is to look up this many keys.
+_KEYS_IN_A_STEP = 32
+# A recursive schema has endless members. They are kept until they have taken this many steps.
+_MAX_KEPT_STEPS = 2**18
+_ANYTHING: Keywords = {}
+
+
+class TooCostly(Exception):
+    """The steps that `Schema.limited` allowed are used up."""
 
 
 @dataclass(slots=True)
@@ -59,19 +74,63 @@ class _AnyOf:
 _Term: TypeAlias = _Subschema | _AllOf | _AnyOf
 
 
+class _Document:
+    """What the values of one schema share."""
+
+    def __init__(self, root: Any) -> None:
+        self.references = References(root)
+        self.kept_steps = 0
+        # Within `Schema.limited`: the steps that are left, and the values that have been paid for.
+        self.steps_left: int | None = None
+        self.paid: dict[tuple[Schema, str | int | None], Schema] = {}
+        self._facts: dict[int, Facts] = {}
+
+    def facts(self, keywords: Keywords) -> Facts:
+        if id(keywords) not in self._facts:
+            self._facts[id(keywords)] = Facts(keywords)
+        return self._facts[id(keywords)]
+
+    def spend(self, steps: int) -> None:
+        if self.steps_left is not None:
+            self.steps_left -= steps
+            if self.steps_left < 0:
+                raise TooCostly
+
+
 class Schema:
     """All that a schema says about one value. Begin with `Schema.of(parameters)`."""
 
-    def __init__(self, term: _Term | None, references: References) -> None:
+    def __init__(self, term: _Term | None, document: _Document, steps: int) -> None:
         self._term = term
-        self._references = references
-        self._members: dict[str, Schema] = {}
-        self._items: dict[int, Schema] = {}
+        self._document = document
+        self._steps = steps
+        # By key or index. All undeclared keys are alike, and stand under None.
+        self._inner: dict[str | int | None, Schema] = {}
 
     @classmethod
-    def of(cls, schema: Any) -> "Schema":
-        references = References(schema)
-        return cls(_Expansion(references).term(schema, scope=None), references)
+    def of(cls, schema: Any, checkpoint: Callable[[], None] | None = None) -> "Schema":
+        """With a `checkpoint`, which is called now and then, the whole schema is indexed at once."""
+        document = _Document(schema)
+        if checkpoint:
+            for keywords in document.references.walk():
+                checkpoint()
+                if len(choices(keywords)) > _KEYS_IN_A_STEP:
+                    document.facts(keywords)
+        expansion = _Expansion(document.references)
+        return cls(expansion.term(schema, scope=None), document, expansion.steps)
+
+    @contextmanager
+    def limited(self, steps: int) -> Iterator[None]:
+        """Raise `TooCostly` once reading this schema has taken more `steps`.
+
+        A value that was read before counts too, so the outcome doesn't depend on the other choices.
+        """
+        self._document.steps_left = steps
+        try:
+            yield
+        finally:
+            self._document.steps_left = None
+            self._document.paid.clear()
 
     @cached_property
     def types(self) -> Types:
@@ -79,9 +138,9 @@ class Schema:
         if self._term is None:
             # Nothing describes the value, so only a container shows that it is more than text.
             return frozenset({"string", "object", "array"})
-        types = _types(self._term, stated_types, known={})
+        types = _types(self._term, self._document, attrgetter("stated_types"))
         if types == ALL_TYPES:
-            types = _types(self._term, implied_types, known={}) or ALL_TYPES
+            types = _types(self._term, self._document, attrgetter("implied_types")) or ALL_TYPES
         # OpenAPI's keyword, which is also written beside a reference.
         if any(keywords.get("nullable") is True for keywords in self._keywords):
             return types | {"null"}
@@ -89,35 +148,40 @@ class Schema:
 
     def lists(self, text: str) -> bool:
         """Whether `text` is one of the strings that the schema enumerates."""
-        return any(text in choices(keywords) for keywords in self._keywords)
+        return any(text in self._document.facts(keywords).listed_strings for keywords in self._keywords)
 
     def declares(self, key: str) -> bool:
-        return any(declares(keywords, key) for keywords in self._keywords)
+        self._document.spend(len(self._properties) // _KEYS_IN_A_STEP)
+        return any(key in each for each in self._properties)
 
-    @cached_property
-    def keys(self) -> frozenset[str]:
-        """The keys that it declares."""
-        return frozenset(key for keywords in self._keywords for key in declared_keys(keywords))
+    @property
+    def has_keys(self) -> bool:
+        """Whether it declares any."""
+        return bool(self._properties)
+
+    def declared_keys(self) -> Iterator[str]:
+        """A key may come more than once."""
+        for each in self._properties:
+            self._document.spend(1 + len(each) // _KEYS_IN_A_STEP)
+            yield from each
 
     @cached_property
     def required(self) -> frozenset[str]:
         """The keys that every such object has."""
         if self._term is None:
             return frozenset()
-        return _required(self._term)
+        return frozenset(_required(self._term, self._document))
 
     def member(self, key: str) -> "Schema":
-        if key not in self._members:
-            term = self._term and _declaring(self._term, key)
-            self._members[key] = self._within(term, lambda keywords: member_schemas(keywords, key))
-        return self._members[key]
+        def select(keywords: Keywords) -> list[Any]:
+            return member_schemas(keywords, key)
+
+        return self._within(key if self.declares(key) else None, select)
 
     def item(self, index: int) -> "Schema":
         # All items after the leading ones are alike.
         index = min(index, self._most_leading_items)
-        if index not in self._items:
-            self._items[index] = self._within(self._term, lambda keywords: [item_schema(keywords, index)])
-        return self._items[index]
+        return self._within(index, lambda keywords: [item_schema(keywords, index)])
 
     @cached_property
     def _keywords(self) -> list[Keywords]:
@@ -127,14 +191,33 @@ class Schema:
         return list(distinct.values())
 
     @cached_property
+    def _properties(self) -> list[Mapping[str, Any]]:
+        return list(filter(None, map(properties, self._keywords)))
+
+    @cached_property
     def _most_leading_items(self) -> int:
         return max((len(leading_items(keywords)) for keywords in self._keywords), default=0)
 
-    def _within(self, term: _Term | None, select: Callable[[Keywords], list[Any]]) -> "Schema":
+    def _within(self, place: str | int | None, select: Callable[[Keywords], list[Any]]) -> "Schema":
         """The schema of a value inside this one. `select` gives the options that a subschema has for it."""
+        document, term = self._document, self._term
         if term is None:
             return self
-        return Schema(_Expansion(self._references).within(term, select), self._references)
+        if inner := document.paid.get((self, place)):
+            return inner
+        if not (inner := self._inner.get(place)):
+            expansion = _Expansion(document.references)
+            if isinstance(place, str):
+                term, _ = _declaring(term, place)
+            inner = Schema(expansion.within(term, select), document, expansion.steps)
+            if document.kept_steps < _MAX_KEPT_STEPS:
+                document.kept_steps += inner._steps
+                self._inner[place] = inner
+        if document.steps_left is not None:
+            document.paid[self, place] = inner
+            # To select from this value's subschemas takes a fraction of what it took to read them.
+            document.spend(1 + self._steps // 4 + inner._steps)
+        return inner
 
 
 class _Expansion:
@@ -143,11 +226,20 @@ class _Expansion:
     def __init__(self, references: References) -> None:
         self._references = references
         self._left = MOST_SUBSCHEMAS
+        self._required_keys = 0
         self._path: list[int] = []  # The subschemas that are being expanded.
 
+    @property
+    def steps(self) -> int:
+        return MOST_SUBSCHEMAS - self._left + self._required_keys // _KEYS_IN_A_STEP
+
     def within(self, term: _Term, select: Callable[[Keywords], list[Any]]) -> _Term | None:
+        if self._left <= 0:
+            return None
         if isinstance(term, _Subschema):
-            options = [option for option in select(term.keywords) if option not in (None, False)]
+            selected = select(term.keywords)
+            self._left -= len(selected) // _KEYS_IN_A_STEP
+            options = [option for option in selected if option not in (None, False)]
             return _joined(_AnyOf, self._terms(options, term.scope))
         # The new term keeps the levels of the old one, so they count towards its depth.
         self._path.append(id(term))
@@ -158,7 +250,7 @@ class _Expansion:
     def term(self, schema: Any, scope: Scope) -> _Term | None:
         self._left -= 1
         if isinstance(schema, bool):
-            return _Subschema({}, scope) if schema else _AnyOf([])
+            return _Subschema(_ANYTHING, scope) if schema else _AnyOf([])
         if not isinstance(schema, Mapping) or id(schema) in self._path:
             return None
         if self._left < 0 or len(self._path) >= _DEEPEST:
@@ -170,7 +262,8 @@ class _Expansion:
 
     def _with_applied(self, schema: Keywords, scope: Scope) -> _Term | None:
         parts: list[_Term | None] = [_Subschema(schema, scope)]
-        for keyword in ("$ref", "$dynamicRef"):
+        self._required_keys += min(len(list_at(schema, "required")), MAX_REQUIRED)
+        for keyword in REFERENCES:
             if keyword in schema:
                 target, target_scope = self._references.follow(schema, keyword, scope)
                 if id(target) in self._path and not schema.keys() & {"type", "properties", "items"}:
@@ -200,43 +293,46 @@ def _joined(kind: type[_AllOf | _AnyOf], terms: list[_Term | None]) -> _Term | N
 
 
 def _subschemas(term: _Term) -> Iterator[_Subschema]:
+    waiting = [term]
+    while waiting:
+        term = waiting.pop()
+        if isinstance(term, _Subschema):
+            yield term
+        else:
+            waiting += reversed(term.parts)
+
+
+def _declaring(term: _Term, key: str) -> tuple[_Term, bool]:
+    """The term for an object that has the key, and whether it declares that key.
+
+    A key that some options of a union declare shows that the value is one of those options.
+    """
     if isinstance(term, _Subschema):
-        yield term
-    else:
-        for part in term.parts:
-            yield from _subschemas(part)
+        return term, declares(term.keywords, key)
+    each = [_declaring(part, key) for part in term.parts]
+    declaring = [part for part, has_key in each if has_key]
+    if isinstance(term, _AnyOf) and declaring:
+        return _AnyOf(declaring), True
+    return type(term)([part for part, _ in each]), bool(declaring)
 
 
-def _declaring(term: _Term, key: str) -> _Term:
-    """A key that some options of a union declare shows that the value is one of those options."""
+def _required(term: _Term, document: _Document) -> dict[str, None]:
+    """In the schema's order, so that the same ones are left out in any process."""
     if isinstance(term, _Subschema):
-        return term
-    parts = term.parts
-    if isinstance(term, _AnyOf):
-        parts = [part for part in parts if _declares(part, key)] or parts
-    return type(term)([_declaring(part, key) for part in parts])
-
-
-def _declares(term: _Term, key: str) -> bool:
-    return any(declares(subschema.keywords, key) for subschema in _subschemas(term))
-
-
-def _required(term: _Term) -> frozenset[str]:
-    if isinstance(term, _Subschema):
-        return frozenset(key for key in list_at(term.keywords, "required") if isinstance(key, str))
-    each = [_required(part) for part in term.parts]
+        return document.facts(term.keywords).required
+    each = [_required(part, document) for part in term.parts]
     if isinstance(term, _AnyOf) and each:
-        return frozenset.intersection(*each)
-    return frozenset().union(*each)
+        common = set(each[0]).intersection(*each[1:])
+        return dict.fromkeys(filter(common.__contains__, each[0]))
+    if len(each := list(filter(None, each))) == 1:
+        return each[0]
+    return dict.fromkeys(islice(dict.fromkeys(chain.from_iterable(each)), MAX_REQUIRED))
 
 
-def _types(term: _Term, own_types: Callable[[Keywords], Types], known: dict[int, Types]) -> Types:
+def _types(term: _Term, document: _Document, own_types: Callable[[Facts], Types]) -> Types:
     if isinstance(term, _Subschema):
-        # Many references may lead to one subschema, and its enum may be long.
-        if id(term.keywords) not in known:
-            known[id(term.keywords)] = own_types(term.keywords)
-        return known[id(term.keywords)]
-    each = [_types(part, own_types, known) for part in term.parts]
+        return own_types(document.facts(term.keywords))
+    each = [_types(part, document, own_types) for part in term.parts]
     if isinstance(term, _AllOf):
         return ALL_TYPES.intersection(*each)
     return frozenset().union(*each)

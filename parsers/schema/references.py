@@ -6,8 +6,6 @@ has the wrong shape.
 """
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
-from itertools import islice
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
@@ -21,6 +19,12 @@ Scope: TypeAlias = Any
 # Anchors and ids are looked for in this many subschemas. A pointer reaches any.
 MOST_INDEXED = 10_000
 _LONGEST_URI = 2048
+# Each relative `$id` is joined to the one around it, and the result is kept. One that passes this is ignored.
+_MAX_BASE_URI = 256
+# To join and register an id takes as long as to visit this many subschemas.
+_COST_OF_AN_ID = 10
+_NO_BASE = None, None, 0
+REFERENCES = ("$ref", "$dynamicRef")
 HOLD_SCHEMAS = frozenset(
     {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "prefixItems", "items", "contains"}
     | {
@@ -37,11 +41,15 @@ HOLD_NAMED_SCHEMAS = frozenset(
 
 
 class References:
-    """The references of one schema. It is indexed when the first one is followed."""
+    """The references of one schema. It is indexed when the first one is followed, or else by `walk`."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
         self._left_to_index = MOST_INDEXED
+        self._crawled_root: Scope = None
+        # By `id`: each subschema within a `$id`, its own `$id` if that counts, and its base URI's length.
+        self._bases: dict[int, tuple[Any, str | None, int]] = {}
+        self._entered: dict[int, Scope] = {}
         self._followed: dict[tuple[int, str], tuple[Any, Scope]] = {}
 
     def follow(self, subschema: Mapping[str, Any], keyword: str, scope: Scope) -> tuple[Any, Scope]:
@@ -53,44 +61,86 @@ class References:
 
     def enter(self, subschema: Any, scope: Scope) -> Scope:
         """The scope within a subschema. With an `$id` it is the base of the references in it."""
-        if _id_of(subschema) is None:
+        if not isinstance(subschema, Mapping) or "$id" not in subschema:
             return scope
-        return (scope or self._root_scope).in_subresource(DRAFT202012.create_resource(subschema))
+        if id(subschema) not in self._entered:
+            outer = scope or self._root_scope()
+            if self._id_of(subschema) is None:
+                return scope
+            self._entered[id(subschema)] = outer.in_subresource(DRAFT202012.create_resource(subschema))
+        return self._entered[id(subschema)]
+
+    def walk(self) -> Iterator[Mapping[str, Any]]:
+        """Each subschema, once. All references are followed on the way, so they cost nothing later."""
+        waiting: list[tuple[Any, Scope]] = [(self._root, None)]
+        seen: set[int] = set()
+        while waiting:
+            schema, scope = waiting.pop()
+            if not isinstance(schema, Mapping) or id(schema) in seen:
+                continue
+            seen.add(id(schema))
+            yield schema
+            waiting += [self.follow(schema, keyword, scope) for keyword in REFERENCES if keyword in schema]
+            waiting += [(child, self.enter(child, scope)) for child in _children(schema) if child]
 
     def _look_up(self, reference: Any, scope: Scope) -> tuple[Any, Scope]:
         if not _is_uri(reference):
             return None, None
         try:
-            found = (scope or self._root_scope).lookup(reference)
+            found = (scope or self._root_scope()).lookup(reference)
         # The last two come from a pointer that leads into a number, or names a member of a list.
         except (Unresolvable, NoSuchResource, TypeError, ValueError):
             return None, None
         return found.contents, found.resolver
 
-    @cached_property
     def _root_scope(self) -> Scope:
+        # Python 3.11's `cached_property` has one lock for all instances: a thread would hold up the loop.
+        if self._crawled_root is None:
+            self._crawled_root = self._crawl()
+        return self._crawled_root
+
+    def _crawl(self) -> Scope:
         # mypy does not see the constructors of the classes of `referencing`.
         specification: Specification[Any] = Specification(  # type: ignore[call-arg]
             name="any draft",
-            id_of=_id_of,
+            id_of=self._id_of,
             subresources_of=self._subschemas,
             anchors_in=_anchors,
             maybe_in_subresource=DRAFT202012.maybe_in_subresource,
         )
+        self._note_base(self._root, 0)
         root = specification.create_resource(self._root)
         # A registry that is given no way to retrieve holds only what is put into it.
         return Registry[Any]().with_resource("", root).crawl().resolver().in_subresource(root)
 
     def _subschemas(self, schema: Any) -> Iterator[Mapping[str, Any]]:
-        for child in islice(_children(schema), self._left_to_index):
+        _, _, base = self._bases.get(id(schema), _NO_BASE)
+        for child in _children(schema):
+            if self._left_to_index <= 0:
+                return
             self._left_to_index -= 1
             if not isinstance(child, Mapping):
                 continue
+            self._note_base(child, base)
             if "$schema" in child:
                 # `referencing` would read it by that draft's own specification.
-                yield {keyword: value for keyword, value in child.items() if keyword != "$schema"}
-            else:
-                yield child
+                child = {keyword: value for keyword, value in child.items() if keyword != "$schema"}
+                self._note_base(child, base)
+            yield child
+
+    def _note_base(self, schema: Any, outer_length: int) -> None:
+        uri: Any = schema.get("$id") if isinstance(schema, Mapping) else None
+        if _is_uri(uri) and not uri.startswith("#"):
+            length = len(uri) if urlsplit(uri).netloc else outer_length + len(uri)
+            if length <= _MAX_BASE_URI:
+                self._left_to_index -= _COST_OF_AN_ID
+                self._bases[id(schema)] = schema, uri, length
+                return
+        if outer_length:
+            self._bases[id(schema)] = schema, None, outer_length
+
+    def _id_of(self, schema: Any) -> str | None:
+        return self._bases.get(id(schema), _NO_BASE)[1]
 
 
 def _children(schema: Mapping[str, Any]) -> Iterator[Any]:
@@ -102,12 +152,6 @@ def _children(schema: Mapping[str, Any]) -> Iterator[Any]:
             yield from schema[keyword]
         else:
             yield schema[keyword]
-
-
-def _id_of(schema: Any) -> str | None:
-    if not isinstance(schema, Mapping) or not _is_uri(schema.get("$id")) or schema["$id"].startswith("#"):
-        return None
-    return schema["$id"]
 
 
 def _anchors(specification: Specification[Any], schema: Mapping[str, Any]) -> Iterator[Anchor[Any]]:

@@ -1,7 +1,7 @@
 """The tools that a request declares."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from parsers.schema import Schema
@@ -12,15 +12,31 @@ _NAMESPACE = "functions."
 _SUFFIX = re.compile(r"(:[0-9]*|\s*/)\Z")
 
 
-class Tools:
-    """A schema is read when its tool is first called."""
+class Tools(Mapping[str, Any]):
+    """Each tool's schema, by name. Parsers that are given the same `Tools` read each schema once among them.
+
+    A schema is read when its tool is first called, unless `index` has done so.
+    """
 
     def __init__(self, parameters: Mapping[str, Any]) -> None:
         self._parameters = parameters
         self._schemas: dict[str, Schema] = {}
 
-    def __contains__(self, name: str) -> bool:
+    def __getitem__(self, name: str) -> Any:
+        return self._parameters[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameters)
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+    def __contains__(self, name: object) -> bool:
         return name in self._parameters
+
+    def index(self, name: str, checkpoint: Callable[[], None]) -> None:
+        """Do now all the reading that grows with the size of a tool's schema. `checkpoint` may raise."""
+        self._schemas[name] = Schema.of(self._parameters[name], checkpoint)
 
     def has_name_beginning(self, text: str) -> bool:
         return any(name.startswith(text) for name in self._parameters)
