@@ -11,6 +11,9 @@ services:
     environment:
       - HF_TOKEN
       - PREFRONTAL_API_KEY
+      # The server listens on every address of its container, so without keys it must be told to refuse the name of a
+      # web page that points at 127.0.0.1. Prometheus calls it `prefrontal`.
+      - PREFRONTAL_ALLOWED_HOSTS=prefrontal,${PREFRONTAL_ALLOWED_HOSTS:-${PREFRONTAL_API_KEY:+*}}
       # /store/responses.db, or a postgresql:// URL.
       - PREFRONTAL_STORE
     ports:
@@ -30,10 +33,14 @@ services:
               count: all
               capabilities: [gpu]
 
+  # It checks no `Host`, so a web page could read a published port. Grafana shows what it has.
   prometheus:
     image: prom/prometheus:v3.5.0
-    ports:
-      - 127.0.0.1:9090:9090
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      # By default it lets a page of any origin read from the container's address.
+      - --web.cors.origin=http://localhost:3000
     volumes:
       - ./compose/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ./helm/monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
@@ -45,6 +52,8 @@ services:
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      # Any other name than localhost is sent there.
+      GF_SERVER_ENFORCE_DOMAIN: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/prefrontal.json
     ports:
       - 127.0.0.1:3000:3000
