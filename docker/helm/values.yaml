@@ -42,13 +42,14 @@ cache:
   createClaim: false
   size: 100Gi
   storageClass: ""
+  # Also that of an existing claim, where Helm can't ask the cluster.
   accessMode: ReadWriteOnce
 
 # With neither, whoever can reach the Service can use the model. A change needs no restart.
 apiKeys:
   # A Secret whose entry `keys` has lines of: KEY [name=NAME] [OPTION ...]
   existingSecret: ""
-  # Or the chart makes that Secret: [{key: sk-..., name: team-a, maxSequences: 64, admin: false}]
+  # Or the chart makes that Secret: [{key: sk-..., name: team-a, group: search, maxSequences: 64, admin: false}]
   # A key's `options` is a list of further words for its line.
   keys: []
 
@@ -67,6 +68,7 @@ store:
   sqlite:
     enabled: false
     existingClaim: ""
+    # --max-store-bytes follows it, unless you set that flag.
     size: 20Gi
     storageClass: ""
 
@@ -86,8 +88,9 @@ shutdown:
   # Then replies in flight get this long to finish.
   drainSeconds: 45
 
-# An old pod goes before its successor comes, so a rollout needs no spare GPU.
+# A new pod comes as an old one begins to drain, and can wait for its GPUs, so a rollout needs no spare one.
 # If you have one, maxSurge: 1 with maxUnavailable: 0 keeps full capacity.
+# With a SQLite store or a ReadWriteOnce claim the strategy is Recreate, whatever stands here.
 strategy:
   type: RollingUpdate
   rollingUpdate:
@@ -112,7 +115,7 @@ service:
   labels: {}
   annotations: {}
 
-# Both of these also expose /metrics, which needs no key.
+# Both of these pass every route but /metrics, which has the names of keys and needs no key.
 ingress:
   enabled: false
   className: ""
@@ -120,6 +123,8 @@ ingress:
   hosts: []
   # [{secretName: llm-tls, hosts: [llm.example.com]}]
   tls: []
+  # Leaves `/` and the --root-path as they are, in place of a list of the server's routes.
+  exposeMetrics: false
   labels: {}
   annotations: {}
 # Needs the Gateway API.
@@ -127,13 +132,36 @@ httpRoute:
   enabled: false
   parentRefs: []
   hostnames: []
+  # More prefixes, for the routes of a sidecar or of --middleware.
+  extraPaths: []
+  # Passes every path.
+  exposeMetrics: false
+  # Unset means {request: 0s}, which is no limit, and none for GKE's gateways, which refuse them. {} leaves them out.
+  timeouts: null
+  labels: {}
+  annotations: {}
+
+# Needs the Gateway API Inference Extension and an endpoint picker. The HTTPRoute then sends prompts to the pool.
+inferencePool:
+  create: false
+  # Or the name of a pool in this namespace. Give the labels that it selects in podLabels.
+  existingPool: ""
+  endpointPicker:
+    # Its Service. For an existing pool, empty means POOL-epp.
+    name: ""
+    port: 9002
+    failureMode: FailOpen
+    # For the NetworkPolicy. Empty means the labels that the picker's own chart gives it.
+    podLabels: {}
+  # The routes that go to the pool. Empty means Chat, Completions, Responses, Messages and Embeddings.
+  paths: []
   labels: {}
   annotations: {}
 
 # Closes every port but the Service's.
 networkPolicy:
   enabled: false
-  # Who may call those, Prometheus included. Empty means anyone.
+  # Who may call those, Prometheus included. Empty means anyone. A pool's gateway and picker are added.
   from: []
 
 serviceAccount:
@@ -216,6 +244,7 @@ dnsConfig: {}
 
 # Containers, as Kubernetes takes them. They may mount the volumes `cache`, `tmp` and `shm`.
 initContainers: []
+# They are stopped after the server has drained.
 sidecars: []
 # More manifests, as maps or text. They are templates: {{ .Release.Name }} works.
 extraObjects: []

@@ -95,9 +95,9 @@ def helm(*arguments, values, **options):
     return run("helm", *arguments, "--values", "-", input=yaml.safe_dump(values), **options)
 
 
-def render(values, chart=CHART):
-    """The manifests of the release `chat` in the namespace `models`, by kind."""
-    text = helm("template", "chat", chart, "--namespace", "models", values=values)
+def render(values, *options, chart=CHART, release="chat"):
+    """The manifests of a release in the namespace `models`, by kind. `options` are Helm's."""
+    text = helm("template", release, chart, "--namespace", "models", *options, values=values)
     return {manifest["kind"]: manifest for manifest in yaml.safe_load_all(text) if manifest}
 
 

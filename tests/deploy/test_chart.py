@@ -110,12 +110,14 @@ def test_new_keys_reach_the_pods_that_run():
 
 def test_a_key_takes_the_options_of_the_key_file(tmp_path):
     given = [{"key": "a", "admin": True}, {"key": "b", "admin": False, "options": ["max_sequences=3"]}]
+    given[0] |= {"name": "ada", "group": "search"}
     (tmp_path / "keys").write_bytes(
         base64.b64decode(render({"apiKeys": {"keys": given}})["Secret"]["data"]["keys"])
     )
     keys = load_keys(Settings(api_key_file=str(tmp_path / "keys")))
     found = [find_key(keys, key) for key in (b"a", b"b")]
     assert [(key.admin, key.max_sequences) for key in found] == [(True, None), (False, 3)]
+    assert [key.group for key in found] == ["search", None]
 
 
 def test_existing_objects_are_used_and_not_made():
@@ -143,6 +145,43 @@ def test_the_sqlite_store_is_on_a_volume_that_lasts(existing, claim):
     else:
         made = manifests["PersistentVolumeClaim"]["metadata"]
         assert (made["name"], made["annotations"]) == (claim, {"helm.sh/resource-policy": "keep"})
+
+
+@pytest.mark.parametrize(
+    ("size", "limit"), [("20Gi", 10 * 2**30), ("15Gi", 10 * 2**30), ("1.5Ti", 768 * 2**30), ("4G", 3 * 10**9)]
+)
+def test_the_store_is_full_before_its_volume_is(size, limit):
+    manifests = render({"store": {"sqlite": {"enabled": True, "size": size}}})
+    assert container(manifests)["env"] == [{"name": "PREFRONTAL_MAX_STORE_BYTES", "value": str(limit)}]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"extraEnv": [{"name": "PREFRONTAL_MAX_STORE_BYTES", "value": "1000"}]},
+        {"envFrom": [{"configMapRef": {"name": "settings"}}]},
+        {"store": {"sqlite": {"enabled": True, "existingClaim": "mine"}}},
+    ],
+    ids=str,
+)
+def test_the_chart_sets_no_limit_for_a_store_that_it_cannot_judge(values):
+    manifests = render({"store": {"sqlite": {"enabled": True}}} | values)
+    assert container(manifests).get("env") == values.get("extraEnv")
+
+
+@pytest.mark.parametrize("length", [43, 44, 53])
+def test_names_fit_a_long_release(length):
+    release, picker = "r" * length, {"name": "picker"}
+    values = (
+        FEATURES | OPERATORS | SURROUNDINGS | {"inferencePool": {"create": True, "endpointPicker": picker}}
+    )
+    manifests = render(values, release=release)
+    name = f"{release}-prefrontal"[:63]
+    assert {each["metadata"]["name"] for each in manifests.values()} == {name, f"{name}-check", release}
+
+    autoscaler = manifests["ScaledObject"]["spec"]["advanced"]["horizontalPodAutoscalerConfig"]
+    assert len(autoscaler.get("name", f"keda-hpa-{name}")) <= 63
+    assert ("name" in autoscaler) == (length > 43)
 
 
 def test_values_without_a_store_still_render(plain):

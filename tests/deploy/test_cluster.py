@@ -81,3 +81,55 @@ def test_the_release_installs_and_its_pod_meets_the_restricted_standard(cluster,
     test_pod = yaml.safe_load(run("helm", "get", "hooks", "prefrontal", *target))
     response = http.post(f"/api/v1/namespaces/{namespace}/pods?fieldValidation=Strict", json=test_pod)
     assert response.status_code == 201, response.text
+
+
+def installer(cluster, namespace):
+    """Gives a function that installs or upgrades a release there, and returns its Deployment's `spec`."""
+    http, kubeconfig = cluster
+    http.post("/api/v1/namespaces", json={"metadata": {"name": namespace}}).raise_for_status()
+
+    def install(values, *options, release="prefrontal"):
+        target = ("--kubeconfig", kubeconfig, "--namespace", namespace)
+        helm("upgrade", "--install", release, CHART, *target, *options, values=values)
+        (deployment,) = http.get(f"/apis/apps/v1/namespaces/{namespace}/deployments").json()["items"]
+        return deployment["spec"]
+
+    return install
+
+
+@pytest.mark.parametrize("server_side", ["true", "false"])
+def test_a_rolling_release_can_be_upgraded_to_recreate(cluster, server_side):
+    install, how = installer(cluster, f"upgraded-{server_side}"), f"--server-side={server_side}"
+    rolling = {"strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": None}}}
+    assert install(rolling, how)["strategy"]["type"] == "RollingUpdate"
+    assert install(rolling | {"store": {"sqlite": {"enabled": True}}}, how)["strategy"] == {
+        "type": "Recreate"
+    }
+    assert install(rolling, how)["strategy"]["type"] == "RollingUpdate"
+
+
+@pytest.mark.parametrize(
+    ("mode", "strategy"), [("ReadWriteOnce", "Recreate"), ("ReadWriteMany", "RollingUpdate")]
+)
+def test_the_cluster_says_whether_an_existing_claim_can_be_shared(cluster, mode, strategy):
+    http, namespace = cluster[0], mode.lower()
+    install = installer(cluster, namespace)
+    spec = {"accessModes": [mode], "resources": {"requests": {"storage": "1Gi"}}}
+    claim = {"metadata": {"name": "weights"}, "spec": spec}
+    http.post(f"/api/v1/namespaces/{namespace}/persistentvolumeclaims", json=claim).raise_for_status()
+    volume = {"name": "weights", "persistentVolumeClaim": {"claimName": "weights"}}
+    for values in ({"cache": {"existingClaim": "weights"}}, {"extraVolumes": [volume], "replicas": 2}):
+        assert install(values)["strategy"]["type"] == strategy
+
+
+def test_the_longest_release_installs(cluster):
+    (http, kubeconfig), release = cluster, "r" * 53
+    waiting = {"name": "waiting", "image": "waiting", "startupProbe": {"tcpSocket": {"port": 8000}}}
+    values = FEATURES | SURROUNDINGS | {"store": {"sqlite": {"enabled": True}}}
+    values |= {"sidecars": [*values["sidecars"], waiting], "service": {"targetPort": "routed"}}
+    spec = installer(cluster, "long")(values, release=release)
+    assert spec["template"]["spec"]["containers"][1]["lifecycle"] == {"preStop": {"sleep": {"seconds": 310}}}
+
+    hooks = run("helm", "get", "hooks", release, "--kubeconfig", kubeconfig, "--namespace", "long")
+    response = http.post("/api/v1/namespaces/long/pods", json=yaml.safe_load(hooks))
+    assert response.status_code == 201, response.text

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.chart import CHART, render
+from tests.deploy.chart import CHART, OPERATORS, SURROUNDINGS, render
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())
 
@@ -27,4 +27,13 @@ def test_the_manifests_are_the_same(case, defaults, tmp_path):
         chart = shutil.copytree(CHART, tmp_path / "chart")
         (chart / "values.yaml").write_text(yaml.safe_dump(RELEASED["defaults"]))
     values, manifests = RELEASED["cases"][case]["values"], RELEASED["cases"][case]["manifests"]
-    assert comparable(render(values, chart)) == manifests
+    assert comparable(render(values, chart=chart)) == manifests
+
+
+def test_newer_values_need_no_defaults(tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    (chart / "values.yaml").write_text(yaml.safe_dump(RELEASED["defaults"]))
+    values = SURROUNDINGS | OPERATORS | {"store": {"sqlite": {"enabled": True}}, "keda": {"enabled": False}}
+    manifests = render(values, chart=chart)
+    assert manifests == render(values)
+    assert {rule["timeouts"]["request"] for rule in manifests["HTTPRoute"]["spec"]["rules"]} == {"0s"}

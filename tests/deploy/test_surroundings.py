@@ -1,7 +1,10 @@
 """The values that fit the chart into a cluster."""
 
+from urllib.parse import urlsplit
+
 import pytest
 
+from app.api.http.origins import OriginCheck
 from app.cli.flags import parse_serve_flags
 from tests.deploy.chart import DIGEST, FEATURES, OPERATORS, SURROUNDINGS, container, pod, refusal, render
 
@@ -14,8 +17,8 @@ def fitted():
 
 
 def test_containers_and_variables_join_the_pod(fitted):
-    assert pod(fitted)["initContainers"] == SURROUNDINGS["initContainers"]
-    assert pod(fitted)["containers"][1:] == SURROUNDINGS["sidecars"]
+    assert [each["name"] for each in pod(fitted)["initContainers"]] == ["fetch", "router"]
+    assert pod(fitted)["initContainers"][0] == SURROUNDINGS["initContainers"][0]
     assert container(fitted)["envFrom"] == SURROUNDINGS["envFrom"]
     assert container(fitted)["image"] == f"prefrontal@{DIGEST}"
 
@@ -53,7 +56,7 @@ def test_an_existing_account_is_used_and_not_made():
 def test_the_ways_in_lead_to_the_service(fitted):
     name, (port, events) = fitted["Service"]["metadata"]["name"], fitted["Service"]["spec"]["ports"]
     paths = [path for rule in fitted["Ingress"]["spec"]["rules"] for path in rule["http"]["paths"]]
-    assert [path["path"] for path in paths] == ["/", "/v1"]
+    assert [path["path"] for path in fitted["Ingress"]["spec"]["rules"][1]["http"]["paths"]] == ["/v1"]
     for path in paths:
         assert path["backend"]["service"] == {"name": name, "port": {"name": port["name"]}}
     assert (
@@ -63,6 +66,29 @@ def test_the_ways_in_lead_to_the_service(fitted):
     assert fitted["HTTPRoute"]["spec"]["rules"][0]["backendRefs"] == [{"name": name, "port": port["port"]}]
     (rule,) = fitted["NetworkPolicy"]["spec"]["ingress"]
     assert [each["port"] for each in rule["ports"]] == [port["targetPort"], events["port"]]
+
+
+@pytest.mark.parametrize("source", ["flag", "variable"])
+def test_allowed_hosts_admit_whatever_the_chart_sends(source):
+    given = {"extraArgs": ["--allowed_hosts", "mine.example.org", "ours.example.org"]}
+    if source == "variable":
+        hosts = '["mine.example.org", "ours.example.org"]'
+        given = {"extraEnv": [{"name": "PREFRONTAL_ALLOWED_HOSTS", "value": hosts}]}
+    ingress = {"enabled": True, "hosts": [{"host": "*.example.net"}, {}]}
+    manifests = render(given | {"ingress": ingress, "httpRoute": OPERATORS["httpRoute"]})
+    check = OriginCheck(parse_serve_flags(container(manifests)["args"])[0], has_keys=False)
+    helm_test = urlsplit(manifests["Pod"]["spec"]["containers"][0]["args"][0]).netloc
+    probes = ["10.1.2.3:8000", "[fd00::3]:8000"]
+    in_cluster = [f"chat-prefrontal.models{rest}:8000" for rest in ("", ".svc", ".svc.cluster.local")]
+    outside = ["a.example.net", "llm.example.com", "mine.example.org", "ours.example.org"]
+    hosts = [helm_test, *probes, *in_cluster, *outside, "page.example"]
+    assert [host for host in hosts if check.refusal("GET", {b"host": host.encode()})] == ["page.example"]
+
+
+def test_allowed_hosts_from_a_config_map_are_kept():
+    source = {"configMapKeyRef": {"name": "settings", "key": "hosts"}}
+    manifests = render({"extraEnv": [{"name": "PREFRONTAL_ALLOWED_HOSTS", "valueFrom": source}]})
+    assert container(manifests)["args"][-1].startswith("--allowed-hosts=$(PREFRONTAL_ALLOWED_HOSTS),chat-")
 
 
 def test_extra_objects_are_templates(fitted):

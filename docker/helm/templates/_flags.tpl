@@ -23,7 +23,8 @@ after `=` or in the next word. The last one wins.
   "-dpn" "--data-parallel-rank"
   "-n" "--nnodes"
 -}}
-{{- $known := concat (values $short) (list "--config" "--ssl-certfile" "--ssl-cert-reqs") | sortAlpha -}}
+{{- $own := list "--allowed-hosts" "--config" "--max-store-bytes" "--root-path" "--ssl-certfile" "--ssl-cert-reqs" "--store" -}}
+{{- $known := concat (values $short) $own | sortAlpha -}}
 {{- $words := include "prefrontal.words" . | fromJsonArray -}}
 {{- $flags := dict -}}
 {{- range $index, $word := $words -}}
@@ -45,6 +46,42 @@ after `=` or in the next word. The last one wins.
   {{- end -}}
 {{- end -}}
 {{- toJson $flags -}}
+{{- end }}
+
+{{/*
+Takes (list ROOT FLAG). The value of one of the server's own flags, from extraArgs or its variable in extraEnv.
+For a variable with `valueFrom` it is $(NAME), which Kubernetes fills in among the arguments.
+*/}}
+{{- define "prefrontal.setting" -}}
+{{- $root := first . -}}
+{{- $variable := last . | trimPrefix "--" | replace "-" "_" | upper | printf "PREFRONTAL_%s" -}}
+{{- $value := "" -}}
+{{- range $root.Values.extraEnv -}}
+{{- if eq (upper .name) $variable }}{{ $value = ternary (.value | default "") (printf "$(%s)" .name) (empty .valueFrom) }}{{ end -}}
+{{- end -}}
+{{- get (include "prefrontal.flags" $root | fromJson) (last .) | default $value -}}
+{{- end }}
+
+{{/*
+What the chart adds to --allowed-hosts: the names that it gives the server itself. Empty unless the operator has set
+that flag, since without it every name is answered. Probes and scrapes send an address, which is always allowed.
+*/}}
+{{- define "prefrontal.allowedHosts" -}}
+{{- with include "prefrontal.setting" (list . "--allowed-hosts") -}}
+  {{- /* Flags add up, but a flag replaces the variable. */ -}}
+  {{- $hosts := ternary list (list .) (hasKey (include "prefrontal.flags" $ | fromJson) "--allowed-hosts") -}}
+  {{- $host := include "prefrontal.name" $ -}}
+  {{- $hosts = append $hosts $host -}}
+  {{- range list $.Release.Namespace "svc" "cluster.local" -}}
+    {{- $host = printf "%s.%s" $host . -}}
+    {{- $hosts = append $hosts $host -}}
+  {{- end -}}
+  {{- if ($.Values.ingress).enabled -}}
+    {{- range $.Values.ingress.hosts }}{{ $hosts = append $hosts .host }}{{ end -}}
+  {{- end -}}
+  {{- if ($.Values.httpRoute).enabled }}{{ $hosts = concat $hosts ($.Values.httpRoute.hostnames | default list) }}{{ end -}}
+  {{- compact $hosts | uniq | join "," -}}
+{{- end -}}
 {{- end }}
 
 {{- define "prefrontal.args" -}}
@@ -69,5 +106,8 @@ after `=` or in the next word. The last one wins.
 {{- end }}
 {{- range include "prefrontal.words" . | fromJsonArray }}
 - {{ quote . }}
+{{- end }}
+{{- with include "prefrontal.allowedHosts" . }}
+- {{ printf "--allowed-hosts=%s" . | quote }}
 {{- end }}
 {{- end }}

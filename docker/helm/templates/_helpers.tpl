@@ -69,7 +69,8 @@ job="{{ include "prefrontal.name" . }}", namespace="{{ .Release.Namespace }}"
 
 {{- define "prefrontal.keysFile" -}}
 {{- range .Values.apiKeys.keys -}}
-{{ .key }}{{ with .name }} name={{ . }}{{ end }}{{ with .maxSequences }} max_sequences={{ int . }}{{ end }}
+{{ .key }}{{ with .name }} name={{ . }}{{ end }}{{ with .group }} group={{ . }}{{ end }}
+{{- with .maxSequences }} max_sequences={{ int . }}{{ end }}
 {{- if .admin }} admin{{ end }}{{ range .options }} {{ . }}{{ end }}
 {{ end -}}
 {{- end }}
@@ -81,13 +82,29 @@ job="{{ include "prefrontal.name" . }}", namespace="{{ .Release.Namespace }}"
 {{- if .Values.store.postgresqlSecret -}}
 {{- fail "Give store.postgresqlSecret or store.sqlite.enabled, not both." -}}
 {{- end -}}
-{{- if gt (include "prefrontal.mostPods" . | int) 1 -}}
+{{- if gt (include "prefrontal.maxPods" . | int) 1 -}}
 {{- fail "Several pods can't share store.sqlite. Use store.postgresqlSecret." -}}
 {{- end -}}
 {{- $sqlite.existingClaim | default (printf "%s-store" (include "prefrontal.name" .)) -}}
 {{- end -}}
 {{- end }}
 
-{{- define "prefrontal.mostPods" -}}
+{{/*
+--max-store-bytes for the chart's own claim. Empty if the operator has set it, or may have in envFrom.
+Keys' shares and the alert go by this limit, so it must be reached before the volume is full. The rest of the volume
+is for SQLite's indexes, free pages and log.
+*/}}
+{{- define "prefrontal.maxStoreBytes" -}}
+{{- $isOwn := and (include "prefrontal.storeClaim" .) (not .Values.store.sqlite.existingClaim) -}}
+{{- if and $isOwn (not .Values.envFrom) (not (include "prefrontal.setting" (list . "--max-store-bytes"))) -}}
+{{- $size := .Values.store.sqlite.size | default "20Gi" -}}
+{{- $units := dict "K" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 0x400 "Mi" 0x100000 "Gi" 0x40000000 "Ti" 0x10000000000 -}}
+{{- $bytes := mulf (regexFind "^[0-9.]+" $size) (get $units (regexFind "[KMGT]i?$" $size)) | int64 -}}
+{{- /* Half. A claim of under 20Gi keeps as much of the server's default, 10 GiB, as three quarters of it hold. */ -}}
+{{- max (div $bytes 2) (min 0x280000000 (div (mul $bytes 3) 4)) -}}
+{{- end -}}
+{{- end }}
+
+{{- define "prefrontal.maxPods" -}}
 {{- ternary .Values.keda.maxReplicas .Values.replicas .Values.keda.enabled | int -}}
 {{- end }}

@@ -16,17 +16,6 @@ true
 {{- ternary "http" "https" (empty (include "prefrontal.tls" .)) -}}
 {{- end }}
 
-{{/* Takes (list ROOT FLAG). The value of one of the server's own flags, from extraArgs or its variable in extraEnv. */}}
-{{- define "prefrontal.setting" -}}
-{{- $root := first . -}}
-{{- $variable := last . | trimPrefix "--" | replace "-" "_" | upper | printf "PREFRONTAL_%s" -}}
-{{- $value := "" -}}
-{{- range $root.Values.extraEnv -}}
-{{- if eq (upper .name) $variable }}{{ $value = .value | default .valueFrom | default "" }}{{ end -}}
-{{- end -}}
-{{- get (include "prefrontal.flags" $root | fromJson) (last .) | default $value -}}
-{{- end }}
-
 {{- define "prefrontal.defaultProbes" -}}
 startup:
   httpGet: {path: /ready, port: http}

@@ -1,5 +1,5 @@
 {{- if and .Values.cache.createClaim (not .Values.cache.existingClaim) }}
-{{- $pods := include "prefrontal.mostPods" . | int }}
+{{- $pods := include "prefrontal.maxPods" . | int }}
 {{- if and (gt $pods 1) (ne .Values.cache.accessMode "ReadWriteMany") }}
 {{- fail "Pods on several nodes can share the cache only with cache.accessMode=ReadWriteMany." }}
 {{- end }}

@@ -1,7 +1,9 @@
 {{- $keys := include "prefrontal.keysSecret" . -}}
-{{- $claim := .Values.cache.existingClaim | default (ternary (include "prefrontal.name" .) "" .Values.cache.createClaim) -}}
+{{- $claim := include "prefrontal.cacheClaim" . -}}
 {{- $storeClaim := include "prefrontal.storeClaim" . -}}
 {{- $storeSecret := (.Values.store).postgresqlSecret -}}
+{{- $maxStoreBytes := include "prefrontal.maxStoreBytes" . -}}
+{{- $sidecars := include "prefrontal.sidecars" . | fromJson -}}
 {{- $tlsSecret := (.Values.tls).existingSecret -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -14,11 +16,7 @@ spec:
   {{- if not (kindIs "invalid" .Values.revisionHistoryLimit) }}
   revisionHistoryLimit: {{ .Values.revisionHistoryLimit }}
   {{- end }}
-  strategy:
-    type: {{ .Values.strategy.type }}
-    {{- if eq .Values.strategy.type "RollingUpdate" }}
-    rollingUpdate: {{- toYaml .Values.strategy.rollingUpdate | nindent 6 }}
-    {{- end }}
+  strategy: {{- include "prefrontal.strategy" . | nindent 4 }}
   # The image is pulled before the start-up probe begins to count.
   progressDeadlineSeconds: {{ add .Values.startupSeconds 900 }}
   selector:
@@ -39,7 +37,7 @@ spec:
       terminationGracePeriodSeconds: {{ add .Values.shutdown.preStopSeconds .Values.shutdown.drainSeconds 15 }}
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
       {{- range list "runtimeClassName" "priorityClassName" "schedulerName" "nodeSelector" "affinity" "tolerations"
-        "topologySpreadConstraints" "hostAliases" "dnsPolicy" "dnsConfig" "initContainers" }}
+        "topologySpreadConstraints" "hostAliases" "dnsPolicy" "dnsConfig" }}
       {{- if index $.Values . }}{{ pick $.Values . | toYaml | nindent 6 }}{{ end }}
       {{- end }}
       {{- with .Values.image.pullSecrets }}
@@ -48,12 +46,15 @@ spec:
         - name: {{ quote . }}
         {{- end }}
       {{- end }}
+      {{- with concat (.Values.initContainers | default list) $sidecars.native }}
+      initContainers: {{- toYaml . | nindent 8 }}
+      {{- end }}
       containers:
         - name: prefrontal
           image: {{ include "prefrontal.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: {{- include "prefrontal.args" . | nindent 12 }}
-          {{- if or .Values.huggingFaceSecret $storeSecret .Values.extraEnv }}
+          {{- if or .Values.huggingFaceSecret $storeSecret $maxStoreBytes .Values.extraEnv }}
           env:
             {{- with .Values.huggingFaceSecret }}
             - name: HF_TOKEN
@@ -64,6 +65,10 @@ spec:
             - name: PREFRONTAL_STORE
               valueFrom:
                 secretKeyRef: {name: {{ quote . }}, key: url}
+            {{- end }}
+            {{- /* As a variable, it gives way to a --config file. */}}
+            {{- with $maxStoreBytes }}
+            - {name: PREFRONTAL_MAX_STORE_BYTES, value: {{ quote . }}}
             {{- end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- end }}
@@ -98,7 +103,7 @@ spec:
             - {name: store, mountPath: /store}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
-        {{- with .Values.sidecars }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- with $sidecars.ordinary }}{{ toYaml . | nindent 8 }}{{ end }}
       volumes:
         - name: cache
           {{- if $claim }}

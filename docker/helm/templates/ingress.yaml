@@ -1,16 +1,9 @@
 {{- if (.Values.ingress).enabled }}
 {{- $ingress := .Values.ingress }}
-{{- /* Left alone, ingress-nginx refuses a body of over 1 MB, and ends a reply that takes over a minute to begin. */}}
-{{- $nginx := dict
-  "nginx.ingress.kubernetes.io/backend-protocol" (include "prefrontal.scheme" . | upper)
-  "nginx.ingress.kubernetes.io/proxy-body-size" "0"
-  "nginx.ingress.kubernetes.io/proxy-buffering" "off"
-  "nginx.ingress.kubernetes.io/proxy-read-timeout" "3600"
-}}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
-  {{- $own := dict "labels" $ingress.labels "annotations" (mergeOverwrite $nginx ($ingress.annotations | default dict)) }}
+  {{- $own := dict "labels" $ingress.labels "annotations" (include "prefrontal.ingressAnnotations" . | fromJson) }}
   {{- include "prefrontal.metadata" (list . $own) | nindent 2 }}
 spec:
   {{- with $ingress.className }}
@@ -24,12 +17,12 @@ spec:
     - host: {{ .host | default "" | quote }}
       http:
         paths:
-          {{- range .paths | default (list dict) }}
-          - path: {{ .path | default "/" | quote }}
-            pathType: {{ .pathType | default "Prefix" }}
+          {{- range include "prefrontal.ingressPaths" (list $ .paths) | fromJsonArray }}
+          - path: {{ quote .path }}
+            pathType: {{ .pathType }}
             backend:
               service:
-                name: {{ include "prefrontal.name" $ }}
+                name: {{ include "prefrontal.name" $ | quote }}
                 port: {name: http}
           {{- end }}
     {{- end }}

@@ -9,12 +9,12 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports:
-        - port: {{ .Values.service.targetPort | default "http" }}
+        - port: {{ include "prefrontal.targetPort" . }}
         {{- range .Values.service.extraPorts }}
-        - {port: {{ .targetPort | default .port }}, protocol: {{ .protocol | default "TCP" }}}
+        - {port: {{ include "prefrontal.podPort" (list $ (.targetPort | default .port)) }}, protocol: {{ .protocol | default "TCP" }}}
         {{- end }}
       {{- with .Values.networkPolicy.from }}
-      from: {{- toYaml . | nindent 8 }}
+      from: {{- concat . (include "prefrontal.poolPeers" $ | fromJsonArray) | toYaml | nindent 8 }}
         # The pod of `helm test`.
         - podSelector:
             matchLabels:

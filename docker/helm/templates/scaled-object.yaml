@@ -2,17 +2,22 @@
 {{- if gt (int .Values.keda.minReplicas) (int .Values.keda.maxReplicas) }}
 {{- fail "keda.minReplicas is above keda.maxReplicas." }}
 {{- end }}
+{{- $name := include "prefrontal.name" . }}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
   {{- include "prefrontal.metadata" (list . dict) | nindent 2 }}
 spec:
   scaleTargetRef:
-    name: {{ include "prefrontal.name" . }}
+    name: {{ quote $name }}
   minReplicaCount: {{ .Values.keda.minReplicas }}
   maxReplicaCount: {{ .Values.keda.maxReplicas }}
   advanced:
     horizontalPodAutoscalerConfig:
+      {{- /* KEDA refuses its own choice of a name when that is too long. */}}
+      {{- if gt (len (print "keda-hpa-" $name)) 63 }}
+      name: {{ quote $name }}
+      {{- end }}
       behavior:
         # A pod takes minutes to load, and the queue doesn't shrink meanwhile.
         scaleUp:

@@ -12,11 +12,16 @@ spec:
   ports:
     - name: http
       port: {{ $service.port }}
-      targetPort: {{ $service.targetPort | default "http" }}
+      targetPort: {{ include "prefrontal.targetPort" . }}
       {{- with $service.nodePort }}
       nodePort: {{ . }}
       {{- end }}
       {{- if include "prefrontal.tls" . }}
       appProtocol: https
       {{- end }}
-    {{- with $service.extraPorts }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- range $service.extraPorts }}
+    - {{- omit . "targetPort" | toYaml | nindent 6 }}
+      {{- with .targetPort }}
+      targetPort: {{ include "prefrontal.podPort" (list $ .) }}
+      {{- end }}
+    {{- end }}
