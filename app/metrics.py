@@ -26,6 +26,7 @@ DROPPED_CLIENTS = Counter("prefrontal_dropped_clients", "Connections closed beca
 ENGINE_RESTARTS = Counter("prefrontal_engine_restarts", "Times the engine was started again.")
 RESUMED_REQUESTS = Counter("prefrontal_resumed_requests", "Requests that went on in a restarted engine.")
 QUARANTINED_REQUESTS = Counter("prefrontal_quarantined_requests", "Requests found to kill the engine.")
+HELD_OFF_SENDERS = Counter("prefrontal_held_off_senders", "Times a key or an address was held off.")
 LOOP_LAG = Histogram(
     "prefrontal_event_loop_lag_seconds",
     "How late the event loop ran a timer.",

@@ -37,6 +37,8 @@ TARGETS = (
     "vllm.v1.request:Request.append_output_token_ids",
     # on_added_lora
     "vllm.v1.executor.abstract:Executor.add_lora",
+    # allow_aborting_front_ends
+    "vllm.v1.engine.core:EngineCore.abort_requests",
     # set_grammar and hide_grammars_in_logs
     "vllm.sampling_params:StructuredOutputsParams._backend",
     # add_stop_token
@@ -52,6 +54,8 @@ TARGETS = (
 )
 # The CPU executor's sampler overrides this. A GPU server has no need to import it.
 CPU_TARGETS = ("vllm.v1.worker.cpu.sampler:CPUSampler._sample_random",)
+# The utility call that `allow_aborting_front_ends` adds.
+ABORT_FRONT_END = "abort_front_end"
 
 
 def check_targets(targets: tuple[str, ...]) -> None:
@@ -181,6 +185,17 @@ def on_added_lora(check: Callable[[Any, int], None]) -> None:
         return was_added
 
     Executor.add_lora = add_and_check
+
+
+def allow_aborting_front_ends() -> None:
+    """Add a utility call that aborts all of one front-end's sequences. Only that one knew their ids."""
+    from vllm.v1.engine.core import EngineCore
+
+    def abort_front_end(core: Any, index: int) -> None:
+        requests = core.scheduler.requests.values()
+        core.abort_requests([each.request_id for each in requests if each.client_index == index])
+
+    setattr(EngineCore, ABORT_FRONT_END, abort_front_end)
 
 
 def hide_grammars_in_logs() -> None:

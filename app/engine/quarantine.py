@@ -1,17 +1,20 @@
-"""Recognises a request that has been found to kill the engine, when it is sent again."""
+"""Refuses a request that has been found to kill the engine, and a sender whose requests keep doing so."""
 
 import hashlib
+import math
 import time
 
-from app.engine.request import EngineRequest
+from app.engine.request import EngineRequest, Sender
 from app.errors import ApiError
 
 QUARANTINE_SECONDS = 3600
 
 
 def fingerprint(request: EngineRequest) -> bytes:
-    """Covers what the engine computes with. A request's id, key, protocol and streaming are left out."""
+    """Covers what the engine computes with. A request's id, protocol and streaming are left out."""
     rest = (
+        # A refusal must not tell one key what another has sent.
+        request.sender.cache_owner,
         (request.n, request.max_tokens, request.sampling, request.thinking_limit, request.grammar),
         request.pooling,
         request.lora and request.lora.id,
@@ -36,9 +39,22 @@ class Quarantine:
     def __init__(self) -> None:
         # When the request with each fingerprint is let in again.
         self._until: dict[bytes, float] = {}
+        # Likewise for senders, and the lengths of the holds whose clocks have yet to start.
+        self._held_until: dict[Sender, float] = {}
+        self._coming_holds: dict[Sender, float] = {}
 
     def add(self, culprit: bytes) -> None:
         self._until[culprit] = time.monotonic() + QUARANTINE_SECONDS
+
+    def hold_off(self, sender: Sender, seconds: float) -> None:
+        """Refuse `sender` until `seconds` after `start_holds`. A restart could outlast the whole hold."""
+        self._coming_holds[sender] = seconds
+
+    def start_holds(self) -> None:
+        now = time.monotonic()
+        self._held_until = {sender: until for sender, until in self._held_until.items() if until > now}
+        self._held_until |= {sender: now + seconds for sender, seconds in self._coming_holds.items()}
+        self._coming_holds = {}
 
     def holds(self, request: EngineRequest) -> bool:
         if not self._until:
@@ -46,3 +62,17 @@ class Quarantine:
         now = time.monotonic()
         self._until = {key: until for key, until in self._until.items() if until > now}
         return fingerprint(request) in self._until
+
+    def refusal_of(self, sender: Sender) -> ApiError | None:
+        """The error for a new request of `sender`, if it is held off."""
+        if not self._held_until and not self._coming_holds:
+            return None
+        seconds = self._coming_holds.get(sender) or self._held_until.get(sender, 0) - time.monotonic()
+        if seconds <= 0:
+            return None
+        wait, source = math.ceil(seconds), "with this key" if sender.is_key else "from this address"
+        message = (
+            f"Requests {source} have repeatedly made the engine crash or hang, so new ones are refused "
+            f"for now. Try again in {wait}s."
+        )
+        return ApiError(message, code="sender_held_off", status=429, retry_after=wait)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from app.engine.grammar import Grammar
@@ -20,6 +20,24 @@ from logprobs import Rows
 OUTPUT_KEY = "prefrontal_output"
 
 
+@dataclass(frozen=True, slots=True)
+class Sender:
+    """Who answers for a request that kills the engine."""
+
+    # A key's digest or, without keys, an address.
+    id: bytes | str = ""
+    key_name: str = field(default="", compare=False)
+    # The key's, which keeps the quarantine apart as it does the caches.
+    cache_owner: bytes = field(default=b"", compare=False)
+
+    @property
+    def is_key(self) -> bool:
+        return isinstance(self.id, bytes)
+
+    def __str__(self) -> str:
+        return f"The key {self.key_name!r}" if self.is_key else f"The address {self.id!r}"
+
+
 @dataclass(slots=True, kw_only=True)
 class EngineRequest:
     """`n` sequences from one prompt. It is tied to no start of the engine, so any start can run it."""
@@ -31,6 +49,7 @@ class EngineRequest:
     arrival: float
     # The client's `x-request-id`, by which logs, traces and processors know the request. It may repeat.
     request_id: str
+    sender: Sender = Sender()
     # In the order of the prompt, each with its tensors.
     media: Sequence[PlacedMedia] = ()
     thinking_limit: ThinkingLimit | None = None

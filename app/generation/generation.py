@@ -96,6 +96,8 @@ class Generation:
                 return
             if quarantine.holds(plan.request):
                 raise quarantined()
+            if number == 0 and (refusal := quarantine.refusal_of(plan.request.sender)):
+                raise refusal
             await engine.submit(plan.request, self._receivers(plan, choices))
         self.is_submitted = True
 

@@ -7,16 +7,17 @@ sequences that the supervisor suspects of the death. `app/engine/launch/blame.py
 import asyncio
 import secrets
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from app import metrics
-from app.engine.launch.messages import Casualty, Losses, Verdict
+from app.engine.launch.messages import Casualty, Defendant, Hold, Losses, Verdict
 from app.engine.quarantine import Quarantine, fingerprint, quarantined
-from app.engine.request import EngineRequest, Snapshot
+from app.engine.request import EngineRequest, Sender, Snapshot
 from app.engine.sampling import Sampling
 from app.errors import ApiError, engine_lost
+from app.generation.task import Caller
 from app.generation.view import Usage
 from app.logs import logger
 from app.settings import Settings
@@ -69,6 +70,13 @@ class _History:
     timer: asyncio.TimerHandle | None = None
 
 
+def name_sender(requests: Iterable[EngineRequest], caller: Caller) -> None:
+    """Note on each request who answers for it."""
+    sender = Sender(caller.sender, caller.key.name, caller.key.cache_owner)
+    for request in requests:
+        request.sender = sender
+
+
 class Recovery:
     def __init__(self, settings: Settings, generations: Mapping[str, Resumable]) -> None:
         self.quarantine = Quarantine()
@@ -79,7 +87,9 @@ class Recovery:
         # Each with its fingerprint: those of the latest death, until its verdict, and those that await trial.
         self._casualties: list[tuple[bytes, Snapshot]] = []
         self._suspects: list[tuple[bytes, Snapshot]] = []
-        self._on_trial: bytes | None = None
+        # Those that become suspects if their generation ends before it has resumed.
+        self._unresumed: list[tuple[bytes, Snapshot]] = []
+        self._on_trial: Defendant | None = None
 
     def pause(self, engine: "Engine") -> Losses:
         """`engine` has died in service, and is closed."""
@@ -88,7 +98,10 @@ class Recovery:
         for generation in list(self._generations.values()):
             if not self._is_paused(generation):
                 self._pause(generation)
-        return Losses(tuple(Casualty(each.id, key, len(each.output)) for key, each in self._casualties))
+        casualties = (
+            Casualty(each.id, key, len(each.output), each.request.sender) for key, each in self._casualties
+        )
+        return Losses(tuple(casualties))
 
     def losses_in_trials(self) -> Losses:
         """The engine has died before it served."""
@@ -96,34 +109,48 @@ class Recovery:
         return Losses(on_trial=on_trial)
 
     def take_verdict(self, verdict: Verdict) -> None:
-        self._suspects += [(key, each) for key, each in self._casualties if each.id in verdict.suspects]
+        for key, each in self._casualties:
+            if each.id in verdict.suspects:
+                self._suspects.append((key, each))
+            elif verdict.suspects_unresumed:
+                self._unresumed.append((key, each))
         self._casualties = []
         if verdict.culprit is None:
             return
         self.quarantine.add(verdict.culprit)
         for request_id in {each.request.request_id for key, each in self._suspects if key == verdict.culprit}:
             logger.error("Request %r kills the engine, and is quarantined.", request_id)
-        self._suspects = [(key, each) for key, each in self._suspects if key != verdict.culprit]
+        self._drop_suspects(lambda key, _: key == verdict.culprit)
         for history in self._histories.values():
             history.deaths = 0
         for generation in self._paused():
             if any(map(self.quarantine.holds, generation.requests)):
                 generation.give_up(quarantined())
+        if verdict.hold:
+            self._hold_off(verdict.hold)
 
-    async def try_suspects(self, engine: "Engine") -> None:
-        """Nothing else may be in the engine. If it dies, this is cancelled."""
+    async def try_suspects(self, engine: "Engine", on_trial: Callable[[], None]) -> None:
+        """Nothing else may be in the engine. If it dies, this is cancelled. `on_trial` comes before each."""
+        waiting = self._waiting_requests()
+        self._suspects += [(key, each) for key, each in self._unresumed if id(each.request) not in waiting]
+        self._unresumed = [(key, each) for key, each in self._unresumed if id(each.request) in waiting]
         if not self._suspects:
             return
         logger.warning("Trying %d suspect sequences, one at a time", len(self._suspects))
         # An engine that dies of any request at all must not get each suspect convicted in turn.
         await engine.run_trial(_harmless())
         while self._suspects:
-            self._on_trial, snapshot = self._suspects[0]
+            key, snapshot = self._suspects[0]
+            self._on_trial = Defendant(key, snapshot.request.sender, snapshot.request.arrival)
+            on_trial()
             await engine.run_trial(snapshot)
             self._on_trial = None
             del self._suspects[0]
 
     async def resume(self, engine: "Engine") -> None:
+        """The engine serves again."""
+        self._unresumed = []
+        self.quarantine.start_holds()
         for generation in self._paused():
             history = self._histories.get(generation.view.id)
             if history is None or history.timer is None:  # It has ended meanwhile.
@@ -140,6 +167,24 @@ class Recovery:
         history = self._histories.pop(generation_id, None)
         if history and history.timer:
             history.timer.cancel()
+
+    def _hold_off(self, hold: Hold) -> None:
+        self.quarantine.hold_off(hold.sender, hold.seconds)
+        if hold.ends_replies and (refusal := self.quarantine.refusal_of(hold.sender)):
+            for generation in self._paused():
+                if generation.requests[0].sender == hold.sender:
+                    generation.give_up(refusal)
+        # Each further culprit would cost a restart, and those that nobody waits for can do no more harm.
+        waiting = self._waiting_requests()
+        self._drop_suspects(lambda _, request: request.sender == hold.sender and id(request) not in waiting)
+
+    def _drop_suspects(self, is_dropped: Callable[[bytes, EngineRequest], bool]) -> None:
+        for listed in (self._suspects, self._unresumed):
+            listed[:] = [(key, each) for key, each in listed if not is_dropped(key, each.request)]
+
+    def _waiting_requests(self) -> set[int]:
+        """The identities of those that will resume."""
+        return {id(request) for generation in self._paused() for request in generation.requests}
 
     def _pause(self, generation: Resumable) -> None:
         history = self._histories.setdefault(generation.view.id, _History())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from app.engine.device import default_stall_seconds
-from app.engine.launch.messages import Complaint, Death, Losses, TrialsOver
+from app.engine.launch.messages import Complaint, Death, Losses, ToSupervisor, TrialBegins, TrialsOver
 from app.errors import ApiError, StartupError
 from app.generation.model import ServedModel
 from app.generation.service import Service
@@ -15,7 +15,7 @@ from app.lora.loading import Loader
 if TYPE_CHECKING:
     from app.engine.client.engine import Engine
 
-Send = Callable[[Complaint | TrialsOver | Losses], None]
+Send = Callable[[ToSupervisor], None]
 
 
 class EngineLink:
@@ -49,6 +49,11 @@ class EngineLink:
         if self._leaving is None:
             self._leaving = asyncio.create_task(self._report_losses())
 
+    def abort_front_end(self, index: int) -> None:
+        """Until this front-end has joined the engine, no other can have been served by it."""
+        if self._engine and not self._leaving:
+            self._engine.spawn(self._engine.abort_front_end(index))
+
     async def _serve(self, model: ServedModel, engine: "Engine") -> None:
         if model.checkpoint.lora:
             try:
@@ -62,7 +67,9 @@ class EngineLink:
             self._send(Complaint(None, str(error)))
             return
         await self.may_hold_trials.wait()
-        await self._service.recovery.try_suspects(engine)
+        await self._service.recovery.try_suspects(
+            engine, on_trial=lambda: self._send(TrialBegins(engine.max_trial_seconds))
+        )
         self._send(TrialsOver(self.start))
         await self.may_serve.wait()
         self._service.attach(model, engine)

@@ -21,7 +21,6 @@ from app.runtime.key_reload import KeyReloader, follow_keys
 from app.runtime.tls import Tls
 from app.runtime.watched_files import poll_until
 from app.server import create_app
-from app.settings import Settings
 
 if TYPE_CHECKING:
     from app.store.store import Store
@@ -45,7 +44,7 @@ class HttpServer:
             self._polls.append(KeyReloader(service, settings.api_key_file, key_pipes).poll)
         elif settings.api_key_file:
             follow_keys(service, *key_pipes)
-        self._store = _open_store(settings)
+        self._store = _open_store(service)
         self._uvicorn = _Uvicorn(_configure(service, self._store, tls))
 
     async def serve(self, listener: socket.socket) -> None:
@@ -107,12 +106,12 @@ class _Uvicorn(uvicorn.Server):
         yield  # uvicorn would close the port on SIGTERM, and probes must be answered during the drain.
 
 
-def _open_store(settings: Settings) -> "Store | None":
-    if not settings.store:
+def _open_store(service: Service) -> "Store | None":
+    if not service.settings.store:
         return None
     from app.store.store import Store  # It imports SQLAlchemy.
 
-    return Store(settings)
+    return Store(service.settings, lambda: service.keys)
 
 
 def _configure(service: Service, store: "Store | None", tls: Tls | None) -> uvicorn.Config:

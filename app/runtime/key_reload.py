@@ -6,13 +6,12 @@ The first front-end alone reads the file, and sends the keys to the others. So a
 import contextlib
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from app.errors import ApiError, StartupError
 from app.generation.service import Service
-from app.keys import Key, Keys, Roster
+from app.keys import Keys, Roster
 from app.keys.file import is_cut_short
 from app.logs import logger
 from app.runtime.watched_files import WatchedFiles
@@ -50,7 +49,8 @@ class KeyReloader:
         self._service.admission.rates.set_limits(keys)
         self._service.keys = keys
         for pipe in self._other_front_ends:
-            pipe.send(keys)
+            with contextlib.suppress(OSError):  # That front-end has died.
+                pipe.send(keys)
         logger.info("Reloaded %s: %s", self._path, _difference(earlier, keys))
 
     def _check_priorities(self) -> None:
@@ -75,15 +75,10 @@ def follow_keys(service: Service, first_front_end: Connection) -> None:
     threading.Thread(target=run, name="key-follower", daemon=True).start()
 
 
-def _has_other_options(key: Key, earlier: Keys) -> bool:
-    """A lone key gets a cache of its own when another is added, which is no change to its line."""
-    return replace(earlier.get(key.digest, key), cache_owner=key.cache_owner) != key
-
-
 def _difference(earlier: Keys, keys: Keys) -> str:
     names = {
         "added": [key.name for digest, key in keys.items() if digest not in earlier],
         "revoked": [key.name for digest, key in earlier.items() if digest not in keys],
-        "changed": [key.name for key in keys.values() if _has_other_options(key, earlier)],
+        "changed": [key.name for digest, key in keys.items() if earlier.get(digest, key) != key],
     }
     return "; ".join(f"{what} {', '.join(each)}" for what, each in names.items() if each)

@@ -1,4 +1,4 @@
-"""The main process: it opens the port, supervises the engine, and is the first front-end."""
+"""The main process: it opens the port and supervises the engine. A lone front-end runs in it too."""
 
 import contextlib
 import multiprocessing
@@ -22,8 +22,6 @@ from app.logs import configure_logs, logger
 from app.runtime.listener import listening
 from app.settings import Settings
 from parsers.registry import check_parser_names
-
-_EXIT_SECONDS = 5
 
 
 def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:
@@ -65,40 +63,34 @@ def _run_front_ends(
 
     from app.engine.launch.supervisor import Supervisor
     from app.generation.admission import Ledger
-    from app.runtime.frontend import FrontEnd, Shared, run_further_front_end
+    from app.runtime.front_end_processes import FrontEndProcesses
+    from app.runtime.shared import Drain, Shared
 
-    spawn = multiprocessing.get_context("spawn")
     count = settings.api_server_count
     # It is made when the first adapter is loaded.
     adapters_folder = Path(tempfile.gettempdir(), f"prefrontal-adapters-{secrets.token_hex(16)}")
-    shared = Shared(
-        settings, keys, listener, url, Ledger(count, len(keys)), EngineMode(count), adapters_folder
-    )
-    supervisor_ends, front_end_ends = zip(*(spawn.Pipe() for _ in range(count)), strict=True)
-    key_pipes = [spawn.Pipe(duplex=False) for _ in range(1, count)]
-    first = FrontEnd(shared, 0, front_end_ends[0], [sending for _, sending in key_pipes])
-    others = []
-    for index, (new_keys, _) in enumerate(key_pipes, start=1):
-        arguments = (shared, index, front_end_ends[index], new_keys)
-        process = spawn.Process(target=run_further_front_end, args=arguments)
-        process.start()
-        front_end_ends[index].close()
-        new_keys.close()
-        others.append(process)
-    supervisor = Supervisor(settings, engine_flags, list(supervisor_ends), first.stop)
+    # Beside several front-ends the main process has a column of its own, in which it marks the drain.
+    ledger = Ledger(count if count == 1 else count + 1, len(keys))
+    drain = Drain(settings.shutdown_timeout)
+    shared = Shared(settings, keys, listener, url, ledger, EngineMode(count), drain, adapters_folder)
+    supervisor_ends, front_end_ends = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
+    if count == 1:
+        from app.runtime.frontend import FrontEnd
+
+        run = FrontEnd(shared, 0, front_end_ends[0], []).run
+    else:
+        run = FrontEndProcesses(shared, front_end_ends).run
+    supervisor = Supervisor(settings, engine_flags, list(supervisor_ends), drain.end)
     supervisor.start()
     try:
-        first.run()
+        run()
+    except StartupError as error:
+        return supervisor.failure or str(error)
+    else:
+        return supervisor.failure
     finally:
-        failure = supervisor.failure
         supervisor.stop()
-        for pipe in supervisor_ends[1:]:
-            pipe.close()  # This tells its front-end to stop.
-        for process in others:
-            process.join(_EXIT_SECONDS)
-            process.kill()
         shutil.rmtree(adapters_folder, ignore_errors=True)
-    return failure
 
 
 def _run_headless(settings: Settings, engine_flags: list[str]) -> str | None:

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from app.engine.device import describe_device
-from app.engine.launch.messages import Complaint, Losses, Notice, Stage, TrialsOver, Verdict
+from app.engine.launch.messages import Complaint, Notice, Stage, ToFrontEnd, ToSupervisor, Verdict
 from app.errors import StartupError, one_line
 from app.generation.model import ServedModel
 from app.generation.service import Service
@@ -61,10 +61,15 @@ class SupervisorClient(threading.Thread):
                 reason = f"Can't prepare the model: {reason}"
             self._send(Complaint(None, reason))
 
-    def _handle(self, message: Notice | Verdict) -> None:
+    def _handle(self, message: ToFrontEnd) -> None:
         if isinstance(message, Verdict):
             self._on_loop(self._service.recovery.take_verdict, message)
-            return
+        elif isinstance(message, Notice):
+            self._follow(message)
+        elif self._link:
+            self._on_loop(self._link.abort_front_end, message.front_end)
+
+    def _follow(self, message: Notice) -> None:
         if self._link is None or self._link.start != message.start:
             self._link = EngineLink(self._service, message.start, self._send, self._on_serving)
         match message.stage:
@@ -114,7 +119,7 @@ class SupervisorClient(threading.Thread):
         else:
             announce(self._service, self._url)
 
-    def _send(self, message: Complaint | TrialsOver | Losses) -> None:
+    def _send(self, message: ToSupervisor) -> None:
         """Safe from any thread. An error means that the supervisor is gone, which `run` finds too."""
         self._sender.submit(self._supervisor.send, message)
 

@@ -157,7 +157,7 @@ class TestWaiting:
         wait_until(server.is_idle)
         server.may_load.set()
         server.wait_ready()
-        assert not server.core.stub.received
+        assert all(each.request_id.endswith("-trial") for each in server.core.stub.received)
         assert server.metric("vllm:request_success_total", finished_reason="abort") == aborts + 1
 
 

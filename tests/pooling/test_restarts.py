@@ -49,6 +49,16 @@ def test_an_input_that_kills_the_engine_is_quarantined(server, before):
     assert server.is_idle()
 
 
+def test_a_sender_of_varied_fatal_inputs_is_held_off(server):
+    codes = []
+    for number in range(5):
+        server.wait_ready()
+        codes.append(server.http.post(PATH, json={"input": f"{number} crash"}).json()["error"]["code"])
+    assert codes == ["engine_unavailable"] * 3 + ["sender_held_off"] * 2
+    assert server.restarts == 6 and not server.has_given_up.is_set()
+    assert server.is_idle()
+
+
 def test_a_model_with_another_task_ends_the_server_with_the_reason(monkeypatch):
     monkeypatch.setattr(
         StubPooler, "tasks", property(lambda _: ["token_embed"], lambda *_: None), raising=False

@@ -23,6 +23,7 @@ from app.engine.client.zmq_fastpath import ZmqFastPath
 from app.engine.grammar import Restrictions
 from app.engine.kv_transfer import KvTransfer
 from app.engine.mode import EngineMode
+from app.engine.patches import ABORT_FRONT_END
 from app.engine.pooling import ModelTask
 from app.engine.request import EngineRequest, Receiver, Snapshot
 from app.errors import ApiError, engine_lost
@@ -152,6 +153,18 @@ class Engine:
         await self._ping()
         await self._ping()
         self._stats.mute(False)
+
+    @property
+    def max_trial_seconds(self) -> float:
+        """`run_trial` may wait out the stall timeout, and the probe may then do so again."""
+        return 2 * self._stall_seconds + _PROBE_SECONDS
+
+    async def abort_front_end(self, index: int) -> None:
+        """Keep aborting the sequences of a front-end that has died, since some may still be on their way."""
+        with contextlib.suppress(Exception):  # The probe finds a death, and a refusal is none.
+            while True:
+                await self._client.call_utility_all_async(ABORT_FRONT_END, index)
+                await asyncio.sleep(_PROBE_SECONDS)
 
     def snapshots(self) -> list[Snapshot]:
         """Of all that the engine may have been working on when it was lost."""

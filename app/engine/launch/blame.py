@@ -10,19 +10,30 @@ A death names no request, and most deaths are no request's fault. So it takes th
 
 This needs nothing of the engine, so it holds for any executor and for every way to die: an exception, an
 exit or a hang, on adding a request, in its prefill or later.
+
+A sender that varies its request, and never waits for it to resume, is at no position twice. So when a death
+follows another that is unexplained, the sequences that don't resume are suspects too. Once a sender has had
+a culprit, all its sequences are suspects at the first death, and its next culprit gets it held off. A faulty
+GPU or an operator can strike during anyone's trial, so that culprit must kill the engine in two in a row.
 """
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cachetools import TTLCache
 
-from app.engine.launch.messages import Casualty, Death, Losses, Verdict
+from app.engine.launch.messages import Casualty, Death, Defendant, Hold, Losses, Verdict
+from app.engine.request import Sender
 
 # Positions differ by the outputs that were lost with the engine.
 _NEAR_TOKENS = 32
 _REMEMBERED_SECONDS = 3600
 _REMEMBERED_REQUESTS = 2**16
+# For a sender's second culprit, its third, and so on. They begin short, since others may share its address.
+_HOLD_SECONDS = (60, 240, 960, 3600)
+# From a sender's latest culprit. It must outlast the longest hold.
+_SENDER_REMEMBERED_SECONDS = 7200
 
 
 class _Record(NamedTuple):
@@ -32,26 +43,63 @@ class _Record(NamedTuple):
     death: Death
 
 
+class _Offences(NamedTuple):
+    """Of one sender."""
+
+    culprits: int = 0
+    # When its latest hold was imposed, on the clock of a request's arrival.
+    held_at: float = 0.0
+
+
 class Blame:
     def __init__(self) -> None:
         self._records: TTLCache[bytes, _Record] = TTLCache(_REMEMBERED_REQUESTS, _REMEMBERED_SECONDS)
+        self._offences: TTLCache[Sender, _Offences] = TTLCache(
+            _REMEMBERED_REQUESTS, _SENDER_REMEMBERED_SECONDS
+        )
+        # Until then, a death follows one for which no culprit was found.
+        self._unexplained_until = 0.0
+        self._in_retrial: Defendant | None = None
 
     def judge(self, losses: Sequence[Losses], death: Death, *, suspect_all: bool = False) -> Verdict:
         """`suspect_all` is for when the server can't wait for a death to repeat."""
+        in_retrial, self._in_retrial = self._in_retrial, None
         if death is Death.FROZEN:
             return Verdict()
-        for each in losses:
-            if each.on_trial and self._convicts(each.on_trial, death):
-                return Verdict(culprit=each.on_trial)
+        for defendant in filter(None, (each.on_trial for each in losses)):
+            if self._convicts(defendant.fingerprint, death):
+                return self._sentence(defendant, is_confirmed=defendant == in_retrial)
         casualties = [casualty for each in losses for casualty in each.casualties]
+        if not casualties:
+            return Verdict()
         suspects = frozenset(
-            each.sequence_id for each in casualties if suspect_all or self._is_repeated(each)
+            each.sequence_id
+            for each in casualties
+            if suspect_all or self._is_repeated(each) or each.sender in self._offences
         )
         records: dict[bytes, _Record] = {}
         for casualty in casualties:
             records.setdefault(casualty.fingerprint, _Record(set(), death)).positions.add(casualty.position)
         self._records.update(records)
-        return Verdict(suspects)
+        follows_another = time.monotonic() < self._unexplained_until
+        self._unexplained_until = time.monotonic() + _REMEMBERED_SECONDS
+        return Verdict(suspects, suspects_unresumed=follows_another)
+
+    def _sentence(self, defendant: Defendant, *, is_confirmed: bool) -> Verdict:
+        sender = defendant.sender
+        earlier = self._offences.get(sender, _Offences())
+        if earlier.culprits == 1 and not is_confirmed:
+            self._in_retrial = defendant
+            return Verdict(is_retrial=True)
+        self._unexplained_until = 0.0
+        if not earlier.culprits:
+            self._offences[sender] = _Offences(1)
+            return Verdict(culprit=defendant.fingerprint)
+        self._offences[sender] = _Offences(earlier.culprits + 1, time.time())
+        seconds = _HOLD_SECONDS[min(earlier.culprits, len(_HOLD_SECONDS)) - 1]
+        # This culprit was in flight at the last hold, and more may be. But an address may be everybody's.
+        ends_replies = sender.is_key and defendant.arrival < earlier.held_at
+        return Verdict(culprit=defendant.fingerprint, hold=Hold(sender, seconds, ends_replies))
 
     def _convicts(self, on_trial: bytes, death: Death) -> bool:
         """A kill may be an operator's, which strikes whoever happens to be on trial. It may also be the

@@ -1,7 +1,7 @@
 """What the engine host, the supervisor and the front-ends tell each other, over pipes.
 
-    host ---HostReport---> supervisor ---Notice, Verdict---------------> each front-end
-                           supervisor <--Complaint, TrialsOver, Losses--- any front-end
+    host ---HostReport---> supervisor ---Notice, Verdict, FrontEndGone---------------> each front-end
+                           supervisor <--Complaint, TrialBegins, TrialsOver, Losses--- any front-end
 
 The engine's starts are numbered from 0, so that news of one start is never taken for news of the next.
 Each start ends in the same way: a notice that it is down, every front-end's losses, and a verdict.
@@ -9,7 +9,9 @@ Each start ends in the same way: a notice that it is down, every front-end's los
 
 import signal
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+from app.engine.request import Sender
 
 ENGINE_EXITED = "The engine exited."
 
@@ -36,7 +38,7 @@ class Death(Enum):
     FAILED = auto()
     # By SIGKILL or SIGTERM.
     KILLED = auto()
-    # By SIGSTOP, which no request can cause.
+    # By SIGSTOP, or in another way that no request can cause.
     FROZEN = auto()
 
     @staticmethod
@@ -70,6 +72,17 @@ class Complaint(NamedTuple):
     death: Death = Death.FAILED
 
 
+class FrontEndGone(NamedTuple):
+    """Another front-end's process has ended, and may have left sequences in the engine."""
+
+    front_end: int
+
+
+class TrialBegins(NamedTuple):
+    # The longest that it can take to pass, or to find the engine hung.
+    max_seconds: float
+
+
 class TrialsOver(NamedTuple):
     start: int
 
@@ -81,14 +94,31 @@ class Casualty(NamedTuple):
     fingerprint: bytes
     # How many tokens it had written.
     position: int
+    sender: Sender = Sender()
+
+
+class Defendant(NamedTuple):
+    """The request that has the engine to itself."""
+
+    fingerprint: bytes
+    sender: Sender
+    arrival: float
 
 
 class Losses(NamedTuple):
     """What one front-end had in the engine when it died."""
 
     casualties: tuple[Casualty, ...] = ()
-    # The fingerprint of the request that had the engine to itself.
-    on_trial: bytes | None = None
+    on_trial: Defendant | None = None
+
+
+class Hold(NamedTuple):
+    """A sender's new requests are to be refused."""
+
+    sender: Sender
+    seconds: float
+    # Whether those that it has in flight end too.
+    ends_replies: bool = False
 
 
 class Verdict(NamedTuple):
@@ -96,5 +126,14 @@ class Verdict(NamedTuple):
 
     # The ids of the sequences that must have a trial.
     suspects: frozenset[str] = frozenset()
+    # Whether the casualties that don't resume must have one too. Only their front-end knows which they are.
+    suspects_unresumed: bool = False
     # The fingerprint of the request that killed the engine.
     culprit: bytes | None = None
+    hold: Hold | None = None
+    # The request on trial killed the engine, and must do so once more before that counts.
+    is_retrial: bool = False
+
+
+ToFrontEnd: TypeAlias = Notice | Verdict | FrontEndGone
+ToSupervisor: TypeAlias = Complaint | TrialBegins | TrialsOver | Losses

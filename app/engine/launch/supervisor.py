@@ -8,12 +8,13 @@ from multiprocessing.connection import Connection, wait
 
 from app.engine.device import keep_device
 from app.engine.launch.blame import Blame
+from app.engine.launch.deadline import RestartDeadline
 from app.engine.launch.front_ends import FrontEnds
-from app.engine.launch.messages import ENGINE_EXITED, Death, HostReport, Stage
+from app.engine.launch.messages import ENGINE_EXITED, Death, Hold, HostReport, Stage
 from app.engine.launch.process_group import EngineGroup
 from app.errors import StartupError
 from app.logs import log_failure, logger
-from app.metrics import ENGINE_RESTARTS, QUARANTINED_REQUESTS
+from app.metrics import ENGINE_RESTARTS, HELD_OFF_SENDERS, QUARANTINED_REQUESTS
 from app.settings import Settings
 
 # An engine that served this long has ended a run of failures.
@@ -22,6 +23,8 @@ _FIRST_BACK_OFF = 1
 _LONGEST_BACK_OFF = 30
 _PROGRESS_SECONDS = 20
 _STOP_SECONDS = 5
+# A process that is stuck in a driver outlives SIGKILL, and the server must exit all the same.
+_MAX_STOP_SECONDS = 40
 
 
 class Supervisor(threading.Thread):
@@ -37,33 +40,51 @@ class Supervisor(threading.Thread):
         self._give_up = give_up
         self._stopping = threading.Event()
         self._blame = Blame()
+        self._deadline = RestartDeadline(settings.engine_restart_timeout, self._on_overdue)
         # Of the latest start.
         self._is_loaded = False
         self._was_stable = False
+        # What a restart is waiting for.
+        self._phase = ""
 
     def stop(self) -> None:
         self._stopping.set()
-        self.join()
+        self.join(_MAX_STOP_SECONDS)
 
     def run(self) -> None:
         try:
             self._keep_running()
         except (StartupError, OSError) as error:
-            self.failure = str(error)
-            self._give_up()
+            self._fail(str(error))
         except Exception as error:  # Without its supervisor, the server would look alive and never recover.
             log_failure("supervising the engine", error)
-            self.failure = "The engine's supervisor failed."
-            self._give_up()
+            self._fail("The engine's supervisor failed.")
+        finally:
+            self._deadline.cancel()
+
+    def _fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self._give_up()
+
+    def _on_overdue(self, seconds: float) -> None:
+        """Called from the deadline's thread, since this one may be what hangs."""
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._fail(
+                f"The engine was not serving again {seconds:g} s after it died, while {self._phase}. "
+                "Giving up. See --engine-restart-timeout."
+            )
 
     def _keep_running(self) -> None:
         failures = 0
         for start in itertools.count():
-            front_ends = FrontEnds(self._pipes, start)
+            front_ends = FrontEnds(self._pipes, start, self._deadline)
             reason, death = self._run_once(front_ends)
+            self._phase = "waiting for the front-ends to let go of it"
             losses = front_ends.losses(self._stopping)
             if self._stopping.is_set():
                 return
+            # Headless engines are never known to have loaded or to serve, so they are not restarted here.
             if start == 0 and not self._is_loaded:
                 raise StartupError(reason)
             if self._was_stable:
@@ -75,10 +96,13 @@ class Supervisor(threading.Thread):
             if verdict.culprit:
                 QUARANTINED_REQUESTS.inc()
                 failures = 0  # The engine is sound: it had just run a harmless request.
-            if failures > self._settings.max_engine_restarts:
+            if verdict.hold:
+                _report(verdict.hold)
+            if failures > self._settings.max_engine_restarts and not verdict.is_retrial:
                 raise StartupError(f"{reason} Giving up after {failures - 1} restarts in a row.")
             pause = _back_off(failures)
             logger.error("%s Starting it again%s.", reason, f" in {pause:g} s" if pause else "")
+            self._deadline.postpone(pause)
             if self._stopping.wait(pause):
                 return
             ENGINE_RESTARTS.inc()
@@ -86,9 +110,13 @@ class Supervisor(threading.Thread):
     def _run_once(self, front_ends: FrontEnds) -> tuple[str, Death]:
         """Returns why and how this start of the engine ended."""
         self._is_loaded = False
+        self._phase = "loading the model or waiting for other nodes"
         group = EngineGroup(self._settings, self._flags)
         try:
             reason, death = self._watch(group, front_ends)
+            self._phase = "waiting for its processes to end"
+            if self._is_loaded:
+                self._deadline.note_death()
             since = front_ends.serving_since
             self._was_stable = since is not None and time.monotonic() - since > _STABLE_SECONDS
             return reason, Death.FROZEN if group.is_frozen() else death
@@ -105,12 +133,12 @@ class Supervisor(threading.Thread):
             # Forked engines inherit the host's pipe and keep it open, so its death has to be polled for.
             # What it wrote before it died is still read, since that may give the reason.
             host_is_alive = group.is_alive()
-            readable = wait([group.reports, *self._pipes], timeout=0.1 if host_is_alive else 0)
+            readable = wait([group.reports, *front_ends.open_pipes], timeout=0.1 if host_is_alive else 0)
             if not host_is_alive and not readable:
                 return ENGINE_EXITED, group.host_death()
             if group.reports in readable and (end := self._hear_host(group, front_ends)):
                 return end
-            for pipe in self._pipes:
+            for pipe in front_ends.open_pipes:
                 if pipe in readable and (complaint := front_ends.hear(pipe)):
                     return complaint.reason, complaint.death
             is_loading = not self._is_loaded and not self._settings.headless
@@ -131,8 +159,14 @@ class Supervisor(threading.Thread):
             keep_device(report.device)
         if report.stage is Stage.READY:
             self._is_loaded = True
+            self._phase = "waiting for the front-ends to join it and hold their trials"
         front_ends.pass_on(report.stage, report.payloads)
         return None
+
+
+def _report(hold: Hold) -> None:
+    HELD_OFF_SENDERS.inc()
+    logger.error("%s is held off for %g s: its requests keep killing the engine.", hold.sender, hold.seconds)
 
 
 def _back_off(failures: int) -> float:

@@ -1,9 +1,13 @@
+import time
+
 import pytest
 
 from app.engine.launch.blame import Blame
-from app.engine.launch.messages import Casualty, Death, Losses, Verdict
+from app.engine.launch.messages import Casualty, Death, Defendant, Hold, Losses, Verdict
+from app.engine.request import Sender
 
 FAILED, KILLED, FROZEN = Death
+KEY, ADDRESS = Sender(b"digest"), Sender("192.0.2.1")
 
 
 def lost(**positions):
@@ -11,10 +15,16 @@ def lost(**positions):
     return Losses(tuple(Casualty(name, name[:1].encode(), at) for name, at in positions.items()))
 
 
+def tried(fingerprint, sender=KEY, arrival=0):
+    return [Losses(), Losses(on_trial=Defendant(fingerprint, sender, arrival))]
+
+
 def test_a_suspect_is_near_where_it_was_at_an_earlier_death_on_any_front_end():
     blame = Blame()
     assert blame.judge([lost(a1=50, a2=50, b=10), lost(c=0)], FAILED) == Verdict()
-    assert blame.judge([lost(c=0, d=0), lost(a3=52, b=200)], FAILED) == Verdict(frozenset({"a3", "c"}))
+    assert blame.judge([lost(c=0, d=0), lost(a3=52, b=200)], FAILED) == Verdict(
+        frozenset({"a3", "c"}), suspects_unresumed=True
+    )
 
 
 def test_a_frozen_engine_casts_no_suspicion():
@@ -36,4 +46,28 @@ def test_a_signal_during_the_search_for_another_culprit_convicts_nobody(in_servi
     blame = Blame()
     for _ in range(2):
         blame.judge([lost(a=5)], in_service)
-    assert blame.judge([Losses(), Losses(on_trial=b"a")], in_trial).culprit == culprit
+    assert blame.judge(tried(b"a"), in_trial).culprit == culprit
+
+
+def test_a_sender_with_a_culprit_is_suspected_at_once_and_no_other_is():
+    blame = Blame()
+    blame.judge([lost(a=0)], FAILED)
+    assert blame.judge(tried(b"a"), FAILED) == Verdict(culprit=b"a")
+    running = Losses((Casualty("b", b"b", 7, KEY), Casualty("c", b"c", 7, ADDRESS)))
+    assert blame.judge([running], FAILED) == Verdict(frozenset({"b"}))
+
+
+def test_faults_that_strike_one_trial_after_another_hold_nobody_off():
+    blame = Blame()
+    verdicts = [blame.judge(tried(b"%d" % number), FAILED) for number in range(6)]
+    assert verdicts == [Verdict(culprit=b"0")] + [Verdict(is_retrial=True)] * 5
+
+
+@pytest.mark.parametrize("sender", [KEY, ADDRESS])
+def test_holds_grow_and_end_only_the_replies_of_a_key_that_had_a_culprit_in_flight(sender):
+    blame = Blame()
+    holds = [blame.judge(tried(name, sender), FAILED).hold for name in (b"a", b"b", b"b")]
+    assert holds == [None, None, Hold(sender, 60)]
+    assert blame.judge(tried(b"c", sender), FAILED).hold == Hold(sender, 240, ends_replies=sender is KEY)
+    later = [blame.judge(tried(name, sender, time.time()), FAILED).hold for name in (b"d", b"e", b"f")]
+    assert later == [Hold(sender, seconds) for seconds in (960, 3600, 3600)]

@@ -1,8 +1,9 @@
 import threading
 from multiprocessing import Pipe
+from unittest import mock
 
 from app.engine.launch.front_ends import FrontEnds
-from app.engine.launch.messages import Losses, Stage, TrialsOver
+from app.engine.launch.messages import Death, FrontEndGone, Losses, Stage, TrialsOver
 
 
 def heard(pipes):
@@ -16,7 +17,7 @@ def heard(pipes):
 
 def test_front_ends_hold_trials_one_at_a_time_and_serve_together():
     ours, theirs = zip(Pipe(), Pipe(), strict=True)
-    front_ends = FrontEnds(list(ours), 0)
+    front_ends = FrontEnds(list(ours), 0, mock.Mock())
     front_ends.pass_on(Stage.READY, [b"", b""])
     assert heard(theirs) == [[Stage.READY, Stage.TRIALS], [Stage.READY]]
     for index, expected in enumerate([[[], [Stage.TRIALS]], [[Stage.SERVING]] * 2]):
@@ -27,10 +28,34 @@ def test_front_ends_hold_trials_one_at_a_time_and_serve_together():
 
 def test_nobody_is_told_to_serve_an_engine_that_is_down():
     ours, theirs = Pipe()
-    front_ends = FrontEnds([ours], 0)
+    front_ends = FrontEnds([ours], 0, mock.Mock())
     front_ends.pass_on(Stage.READY, [b""])
     front_ends.tell_down()
     theirs.send(TrialsOver(0))
     theirs.send(Losses())
     assert front_ends.losses(threading.Event()) == [Losses()]
     assert heard([theirs]) == [[Stage.READY, Stage.TRIALS, Stage.DOWN]]
+
+
+def test_a_front_end_that_has_died_is_named_to_the_others_and_never_waited_for():
+    ours, theirs = zip(Pipe(), Pipe(), strict=True)
+    front_ends = FrontEnds(list(ours), 0, mock.Mock())
+    theirs[0].close()
+    front_ends.tell_down()
+    theirs[1].send(Losses())
+    assert front_ends.losses(threading.Event()) == [Losses()]
+    assert (theirs[1].recv().stage, theirs[1].recv()) == (Stage.DOWN, FrontEndGone(0))
+
+    front_ends = FrontEnds(list(ours), 1, mock.Mock())
+    front_ends.pass_on(Stage.READY, [b"", b""])
+    theirs[1].send(TrialsOver(1))
+    front_ends.hear(ours[1])
+    assert heard(theirs[1:]) == [[Stage.READY, Stage.TRIALS, Stage.SERVING]]
+
+
+def test_one_that_dies_in_its_trials_ends_the_start_and_nobody_is_blamed():
+    ours, theirs = zip(Pipe(), Pipe(), strict=True)
+    front_ends = FrontEnds(list(ours), 0, mock.Mock())
+    front_ends.pass_on(Stage.READY, [b"", b""])
+    theirs[0].close()
+    assert front_ends.hear(ours[0]).death is Death.FROZEN

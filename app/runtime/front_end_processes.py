@@ -1,0 +1,120 @@
+"""Runs several front-ends, each in a child of the main process, so that none takes the others with it.
+
+An engine greets its front-ends only as it starts, so one that dies can't be replaced. The server then turns
+unready, lets the others finish their replies, and exits, for whatever runs it to start it again.
+"""
+
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+
+from app.errors import StartupError
+from app.generation.admission import Admission
+from app.logs import configure_logs, logger
+from app.runtime.shared import FLUSH_SECONDS, STOP_SIGNALS, Shared
+
+_POLL_SECONDS = 0.1
+# For a front-end to close its store and exit, once its clients' time is up.
+_EXIT_SECONDS = 10
+
+
+class FrontEndProcesses:
+    def __init__(self, shared: Shared, supervisor_pipes: Sequence[Connection]) -> None:
+        """Starts them. Raises `StartupError` if the settings let no front-end run."""
+        self._shared = shared
+        self._admission = Admission(shared.settings, shared.ledger, len(supervisor_pipes))
+        # By index: each that still runs, and the pipe on which it says why it can't.
+        self._running: dict[int, tuple[BaseProcess, Connection]] = {}
+        self._failure: str | None = None
+        self._signals: list[int] = []
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda number, _: self._signals.append(number))
+        key_pipes = [multiprocessing.Pipe(duplex=False) for _ in supervisor_pipes[1:]]
+        # The first goes ahead, so that it alone sets the store up, or finds a fault in the settings.
+        self._start(0, supervisor_pipes[0], [sending for _, sending in key_pipes])
+        if reason := self._hear(0):
+            raise StartupError(reason)
+        for index, (new_keys, _) in enumerate(key_pipes, start=1):
+            self._start(index, supervisor_pipes[index], [new_keys])
+
+    def run(self) -> None:
+        """Returns when all have ended. Raises `StartupError` if that is because one failed."""
+        drain = self._shared.drain
+        try:
+            while self._running and drain.seconds_left > -FLUSH_SECONDS - _EXIT_SECONDS:
+                time.sleep(_POLL_SECONDS)
+                self._poll()
+        finally:
+            for process, _ in self._running.values():
+                process.kill()
+        if self._failure and not drain.is_signalled:
+            raise StartupError(self._failure)
+
+    def _poll(self) -> None:
+        shared, admission = self._shared, self._admission
+        while self._signals:
+            shared.drain.on_signal(self._signals.pop(0), admission)
+        for index, (process, _) in list(self._running.items()):
+            status = process.exitcode
+            if status == 0 and shared.drain.is_over(admission):
+                del self._running[index]
+            elif status is not None:
+                self._note_death(index, status)
+        # Replies have all the time that they need, unless a pause holds them: nobody can end that now.
+        if admission.draining and not (admission.sequences and shared.mode.is_running):
+            shared.drain.end(shared.settings.shutdown_timeout)
+
+    def _start(self, index: int, supervisor: Connection, key_pipes: Sequence[Connection]) -> None:
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        arguments = (self._shared, index, supervisor, key_pipes, theirs)
+        process = multiprocessing.get_context("spawn").Process(target=_run_front_end, args=arguments)
+        process.start()
+        for pipe in (supervisor, *key_pipes, theirs):
+            pipe.close()
+        self._running[index] = process, ours
+
+    def _hear(self, index: int) -> str | None:
+        """A front-end's next word: None once it is set up, or why it can't go on."""
+        try:
+            reason: str | None = self._running[index][1].recv()
+        except EOFError:
+            return "A front-end process died."
+        return reason
+
+    def _note_death(self, index: int, status: int) -> None:
+        reason = None
+        while not reason and self._running[index][1].poll():
+            reason = self._hear(index)
+        del self._running[index]
+        self._failure = self._failure or reason or "A front-end process died."
+        self._admission.begin_drain()
+        counts = self._shared.ledger.column(index)
+        for row in range(len(counts)):
+            counts[row] = 0
+        how = f"signal {-status}" if status < 0 else f"status {status}"
+        logger.error(
+            "Front-end %d ended with %s. Stopping once the others' replies have finished.", index, how
+        )
+
+
+def _run_front_end(
+    shared: Shared, index: int, supervisor: Connection, key_pipes: Sequence[Connection], main: Connection
+) -> None:
+    """It sees the drain in shared memory, and stops at once if its pipe to the supervisor is closed."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    configure_logs(shared.settings.log_tracebacks)
+    from app.runtime.frontend import FrontEnd  # The main process has no use for the app.
+
+    try:
+        front_end = FrontEnd(shared, index, supervisor, key_pipes)
+        main.send(None)
+        front_end.run()
+    except StartupError as error:
+        main.send(str(error))
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,64 @@
+"""What the main process and all front-ends have in common, and how they agree on when to stop."""
+
+import math
+import signal
+import socket
+import time
+from dataclasses import dataclass
+from multiprocessing.sharedctypes import RawValue
+from pathlib import Path
+
+from app.engine.mode import EngineMode
+from app.generation.admission import Admission, Ledger
+from app.keys import Keys
+from app.logs import logger
+from app.settings import Settings
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# The least time that clients get to read replies that have been written.
+FLUSH_SECONDS = 3
+
+
+class Drain:
+    """The deadline for replies in flight, in shared memory. The ledger says whether a drain has begun."""
+
+    def __init__(self, shutdown_timeout: float) -> None:
+        # Known in the main process alone.
+        self.is_signalled = False
+        self._timeout = shutdown_timeout
+        self._deadline = RawValue("d", math.inf)
+
+    @property
+    def seconds_left(self) -> float:
+        return float(self._deadline.value) - time.monotonic()
+
+    def is_over(self, admission: Admission) -> bool:
+        return self.seconds_left <= 0 or (admission.draining and not admission.sequences)
+
+    def end(self, seconds: float = 0) -> None:
+        """Fail what is still in flight after `seconds`, or sooner if that is due. Safe from any thread."""
+        if seconds < self.seconds_left:
+            self._deadline.value = time.monotonic() + seconds
+
+    def on_signal(self, number: int, admission: Admission) -> None:
+        """The first signal begins the drain. Ctrl-C during the drain ends it."""
+        if not self.is_signalled:
+            self.is_signalled = True
+            self.end(self._timeout)
+            admission.begin_drain()
+            logger.info("Stopping: replies in flight have %g s to finish", self._timeout)
+        elif number == signal.SIGINT:
+            self.end()
+
+
+@dataclass(frozen=True)
+class Shared:
+    settings: Settings
+    # Those at the start.
+    keys: Keys
+    listener: socket.socket
+    url: str
+    ledger: Ledger
+    mode: EngineMode
+    drain: Drain
+    adapters_folder: Path
