@@ -13,6 +13,7 @@ from app.keys import ANONYMOUS, Key, find_key
 from app.work import commit
 
 PROBES = frozenset({"/health", "/ready", "/ping", "/metrics", "/load", "/version"})
+_STATIC_FILES = "/playground/"
 _NEEDED = "A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
 
 
@@ -29,7 +30,8 @@ class CheckAccess:
         context = context_of(scope)
         key = self._find(context.headers) if self._service.keys else None
         if key is None:
-            error = self._origins.refusal(scope.get("method", "GET"), context.headers)
+            method, is_static = scope.get("method", "GET"), context.path.startswith(_STATIC_FILES)
+            error = self._origins.refusal(method, context.headers, is_static=is_static)
             if error is None and self._service.keys and not _is_open(context.path):
                 error = ApiError(_NEEDED, code="invalid_api_key", status=401)
             if error:
@@ -62,4 +64,4 @@ def require_admin(request: Request) -> None:
 
 def _is_open(path: str) -> bool:
     # The playground's page and files hold nothing of the server's. The page asks for a key.
-    return path in PROBES or path == "/" or path.startswith("/playground/")
+    return path in PROBES or path == "/" or path.startswith(_STATIC_FILES)

@@ -154,6 +154,12 @@ class Connection(HttpToolsProtocol):
         self._pending_bytes = 0
         super().on_body(body)
 
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        # A large body has paused reading, and only a socket that is read shows that its client has left.
+        if not self.pipeline:
+            self.flow.resume_reading()
+
     def _check_headers(self) -> None:
         headers, most = self.headers, self._settings.h11_max_header_count
         if most and len(headers) > most:

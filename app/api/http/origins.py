@@ -30,7 +30,8 @@ class OriginCheck:
         # Nearly every request has the `Host` of the one before it.
         self._last_own_host = b""
 
-    def refusal(self, method: str, headers: dict[bytes, bytes]) -> ApiError | None:
+    def refusal(self, method: str, headers: dict[bytes, bytes], *, is_static: bool = False) -> ApiError | None:
+        """Any origin may load a static file. A browser sends `Origin` even for a page's own modules."""
         host = headers.get(b"host", b"")
         if self._checks_host and host and host != self._last_own_host:
             if not self._is_own_name(name := _name_in(_text(host))):
@@ -40,6 +41,8 @@ class OriginCheck:
                 )
                 return ApiError(message, code="host_not_allowed", status=403)
             self._last_own_host = host
+        if is_static and method == "GET":
+            return None
         if (b"origin" in headers or b"sec-fetch-site" in headers) and self._is_foreign(method, headers):
             origin = _text(headers.get(b"origin", b"another origin"))[:_QUOTED_CHARACTERS]
             message = f"A page from {origin} may not call this server. To allow it, use --allowed-origins."
@@ -66,7 +69,12 @@ class OriginCheck:
         hosts = (_text(headers.get(name, b"")).partition(",")[0] for name in (b"host", b"x-forwarded-host"))
         own = {_DEFAULT_PORT.sub("", host) for host in hosts if host} | self._allowed_hosts
         scheme, _, authority = origin.partition("://")
-        return scheme not in ("http", "https") or _DEFAULT_PORT.sub("", authority) not in own
+        if scheme not in ("http", "https"):
+            return True
+        # A page can send a header of its own only to its own origin, or after a preflight that was allowed.
+        if b"x-playground" in headers and (not self._checks_host or self._is_own_name(_name_in(authority))):
+            return False
+        return _DEFAULT_PORT.sub("", authority) not in own
 
 
 def _text(header: bytes) -> str:

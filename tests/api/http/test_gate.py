@@ -159,12 +159,12 @@ def test_a_sender_that_leaves_too_much_unread_gets_no_more(server, monkeypatch):
 
 
 @pytest.mark.parametrize("has_own_socket", [True, False])
-@pytest.mark.parametrize(("method", "body"), [("GET", b""), ("POST", b"{}")])
-def test_work_stops_when_its_client_leaves(server, monkeypatch, method, body, has_own_socket):
+@pytest.mark.parametrize(("method", "size"), [("GET", 0), ("POST", 2), ("POST", 100_000)])
+def test_work_stops_when_its_client_leaves(server, monkeypatch, method, size, has_own_socket):
     if not has_own_socket:
         monkeypatch.setattr("app.api.http.frames.socket_of", lambda scope: None)
     began.clear(), ended.clear()
-    with sent(server, method, "/new/endless", body=body):
+    with sent(server, method, "/new/endless", body=b"x" * size):
         assert began.wait(60)
         logged = len(server.request_log)
     assert ended.wait(60)
