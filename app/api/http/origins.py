@@ -30,7 +30,9 @@ class OriginCheck:
         # Nearly every request has the `Host` of the one before it.
         self._last_own_host = b""
 
-    def refusal(self, method: str, headers: dict[bytes, bytes], *, is_static: bool = False) -> ApiError | None:
+    def refusal(
+        self, method: str, headers: dict[bytes, bytes], *, is_static: bool = False
+    ) -> ApiError | None:
         """Any origin may load a static file. A browser sends `Origin` even for a page's own modules."""
         host = headers.get(b"host", b"")
         if self._checks_host and host and host != self._last_own_host:

@@ -127,6 +127,7 @@ def test_every_route_runs_with_its_requests_work(server):
 def test_every_route_refuses_a_foreign_page(server):
     headers = {"origin": "https://page.example", "authorization": ""}
     routes = [*every_route(server), *(("GET", path) for path in PROBES)]
+    routes.remove(("GET", "/playground/x"))  # A static file.
     assert {server.http.request(*route, headers=headers).status_code for route in routes} == {403}
 
 

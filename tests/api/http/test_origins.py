@@ -25,6 +25,7 @@ def refusal(*flags, method="POST", has_keys=False, host=OWN, **headers):
         {"origin": f"http://{OWN}"},
         {"origin": "https://llm.example", "sec_fetch_site": "same-origin"},  # A proxy has changed Host.
         {"origin": "http://llm.example:81", "x_forwarded_host": "llm.example:81, inner"},
+        {"origin": "http://localhost:81", "x_playground": "1"},
         {"origin": "https://localhost", "host": "LOCALHOST:443"},
         {"method": "GET", "sec_fetch_site": "none"},
         {"method": "GET", "sec_fetch_site": "cross-site", "sec_fetch_dest": "document"},
