@@ -1,5 +1,7 @@
 // Requests to the server that served this page.
 
+import { stored } from "./storage.js";
+
 const ROOT = new URL("../", import.meta.url);
 // How long chunks are read before the browser gets a turn.
 const SLICE_MS = 30;
@@ -8,17 +10,16 @@ export const CHAT_URL = new URL("v1/chat/completions", ROOT);
 export const apiKey = stored("key");
 export const hasKey = () => apiKey.get() !== null;
 
-/** A text that lasts as long as the tab. Servers behind different path prefixes of one host each have their own. */
-export function stored(name) {
-  const item = `prefrontal-${name} ${ROOT.pathname}`;
-  return { get: () => sessionStorage.getItem(item), set: (text) => sessionStorage.setItem(item, text) };
-}
-
 export class Refusal extends Error {
-  /** `status` is 0 when there was no answer. */
-  constructor(message, status) {
+  /** `status` is 0 when there was no answer. `code` is the server's, and `body` is what was posted. */
+  constructor(message, status, { code, body } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code, body });
+  }
+
+  /** The message, for where the page tries again by itself. */
+  get reason() {
+    return this.message.replace(/ Try again\b.*$/, "");
   }
 }
 
@@ -28,15 +29,18 @@ export async function request(path, body, signal) {
   const post = body && {
     method: "POST",
     body: JSON.stringify(body),
-    headers: { ...headers, "content-type": "application/json" },
+    // Behind a proxy that hides the host, `x-playground` shows the server that this is its own page.
+    // A browser would not let a page of another origin send it.
+    headers: { ...headers, "content-type": "application/json", "x-playground": "1" },
   };
   const response = await fetch(new URL(path, ROOT), { headers, signal, ...post }).catch((error) => {
     throw signal?.aborted ? error : new Refusal("The server can't be reached.", 0);
   });
   if (response.ok) return response;
   // A proxy in front may answer in its own way.
-  const answer = await response.json().catch(() => null);
-  throw new Refusal(answer?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  const error = (await response.json().catch(() => null))?.error;
+  const message = error?.message ?? `The server answered ${response.status}.`;
+  throw new Refusal(message, response.status, { code: error?.code, body });
 }
 
 export const requestJson = async (path, body) => (await request(path, body)).json();

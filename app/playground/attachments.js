@@ -1,15 +1,26 @@
 // The images of the message that is being written. They come by paste, by drop or from the file picker.
 
 import { byId, element } from "./dom.js";
-import { canSee } from "./model.js";
-import { reporting } from "./problem.js";
+import { maySee } from "./model.js";
+import { reporting, showProblem } from "./problem.js";
+import { server } from "./status.js";
 
-const MOST_MIB = 20;
+const MAX_MIB = 20;
 const picker = byId("image-files");
 const TYPES = picker.accept.split(",");
-// Each has its file's `name`, and a data `url`.
 let images = [];
 let reading = Promise.resolve();
+
+/** An image as a part of a message. Only its data `url` is sent; `name` and `size` are its file's. */
+export class Attachment {
+  constructor(name, size, url, id = Math.random().toString(36)) {
+    Object.assign(this, { name, size, url, id });
+  }
+
+  toJSON() {
+    return { type: "image_url", image_url: { url: this.url } };
+  }
+}
 
 export const attachedImages = () => images;
 /** Resolves once the files that were given so far are attached or refused. */
@@ -18,6 +29,7 @@ export const attachmentsRead = () => reading;
 export function setAttachedImages(next) {
   images = next;
   byId("attachments").replaceChildren(...images.map(thumbnail));
+  byId("attachments").dispatchEvent(new Event("input", { bubbles: true }));
 }
 
 function thumbnail(image) {
@@ -37,12 +49,12 @@ function attach(fileList) {
 }
 
 const attachInOrder = reporting(async (files) => {
-  if (!canSee()) throw new Error("This model takes no images.");
+  if (!maySee()) throw new Error("This model takes no images.");
   const refusals = [];
   for (const file of files) {
     try {
       const url = await readImage(file);
-      setAttachedImages([...images, { name: file.name, url }]);
+      setAttachedImages([...images, new Attachment(file.name, file.size, url)]);
     } catch (error) {
       refusals.push(`${file.name}: ${error.message}`);
     }
@@ -53,7 +65,7 @@ const attachInOrder = reporting(async (files) => {
 /** The file's own bytes, as a data URL. */
 async function readImage(file) {
   if (!TYPES.includes(file.type)) throw new Error("Give a PNG, JPEG, WebP or GIF image.");
-  if (file.size > MOST_MIB * 2 ** 20) throw new Error(`The page takes images of up to ${MOST_MIB} MiB.`);
+  if (file.size > MAX_MIB * 2 ** 20) throw new Error(`The page takes images of up to ${MAX_MIB} MiB.`);
   const reader = new FileReader();
   const probe = new Image();
   await new Promise((resolve, reject) => {
@@ -64,6 +76,12 @@ async function readImage(file) {
   });
   return reader.result;
 }
+
+// Images that came before the model was known stay, for the user to remove.
+server.addEventListener("back", () => {
+  if (maySee() || !images.length) return;
+  showProblem(new Error(`This model takes no images. Remove ${images.map(({ name }) => name).join(", ")}.`));
+});
 
 byId("add-image").onclick = () => picker.click();
 picker.onchange = () => {
@@ -84,7 +102,7 @@ addEventListener("paste", (event) => {
 addEventListener("dragover", (event) => {
   if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
-  byId("composer").classList.toggle("dropping", canSee());
+  byId("composer").classList.toggle("dropping", maySee());
 });
 addEventListener("dragleave", () => byId("composer").classList.remove("dropping"));
 addEventListener("drop", (event) => {

@@ -1,47 +1,77 @@
 // The conversation, and the buttons that drive it.
 
-import { attachmentsRead } from "./attachments.js";
+import { Attachment, attachmentsRead } from "./attachments.js";
 import { byId } from "./dom.js";
-import { draft, takeDraft } from "./draft.js";
-import { followOutput } from "./following.js";
+import { draft, draftMessages, setDraft, takeDraft } from "./draft.js";
+import { follow } from "./following.js";
+import { adapterName } from "./model.js";
 import { reporting } from "./problem.js";
-import { applyExample, buildRequest } from "./settings.js";
+import { keepChat, savedChat } from "./saved-chat.js";
+import { applyExample, buildRequest, replacedSettings } from "./settings.js";
 import { checkServer } from "./status.js";
 import { inspect } from "./tooltip.js";
 import { Turn } from "./turn.js";
 import { copyCurl, showPrompt } from "./viewer.js";
 
 const message = byId("message");
+const followOutput = follow(byId("scroller"), byId("transcript"));
 let turns = [];
 let running = null;
+// For the running request: its `turn`, the turns `before` it, and the draft that it has `taken`, if any.
+let asked = null;
 
 const actions = {
   answer: reporting((results) => ask(results, turns)),
-  regenerate: reporting(() => ask(turns.at(-1).input, turns.slice(0, -1))),
+  regenerate: reporting(() => ask(turns.at(-1).input, turns.slice(0, -1), { results: turns.at(-1).typedResults() })),
   showPrompt: reporting(showPrompt),
   copyCurl: reporting(copyCurl),
 };
 
-const requestAfter = (earlier, input) => buildRequest([...earlier.flatMap((turn) => turn.messages()), ...input]);
+const messagesOf = (some) => some.flatMap((turn) => turn.messages());
+const requestAfter = (earlier, input) => buildRequest([...messagesOf(earlier), ...input]);
 
-/** If the request is refused or stopped before its first token, the chat is as it was, and `undo` is called. */
-async function ask(input, earlier, undo) {
-  const before = turns;
-  let turn;
+/** If the request is refused or stopped before its first token, the chat and the draft are as they were. */
+async function ask(input, earlier, { takesDraft, results = [] } = {}) {
+  const turn = new Turn(input, requestAfter(earlier, input), adapterName(), actions);
+  asked = { turn, before: turns, taken: takesDraft ? takeDraft() : undefined };
+  showTurns([...earlier, turn]);
+  setRunning(new AbortController());
   try {
-    turn = new Turn(input, requestAfter(earlier, input), actions);
-    showTurns([...earlier, turn]);
-    setRunning(new AbortController());
-    await turn.run(running.signal);
+    await turn.run(running.signal, { replaced: replacedSettings(), results });
     checkServer();
   } finally {
     setRunning(null);
-    if (!turn?.hasReply) {
-      // After New chat, there is nothing to go back to.
-      if (turns.includes(turn)) showTurns(before);
-      undo?.();
+    if (!turn.hasReply) {
+      const kept = keptState();
+      showTurns(kept.turns);
+      setDraft(kept.draft);
     }
+    asked = null;
+    save();
   }
+}
+
+/** The turns and the draft that would be left if the running request ended now. */
+function keptState() {
+  if (!asked || asked.turn.hasReply) return { turns, draft: draft() };
+  // After New chat, there is nothing to go back to.
+  return { turns: turns.includes(asked.turn) ? asked.before : turns, draft: draft(asked.taken) };
+}
+
+const save = keepChat(() => {
+  const kept = keptState();
+  return { turns: kept.turns.map((turn) => turn.snapshot()), draft: kept.draft };
+});
+
+function restore() {
+  const { chat, lost } = savedChat();
+  if (!chat) return;
+  const restored = [];
+  for (const saved of chat.turns) restored.push(Turn.restored(saved, messagesOf(restored), actions));
+  showTurns(restored);
+  // The user may have typed before this script ran.
+  setDraft(draft({ ...chat.draft, images: chat.draft.images.filter((image) => image instanceof Attachment) }));
+  if (lost.length) throw new Error(`The browser has not kept ${lost.join(", ")}.`);
 }
 
 function showTurns(next) {
@@ -51,6 +81,7 @@ function showTurns(next) {
   turns = next;
   followOutput();
   inspect(null);
+  save();
 }
 
 function setRunning(controller) {
@@ -66,7 +97,7 @@ const openResults = () => turns.at(-1)?.results() ?? [];
 /** What Send sends: the results of the last reply's calls, if any is filled in, and then the message. */
 function typedInput() {
   const results = openResults();
-  return [...(results.some((result) => result.content) ? results : []), ...draft()];
+  return [...(results.some((result) => result.content) ? results : []), ...draftMessages()];
 }
 
 /** The request of Send. With nothing typed it is that of Send results, and with no calls that of Regenerate. */
@@ -79,7 +110,7 @@ async function nextRequest() {
   throw new Error("Write a message first.");
 }
 
-const send = reporting((input) => ask(input, turns, takeDraft()));
+const send = reporting((input) => ask(input, turns, { takesDraft: true }));
 
 byId("composer").onsubmit = async (event) => {
   event.preventDefault();
@@ -89,8 +120,10 @@ byId("composer").onsubmit = async (event) => {
 };
 
 message.onkeydown = (event) => {
-  if (event.key === "Escape") running?.abort();
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.isComposing) return;
+  // A key that is held may have closed a tooltip or a dialog first.
+  if (event.key === "Escape" && !event.repeat) running?.abort();
+  if (event.key !== "Enter" || event.shiftKey) return;
   event.preventDefault();
   message.form.requestSubmit();
 };
@@ -119,4 +152,5 @@ function ignoreRepeatedClick(event) {
 }
 addEventListener("click", ignoreRepeatedClick, { capture: true });
 
+reporting(restore)();
 checkServer();

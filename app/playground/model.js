@@ -1,7 +1,7 @@
 // The served model and its LoRA adapters, from the cards of /v1/models.
 
-import { stored } from "./api.js";
 import { byId, element } from "./dom.js";
+import { stored } from "./storage.js";
 
 const menu = byId("adapter");
 const chosen = stored("adapter");
@@ -11,7 +11,8 @@ let adapters = [];
 /** Empty for the base model. */
 export const adapterName = () => chosen.get() ?? "";
 export const modelName = () => adapterName() || base?.id;
-export const canSee = () => Boolean(base?.input_modalities?.includes("image"));
+/** True too while the model is not known: before the key is entered, or while it loads. */
+export const maySee = () => !base || Boolean(base.input_modalities?.includes("image"));
 
 /** Fits the page to the cards, and gives a line that describes the model. */
 export function useCards(cards) {
@@ -20,7 +21,6 @@ export function useCards(cards) {
   const { id, family, max_model_len: length, tasks = ["generate"] } = base;
   document.body.classList.toggle("cannot-chat", !tasks.includes("generate"));
   byId("tasks").textContent = tasks.join(", ");
-  byId("add-image").hidden = !canSee();
   listAdapters();
   return [id, family, `${length.toLocaleString("en")} tokens`].filter(Boolean).join(" · ");
 }

@@ -1,15 +1,30 @@
 // The settings form, and the request that it describes. An empty field leaves the choice to the server.
 
 import { byId } from "./dom.js";
-import { modelName } from "./model.js";
-import { keepValues } from "./saved-form.js";
+import { adapterName, modelName } from "./model.js";
+import { keepValues } from "./storage.js";
 
 const ALTERNATIVES = 5;
+// The chat and the way in which the page reads a reply.
+const OWN_FIELDS = ["messages", "stream", "stream_options"];
 const form = byId("settings");
 const fields = form.elements;
 
 /** Throws if a field is wrong, after bringing it into view. */
 export function buildRequest(messages) {
+  const usage = { include_usage: true, continuous_usage_stats: true };
+  return { ...formFields(messages), ...otherFields(), stream: true, stream_options: usage };
+}
+
+/** The names of the settings that the user has made, and that Other fields give another value. */
+export function replacedSettings() {
+  const own = formFields([]);
+  const isSet = (name) => (name === "model" ? adapterName() : name in own && fields[name]);
+  const isReplaced = ([name, value]) => isSet(name) && JSON.stringify(value) !== JSON.stringify(own[name]);
+  return Object.entries(otherFields()).filter(isReplaced).map(([name]) => name);
+}
+
+function formFields(messages) {
   const system = fields.system.value.trim() ? [{ role: "system", content: fields.system.value }] : [];
   const body = { model: modelName(), messages: [...system, ...messages] };
   for (const field of form.querySelectorAll("[type=number]:enabled")) {
@@ -28,8 +43,7 @@ export function buildRequest(messages) {
   if (fields.logprobs.checked) {
     Object.assign(body, { logprobs: true, top_logprobs: ALTERNATIVES, logprobs_scope: "answer" });
   }
-  const usage = { include_usage: true, continuous_usage_stats: true };
-  return { ...body, ...otherFields(), stream: true, stream_options: usage };
+  return body;
 }
 
 export function applyExample({ tools, choices }) {
@@ -44,16 +58,23 @@ function exactly(value, source) {
   return isRounded ? JSON.rawJSON(BigInt(source)) : value;
 }
 
+/** `JSON.parse` that keeps such numbers. `revive` may replace each value. */
+export function parseExactly(text, revive = (value) => value) {
+  return JSON.parse(text, (_, value, context) => revive(exactly(value, context?.source)));
+}
+
 function otherFields() {
   if (!fields.extra.value.trim()) return {};
   const other = readJson(fields.extra);
   if (other?.constructor !== Object) refuse(fields.extra, "Give an object, in braces.");
+  const own = OWN_FIELDS.find((name) => name in other);
+  if (own) refuse(fields.extra, `Leave out "${own}", which the page sets itself.`);
   return other;
 }
 
 function readJson(field) {
   try {
-    return JSON.parse(field.value, (_, value, context) => exactly(value, context?.source));
+    return parseExactly(field.value);
   } catch (error) {
     return refuse(field, error.message);
   }

@@ -5,7 +5,7 @@ import { Sections } from "./sections.js";
 import { inspectable } from "./tooltip.js";
 
 // An entry comes with the last of its text, so none will come for text that is this far from the end.
-const MOST_UNMARKED = 1000;
+const MAX_UNMARKED = 1000;
 const FIRST_WORD = /^\S{0,64}\s?/u;
 
 export class TokenText {
@@ -27,7 +27,12 @@ export class TokenText {
     this.#write(text ?? "");
     for (const token of this.#tokens(entries)) this.#mark(token);
     const { tail } = this.#sections;
-    while (tail.length > MOST_UNMARKED) this.#sections.settle(FIRST_WORD.exec(tail.data)[0].length);
+    while (tail.length > MAX_UNMARKED) this.#sections.settle(FIRST_WORD.exec(tail.data)[0].length);
+  }
+
+  /** Adds a whole text that has no entries. It goes in pieces, since each word that settles copies the tail. */
+  restore(text) {
+    for (const piece of text.match(/[^]{1,1000}/gu) ?? []) this.append(piece);
   }
 
   /** For a call, whose entries spell what the model wrote and not the JSON that it became. */

@@ -4,7 +4,7 @@ import { byId, element } from "./dom.js";
 
 const GAP = 8;
 // A character of four bytes has at most four tokens, but a run of tokens that straddle characters has no end.
-const MOST_TABLES = 4;
+const MAX_TABLES = 4;
 const tooltip = byId("tooltip");
 const entriesOf = new WeakMap();
 const strict = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
@@ -28,11 +28,12 @@ function enter(block, spans) {
   if (block.matches(":focus-visible") && !block.contains(inspected)) inspect(spans.find(isInView) ?? null);
 }
 
+/** Whether its middle is clipped neither by the chat nor by its choice's card. */
 function isInView(span) {
   const { top, bottom } = span.getBoundingClientRect();
-  const view = byId("scroller").getBoundingClientRect();
   const middle = (top + bottom) / 2;
-  return middle > view.top && middle < view.bottom;
+  const views = [byId("scroller"), span.closest(".view")].map((view) => view.getBoundingClientRect());
+  return views.every((view) => middle > view.top && middle < view.bottom);
 }
 
 function move(spans, event) {
@@ -45,7 +46,7 @@ function move(spans, event) {
   }[event.key];
   if (!next || event.shiftKey || event.altKey) return;
   event.preventDefault();
-  next.scrollIntoView({ block: "nearest" });
+  next.scrollIntoView({ block: "nearest", inline: "nearest" });
   inspect(next);
 }
 
@@ -55,7 +56,7 @@ export function inspect(span) {
   tooltip.hidden = !span;
   if (!span) return;
   span.classList.add("inspected");
-  tooltip.replaceChildren(...entriesOf.get(span).slice(0, MOST_TABLES).map(table));
+  tooltip.replaceChildren(...entriesOf.get(span).slice(0, MAX_TABLES).map(table));
   place();
 }
 
@@ -103,4 +104,11 @@ function pointAt({ target }) {
 addEventListener("pointermove", pointAt);
 addEventListener("pointerdown", pointAt);
 addEventListener("scroll", () => inspected && place(), true);
-addEventListener("keydown", ({ key }) => key === "Escape" && inspect(null));
+
+/** An Escape that closes the tooltip does nothing else, such as stopping the reply. */
+function closeOnEscape(event) {
+  if (event.key !== "Escape" || !inspected) return;
+  event.stopPropagation();
+  inspect(null);
+}
+addEventListener("keydown", closeOnEscape, { capture: true });

@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.playground.driver import Playground
+from tests.playground.driver import REBOUND_NAME, Playground, card, chunk
 from tests.playground.pace import paced
 from tests.support.binaries import program
 
@@ -14,10 +14,9 @@ expect.set_options(timeout=PATIENCE_MS)
 @pytest.fixture(scope="module")
 def browser():
     chromium = program("chromium")
+    flags = ["--disable-gpu", "--no-proxy-server", f"--host-resolver-rules=MAP {REBOUND_NAME} 127.0.0.1"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=chromium, args=["--disable-gpu", "--no-proxy-server"]
-        )
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
 @pytest.fixture
@@ -34,6 +33,14 @@ def blank(browser):
 
 @pytest.fixture
 def playground(blank, hermes):
+    return blank.open(hermes.url).wait_ready()
+
+
+@pytest.fixture
+def seeing(blank, hermes):
+    """With a mocked card that takes images, and a mocked reply."""
+    blank.list_models([card(hermes.model, input_modalities=["text", "image"])])
+    blank.answer_with(chunk(content="Grey."), "[DONE]")
     return blank.open(hermes.url).wait_ready()
 
 

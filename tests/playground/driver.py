@@ -6,6 +6,9 @@ from playwright.sync_api import expect
 
 CHAT = "**/v1/chat/completions"
 MODELS = "**/v1/models"
+# The browser resolves it to 127.0.0.1, as it would a name that its owner has pointed there.
+REBOUND_NAME = "page.example"
+DESKTOP = {"width": 1280, "height": 720}
 PHONE = {"width": 390, "height": 664}
 
 
@@ -37,6 +40,10 @@ class Playground:
     def open(self, url):
         self.page.goto(url)
         return self
+
+    def reload(self):
+        self.page.reload()
+        return self.wait_ready()
 
     def wait_ready(self):
         expect(self.status).to_have_class("ready")
@@ -77,6 +84,11 @@ class Playground:
     def next_frame(self):
         """Lets the page lay itself out, scroll, and hear of the scrolling."""
         self.page.evaluate("async () => { for (const _ of 'abc') await new Promise(requestAnimationFrame); }")
+
+    def skip_an_hour(self):
+        self.page.evaluate(
+            "() => { const now = performance.now.bind(performance); performance.now = () => now() + 3.6e6; }"
+        )
 
     def overflow(self):
         """The pixels by which the page could be scrolled sideways."""

@@ -5,10 +5,10 @@ import io
 import json
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from playwright.sync_api import expect
 
-from tests.playground.driver import CHAT, PHONE, card, chunk
+from tests.playground.driver import CHAT, MODELS, PHONE, card
 from tests.support.binaries import run
 from tests.support.client import KEYS
 
@@ -49,13 +49,6 @@ def hand_over(playground, event, *files, texts=None):
 
 def thumbnails(playground):
     return playground.field("Attached images").locator("img")
-
-
-@pytest.fixture
-def seeing(blank, hermes):
-    blank.list_models([card(hermes.model, input_modalities=["text", "image"])])
-    blank.answer_with(chunk(content="Grey."), "[DONE]")
-    return blank.open(hermes.url).wait_ready()
 
 
 def test_images_come_by_button_paste_and_drop_and_stay_in_the_history(seeing):
@@ -176,5 +169,60 @@ def test_an_image_too_large_for_the_server_gets_its_refusal(blank, keyed, tmp_pa
     assert len(blank.view(blank.button("Copy as curl"))) < 1000
     blank.start("Look")
     expect(blank.problem).not_to_be_empty()
-    assert "exceeds" in blank.problem.text_content()
+    assert "exceeds 1 MiB. Remove or shrink an image: large.png (8 MiB)." in blank.problem.text_content()
     expect(thumbnails(blank)).to_have_count(1)
+
+
+@slow
+def test_a_request_that_is_too_large_names_its_new_images_and_its_earlier_ones(seeing):
+    hand_over(seeing, "paste", picture("first.png"))
+    seeing.send("Look")
+    seeing.page.route(CHAT, lambda route: route.fulfill(status=413, body="A proxy's page"))
+    hand_over(seeing, "paste", picture("second.png"))
+    seeing.start("And this")
+    advice = "Remove or shrink an image: second.png (1 KiB). A new chat would leave out first.png (1 KiB)."
+    expect(seeing.problem).to_contain_text(advice)
+
+
+@slow
+def test_an_image_that_comes_before_the_key_is_kept(blank, keyed):
+    dialog = blank.open(keyed.url).page.get_by_role("dialog")
+    expect(dialog).to_be_visible()
+    assert hand_over(blank, "drop", picture("a.png"))
+    expect(thumbnails(blank)).to_have_count(1)
+    blank.list_models([card(keyed.model, input_modalities=["text", "image"])])
+    dialog.locator("input").fill(KEYS["ada"])
+    blank.button("Use key").click()
+    expect(blank.wait_ready().problem).to_be_empty()
+    assert blank.curl_body()["messages"][0]["content"][0]["type"] == "image_url"
+
+
+@slow
+def test_an_image_that_comes_while_a_text_model_loads_is_kept_and_named(blank, hermes):
+    loading = {"error": {"message": "The model is loading. Try again.", "code": "model_loading"}}
+    blank.page.route(MODELS, lambda route: route.fulfill(status=503, json=loading))
+    expect(blank.open(hermes.url).status).to_have_text("The model is loading.")
+    pick(blank, picture("a.png"))
+    expect(thumbnails(blank)).to_have_count(1)
+    blank.page.unroute(MODELS)
+    expect(blank.problem).to_have_text("This model takes no images. Remove a.png.")
+    blank.start("Look")
+    expect(blank.problem).to_contain_text("a.png has the type")
+    expect(thumbnails(blank)).to_have_count(1)
+
+
+@slow
+def test_black_on_a_transparent_image_stands_on_white_in_the_dark(seeing):
+    drawing, data = Image.new("RGBA", (56, 56)), io.BytesIO()
+    ImageDraw.Draw(drawing).rectangle((0, 0, 27, 55), "black")
+    drawing.save(data, "png")
+
+    def halves(image):
+        shown = Image.open(io.BytesIO(image.screenshot())).convert("L")
+        return shown.getpixel((14, 28)), shown.getpixel((42, 28))
+
+    seeing.page.emulate_media(color_scheme="dark")
+    hand_over(seeing, "paste", picture("a.png") | {"buffer": data.getvalue()})
+    assert halves(thumbnails(seeing)) == (0, 255)
+    seeing.send("Read")
+    assert halves(seeing.turns.locator("img")) == (0, 255)

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.playground.driver import PHONE, chunk, weather_call
+from tests.playground.driver import DESKTOP, PHONE, card, chunk, weather_call
 from tests.support.replay import say
 
 pytestmark = pytest.mark.slow
@@ -88,3 +88,55 @@ def test_the_keys_reach_the_tokens_of_a_long_reply_wherever_the_mouse_lies(playg
         playground.page.keyboard.press(key)
         playground.page.wait_for_timeout(300)  # The browser looks under the mouse a moment after a scroll.
         expect(sampled).to_have_text(token)
+
+
+@pytest.mark.parametrize("size", [DESKTOP, PHONE])
+def test_the_clamp_the_marked_choice_and_its_result_box_are_in_view_after_a_long_reply(
+    playground, hermes, size
+):
+    playground.field("Choices").fill("9")
+    playground.field("Offer tools").check()
+    playground.page.set_viewport_size(size)
+    # The marked choice is the shortest.
+    hermes.core.stub.queued.extend(
+        say(LONG * times + weather_call("Oslo"), step=64) for times in (1, 3, 3, 3)
+    )
+    playground.send("Go")
+    for part in (
+        playground.reply.locator(".adjustments"),
+        playground.field("Choice 1"),
+        playground.field("Result").first,
+        playground.reply.get_by_role("button", name="Send results"),
+        playground.button("Regenerate"),
+    ):
+        expect(part).to_be_in_viewport(ratio=0.95)
+    assert playground.overflow() == 0
+    playground.field("Choice 4").check()
+    playground.field("Result").last.focus()
+    expect(playground.field("Result").last).to_be_in_viewport(ratio=0.5)
+
+
+def test_a_card_stays_at_its_end_when_its_width_changes(playground):
+    playground.field("Choices").fill("4")
+    playground.field("Offer tools").check()
+    playground.send(say("Some words about the weather. " * 60 + weather_call("Oslo"), step=64))
+    for size in (DESKTOP, PHONE, DESKTOP):
+        playground.page.set_viewport_size(size)
+        playground.next_frame()
+        expect(playground.field("Result").first).to_be_in_viewport(ratio=0.95)
+
+
+def test_a_clamp_stays_in_view_above_one_long_reply(playground):
+    playground.field("Max tokens").fill("999999")
+    playground.send(say(LONG, step=64))
+    expect(playground.answer.locator(".token").last).to_be_in_viewport()
+    expect(playground.reply.locator(".adjustments")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("width", [1280, 390, 320])
+def test_a_status_of_any_length_can_be_read_whole(blank, hermes, width):
+    blank.page.set_viewport_size({"width": width, "height": 664})
+    blank.list_models([card("team/" + "Model" * 40)]).open(hermes.url).wait_ready()
+    expect(blank.status).to_be_in_viewport(ratio=1)
+    assert blank.status.evaluate("status => status.scrollWidth <= status.clientWidth")
+    assert blank.overflow() == 0

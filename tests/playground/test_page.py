@@ -135,16 +135,43 @@ def test_a_seed_of_64_bits_is_sent_as_it_was_typed(playground, hermes):
     assert other.items() <= playground.curl_body().items()
 
 
-def test_the_settings_outlast_a_reload_and_the_chat_does_not(playground):
+def test_the_settings_outlast_a_reload(playground):
     playground.field("System prompt").fill("Be brief.")
     playground.field("Offer tools").check()
     playground.field("Definitions").fill('{"type": "function", "function": {"name": "mine"}}')
     playground.field("Colour tokens").uncheck()
     playground.page.get_by_role("radio", name="Off").check()
     before = playground.send("Hi")
-    playground.page.reload()
-    assert playground.wait_ready().send("Hi") == before
+    playground.reload().button("New chat").click()
+    assert playground.send("Hi") == before
     expect(playground.field("Budget")).to_be_disabled()
+
+
+def test_other_fields_replace_nothing_unseen(playground):
+    playground.page.get_by_text("More", exact=True).click()
+    for name in ("messages", "stream", "stream_options"):
+        playground.field("Other fields").fill(json.dumps({name: []}))
+        playground.start("Keep me")
+        expect(playground.problem).to_contain_text(f'Leave out "{name}"')
+        expect(playground.message).to_have_value("Keep me")
+    expect(playground.turns).to_have_count(0)
+
+    playground.field("Temperature").fill("1")
+    playground.field("Other fields").fill('{"temperature": 0, "top_p": 0.5, "top_logprobs": 2}')
+    assert playground.send("Hi")["temperature"] == 0
+    expect(playground.reply.locator(".notices")).to_have_text(
+        "Other fields replace your setting of temperature."
+    )
+
+
+def test_an_idle_page_sees_the_server_go_and_return(playground):
+    paused = {"error": {"message": "The engine is paused. Try again when it is resumed."}}
+    playground.page.route("**/ready", lambda route: route.fulfill(status=503, json=paused))
+    expect(playground.status).to_have_text("The engine is paused.")
+    expect(playground.status).not_to_have_class("ready")
+    # A proxy may keep the probes to itself.
+    playground.page.route("**/ready", lambda route: route.fulfill(status=404))
+    playground.wait_ready()
 
 
 def test_each_example_sets_its_own_settings_and_keeps_the_draft(playground):

@@ -21,6 +21,18 @@ def test_an_attached_image_reaches_the_engine(blank):
         assert len(server.core.stub.received[-1].mm_features) == 1
 
 
+def test_an_image_that_only_the_server_finds_damaged_is_named(blank):
+    whole = picture("cut.jpeg", (800, 800))
+    with local_server(**VISION) as server:
+        cut = whole | {"buffer": whole["buffer"][: len(whole["buffer"]) // 2]}
+        pick(blank.open(server.url).wait_ready(), picture("good.png"), cut)
+        expect(blank.field("Attached images").locator("img")).to_have_count(2)
+        for act in (blank.button("Preview prompt").click, lambda: blank.start("What is this?")):
+            with blank.page.expect_response(lambda response: response.status == 400):
+                act()
+            expect(blank.problem).to_contain_text("cut.jpeg is an image that is damaged")
+
+
 def test_a_loaded_adapter_is_offered_and_reaches_the_engine(blank, tmp_path_factory, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
     with operated_server(tmp_path_factory) as server:

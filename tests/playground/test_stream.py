@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.client import wait_until
-from tests.support.replay import say
+from tests.support.replay import say, saying
 
 # A server that is always ahead of the page: each read has more chunks, and even an abort doesn't end them.
 FLOOD = """() => {
@@ -40,6 +40,59 @@ def test_a_stream_that_is_faster_than_the_page_is_shown_and_can_be_stopped(playg
     playground.message.press("Escape")
     expect(playground.reply).to_have_attribute("aria-busy", "false")
     expect(playground.reply.locator(".warning").last).to_have_text("Stopped.")
+
+
+def test_escape_closes_a_tooltip_before_it_stops_the_reply(playground, allow):
+    playground.start(say("One two three four"))
+    allow(2)
+    expect(playground.answer).to_have_text("One two")
+    playground.answer.locator(".token").first.hover()
+    expect(playground.tooltip).to_be_visible()
+    for _ in ("pressed", "held"):
+        playground.page.keyboard.down("Escape")
+    playground.page.keyboard.up("Escape")
+    expect(playground.tooltip).to_be_hidden()
+    allow(1)
+    expect(playground.answer).to_have_text("One two three")
+    playground.page.keyboard.press("Escape")
+    expect(playground.reply).to_contain_text("Stopped.")
+
+
+@pytest.mark.slow
+def test_a_reply_that_stands_still_says_what_is_known_of_the_cause(playground, allow):
+    playground.start(say("One two three"))
+    allow(1)
+    expect(playground.answer).to_have_text("One")
+    line = playground.reply.get_by_role("status")
+    playground.skip_an_hour()
+    expect(line).to_have_text("The reply waits for the server.")
+    paused = {"error": {"message": "The engine is paused. Try again when it is resumed."}}
+    playground.page.route("**/ready", lambda route: route.fulfill(status=503, json=paused))
+    expect(line).to_have_text("The reply waits. The engine is paused.")
+    playground.page.unroute("**/ready")
+    expect(line).to_have_text("The server is ready again. The reply will go on.")
+    allow(3)
+    playground.wait_done()
+    expect(line).to_be_hidden()
+
+
+@pytest.mark.slow
+def test_every_choice_has_a_card_while_it_waits_for_room(playground, hermes, allow):
+    with hermes.open_stream(messages=saying("la ", repeat=99), n=3):
+        wait_until(lambda: hermes.metric("prefrontal_open_sequences") == 3)
+        playground.field("Choices").fill("3")
+        playground.start(say("One two three"))
+        waiting = playground.reply.locator(".choice.waiting")
+        expect(waiting).to_have_count(3)
+        allow(2)
+        expect(playground.answer).to_have_text(["One two", "", ""])
+        expect(waiting).to_have_count(2)
+        shown = "parts => getComputedStyle(parts, '::before').content"
+        assert "Waiting" in waiting.last.locator(".parts").evaluate(shown)
+        playground.button("Stop").click()
+        playground.wait_done()
+        assert "Nothing" in waiting.last.locator(".parts").evaluate(shown)
+    wait_until(hermes.is_idle)
 
 
 @pytest.mark.slow
