@@ -7,8 +7,8 @@ derive their own rules from its table, and this module is their one way to it.
 from parsers.family import Family
 from parsers.machine.boundary.automaton import Place, ReasoningAutomaton, reasoning_automaton
 from parsers.machine.call_heads import has_envelope
-from parsers.machine.markers import END, GAP, Ahead, Capture, Either, Marker, Run
-from parsers.machine.program import program_for
+from parsers.machine.markers import END, GAP, Ahead, Capture, Either, Marker, Run, literals
+from parsers.machine.program import program_for, table_of
 from parsers.machine.table import ANSWER, CONTENT, REASONING, START, Do, If, Rule
 from parsers.machine.text_states import text_states
 from parsers.vocabulary import Vocabulary
@@ -31,10 +31,17 @@ __all__ = [
     "Rule",
     "Run",
     "has_envelope",
+    "marker_texts",
     "marker_tokens",
     "reasoning_automaton",
     "text_states",
 ]
+
+
+def marker_texts(family: Family) -> set[str]:
+    """The fixed texts that the family's markers are made of."""
+    rules = [rule for state in table_of(family, calls=True).values() for rule in state.rules]
+    return {text for rule in rules for text in literals(rule.marker)}
 
 
 def marker_tokens(family: Family, vocabulary: Vocabulary) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """The served model as a front-end holds it: vocabulary, family and template. Built once."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from app.grammar import Compiler
 from app.prompt import PromptBuilder, load_template, select_model_family
 from app.prompt.media import Placeholders
 from app.settings import Settings
+from app.work import checkpoint
 from logprobs import TokenText
 from parsers import Parser, Vocabulary, get_family
 from parsers.derivation.selection import CallSupport
@@ -99,7 +100,7 @@ class ServedModel:
             fault = "Its prompts are written by vLLM's code. Give it a template, with --chat-template."
         elif processor := checkpoint.media_processor:
             is_cached = checkpoint.engine_cache_bytes > 0
-            media = ModelMedia(processor, self.vocabulary.special, settings, is_cached=is_cached)
+            media = ModelMedia(processor, self.prompts.control_tokens, settings, is_cached=is_cached)
             fault = media.fault_with(self.prompts)
             if not fault:
                 return media
@@ -112,5 +113,14 @@ class ServedModel:
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise ApiError(f"Token ids must be from 0 to {size - 1}.", param=param)
 
-    def decode(self, tokens: Iterable[int]) -> str:
-        return b"".join(map(self.token_text.piece, tokens)).decode(errors="replace")
+    def text_bytes(self, tokens: Sequence[int]) -> int:
+        """The size of their text, which may be a hundred times their number."""
+        return sum(map(len, map(self.token_text.piece, tokens)))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text = bytearray()
+        # Joining takes 80 bytes for each piece.
+        for start in range(0, len(tokens), 2**14):
+            checkpoint()
+            text += b"".join(map(self.token_text.piece, tokens[start : start + 2**14]))
+        return text.decode(errors="replace")

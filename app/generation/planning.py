@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import sys
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,13 +19,19 @@ from app.generation.model_media import Items
 from app.generation.task import Caller, Task
 from app.grammar import Compiler, Constraint, Demand, Format, ToolUse, family_for, needs_grammar
 from app.media.items import PlacedMedia
-from app.prompt import Conversation, Prompt, PromptError
+from app.prompt import Conversation, Limits, Prompt, PromptError, PromptTooLong
+from app.prompt.limits import MAX_COUNTED_TOKENS
+from app.prompt.tools.indexing import indexed_tools
 from app.settings import Settings
+from app.work import checkpoint
 from parsers import Family, Parser, Start
 from parsers.prompt_tail import read_tail
 
 # Prompt tokens times (alternatives + 1), over all the prompts and choices of a request.
 MAX_PROMPT_LOGPROBS = 2**19
+# Over all of a request's prompts.
+MAX_BATCH_TOKENS = 2**23
+MAX_REPEATED_TOKENS = 2**21
 
 
 @dataclass(slots=True, kw_only=True)
@@ -64,40 +71,92 @@ class Planner:
     # The media that the task's marks stand for. With any, it must run on the media library's thread.
     items: Items = ()
 
-    def plans(self, most_new: float = math.inf) -> list[Plan]:
-        """Raises `TooMuchWork` if more than `most_new` characters would have to be tokenized."""
-        prompts = [self._fitted(prompt) for prompt in self.prompts(most_new)]
+    def plans(self, most_new: float = math.inf, *, on_loop: bool = False) -> list[Plan]:
+        """Both arguments are as for `PromptBuilder.build`, and may lead to `TooMuchWork`."""
+        prompts: list[Prompt] = []
+        tokens = text_bytes = 0
+        limits = self._limits(self.max_model_len)
+        for made in self._prompts(limits, most_new, on_loop=on_loop):
+            prompt = self._fitted(made)
+            prompts.append(prompt)
+            tokens += len(prompt.tokens)
+            # Text that was decoded from ids comes on top of the body's.
+            text_bytes += sys.getsizeof(prompt.text) if prompt.is_decoded else 0
+            if len(prompts) > 1 and (tokens > MAX_BATCH_TOKENS or text_bytes > 8 * limits.max_characters):
+                raise too_many_prompts(
+                    f"{MAX_BATCH_TOKENS} tokens, or {8 * limits.max_characters} bytes of text,"
+                )
         self._check_prompt_logprobs(prompts)
-        return [self._plan(prompt) for prompt in prompts]
+        if self.task.repeats_prompt and tokens * self.task.n > MAX_REPEATED_TOKENS:
+            message = f"A stream repeats at most {MAX_REPEATED_TOKENS} prompt tokens, over all its choices."
+            raise ApiError(f"{message} Ask for fewer choices, or don't stream.", param="n")
+        return [self._plan(prompt, on_loop=on_loop) for prompt in prompts]
 
-    def prompts(self, most_new: float = math.inf) -> list[Prompt]:
-        given, thinking = self.task.prompt, self.task.thinking
+    def prompts(self) -> list[Prompt]:
+        """Even if they don't fit the context, up to `MAX_COUNTED_TOKENS`."""
+        return list(self._prompts(self._limits(max(self.max_model_len, MAX_COUNTED_TOKENS))))
+
+    def _limits(self, context: int) -> Limits:
+        task = self.task
+        keep = None if self.items else task.truncate_prompt
+        return Limits.of(
+            self.settings.max_body_bytes, self.model.longest_piece, context, keep, task.truncation_side
+        )
+
+    def _prompts(
+        self, limits: Limits, most_new: float = math.inf, *, on_loop: bool = False
+    ) -> Iterator[Prompt]:
+        given = self.task.prompt
         try:
-            if not isinstance(given, Conversation):
-                return [self._raw_prompt(each) for each in given]
-            tools = self.task.tools
-            if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
-                given = structs.replace(given, tools=())
-            prompt = self.model.prompts.build(
-                given,
-                thinking=thinking.switch(self.settings),
-                effort=thinking.effort,
-                fit=self._fitted_text,
-                most_new=most_new,
-                scope=cache_salt(self.task, self.caller) or "",
-            )
+            if isinstance(given, Conversation):
+                yield self._rendered(given, limits, most_new, on_loop=on_loop)
+                return
+            if not limits.cut:
+                for each in given:
+                    self._check_raw_length(each, limits)
+            for each in given:
+                checkpoint()
+                yield self._raw_prompt(each, limits)
+        except PromptTooLong as error:
+            raise self.too_long(error.size) from None
         except PromptError as error:
-            raise ApiError(error.message, param=error.param) from None
-        if self.items and self.model.media:
-            return [self.model.media.expanded(prompt, self.items)]
-        return [prompt]
+            raise ApiError(error.message, param=error.param or self._param, code=error.code) from None
 
-    def _raw_prompt(self, given: str | list[int]) -> Prompt:
+    def _rendered(self, given: Conversation, limits: Limits, most_new: float, *, on_loop: bool) -> Prompt:
+        thinking, tools = self.task.thinking, self.task.tools
+        if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
+            given = structs.replace(given, tools=())
+        prompt = self.model.prompts.build(
+            given,
+            thinking=thinking.switch(self.settings),
+            effort=thinking.effort,
+            limits=limits,
+            on_loop=on_loop,
+            most_new=most_new,
+            scope=cache_salt(self.task, self.caller) or "",
+        )
+        if self.items and self.model.media:
+            return self.model.media.expanded(prompt, self.items)
+        return prompt
+
+    def _check_raw_length(self, given: str | list[int], limits: Limits) -> None:
         if isinstance(given, str):
-            given = self._fitted_text(given)
-            return Prompt(array("i", self.model.prompts.encode(given, self.task.add_special_tokens)), given)
+            limits.fitted(given)
+        elif len(given) > limits.context:
+            raise self.too_long(f"{len(given)} tokens")
+
+    def _raw_prompt(self, given: str | list[int], limits: Limits) -> Prompt:
+        if isinstance(given, str):
+            return Prompt(
+                self.model.prompts.encode_within(given, self.task.add_special_tokens, limits), given
+            )
         self.model.check_tokens(given, "prompt")
-        return Prompt(array("i", given), self.model.decode(given))
+        kept = given[-limits.keep :] if limits.cut == "left" else given[: limits.keep or None]
+        if (size := self.model.text_bytes(kept)) > limits.max_characters:
+            raise self.too_long(
+                f"{size} bytes of text (no prompt may have more than {limits.max_characters})"
+            )
+        return Prompt(array("i", kept), self.model.decode(kept), is_decoded=True)
 
     def _check_prompt_logprobs(self, prompts: list[Prompt]) -> None:
         alternatives = self.task.sampling.prompt_logprobs
@@ -107,20 +166,6 @@ class Planner:
         if size > MAX_PROMPT_LOGPROBS:
             message = f"This asks for {size} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}."
             raise ApiError(f"{message} Ask for fewer alternatives or prompts.", param="prompt_logprobs")
-
-    def _fitted_text(self, text: str) -> str:
-        """Text that can't fit however it is tokenized is not worth the seconds that tokenizing it would take.
-
-        It is refused or, if the prompt is to be truncated, cut to a length that still fills the context.
-        """
-        longest = self.max_model_len * self.model.longest_piece
-        if len(text) <= longest:
-            return text
-        if self.task.truncate_prompt is None or self.items:
-            raise self.too_long(f"{len(text)} characters")
-        if self.task.truncation_side == "left":
-            return text[-longest:]
-        return text[:longest]
 
     def _fitted(self, prompt: Prompt) -> Prompt:
         longest = self.max_model_len - 1  # The reply needs a token too.
@@ -143,29 +188,37 @@ class Planner:
             tokens, tail = prompt.tokens[-keep:], prompt.tail
         else:
             tokens, tail = prompt.tokens[:keep], ""
-        return replace(prompt, tokens=tokens, text=self.model.decode(tokens), tail=tail)
+        return replace(prompt, tokens=tokens, text=self.model.decode(tokens), tail=tail, is_decoded=True)
+
+    @property
+    def _param(self) -> str:
+        return self.task.prompt.param if isinstance(self.task.prompt, Conversation) else "prompt"
 
     def too_long(self, size: str) -> ApiError:
         # Agents recognise the first sentence, which is OpenAI's, and compact their history.
         return ApiError(
             f"This model's maximum context length is {self.max_model_len} tokens. "
             f"The prompt is too long: it has {size}, and the reply needs room too.",
-            param=self.task.prompt.param if isinstance(self.task.prompt, Conversation) else "prompt",
+            param=self._param,
             code="context_length_exceeded",
         )
 
-    def _plan(self, prompt: Prompt) -> Plan:
+    def _plan(self, prompt: Prompt, *, on_loop: bool) -> Plan:
         task, model = self.task, self.model
         tools = task.tools if task.tools and task.tools.offered else None
         family = model.raw_family
         if isinstance(task.prompt, Conversation):
             family = family_for(model.family, tools)
+        try:
+            shared_tools = indexed_tools(tools.tools, on_loop=on_loop) if tools else None
+        except PromptError as error:
+            raise ApiError(error.message, param=error.param) from None
         new_parser = partial(
             Parser,
             family,
             model.vocabulary,
             prompt_tail=prompt.tail,
-            tools=_schemas(tools),
+            tools=shared_tools,
             skip_special_tokens=task.skip_special_tokens,
             constrained=needs_grammar(tools, task.format),
         )
@@ -260,6 +313,11 @@ class Planner:
         )
 
 
+def too_many_prompts(limit: str) -> ApiError:
+    message = f"The prompts have more than {limit} in all. Send fewer at once."
+    return ApiError(message, code="request_too_large", status=413)
+
+
 def _check_follows_text(format: Format) -> None:
     """Other formats hold for the text that is generated. JSON would begin anew after a prefilled `{`."""
     if format.kind in ("json_object", "json_schema"):
@@ -268,12 +326,6 @@ def _check_follows_text(format: Format) -> None:
             "Leave the prefill out, or prefill only the reasoning.",
             param=format.param,
         )
-
-
-def _schemas(tools: ToolUse | None) -> dict[str, object] | None:
-    if tools is None:
-        return None
-    return {tool.name: tool.parameters or {} for tool in tools.tools}
 
 
 def cache_salt(task: Task, caller: Caller, lora: LoraAdapter | None = None) -> str | None:

@@ -53,12 +53,13 @@ def _plan_inline(planner: Planner) -> list[Plan] | None:
         return None
     # A tool that the template has not seen may take many renderings, however short it is.
     has_tools = isinstance(task.prompt, Conversation) and bool(task.prompt.tools)
-    if body_bytes <= _INLINE_NEW_CHARACTERS and not has_tools:
-        return planner.plans()
-    # An agent's next turn is long, but nearly all of it has been tokenized before.
-    if not isinstance(task.prompt, Conversation):
-        return None
-    if body_bytes <= _INLINE_HISTORY_BYTES and len(task.prompt.messages) <= _INLINE_HISTORY_MESSAGES:
-        with contextlib.suppress(TooMuchWork):
-            return planner.plans(most_new=_INLINE_NEW_CHARACTERS)
+    with contextlib.suppress(TooMuchWork):
+        if body_bytes <= _INLINE_NEW_CHARACTERS and not has_tools:
+            return planner.plans(on_loop=True)
+        # An agent's next turn is long, but nearly all of it has been tokenized before.
+        is_history = (
+            isinstance(task.prompt, Conversation) and len(task.prompt.messages) <= _INLINE_HISTORY_MESSAGES
+        )
+        if is_history and body_bytes <= _INLINE_HISTORY_BYTES:
+            return planner.plans(most_new=_INLINE_NEW_CHARACTERS, on_loop=True)
     return None

@@ -9,15 +9,13 @@ from app.engine.pooling import Pooling
 from app.engine.request import EngineRequest
 from app.engine.sampling import Sampling
 from app.errors import ApiError
-from app.generation.planning import cache_salt
+from app.generation.planning import MAX_BATCH_TOKENS, cache_salt, too_many_prompts
 from app.generation.task import Caller, Task
 from app.pooling.model import PoolingModel
 from app.pooling.prompts import PairPrompt, PoolingPrompts
 from app.pooling.task import PoolingTask
 from app.settings import Settings
-
-# Over all of a request's prompts. The body's limit is none here, since a query counts with each document.
-MAX_BATCH_TOKENS = 2**23
+from app.work import checkpoint
 
 
 @dataclass(slots=True)
@@ -53,10 +51,11 @@ class PoolingPlanner:
         salt = cache_salt(Task(prompt=(), cache_salt=task.cache_salt), caller, self.lora)
         total = 0
         for tokens, second_segment in self._prompts(salt or ""):
+            checkpoint()
+            # The body's limit is none here, since a query counts with each document.
             total += len(tokens)
             if total > MAX_BATCH_TOKENS:
-                message = f"The prompts have more than {MAX_BATCH_TOKENS} tokens in all. Send fewer at once."
-                raise ApiError(message, code="request_too_large", status=413)
+                raise too_many_prompts(f"{MAX_BATCH_TOKENS} tokens")
             yield EngineRequest(
                 prompt=array("i", tokens),
                 n=1,

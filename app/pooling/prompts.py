@@ -1,6 +1,8 @@
 """From one input, or one pair, to token ids that fit the context."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from app.errors import ApiError
@@ -9,14 +11,11 @@ from app.pooling.score_template import ScoreTemplate
 from app.pooling.special_tokens import SpecialTokens
 from app.pooling.task import Input, PoolingTask
 from app.pooling.truncation import cut, cut_pair
-from app.prompt import Conversation, PromptError
+from app.prompt import Conversation, Limits, PromptError, PromptTooLong
 from app.settings import Settings
 
 # Token ids, and the positions among them that have token type 1.
 PairPrompt = tuple[list[int], tuple[int, int] | None]
-
-# A WordPiece tokenizer drops white space, so a short context may still take a text of this many characters.
-_LEAST_CHARACTERS = 2**16
 
 
 class PoolingPrompts:
@@ -31,12 +30,13 @@ class PoolingPrompts:
         self._model = model
         self._max_model_len = max_model_len
         self._settings = settings
-        self._most_characters = max(max_model_len * model.longest_piece, _LEAST_CHARACTERS)
-        self._side = task.truncation_side
+        self._side = side = task.truncation_side
+        limits = partial(Limits.of, settings.max_body_bytes, model.longest_piece, max_model_len)
+        self._limits = limits(task.truncate_prompt, side)
         # The length to which prompts are cut. None refuses those that are too long.
-        self._keep = task.truncate_prompt
-        if self._keep is not None and not 0 < self._keep <= max_model_len:
-            self._keep = max_model_len
+        self._keep = self._limits.keep or None
+        # For a text that has a limit of its own, which takes away its end.
+        self._limits_of_start = limits(-1, "right")
 
     def single(self, given: Input) -> list[int]:
         special = self._wanted(self._model.around_text)
@@ -60,7 +60,9 @@ class PoolingPrompts:
         for document in documents:
             second = self._limited_text(document)
             if template := self._model.score_template:
-                yield self._finished(self._templated(template, first, second), document.param), None
+                with self._errors_of(document.param):
+                    tokens = self._templated(template, first, second)
+                yield self._finished(tokens, document.param), None
             else:
                 yield self.single(Input(first + second, document.param)), None
 
@@ -78,11 +80,11 @@ class PoolingPrompts:
     def _templated(self, template: ScoreTemplate, query: str, document: str) -> list[int]:
         """The model answers at the template's end, so it is the two texts that are cut, and never that."""
         special = self._wanted(self._model.around_text)
-        render = partial(template.tokens, kwargs=self._task.score_template_kwargs)
+        render = partial(template.tokens, kwargs=self._task.score_template_kwargs, limits=self._limits)
         tokens = special.around(render(query, document))
         if self._keep is None or len(tokens) <= self._keep:
             return tokens
-        pair = self._encode(query), self._encode(document)
+        pair = self._encode(query, self._limits), self._encode(document, self._limits)
         taken = special.count + len(render("", ""))
         # A text may be tokenized otherwise inside the template than alone, so one cut may not be enough.
         while len(tokens) > self._keep:
@@ -94,9 +96,11 @@ class PoolingPrompts:
     def _text_tokens(self, given: Input) -> list[int]:
         """Without special tokens around them."""
         assert isinstance(given.content, str)
-        if given.most_tokens:
-            return self._encode(given.content[: self._most_characters])[: given.most_tokens]
-        return self._encode(self._fitted_text(given.content, given.param))
+        with self._errors_of(given.param):
+            if given.most_tokens:
+                limits = replace(self._limits_of_start, keep=min(given.most_tokens, self._max_model_len))
+                return self._encode(given.content, limits)[: given.most_tokens]
+            return self._encode(given.content, self._limits)
 
     def _limited_text(self, given: Input) -> str:
         """No more of it than its own limit allows, and than a truncated prompt could hold."""
@@ -105,42 +109,44 @@ class PoolingPrompts:
             tokens = self._text_tokens(given)
             if len(tokens) >= min(limits):
                 return self._decode(cut(tokens, min(limits), self._side))
-        return self._fitted_text(given.content, given.param)
+        with self._errors_of(given.param):
+            return self._limits.fitted(given.content)
 
     def _conversation_tokens(self, conversation: Conversation, param: str) -> list[int]:
         if self._model.template is None:
             message = "This model has no chat template. Send text, or start the server with --chat-template."
             raise ApiError(message, param=param)
         thinking = self._task.thinking
-        try:
+        with self._errors_of(param):
             prompt = self._model.prompts.build(
                 conversation,
                 thinking=thinking.switch(self._settings),
                 effort=thinking.effort,
-                fit=partial(self._fitted_text, param=param),
+                limits=self._limits,
                 scope=self._scope,
             )
-        except PromptError as error:
-            raise ApiError(error.message, param=error.param) from None
         return prompt.ids
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, limits: Limits) -> list[int]:
         if self._model.traits.lowercases:
-            text = text.lower()
-        return self._model.prompts.encode(text, add_special_tokens=False)
+            text = limits.fitted(text).lower()
+        return self._model.prompts.encode_within(text, False, limits).tolist()
 
     def _decode(self, tokens: list[int]) -> str:
         """A cut may have gone through a character."""
-        return self._model.checkpoint.tokenizer.decode(tokens).strip("\ufffd")
+        return self._model.prompts.decode(tokens).strip("\ufffd")
 
     def _wanted(self, special: SpecialTokens) -> SpecialTokens:
         return special.left_out() if self._task.add_special_tokens is False else special
 
-    def _fitted_text(self, text: str, param: str) -> str:
-        """Text far beyond the context is not worth the seconds that tokenizing it would take."""
-        if len(text) > self._most_characters and self._keep is None:
-            raise self._too_long(param, f"{len(text)} characters")
-        return cut(text, self._most_characters, self._side)
+    @contextmanager
+    def _errors_of(self, param: str) -> Iterator[None]:
+        try:
+            yield
+        except PromptTooLong as error:
+            raise self._too_long(param, error.size) from None
+        except PromptError as error:
+            raise ApiError(error.message, param=error.param or param, code=error.code) from None
 
     def _truncated(self, tokens: list[int], special: SpecialTokens) -> list[int]:
         if self._keep is None:

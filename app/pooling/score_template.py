@@ -1,10 +1,12 @@
 """A template that writes a query and a document as one prompt, for a language model that scores them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from app.errors import ApiError
 from app.json_types import JsonObject
+from app.prompt.limits import Limits, Meter
 from app.prompt.template.chat_template import ChatTemplate
 from app.prompt.tokens.control_tokens import ControlTokenMask
 from app.prompt.tokens.tokenizer import PromptTokenizer
@@ -42,14 +44,18 @@ class ScoreTemplate:
             param = "instruction" if name == "instruction" else "chat_template_kwargs"
             raise ApiError(f"The score template takes no variable {name[:80]!r}.", param=param)
 
-    def tokens(self, query: str, document: str, kwargs: Mapping[str, Any]) -> list[int]:
-        messages = _messages(self._mask.text(query), self._mask.text(document), self._takes_parts)
-        try:
-            text = self._render(messages, self._mask.json(kwargs))
-        except Exception as error:  # A template is a program, and a client's variables can break it.
-            message = f"The score template failed: {str(error)[:200]}"
-            raise ApiError(message, param="chat_template_kwargs") from None
-        return self._tokenizer.encode(text).tolist()
+    def tokens(self, query: str, document: str, kwargs: Mapping[str, Any], limits: Limits) -> list[int]:
+        """Raises `PromptError` for what is far too long. It cuts nothing, whatever `limits` allow."""
+        with Meter(limits, len(query) + len(document), None).running():
+            messages = _messages(self._mask.text(query), self._mask.text(document), self._takes_parts)
+            try:
+                text = self._render(messages, self._mask.json(kwargs))
+            except Exception as error:  # A template is a program, and a client's variables can break it.
+                message = f"The score template failed: {str(error)[:200]}"
+                raise ApiError(message, param="chat_template_kwargs") from None
+        if limits.cut:  # The caller cuts each of the two texts, by how many tokens are over.
+            limits = replace(limits, cut=None, max_tokens=3 * limits.max_tokens)
+        return self._tokenizer.encode(text, limits=limits).tolist()
 
     def _render(self, messages: list[JsonObject], kwargs: Mapping[str, Any]) -> str:
         return self._template.render(messages, {**self._default_kwargs, **kwargs}).text

@@ -1,13 +1,9 @@
-"""Cutting texts and token ids to a length, from either side."""
-
-from typing import TypeVar
+"""Cutting token ids to a length, from either side."""
 
 from app.pooling.task import Side
 
-_Cuttable = TypeVar("_Cuttable", str, list[int])
 
-
-def cut(items: _Cuttable, keep: int, side: Side) -> _Cuttable:
+def cut(items: list[int], keep: int, side: Side) -> list[int]:
     """`side` is the one that is taken away."""
     if side == "left":
         return items[max(len(items) - keep, 0) :]

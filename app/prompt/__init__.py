@@ -1,8 +1,9 @@
 """From a conversation to token ids. `builder.py` has the steps in order."""
 
 from app.prompt.builder import Prompt, PromptBuilder
-from app.prompt.errors import PromptError, TooMuchWork
+from app.prompt.errors import PromptError, PromptTooLong, TooMuchWork
 from app.prompt.family_selection import select_model_family
+from app.prompt.limits import Limits
 from app.prompt.messages import (
     Content,
     Conversation,
@@ -23,12 +24,14 @@ __all__ = [
     "CodeRenderer",
     "Content",
     "Conversation",
+    "Limits",
     "MediaPart",
     "Message",
     "Part",
     "Prompt",
     "PromptBuilder",
     "PromptError",
+    "PromptTooLong",
     "Role",
     "TextPart",
     "TooMuchWork",

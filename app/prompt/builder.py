@@ -1,4 +1,4 @@
-"""The way from a conversation to token ids: normalize, repair, render, tokenize."""
+"""The way from a conversation to token ids: measure, normalize, repair, render, tokenize."""
 
 import math
 from array import array
@@ -14,18 +14,21 @@ from app.media.items import PlacedMedia
 from app.prompt.errors import PromptError, TooMuchWork
 from app.prompt.history.dicts import tool_dict
 from app.prompt.history.normalize import normalize
+from app.prompt.history.sizes import LEFT_OUT, Sizes
+from app.prompt.limits import Limits, Meter
+from app.prompt.masks import Masks
 from app.prompt.media import Placeholders
-from app.prompt.messages import Conversation, Message, count_calls, text_of
+from app.prompt.messages import Conversation, Message, ToolCall, count_calls, text_of
 from app.prompt.prefill import Ending, PrefillWriter, read_prefill
 from app.prompt.template.load import renderers_for
 from app.prompt.template.renderer import CodeRenderer, Rendering
 from app.prompt.template.sandbox import SANDBOX
 from app.prompt.template.traits import Traits
-from app.prompt.tokens.control_tokens import MASK, ControlTokenMask, defuse, unmask, well_formed
+from app.prompt.tokens.control_tokens import LONGEST_MASK, MASK, ControlTokenMask, defuse, unmask, well_formed
 from app.prompt.tokens.tokenizer import tokenizer_for
 from app.prompt.writer import Writer, call_ids
 from parsers import Family, Vocabulary
-from parsers.family import with_calls
+from parsers.family import Reasoning, with_calls
 
 # Template kwargs can't have these names: Jinja's own, and the arguments of `apply_chat_template`.
 _RESERVED_KWARGS = frozenset(
@@ -51,6 +54,11 @@ _RESERVED_KWARGS = frozenset(
         "truncation",
     }
 )
+_USUAL_LIMITS = Limits()
+# The event loop has time for this many characters, if it need not tokenize them.
+_MAX_CHARACTERS_ON_LOOP = 2**19
+# A renderer that tokenizes takes no limit, so longer texts are counted before it gets them.
+_MAX_UNCOUNTED_CHARACTERS = 2**18
 _NO_QUESTION = Message("user", "")
 _NO_TEMPLATE = (
     "This model has no chat template. Start the server with --chat-template, or use /v1/completions."
@@ -73,6 +81,8 @@ class Prompt:
     """If it has media and typed control tokens: the same prompt, with a zero-width space in each of those."""
     media: Sequence[PlacedMedia] = ()
     """Its items, once the model's processor has put their tokens in place of the placeholders."""
+    is_decoded: bool = False
+    """Whether its text was made from its tokens."""
 
     @property
     def ids(self) -> list[int]:
@@ -107,26 +117,24 @@ class PromptBuilder:
         self._writers = [Writer(each, family, self._default_kwargs, content_format) for each in renderers]
         self.reads_effort = any(writer.thinking.reads_effort for writer in self._writers)
 
-        masked_tokens = list(self._tokenizer.special)
-        writes_ids = any(each.writes_ids for each in renderers)
-        if trust_control_tokens or writes_ids:
-            masked_tokens = []
-        erased = [text for each in renderers for text in each.erased]
-        self._mask = self._media_mask = ControlTokenMask(masked_tokens, erased)
-
-        # Placeholders that are no special tokens. The tokenizer can't tell a typed one from the template's.
-        self._plain_placeholders: set[str] = set()
+        self._vocabulary = vocabulary
+        spellings: set[str] = set()
         if placeholders:
+            spellings = placeholders.spellings(vocabulary.added)
             for writer in self._writers:
                 writer.learn_media(placeholders, vocabulary.added)
-            if not trust_control_tokens:
-                self._plain_placeholders = placeholders.spellings(vocabulary.added) - set(masked_tokens)
-        if self._plain_placeholders:
-            self._media_mask = ControlTokenMask([*masked_tokens, *self._plain_placeholders], erased)
-
-        self._pieces = vocabulary.pieces
+        masks = partial(Masks, self._tokenizer, vocabulary, family, self._writers, spellings)
+        self._masks = masks(is_trusting=trust_control_tokens)
         # A renderer that tokenizes never sees a prefill's reasoning, so it can't keep that as text.
-        self._own_mask = ControlTokenMask(self._tokenizer.special) if writes_ids else None
+        self._own_mask = None
+        if any(each.writes_ids for each in renderers):
+            self._own_mask = ControlTokenMask(self._tokenizer.special)
+            usual, self._masks = self._masks, masks(is_trusting=True)
+            if self._lets_through(usual.control_tokens):
+                self._masks = usual
+
+        self._closer = (family.reasoning or Reasoning()).closer.strip()
+        self._exchange_tokens = {writer: writer.exchange_tokens(self._count) for writer in self._writers}
         self._prefill_writers = {
             writer: PrefillWriter(family.reasoning, family.header, partial(self._sample, writer))
             for writer in self._writers
@@ -137,6 +145,11 @@ class PromptBuilder:
     def traits(self) -> Traits:
         """What the template for requests with tools renders without help."""
         return self._writers[0].traits
+
+    @property
+    def control_tokens(self) -> Set[int]:
+        """The special tokens and the markers, which a tool's result never holds."""
+        return self._masks.control_tokens
 
     @property
     def fits_tools(self) -> bool:
@@ -157,51 +170,115 @@ class PromptBuilder:
         *,
         thinking: bool | None = None,
         effort: str | None = None,
-        fit: Callable[[str], str] | None = None,
+        limits: Limits = _USUAL_LIMITS,
+        on_loop: bool = False,
         most_new: float = math.inf,
         scope: str = "",
     ) -> Prompt:
-        """`fit` may cut or refuse the text first. `most_new` is as for `PromptTokenizer.encode`.
+        """Make the prompt, or raise `PromptError`. Each `scope` has its own entries in every cache.
 
-        Each `scope` has its own entries in every cache.
+        With `on_loop`, a long rendering raises `TooMuchWork`. `most_new` is as for `PromptTokenizer.encode`.
         """
         writer = self._writer_for(conversation)
         if writer.renderer.writes_ids and most_new < math.inf:
             raise TooMuchWork
+        sizes = Sizes(conversation, self._closer)
+        if on_loop and sizes.total > _MAX_CHARACTERS_ON_LOOP:
+            raise TooMuchWork
+        conversation = sizes.within(limits, self._exchange_tokens[writer])
         variables = writer.thinking.variables(thinking, effort)
         render = partial(self._render, writer, variables, scope=scope, cached_only=most_new < math.inf)
-        if conversation.continue_final_message:
-            rendering = self._continue(writer, conversation, render, scope)
-        else:
-            rendering = render(conversation)
-        text = fit(rendering.text) if fit else rendering.text
-        if rendering.ids is None:
-            tokens = self._tokenizer.encode(text, most_new, scope)
-        else:
-            tokens = array("i", rendering.ids)
+        with self._meter(writer, sizes, limits, conversation.param, on_loop=on_loop).running():
+            if conversation.continue_final_message:
+                rendering = self._continue(writer, conversation, render, scope)
+            else:
+                rendering = render(conversation)
+        text, tokens = self._tokenized(rendering, sizes, limits, most_new, scope)
         if not tokens:
             raise PromptError("The chat template made an empty prompt of these messages.", conversation.param)
         prompt = Prompt(
             tokens,
             unmask(text),
-            tail=(self._own_mask or self._mask).unmask_for_parser(rendering.tail or ""),
+            tail=(self._own_mask or self._masks.for_text).unmask_for_parser(rendering.tail or ""),
             past_calls=count_calls(conversation.messages),
             past_call_ids=call_ids(conversation.messages) | rendering.call_ids,
         )
         if conversation.has_media:
-            self._prepare_for_media(prompt, rendering._replace(text=text), scope)
+            self._prepare_for_media(prompt, rendering._replace(text=text), limits, scope)
         return prompt
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """A raw prompt, in which special tokens are meant as such."""
-        return self._tokenizer.backend.encode(well_formed(text), add_special_tokens=add_special_tokens)
+        """A short raw prompt, in which special tokens are meant as such."""
+        return self.encode_within(text, add_special_tokens, _USUAL_LIMITS).tolist()
 
-    def _prepare_for_media(self, prompt: Prompt, rendering: Rendering, scope: str) -> None:
+    def encode_within(self, text: str, add_special_tokens: bool, limits: Limits) -> "array[int]":
+        """A raw prompt of any length, or `PromptError`. One that may be cut has all that is to be kept."""
+        fitted = well_formed(limits.fitted(text))
+        tokens = self._tokenizer.encode_raw(fitted, add_special_tokens=add_special_tokens, limits=limits)
+        if len(text) > len(fitted) >= limits.max_characters and len(tokens) < limits.keep:
+            raise limits.too_many_characters(len(text))
+        return tokens
+
+    def decode(self, ids: list[int]) -> str:
+        """As the tokenizer decodes them, special tokens included."""
+        return self._tokenizer.backend.decode(ids)
+
+    def _count(self, text: str, limits: Limits = _USUAL_LIMITS) -> int:
+        return len(self._tokenizer.encode_raw(well_formed(text), add_special_tokens=False, limits=limits))
+
+    def _meter(self, writer: Writer, sizes: Sizes, limits: Limits, param: str, *, on_loop: bool) -> Meter:
+        meter = Meter(limits, min(sizes.total, limits.max_characters), param, on_loop=on_loop)
+        if not limits.cut and not on_loop:
+            count = partial(self._count, limits=limits)
+            check_fit = partial(sizes.check_tokens, count, limits, self._exchange_tokens[writer])
+            if writer.renderer.writes_ids and sizes.shown > _MAX_UNCOUNTED_CHARACTERS:
+                check_fit()
+            else:
+                meter.check_fit = check_fit
+        return meter
+
+    def _tokenized(
+        self, rendering: Rendering, sizes: Sizes, limits: Limits, most_new: float, scope: str
+    ) -> tuple[str, "array[int]"]:
+        """The text, still masked, and its tokens. With `limits.cut`, a start or an end may be missing."""
+        text, markers = rendering.text, self._masks.markers
+        has_hole = sizes.total > limits.max_characters and LEFT_OUT in text
+        if has_hole and (not limits.cut or rendering.ids is not None):
+            raise limits.too_many_characters(sizes.total)
+        if rendering.ids is not None:
+            if MASK in text:
+                return text, self._tokenizer.without_masks(rendering.ids, self._vocabulary, markers)
+            return text, array("i", rendering.ids)
+        if has_hole:
+            text = text.rpartition(LEFT_OUT)[2] if limits.cut == "left" else text.partition(LEFT_OUT)[0]
+        if limits.cut and limits.fitting_characters < limits.max_characters:
+            text = limits.fitted(text, extra=text.count(MASK) * LONGEST_MASK)
+        tokens = self._tokenizer.encode(text, most_new, scope, limits=limits, markers=markers)
+        if has_hole and len(tokens) < limits.keep:
+            raise limits.too_many_characters(sizes.total)
+        return text, tokens
+
+    def _lets_through(self, controls: Set[int]) -> bool:
+        """Whether a renderer that tokenizes makes any of these tokens out of a tool's result."""
+        typed = " ".join(text for text, token in self._vocabulary.added.items() if token in controls)
+        step = [Message("user", "a"), Message("assistant", None, tool_calls=[ToolCall("moor", {}, "call_0")])]
+        counts = []
+        for result in ("a", typed):
+            rendering = self._sample(
+                self._writers[0], [*step, Message("tool", result, call_id="call_0")], True
+            )
+            counts.append(sum(token in controls for token in rendering.ids or ()))
+        return counts[1] > counts[0]
+
+    def _prepare_for_media(self, prompt: Prompt, rendering: Rendering, limits: Limits, scope: str) -> None:
         prompt.item_order = rendering.item_order
         if MASK not in rendering.text:
             return
-        defused = self._tokenizer.encode(defuse(rendering.text), scope=scope)
-        if any(prompt.text.count(text) > rendering.text.count(text) for text in self._plain_placeholders):
+        masks = self._masks
+        defused = self._tokenizer.encode(
+            defuse(rendering.text), scope=scope, limits=limits, markers=masks.markers
+        )
+        if any(prompt.text.count(text) > rendering.text.count(text) for text in masks.plain_placeholders):
             prompt.tokens = defused
         else:
             prompt.defused = defused
@@ -214,7 +291,7 @@ class PromptBuilder:
         return self._writers[-1]
 
     def _mask_for(self, conversation: Conversation) -> ControlTokenMask:
-        return self._media_mask if conversation.has_media else self._mask
+        return self._masks.for_media if conversation.has_media else self._masks.for_text
 
     def _continue(
         self,
@@ -255,7 +332,7 @@ class PromptBuilder:
         end, dropped, removed = len(ids), b"", ending.removed.encode()
         while len(dropped) < len(removed):
             end -= 1
-            dropped = self._pieces[ids[end]] + dropped
+            dropped = self._vocabulary.pieces[ids[end]] + dropped
         text = dropped.removesuffix(removed).decode(errors="replace") + ending.added
         return [*ids[:end], *self._tokenizer.encode_continuation(text, scope)]
 

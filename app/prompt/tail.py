@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from app.prompt.messages import INSTRUCTION_ROLES, Message, TextPart
 
 _HISTORY_END = f"H{secrets.token_hex(10)}"
+_KEPT_END = 2**16
 
 Render = Callable[[list[Message]], str]
 
@@ -50,12 +51,26 @@ def with_suffix(message: Message, suffix: str) -> Message:
 
 def _after_history(messages: list[Message], render: Render) -> str | None:
     """None if the template leaves out the word."""
+    messages = [_shortened(message) for message in messages]
     if messages and messages[-1].role in ("user", "tool"):
         marked = [*messages[:-1], with_suffix(messages[-1], _HISTORY_END)]
     else:
         marked = [*messages, Message("user", _HISTORY_END)]
     _, found, after = render(marked).rpartition(_HISTORY_END)
     return after if found else None
+
+
+def _shortened(message: Message) -> Message:
+    """Only what follows the history matters, and each copy of a long text takes memory."""
+
+    def short(text: str) -> str:
+        return text if len(text) <= 2 * _KEPT_END else text[:_KEPT_END] + text[-_KEPT_END:]
+
+    if isinstance(message.content, list):
+        return replace(message, content=[TextPart(short(part.text)) for part in message.content])
+    if message.content and len(message.content) > 2 * _KEPT_END:
+        return replace(message, content=short(message.content))
+    return message
 
 
 def _last_exchange(messages: list[Message]) -> list[Message]:

@@ -1,7 +1,7 @@
 """Write a history as prompt text with one renderer, repairing what that renderer can't take."""
 
 import secrets
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from app.json_types import JsonObject
@@ -11,7 +11,7 @@ from app.prompt.history.normalize import normalize
 from app.prompt.history.quotes import Cuts, hide_quotes
 from app.prompt.history.repair import repair
 from app.prompt.media import MediaForms, Placeholders, find_media_forms, item_order
-from app.prompt.messages import Conversation, Message
+from app.prompt.messages import Conversation, Message, ToolCall
 from app.prompt.tail import find_tail, tail_after, with_suffix
 from app.prompt.template.chat_template import ChatTemplate
 from app.prompt.template.cuts import find_cuts
@@ -55,6 +55,21 @@ class Writer:
         else:
             # vLLM's renderers would try to load a media part themselves.
             self.media_forms = MediaForms((), placeholders.spell)
+
+    def exchange_tokens(self, count: Callable[[str], int]) -> int:
+        """The fewest tokens that a past question and its answer take, beside their texts."""
+        question, answer = Message("user", "a"), Message("assistant", "a")
+        two, three = (count(self._render_probe([question, answer] * past + [question])) for past in (2, 3))
+        return max(three - two - 4, 0) if two else 0
+
+    def own_texts(self) -> list[str]:
+        """What the renderer is known to write around messages, or to look for in them."""
+        call = ToolCall("moor", {"berth": "jetty", "fathoms": 2}, "call_0")
+        step = [Message("assistant", "a", "a", [call]), Message("tool", "a", call_id=call.id)]
+        turn = [Message("user", "a"), *step, Message("assistant", "a", "a")]
+        # A template may put a marker together, as from `'<|' + role + '|>'`.
+        samples = [[Message("system", "a"), *turn, *turn[:end]] for end in (1, 3)]
+        return [*(self.renderer.texts or ()), *map(self._render_probe, samples)]
 
     def _find_cuts(self) -> Cuts:
         # A renderer that tokenizes would tokenize the masks.

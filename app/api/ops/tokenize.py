@@ -15,10 +15,12 @@ from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
 from app.api.openai.chat.conversation import ChatMessages, ConversationFields
 from app.api.replies.adjusted import adjusted_headers
-from app.api.replies.encoder import encode
+from app.api.replies.encoder import LongList, encode
+from app.api.replies.large_json import LargeJsonResponse
 from app.engine.sampling import TokenId
 from app.errors import ApiError
 from app.generation.task import Task
+from app.prompt.limits import MAX_CHARACTERS
 from app.work import in_thread
 
 router = direct_router("Tokens")
@@ -79,10 +81,9 @@ async def tokenize(request: Request) -> Response:
     (prompt,) = await service.render(task, context_of(request.scope).caller)
     names = None
     if body.return_token_strs:
-        names = await in_thread(model.checkpoint.tokenizer.convert_ids_to_tokens, prompt.ids)
-    result = {"count": len(prompt.tokens), "max_model_len": engine.max_model_len, "tokens": prompt.ids}
-    content = encode(result | {"token_strs": names})
-    return Response(content, headers=adjusted_headers(task.adjusted), media_type="application/json")
+        names = LongList(prompt.tokens, model.checkpoint.tokenizer.convert_ids_to_tokens)
+    result = {"count": len(prompt.tokens), "max_model_len": engine.max_model_len, "tokens": prompt.tokens}
+    return LargeJsonResponse(result | {"token_strs": names}, adjusted_headers(task.adjusted))
 
 
 @router.post("/detokenize", **describe(DetokenizeRequest, Detokenized))
@@ -91,6 +92,12 @@ async def detokenize(request: Request) -> Response:
     body = await read_body(request, DetokenizeRequest)
     model, _ = service_of(request).serving()
     service_of(request).adapter_for(body.model)
-    model.check_tokens(body.tokens, "tokens")
-    text = await in_thread(model.checkpoint.tokenizer.decode, body.tokens)
-    return Response(encode({"prompt": text}), media_type="application/json")
+
+    def write() -> bytes:
+        model.check_tokens(body.tokens, "tokens")
+        if (size := model.text_bytes(body.tokens)) > MAX_CHARACTERS:
+            message = f"These tokens are {size} bytes of text, and the limit is {MAX_CHARACTERS}."
+            raise ApiError(f"{message} Send fewer at once.", param="tokens")
+        return encode({"prompt": model.prompts.decode(body.tokens)})
+
+    return Response(await in_thread(write), media_type="application/json")

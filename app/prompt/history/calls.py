@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from app.prompt.messages import Message, Role, joined, text_of
 from app.prompt.template.traits import Traits
+from app.work import checkpoint
 from parsers import Family
 
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _NO_RESULT = "(This call has no result.)"
 
 
@@ -29,6 +31,7 @@ def fit_calls(messages: list[Message], traits: Traits, family: Family) -> list[M
         if position < step_end:
             continue
         if message.tool_calls:
+            checkpoint()
             step_end = _end_of_results(messages, position + 1)
             results = messages[position + 1 : step_end]
             if position > last_turn and _takes_text_or_reasoning(message, traits):
@@ -193,4 +196,4 @@ def _fit_orphan(result: Message, traits: Traits) -> Message:
     """An orphan is a result whose call the template won't see."""
     if traits.orphan_results:
         return result
-    return Message("user", f"<tool_response>\n{text_of(result.content)}\n</tool_response>")
+    return Message("user", "\n".join([RESULT_TAGS[0], text_of(result.content), RESULT_TAGS[1]]))

@@ -28,6 +28,8 @@ def tool_dict(tool: Tool) -> JsonObject:
 def _message_dict(message: Message, traits: Traits) -> JsonObject:
     if message.tool_calls:
         result = _calling_message_dict(message, traits)
+    elif message.content and isinstance(message.content, str) and message.role in traits.string_roles:
+        result = {"role": message.role, "content": message.content}
     else:
         result = {
             "role": message.role,

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from app.prompt.messages import INSTRUCTION_ROLES, Message, Role, joined, text_of
 from app.prompt.template.traits import Traits
 
+NOTE_TAGS = ("<system_message>", "</system_message>")
+
 
 def with_instructions(messages: list[Message], text: str) -> list[Message]:
     """Add text to the opening instructions."""
@@ -86,4 +88,4 @@ def _fit_late(messages: list[Message], roles: dict[Role, Role], traits: Traits) 
 
 
 def _note(instructions: Message) -> Message:
-    return Message("user", f"<system_message>\n{text_of(instructions.content)}\n</system_message>")
+    return Message("user", "\n".join([NOTE_TAGS[0], text_of(instructions.content), NOTE_TAGS[1]]))

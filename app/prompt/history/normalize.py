@@ -3,9 +3,13 @@
 from msgspec.structs import replace
 
 from app.prompt.history.results import pair_results
-from app.prompt.messages import Content, Conversation, Message, TextPart, ToolCall, text_of
+from app.prompt.messages import Content, Conversation, Message, Part, TextPart, ToolCall, text_of
 from app.prompt.tokens.control_tokens import ControlTokenMask
+from app.work import checkpoint
 from parsers import Family
+
+# Gemma 4's template also takes results under this key of the assistant's message.
+_RESULTS_KEY = "tool_responses"
 
 
 def normalize(conversation: Conversation, mask: ControlTokenMask, family: Family) -> list[Message]:
@@ -14,7 +18,12 @@ def normalize(conversation: Conversation, mask: ControlTokenMask, family: Family
     A result follows its call and repeats its id.
     """
     normalizer = _Normalizer(mask, family, parts_are_lines=conversation.parts_are_lines)
-    return [normalizer.message(message) for message in pair_results(conversation.messages)]
+    paired = pair_results(conversation.messages)
+    normalized: list[Message] = []
+    for start in range(0, len(paired), 64):
+        checkpoint()
+        normalized += map(normalizer.message, paired[start : start + 64])
+    return normalized
 
 
 class _Normalizer:
@@ -29,13 +38,18 @@ class _Normalizer:
         self._ids: dict[str | None, str] = {}
 
     def message(self, message: Message) -> Message:
-        content = self._content(message.content)
+        mask = self._mask.for_results if message.role == "tool" else self._mask
+        content = message.content
+        content = mask.text(content) if isinstance(content, str) else self._parts(content, mask)
         if content is not message.content:
             message = replace(message, content=content)
         if message.reasoning:
-            message = replace(message, reasoning=self._mask.text(message.reasoning))
+            message = replace(message, reasoning=mask.text(message.reasoning))
         if message.extra:
-            message = replace(message, extra=self._mask.json(message.extra))
+            extra = mask.json(message.extra)
+            if results := message.extra.get(_RESULTS_KEY):
+                extra = extra | {_RESULTS_KEY: mask.for_results.json(results)}
+            message = replace(message, extra=extra)
         if message.name:
             message = replace(message, name=self._mask.text(message.name))
         if message.tool_calls:
@@ -46,14 +60,12 @@ class _Normalizer:
             )
         return message
 
-    def _content(self, content: Content | None) -> Content | None:
-        if isinstance(content, str):
-            return self._mask.text(content)
+    def _parts(self, content: list[Part] | None, mask: ControlTokenMask) -> Content | None:
         if content is None:
             return None
         if self._parts_are_lines:
-            return self._mask.text(text_of(content))
-        return [TextPart(self._mask.text(part.text)) for part in content]
+            return mask.text(text_of(content))
+        return [TextPart(mask.text(part.text)) for part in content]
 
     def _call(self, call: ToolCall) -> ToolCall:
         index = self._calls_seen
@@ -64,5 +76,5 @@ class _Normalizer:
             name=self._mask.text(call.name),
             arguments=self._mask.json(call.arguments),
             id=call_id,
-            arguments_text=self._mask.json(call.arguments_text),
+            arguments_text=call.arguments_text and self._mask.text(call.arguments_text),
         )

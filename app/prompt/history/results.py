@@ -15,6 +15,10 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from app.prompt.messages import Message, ToolCall, text_of
+from app.work import checkpoint
+
+# Any number of results may repeat one call's name.
+_MAX_LABEL_NAME = 128
 
 
 def pair_results(messages: Sequence[Message]) -> list[Message]:
@@ -24,6 +28,7 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
     pairing = _Pairing()
     paired: list[Message] = []
     for turn, replies in _exchanges(messages):
+        checkpoint()
         paired += pairing.exchange(turn, replies)
     return paired
 
@@ -127,7 +132,7 @@ class _Pairing:
         """A result for an earlier exchange says so, or it would pass for that of the latest call."""
         if reply.role != "tool" or reply.call_id not in self._earlier_names:
             return reply
-        label = f"Result of the earlier call to {self._earlier_names[reply.call_id]}:"
+        label = f"Result of the earlier call to {self._earlier_names[reply.call_id][:_MAX_LABEL_NAME]}:"
         return replace(reply, content=f"{label}\n{text_of(reply.content)}")
 
 

@@ -1,6 +1,7 @@
 """A Jinja chat template, compiled once."""
 
 import secrets
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,6 +10,7 @@ from jinja2 import TemplateSyntaxError, meta, nodes
 
 from app.json_types import JsonObject
 from app.prompt.errors import PromptError
+from app.prompt.limits import current_meter
 from app.prompt.template.renderer import Rendering
 from app.prompt.template.sandbox import SANDBOX
 
@@ -31,7 +33,9 @@ class ChatTemplate:
             self.searched = tuple(dict.fromkeys(_searched_strings(tree)))
             self.variables = frozenset(meta.find_undeclared_variables(tree))
             self._marks_tail = _mark_generation_prompt(tree)
+            self.texts = tuple(_constant_texts(tree))
             _end_finished_searches(tree)
+            _count_steps(tree)
             tree.set_environment(SANDBOX)
             self._template = SANDBOX.from_string(tree)
             # Jinja copies the globals for each rendering, and its own are a ChainMap, which is slow to copy.
@@ -41,11 +45,39 @@ class ChatTemplate:
             raise PromptError(message, "chat_template") from None
 
     def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
-        text = self._template.render({**self._special_tokens, **variables, "messages": messages})
+        meter = current_meter()
+        room = meter.max_output if meter else sys.maxsize
+        pieces = []
+        context = self._template.new_context({**self._special_tokens, **variables, "messages": messages})
+        for piece in self._template.root_render_func(context):
+            pieces.append(piece)
+            room -= len(piece)
+            if room < 0 and meter:
+                meter.overflow()
         if not self._marks_tail:
-            return Rendering(text)
-        history, _, tail = text.rpartition(_TAIL_MARK)
-        return Rendering(history + tail, tail)
+            return Rendering("".join(pieces))
+        # The mark is printed by a statement of its own, so it is a piece.
+        mark = len(pieces) - 1
+        while mark and pieces[mark] != _TAIL_MARK:
+            mark -= 1
+        del pieces[mark]
+        return Rendering("".join(pieces), "".join(pieces[mark:]))
+
+
+def _count_steps(tree: nodes.Template) -> None:
+    """Make each round of a loop, and each call of a macro, a step on the prompt's meter."""
+    for node in list(tree.find_all((nodes.For, nodes.Macro))):
+        # Jinja would run a filter on a constant just once, when it compiles the template.
+        step = nodes.Filter(nodes.EnvironmentAttribute("sandboxed"), "step", [], [], None, None)
+        assert isinstance(node, nodes.For | nodes.Macro)
+        node.body.insert(0, nodes.ExprStmt(step).set_lineno(node.lineno))
+
+
+def _constant_texts(tree: nodes.Template) -> Iterator[str]:
+    for node in tree.find_all((nodes.TemplateData, nodes.Const)):
+        match node:
+            case nodes.TemplateData(data=text) | nodes.Const(value=str(text)):
+                yield text
 
 
 def _mark_generation_prompt(tree: nodes.Template) -> bool:

@@ -1,9 +1,13 @@
 """What writes a prompt: a chat template, or a model's own code."""
 
+import sys
 from collections.abc import Sequence, Set
 from typing import NamedTuple, Protocol
 
 from app.json_types import JsonObject
+from app.prompt.limits import current_meter, step
+
+_MANY_MESSAGES = 2048
 
 
 class Rendering(NamedTuple):
@@ -49,6 +53,10 @@ class Renderer(Protocol):
     def searched(self) -> Sequence[str]:
         """Strings that it may look for in messages."""
 
+    @property
+    def texts(self) -> Sequence[str] | None:
+        """All that it has to write or to look for. None if that is not known."""
+
     def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering: ...
 
 
@@ -57,6 +65,7 @@ class CodeAdapter:
 
     erased = ()
     searched = ()
+    texts = None
 
     def __init__(self, code: CodeRenderer) -> None:
         self._code = code
@@ -64,5 +73,14 @@ class CodeAdapter:
         self.writes_ids = code.writes_ids
 
     def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
-        text, ids = self._code.render(messages, variables)
+        meter, profiler = current_meter(), sys.getprofile()
+        # Its loops count no steps. Its calls can, but that makes it several times slower.
+        if meter and len(messages) > _MANY_MESSAGES:
+            sys.setprofile(step)
+        try:
+            text, ids = self._code.render(messages, variables)
+        finally:
+            sys.setprofile(profiler)
+        if meter and len(text) > meter.max_output:
+            meter.overflow()
         return Rendering(text, ids=ids)

@@ -9,11 +9,15 @@ from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+from app.prompt.limits import current_meter, step
+from app.prompt.tokens.patterns import SLICE
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FIELDS = frozenset({"first", "last", "index", "index0", "length", "previtem", "nextitem"})
@@ -22,6 +26,39 @@ _PLAIN_METHODS: dict[type, frozenset[str]] = {
     dict: frozenset({"get", "items", "keys", "values"}),
     str: frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace"}),
 }
+
+
+class _Compiler(CodeGenerator):
+    """Writes the commonest of `_Sandbox`'s shortcuts into a template's code, which spares a call for each.
+
+    Fast path: saves about a tenth of the time that a template takes.
+    """
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        name = node.attr
+        if isinstance(node.node, nodes.Name) and node.node.name == "loop" and name in _LOOP_FIELDS:
+            self._write_read(node.node, f"_o.{name}", "LoopContext", f"getattr(_o, {name!r})", frame)
+        elif name in _PLAIN_METHODS[str]:
+            self._write_read(node.node, f"_o.{name}", "str", f"getattr(_o, {name!r})", frame)
+        elif name not in _DICT_ATTRIBUTES:
+            self._write_read(
+                node.node, f"_o[{name!r}]", f"dict and {name!r} in _o", f"getattr(_o, {name!r})", frame
+            )
+        else:
+            super().visit_Getattr(node, frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if isinstance(node.arg, nodes.Const) and type(key := node.arg.value) is str:
+            self._write_read(
+                node.node, f"_o[{key!r}]", f"dict and {key!r} in _o", f"getitem(_o, {key!r})", frame
+            )
+        else:
+            super().visit_Getitem(node, frame)
+
+    def _write_read(self, owner: nodes.Expr, quick: str, if_type_is: str, checked: str, frame: Frame) -> None:
+        self.write(f"({quick} if type(_o := ")
+        self.visit(owner, frame)
+        self.write(f") is {if_type_is} else environment.{checked})")
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -35,6 +72,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     Fast path: an agent's prompt with 20 tools and 50 steps takes 2.7 ms in place of 3.7 with SmolLM3's
     template, 3.0 in place of 7.1 with Qwen3's, and 13 in place of 21 with Gemma 4's.
     """
+
+    code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -82,9 +121,22 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own `tojson` sorts keys and escapes HTML, which is not what models were trained on."""
+    if isinstance(value, str) and len(value) > SLICE:
+        return _long_string_to_json(value, ensure_ascii)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+
+
+def _long_string_to_json(text: str, ensure_ascii: bool) -> str:
+    """Escapes can make it twelve times as long, so it is written in slices, as far as there is room."""
+    pieces, size, meter = [], 0, current_meter()
+    for start in range(0, len(text), SLICE):
+        pieces.append(json.dumps(text[start : start + SLICE], ensure_ascii=ensure_ascii)[1:-1])
+        size += len(pieces[-1])
+        if meter and size > meter.max_output:
+            meter.overflow()
+    return "".join(['"', *pieces, '"'])
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -97,4 +149,5 @@ def _strftime_now(format: str) -> str:
 
 SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 SANDBOX.filters["tojson"] = _to_json
+SANDBOX.filters["step"] = step
 SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)

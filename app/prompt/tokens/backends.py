@@ -2,14 +2,15 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import BPE
 
 from app.prompt.tokens.fastokens_backend import load_fastokens
-from app.prompt.tokens.patterns import any_of
+from app.prompt.tokens.patterns import SLICE, any_of
 
 # An added token of our own. It is random, so that no client can type it.
 _STAND_IN = f"\0{secrets.token_hex(6)}\0"
@@ -19,6 +20,7 @@ class PythonBackend:
     """Any tokenizer with transformers' `encode`. How it treats text around special tokens is unknown."""
 
     splits_exactly = False
+    strips = True
     strips_left = frozenset[str]()
     strips_right = frozenset[str]()
 
@@ -31,11 +33,23 @@ class PythonBackend:
     def encode_plain(self, texts: Sequence[str], *, at_start: bool) -> list[list[int]]:
         return [self.encode(text, add_special_tokens=False) for text in texts]
 
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    def without(self, markers: Collection[str]) -> "PythonBackend":
+        """It can't be told to read them as text, so `PromptTokenizer` spells out those that it finds."""
+        return self
+
+    def disguises(self, text: str) -> bool:
+        return False
+
 
 class RustBackend:
     """A `tokenizers` tokenizer, which cuts text at added tokens and handles each stretch by itself."""
 
-    def __init__(self, tokenizer: Tokenizer, special: Mapping[str, int]) -> None:
+    def __init__(self, wrapper: Any, special: Mapping[str, int]) -> None:
+        self._wrapper = wrapper
+        tokenizer: Tokenizer = wrapper.backend_tokenizer
         # As transformers does on every call: a tokenizer.json may carry settings left from training.
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -47,12 +61,9 @@ class RustBackend:
         self.strips_right = frozenset(token.content for token in added if token.rstrip)
         self.splits_exactly = _splits_exactly(added, special)
 
-        # A copy that reads special tokens as ordinary text.
-        serialized = tokenizer.to_str()
-        self._plain = Tokenizer.from_str(serialized)
-        self._plain.encode_special_tokens = True
-        self._plain.add_tokens([AddedToken(_STAND_IN, normalized=False)])
-        self.fastokens = load_fastokens(serialized, partial(self._encode_plain, at_start=False))
+        self._plain = _PlainTokenizer(tokenizer, ())
+        self.strips = self._plain.strips
+        self.fastokens = load_fastokens(tokenizer.to_str(), partial(self._plain.encode_plain, at_start=False))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch calls release the GIL.
@@ -62,27 +73,69 @@ class RustBackend:
     def encode_plain(self, texts: Sequence[str], *, at_start: bool) -> list[list[int]]:
         """Texts that start the prompt, or follow a special token. Special tokens in them are text."""
         if self.fastokens is None:
-            return self._encode_plain(texts, at_start=at_start)
+            return self._plain.encode_plain(texts, at_start=at_start)
         encoded = []
         for text in texts:
             ids = self.fastokens.encode(text)
             if ids is None:
-                (ids,) = self._encode_plain([text], at_start=at_start)
+                (ids,) = self._plain.encode_plain([text], at_start=at_start)
             encoded.append(ids)
         return encoded
 
-    def _encode_plain(self, texts: Sequence[str], *, at_start: bool) -> list[list[int]]:
+    def decode(self, ids: list[int]) -> str:
+        """As transformers' `decode`, which keeps the GIL."""
+        (text,) = self._tokenizer.decode_batch([ids], skip_special_tokens=False)
+        if self._wrapper.clean_up_tokenization_spaces and not isinstance(self._tokenizer.model, BPE):
+            return self._wrapper.clean_up_tokenization(text)
+        return text
+
+    def without(self, markers: Collection[str]) -> "_PlainTokenizer":
+        """A tokenizer that reads these added tokens as text too."""
+        return _PlainTokenizer(self._tokenizer, markers)
+
+
+class _PlainTokenizer:
+    """Reads special tokens and `markers` as ordinary text. It shares the original's vocabulary."""
+
+    def __init__(self, original: Tokenizer, markers: Collection[str]) -> None:
+        self._tokenizer = copy = Tokenizer(original.model)
+        self._normalizer = original.normalizer
+        if original.normalizer is not None:
+            copy.normalizer = original.normalizer
+        if original.pre_tokenizer is not None:
+            copy.pre_tokenizer = original.pre_tokenizer
+        # In this order they get the ids that they had.
+        added = [token for _, token in sorted(original.get_added_tokens_decoder().items())]
+        for token in added:
+            if token.content in markers:
+                token.special = True
+        copy.add_tokens([*added, AddedToken(_STAND_IN, normalized=False)])
+        copy.encode_special_tokens = True
+        self.strips = any(token.lstrip or token.rstrip for token in added)
+        self._normalized = [token.content for token in added if token.normalized and token.content in markers]
+
+    def encode_plain(self, texts: Sequence[str], *, at_start: bool) -> list[list[int]]:
         if at_start:
-            return [each.ids for each in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
+            return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         # Metaspace gives only the very start a prefix space, so a stand-in for the special token goes first.
         preceded = [_STAND_IN + text for text in texts]
-        return [each.ids[1:] for each in self._plain.encode_batch_fast(preceded, add_special_tokens=False)]
+        return [
+            each.ids[1:] for each in self._tokenizer.encode_batch_fast(preceded, add_special_tokens=False)
+        ]
+
+    def disguises(self, text: str) -> bool:
+        """Whether the original's normalizer finds a marker in this text, as NFKC does in `＜think＞`."""
+        if not self._normalized or self._normalizer is None:
+            return False
+        normalize, size = self._normalizer.normalize_str, SLICE // 16
+        markers = [normalize(marker) for marker in self._normalized]
+        pieces = (normalize(text[start : start + 2 * size]) for start in range(0, len(text), size))
+        return any(marker in piece for piece in pieces for marker in markers)
 
 
 def backend_for(tokenizer: Any, special: Mapping[str, int]) -> PythonBackend | RustBackend:
-    rust = getattr(tokenizer, "backend_tokenizer", None)
-    if isinstance(rust, Tokenizer):
-        return RustBackend(rust, special)
+    if isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
+        return RustBackend(tokenizer, special)
     return PythonBackend(tokenizer)
 
 

@@ -1,4 +1,4 @@
-"""Keep special tokens that a client typed from becoming control tokens.
+"""Keep special tokens that a client typed, and markers in a tool's result, from becoming control tokens.
 
 A template gives one string, in which its own `<|im_end|>` looks like one from a fetched web page. If the
 tokenizer took both for the control token, the page could end its turn and forge the next. So the client's
@@ -6,87 +6,172 @@ tokens are made to look different before the template runs: the first character 
 swapped for a mask. The prompt is then split at the special tokens that remain, which are the template's own.
 Each stretch between them is unmasked, and tokenized with special tokens turned off.
 
-A mask is a long number, followed by the code point that it hides. It is all digits so that it comes through
-`tojson`, `repr` and changes of case, and it is random so that no client can type it.
+A mask is a long number, followed by its kind and a code for the character that it hides. It is all digits so
+that it comes through `tojson`, `repr` and changes of case, and it is random so that no client can type it.
 
 A template can also put a token together from harmless texts, in two ways:
 - It joins two texts, `<|im_` and `end|>`. A text that ends in the beginning of a token therefore gets a gap
   after it, which is a mask that hides nothing.
-- It erases a word: without `/think`, `<|im_/thinkend|>` is a token. In such a text every opener is masked.
+- It erases a word: without `/think`, `<|im_/thinkend|>` is a token. In such a text, the beginning of a token
+  is masked too where an erased word follows it.
 """
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from enum import StrEnum
+from functools import lru_cache
 from typing import Any
 
 from msgspec.json import encode as encode_json
 
-from app.prompt.tokens.patterns import any_of
+from app.prompt.limits import current_meter, step
+from app.prompt.tokens.patterns import SLICE, any_of, matches
 
-_MASK_DIGITS = 24
-# The highest code point is 1,114,111.
-_CODE_POINT_DIGITS = 7
-_NO_CHARACTER = "9" * _CODE_POINT_DIGITS
+MASK = "".join(secrets.choice("123456789") for _ in range(18))
 
-MASK = "".join(secrets.choice("123456789") for _ in range(_MASK_DIGITS))
-_GAP = MASK + _NO_CHARACTER
-_MASKED = re.compile(f"{MASK}([0-9]{{{_CODE_POINT_DIGITS}}})")
+
+class MaskKind(StrEnum):
+    """What a mask hides its character from. Each kind also does what those before it do."""
+
+    TEMPLATE = "0"
+    SPECIAL_TOKENS = "1"
+    MARKERS = "2"
+
+
+# Printable ASCII has a code of two digits. Any other character has `_WIDE` and then its code point.
+_NO_CHARACTER, _WIDE = "98", "99"
+_CODE = f"{_WIDE}[0-9]{{7}}|[0-9]{{2}}"
+LONGEST_MASK = len(MASK) + 10
+_MASKED = re.compile(f"{MASK}([012])({_CODE})")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# How many erased words may lie one inside another, each coming to light when the one in it has gone.
+_MAX_NESTING = 16
 
 
 def well_formed(text: str) -> str:
     """Half a surrogate pair becomes U+FFFD."""
     # Fast path: `isascii` saves 0.27 ms of the 6.5 ms of an agent's request that is read anew (4%).
-    if text.isascii() or not _SURROGATE.search(text):
+    if text.isascii() or not _has(_SURROGATE, text, 1):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def unmask(text: str) -> str:
-    if MASK not in text:  # Many times quicker than the pattern's search.
-        return text
-    return _MASKED.sub(_hidden_character, text)
+def unmask(text: str, *, keep: MaskKind | None = None) -> str:
+    """There are few different masks, and replacing each throughout is quick and makes only one copy."""
+    start = 0
+    while (start := text.find(MASK, start)) >= 0:
+        mask = _MASKED.match(text, start)
+        if mask and mask[1] != keep:
+            text = text.replace(mask[0], _hidden(mask[2]))
+        else:
+            start += len(MASK)
+    return text
 
 
 def defuse(text: str) -> str:
     """Put a zero-width space after each mask, so that what it hides spells no token even once unmasked."""
-    return _MASKED.sub("\\g<0>\u200b", text)
+    return _rewritten(
+        text,
+        _MASKED,
+        LONGEST_MASK,
+        lambda mask: mask[0] if mask[1] == MaskKind.TEMPLATE else f"{mask[0]}\u200b",
+    )
 
 
 def hide(text: str, markers: Iterable[str]) -> str:
     """Mask these markers, so that a template doesn't find them."""
     for marker in markers:
-        if marker in text:
-            text = text.replace(marker, _masked(marker[0]) + marker[1:])
+        if count := text.count(marker):
+            mask = _mask(MaskKind.TEMPLATE, marker[0])
+            if meter := current_meter():
+                meter.add_masks(count * (len(mask) - 1))
+            text = text.replace(marker, mask + marker[1:])
     return text
 
 
-def _hidden_character(masked: re.Match[str]) -> str:
-    if masked[1] == _NO_CHARACTER:
+@lru_cache(maxsize=1024)
+def _mask(kind: MaskKind, character: str) -> str:
+    if not character:
+        return MASK + kind + _NO_CHARACTER
+    if " " <= character <= "~":
+        return f"{MASK}{kind}{ord(character) - 32:02}"
+    return f"{MASK}{kind}{_WIDE}{ord(character):07}"
+
+
+@lru_cache(maxsize=1024)
+def _hidden(code: str) -> str:
+    if code == _NO_CHARACTER:
         return ""
-    return chr(int(masked[1]))
+    return chr(int(code[2:]) if code[2:] else int(code) + 32)
 
 
-def _masked(character: str) -> str:
-    return MASK + str(ord(character)).zfill(_CODE_POINT_DIGITS)
+def _has(pattern: re.Pattern[str], text: str, reach: int) -> bool:
+    return bool(pattern.search(text) if len(text) <= SLICE else any(matches(pattern, text, reach)))
+
+
+def _rewritten(text: str, pattern: re.Pattern[str], reach: int, write: Callable[[re.Match[str]], str]) -> str:
+    """As `pattern.sub`, in slices, and without an object for every match of a long text at once."""
+    if len(text) <= SLICE:
+        return pattern.sub(write, text)
+    joined: list[str] = []
+    pieces: list[str] = []
+    end = 0
+    for match in matches(pattern, text, reach):
+        pieces += text[end : match.start()], write(match)
+        end = match.end()
+        if len(pieces) > 4096:
+            joined.append("".join(pieces))
+            pieces.clear()
+    return "".join([*joined, *pieces, text[end:]])
+
+
+def _beginnings(words: Iterable[str]) -> set[str]:
+    return {word[:size] for word in words for size in range(1, len(word))}
+
+
+def _openers_of(words: Collection[str], then: str = "") -> str:
+    """A regular expression for just the first character of any of `words`, so that matches may overlap."""
+    rests = {
+        opener: [word[1:] for word in words if word[0] == opener] for opener in {word[0] for word in words}
+    }
+    return "|".join(f"{re.escape(opener)}(?={any_of(rests[opener])}{then})" for opener in rests) or any_of([])
 
 
 class ControlTokenMask:
-    """`erased` are the strings that the template takes out of messages."""
+    """`erased` are the strings that the template takes out of messages.
 
-    def __init__(self, special_tokens: Collection[str], erased: Sequence[str] = ()) -> None:
+    `disguises` tells whether the tokenizer would make one of `tokens` out of a text that doesn't spell it.
+    """
+
+    def __init__(
+        self,
+        tokens: Collection[str],
+        erased: Sequence[str] = (),
+        kind: MaskKind = MaskKind.SPECIAL_TOKENS,
+        disguises: Callable[[str], bool] | None = None,
+    ) -> None:
         self._erased = erased
-        self._token = re.compile(any_of(special_tokens))
-        self._openers = tuple({token[0] for token in special_tokens})
+        self._kind = kind
+        self._disguises = disguises
+        self._token = re.compile(_openers_of(tokens))
+        self._openers = tuple({token[0] for token in tokens})
         self._encoded_openers = [encode_json(opener)[1:-1] for opener in self._openers]
         self._opener = re.compile(any_of(self._openers))
-        self._beginnings = {token[:size] for token in special_tokens for size in range(1, len(token))}
-        self._longest = max(map(len, special_tokens), default=0)
+        self._beginnings = _beginnings(tokens)
+        self._longest = max(map(len, tokens), default=0)
+        self._reach = self._longest + (_MAX_NESTING + 1) * max(map(len, erased), default=0)
+        nest = f"(?:{any_of(_beginnings(erased))}){{0,{_MAX_NESTING}}}{any_of(erased)}"
+        self._before_erased = re.compile(_openers_of(self._beginnings if erased else (), nest))
+        # For the texts of a tool's result.
+        self.for_results = self
 
     def text(self, text: str) -> str:
         """The text, well formed and masked."""
-        text = well_formed(text)
+        if not text.isascii():
+            text = well_formed(text)
+        if self._disguises and self._disguises(text):
+            return self._gap_after(self._mask_tokens(text))
         # Fast path: a text without an opener has nothing to mask. Not searching it saves 0.30 ms of the
         # 6.5 ms of an agent's request that is read anew (5%).
         for opener in self._openers:
@@ -105,46 +190,54 @@ class ControlTokenMask:
         for opener in self._encoded_openers:
             if opener in encoded:
                 return self._mask_strings(value)
-        return value
+        return self._mask_strings(value) if self._disguises else value
 
     def unmask_for_parser(self, text: str) -> str:
         """The parser reads a prompt's tail by its spelling, so a typed token's opener becomes U+FFFD."""
 
         def restore(masked: re.Match[str]) -> str:
-            character = _hidden_character(masked)
+            character = _hidden(masked[2])
             following = text[masked.end() : masked.end() + self._longest]
             if character and self._token.match(character + following):
                 return "\ufffd"
             return character
 
-        return _MASKED.sub(restore, text)
+        return _rewritten(text, _MASKED, LONGEST_MASK, restore)
 
     def _mask_strings(self, value: Any) -> Any:
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, list | tuple):
+            step()
             return [self._mask_strings(item) for item in value]
         if isinstance(value, dict | Mapping):
+            step()
             return {self._mask_strings(key): self._mask_strings(item) for key, item in value.items()}
         return value
 
     def _mask_tokens(self, text: str) -> str:
-        # Another token may begin inside one, so all of a token's openers are masked.
-        text = self._token.sub(lambda token: self._mask_openers(token[0]), text)
+        text = _rewritten(text, self._token, self._longest, self._masked)
         if self._forms_token_once_erased(text):
-            return self._mask_openers(text)
-        return self._with_gap(text)
+            text = _rewritten(text, self._before_erased, self._reach, self._masked)
+        return self._gap_after(text) if self._ends_in_beginning(text) else text
 
-    def _mask_openers(self, text: str) -> str:
-        return self._opener.sub(lambda opener: _masked(opener[0]), text)
+    def _masked(self, opener: re.Match[str]) -> str:
+        mask = _mask(self._kind, opener[0])
+        if meter := current_meter():
+            meter.add_masks(len(mask) - 1)
+        return mask
 
-    def _with_gap(self, text: str) -> str:
+    def _gap_after(self, text: str) -> str:
         """The gap goes before any white space at the end, which the template may trim."""
+        end = len(text.rstrip())
+        return text[:end] + _mask(self._kind, "") + text[end:]
+
+    def _ends_in_beginning(self, text: str) -> bool:
         end = len(text.rstrip())
         for opener in self._opener.finditer(text, max(0, end - self._longest), end):
             if text[opener.start() : end] in self._beginnings:
-                return text[:end] + _GAP + text[end:]
-        return text
+                return True
+        return False
 
     def _forms_token_once_erased(self, text: str) -> bool:
         rest = text
@@ -154,4 +247,4 @@ class ControlTokenMask:
             return False
         # One that is still there was nested in another, and what remains depends on the template's order.
         nested = any(erased in rest for erased in self._erased)
-        return nested or bool(self._token.search(rest)) or self._with_gap(rest) != rest
+        return nested or _has(self._token, rest, self._longest) or self._ends_in_beginning(rest)

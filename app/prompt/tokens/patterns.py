@@ -1,10 +1,14 @@
-"""A regular expression that finds any of a tokenizer's special tokens."""
+"""Finding any of a tokenizer's special tokens in a text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from os.path import commonprefix
 
+from app.work import checkpoint
+
+# The characters that one call may search: 5 ms at worst.
+SLICE = 2**17
 _NOTHING = "(?!)"
 
 
@@ -29,3 +33,21 @@ def any_of(words: Iterable[str]) -> str:
     if stem in ordered:
         return pattern + "?"
     return pattern
+
+
+def matches(pattern: re.Pattern[str], text: str, reach: int) -> Iterator[re.Match[str]]:
+    """As `pattern.finditer`, for a pattern that reads at most `reach` characters from where it matches.
+
+    A search keeps the interpreter's lock, so a long text is searched in slices.
+    """
+    start = 0
+    while start < len(text):
+        checkpoint()
+        end = start + SLICE
+        found = pattern.finditer(text, start, end + reach)
+        start = end
+        for match in found:
+            if match.start() >= end:
+                break
+            start = max(end, match.end())
+            yield match

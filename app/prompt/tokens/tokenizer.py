@@ -11,6 +11,10 @@ Three things could make the result differ from the tokenizer's own:
 - Some tokenizers don't cut wherever a special token is spelled (see `backends.py`). They get the whole text,
   uncached, unless it holds a masked token, which only stretches can keep as text.
 
+A stretch in which a tool's result has a masked marker is cut again, at the markers that are left. Its pieces
+go to a tokenizer that reads markers as text. Long texts are searched in slices and tokenized in windows, so
+that no call takes much memory or time, and the work can stop at any limit.
+
 Fast path: the cache saves 0.85 ms of the 6.5 ms of an agent's request that is read anew (13%), and far
 more for a tokenizer that `fastokens` can't run.
 """
@@ -19,15 +23,19 @@ import math
 import re
 import sys
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+from itertools import chain, groupby, zip_longest
 from typing import Any
 
 from app.cache import SizedCache
-from app.prompt.errors import TooMuchWork
+from app.prompt.errors import PromptTooLong, TooMuchWork
+from app.prompt.limits import Limits
 from app.prompt.tokens.backends import backend_for
-from app.prompt.tokens.control_tokens import MASK, unmask
-from app.prompt.tokens.patterns import any_of
+from app.prompt.tokens.control_tokens import MASK, MaskKind, unmask
+from app.prompt.tokens.patterns import SLICE, any_of, matches
+from app.prompt.tokens.windows import WINDOW, encode_in_windows
+from app.work import checkpoint
 from parsers import Vocabulary
 
 # The bytes of an `array("i")`.
@@ -43,102 +51,302 @@ _WHITE_SPACE = (
 )
 
 
+_MARKER_MASK = MASK + MaskKind.MARKERS
+_NO_LIMITS = Limits()
+
+
+class _Splitter:
+    """Cuts a text at some added tokens, as the tokenizer would."""
+
+    def __init__(self, tokens: Mapping[str, int], backend: Any) -> None:
+        self.packed = {text: _packed([token_id]) for text, token_id in tokens.items()}
+        self._pattern = re.compile(f"({any_of(tokens)})")
+        self._longest = max(map(len, tokens), default=0)
+        self._strips_left, self._strips_right = backend.strips_left, backend.strips_right
+
+    def split(self, text: str) -> Iterator[tuple[list[str], list[str]]]:
+        """Stretches, perhaps empty, and the token after each. The very last stretch has none.
+
+        They come in runs of about `SLICE` characters. A stretch that is longer ends its run.
+        """
+        before = ""
+        for pieces in self._runs(text):
+            stretches, tokens = pieces[::2], pieces[1::2]
+            if self._strips_left or self._strips_right:
+                for position, (left, right) in enumerate(zip([before, *tokens], [*tokens, ""], strict=True)):
+                    if left in self._strips_right and position < len(stretches):
+                        stretches[position] = stretches[position].lstrip(_WHITE_SPACE)
+                    if right in self._strips_left:
+                        stretches[position] = stretches[position].rstrip(_WHITE_SPACE)
+                before = pieces[-1]
+            yield stretches, tokens
+
+    def find(self, text: str) -> Iterator[re.Match[str]]:
+        return matches(self._pattern, text, self._longest)
+
+    def _runs(self, text: str) -> Iterator[list[str]]:
+        # Where the open stretch starts, and how far the search has come.
+        start = searched = 0
+        while len(text) - searched > SLICE:
+            checkpoint()
+            piece = text[searched : searched + SLICE + self._longest]
+            *pieces, rest = self._pattern.split(piece)
+            end = len(piece) - len(rest)
+            # One that begins past the slice may be only a part of a longer token.
+            while pieces and end - len(pieces[-1]) >= SLICE:
+                end -= len(pieces.pop()) + len(pieces.pop())
+            if pieces:
+                pieces[0] = text[start : searched + len(pieces[0])]
+                start = searched + end
+                yield pieces
+            searched = max(start, searched + SLICE)
+        pieces = self._pattern.split(text[searched:])
+        pieces[0] = text[start : searched + len(pieces[0])]
+        yield pieces
+
+
+class _TextEncoder:
+    """Encodes text so that it holds none of the `forbidden` tokens, which are given with their spellings."""
+
+    def __init__(self, backend: Any, forbidden: Mapping[int, str]) -> None:
+        self.backend = backend
+        self.forbidden = forbidden
+        self._letter_ids: dict[int, list[int]] = {}
+
+    def encode_short(self, texts: Sequence[str], *, at_start: bool) -> Iterator[PackedIds]:
+        """The ids of each. No call gets much more than a window's worth."""
+        start = size = 0
+        for end, text in enumerate(texts, start=1):
+            size += len(text) + 16
+            if size > WINDOW or end == len(texts):
+                checkpoint()
+                yield from map(self._allowed, self.backend.encode_plain(texts[start:end], at_start=at_start))
+                start, size = end, 0
+
+    def encode_long(self, text: str, *, at_start: bool) -> Iterator[PackedIds]:
+        """One text's ids, piece by piece."""
+
+        def encode(window: str, is_first: bool) -> list[int]:
+            return self.backend.encode_plain([window], at_start=at_start and is_first)[0]
+
+        return map(self._allowed, encode_in_windows(text, encode, strips=self.backend.strips))
+
+    def _allowed(self, ids: list[int]) -> PackedIds:
+        """Some tokenizers find an added token even in plain text. It is then written letter by letter."""
+        if self.forbidden.keys().isdisjoint(ids):
+            return _packed(ids)
+        plain = []
+        for token_id in ids:
+            if token_id in self.forbidden:
+                plain += self._spell(token_id)
+            else:
+                plain.append(token_id)
+        return _packed(plain)
+
+    def _spell(self, token_id: int) -> list[int]:
+        if token_id not in self._letter_ids:
+            letters = self.backend.encode_plain(list(self.forbidden[token_id]), at_start=False)
+            self._letter_ids[token_id] = [letter_id for letter in letters for letter_id in letter]
+        return self._letter_ids[token_id]
+
+
+class Markers:
+    """The added tokens that a tool's result may not hold, beside the special ones. See `masks.py`."""
+
+    def __init__(self, tokens: Mapping[str, int], plain: _TextEncoder) -> None:
+        self._splitter = _Splitter(tokens, plain.backend)
+        spellings = {token_id: text for text, token_id in tokens.items()}
+        self._encoder = _TextEncoder(plain.backend.without(tokens), {**plain.forbidden, **spellings})
+        self.disguises: Callable[[str], bool] = self._encoder.backend.disguises
+
+    def encode(self, stretch: str, *, at_start: bool) -> Iterator[PackedIds]:
+        """Piece by piece. Only the markers that no result has masked become their tokens."""
+        for texts, tokens in self._splitter.split(unmask(stretch, keep=MaskKind.MARKERS)):
+            for position, text in enumerate(texts):
+                checkpoint()
+                if text:
+                    yield from self._encoder.encode_long(unmask(text), at_start=at_start)
+                if position < len(tokens):
+                    yield self._splitter.packed[tokens[position]]
+                at_start = False
+
+
 class PromptTokenizer:
     """`special` has the id of each special token, by its spelling."""
 
     def __init__(self, tokenizer: Any, special: Mapping[str, int], cache_bytes: int = CACHE_BYTES) -> None:
         self.backend = backend_for(tokenizer, special)
         self.special = special
-        self._special_pattern = re.compile(f"({any_of(special)})")
-        self._packed_special = {text: _packed([token_id]) for text, token_id in special.items()}
-        self._control_spellings = _control_spellings(tokenizer, special)
-        self._letter_ids: dict[int, list[int]] = {}
+        self._splitter = _Splitter(special, self.backend)
+        self._plain = _TextEncoder(self.backend, _control_spellings(tokenizer, special))
+        self._markers: dict[frozenset[str], Markers] = {}
         self._cache = SizedCache[PackedIds](cache_bytes, largest_share=1 / 16)
+        self._longest_cached = cache_bytes // 16
 
-    def encode(self, text: str, most_new: float = math.inf, scope: str = "") -> "array[int]":
+    def markers(self, tokens: Mapping[str, int]) -> Markers:
+        """What `encode` needs for a text in which these are masked."""
+        key = frozenset(tokens)
+        if key not in self._markers:
+            self._markers[key] = Markers(tokens, self._plain)
+        return self._markers[key]
+
+    def encode(
+        self,
+        text: str,
+        most_new: float = math.inf,
+        scope: str = "",
+        *,
+        limits: Limits = _NO_LIMITS,
+        markers: Markers | None = None,
+    ) -> "array[int]":
         """Special tokens in `text` become their ids, and masked ones become ordinary text.
 
         Raises `TooMuchWork` instead of tokenizing more than `most_new` characters that aren't cached.
         Each `scope` has its own entries in the cache.
         """
-        pieces = self._special_pattern.split(text)
-        stretches, tokens = pieces[::2], pieces[1::2]
         if not self.backend.splits_exactly and MASK not in text:
             if len(text) > most_new:
                 raise TooMuchWork
-            ids = self.backend.encode(text, add_special_tokens=False)
-            # Any more than are spelled were made by the tokenizer's normalizer, out of look-alike characters.
-            if self._count_controls(ids) <= self._count_controls(self.special[token] for token in tokens):
-                return array("i", ids)
-        return self._encode_stretches(stretches, tokens, most_new, scope)
+            if (tokens := self._encode_whole(text, limits)) is not None:
+                return tokens
+        return _collected(self._encode_stretches(text, most_new, scope, markers, at_start=True), limits)
 
     def encode_continuation(self, text: str, scope: str = "") -> "array[int]":
         """As `encode`, for text that follows other tokens."""
-        pieces = self._special_pattern.split(text)
-        return self._encode_stretches(pieces[::2], pieces[1::2], math.inf, scope, at_start=False)
+        return _collected(self._encode_stretches(text, math.inf, scope, None, at_start=False), _NO_LIMITS)
 
-    def _count_controls(self, ids: Iterable[int]) -> int:
-        return sum(token_id in self._control_spellings for token_id in ids)
+    def encode_raw(self, text: str, *, add_special_tokens: bool, limits: Limits = _NO_LIMITS) -> "array[int]":
+        """As the tokenizer itself would, uncached."""
+        if len(text) <= WINDOW:
+            return array("i", self.backend.encode(text, add_special_tokens=add_special_tokens))
+        before, after = self._around if add_special_tokens else ([], [])
+        return _collected(map(_packed, chain([before], self._raw_windows(text), [after])), limits)
+
+    def without_masks(self, ids: list[int], vocabulary: Vocabulary, markers: Markers | None) -> "array[int]":
+        """For a renderer that has tokenized the masks. Each run of text that holds one is encoded anew."""
+        tokens, added = array("i"), set(vocabulary.added.values())
+        for is_added, group in groupby(ids, added.__contains__):
+            run = list(group)
+            text = (
+                "" if is_added else b"".join([vocabulary.pieces[at] for at in run]).decode(errors="replace")
+            )
+            if MASK not in text:
+                tokens.extend(run)
+                continue
+            for piece in self._encode_anew(text, markers, at_start=False):
+                tokens.frombytes(piece)
+        return tokens
+
+    @cached_property
+    def _around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and those after it."""
+        whole, plain = (self.backend.encode("a", add_special_tokens=added) for added in (True, False))
+        start = next(at for at in range(len(whole) + 1) if whole[at : at + len(plain)] == plain)
+        return whole[:start], whole[start + len(plain) :]
+
+    def _raw_windows(self, text: str) -> Iterator[list[int]]:
+        def encode(window: str, is_first: bool) -> list[int]:
+            return self.backend.encode(window, add_special_tokens=False)
+
+        return encode_in_windows(text, encode, strips=self.backend.strips)
+
+    def _encode_whole(self, text: str, limits: Limits) -> "array[int] | None":
+        """None if the tokenizer's normalizer makes a special token out of look-alike characters."""
+        is_control = self._plain.forbidden.__contains__
+        spelled = sum(is_control(self.special[token[0]]) for token in self._splitter.find(text))
+
+        def counted(ids: list[int]) -> PackedIds:
+            nonlocal spelled
+            spelled -= sum(map(is_control, ids))
+            return _packed(ids)
+
+        tokens = _collected(map(counted, self._raw_windows(text)), limits)
+        return tokens if spelled >= 0 else None
 
     def _encode_stretches(
-        self, stretches: list[str], tokens: list[str], most_new: float, scope: str, *, at_start: bool = True
-    ) -> "array[int]":
-        """There is a stretch, perhaps empty, before and after each token."""
-        if self.backend.strips_left or self.backend.strips_right:
-            self._strip(stretches, tokens)
-        first, *later = stretches
-        packed = [self._look_up([first], most_new, scope, at_start=at_start)[first]] if first else []
-        later_ids = self._look_up(later, most_new, scope, at_start=False)
-        for token, stretch in zip(tokens, later, strict=True):
-            packed.append(self._packed_special[token])
-            packed.append(later_ids[stretch])
-        return array("i", b"".join(packed))
-
-    def _strip(self, stretches: list[str], tokens: list[str]) -> None:
-        for position, token in enumerate(tokens):
-            if token in self.backend.strips_left:
-                stretches[position] = stretches[position].rstrip(_WHITE_SPACE)
-            if token in self.backend.strips_right:
-                stretches[position + 1] = stretches[position + 1].lstrip(_WHITE_SPACE)
+        self, text: str, most_new: float, scope: str, markers: Markers | None, *, at_start: bool
+    ) -> Iterator[PackedIds]:
+        for stretches, tokens in self._splitter.split(text):
+            first = stretches[0] if at_start else ""
+            if at_start:
+                stretches[0] = ""
+            found, new = self._look_up(stretches, scope, markers)
+            first_ids = self._cache.get((scope, markers, True, first)) if first else b""
+            most_new -= sum(map(len, new)) + (len(first) if first_ids is None else 0)
+            if most_new < 0:
+                raise TooMuchWork
+            if first_ids is None:
+                yield from self._encode_alone(first, scope, markers, at_start=True)
+            short = [each for each in new if len(each) <= WINDOW and _MARKER_MASK not in each]
+            encoded = self._plain.encode_short([unmask(each) for each in short], at_start=False)
+            for stretch, ids in zip(short, encoded, strict=True):
+                found[stretch] = ids
+                self._keep((scope, markers, False, stretch), stretch, ids)
+            packed = [first_ids or b""]
+            for stretch, token in zip_longest(stretches, tokens):
+                if stretch in found:
+                    packed.append(found[stretch])
+                else:
+                    yield b"".join(packed)
+                    packed = []
+                    yield from self._encode_alone(stretch, scope, markers, at_start=False)
+                if token:
+                    packed.append(self._splitter.packed[token])
+            yield b"".join(packed)
+            at_start = False
 
     def _look_up(
-        self, stretches: Sequence[str], most_new: float, scope: str, *, at_start: bool
-    ) -> dict[str, PackedIds]:
-        """The ids of each stretch, from the cache or else from the tokenizer."""
-        found, new = {}, []
-        for text in set(stretches):
-            if (cached := self._cache.get((scope, at_start, text))) is None:
+        self, stretches: Sequence[str], scope: str, markers: Markers | None
+    ) -> tuple[dict[str, PackedIds], list[str]]:
+        """The ids of the stretches that are cached, and the other stretches."""
+        found, new = {"": b""}, []
+        texts = set(stretches) - {""}
+        for text, cached in zip(
+            texts, self._cache.get_all([(scope, markers, False, each) for each in texts]), strict=True
+        ):
+            if cached is None:
                 new.append(text)
             else:
                 found[text] = cached
-        if not new:
-            return found
-        if sum(map(len, new)) > most_new:
-            raise TooMuchWork
-        encoded = self.backend.encode_plain([unmask(text) for text in new], at_start=at_start)
-        for text, ids in zip(new, encoded, strict=True):
-            found[text] = _packed(self._without_controls(ids))
-            size = sys.getsizeof(text) + sys.getsizeof(found[text]) + _ENTRY_OVERHEAD_BYTES
-            self._cache.put((scope, at_start, text), found[text], size)
-        return found
+        return found, new
 
-    def _without_controls(self, ids: list[int]) -> list[int]:
-        """Some tokenizers find a special token even in plain text. It is then written letter by letter."""
-        if self._control_spellings.keys().isdisjoint(ids):
-            return ids
-        plain = []
-        for token_id in ids:
-            if token_id in self._control_spellings:
-                plain += self._spell(token_id)
-            else:
-                plain.append(token_id)
-        return plain
+    def _encode_alone(
+        self, stretch: str, scope: str, markers: Markers | None, *, at_start: bool
+    ) -> Iterator[PackedIds]:
+        """A stretch that may be long, or have masked markers."""
+        key = (scope, markers, at_start, stretch)
+        if (cached := self._cache.get(key)) is not None:
+            yield cached
+            return
+        kept = bytearray()
+        for piece in self._encode_anew(stretch, markers, at_start=at_start):
+            if len(kept) <= self._longest_cached:  # The cache refuses what is longer.
+                kept += piece
+            yield piece
+        self._keep(key, stretch, bytes(kept))
 
-    def _spell(self, token_id: int) -> list[int]:
-        if token_id not in self._letter_ids:
-            letters = self.backend.encode_plain(list(self._control_spellings[token_id]), at_start=False)
-            self._letter_ids[token_id] = [letter_id for letter in letters for letter_id in letter]
-        return self._letter_ids[token_id]
+    def _encode_anew(self, stretch: str, markers: Markers | None, *, at_start: bool) -> Iterator[PackedIds]:
+        if markers and _MARKER_MASK in stretch:
+            return markers.encode(stretch, at_start=at_start)
+        return self._plain.encode_long(unmask(stretch), at_start=at_start)
+
+    def _keep(self, key: Hashable, stretch: str, ids: PackedIds) -> None:
+        self._cache.put(key, ids, sys.getsizeof(stretch) + sys.getsizeof(ids) + _ENTRY_OVERHEAD_BYTES)
+
+
+def _collected(pieces: Iterable[PackedIds], limits: Limits) -> "array[int]":
+    """If there are more than `limits.max_tokens`: an error, or at least that many from one end."""
+    tokens = array("i")
+    for piece in pieces:
+        if len(tokens) > limits.max_tokens:
+            if limits.cut == "right":
+                continue
+            if limits.cut == "left":
+                del tokens[: len(tokens) - limits.max_tokens]
+        tokens.frombytes(piece)
+        if len(tokens) > limits.max_tokens and not limits.cut:
+            raise PromptTooLong(f"more than {limits.max_tokens} tokens")
+    return tokens
 
 
 def _packed(ids: list[int]) -> PackedIds:

@@ -43,6 +43,17 @@ def test_the_shortcut_gives_what_jinja_gives(obj):
         assert outcome(SANDBOX.getattr(obj, name)) == outcome(expected), name
 
 
+@pytest.mark.parametrize("obj", [VALUES, Namespace(VALUES), loop_at_second_item(), "text", [1]], ids=type)
+def test_a_compiled_read_gives_what_jinja_gives(obj):
+    plain = ImmutableSandboxedEnvironment()
+    for name in {*VALUES, "absent", "keys", "pop", "strip", "format", "first", "cycle", "__class__"}:
+        for source in (f"x.{name}", f"loop.{name}", f"x['{name}']"):
+            ours, theirs = (
+                each.compile_expression(source, undefined_to_none=False) for each in (SANDBOX, plain)
+            )
+            assert outcome(ours(x=obj, loop=obj)) == outcome(theirs(x=obj, loop=obj)), source
+
+
 def search(body):
     """A template that runs `body` in a loop, and prints what it found."""
     start = "{% set s = namespace(found=false, at=-1) %}{% for i in range(5) %}"
