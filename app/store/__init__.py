@@ -1,4 +1,4 @@
 """Stored responses and conversations, in SQLite or PostgreSQL. docs/store.md describes the format.
 
-Only `records` may be imported by a server that has no store. The other modules bring in SQLAlchemy.
+Only `records` and `limits` may be imported by a server that has no store. The others bring in SQLAlchemy.
 """

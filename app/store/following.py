@@ -2,10 +2,17 @@
 
 Every stream of a background response is read from the store, the first one too. So no client ever holds an
 event that a crash could take back, and one that returns to any replica finds the same numbers.
+
+A follower holds one page at a time. One that is up to date gets a page of a single row's size from the next
+poll, which is less than its connection buffers anyway. One that is behind reads larger pages by itself, and
+counts them against the server's memory. While there is no room for that, it goes on at the pace of the poll.
 """
 
 import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
 
+from app import work
 from app.errors import ApiError, internal_error
 from app.logs import log_failure
 from app.store.database.database import Database
@@ -13,6 +20,9 @@ from app.store.queries import events
 from app.store.records import Cursor, NewEvents, not_found
 
 POLL_SECONDS = 0.1
+_CATCHING_UP_ROWS = 8
+# As rows, as one text and as frames.
+_CATCHING_UP_MEMORY = 3 * _CATCHING_UP_ROWS * events.ROW_TEXT_BYTES
 
 
 class EventPoller:
@@ -23,7 +33,25 @@ class EventPoller:
         self._waiting: list[tuple[Cursor, asyncio.Future[NewEvents | ApiError]]] = []
         self._has_waiting = asyncio.Event()
 
-    async def read(self, cursor: Cursor) -> NewEvents:
+    async def pages(self, cursor: Cursor) -> AsyncGenerator[NewEvents, None]:
+        """All that follows the cursor, until the response ends. A page may be empty."""
+        page = NewEvents(b"", cursor, has_more=False, ended=False)
+        while not page.ended:
+            with contextlib.ExitStack() as memory:
+                read = self._await_poll
+                if page.has_more:
+                    with contextlib.suppress(ApiError):
+                        memory.enter_context(work.reserved(_CATCHING_UP_MEMORY))
+                        read = self._catch_up
+                page = await read(page.reached)
+                yield page
+
+    async def _catch_up(self, cursor: Cursor) -> NewEvents:
+        if found := await self._database.read(events.read_after, [cursor], _CATCHING_UP_ROWS):
+            return found[cursor]
+        raise not_found("response", cursor.response_id)
+
+    async def _await_poll(self, cursor: Cursor) -> NewEvents:
         """Returns after the next poll, perhaps with no events."""
         answer: asyncio.Future[NewEvents | ApiError] = asyncio.get_running_loop().create_future()
         self._waiting.append((cursor, answer))
@@ -48,7 +76,7 @@ class EventPoller:
 
     async def _poll(self, cursors: list[Cursor]) -> tuple[dict[Cursor, NewEvents], ApiError | None]:
         try:
-            return await self._database.read(events.read_after, cursors), None
+            return await self._database.read(events.read_after, cursors, 1), None
         except ApiError as error:
             return {}, error
         except Exception as error:

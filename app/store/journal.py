@@ -10,7 +10,7 @@ from app.errors import ApiError
 from app.json_types import JsonObject
 from app.logs import log_failure
 from app.store.database.database import Database
-from app.store.queries import lifecycle, removal
+from app.store.queries import lifecycle, removal, space
 from app.store.records import Prompted
 
 # Events are written this often, those of all responses in one transaction.
@@ -54,22 +54,21 @@ class Journal:
                 log_failure("writing events to the store", error)
 
     async def _write(self, renews_all: bool) -> None:
-        runs_of_frames: dict[str, list[bytes]] = {}
+        progress: dict[str, lifecycle.Progress] = {}
         room = _WRITE_BYTES
         for recording in self.recordings.values():
             runs = recording.unwritten(room)
             room -= sum(map(len, runs))
             if runs or renews_all:
-                runs_of_frames[recording.id] = runs
-        if not runs_of_frames:
+                progress[recording.id] = lifecycle.Progress(recording.owner, runs)
+        if not progress:
             return
-        advance = partial(lifecycle.advance, runs_of_frames=runs_of_frames)
-        unfinished = await self.database.write_ahead_of_others(advance)
-        for response_id, runs in runs_of_frames.items():
+        unfinished = await self.database.write_ahead_of_others(partial(lifecycle.advance, progress=progress))
+        for response_id, written in progress.items():
             if response_id not in unfinished:
                 self.note_ended_elsewhere(response_id)
             elif response_id in self.recordings:
-                self.recordings[response_id].note_written(len(runs))
+                self.recordings[response_id].note_written(len(written.runs_of_frames))
 
 
 class Recording:
@@ -81,7 +80,7 @@ class Recording:
         self.on_ended_elsewhere: Callable[[], None] = lambda: None
         self._journal = journal
         self._database = journal.database
-        self._owner = owner
+        self.owner = owner
         self._prompted = prompted
         self._begun: lifecycle.Begun | None = None
         self._frames: list[bytes] = []
@@ -93,21 +92,34 @@ class Recording:
         return self.id in self._journal.recordings
 
     async def begin(self, response: JsonObject, frames: bytes = b"") -> None:
-        self._begun = await self._database.write(
-            lifecycle.begin, self._owner, response, self._prompted, frames
-        )
-        self.id = response["id"]
+        """Raises `StoreFull` if its input doesn't fit."""
+        await self._begin(lifecycle.begin, response, self._prompted, frames)
+
+    async def begin_unstored_turn(self) -> None:
+        """The same for a response that only its conversation will keep."""
+        await self._begin(lifecycle.begin_unstored_turn, self._prompted)
+
+    async def _begin(self, query: Callable[..., lifecycle.Begun], *args: object) -> None:
+        self._begun = await self._database.write(space.within_limits(query), self.owner, *args)
+        self.id = self._begun.id
         self._journal.enter(self)
 
     def add(self, frames: bytes) -> None:
         """Runs for every token of a background response."""
-        self._frames.append(frames)
+        if len(frames) > _WRITE_BYTES:
+            self._cut_run()  # Joining it to others would copy it on the event loop.
+            self._runs.append(frames)
+        else:
+            self._frames.append(frames)
 
-    def unwritten(self, room: int) -> list[bytes]:
-        """The oldest runs of frames, until they fill `room` bytes."""
+    def _cut_run(self) -> None:
         if run := b"".join(self._frames):
             self._runs.append(run)
         self._frames.clear()
+
+    def unwritten(self, room: int) -> list[bytes]:
+        """The oldest runs of frames, until they fill `room` bytes."""
+        self._cut_run()
         runs = []
         for run in self._runs:
             if room <= 0:
@@ -132,7 +144,7 @@ class Recording:
         if self.is_running:
             self.release()
             with contextlib.suppress(ApiError):
-                await self._database.write(removal.delete_response, self._owner, self.id)
+                await self._database.write(removal.delete_response, self.owner, self.id)
 
     def release(self) -> None:
         """Stop renewing its lease. If it is unfinished, it is failed in time. Safe to repeat."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from app.cache import SizedCache, decoded_size
+from app.json_types import count_marks
 from app.store.records import ITEM_MEMORY, StoredItem
 
 CACHE_BYTES = 64 * 2**20
@@ -43,6 +44,8 @@ class RecentHistories:
 
     def keep(self, key: HistoryKey, beginning: History, rest: Sequence[StoredItem], size: int) -> None:
         """The history takes the place of its beginning. `size` is that of the whole."""
-        memory = beginning.memory + sum(decoded_size(item.json.encode()) + ITEM_MEMORY for item in rest)
+        memory = beginning.memory + sum(
+            decoded_size(item.json, count_marks(item.prompt_json)) + ITEM_MEMORY for item in rest
+        )
         history = History(key, [*beginning.items, *rest], size, memory)
         self._cache.put(key, history, memory, replaces=beginning.key)

@@ -15,6 +15,21 @@ from app.json_types import JsonObject
 from app.keys import Key
 
 UNFINISHED = ("queued", "in_progress")
+# The fields of a response that change as it runs. The others are its settings, which logged events leave out.
+CHANGING = frozenset(
+    {
+        "status",
+        "completed_at",
+        "error",
+        "incomplete_details",
+        "output",
+        "usage",
+        "content_fallback",
+        "end_turn",
+    }
+)
+# The shape of the ids that the server makes. A client may choose such an id too.
+SECRET_ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 
@@ -50,25 +65,43 @@ class StoredItem(Struct, frozen=True, dict=True):
     # May be empty on the way into a history. The item then gets an id when it is first written, so a history
     # that is sent again keeps the ids that it has.
     id: str
-    json: str
+    json: bytes
     # For that id.
     id_prefix: str = "item"
+    # On the way in: whether the server has made `id` for this item, which is then no copy.
+    is_original: bool = False
 
     @cached_property
     def decoded(self) -> Any:
-        """The turns of a chain share it, so nobody may change it."""
-        return json.decode(self.json)
+        """What a prompt is made of. The turns of a chain share it, so nobody may change it."""
+        return json.decode(self.prompt_json)
+
+    @cached_property
+    def prompt_json(self) -> bytes:
+        """The JSON without a reply's logprobs, which may be millions of values."""
+        if b'"logprobs":[{' not in self.json:
+            return self.json
+        fields = read_fields(self.json)
+        if fields.get("type") != Raw(b'"message"') or opener(fields.get("content", b"")) != b"[":
+            return self.json
+        parts: list[Any] = read_members(fields["content"])
+        for at, part in enumerate(parts):
+            if opener(part) == b"{" and (members := read_fields(part)).get("type") == Raw(b'"output_text"'):
+                parts[at] = members | {"logprobs": Raw(b"[]")}
+        return json.encode({**fields, "content": parts})
 
 
-def digest_of(*parts: str) -> str:
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
+def digest_of(head: str, text: bytes) -> str:
+    digest = hashlib.sha256(f"{head}\n".encode())
+    digest.update(text)
+    return digest.hexdigest()[:32]
 
 
 def digests_after(digest: str, items: Sequence[StoredItem]) -> list[str]:
     """Those of the items that continue a history. `digest` is its last item's, or the owner for a new one."""
     digests = []
     for item in items:
-        digest = digest_of(digest, item.id, item.json)
+        digest = digest_of(f"{digest}\n{item.id}", item.json)
         digests.append(digest)
     return digests
 
@@ -77,10 +110,12 @@ def digests_after(digest: str, items: Sequence[StoredItem]) -> list[str]:
 class Wanted:
     """What a request needs from the store, and how much of it may be loaded."""
 
-    most_items: int
-    most_bytes: int
+    max_items: int
+    max_bytes: int
     previous_response_id: str | None = None
     conversation_id: str | None = None
+    # Without its history, the conversation is only searched for the references.
+    needs_history: bool = True
     # The id in each `item_reference`, by its place in the request.
     references: dict[str, str] = field(default_factory=dict)
     # The same for items that the request can do without.
@@ -116,7 +151,7 @@ class Paging:
     limit: int
     order: Literal["asc", "desc"]
     # A page ends early rather than pass this size. It has one item at least.
-    most_bytes: int
+    max_bytes: int
 
 
 class ItemPage(NamedTuple):
@@ -136,29 +171,39 @@ class Cursor(NamedTuple):
     response_id: str
     # The sequence number of the last event that the client has. -1 is none.
     after: int
+    # How many parts it has of the next event, if that is a long one.
+    part: int = 0
 
 
 class NewEvents(NamedTuple):
     """What follows a `Cursor`."""
 
-    # Each is one event's JSON. A `response` in it has only the fields that change as a response runs.
-    events: list[str]
-    # Nothing follows these.
+    # The JSON of one event on each line. A `response` in it has only the fields that change as it runs. The
+    # text begins and ends where the cursors stand, which may be inside an event.
+    text: bytes
+    reached: Cursor
+    # Whether the log has more already.
+    has_more: bool
+    # Whether nothing will follow.
     ended: bool
 
 
-class EventHead(Struct):
-    """For reading an event's JSON without building the rest of it."""
-
-    type: str
-    sequence_number: int
-
-    @property
-    def has_response(self) -> bool:
-        """As `response.created` and `response.completed` do, unlike `response.output_item.done`."""
-        return self.type.count(".") == 1
+def event_type(event: bytes) -> bytes:
+    """From the beginning of an event's JSON, where it is the first field."""
+    start = len(b'{"type":"')
+    return event[start : event.index(b'"', start)]
 
 
-read_head = json.Decoder(EventHead).decode
-# An object's members, each left as the JSON that it is.
+def has_response(event: bytes) -> bool:
+    """Whether the event holds one, as `response.created` does and `response.output_item.done` doesn't."""
+    return event_type(event).count(b".") == 1
+
+
+def opener(text: Raw | bytes) -> bytes:
+    """The first byte of a value's JSON, which tells its type."""
+    return bytes(memoryview(text)[:1])
+
+
+# The members of an object and of an array, each left as the JSON that it is.
 read_fields = json.Decoder(dict[str, Raw]).decode
+read_members = json.Decoder(list[Raw]).decode

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
 from time import monotonic
 from typing import Any
 
@@ -13,8 +13,10 @@ from app.settings import Settings
 from app.store.database.database import Database
 from app.store.following import EventPoller
 from app.store.journal import Journal, Recording
+from app.store.limits import Limits
 from app.store.queries import conversations, lifecycle, removal, responses
 from app.store.queries.recall import recall
+from app.store.queries.space import within_limits
 from app.store.recent_histories import RecentHistories
 from app.store.records import (
     Cursor,
@@ -31,16 +33,22 @@ from app.store.upkeep import Upkeep
 
 # Once the server stops, streams get this long to read the last events of the responses that it has ended.
 _LAST_EVENTS_SECONDS = 2
+# A deletion waits this long for its text to leave the files. After that, the upkeep sees to it.
+_ERASE_SECONDS = 2
 
 
 class Store:
-    """One for each front-end process. An `owner` stands for a key: see `records.owner_of`."""
+    """One for each front-end process. An `owner` stands for a key: see `records.owner_of`.
+
+    A read counts what it loads against the request's memory, and stops when the request is cancelled. A write
+    runs to its end.
+    """
 
     def __init__(self, settings: Settings, keys: Callable[[], Keys] = dict) -> None:
         """`keys` gives the keys that hold now."""
-        self._keys = keys
+        self._limits = Limits(settings, keys)
         self._timeout = settings.store_timeout
-        self._database = Database(settings)
+        self._database = Database(settings, self._limits)
         self._journal = Journal(self._database)
         self._poller = EventPoller(self._database)
         self._recent = RecentHistories()
@@ -50,7 +58,7 @@ class Store:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """The store works within this. On leaving, it waits for background responses to be committed."""
-        parts = (self._journal, self._poller, Upkeep(self._database, self._journal))
+        parts = (self._journal, self._poller, Upkeep(self._database, self._journal, self._limits))
         tasks = [asyncio.create_task(part.run()) for part in parts]
         try:
             yield
@@ -90,11 +98,13 @@ class Store:
     async def settings_for_events(self, owner: str, response_id: str) -> JsonObject:
         return await self._database.read(responses.settings_for_events, owner, response_id)
 
-    async def events(self, cursor: Cursor) -> NewEvents:
-        """For a response whose owner `settings_for_events` has checked."""
-        if monotonic() > self._streams_end_at:
-            raise shutting_down()
-        return await self._poller.read(cursor)
+    async def events(self, cursor: Cursor) -> AsyncGenerator[NewEvents, None]:
+        """Follow a response whose owner `settings_for_events` has checked."""
+        async with contextlib.aclosing(self._poller.pages(cursor)) as pages:
+            async for page in pages:
+                yield page
+                if not page.ended and monotonic() > self._streams_end_at:
+                    raise shutting_down()
 
     async def cancel_response(self, owner: str, response_id: str) -> None:
         await self._database.write(lifecycle.cancel, owner, response_id)
@@ -103,13 +113,14 @@ class Store:
     async def delete_response(self, owner: str, response_id: str) -> None:
         await self._database.write(removal.delete_response, owner, response_id)
         self._journal.note_ended_elsewhere(response_id)
+        await self._database.erase(_ERASE_SECONDS)
 
     # Conversations
 
     async def create_conversation(
         self, owner: str, metadata: JsonObject, items: Sequence[StoredItem]
     ) -> StoredConversation:
-        return await self._database.write(conversations.create, owner, metadata, items)
+        return await self._database.write(within_limits(conversations.create), owner, metadata, items)
 
     async def conversation(self, owner: str, conversation_id: str) -> StoredConversation:
         return await self._database.read(conversations.load, owner, conversation_id)
@@ -117,17 +128,18 @@ class Store:
     async def set_metadata(
         self, owner: str, conversation_id: str, metadata: JsonObject
     ) -> StoredConversation:
-        return await self._database.write(conversations.set_metadata, owner, conversation_id, metadata)
+        return await self._database.write(
+            within_limits(conversations.set_metadata), owner, conversation_id, metadata
+        )
 
     async def delete_conversation(self, owner: str, conversation_id: str) -> None:
         await self._database.write(conversations.delete, owner, conversation_id)
+        await self._database.erase(_ERASE_SECONDS)
 
     async def add_items(self, owner: str, conversation_id: str, items: Sequence[StoredItem]) -> ItemPage:
-        return await self._database.write(conversations.add_items, owner, conversation_id, items)
-
-    async def add_turn(self, owner: str, response: JsonObject, prompted: Prompted) -> None:
-        """For a response that is in a conversation, but is not stored itself."""
-        await self._database.write(lifecycle.add_to_conversation, owner, response, prompted)
+        return await self._database.write(
+            within_limits(conversations.add_items), owner, conversation_id, items
+        )
 
     async def items(self, owner: str, conversation_id: str, paging: Paging) -> ItemPage:
         return await self._database.read(conversations.item_page, owner, conversation_id, paging)
@@ -136,4 +148,6 @@ class Store:
         return await self._database.read(conversations.load_item, owner, conversation_id, item_id)
 
     async def delete_item(self, owner: str, conversation_id: str, item_id: str) -> StoredConversation:
-        return await self._database.write(conversations.delete_item, owner, conversation_id, item_id)
+        conversation = await self._database.write(conversations.delete_item, owner, conversation_id, item_id)
+        await self._database.erase(_ERASE_SECONDS)
+        return conversation

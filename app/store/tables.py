@@ -3,12 +3,68 @@
 JSON is kept as text. PostgreSQL's own JSON types would reorder a schema's keys, and refuse an escaped NUL.
 """
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    type_coerce,
+)
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
 
 PREFIX = "prefrontal_"
 VERSION_TABLE = "prefrontal_version"
 
 schema = MetaData()
+
+
+class _ToText(FunctionElement[Any]):
+    inherit_cache = True
+
+
+class _ToBytes(FunctionElement[Any]):
+    inherit_cache = True
+
+
+_CONVERSIONS = {
+    (_ToText, "sqlite"): "CAST({} AS TEXT)",
+    (_ToBytes, "sqlite"): "CAST({} AS BLOB)",
+    (_ToText, "postgresql"): "convert_from({}, 'UTF8')",
+    # Our connections load this type as bytes. A `bytea` would travel in hexadecimal, at twice the size.
+    (_ToBytes, "postgresql"): "CAST({} AS bpchar)",
+}
+
+
+@compiles(_ToText)
+@compiles(_ToBytes)
+def _convert(element: Any, compiler: Any, **options: Any) -> str:
+    sql = _CONVERSIONS[type(element), compiler.dialect.name]
+    return sql.format(compiler.process(element.clauses, **options))
+
+
+class Utf8(TypeDecorator[bytes]):
+    """Text in the database, and bytes here. A `str` with one emoji takes four bytes a character."""
+
+    impl = Text
+    cache_ok = True
+
+    def bind_expression(self, value: Any) -> Any:
+        return _ToText(type_coerce(value, LargeBinary))
+
+    def column_expression(self, column: Any) -> Any:
+        return _ToBytes(column)
+
 
 # JSON that is kept once for each owner, however many rows refer to it.
 documents = Table(
@@ -16,7 +72,7 @@ documents = Table(
     schema,
     Column("digest", Text, primary_key=True),
     Column("size", BigInteger, nullable=False),
-    Column("json", Text, nullable=False),
+    Column("json", Utf8, nullable=False),
 )
 
 # A tree. The way from a root to an item is a history, so histories that begin alike share their beginning.
@@ -29,6 +85,8 @@ items = Table(
     Column("id", Text, nullable=False, index=True),
     Column("document", Text, ForeignKey(documents.c.digest), nullable=False, index=True),
     Column("written_at", Double, nullable=False),
+    # Whether the server made the id for this very row. A reference from elsewhere finds no other row.
+    Column("is_original", Boolean, nullable=False),
 )
 
 responses = Table(
@@ -46,6 +104,7 @@ responses = Table(
     # The fields that never change, and those that the response's end sets.
     Column("settings", Text, nullable=False),
     Column("outcome", Text, nullable=False),
+    Index("ix_prefrontal_responses_owner", "owner", "written_at"),
 )
 
 # Settings that are long, such as the tools that an agent sends with every turn.
@@ -72,7 +131,19 @@ events = Table(
     Column("response_id", Text, ForeignKey(responses.c.id), primary_key=True),
     Column("last_number", BigInteger, primary_key=True),
     Column("size", BigInteger, nullable=False),
-    Column("lines", Text, nullable=False),
+    Column("lines", Utf8, nullable=False),
+    Column("further_parts", Integer, nullable=False),
+)
+
+# The rest of an event that is too long for its row. Parts count from 1.
+event_parts = Table(
+    "prefrontal_event_parts",
+    schema,
+    Column("response_id", Text, ForeignKey(responses.c.id), primary_key=True),
+    Column("last_number", BigInteger, primary_key=True),
+    Column("part", Integer, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("text", Utf8, nullable=False),
 )
 
 conversations = Table(
@@ -84,6 +155,7 @@ conversations = Table(
     Column("written_at", Double, nullable=False, index=True),
     Column("size", BigInteger, nullable=False),
     Column("metadata", Text, nullable=False),
+    Index("ix_prefrontal_conversations_owner", "owner", "written_at"),
 )
 
 conversation_items = Table(
@@ -93,13 +165,15 @@ conversation_items = Table(
     Column("position", BigInteger, primary_key=True),
     Column("id", Text, nullable=False),
     Column("document", Text, ForeignKey(documents.c.digest), nullable=False, index=True),
+    Column("is_original", Boolean, nullable=False),
     Index("ix_prefrontal_conversation_items_id", "id", "conversation_id", unique=True),
 )
 
-# Their sum is the store's size. Each write adds a row, since all replicas would queue for a single counter.
+# Their sum is what an owner holds. Each write adds a row, since replicas would queue for a single counter.
 size_changes = Table(
     "prefrontal_size_changes",
     schema,
     Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("owner", Text, nullable=False),
     Column("bytes", BigInteger, nullable=False),
 )

@@ -8,14 +8,17 @@ from app.errors import ApiError
 from app.logs import log_failure, logger
 from app.store.database.database import Database
 from app.store.journal import Journal
-from app.store.metrics import STORE_BYTES
-from app.store.queries import lifecycle, removal
+from app.store.limits import Limits
+from app.store.metrics import STORE_BYTES, STORE_KEY_USAGE, STORE_USAGE
+from app.store.queries import lifecycle, space
 from app.store.queries.survey import survey
 
 ROUND_SECONDS = 1.0
 # A lease that stays the same for this many rounds has no front-end any more.
 _ROUNDS_TO_ORPHAN = 8
-_MOST_SIZE_CHANGES = 64
+_MAX_SIZE_CHANGES = 64
+# Of its share. The alerts fire from here on, and the log says which key they mean.
+_NEARLY_FULL = 0.8
 
 
 class Upkeep:
@@ -26,9 +29,11 @@ class Upkeep:
     in a row, in each of which it could write to the database and yet the lease stood still.
     """
 
-    def __init__(self, database: Database, journal: Journal) -> None:
+    def __init__(self, database: Database, journal: Journal, limits: Limits) -> None:
         self._database = database
         self._journal = journal
+        self._limits = limits
+        self._nearly_full: set[str] = set()
         # How many rounds have seen each lease, which is a response's id and its count of renewals.
         self._sightings: Counter[tuple[str, int]] = Counter()
 
@@ -44,17 +49,30 @@ class Upkeep:
 
     async def _round(self) -> None:
         found = await self._database.read(survey)
-        STORE_BYTES.set(found.size)
+        self._report(found.sizes)
         of_others = [lease for lease in found.leases.items() if lease[0] not in self._journal.recordings]
         self._sightings = Counter({lease: self._sightings[lease] + 1 for lease in of_others})
-        if self._sightings or found.size_changes > _MOST_SIZE_CHANGES:
+        if self._sightings or found.unfolded > _MAX_SIZE_CHANGES:
             # This is also the proof that the database can be written.
-            await self._database.write(removal.fold_size_changes)
+            await self._database.write(space.fold_size_changes)
         await self._fail_orphans()
         if found.needs_tidying:
             deadline = monotonic() + ROUND_SECONDS
-            while await self._database.write(removal.tidy) and monotonic() < deadline:
+            while await self._database.write(space.tidy) and monotonic() < deadline:
                 pass
+        await self._database.erase()
+
+    def _report(self, sizes: Counter[str]) -> None:
+        limits, names, share = self._limits, self._limits.key_names, max(self._limits.share, 1)
+        usages = {owner: size / share for owner, size in sizes.items() if owner in names}
+        STORE_BYTES.set(sizes.total())
+        STORE_USAGE.set(sizes.total() / limits.max_bytes)
+        STORE_KEY_USAGE.set(max(usages.values(), default=0))
+        nearly_full = {owner for owner, usage in usages.items() if usage >= _NEARLY_FULL}
+        for owner in nearly_full - self._nearly_full:
+            message = "The key %s holds %.0f%% of its share of the store, which is %d bytes"
+            logger.warning(message, names[owner], 100 * usages[owner], share)
+        self._nearly_full = nearly_full
 
     async def _fail_orphans(self) -> None:
         failed = 0

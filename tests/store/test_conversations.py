@@ -114,7 +114,7 @@ def test_writers_on_two_replicas_lose_nothing_and_keep_their_items_together(repl
 
 
 def test_a_conversation_has_a_longest_length(server, monkeypatch):
-    monkeypatch.setattr("app.store.queries.conversations.MOST_ITEMS", 2)
+    monkeypatch.setattr("app.store.queries.conversations.MAX_ITEMS", 2)
     path = f"{CONVERSATIONS}/{server.post(CONVERSATIONS, items=[user('One.')])['id']}/items"
     server.post(path, items=[user("Two.")])
     assert refusal(server.http.post(path, json={"items": [user("Three.")]})) == (400, "items")

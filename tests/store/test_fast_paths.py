@@ -92,6 +92,7 @@ async def test_prepared_statements_do_what_sqlalchemy_would(new_location, monkey
         rows = {name: set(sql(location, f"SELECT {tables[name]} FROM prefrontal_{name}")) for name in tables}
         written.append(rows | {"recalled": recalled})
     assert written[0] == written[1]
+    assert all(text.startswith(("{", '"')) for _, _, text in written[0]["documents"])
     inputs, outputs = 32 + 1 + 30 + 1, 7
     assert len(written[0]["items"]) == inputs + outputs
 
@@ -116,13 +117,13 @@ async def test_a_chain_recalls_what_a_replica_without_a_cache_does(location, mon
         long = await keep(plain, *"C" * 30, previous=second)
         assert [len(await recalled(each)) for each in (branch, long, long)] == [23, 54, 54]
 
-        for owner, most_items, most_bytes, status in (
+        for owner, max_items, max_bytes, status in (
             (OWNER, 53, 10**6, 413),
             (OWNER, 99, 999, 413),
             ("another", 99, 10**6, 404),
         ):
             with pytest.raises(ApiError) as caught:
-                await store.recall(owner, Wanted(most_items, most_bytes, previous_response_id=long))
+                await store.recall(owner, Wanted(max_items, max_bytes, previous_response_id=long))
             assert caught.value.status == status
         await plain.delete_response(OWNER, long)
         with pytest.raises(ApiError, match="No response"):

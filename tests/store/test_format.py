@@ -14,6 +14,9 @@ from alembic.migration import MigrationContext
 from app.errors import ApiError, StartupError
 from app.store.database.location import backend_for
 from app.store.database.versions import known_versions
+from app.store.queries import space
+from app.store.queries.events import ROW_TEXT_BYTES
+from app.store.records import Cursor, Wanted
 from app.store.tables import VERSION_TABLE, schema
 from tests.conftest import local_server
 from tests.support.client import KEYS
@@ -45,17 +48,23 @@ def differences_from_the_tables(location):
     return differences
 
 
-def test_the_sample_of_version_1_opens_whole(location):
-    script = (SAMPLES / "v1.sql").read_text()
+def load_sample(location, version):
+    """Returns the replies that its store gave, by path."""
+    script = (SAMPLES / f"v{version}.sql").read_text()
     with connect(location) as connection:
         if is_postgres(location):
             script = script.replace("id INTEGER NOT NULL", "id BIGSERIAL NOT NULL")
             connection.execute(script.replace(" DOUBLE ", " DOUBLE PRECISION "))
         else:
             connection.executescript(script)
+    return json.loads((SAMPLES / f"v{version}.json").read_text())
+
+
+@pytest.mark.parametrize("version", known_versions())
+def test_a_sample_opens_whole(location, version):
+    replies = load_sample(location, version)
     flags = ["--store", location, "--store-retention-days", 36500, "--api-key", KEYS["ada"]]
     with local_server(*flags, key=KEYS["ada"]) as server:
-        replies = json.loads((SAMPLES / "v1.json").read_text())
         for path, wanted in replies.items():
             reply = server.http.get(path)
             assert (events_of(reply) if "stream=true" in path else reply.json()) == wanted
@@ -68,6 +77,38 @@ def test_the_sample_of_version_1_opens_whole(location):
             assert server.http.delete(path).status_code == 200
         assert counted_bytes(location) == true_bytes(location)
     assert differences_from_the_tables(location) == []
+
+
+@in_event_loop
+async def test_format_1_gets_its_sizes_its_originals_and_small_rows_of_events(location):
+    replies, long = load_sample(location, 1), "é🙂" * 9000
+    ((owner, conversation),) = sql(location, "SELECT owner, id FROM prefrontal_conversations")
+    answered, asked = (item["id"] for item in replies[f"/v1/conversations/{conversation}/items"]["data"])
+    chain = next(reply for path, reply in replies.items() if path.endswith("input_items"))["data"]
+    planted = "msg_" + "0" * 32
+    text = json.dumps({"type": "message", "id": planted, "role": "user"}, separators=(",", ":"))
+    for statement in (
+        f"INSERT INTO prefrontal_documents VALUES ('d', {len(text)}, '{text}')",
+        f"INSERT INTO prefrontal_items VALUES ('i', NULL, '{owner}', '{planted}', 'd', 0)",
+        f"DELETE FROM prefrontal_conversation_items WHERE id = '{answered}'",
+        "UPDATE prefrontal_conversations SET written_at = 1",
+        f"UPDATE prefrontal_events SET lines = replace(lines, 'Yes.', '{long}'), size = 99999",
+    ):
+        sql(location, statement)
+    logged = sql(location, "SELECT response_id, lines FROM prefrontal_events ORDER BY last_number")
+
+    store = open_store(location, store_retention_days=36500, max_store_bytes=1000)
+    async with store.running():
+        await store._database.write(space.tidy)
+        ids = {"asked": asked, "answered": answered, "planted": planted} | {i["id"]: i["id"] for i in chain}
+        found = await store.recall(owner, Wanted(9, 10**6, optional_references=ids))
+        assert found.referenced.keys() == ids.keys() - {"answered", "planted"}
+        pages = [page async for page in store.events(Cursor(logged[0][0], -1))]
+    read = b"".join(page.text + (b"" if page.reached.part else b"\n") for page in pages)
+    assert read.decode() == "".join(f"{lines}\n" for _, lines in logged)
+    assert sql(location, "SELECT max(size) FROM prefrontal_events")[0][0] <= ROW_TEXT_BYTES
+    sizes = sql(location, "SELECT owner, bytes FROM prefrontal_size_changes")
+    assert sizes == [(owner, true_bytes(location))]
 
 
 def open_with_the_others(location, barrier):

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from app import work
 from app.store.database.lane import PROGRESS_ROWS, Job, Lane
 from tests.support.stores import in_event_loop
 
@@ -21,7 +22,8 @@ async def test_work_that_stalls_is_interrupted_and_what_waits_behind_it_never_ru
             may_return.wait(60)
 
     first = asyncio.create_task(lane.run(stall))
-    await asyncio.sleep(0)
+    for _ in range(2):
+        await asyncio.sleep(0)
     has_stalled.wait(60)  # This holds up the loop, so the timeout can't come before the thread has begun.
     results = await asyncio.gather(first, lane.run(ran.append), return_exceptions=True)
     may_return.set()
@@ -75,3 +77,25 @@ def test_only_new_rows_start_the_clock_again():
     for rows in (PROGRESS_ROWS, 1, PROGRESS_ROWS + 1):
         job.note_rows(rows)
     assert job.timed_from is None
+
+
+@in_event_loop
+async def test_senders_take_turns_and_a_job_stops_with_its_request():
+    lane, interrupted, ran = Lane("test", 1, timeout=60), threading.Event(), []
+
+    def stall(job):
+        with job.interruptible_by(interrupted.set):
+            ran.append("stall")
+            interrupted.wait(60)
+
+    async def send(sender, job=None):
+        work.CURRENT.set(work.Work(sender, None))
+        await lane.run(job or (lambda job: ran.append(work.CURRENT.get().sender)))
+
+    first = asyncio.create_task(send("ada", stall))
+    rest = asyncio.gather(*(send("ada") for _ in range(9)), send("bob"))
+    while not ran:
+        await asyncio.sleep(0.01)
+    first.cancel()
+    await rest
+    assert interrupted.is_set() and ran[:3] == ["stall", "ada", "bob"]

@@ -42,9 +42,9 @@ async def test_a_new_replica_fails_the_responses_of_a_dead_one_and_no_others(loc
             await eventually(have_failed)
             await asyncio.sleep(0.5)
             assert await status_of(new, alive.id) == "in_progress"
-            progress = await new.events(Cursor(background.id, 1))
+            (progress,) = [page async for page in new.events(Cursor(background.id, 1))]
 
-    error, failed = map(json.loads, progress.events)
+    error, failed = map(json.loads, progress.text.splitlines())
     assert progress.ended and (error["sequence_number"], failed["sequence_number"]) == (2, 3)
     assert (error["type"], failed["type"], failed["response"]["output"]) == (
         "error",

@@ -7,10 +7,13 @@ import time
 from unittest import mock
 
 import openai
+import psycopg
 import pytest
 from sqlalchemy import Engine, event
 
+from app.errors import ApiError, StartupError
 from app.logs import logger
+from app.store.queries import space
 from tests.conftest import local_server
 from tests.support.client import wait_until
 from tests.support.postgres import PASSWORD
@@ -18,6 +21,7 @@ from tests.support.protocols import RESPONSES, fold_response
 from tests.support.replay import say, saying
 from tests.support.stores import (
     ENDLESS,
+    OWNER,
     connect,
     in_event_loop,
     is_postgres,
@@ -123,7 +127,8 @@ def test_locked(impatient, log):
 def test_full(impatient):
     earlier = create(impatient).json()
     with full(impatient.location):
-        assert refusal(create(impatient, input=QUICK + "=" * 200_000)) == (507, "store_full")
+        assert refusal(create(impatient, input=QUICK + "=" * 200_000, store=True)) == (507, "store_full")
+        assert create(impatient, input=QUICK + "=" * 200_000).json()["store"] is False
         assert stored(impatient, earlier["id"]) == earlier
         check_others_are_served(impatient)
     assert create(impatient, input=QUICK + "=" * 200_000).status_code == 200
@@ -200,3 +205,50 @@ async def test_a_server_that_is_down_at_the_start_is_used_once_it_is_up(postgres
         postgres.stop()
         postgres.start()
         assert await status_of(store, await keep(store, "Hi.")) == "completed"
+
+
+@in_event_loop
+async def test_a_server_that_was_read_only_is_written_again_at_once(postgres):
+    location = postgres.new_database()
+    name, admin = location.rpartition("/")[2], postgres.url("postgres")
+    # The first refuses a read-only session. The second keeps it, as one through a pooler may.
+    stores = [open_store(location), open_store(f"{location}?target_session_attrs=any")]
+    async with stores[0].running(), stores[1].running():
+        sql(admin, f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+        sql(admin, f"SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = '{name}'")
+        for store in stores:
+            with pytest.raises(ApiError, match="unavailable"):
+                await keep(store, "Hi.")
+        assert await status_of(stores[1], "resp_1") is None
+        sql(admin, f"ALTER DATABASE {name} RESET default_transaction_read_only")
+        for store in stores:
+            assert await status_of(store, await keep(store, "Hi.")) == "completed"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        psycopg.OperationalError("connection failed: FATAL:  no such database: typo"),
+        psycopg.errors.ProtocolViolation('database "typo" does not exist'),
+        psycopg.errors.InvalidCatalogName("unbekannte Datenbank"),
+    ],
+    ids=["unlisted", "wildcard", "translated"],
+)
+def test_a_missing_database_behind_a_pooler_stops_the_start(error):
+    with mock.patch("psycopg.connect", side_effect=error), pytest.raises(StartupError, match="can't use"):
+        open_store("postgresql://127.0.0.1/typo")
+
+
+@in_event_loop
+async def test_expiry_goes_by_the_databases_clock(postgres):
+    location = postgres.new_database()
+    store = open_store(location, conversation_retention_days=30)
+    async with store.running():
+        earlier = await keep(store, "Alder.")
+        with mock.patch("time.time", return_value=time.time() + 10**8):
+            later = await keep(store, "Birch.")
+            await store.create_conversation(OWNER, {}, [])
+            await store._database.write(space.tidy)
+            assert [await status_of(store, each) for each in (earlier, later)] == ["completed"] * 2
+    for table in ("responses", "conversations"):
+        assert sql(location, f"SELECT max(written_at) FROM prefrontal_{table}")[0][0] <= time.time()

@@ -8,7 +8,7 @@ from sqlalchemy import Engine, event
 
 from app.errors import ApiError
 from app.store.database.prepared import Prepared
-from app.store.queries import removal
+from app.store.queries import space
 from app.store.records import Paging, Wanted
 from tests.support.plain_paths import run_through_sqlalchemy
 from tests.support.stores import (
@@ -83,18 +83,18 @@ async def test_what_is_loaded_has_limits(location):
     store = open_store(location)
     async with store.running():
         response_id = await keep(store, *["x" * 1000] * 5)
-        for most_items, most_bytes in ((5, 10**6), (100, 5000)):
+        for max_items, max_bytes in ((5, 10**6), (100, 5000)):
             with pytest.raises(ApiError) as caught:
-                await store.recall(OWNER, Wanted(most_items, most_bytes, previous_response_id=response_id))
+                await store.recall(OWNER, Wanted(max_items, max_bytes, previous_response_id=response_id))
             assert (caught.value.status, caught.value.param) == (413, "previous_response_id")
-        for most_bytes, count in ((2500, 2), (1, 1)):
-            page = await store.input_items(OWNER, response_id, Paging(None, 20, "asc", most_bytes))
+        for max_bytes, count in ((2500, 2), (1, 1)):
+            page = await store.input_items(OWNER, response_id, Paging(None, 20, "asc", max_bytes))
             assert (len(page.items), page.has_more) == (count, True)
 
 
 @in_event_loop
 async def test_entries_expire_and_a_chain_keeps_what_it_needs(location):
-    store = open_store(location)
+    store = open_store(location, conversation_retention_days=30)
     old = await keep(store, "Alder.")
     young = await keep(store, "Birch.", previous=old)
     unused, used = [(await store.create_conversation(OWNER, {}, [user_item("Hi.")])).id for _ in range(2)]
@@ -124,9 +124,9 @@ async def test_entries_expire_and_a_chain_keeps_what_it_needs(location):
 
 
 @in_event_loop
-async def test_the_oldest_entries_make_room(location, monkeypatch):
-    monkeypatch.setattr(removal, "_REMOVING_SECONDS", 60)
-    store, ids = open_store(location, max_store_bytes=50_000), []
+async def test_with_eviction_the_oldest_entries_make_room(location, monkeypatch):
+    monkeypatch.setattr(space, "_REMOVING_SECONDS", 60)
+    store, ids = open_store(location, max_store_bytes=50_000, store_eviction=True), []
     for number in range(10):
         ids.append(await keep(store, str(number) * 10_000))
         assert true_bytes(location) < 51_000
@@ -144,7 +144,7 @@ async def test_the_oldest_entries_make_room(location, monkeypatch):
     async def has_shrunk():
         return true_bytes(location) < 15_000
 
-    smaller = open_store(location, max_store_bytes=15_000)
+    smaller = open_store(location, max_store_bytes=15_000, store_eviction=True)
     async with smaller.running():
         await eventually(has_shrunk)
         assert await status_of(smaller, ids[-1]) == "completed"

@@ -82,12 +82,12 @@ def prompts_of(server, count):
     return [decode(request.prompt_token_ids) for request in list(server.core.stub.received)[-count:]]
 
 
-def open_store(location, **settings):
-    return Store(Settings(store=location, **settings))
+def open_store(location, keys=dict, **settings):
+    return Store(Settings(store=location, **settings), keys)
 
 
 def user_item(text):
-    return StoredItem("", json.dumps({"role": "user", "content": text}), "msg")
+    return StoredItem("", json.dumps({"role": "user", "content": text}).encode(), "msg")
 
 
 def response_object(status="in_progress", **fields):
@@ -106,20 +106,20 @@ async def recalled_after(store, previous):
     return await store.recall(OWNER, Wanted(10**5, 10**9, previous_response_id=previous))
 
 
-async def keep(store, *texts, previous=None, **fields):
+async def keep(store, *texts, previous=None, owner=OWNER, **fields):
     """Store a finished response as the routes do, with no server. Returns its id."""
     prompted = Prompted(await recalled_after(store, previous), list(map(user_item, texts)), None)
-    recording, response = store.recording(OWNER, prompted), response_object(**fields)
+    recording, response = store.recording(owner, prompted), response_object(**fields)
     await recording.begin(response)
     answer = {"id": secret_id("msg"), "role": "assistant", "content": "Yes."}
     await recording.finish(response | {"status": "completed", "output": [answer]})
     return response["id"]
 
 
-async def status_of(store, response_id):
+async def status_of(store, response_id, owner=OWNER):
     """None if there is no such response."""
     try:
-        return (await store.response(OWNER, response_id))["status"]
+        return (await store.response(owner, response_id))["status"]
     except ApiError as error:
         assert error.status == 404
         return None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from typing import Any, Literal
 
@@ -17,6 +17,8 @@ class Trouble(Enum):
     # Another transaction was in the way, and a new attempt may work.
     CONFLICT = auto()
     FULL = auto()
+    # The session can't write, though a new one may.
+    READ_ONLY = auto()
     # The database can't be reached now.
     AWAY = auto()
     # The operator has to change something: a password, a permission, the file.
@@ -31,10 +33,12 @@ class StoreBackend(ABC):
     writers: int
     # Whether other programs may keep their tables beside ours.
     is_shared: bool
+    # Whether `erase` does anything.
+    can_erase = False
 
     @abstractmethod
-    def begin(self, connection: Connection, access: Access) -> None:
-        """Follows `Connection.begin`, which sends nothing to the database.
+    def begin(self, connection: Connection, access: Access) -> float:
+        """Follows `Connection.begin`, which sends nothing to the database. Returns the database's time.
 
         A reader sees one moment throughout. A migration is the only one that runs.
         """
@@ -46,6 +50,22 @@ class StoreBackend(ABC):
     @abstractmethod
     def lock_removals(self, connection: Connection) -> None:
         """Keep other transactions from removing anything until this one ends."""
+
+    @abstractmethod
+    def lock_growth(self, connection: Connection) -> None:
+        """Wait for the others that have checked the store's limits, and make later ones wait for this one."""
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Stands around all that writes, up to the end of its commit. It may fail as a conflict."""
+        return nullcontext()
+
+    def erase(self, connection: Connection) -> bool:
+        """Take deleted text out of the files. Returns whether it could. No transaction is open."""
+        return True
+
+    @abstractmethod
+    def forget_connections(self) -> None:
+        """After a failure, drop idle connections that may have the same fault."""
 
     @staticmethod
     @abstractmethod

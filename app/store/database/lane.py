@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import TypeVar
+
+from app.work import FairSlots
 
 Result = TypeVar("Result")
 
@@ -60,6 +63,8 @@ class Job:
 class Lane:
     """A queue with threads of its own, so that one kind of work never waits for another.
 
+    Senders take turns in it, and none has all of its places. A job runs in its request's context.
+
     The timeout is for a database that hangs, not for a burst of requests. So the clock of a job that is
     still in the queue starts again whenever another job succeeds.
 
@@ -69,6 +74,9 @@ class Lane:
 
     def __init__(self, name: str, threads: int, timeout: float) -> None:
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix=f"store-{name}")
+        # With a single thread, a second job stands ready so that the thread needn't wait for the event loop.
+        per_sender = max(threads - 1, 2)
+        self._slots = FairSlots(per_sender + 1, per_sender)
         self._timeout = timeout
         self._last_success = 0.0
         self._is_stalled = False
@@ -86,7 +94,14 @@ class Lane:
             self._is_stalled = False
             return result
 
-        future = asyncio.wrap_future(self._threads.submit(in_thread))
+        async def in_turn() -> Result:
+            async with self._slots.held():
+                job.check()
+                return await asyncio.wrap_future(
+                    self._threads.submit(contextvars.copy_context().run, in_thread)
+                )
+
+        future = asyncio.create_task(in_turn())
         is_alone = not self._waiting
         # Time in which this process stood still, as it does while a tokenizer loads, isn't the database's.
         own_delay = 0.0
@@ -110,6 +125,7 @@ class Lane:
             self._waiting -= 1
             if future.cancel():
                 job.abandon()
+            del future  # An error's traceback leads here, and the cycle would keep the request's data.
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

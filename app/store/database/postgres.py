@@ -13,15 +13,19 @@ from functools import partial
 from typing import Any
 
 import psycopg
+from psycopg.abc import Buffer
+from psycopg.adapt import Loader
 from sqlalchemy import Connection, Table, create_engine
 from sqlalchemy.dialects.postgresql import insert
 
 from app.errors import StartupError
 from app.store.database.backend import Access, StoreBackend, Trouble
+from app.store.database.prepared import run_on_driver
 
 # Keys of advisory locks. Every release must use the same ones.
 _MIGRATION_LOCK = 0x7072_6566_0001
 _REMOVAL_LOCK = 0x7072_6566_0002
+_GROWTH_LOCK = 0x7072_6566_0003
 # Every query has an index. But a session keeps the plan for a foreign key's check, and one that was made
 # while the table was small would scan all of it for each row of a long history.
 _PLANNING = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
@@ -30,14 +34,26 @@ _TROUBLES = {
     "40": Trouble.CONFLICT,
     "23503": Trouble.CONFLICT,
     "53100": Trouble.FULL,
+    "25006": Trouble.READ_ONLY,
+    "28": Trouble.MISCONFIGURED,
+    "3D": Trouble.MISCONFIGURED,
     "42": Trouble.MISCONFIGURED,
     "3F": Trouble.MISCONFIGURED,
 }
-# An error in connecting has no SQLSTATE.
+# An error in connecting has no SQLSTATE, and PgBouncer gives this one to all of its own.
+_POOLERS_STATE = "08P01"
 _REFUSED = re.compile(
     "authentication failed|no password supplied|does not exist|pg_hba.conf|permission denied for"
     "|not permitted to log in|SSL was required|certificate|invalid .*(value|port)|bad value"
+    "|no such (database|user)"
 )
+
+
+class _BytesLoader(Loader):
+    """For the columns of the type `tables.Utf8`."""
+
+    def load(self, data: Buffer) -> bytes:
+        return bytes(data)
 
 
 class PostgresBackend(StoreBackend):
@@ -50,28 +66,41 @@ class PostgresBackend(StoreBackend):
         self.name = f"postgresql://{place}/{parameters.get('dbname', '')}"
         self._password = parameters.get("password")
         self._timeout_ms = math.ceil(timeout * 1000)
-        defaults: dict[str, Any] = {"connect_timeout": math.ceil(timeout), "application_name": "prefrontal"}
-        parameters = defaults | parameters | {"client_encoding": "UTF8"}
+        defaults: dict[str, Any] = {
+            "connect_timeout": math.ceil(timeout),
+            "application_name": "prefrontal",
+            # After a failover, a name or a list of hosts may still lead to the old primary.
+            "target_session_attrs": os.environ.get("PGTARGETSESSIONATTRS", "read-write"),
+        }
+        self._parameters: dict[str, Any] = defaults | parameters | {"client_encoding": "UTF8"}
         self.engine = create_engine(
             "postgresql+psycopg://",
-            # Without `autocommit`, the driver would spend a round trip on a BEGIN of its own.
-            creator=lambda: psycopg.connect(autocommit=True, prepare_threshold=None, **parameters),
+            creator=self._connect,
             pool_size=0,
             hide_parameters=True,
             use_native_hstore=False,
         )
 
-    def begin(self, connection: Connection, access: Access) -> None:
+    def _connect(self) -> psycopg.Connection[Any]:
+        # Without `autocommit`, the driver would spend a round trip on a BEGIN of its own.
+        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._parameters)
+        connection.adapters.register_loader("bpchar", _BytesLoader)
+        return connection
+
+    def begin(self, connection: Connection, access: Access) -> float:
         isolation = "REPEATABLE READ" if access == "read" else "READ COMMITTED"
         # The server gives up too, so that a replica that has frozen or vanished holds no lock for long.
         statement_ms = 0 if access == "migrate" else self._timeout_ms
-        connection.exec_driver_sql(
+        ((now,),) = run_on_driver(
+            connection,
             f"BEGIN ISOLATION LEVEL {isolation}; {_PLANNING};"
             f"SET LOCAL statement_timeout = {statement_ms};"
-            f"SET LOCAL idle_in_transaction_session_timeout = {self._timeout_ms}"
+            f"SET LOCAL idle_in_transaction_session_timeout = {self._timeout_ms};"
+            "SELECT date_part('epoch', now())",
         )
         if access == "migrate":
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        return now
 
     def adopt(self, connection: Connection) -> None:
         encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
@@ -80,6 +109,12 @@ class PostgresBackend(StoreBackend):
 
     def lock_removals(self, connection: Connection) -> None:
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_REMOVAL_LOCK})")
+
+    def lock_growth(self, connection: Connection) -> None:
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_GROWTH_LOCK})")
+
+    def forget_connections(self) -> None:
+        self.engine.pool.dispose()
 
     @staticmethod
     def insert_unless_present(table: Table) -> Any:
@@ -93,7 +128,7 @@ class PostgresBackend(StoreBackend):
             yield partial(duplicate.shutdown, socket.SHUT_RDWR)
 
     def classify(self, error: BaseException) -> Trouble:
-        if state := getattr(error, "sqlstate", None):
+        if (state := getattr(error, "sqlstate", None)) and state != _POOLERS_STATE:
             return _TROUBLES.get(state) or _TROUBLES.get(state[:2], Trouble.AWAY)
         return Trouble.MISCONFIGURED if _REFUSED.search(str(error)) else Trouble.AWAY
 

@@ -15,7 +15,7 @@ class Prepared:
     Its work around a statement takes longer than SQLite's on the statement itself. Leaving it out saves
     37% of the CPU time of an agent's stored turn.
 
-    So nothing is converted. Each value is a `bindparam` for one number, text or None, and a row has what the
+    So nothing is converted. Each value is a `bindparam` for one plain value, and a row has what the
     driver gives, such as 1 for true on SQLite. Nothing is prepared in the database's session.
     """
 
@@ -35,18 +35,26 @@ class Prepared:
             constants = {name: value for name, value in (compiled.params or {}).items() if value is not None}
             self._compiled[dialect.name] = str(compiled), constants
         sql, constants = self._compiled[dialect.name]
-        driver: Any = connection.connection.driver_connection
-        try:
-            cursor = driver.execute(sql, {**constants, **values})
-            if not (columns := cursor.description):
-                return []
-            row_type = _row_type(*[column[0] for column in columns])
-            return list(map(row_type._make, cursor.fetchall()))
-        except dialect.loaded_dbapi.Error as error:
-            is_lost = dialect.is_disconnect(error, driver, None)
-            if is_lost:
-                connection.invalidate(error)
-            raise DBAPIError(sql, None, error, connection_invalidated=is_lost) from None
+        return run_on_driver(connection, sql, {**constants, **values})
+
+
+def run_on_driver(connection: Connection, sql: str, *values: Mapping[str, Any]) -> list[Any]:
+    """Returns the rows of the last statement. Without values, PostgreSQL takes several in one round trip."""
+    dialect = connection.dialect
+    driver: Any = connection.connection.driver_connection
+    try:
+        cursor = driver.execute(sql, *values)
+        while not values and hasattr(cursor, "nextset") and cursor.nextset():
+            pass
+        if not (columns := cursor.description):
+            return []
+        row_type = _row_type(*[column[0] for column in columns])
+        return list(map(row_type._make, cursor.fetchall()))
+    except dialect.loaded_dbapi.Error as error:
+        is_lost = dialect.is_disconnect(error, driver, None)
+        if is_lost:
+            connection.invalidate(error)
+        raise DBAPIError(sql, None, error, connection_invalidated=is_lost) from None
 
 
 class Slots:

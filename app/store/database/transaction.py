@@ -1,16 +1,28 @@
 """What every query is given: a connection, the store's limits, and a count of the bytes that it adds."""
 
-import time
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, insert, literal_column
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Table,
+    bindparam,
+    delete,
+    func,
+    insert,
+    literal_column,
+    select,
+)
 
 from app.settings import Settings
 from app.store.database.backend import StoreBackend
 from app.store.database.lane import PROGRESS_ROWS, Job
 from app.store.database.prepared import Prepared
+from app.store.limits import Limits
 from app.store.tables import size_changes
 
 Value = TypeVar("Value")
@@ -21,7 +33,12 @@ ROW_BYTES = 300
 # Up to this many rows are inserted by a `Prepared` statement, of which each count needs its own.
 FEW_ROWS = 8
 _SECONDS_A_DAY = 86400
-_RECORD_SIZE = Prepared(insert(size_changes).values(bytes=bindparam("bytes")).inline())
+_RECORD_SIZE = Prepared(
+    insert(size_changes).values(owner=bindparam("owner"), bytes=bindparam("bytes")).inline()
+)
+_SUM = func.sum(size_changes.c.bytes)
+_USAGE = Prepared(select(_SUM.filter(size_changes.c.owner == bindparam("owner")), _SUM))
+_SIZES = select(size_changes.c.owner, _SUM).group_by(size_changes.c.owner)
 
 
 def in_chunks(values: Sequence[Value], size: int = 2000) -> Iterator[Sequence[Value]]:
@@ -30,18 +47,42 @@ def in_chunks(values: Sequence[Value], size: int = 2000) -> Iterator[Sequence[Va
         yield values[start : start + size]
 
 
+class Usage(NamedTuple):
+    """In bytes, with what the transaction has added."""
+
+    own: int
+    total: int
+    # What the owner may still add. It is negative past either limit.
+    room: int
+
+
 class Transaction:
-    def __init__(self, connection: Connection, backend: StoreBackend, settings: Settings, job: Job) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        backend: StoreBackend,
+        settings: Settings,
+        limits: Limits,
+        job: Job,
+        now: float,
+    ) -> None:
+        """`now` is by the database's clock."""
         self._job = job
         self._rows = 0
         self.connection = connection
         self.backend = backend
+        self.limits = limits
         self.execute = connection.execute
-        self.now = time.time()
-        # An entry that was last written before this has expired.
-        self.oldest_kept = self.now - settings.store_retention_days * _SECONDS_A_DAY
-        self.most_bytes = settings.max_store_bytes
-        self.added_bytes = 0
+        self.now = now
+        # An entry that was last written before its time here has expired.
+        self.oldest_response = now - settings.store_retention_days * _SECONDS_A_DAY
+        self.oldest_conversation = now - (settings.conversation_retention_days or math.inf) * _SECONDS_A_DAY
+        # Rows that are inserted and deleted count for this owner. A query sets it before it writes.
+        self.owner = ""
+        self.added_bytes = Counter[str]()
+        # Whether it is undone if what it adds doesn't fit.
+        self.must_fit = False
+        self.has_deleted = False
         self.evictions = 0
 
     def run(self, statement: Prepared, **values: Any) -> list[Any]:
@@ -57,23 +98,41 @@ class Transaction:
                 inserted = _insertion_of(len(chunk), backend, table).run(self.connection, values)
             else:
                 inserted = self.execute(_insertion(backend, table), chunk).all()
-            self.added_bytes += sum(size + ROW_BYTES for (size,) in inserted)
+            self.count(sum(size + ROW_BYTES for (size,) in inserted))
             self._note_rows(len(chunk))
 
     def delete(self, table: Table, condition: ColumnElement[bool], *columns: Any) -> Sequence[Any]:
         """Returns `columns` of the rows that it has removed."""
         rows = self.execute(delete(table).where(condition).returning(*columns, _size(table))).all()
-        self.added_bytes -= sum(row[-1] + ROW_BYTES for row in rows)
+        self.count(-sum(row[-1] + ROW_BYTES for row in rows))
+        self.has_deleted |= bool(rows)
         self._note_rows(len(rows))
         return rows
+
+    def count(self, size: int) -> None:
+        """Add `size` bytes to what the owner holds."""
+        assert self.owner
+        self.added_bytes[self.owner] += size
+
+    def usage(self, owner: str) -> Usage:
+        ((own, total),) = self.run(_USAGE, owner=owner)
+        own, total = int(own or 0) + self.added_bytes[owner], int(total or 0) + self.added_bytes.total()
+        return Usage(own, total, room=min(self.limits.share - own, self.limits.max_bytes - total))
+
+    def sizes(self) -> Counter[str]:
+        """What each owner holds."""
+        sizes = Counter({owner: int(size) for owner, size in self.execute(_SIZES)})
+        sizes.update(self.added_bytes)
+        return sizes
+
+    def record_size(self) -> None:
+        for owner, size in self.added_bytes.items():
+            if size:
+                self.run(_RECORD_SIZE, owner=owner, bytes=size)
 
     def _note_rows(self, count: int) -> None:
         self._rows += count
         self._job.note_rows(self._rows)
-
-    def record_size(self) -> None:
-        if self.added_bytes:
-            self.run(_RECORD_SIZE, bytes=self.added_bytes)
 
 
 @cache
@@ -85,7 +144,7 @@ def _insertion(backend: type[StoreBackend], table: Table) -> Any:
 def _insertion_of(count: int, backend: type[StoreBackend], table: Table) -> Prepared:
     rows: list[dict[str, Any]] = []
     for at in range(count):
-        rows.append({column.name: bindparam(f"{column.name}_{at}") for column in table.c})
+        rows.append({column.name: bindparam(f"{column.name}_{at}", type_=column.type) for column in table.c})
     return Prepared(_insertion(backend, table).values(rows))
 
 

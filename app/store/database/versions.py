@@ -29,7 +29,7 @@ def migrate(connection: Connection, backend: StoreBackend) -> None:
         backend.adopt(connection)
     if version == known_versions()[0]:
         return
-    with _alembic_lock, connection.begin():
+    with _alembic_lock, backend.writing(), connection.begin():
         backend.begin(connection, "migrate")
         # Another process may have had the lock first.
         _accepted_version(connection, backend)

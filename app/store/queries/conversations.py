@@ -14,7 +14,7 @@ from app.store.records import ItemPage, Paging, StoredConversation, StoredItem, 
 from app.store.tables import conversation_items, conversations
 
 # So that one transaction can remove a conversation in good time.
-MOST_ITEMS = 50_000
+MAX_ITEMS = 50_000
 
 _members = conversation_items.c
 
@@ -27,7 +27,6 @@ def create(
     row = {"id": created.id, "owner": owner, "created_at": created.created_at, "written_at": tx.now}
     tx.insert(conversations, [row | {"size": len(text), "metadata": text.decode()}])
     append(tx, owner, created.id, first_items)
-    removal.make_room(tx)
     return created
 
 
@@ -40,6 +39,7 @@ def load(tx: Transaction, owner: str, conversation_id: str, param: str | None = 
 
 def touch(tx: Transaction, owner: str, conversation_id: str) -> Row[Any] | None:
     """Begins every change. It starts the time to expiry again, and makes other writers wait their turn."""
+    tx.owner = owner
     statement = update(conversations).where(_is_kept(tx, owner, conversation_id)).values(written_at=tx.now)
     return tx.execute(statement.returning(conversations.c.size)).first()
 
@@ -51,24 +51,22 @@ def set_metadata(
     text = json.encode(metadata)
     values = {"size": len(text), "metadata": text.decode()}
     tx.execute(update(conversations).where(conversations.c.id == conversation_id), values)
-    tx.added_bytes += len(text) - size_before
+    tx.count(len(text) - size_before)
     return load(tx, owner, conversation_id)
 
 
 def delete(tx: Transaction, owner: str, conversation_id: str) -> None:
     tx.backend.lock_removals(tx.connection)
     _touch_or_raise(tx, owner, conversation_id)
-    removal.remove_conversation(tx, conversation_id)
+    removal.remove_conversation(tx, owner, conversation_id)
 
 
 def add_items(tx: Transaction, owner: str, conversation_id: str, added: Sequence[StoredItem]) -> ItemPage:
     _touch_or_raise(tx, owner, conversation_id)
     count = select(func.count()).where(_members.conversation_id == conversation_id)
-    if tx.execute(count).scalar_one() + len(added) > MOST_ITEMS:
-        raise ApiError(f"A conversation holds at most {MOST_ITEMS} items. Delete some.", param="items")
-    appended = append(tx, owner, conversation_id, added)
-    removal.make_room(tx)
-    return ItemPage(appended, has_more=False)
+    if tx.execute(count).scalar_one() + len(added) > MAX_ITEMS:
+        raise ApiError(f"A conversation holds at most {MAX_ITEMS} items. Delete some.", param="items")
+    return ItemPage(append(tx, owner, conversation_id, added), has_more=False)
 
 
 def append(
@@ -86,9 +84,8 @@ def append(
         taken.add(item_id)
         position += 1
         listed.append(StoredItem(item_id, item.json))
-        rows.append(
-            {"conversation_id": conversation_id, "position": position, "id": item_id, "document": digest}
-        )
+        row = {"conversation_id": conversation_id, "position": position, "id": item_id, "document": digest}
+        rows.append(row | {"is_original": item.is_original or item_id != item.id})
     tx.insert(conversation_items, rows)
     return listed
 
@@ -128,7 +125,7 @@ def _is_kept(tx: Transaction, owner: str, conversation_id: str) -> Any:
     if not is_id(conversation_id):
         return False
     own = (conversations.c.id == conversation_id) & (conversations.c.owner == owner)
-    return own & (conversations.c.written_at >= tx.oldest_kept)
+    return own & (conversations.c.written_at >= tx.oldest_conversation)
 
 
 def _touch_or_raise(tx: Transaction, owner: str, conversation_id: str) -> Row[Any]:

@@ -1,101 +1,195 @@
-"""The log of a background response's events."""
+"""The log of a background response's events.
 
-import re
+A row holds whole events, or else the beginning of one long event, whose further parts are in `event_parts`.
+No row is large, so a follower can read any log in small pages.
+"""
+
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import json
-from sqlalchemy import and_, func, or_, select
+from sqlalchemy import Row, Text, and_, func, or_, select, type_coerce
 
 from app.json_types import JsonObject
 from app.store.database.transaction import Transaction, in_chunks
-from app.store.records import UNFINISHED, Cursor, NewEvents, read_fields, read_head
-from app.store.tables import events, responses
+from app.store.records import CHANGING, UNFINISHED, Cursor, NewEvents, has_response, read_fields
+from app.store.tables import event_parts, events, responses
 
-# The fields of a response that change as it runs. The others are its settings, which events don't repeat.
-CHANGING = frozenset(
-    {
-        "status",
-        "completed_at",
-        "error",
-        "incomplete_details",
-        "output",
-        "usage",
-        "content_fallback",
-        "end_turn",
-    }
-)
-# The most events in a row of the table, and the most that one read gives a follower.
+# The most that a row holds. Readers rely on both, so they are part of the format.
+ROW_TEXT_BYTES = 2**15
 _ROW_EVENTS = 500
-_READ_EVENTS = 4000
-_DATA = re.compile(rb"^data: (.*)$", re.MULTILINE)
-_ITEM_DONE = '{"type":"response.output_item.done"'
+# One statement takes this many rows, which the driver copies while it holds the interpreter's lock.
+_STATEMENT_ROWS = 64
+_DATA = b"\ndata: "
+_ITEM_DONE = b'{"type":"response.output_item.done"'
+_LAST_NUMBER = (
+    select(func.max(events.c.last_number)).where(events.c.response_id == responses.c.id).scalar_subquery()
+)
 
 
-def rows_for_frames(response_id: str, frames: bytes) -> list[dict[str, Any]]:
-    """The same frames always make the same rows, so writing them twice does no harm."""
-    return rows_for(response_id, [_without_settings(event) for event in _DATA.findall(frames)])
+def events_in(frames: bytes) -> Iterator[bytes]:
+    """The JSON of each frame's event, without the settings of its `response`."""
+    end = 0
+    while (start := frames.find(_DATA, end)) >= 0:
+        end = frames.index(b"\n", start + 1)
+        event = frames[start + len(_DATA) : end]
+        if has_response(event):
+            fields = read_fields(event)
+            changing = {
+                name: raw for name, raw in read_fields(fields["response"]).items() if name in CHANGING
+            }
+            event = json.encode({**fields, "response": changing})
+        yield event
 
 
-def rows_for(response_id: str, lines: Sequence[bytes]) -> list[dict[str, Any]]:
-    rows = []
-    for chunk in in_chunks(lines, _ROW_EVENTS):
-        text, number = b"\n".join(chunk), read_head(chunk[-1]).sequence_number
-        rows.append(
-            {"response_id": response_id, "last_number": number, "size": len(text), "lines": text.decode()}
-        )
-    return rows
+def append(tx: Transaction, runs: Iterable[tuple[str, Iterable[bytes]]]) -> None:
+    """Log runs of events, each with its response's id. A run that is written twice makes the same rows."""
+    rows, further = [], []
+    for response_id, run in runs:
+        for lines in _grouped(run):
+            number = json.decode(read_fields(lines[-1])["sequence_number"])
+            first, *rest = _cut(b"\n".join(lines))
+            key = {"response_id": response_id, "last_number": number}
+            rows.append(key | {"size": len(first), "lines": first, "further_parts": len(rest)})
+            further += [
+                key | {"part": at, "size": len(text), "text": text} for at, text in enumerate(rest, 1)
+            ]
+    for table, added in ((events, rows), (event_parts, further)):
+        for chunk in in_chunks(added, _STATEMENT_ROWS):
+            tx.insert(table, chunk)
 
 
-def _without_settings(event: bytes) -> bytes:
-    if not read_head(event).has_response:
-        return event
-    fields = read_fields(event)
-    changing = {name: value for name, value in read_fields(fields["response"]).items() if name in CHANGING}
-    return json.encode({**fields, "response": changing})
+def _grouped(run: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """The events of each row. One that is too long for a row stands alone."""
+    lines: list[bytes] = []
+    size = 0
+    for event in run:
+        if lines and (len(lines) == _ROW_EVENTS or size + len(event) > ROW_TEXT_BYTES):
+            yield lines
+            lines, size = [], 0
+        lines.append(event)
+        size += len(event) + 1
+    if lines:
+        yield lines
+
+
+def _cut(text: bytes) -> Iterator[bytes]:
+    """Pieces that each fit a row, and end at the end of a character."""
+    start = 0
+    while start < len(text):
+        end = start + ROW_TEXT_BYTES
+        while end < len(text) and text[end] & 0xC0 == 0x80:
+            end -= 1
+        yield text[start:end]
+        start = end
 
 
 def next_number(tx: Transaction, response_id: str) -> int:
-    last = select(func.max(events.c.last_number)).where(events.c.response_id == response_id)
-    return tx.execute(last).scalar_one() + 1
+    return tx.execute(select(_LAST_NUMBER).where(responses.c.id == response_id)).scalar_one() + 1
 
 
 def finished_items(tx: Transaction, response_id: str) -> list[JsonObject]:
-    """The output items that the log holds whole."""
-    wanted = (events.c.response_id == response_id) & events.c.lines.contains(_ITEM_DONE, autoescape=True)
-    runs = tx.execute(select(events.c.lines).where(wanted).order_by(events.c.last_number)).scalars()
-    lines = (line for run in runs for line in run.split("\n"))
-    return [json.decode(line)["item"] for line in lines if line.startswith(_ITEM_DONE)]
+    """The output items that the log holds whole. Only their ids are decoded."""
+    has_item = type_coerce(events.c.lines, Text).contains(_ITEM_DONE.decode(), autoescape=True)
+    query = select(events).where(events.c.response_id == response_id, has_item).order_by(events.c.last_number)
+    items: list[JsonObject] = []
+    for row in tx.execute(query).all():
+        text = b"".join([row.lines, *_parts(tx, response_id, row.last_number, 1, row.further_parts)])
+        for line in text.split(b"\n"):
+            if line.startswith(_ITEM_DONE):
+                item = read_fields(read_fields(line)["item"])
+                items.append({**item, "id": json.decode(item["id"])})
+    return items
 
 
-def read_after(tx: Transaction, cursors: Sequence[Cursor]) -> dict[Cursor, NewEvents]:
-    """For many followers at once. A response that is gone has no entry."""
-    progress = {}
+def read_after(tx: Transaction, cursors: Sequence[Cursor], rows: int) -> dict[Cursor, NewEvents]:
+    """A page for each of many followers, of the size of `rows` full rows at most.
+
+    A response that is gone has no entry.
+    """
+    pages = {}
     for chunk in in_chunks(cursors, 200):
         named = responses.c.id.in_({cursor.response_id for cursor in chunk})
-        statuses = dict(tx.execute(select(responses.c.id, responses.c.status).where(named)).all())
-        rows = defaultdict(list)
-        query = select(events.c.response_id, events.c.last_number, events.c.lines)
-        for row in tx.execute(query.where(or_(*map(_within_reach, chunk))).order_by(events.c.last_number)):
-            rows[row.response_id].append(row)
-        for cursor in chunk:
-            if status := statuses.get(cursor.response_id):
-                progress[cursor] = _progress(cursor, rows[cursor.response_id], status)
-    return progress
+        query = select(responses.c.id, responses.c.status, _LAST_NUMBER.label("last_number")).where(named)
+        logs = {log.id: log for log in tx.execute(query)}
+        known = [cursor for cursor in chunk if cursor.response_id in logs]
+        behind = [cursor for cursor in known if cursor.after < logs[cursor.response_id].last_number]
+        found = _read_rows(tx, [cursor for cursor in behind if not cursor.part], rows)
+        found |= {cursor: _read_parts(tx, cursor, rows) for cursor in behind if cursor.part}
+        for cursor in known:
+            text, reached = found.get(cursor, (b"", cursor))
+            log = logs[cursor.response_id]
+            has_more = reached.after < log.last_number
+            pages[cursor] = NewEvents(text, reached, has_more, not has_more and log.status not in UNFINISHED)
+    return pages
 
 
-def _within_reach(cursor: Cursor) -> Any:
-    reach = events.c.last_number.between(cursor.after + 1, cursor.after + _READ_EVENTS)
-    return and_(events.c.response_id == cursor.response_id, reach)
+def _read_rows(tx: Transaction, cursors: Sequence[Cursor], rows: int) -> dict[Cursor, tuple[bytes, Cursor]]:
+    """For cursors between two events: the text that follows, and the cursor after that."""
+    if not cursors:
+        return {}
+    listed = _select(
+        tx,
+        {(cursor.response_id, cursor.after, cursor.after + rows * _ROW_EVENTS) for cursor in cursors},
+        events.c.size,
+        events.c.further_parts,
+    )
+    pages = {cursor: _page(cursor, listed[cursor.response_id], rows * ROW_TEXT_BYTES) for cursor in cursors}
+    spans = {(cursor.response_id, cursor.after, page[-1].last_number) for cursor, page in pages.items()}
+    loaded = _select(tx, spans, events.c.lines)
+    found = {}
+    for cursor, page in pages.items():
+        first, *rest = (loaded[cursor.response_id][row.last_number].lines for row in page)
+        # The cursor may stand inside the first row.
+        text = b"\n".join([*first.split(b"\n")[cursor.after - page[0].last_number :], *rest])
+        last = page[-1]
+        place = (last.last_number - 1, 1) if last.further_parts else (last.last_number, 0)
+        found[cursor] = text, Cursor(cursor.response_id, *place)
+    return found
 
 
-def _progress(cursor: Cursor, rows: Iterable[Any], status: str) -> NewEvents:
-    found: list[str] = []
-    for row in rows:
-        if cursor.after < row.last_number <= cursor.after + _READ_EVENTS:
-            # The cursor may stand inside the first row.
-            found += row.lines.split("\n")[cursor.after - row.last_number :]
-    # A further row would have been within reach, unless the read is nearly full.
-    is_all = len(found) + _ROW_EVENTS <= _READ_EVENTS
-    return NewEvents(found, ended=is_all and status not in UNFINISHED)
+def _select(
+    tx: Transaction, spans: Iterable[tuple[str, int, int]], *columns: Any
+) -> dict[str, dict[int, Row[Any]]]:
+    """Rows in order, by response and last number. A span is an id, the number before it, and its last."""
+    conditions = [
+        and_(events.c.response_id == response_id, events.c.last_number.between(after + 1, last))
+        for response_id, after, last in spans
+    ]
+    query = select(events.c.response_id, events.c.last_number, *columns).where(or_(*conditions))
+    found: dict[str, dict[int, Row[Any]]] = defaultdict(dict)
+    for row in tx.execute(query.order_by(events.c.last_number)):
+        found[row.response_id][row.last_number] = row
+    return found
+
+
+def _page(cursor: Cursor, listed: Mapping[int, Row[Any]], room: int) -> list[Row[Any]]:
+    """The next rows that fit in `room` bytes and in the span that was listed, up to a long event."""
+    page: list[Row[Any]] = []
+    reach = cursor.after + room // ROW_TEXT_BYTES * _ROW_EVENTS
+    for number, row in listed.items():
+        if number <= cursor.after:
+            continue
+        room -= row.size
+        if page and (room < 0 or number > reach or page[-1].further_parts):
+            break
+        page.append(row)
+    return page
+
+
+def _read_parts(tx: Transaction, cursor: Cursor, rows: int) -> tuple[bytes, Cursor]:
+    """The same for a cursor inside a long event."""
+    response_id, number = cursor.response_id, cursor.after + 1
+    own = (events.c.response_id == response_id) & (events.c.last_number == number)
+    last_part = tx.execute(select(events.c.further_parts).where(own)).scalar_one()
+    text = b"".join(_parts(tx, response_id, number, cursor.part, cursor.part + rows - 1))
+    if cursor.part + rows > last_part:
+        return text, Cursor(response_id, number)
+    return text, cursor._replace(part=cursor.part + rows)
+
+
+def _parts(tx: Transaction, response_id: str, number: int, first: int, last: int) -> Iterable[bytes]:
+    parts = event_parts.c
+    query = select(parts.text).where(parts.response_id == response_id, parts.last_number == number)
+    return tx.execute(query.where(parts.part.between(first, last)).order_by(parts.part)).scalars()

@@ -28,11 +28,18 @@ _COUNT_IN_TAIL = Prepared(select(func.count()).where(items.c.digest.in_(_TAIL.pa
 
 
 def extend(
-    tx: Transaction, owner: str, last: str | None, added: Sequence[StoredItem], known: Sequence[str] = ()
+    tx: Transaction,
+    owner: str,
+    last: str | None,
+    added: Sequence[StoredItem],
+    known: Sequence[str] = (),
+    *,
+    are_copies: bool = False,
 ) -> str | None:
     """Put items after the one whose digest is `last`. Returns the digest of the new last item.
 
-    `known` has the digests of the first of them.
+    `known` has the digests of the first of them. They `are_copies` if a conversation gets them too, so that
+    no reference finds them once they are deleted there.
     """
     before_unknown = known[-1] if known else last
     digests = [*known, *digests_after(before_unknown or owner, added[len(known) :])]
@@ -44,7 +51,8 @@ def extend(
     rows = []
     for item, digest, document in zip(new, digests[present:], saved, strict=True):
         row = {"digest": digest, "parent": last, "owner": owner, "document": document, "written_at": tx.now}
-        rows.append(row | {"id": item.id or secret_id(item.id_prefix)})
+        is_original = not are_copies and (item.is_original or not item.id)
+        rows.append(row | {"id": item.id or secret_id(item.id_prefix), "is_original": is_original})
         last = digest
     tx.insert(items, rows)
     return last

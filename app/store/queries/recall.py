@@ -1,16 +1,17 @@
 """Loads what a request refers to: a previous response's history, a conversation, single items."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from sqlalchemy import Row, select
 
+from app import work
 from app.errors import ApiError
 from app.store import tables
 from app.store.database.transaction import Transaction, in_chunks
 from app.store.queries import conversations, documents, histories, responses
 from app.store.recent_histories import History, HistoryKey, RecentHistories
-from app.store.records import UNFINISHED, Recalled, Wanted, is_id, not_found
+from app.store.records import SECRET_ID, UNFINISHED, Recalled, StoredItem, Wanted, is_id, not_found
 from app.store.tables import conversation_items, items
 
 # How far back from its end a history is searched for one that was loaded lately. Few turns add more.
@@ -26,30 +27,33 @@ def recall(tx: Transaction, owner: str, wanted: Wanted, recent: RecentHistories)
         param = "previous_response_id"
         last_item = _last_item(tx, owner, wanted.previous_response_id)
         if last_item:
-            key, known, rows = _history(tx, last_item, wanted.most_items + 1, recent)
+            key, known, rows = _history(tx, last_item, wanted.max_items + 1, recent)
     elif wanted.conversation_id:
         param = "conversation"
         conversations.load(tx, owner, wanted.conversation_id, param)
-        query = conversations.listing(wanted.conversation_id).order_by(conversation_items.c.position)
-        rows = tx.execute(query.limit(wanted.most_items + 1)).all()
-    referenced = _referenced(tx, owner, wanted.references | wanted.optional_references)
-    for place, item_id in wanted.references.items():
-        if place not in referenced:
-            raise not_found("item", item_id, place)
-
+        if wanted.needs_history:
+            query = conversations.listing(wanted.conversation_id).order_by(conversation_items.c.position)
+            rows = tx.execute(query.limit(wanted.max_items + 1)).all()
     earlier_size = known.size + sum(row.size for row in rows)
-    size = earlier_size + sum(row.size for row in referenced.values())
-    if len(known.items) + len(rows) > wanted.most_items or size > wanted.most_bytes:
-        excess = "bytes" if size > wanted.most_bytes else "items"
-        message = f"With the stored items, this request has more {excess} than a request may have."
+    _check(len(known.items) + len(rows), wanted.max_items, "items", param)
+    _check(earlier_size, wanted.max_bytes, "bytes", param)
+    documents.reserve(known.size)
+    loaded = documents.load_items(tx, rows)
+    earlier = [*known.items, *loaded]
+
+    referenced = _referenced(tx, owner, wanted, earlier, wanted.max_bytes - earlier_size, param)
+    if key:
+        recent.keep(key, known, loaded, earlier_size)
+    size = earlier_size + sum(len(item.json) for item in referenced.values())
+    return Recalled(earlier, last_item, referenced, size)
+
+
+def _check(count: int, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        message = f"With the stored items, this request has more {what} than a request may have."
         raise ApiError(
             f"{message} Begin a shorter history.", param=param, code="request_too_large", status=413
         )
-    loaded = documents.load_items(tx, rows)
-    if key:
-        recent.keep(key, known, loaded, earlier_size)
-    by_place = dict(zip(referenced, documents.load_items(tx, list(referenced.values())), strict=True))
-    return Recalled([*known.items, *loaded], last_item, by_place, size)
 
 
 def _history(
@@ -76,22 +80,46 @@ def _last_item(tx: Transaction, owner: str, response_id: str) -> str | None:
     return row.last_item
 
 
-def _referenced(tx: Transaction, owner: str, references: dict[str, str]) -> dict[str, Row[Any]]:
-    """The rows that exist, by place. A client may have sent an item back changed, so the oldest counts."""
+def _referenced(
+    tx: Transaction, owner: str, wanted: Wanted, earlier: Sequence[StoredItem], max_bytes: int, param: str
+) -> dict[str, StoredItem]:
+    """The items that references name, by place. The request's own chain or conversation comes first."""
+    references = wanted.references | wanted.optional_references
+    if not references:
+        return {}
+    ids = set(filter(is_id, references.values()))
+    found = {item.id: item for item in earlier if item.id in ids}
+    rows: dict[str, Row[Any]] = {}
+    if wanted.conversation_id and not wanted.needs_history:
+        for chunk in in_chunks(list(ids)):
+            query = conversations.listing(wanted.conversation_id).where(conversation_items.c.id.in_(chunk))
+            rows |= {row.id: row for row in tx.execute(query)}
+    rows |= _originals(tx, owner, ids - found.keys() - rows.keys())
+    sizes = {item.id: len(item.json) for item in found.values()} | {row.id: row.size for row in rows.values()}
+    for place, item_id in wanted.references.items():
+        if item_id not in sizes:
+            raise not_found("item", item_id, place)
+    _check(sum(sizes.get(item_id, 0) for item_id in references.values()), max_bytes, "bytes", param)
+    found |= {item.id: item for item in documents.load_items(tx, list(rows.values()))}
+    referenced = {place: found[item_id] for place, item_id in references.items() if item_id in found}
+    # An item is loaded once, but each reference to it may become a copy.
+    work.reserve(sum(len(item.json) for item in referenced.values()) - sum(sizes.values()))
+    return referenced
+
+
+def _originals(tx: Transaction, owner: str, ids: Set[str]) -> dict[str, Row[Any]]:
+    """The rows for which the server made these ids. Clients that share a key may each use any other id."""
     found: dict[str, Row[Any]] = {}
     members, holders = conversation_items.c, tables.conversations.c
-    for chunk in in_chunks(list(filter(is_id, set(references.values())))):
-        in_histories = (
-            select(items.c.id, items.c.document, documents.size_of(items.c.document))
-            .where(items.c.id.in_(chunk), items.c.owner == owner)
-            .order_by(items.c.written_at)
+    for chunk in in_chunks(list(filter(SECRET_ID.fullmatch, ids))):
+        in_histories = select(items.c.id, items.c.document, documents.size_of(items.c.document)).where(
+            items.c.id.in_(chunk), items.c.is_original, items.c.owner == owner
         )
         in_conversations = (
             select(members.id, members.document, documents.size_of(members.document))
             .join_from(conversation_items, tables.conversations)
-            .where(members.id.in_(chunk), holders.owner == owner, holders.written_at >= tx.oldest_kept)
-            .order_by(holders.created_at)
+            .where(members.id.in_(chunk), members.is_original)
+            .where(holders.owner == owner, holders.written_at >= tx.oldest_conversation)
         )
-        for row in (*tx.execute(in_histories), *tx.execute(in_conversations)):
-            found.setdefault(row.id, row)
-    return {place: found[item_id] for place, item_id in references.items() if item_id in found}
+        found |= {row.id: row for row in (*tx.execute(in_histories), *tx.execute(in_conversations))}
+    return found

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Raw
 from sqlalchemy import Row, bindparam, or_, select
 
+from app import work
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.store import tables
@@ -27,7 +28,7 @@ _FIND = Prepared(
 def find(tx: Transaction, owner: str, response_id: str) -> Row[Any] | None:
     if not is_id(response_id):
         return None
-    rows = tx.run(_FIND, id=response_id, owner=owner, oldest_kept=tx.oldest_kept)
+    rows = tx.run(_FIND, id=response_id, owner=owner, oldest_kept=tx.oldest_response)
     return rows[0] if rows else None
 
 
@@ -69,6 +70,8 @@ def input_page(tx: Transaction, owner: str, response_id: str, paging: Paging) ->
 
 
 def _settings(tx: Transaction, row: Row[Any]) -> JsonObject:
-    query = select(long_settings.c.name, tables.documents.c.json).join(tables.documents)
-    long = tx.execute(query.where(long_settings.c.response_id == row.id).order_by(long_settings.c.name))
+    texts = tables.documents.c
+    query = select(long_settings.c.name).join(tables.documents).where(long_settings.c.response_id == row.id)
+    work.reserve(sum(size for _, size in tx.execute(query.add_columns(texts.size))))
+    long = tx.execute(query.add_columns(texts.json).order_by(long_settings.c.name))
     return read_fields(row.settings) | {name: Raw(text) for name, text in long}

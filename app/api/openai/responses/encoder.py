@@ -35,6 +35,11 @@ class ResponsesEncoder(BlockEncoder):
             self._output.append(self._finished(self._item(block), is_last=block is transcript.blocks[-1]))
         return self.ended(None)
 
+    def report_unstored(self) -> None:
+        """Tell the client that the response is not stored after all. Call it before the first event."""
+        self._echo["store"] = False
+        self.generation.adjusted["store"] = "false"
+
     def queueing(self) -> bytes:
         """A background response has these events before its first step."""
         response = self.response("queued")

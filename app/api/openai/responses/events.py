@@ -76,8 +76,7 @@ class ItemEvents:
         if self.item.hidden:
             return b""
         if entries and block.kind is Kind.CONTENT:
-            block.entries += entries
-            logprobs = self.item.token_text.objects(entries)
+            logprobs = self.item.add_logprobs(entries)
             return self._event("response.output_text.delta", **self._place, delta=text, logprobs=logprobs)
         return self._heartbeat() if self._holds_text else self._delta(text)
 

@@ -1,21 +1,29 @@
 """A block of a reply as an output item."""
 
+from itertools import islice
+
+from msgspec import Raw
+
 from app.api.fields.encoded_reasoning import encode_reasoning
 from app.api.openai.custom_tools import input_fields
 from app.api.openai.responses.request import ResponsesRequest
+from app.api.replies.encoder import encode
 from app.generation.delta import Block
 from app.generation.view import GenerationView
 from app.json_types import JsonObject
 from app.store.records import secret_id
+from logprobs import Entry
 from parsers import Kind
 
 ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+# So many logprob entries are encoded in one call, which holds the interpreter's lock.
+_ENTRIES_AT_ONCE = 128
 
 
 class Item:
     def __init__(self, block: Block, request: ResponsesRequest, generation: GenerationView) -> None:
         self.block = block
-        self.token_text = generation.token_text
+        self._token_text = generation.token_text
         # Hidden reasoning has an empty text, and is in `encrypted_content` alone.
         self.hidden = block.kind is Kind.REASONING and bool(generation.task.thinking.hidden)
         self.summarized = block.kind is Kind.REASONING and bool(request.summary) and not self.hidden
@@ -28,6 +36,17 @@ class Item:
         else:
             self.type = "message"
         self.id = secret_id(ID_PREFIXES[self.type])
+        # The JSON of the logprobs so far, in pieces. A stream repeats all of it in four events.
+        self._logprobs: list[bytes] = []
+        entries = iter(block.entries if self.type == "message" else ())
+        while batch := list(islice(entries, _ENTRIES_AT_ONCE)):
+            self.add_logprobs(batch)
+
+    def add_logprobs(self, entries: list[Entry]) -> Raw:
+        """Returns the JSON of these."""
+        text = encode(self._token_text.objects(entries))
+        self._logprobs += (b"," if self._logprobs else b"[", text[1:-1])
+        return Raw(text)
 
     def written(self, status: str) -> JsonObject:
         """The item as far as its block has come."""
@@ -41,7 +60,7 @@ class Item:
     def part(self) -> JsonObject:
         if self.type == "reasoning":
             return {"type": "reasoning_text", "text": "" if self.hidden else self.block.text}
-        logprobs = self.token_text.objects(self.block.entries)
+        logprobs = Raw(b"".join([*self._logprobs, b"]"])) if self._logprobs else []
         return {"type": "output_text", "text": self.block.text, "annotations": [], "logprobs": logprobs}
 
     def summary_part(self) -> JsonObject:

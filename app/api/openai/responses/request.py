@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
+from msgspec import Raw
 from pydantic import Field
 
 from app.api import limits
@@ -15,6 +16,7 @@ from app.api.fields.nulls import RequestObject
 from app.api.fields.sampling import SamplingFields, Stops, StopString, stop_strings
 from app.api.fields.thinking import ReasoningOptions, ThinkingFields
 from app.api.fields.unsupported import OFF, Reported, Unsupported
+from app.api.openai.responses.echo import repeated_fields
 from app.api.openai.responses.history import InputItem, InputItems, prefill_of, read_input, tools_in
 from app.api.openai.responses.tools import ResponsesTools, Toolbox, ToolChoice
 from app.generation.task import Task
@@ -164,7 +166,12 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
             return self.reasoning.summary or self.reasoning.generate_summary
         return None
 
+    @cached_property
+    def repeated(self) -> dict[str, Raw]:
+        return repeated_fields(self)
+
     def task(self) -> Task:
+        _ = self.repeated  # For a large body this is a thread, and the encoder is made on the event loop.
         reader = ContentReader()
         return Task(
             prompt=self.conversation(reader),

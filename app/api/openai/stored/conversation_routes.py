@@ -4,11 +4,9 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from app.api import limits
 from app.api.fields.content import ContentReader
 from app.api.fields.turns import Turns
-from app.api.http.body import count_as_body, read_body, work_on_body
-from app.api.http.context import service_of
+from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
 from app.api.openai.responses.history import InputItem, placed, read_item, tools_in
 from app.api.openai.responses.tools import Toolbox
@@ -17,11 +15,18 @@ from app.api.openai.stored.conversation_requests import (
     CreateConversationRequest,
     UpdateConversationRequest,
 )
-from app.api.openai.stored.items import for_storing, reasoning_named_in, references_in, with_referenced
+from app.api.openai.stored.items import for_storing, with_referenced
 from app.api.openai.stored.listing import listed
-from app.api.openai.stored.routing import PagingQuery, json_response, own_store, page_response
+from app.api.openai.stored.routing import (
+    PagingQuery,
+    json_response,
+    large_response,
+    own_store,
+    page_response,
+    recall,
+)
 from app.api.openai.stored.schema import ConversationObject, DeletedConversation, ItemList, ListedItem
-from app.store.records import Recalled, StoredConversation, StoredItem, Wanted
+from app.store.records import Recalled, StoredConversation, StoredItem
 
 router = APIRouter(tags=["Conversations"], prefix="/v1/conversations")
 
@@ -60,7 +65,7 @@ async def delete_conversation(request: Request, conversation_id: str) -> Respons
 async def add_items(request: Request, conversation_id: str) -> Response:
     store, owner = own_store(request)
     body = await read_body(request, AddItemsRequest)
-    items = await _new_items(request, body.items)
+    items = await _new_items(request, body.items, conversation_id)
     return await page_response(request, await store.add_items(owner, conversation_id, items))
 
 
@@ -73,7 +78,7 @@ async def list_items(request: Request, conversation_id: str, paging: PagingQuery
 @router.get("/{conversation_id}/items/{item_id}", **describe(None, ListedItem))
 async def retrieve_item(request: Request, conversation_id: str, item_id: str) -> Response:
     store, owner = own_store(request)
-    return json_response(request, listed(await store.item(owner, conversation_id, item_id)))
+    return await large_response(request, partial(listed, await store.item(owner, conversation_id, item_id)))
 
 
 @router.delete("/{conversation_id}/items/{item_id}", **describe(None, ConversationObject))
@@ -86,15 +91,8 @@ def _conversation(request: Request, conversation: StoredConversation) -> Respons
     return json_response(request, {"object": "conversation", **conversation._asdict()})
 
 
-async def _new_items(request: Request, given: list[InputItem]) -> list[StoredItem]:
-    recalled = Recalled()
-    references, reasoning = references_in(given, "items"), reasoning_named_in(given, "items")
-    if references or reasoning:
-        store, owner = own_store(request)
-        most_bytes = service_of(request).settings.max_body_bytes
-        wanted = Wanted(limits.MAX_MESSAGES, most_bytes, references=references, optional_references=reasoning)
-        recalled = await store.recall(owner, wanted)
-        count_as_body(request, recalled.size)
+async def _new_items(request: Request, given: list[InputItem], conversation_id: str = "") -> list[StoredItem]:
+    recalled = await recall(request, given, "items", conversation_id=conversation_id, needs_history=False)
     return await work_on_body(request, partial(_checked, given, recalled))
 
 

@@ -4,28 +4,26 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from app.api import limits
-from app.api.http.body import count_as_body, work_on_body
-from app.api.http.context import service_of
+from app.api.http.body import work_on_body
 from app.api.openai.responses.encoder import ResponsesEncoder
 from app.api.openai.responses.request import ResponsesRequest
 from app.api.openai.stored.background import BackgroundResponse
 from app.api.openai.stored.duplicates import duplicates_in
 from app.api.openai.stored.foreground import ForegroundResponse
-from app.api.openai.stored.items import for_storing, reasoning_named_in, references_in, with_referenced
+from app.api.openai.stored.items import for_storing, with_referenced
 from app.api.openai.stored.resent_history import whole_history
-from app.api.openai.stored.routing import OwnStore, own_store
+from app.api.openai.stored.routing import own_store, recall
 from app.api.replies.response import GenerationResponse
 from app.errors import ApiError
 from app.generation.task import Task
-from app.store.records import Prompted, Recalled, Wanted
+from app.store.records import Prompted, Recalled
 
 
 async def respond_with_store(request: Request, body: ResponsesRequest) -> Response:
     """A request that stores nothing and refers to nothing doesn't touch the database."""
     _check_fields(body)
     own = own_store(request)
-    recalled = await _recall(request, body, own)
+    recalled = await _recall(request, body)
     task, prompted = await work_on_body(request, partial(_read, body, recalled, own.owner))
     if prompted is None:
         return GenerationResponse(request, task, partial(ResponsesEncoder, body), stream=body.stream)
@@ -37,7 +35,7 @@ async def respond_with_store(request: Request, body: ResponsesRequest) -> Respon
 async def recalled_task(request: Request, body: ResponsesRequest) -> Task:
     """The task that `respond_with_store` would run."""
     _check_fields(body)
-    recalled = await _recall(request, body, own_store(request))
+    recalled = await _recall(request, body)
     return await work_on_body(request, partial(_task, body, recalled))
 
 
@@ -52,23 +50,14 @@ def _check_fields(body: ResponsesRequest) -> None:
         )
 
 
-async def _recall(request: Request, body: ResponsesRequest, own: OwnStore) -> Recalled:
-    """What is recalled has the limits that it would have if the client had sent it."""
-    references = references_in(body.input_items, "input")
-    reasoning = reasoning_named_in(body.input_items, "input")
-    if not (body.previous_response_id or body.conversation_id or references or reasoning):
-        return Recalled()
-    wanted = Wanted(
-        most_items=limits.MAX_MESSAGES - len(body.input_items),
-        most_bytes=service_of(request).settings.max_body_bytes,
+async def _recall(request: Request, body: ResponsesRequest) -> Recalled:
+    return await recall(
+        request,
+        body.input_items,
+        "input",
         previous_response_id=body.previous_response_id,
         conversation_id=body.conversation_id,
-        references=references,
-        optional_references=reasoning,
     )
-    recalled = await own.store.recall(own.owner, wanted)
-    count_as_body(request, recalled.size)
-    return recalled
 
 
 def _task(body: ResponsesRequest, recalled: Recalled) -> Task:

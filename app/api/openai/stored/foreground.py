@@ -19,6 +19,7 @@ from app.api.replies.whole import WholeReply
 from app.errors import ApiError
 from app.generation.generation import Generation
 from app.generation.task import Task
+from app.store.limits import StoreFull
 from app.store.records import Prompted
 
 
@@ -36,7 +37,6 @@ class ForegroundResponse(Response):
         self._service = service_of(request)
         self._task = task
         self._body = body
-        self._own = own
         self._prompted = prompted
         self._recording = own.store.recording(own.owner, prompted)
 
@@ -50,8 +50,7 @@ class ForegroundResponse(Response):
             generation.subscribe(reply)
             try:
                 with watching_client(scope, reply.on_disconnect):
-                    if self._body.store:
-                        await self._recording.begin(encoder.response("in_progress"))
+                    await self._begin(encoder)
                     context.release_body()
                     await self._service.start(generation)
                     context.generation = generation.view
@@ -60,6 +59,19 @@ class ForegroundResponse(Response):
                 generation.unsubscribe(reply)
                 await self._settle(encoder, id_was_sent=context.status == 200)
 
+    async def _begin(self, encoder: ResponsesEncoder) -> None:
+        """Without room, a response runs unstored unless its client has asked for it to be stored."""
+        if self._body.store:
+            try:
+                await self._recording.begin(encoder.response("in_progress"))
+                return
+            except StoreFull:
+                if "store" in self._body.model_fields_set:
+                    raise
+                encoder.report_unstored()
+        if self._prompted.conversation_id:
+            await self._recording.begin_unstored_turn()
+
     def _new_reply(self, generation: Generation, encoder: ResponsesEncoder) -> Reply:
         commit = partial(self._commit, encoder)
         if self._body.stream:
@@ -67,8 +79,7 @@ class ForegroundResponse(Response):
         return WholeReply(generation, encoder, commit)
 
     async def _commit(self, encoder: ResponsesEncoder, error: ApiError | None) -> None:
-        if not self._body.store:
-            await self._own.store.add_turn(self._own.owner, encoder.ended(error), self._prompted)
+        if not self._recording.id:
             return
         try:
             await self._recording.finish(encoder.ended(error))

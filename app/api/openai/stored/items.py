@@ -1,6 +1,5 @@
 """A request's items on their way into the store."""
 
-import re
 from collections.abc import Container, Sequence
 
 from msgspec import json
@@ -8,11 +7,9 @@ from msgspec import json
 from app.api.fields.values import required_string
 from app.api.openai.responses.history import InputItem, names_reasoning, placed, type_of
 from app.api.openai.responses.output import ID_PREFIXES
-from app.store.records import Recalled, StoredItem, is_id, secret_id
+from app.store.records import SECRET_ID, Recalled, StoredItem, is_id, secret_id
 
 _ID_PREFIXES = ID_PREFIXES | {"function_call_output": "fco", "custom_tool_call_output": "ctco"}
-# An id that a client chose may name another item in each of its conversations, so only ours are looked up.
-_OWN_REASONING_ID = re.compile(r"rs_[0-9a-f]{32}")
 
 
 def references_in(items: Sequence[InputItem], field: str) -> dict[str, str]:
@@ -28,12 +25,15 @@ def references_in(items: Sequence[InputItem], field: str) -> dict[str, str]:
     return references
 
 
-def reasoning_named_in(items: Sequence[InputItem], field: str) -> dict[str, str]:
-    """The id of each reasoning item of ours that came back without its text, by its place."""
+def reasoning_named_in(items: Sequence[InputItem], field: str, *, has_history: bool) -> dict[str, str]:
+    """The id of each reasoning item that came back without its text, by its place.
+
+    Without a chain or a conversation, the store could only find an id that this server has made.
+    """
     return {
         f"{field}[{at}]": item["id"] or ""
         for at, item in enumerate(items)
-        if names_reasoning(item) and _OWN_REASONING_ID.fullmatch(item["id"] or "")
+        if names_reasoning(item) and (has_history or SECRET_ID.fullmatch(item["id"] or ""))
     }
 
 
@@ -64,7 +64,7 @@ def for_storing(
             continue
         made = as_stored(item, taken, recalled.referenced.get(where))
         if final_ids and not made.id:
-            made = StoredItem(secret_id(made.id_prefix), made.json)
+            made = StoredItem(secret_id(made.id_prefix), made.json, is_original=True)
         stored.append(made)
     return stored
 
@@ -77,7 +77,7 @@ def as_stored(item: InputItem, taken: set[str], referenced: StoredItem | None = 
     if referenced:
         own_id, text = referenced.id, referenced.json
     else:
-        own_id, text = item.get("id") or "", json.encode(item).decode()
+        own_id, text = item.get("id") or "", json.encode(item)
     if is_id(own_id) and own_id not in taken:
         taken.add(own_id)
         return StoredItem(own_id, text)

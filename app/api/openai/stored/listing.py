@@ -2,19 +2,21 @@
 
 An item is stored as it was sent, so that it always makes the same prompt. A request may leave out much that
 the SDK's types for a listed item require, such as a message's type or its parts. That is filled in here.
+
+An item may have tens of megabytes, so a long value stays the JSON that it is, as a `Raw`.
 """
 
 from typing import Any
 
-from msgspec import json
+from msgspec import Raw, json
 
 from app.api.fields.content import is_part
 from app.api.fields.nulls import without_nulls
-from app.api.fields.values import json_text
 from app.json_types import JsonObject
-from app.store.records import ItemPage, StoredItem
+from app.store.records import ItemPage, StoredItem, opener, read_fields, read_members
 
 _TEXT_TYPES = (None, "text", "input_text", "output_text", "reasoning_text", "summary_text")
+_LONG_BYTES = 2**14
 
 
 def listed_page(page: ItemPage) -> JsonObject:
@@ -29,7 +31,7 @@ def listed_page(page: ItemPage) -> JsonObject:
 
 
 def listed(stored: StoredItem) -> JsonObject:
-    item = without_nulls(json.decode(stored.json))
+    item = _members(Raw(stored.json))
     kind = item.get("type") or "message"
     item |= {"id": stored.id, "type": kind}
     match kind:
@@ -40,7 +42,7 @@ def listed(stored: StoredItem) -> JsonObject:
             item["summary"] = _parts(item.get("summary", []), "summary_text")
             item["content"] = _parts(item.get("content", []), "reasoning_text")
         case "function_call":
-            item["arguments"] = json_text(item.get("arguments", {}))
+            item["arguments"] = _json_text(item.get("arguments", {}))
         case "custom_tool_call":
             item.setdefault("input", "")
         case "function_call_output" | "custom_tool_call_output":
@@ -55,19 +57,59 @@ def listed(stored: StoredItem) -> JsonObject:
     return item
 
 
+def _members(value: Raw | JsonObject) -> JsonObject:
+    """An object without its nulls, in which only short values are decoded."""
+    if isinstance(value, Raw):
+        value = {name: _decoded_if_short(member) for name, member in read_fields(value).items()}
+    return without_nulls(value)
+
+
+def _decoded_if_short(value: Raw) -> Any:
+    return json.decode(value) if len(value) <= _LONG_BYTES else value
+
+
+def _is_string(value: Any) -> bool:
+    return opener(value) == b'"' if isinstance(value, Raw) else isinstance(value, str)
+
+
+def _json_text(value: Any) -> Any:
+    """A string as it is, and any other value's JSON as a string."""
+    if _is_string(value):
+        return value
+    return Raw(b'"%b"' % json.encode(value).replace(b"\\", b"\\\\").replace(b'"', b'\\"'))
+
+
+def _outline(value: Any) -> Any:
+    """The value, decoded but for the end of each long string."""
+    if not isinstance(value, Raw):
+        return value
+    if len(value) <= _LONG_BYTES:
+        return json.decode(value)
+    if opener(value) == b"{":
+        return {name: _outline(member) for name, member in read_fields(value).items()}
+    if opener(value) == b"[":
+        return list(map(_outline, read_members(value)))
+    return str(memoryview(value)[1:_LONG_BYTES], errors="ignore")
+
+
 def _output(output: Any) -> Any:
-    if isinstance(output, list) and all(map(is_part, output)):
+    if isinstance(output, Raw) and opener(output) == b"[":
+        output = read_members(output)
+    if isinstance(output, list) and all(map(is_part, map(_outline, output))):
         return _parts(output, "input_text")
-    return json_text(output)
+    return _json_text(output)
 
 
-def _parts(content: str | list[Any], text_type: str) -> list[JsonObject]:
-    members = [content] if isinstance(content, str) else content
-    return [_part({"text": each} if isinstance(each, str) else each, text_type) for each in members]
+def _parts(content: Any, text_type: str) -> list[JsonObject]:
+    if _is_string(content):
+        content = [content]
+    elif isinstance(content, Raw):
+        content = read_members(content)
+    return [_part({"text": each} if _is_string(each) else each, text_type) for each in content]
 
 
-def _part(given: JsonObject, text_type: str) -> JsonObject:
-    part = without_nulls(given)
+def _part(given: Raw | JsonObject, text_type: str) -> JsonObject:
+    part = _members(given)
     if part.get("type") in _TEXT_TYPES:
         part["type"] = text_type
     if part["type"] == "output_text":

@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Query, Request, Response
 from app.api.http.openapi import describe
 from app.api.openai.responses.schema import ResponseObject
 from app.api.openai.stored.event_stream import StoredEventStream
-from app.api.openai.stored.routing import PagingQuery, json_response, own_store, page_response
+from app.api.openai.stored.routing import PagingQuery, json_response, large_response, own_store, page_response
 from app.api.openai.stored.schema import DeletedResponse, ItemList
 from app.store.records import Cursor
 
@@ -25,7 +25,7 @@ async def retrieve_response(
     """The response as it is now or, with `stream`, the events of a background response."""
     store, owner = own_store(request)
     if not stream:
-        return json_response(request, await store.response(owner, response_id))
+        return await _stored_response(request, response_id)
     settings = await store.settings_for_events(owner, response_id)
     return StoredEventStream(request, store, Cursor(response_id, starting_after), settings, {})
 
@@ -43,7 +43,7 @@ async def cancel_response(request: Request, response_id: str) -> Response:
     """Stop a background response. One that has ended comes back as it is."""
     store, owner = own_store(request)
     await store.cancel_response(owner, response_id)
-    return json_response(request, await store.response(owner, response_id))
+    return await _stored_response(request, response_id)
 
 
 @router.get("/{response_id}/input_items", **describe(None, ItemList))
@@ -57,3 +57,9 @@ async def list_input_items(request: Request, response_id: str, paging: PagingQue
 async def not_served() -> None:
     """This route of OpenAI's would be taken for a response's id, and get a 405. Clients look for a 404."""
     raise HTTPException(404)
+
+
+async def _stored_response(request: Request, response_id: str) -> Response:
+    store, owner = own_store(request)
+    response = await store.response(owner, response_id)
+    return await large_response(request, lambda: response)

@@ -1,20 +1,27 @@
 """What the routes of the store have in common."""
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from fastapi import Depends, Query, Request, Response
 
+from app.api import limits
 from app.api.http.context import context_of, service_of
-from app.api.openai.responses.history import NO_STORE
+from app.api.http.json_text import check_weight
+from app.api.openai.responses.history import NO_STORE, InputItem
+from app.api.openai.stored.items import reasoning_named_in, references_in
 from app.api.openai.stored.listing import listed_page
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.encoder import encode
 from app.errors import ApiError
-from app.store.records import ItemPage, Paging, owner_of
+from app.store.records import ItemPage, Paging, Recalled, Wanted, owner_of
 from app.work import in_thread
 
 if TYPE_CHECKING:
     from app.store.store import Store
+
+# No JSON of this size is too heavy.
+_LIGHT_BYTES = 2**18
 
 
 class OwnStore(NamedTuple):
@@ -31,13 +38,57 @@ def own_store(request: Request) -> OwnStore:
     return OwnStore(store, owner_of(context_of(request.scope).caller.key))
 
 
+async def recall(
+    request: Request,
+    given: Sequence[InputItem],
+    field: str,
+    *,
+    previous_response_id: str = "",
+    conversation_id: str = "",
+    needs_history: bool = True,
+) -> Recalled:
+    """Load what a request refers to. It has the limits that it would have if the client had sent it."""
+    has_history = bool(previous_response_id or conversation_id)
+    references = references_in(given, field)
+    reasoning = reasoning_named_in(given, field, has_history=has_history)
+    if not (references or reasoning or (has_history and needs_history)):
+        return Recalled()
+    wanted = Wanted(
+        max_items=limits.MAX_MESSAGES - len(given),
+        max_bytes=service_of(request).settings.max_body_bytes,
+        previous_response_id=previous_response_id,
+        conversation_id=conversation_id,
+        needs_history=needs_history,
+        references=references,
+        optional_references=reasoning,
+    )
+    store, owner = own_store(request)
+    recalled = await store.recall(owner, wanted)
+    # This size decides whether later work on the request leaves the event loop.
+    context_of(request.scope).caller.body_bytes += recalled.size
+    if recalled.size > _LIGHT_BYTES:
+        await in_thread(_check_weight, recalled)
+    return recalled
+
+
+def _check_weight(recalled: Recalled) -> None:
+    """Each item has passed this alone, but a history of them may be too costly to decode."""
+    try:
+        check_weight(
+            b",".join(item.prompt_json for item in (*recalled.earlier, *recalled.referenced.values()))
+        )
+    except ApiError as error:
+        message = f"{error.message} That counts the stored items. Begin a shorter history."
+        raise ApiError(message, code=error.code, status=error.status) from None
+
+
 async def _paging(
     request: Request,
     after: Annotated[str, Query(description="The id of the item before the page.")] = "",
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Paging:
-    return Paging(after, limit, order, most_bytes=service_of(request).settings.max_body_bytes)
+    return Paging(after, limit, order, max_bytes=service_of(request).settings.max_body_bytes)
 
 
 PagingQuery = Annotated[Paging, Depends(_paging)]
@@ -47,8 +98,13 @@ def json_response(request: Request, value: Any) -> Response:
     return _response(request, encode(value))
 
 
+async def large_response(request: Request, make: Callable[[], Any]) -> Response:
+    """For a value that holds stored items. It is made and encoded in a thread."""
+    return _response(request, await in_thread(lambda: encode(make())))
+
+
 async def page_response(request: Request, page: ItemPage) -> Response:
-    return _response(request, await in_thread(lambda: encode(listed_page(page))))
+    return await large_response(request, lambda: listed_page(page))
 
 
 def _response(request: Request, body: bytes) -> Response:

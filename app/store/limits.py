@@ -1,0 +1,59 @@
+"""How much the store may hold, in all and for each key."""
+
+from collections.abc import Callable, Mapping
+
+from app.errors import ApiError
+from app.keys import ANONYMOUS, Keys
+from app.settings import Settings
+from app.store.records import owner_of
+
+WITHOUT_STORE = "A request with store: false and its whole history in input does not need it."
+# Equal parts among a thousand keys would each be smaller than one request, and most of them would stay empty.
+# So beyond this many keys, shares overlap.
+_MAX_SHARES = 16
+
+
+class StoreFull(ApiError):
+    def __init__(self, cause: str) -> None:
+        message = f"The store is full: {cause}. Delete responses or conversations. {WITHOUT_STORE}"
+        super().__init__(message, code="store_full", status=507)
+
+
+class Limits:
+    def __init__(self, settings: Settings, keys: Callable[[], Keys]) -> None:
+        """`keys` gives the keys that hold now."""
+        self.max_bytes = settings.max_store_bytes
+        self.evicts = settings.store_eviction
+        self._settings = settings
+        self._keys = keys
+        self._names: tuple[Keys | None, Mapping[str, str]] = None, {}
+
+    @property
+    def share(self) -> int:
+        """The most bytes that one key may hold."""
+        if given := self._settings.max_store_bytes_per_key:
+            return min(given, self.max_bytes)
+        if (count := len(self._keys())) > 1:
+            return self.max_bytes // min(count, _MAX_SHARES)
+        # A key file may get a second key at any time, which must not find the store full.
+        return self.max_bytes - (self.max_bytes // _MAX_SHARES if self._settings.api_key_file else 0)
+
+    @property
+    def key_names(self) -> Mapping[str, str]:
+        """The name of each key that holds now, by its owner."""
+        keys = self._keys()
+        if keys is not self._names[0]:
+            self._names = keys, {owner_of(key): key.name for key in keys.values() or [ANONYMOUS]}
+        return self._names[1]
+
+    def above_their_share(self, sizes: Mapping[str, int]) -> list[str]:
+        """These owners, the furthest above first. A key that has been revoked has no share."""
+        share, names = self.share, self.key_names
+        excess = {owner: size - (share if owner in names else 0) for owner, size in sizes.items()}
+        return sorted((owner for owner in excess if excess[owner] > 0), key=excess.__getitem__, reverse=True)
+
+    def refusal(self, own_bytes: int) -> StoreFull:
+        """The error for a write that doesn't fit, with which its key would hold `own_bytes`."""
+        if own_bytes > self.share < self.max_bytes:
+            return StoreFull(f"this key's share is {self.share} bytes (--max-store-bytes-per-key)")
+        return StoreFull(f"this request does not fit in its {self.max_bytes} bytes (--max-store-bytes)")

@@ -1,0 +1,135 @@
+"""Keeps the store and each key within their limits, and removes entries that expire or are evicted."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import Table, bindparam, delete, func, select
+
+from app.store.database.transaction import Transaction
+from app.store.queries import removal
+from app.store.records import UNFINISHED
+from app.store.tables import conversations, responses, size_changes
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# A transaction removes old entries for this long at most, since others wait for it. The next one goes on.
+_REMOVING_SECONDS = 0.25
+# More transactions than a database has connections. If this many like it would fit, a write needs no lock.
+_MAX_WRITERS = 4096
+_UNFOLDED = select(size_changes.c.owner).group_by(size_changes.c.owner).having(func.count() > 1)
+_TAKE_SIZE_CHANGES = (
+    delete(size_changes)
+    .where(size_changes.c.owner.in_(_UNFOLDED))
+    .returning(size_changes.c.owner, size_changes.c.bytes)
+)
+
+
+def older(table: Table, before: Any) -> Any:
+    """A query for the oldest finished entry that was last written before a time."""
+    query = select(table.c.id, table.c.owner, table.c.written_at).where(table.c.written_at < before)
+    if table is responses:
+        query = query.where(responses.c.status.not_in(UNFINISHED))
+    return query.order_by(table.c.written_at).limit(1)
+
+
+# One that another transaction is writing is no longer old.
+_OLDEST = {
+    table: older(table, bindparam("before")).with_for_update(skip_locked=True)
+    for table in (responses, conversations)
+}
+_OLDEST_OF_OWNER = {table: query.where(table.c.owner == bindparam("who")) for table, query in _OLDEST.items()}
+_REMOVE = {responses: removal.remove_response, conversations: removal.remove_conversation}
+
+
+def within_limits(
+    query: Callable[Concatenate[Transaction, str, Arguments], Result],
+) -> Callable[Concatenate[Transaction, str, Arguments], Result]:
+    """Make an owner's query raise `StoreFull`, which undoes it, if what it adds doesn't fit."""
+
+    def limited(tx: Transaction, owner: str, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        tx.owner, tx.must_fit = owner, True
+        result = query(tx, owner, *args, **kwargs)
+        _make_room(tx, owner)
+        return result
+
+    return limited
+
+
+def _make_room(tx: Transaction, owner: str) -> None:
+    added = tx.added_bytes[owner]
+    if added <= 0 or added * _MAX_WRITERS <= tx.usage(owner).room:
+        return
+    tx.backend.lock_growth(tx.connection)
+    usage = tx.usage(owner)
+    if usage.room < 0 and not (tx.limits.evicts and added <= tx.limits.share and _evict_for(tx, owner)):
+        raise tx.limits.refusal(usage.own)
+
+
+def fold_size_changes(tx: Transaction) -> None:
+    """Replace each owner's with their sum, which the transaction records as its own change."""
+    tx.backend.lock_removals(tx.connection)
+    for owner, size in tx.execute(_TAKE_SIZE_CHANGES):
+        tx.added_bytes[owner] += size
+
+
+def tidy(tx: Transaction) -> bool:
+    """Remove some of what has expired, or is to be evicted. Returns whether more may be left."""
+    tx.backend.lock_removals(tx.connection)
+    deadline = monotonic() + _REMOVING_SECONDS
+    while (
+        _remove_expired(tx, responses, tx.oldest_response)
+        or _remove_expired(tx, conversations, tx.oldest_conversation)
+        or (tx.limits.evicts and _evict_excess(tx))
+    ):
+        if monotonic() > deadline:
+            return True
+    return False
+
+
+def _remove_expired(tx: Transaction, table: Table, before: float) -> bool:
+    if entry := tx.execute(_OLDEST[table], {"before": before}).first():
+        _REMOVE[table](tx, entry.owner, entry.id)
+    return entry is not None
+
+
+def _evict_for(tx: Transaction, owner: str) -> bool:
+    """Make room for what `owner` has added. Returns whether that worked.
+
+    After a limit has come down, the excess may be too much for one transaction. It is then enough that
+    nothing grows.
+    """
+    tx.backend.lock_removals(tx.connection)
+    deadline = monotonic() + _REMOVING_SECONDS
+    while (usage := tx.usage(owner)).room < 0:
+        is_above_share = usage.own > tx.limits.share
+        growth = tx.added_bytes[owner] if is_above_share else tx.added_bytes.total()
+        if growth <= 0 and monotonic() > deadline:
+            break
+        if (is_above_share or not _evict_excess(tx)) and not _evict_oldest(tx, owner):
+            return False
+    return True
+
+
+def _evict_excess(tx: Transaction) -> bool:
+    """If the store is too large, evict an entry of a key that is above its share. Returns whether it did."""
+    sizes = tx.sizes()
+    if sizes.total() <= tx.limits.max_bytes:
+        return False
+    return any(_evict_oldest(tx, owner) for owner in tx.limits.above_their_share(sizes))
+
+
+def _evict_oldest(tx: Transaction, owner: str) -> bool:
+    """Returns whether the owner had an entry, beside those that run and those that `tx` has written."""
+    found = {
+        table: entry
+        for table, query in _OLDEST_OF_OWNER.items()
+        if (entry := tx.execute(query, {"before": tx.now, "who": owner}).first())
+    }
+    if not found:
+        return False
+    table = min(found, key=lambda table: found[table].written_at)
+    _REMOVE[table](tx, owner, found[table].id)
+    tx.evictions += 1
+    return True

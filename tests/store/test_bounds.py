@@ -1,0 +1,177 @@
+"""Reads of the store count their memory, and large values are neither decoded nor held whole."""
+
+import asyncio
+import json
+from contextlib import aclosing
+
+import pytest
+
+from app import work
+from app.api.openai.stored import listing
+from app.api.replies.encoder import encode, sse
+from app.errors import ApiError, unavailable
+from app.store.queries import events
+from app.store.records import Cursor, Paging, Prompted, Recalled, StoredItem, Wanted
+from tests.support.protocols import RESPONSES, fold_response, named_events
+from tests.support.replay import say
+from tests.support.stores import (
+    CONVERSATIONS,
+    DIM,
+    OWNER,
+    SHORT,
+    counted_bytes,
+    in_event_loop,
+    keep,
+    open_store,
+    refusal,
+    response_object,
+    resumed,
+    stored,
+    true_bytes,
+    user_item,
+)
+
+LARGE = "x" * 300_000
+PAGE = Paging(None, 20, "asc", 10**9)
+
+
+class Memory:
+    """Has room for `room` bytes."""
+
+    def __init__(self, room):
+        self.room, self.held = room, 0
+
+    def add(self, size):
+        if self.held + size > self.room:
+            raise unavailable("No room.", "too_many_body_bytes")
+        self.held += size
+
+    def remove(self, size):
+        self.held -= size
+
+
+def as_request(room):
+    work.CURRENT.set(request := work.Work("ada", Memory(room)))
+    return request
+
+
+@in_event_loop
+async def test_every_read_reserves_what_it_loads_and_every_write_commits(location):
+    store = open_store(location)
+    async with store.running():
+        request = as_request(0)
+        conversation = (await store.create_conversation(OWNER, {}, [])).id
+        assert request.is_committed
+        (item,) = (await store.add_items(OWNER, conversation, [user_item(LARGE)])).items
+        response_id = await keep(store, LARGE, instructions=LARGE, background=True)
+        reads = [
+            lambda: store.response(OWNER, response_id),
+            lambda: store.settings_for_events(OWNER, response_id),
+            lambda: store.input_items(OWNER, response_id, PAGE),
+            lambda: store.items(OWNER, conversation, PAGE),
+            lambda: store.item(OWNER, conversation, item.id),
+            lambda: store.recall(OWNER, Wanted(99, 10**9, conversation_id=conversation)),
+            lambda: store.recall(OWNER, Wanted(99, 10**9, references={"input[0]": item.id})),
+            lambda: store.recall(OWNER, Wanted(99, 10**9, previous_response_id=response_id)),
+        ]
+        for read in reads:
+            request = as_request(10**9)
+            await read()
+            assert request.memory.held >= len(LARGE) and not request.is_committed
+            as_request(len(LARGE) - 1)  # The chain now comes from the cache.
+            with pytest.raises(ApiError, match="No room"):
+                await read()
+
+
+@pytest.mark.parametrize(("room", "rows"), [(10**9, 8), (0, 1)], ids=["with-memory", "without"])
+@in_event_loop
+async def test_a_follower_gets_any_log_in_small_pages(location, room, rows):
+    texts = ["a", "é🙂" * 60_000, *(["b" * 900] * 90), "c" * 40_000, "d" * 40_000, *("e" * 600)]
+    sent = [{"type": "a.b.c", "text": text, "sequence_number": at} for at, text in enumerate(texts)]
+    store, response = open_store(location), response_object(background=True)
+    async with store.running():
+        recording = store.recording(OWNER, Prompted(Recalled(), [], None))
+        await recording.begin(response, sse(sent[0], "a.b.c"))
+        frames = b"".join(sse(event, "a.b.c") for event in sent[1:])
+        await recording.finish(response | {"status": "completed"}, frames)
+        request = as_request(room)
+
+        async def follow(after):
+            text = b""
+            async with aclosing(store.events(Cursor(response["id"], after))) as pages:
+                async for page in pages:
+                    assert len(page.text) <= rows * (events.ROW_TEXT_BYTES + 1)
+                    text += page.text + (b"" if page.reached.part else b"\n")
+            assert list(map(json.loads, text.splitlines())) == sent[after + 1 :]
+
+        await asyncio.gather(*map(follow, (-1, 0, 1, 50, 92, 100)))
+        assert request.memory.held == 0 and counted_bytes(location) == true_bytes(location)
+        await store.delete_response(OWNER, response["id"])
+    assert counted_bytes(location) == true_bytes(location) == 0
+
+
+def test_long_events_and_settings_reach_a_follower_whole(server):
+    fields = {"top_logprobs": 5, "tools": [DIM | {"note": "é\u2028" * 100_000}], "background": True}
+    sent = named_events(server, RESPONSES, input=say("Hm.</think>" + "é\u2028 " * 150, step=50), **fields)
+    response = fold_response(sent)
+    assert len(encode(response["output"])) > 2 * events.ROW_TEXT_BYTES
+    assert response == stored(server, response["id"]) and sent == resumed(server, response["id"])
+    assert "\u2028" not in server.http.get(f"{RESPONSES}/{response['id']}?stream=true").text
+    server.post(RESPONSES, input=SHORT, previous_response_id=response["id"])
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"role": "user", "content": 'a "text" \\ é🙂', "name": None},
+        {"role": "assistant", "content": ["a text", {"type": "text", "text": "more", "logprobs": None}]},
+        {"type": "reasoning", "summary": "a text", "content": [{"text": "more"}]},
+        {"type": "function_call", "name": "dim", "arguments": {"path": 'C:\\"a"\n', "level": None}},
+        {"type": "function_call", "name": "dim", "arguments": '{"level": 4}'},
+        {"type": "function_call_output", "output": [{"type": "file", "size": 1}, 2]},
+        {"type": "function_call_output", "output": [{"type": "text", "text": "a text"}]},
+        {
+            "type": "function_call_output",
+            "output": [{"type": "input_image", "image_url": "data:image/png;base64,AA"}],
+        },
+        {"type": "web_search_call", "action": {"query": "a text"}},
+    ],
+)
+def test_a_long_item_is_listed_as_a_short_one(item, monkeypatch):
+    padded = json.dumps(item, ensure_ascii=False, separators=(",", ":"))
+    for short in ("text", "AA", "level", "size"):
+        padded = padded.replace(f"a {short}" if short == "text" else short, f"{short}{'A' * 20_000}")
+    long = encode(listing.listed(StoredItem("id", padded.encode())))
+    monkeypatch.setattr(listing, "_LONG_BYTES", 10**9)
+    assert long == encode(listing.listed(StoredItem("id", padded.encode())))
+
+
+def test_a_prompt_is_made_without_decoding_logprobs():
+    part = {"type": "output_text", "text": "Hi.", "logprobs": [{"token": "Hi"}]}
+    item = StoredItem("id", encode({"type": "message", "content": ["Oh.", part]}))
+    assert item.decoded == {"type": "message", "content": ["Oh.", part | {"logprobs": []}]}
+
+
+def test_a_stored_history_may_be_no_heavier_than_a_body(server):
+    item = {"type": "function_call_output", "call_id": "a", "output": [[]] * 150_000}
+    conversation = server.post(CONVERSATIONS, items=[item])["id"]
+    server.post(f"{CONVERSATIONS}/{conversation}/items", items=[item])
+    reply = server.http.post(RESPONSES, json={"input": SHORT, "conversation": conversation})
+    assert refusal(reply) == (413, "request_too_large") and "stored items" in reply.text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"metadata": {"note": "x" * 2**16}},
+        {"prompt_cache_key": "x" * 2**16},
+        {"safety_identifier": "x" * 2**16},
+        {"instructions": "x" * 2**23},
+        {"tools": [DIM | {"padding": "x" * 2**23}]},
+        {"text": {"format": {"type": "text", "description": "x" * 2**23}}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_a_stream_repeats_has_a_limit(xml, fields):
+    reply = xml.http.post(RESPONSES, json={"input": SHORT, "stream": True, **fields})
+    assert refusal(reply) == (400, *fields)
