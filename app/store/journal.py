@@ -106,20 +106,13 @@ class Recording:
 
     def add(self, frames: bytes) -> None:
         """Runs for every token of a background response."""
-        if len(frames) > _WRITE_BYTES:
-            self._cut_run()  # Joining it to others would copy it on the event loop.
-            self._runs.append(frames)
-        else:
-            self._frames.append(frames)
-
-    def _cut_run(self) -> None:
-        if run := b"".join(self._frames):
-            self._runs.append(run)
-        self._frames.clear()
+        self._frames.append(frames)
 
     def unwritten(self, room: int) -> list[bytes]:
         """The oldest runs of frames, until they fill `room` bytes."""
-        self._cut_run()
+        if run := b"".join(self._frames):
+            self._runs.append(run)
+        self._frames.clear()
         runs = []
         for run in self._runs:
             if room <= 0:

@@ -12,7 +12,7 @@ from app.api.replies.encoder import encode, sse
 from app.errors import ApiError, unavailable
 from app.store.queries import events
 from app.store.records import Cursor, Paging, Prompted, Recalled, StoredItem, Wanted
-from tests.support.protocols import RESPONSES, fold_response, named_events
+from tests.support.protocols import RESPONSES, comparable, fold_response, named_events, xml_call
 from tests.support.replay import say
 from tests.support.stores import (
     CONVERSATIONS,
@@ -120,30 +120,41 @@ def test_long_events_and_settings_reach_a_follower_whole(server):
     server.post(RESPONSES, input=SHORT, previous_response_id=response["id"])
 
 
+@pytest.mark.parametrize("background", [False, True])
+def test_events_that_wait_for_the_end_are_the_same_events(server, monkeypatch, background):
+    written = say(f"Hm.</think>Dim é\u2028 it.{xml_call('dim', level=4)}", step=3)
+    fields = {"input": written, "tools": [DIM], "top_logprobs": 2, "background": background}
+    at_once = named_events(server, RESPONSES, **fields)
+    monkeypatch.setattr("app.api.openai.responses.events._LONG_LOGPROBS_BYTES", 1)
+    deferred = named_events(server, RESPONSES, **fields)
+    assert [(each["type"], each["sequence_number"]) for each in deferred] == [
+        (each["type"], number) for number, each in enumerate(at_once)
+    ]
+    assert comparable(fold_response(deferred)) == comparable(fold_response(at_once))
+
+
 @pytest.mark.parametrize(
     "item",
     [
-        {"role": "user", "content": 'a "text" \\ é🙂', "name": None},
-        {"role": "assistant", "content": ["a text", {"type": "text", "text": "more", "logprobs": None}]},
-        {"type": "reasoning", "summary": "a text", "content": [{"text": "more"}]},
-        {"type": "function_call", "name": "dim", "arguments": {"path": 'C:\\"a"\n', "level": None}},
-        {"type": "function_call", "name": "dim", "arguments": '{"level": 4}'},
-        {"type": "function_call_output", "output": [{"type": "file", "size": 1}, 2]},
-        {"type": "function_call_output", "output": [{"type": "text", "text": "a text"}]},
+        {"role": "user", "content": 'a "LONG" \\ é🙂', "name": None},
+        {"role": "assistant", "content": ["LONG", {"type": "text", "text": "more", "logprobs": None}]},
+        {"type": "reasoning", "summary": "LONG", "content": [{"text": "more"}]},
+        {"type": "function_call", "name": "dim", "arguments": {"path": 'C:\\"a"\n', "LONG": None}},
+        {"type": "function_call", "name": "dim", "arguments": '{"LONG": 4}'},
+        {"type": "function_call_output", "output": [{"type": "file", "LONG": 1}, 2]},
+        {"type": "function_call_output", "output": [{"type": "text", "text": "LONG"}]},
         {
             "type": "function_call_output",
-            "output": [{"type": "input_image", "image_url": "data:image/png;base64,AA"}],
+            "output": [{"type": "input_image", "image_url": "data:image/png;base64,LONG"}],
         },
-        {"type": "web_search_call", "action": {"query": "a text"}},
+        {"type": "web_search_call", "action": {"query": "LONG"}},
     ],
 )
 def test_a_long_item_is_listed_as_a_short_one(item, monkeypatch):
-    padded = json.dumps(item, ensure_ascii=False, separators=(",", ":"))
-    for short in ("text", "AA", "level", "size"):
-        padded = padded.replace(f"a {short}" if short == "text" else short, f"{short}{'A' * 20_000}")
-    long = encode(listing.listed(StoredItem("id", padded.encode())))
+    stored_item = StoredItem("id", encode(item).replace(b"LONG", b"LONG" * 5000))
+    long = encode(listing.listed(stored_item))
     monkeypatch.setattr(listing, "_LONG_BYTES", 10**9)
-    assert long == encode(listing.listed(StoredItem("id", padded.encode())))
+    assert long == encode(listing.listed(stored_item))
 
 
 def test_a_prompt_is_made_without_decoding_logprobs():

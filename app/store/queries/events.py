@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import json
-from sqlalchemy import Row, Text, and_, func, or_, select, type_coerce
+from sqlalchemy import Row, Table, Text, and_, func, or_, select, type_coerce
 
 from app.json_types import JsonObject
 from app.store.database.transaction import Transaction, in_chunks
@@ -45,19 +45,25 @@ def events_in(frames: bytes) -> Iterator[bytes]:
 
 def append(tx: Transaction, runs: Iterable[tuple[str, Iterable[bytes]]]) -> None:
     """Log runs of events, each with its response's id. A run that is written twice makes the same rows."""
-    rows, further = [], []
+    waiting: dict[Table, list[dict[str, Any]]] = {events: [], event_parts: []}
     for response_id, run in runs:
-        for lines in _grouped(run):
-            number = json.decode(read_fields(lines[-1])["sequence_number"])
-            first, *rest = _cut(b"\n".join(lines))
-            key = {"response_id": response_id, "last_number": number}
-            rows.append(key | {"size": len(first), "lines": first, "further_parts": len(rest)})
-            further += [
-                key | {"part": at, "size": len(text), "text": text} for at, text in enumerate(rest, 1)
-            ]
-    for table, added in ((events, rows), (event_parts, further)):
-        for chunk in in_chunks(added, _STATEMENT_ROWS):
-            tx.insert(table, chunk)
+        for table, row in _rows(response_id, run):
+            waiting[table].append(row)
+            if len(waiting[table]) == _STATEMENT_ROWS:
+                tx.insert(table, waiting[table])
+                waiting[table] = []
+    for table, rows in waiting.items():
+        tx.insert(table, rows)
+
+
+def _rows(response_id: str, run: Iterable[bytes]) -> Iterator[tuple[Table, dict[str, Any]]]:
+    for lines in _grouped(run):
+        number = json.decode(read_fields(lines[-1])["sequence_number"])
+        first, *rest = _cut(b"\n".join(lines))
+        key = {"response_id": response_id, "last_number": number}
+        yield events, key | {"size": len(first), "lines": first, "further_parts": len(rest)}
+        for part, text in enumerate(rest, 1):
+            yield event_parts, key | {"part": part, "size": len(text), "text": text}
 
 
 def _grouped(run: Iterable[bytes]) -> Iterator[list[bytes]]:

@@ -1,12 +1,14 @@
 """The events that carry one output item, from `output_item.added` to `output_item.done`."""
 
-from itertools import count
+from collections.abc import Iterable
+from itertools import chain, count
 from time import monotonic
 from typing import Any
 
 from app.api.openai.responses.output import Item
 from app.api.replies.encoder import sse
 from app.api.replies.frame_template import HOLE, FrameTemplate
+from app.api.replies.large_json import json_pieces
 from app.json_types import JsonObject
 from logprobs import Entry
 from parsers import Kind
@@ -20,6 +22,8 @@ _TEXT_EVENTS = {
 }
 # Codex gives up on a stream that has no event for five minutes, and takes no comment for one.
 _MAX_QUIET_SECONDS = 10
+# Logprobs of more bytes are not repeated in the task that reads the engine.
+_LONG_LOGPROBS_BYTES = 2**22
 
 
 class Events:
@@ -27,15 +31,23 @@ class Events:
 
     def __init__(self) -> None:
         self.numbers = count()
+        # Once an event is too long to be made at once, it and all later ones wait here for the stream's end.
+        self.deferred: list[Iterable[bytes]] | None = None
 
     def frame(self, kind: str, **fields: Any) -> bytes:
-        return _frame(kind, fields, next(self.numbers))
+        number = next(self.numbers)
+        if self.deferred is None:
+            return _frame(kind, fields, number)
+        event = json_pieces({"type": kind, **fields, "sequence_number": number})
+        self.deferred.append(chain([b"event: %b\ndata: " % kind.encode()], event, [b"\n\n"]))
+        return b""
 
 
 class ItemEvents:
     def __init__(self, item: Item, index: int, events: Events) -> None:
         self.item = item
         self._index = index
+        self._events = events
         self._event = events.frame
         self._numbers = events.numbers
         self._stem, self._text_key = _TEXT_EVENTS[item.type]
@@ -80,7 +92,12 @@ class ItemEvents:
             return self._event("response.output_text.delta", **self._place, delta=text, logprobs=logprobs)
         return self._heartbeat() if self._holds_text else self._delta(text)
 
+    def defer_if_long(self) -> None:
+        if self.item.logprobs_bytes > _LONG_LOGPROBS_BYTES:
+            self._events.deferred = self._events.deferred or []
+
     def closing(self, written: JsonObject) -> bytes:
+        self.defer_if_long()
         frames = b""
         if not self._is_call:
             frames = self._close_parts(written)
@@ -103,7 +120,10 @@ class ItemEvents:
         if text:
             for template in self._delta_templates:
                 frames += template.fill_two(text, next(self._numbers))
-        return frames
+        if self._events.deferred is None:
+            return frames
+        self._events.deferred.append([frames])
+        return b""
 
     def _close_parts(self, written: JsonObject) -> bytes:
         (part,) = written["content"]

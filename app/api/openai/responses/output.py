@@ -1,5 +1,6 @@
 """A block of a reply as an output item."""
 
+from collections.abc import Iterable
 from itertools import islice
 
 from msgspec import Raw
@@ -16,8 +17,8 @@ from logprobs import Entry
 from parsers import Kind
 
 ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
-# So many logprob entries are encoded in one call, which holds the interpreter's lock.
-_ENTRIES_AT_ONCE = 128
+# So many logprob entries make one piece of JSON. `json_pieces` takes a few hundred pieces at a time.
+_ENTRIES_A_PIECE = 4
 
 
 class Item:
@@ -36,17 +37,20 @@ class Item:
         else:
             self.type = "message"
         self.id = secret_id(ID_PREFIXES[self.type])
-        # The JSON of the logprobs so far, in pieces. A stream repeats all of it in four events.
-        self._logprobs: list[bytes] = []
-        entries = iter(block.entries if self.type == "message" else ())
-        while batch := list(islice(entries, _ENTRIES_AT_ONCE)):
-            self.add_logprobs(batch)
+        # The logprobs so far, each piece the JSON of a few. A stream repeats all of them in four events.
+        self._logprobs: list[Raw] = []
+        self.logprobs_bytes = 0
+        if self.type == "message":
+            self.add_logprobs(block.entries)
 
-    def add_logprobs(self, entries: list[Entry]) -> Raw:
-        """Returns the JSON of these."""
-        text = encode(self._token_text.objects(entries))
-        self._logprobs += (b"," if self._logprobs else b"[", text[1:-1])
-        return Raw(text)
+    def add_logprobs(self, entries: Iterable[Entry]) -> list[Raw]:
+        """Returns the pieces for these."""
+        start, rest = len(self._logprobs), iter(entries)
+        while batch := list(islice(rest, _ENTRIES_A_PIECE)):
+            text = encode(self._token_text.objects(batch))[1:-1]
+            self._logprobs.append(Raw(text))
+            self.logprobs_bytes += len(text)
+        return self._logprobs[start:]
 
     def written(self, status: str) -> JsonObject:
         """The item as far as its block has come."""
@@ -60,7 +64,7 @@ class Item:
     def part(self) -> JsonObject:
         if self.type == "reasoning":
             return {"type": "reasoning_text", "text": "" if self.hidden else self.block.text}
-        logprobs = Raw(b"".join([*self._logprobs, b"]"])) if self._logprobs else []
+        logprobs = list(self._logprobs)
         return {"type": "output_text", "text": self.block.text, "annotations": [], "logprobs": logprobs}
 
     def summary_part(self) -> JsonObject:

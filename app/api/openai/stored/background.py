@@ -1,6 +1,8 @@
 """A response that runs with no client. Its only subscriber writes its events to the store."""
 
 import asyncio
+import io
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from starlette.requests import Request
@@ -22,6 +24,7 @@ from app.generation.generation import Generation
 from app.generation.task import Task
 from app.logs import log_failure
 from app.store.records import Cursor, Prompted
+from app.work import in_thread
 
 if TYPE_CHECKING:
     from app.store.journal import Recording
@@ -106,9 +109,20 @@ class _Recorder:
 
     async def _commit(self) -> None:
         """Nobody waits for this, so it can wait for a database that is down."""
-        frames = self._encoder.failure(self._error) if self._error else self._encoder.closing()
+        if pieces := self._encoder.long_ending(self._error):
+            frames = await in_thread(_joined, pieces)
+        else:
+            frames = self._encoder.failure(self._error) if self._error else self._encoder.closing()
         while self._recording.is_running:
             try:
                 await self._recording.finish(self._encoder.ended(self._error), frames)
             except ApiError:
                 await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _joined(pieces: Iterable[bytes]) -> bytes:
+    """Unlike `bytes.join`, it holds only one piece beside the result, and other threads run in between."""
+    whole = io.BytesIO()
+    for piece in pieces:
+        whole.write(piece)
+    return whole.getvalue()
