@@ -18,7 +18,7 @@ from app.logs import configure_logs, logger
 from app.runtime.shared import FLUSH_SECONDS, STOP_SIGNALS, Shared
 
 _POLL_SECONDS = 0.1
-# For a front-end to close its store and exit, once its clients' time is up.
+# For a front-end to exit, once its clients' time and its store's are up.
 _EXIT_SECONDS = 10
 
 
@@ -33,24 +33,22 @@ class FrontEndProcesses:
         self._signals: list[int] = []
         for number in STOP_SIGNALS:
             signal.signal(number, lambda number, _: self._signals.append(number))
-        key_pipes = [multiprocessing.Pipe(duplex=False) for _ in supervisor_pipes[1:]]
-        # The first goes ahead, so that it alone sets the store up, or finds a fault in the settings.
-        self._start(0, supervisor_pipes[0], [sending for _, sending in key_pipes])
-        if reason := self._hear(0):
-            raise StartupError(reason)
-        for index, (new_keys, _) in enumerate(key_pipes, start=1):
-            self._start(index, supervisor_pipes[index], [new_keys])
+        try:
+            self._start_all(supervisor_pipes)
+        except BaseException:
+            self._kill_all()
+            raise
 
     def run(self) -> None:
         """Returns when all have ended. Raises `StartupError` if that is because one failed."""
         drain = self._shared.drain
+        grace = FLUSH_SECONDS + self._shared.settings.store_timeout + _EXIT_SECONDS
         try:
-            while self._running and drain.seconds_left > -FLUSH_SECONDS - _EXIT_SECONDS:
+            while self._running and drain.seconds_left > -grace:
                 time.sleep(_POLL_SECONDS)
                 self._poll()
         finally:
-            for process, _ in self._running.values():
-                process.kill()
+            self._kill_all()
         if self._failure and not drain.is_signalled:
             raise StartupError(self._failure)
 
@@ -67,6 +65,19 @@ class FrontEndProcesses:
         # Replies have all the time that they need, unless a pause holds them: nobody can end that now.
         if admission.draining and not (admission.sequences and shared.mode.is_running):
             shared.drain.end(shared.settings.shutdown_timeout)
+
+    def _start_all(self, supervisor_pipes: Sequence[Connection]) -> None:
+        key_pipes = [multiprocessing.Pipe(duplex=False) for _ in supervisor_pipes[1:]]
+        # The first goes ahead, so that it alone sets the store up, or finds a fault in the settings.
+        self._start(0, supervisor_pipes[0], [sending for _, sending in key_pipes])
+        if reason := self._hear(0):
+            raise StartupError(reason)
+        for index, (new_keys, _) in enumerate(key_pipes, start=1):
+            self._start(index, supervisor_pipes[index], [new_keys])
+
+    def _kill_all(self) -> None:
+        for process, _ in self._running.values():
+            process.kill()
 
     def _start(self, index: int, supervisor: Connection, key_pipes: Sequence[Connection]) -> None:
         ours, theirs = multiprocessing.Pipe(duplex=False)

@@ -49,6 +49,12 @@ def test_an_unknown_parser():
 
 
 @pytest.mark.slow
+def test_what_stops_one_of_several_front_ends_from_starting():
+    flags = ("--port", 0, "--api-server-count", 2, "--middleware", "nowhere.thing")
+    assert "nowhere.thing" in refusal(SMOLLM2, *flags)
+
+
+@pytest.mark.slow
 def test_a_wrong_model_name():
     assert "'nobody/nothing' is not" in refusal("nobody/nothing", "--port", 0, HF_HUB_OFFLINE="1")
 

@@ -10,7 +10,7 @@ from app.engine.device import keep_device
 from app.engine.launch.blame import Blame
 from app.engine.launch.deadline import RestartDeadline
 from app.engine.launch.front_ends import FrontEnds
-from app.engine.launch.messages import ENGINE_EXITED, Death, Hold, HostReport, Stage
+from app.engine.launch.messages import ENGINE_EXITED, Death, HostReport, Stage, Verdict
 from app.engine.launch.process_group import EngineGroup
 from app.errors import StartupError
 from app.logs import log_failure, logger
@@ -93,11 +93,9 @@ class Supervisor(threading.Thread):
             is_last_restart = failures == self._settings.max_engine_restarts
             verdict = self._blame.judge(losses, death, suspect_all=is_last_restart)
             front_ends.tell_all(verdict)
+            _report(verdict)
             if verdict.culprit:
-                QUARANTINED_REQUESTS.inc()
                 failures = 0  # The engine is sound: it had just run a harmless request.
-            if verdict.hold:
-                _report(verdict.hold)
             if failures > self._settings.max_engine_restarts and not verdict.is_retrial:
                 raise StartupError(f"{reason} Giving up after {failures - 1} restarts in a row.")
             pause = _back_off(failures)
@@ -164,9 +162,15 @@ class Supervisor(threading.Thread):
         return None
 
 
-def _report(hold: Hold) -> None:
-    HELD_OFF_SENDERS.inc()
-    logger.error("%s is held off for %g s: its requests keep killing the engine.", hold.sender, hold.seconds)
+def _report(verdict: Verdict) -> None:
+    if verdict.is_retrial:
+        logger.warning("A suspect killed the engine, and is tried again before its sender is held off.")
+    if verdict.culprit:
+        QUARANTINED_REQUESTS.inc()
+    if verdict.hold:
+        HELD_OFF_SENDERS.inc()
+        sender, seconds, _ = verdict.hold
+        logger.error("%s is held off for %g s: its requests keep killing the engine.", sender, seconds)
 
 
 def _back_off(failures: int) -> float:
