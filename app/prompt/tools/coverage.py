@@ -14,8 +14,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
+
 from app.json_types import JsonObject
 from app.prompt.tools.schemas import map_children, subschemas, without
+from app.work import checkpoint
 
 _WITH_WORDS = frozenset(
     {"description", "enum", "const", "default", "examples", "format", "pattern", "multipleOf"}
@@ -33,6 +36,10 @@ _ESCAPE = re.compile(r"\\+(?:[nrtbf]|u([0-9a-fA-F]{4}))")
 # A template may join two texts with nothing between them. So a few words may be found inside others.
 _MOST_JOINED_WORDS = 200
 _SHORTEST_JOINED_WORD = 3
+# A prompt counts once more for each such length of its tool. Once one tool has taken all its prompts, no
+# further form of it passes.
+_BYTES_PER_RENDER = 2048
+_MAX_RENDERS_PER_TOOL = 2000
 
 # Gives the prompt for a question with this one tool, or "" when the template refuses it.
 Render = Callable[[JsonObject], str]
@@ -72,6 +79,8 @@ class Coverage:
         self._own_words = Counter(_WORD.findall(self._empty))
 
     def is_whole(self, tool: JsonObject) -> bool:
+        if self.renders >= _MAX_RENDERS_PER_TOOL:
+            return False
         prompt = self._render(tool)
         function = tool["function"]
         if not prompt or not self._has_words(_plain(prompt), _plain(" ".join(_texts(function)))):
@@ -82,7 +91,8 @@ class Coverage:
         )
 
     def _render(self, tool: JsonObject) -> str:
-        self.renders += 1
+        checkpoint()
+        self.renders += 1 + len(msgspec.json.encode(tool)) // _BYTES_PER_RENDER
         return self._render_tool(tool)
 
     def _has_words(self, prompt: str, said: str) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from app.json_types import JsonObject
+from app.work import checkpoint
 from parsers.schema.references import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS, References, Scope
 
 DEFINITIONS = ("$defs", "definitions")
@@ -32,6 +33,7 @@ def subschemas(schema: Any) -> Iterator[JsonObject]:
 
 def map_children(schema: JsonObject, change: Callable[[Any], Any]) -> JsonObject:
     """A copy in which each schema directly within this one is changed."""
+    checkpoint()
     changed = dict(schema)
     for keyword, value in schema.items():
         if keyword in HOLD_NAMED_SCHEMAS and isinstance(value, dict):

@@ -174,3 +174,19 @@ def test_the_work_for_one_request_is_bounded_and_gives_the_same_forms_again(monk
     assert len(rendered) < 40
     assert all(f"port{number}" in json.dumps(form) for number, form in enumerate(forms))
     assert fitter.fit(tools) == forms
+
+
+def test_a_large_tool_takes_few_prompts_and_a_huge_one_none():
+    for count, max_rendered_bytes in ((1000, 2**23), (10_000, 0)):
+        fitter, rendered = counting_fitter()
+        rendered.clear()
+        (form,) = fitter.fit([tool({f"port{n}": {"anyOf": [{"const": n}]} for n in range(count)})])
+        assert f"port{count - 1}" in json.dumps(form)
+        assert len(json.dumps(rendered)) - 2 <= max_rendered_bytes
+
+
+def test_a_fitted_tool_is_known_only_in_its_scope():
+    fitter, _ = counting_fitter()
+    fitter.fit([tool({"port": True})], scope="a")
+    with pytest.raises(TooMuchWork):
+        fitter.fit([tool({"port": True})], scope="b", cached_only=True)
