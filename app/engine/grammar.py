@@ -33,13 +33,14 @@ class Grammar:
     seals_special: bool = True
     param: str = "response_format"
 
-    def dumps(self) -> str:
-        return f"{json.dumps([self.markers, self.seals_special])}\n{self.rules}"
+    def dumps(self, generation_id: str = "") -> str:
+        """The engine compiles equal texts only once, so the id keeps one request's work from another's."""
+        return f"{json.dumps([self.markers, self.seals_special, generation_id])}\n{self.rules}"
 
     @classmethod
     def loads(cls, text: str) -> Self:
         head, _, rules = text.partition("\n")
-        markers, seals_special = json.loads(head)
+        markers, seals_special, _ = json.loads(head)
         return cls(rules, tuple(markers), seals_special)
 
     def too_costly(self) -> ApiError:
@@ -83,6 +84,7 @@ def configure(args: Any) -> None:
 
 def constrain(request: "EngineCoreRequest", grammar: Grammar) -> None:
     """Comes after vLLM has checked the request, or it would compile the grammar with its own backend."""
-    patches.set_grammar(request.sampling_params, grammar.dumps(), BACKEND)
+    generation_id, _, _choice = request.request_id.rpartition("-")
+    patches.set_grammar(request.sampling_params, grammar.dumps(generation_id), BACKEND)
     # A reasoning parser that vLLM picks by itself, as for gpt-oss, would hold the grammar back.
     request.reasoning_ended = True

@@ -1,7 +1,8 @@
 """Follows one sequence through its grammar, with llguidance. Importing this module doesn't import vLLM."""
 
+import copy
 from collections.abc import Collection, Iterable, Sequence
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -93,6 +94,14 @@ class Matcher:
         self._twin_bits = (sealed & ~stopping)[self._words]
         self._stop_bits = stopping[self._words]
         self._address = self._buffer.ctypes.data
+
+    def copy(self) -> Self:
+        """A matcher that goes on from here by itself. The two share a lexer, and so its limit on states."""
+        other = copy.copy(self)
+        other._inner = self._inner.deep_copy()
+        other._buffer = np.zeros_like(self._buffer)
+        other._address = other._buffer.ctypes.data
+        return other
 
     @property
     def error(self) -> str:

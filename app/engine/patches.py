@@ -30,6 +30,8 @@ TARGETS = (
     "vllm.v1.core.sched.scheduler:Scheduler.__init__",
     "vllm.v1.structured_output:StructuredOutputManager._get_backend",
     "vllm.v1.structured_output:StructuredOutputManager.accept_tokens",
+    # _on_schedule
+    "vllm.v1.core.sched.scheduler:Scheduler.schedule",
     # on_compiled_grammar
     "vllm.v1.structured_output:StructuredOutputManager._create_grammar",
     # on_new_request, and its caller, who appends to the request's output
@@ -120,9 +122,10 @@ def startup_threads(executor_class: type[Any]) -> AbstractContextManager[None]:
 # In the engine core.
 
 
-def on_grammar_manager(install: Callable[[Any], None]) -> None:
+def on_grammar_manager(install: Callable[[Any], Callable[[list[Any]], list[Any]] | None]) -> None:
     """vLLM has no registry of grammar backends. Its `StructuredOutputManager` imports our module while it is
-    being built, so `install` gets it from the scheduler, which is built next.
+    being built, so `install` gets it from the scheduler, which is built next. It may give a function for
+    `_on_schedule`.
     """
     from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -132,9 +135,30 @@ def on_grammar_manager(install: Callable[[Any], None]) -> None:
         initialise(scheduler, *arguments, **options)
         for name in ("structured_output_manager.backends", "structured_output_manager.executor"):
             _check_live(scheduler, name)
-        install(scheduler.structured_output_manager)
+        if choose := install(scheduler.structured_output_manager):
+            _on_schedule(scheduler, choose)
 
     Scheduler.__init__ = initialise_and_install
+
+
+def _on_schedule(scheduler: Any, choose: Callable[[list[Any]], list[Any]]) -> None:
+    """Before each step, `choose` gets the running requests, and gives those that are to sit the step out."""
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.request import Request
+
+    for name in ("running", "current_step"):
+        _check_live(scheduler, name)
+    _check_live(Request("sample", [0], SamplingParams(), None), "next_decode_eligible_step")
+    schedule = scheduler.schedule
+
+    def choose_and_schedule(*arguments: Any, **options: Any) -> Any:
+        for request in choose(scheduler.running):
+            # `schedule` begins by counting its step.
+            step_after = scheduler.current_step + 2
+            request.next_decode_eligible_step = max(request.next_decode_eligible_step, step_after)
+        return schedule(*arguments, **options)
+
+    scheduler.schedule = choose_and_schedule
 
 
 def on_compiled_grammar(manager: Any, prepare: Callable[[Any, Any], None]) -> None:

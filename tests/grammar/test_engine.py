@@ -1,6 +1,8 @@
 """The part that runs inside the engine."""
 
 import importlib
+import itertools
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,24 +11,37 @@ from vllm.config import StructuredOutputsConfig
 from vllm.sampling_params import SamplingParams
 
 from app.engine import patches
-from app.engine.grammar import configure
+from app.engine.grammar import Grammar, configure, constrain
 from app.engine.plugins import grammar_backend
 from app.errors import StartupError
 from app.grammar import Format
 from tests.grammar.models import Constrained
 
 
-def test_a_grammar_that_overspends_its_time_fails_its_request(monkeypatch):
-    constrained = Constrained(format=Format("regex", "a*"))
+def shared(regex="a*", pacer=None):
+    matcher = Constrained(format=Format("regex", regex)).matcher
+    return grammar_backend.SharedGrammar(matcher, pacer or grammar_backend.Pacer())
 
+
+def metered(regex):
+    return grammar_backend.MeteredGrammar(shared(regex))
+
+
+def take_step(grammar, seconds_a_mask, monkeypatch):
+    # The clock is read before and after the mask, and then around the token.
+    monkeypatch.setattr(grammar_backend, "thread_time", iter([0, seconds_a_mask, 0, 0]).__next__)
+    grammar.fill_bitmask(torch.zeros(1, 20, dtype=torch.int32), 0)
+    accepted = grammar.accept_tokens("request", [ord("a")])
+    monkeypatch.undo()
+    return accepted
+
+
+def test_a_grammar_that_overspends_its_time_fails_its_request(monkeypatch):
     def steps_taken(seconds_a_mask):
-        # The clock is read before and after each mask, and then around the token.
-        readings = iter([0, seconds_a_mask, 0, 0] * 500)
-        monkeypatch.setattr(grammar_backend, "thread_time", readings.__next__)
-        grammar = grammar_backend.MeteredGrammar(constrained.matcher())
+        grammar = metered("a*")
         for step in range(500):
-            grammar.fill_bitmask(torch.zeros(1, 20, dtype=torch.int32), 0)
-            if not grammar.accept_tokens("request", [ord("a")]):
+            grammar.shared.pacer.sitting_out([])
+            if not take_step(grammar, seconds_a_mask, monkeypatch):
                 assert grammar.has_given_up
                 return step
         return 500
@@ -35,17 +50,72 @@ def test_a_grammar_that_overspends_its_time_fails_its_request(monkeypatch):
     assert steps_taken(0.2) == 2
 
 
+@pytest.mark.parametrize(("seconds_a_mask", "masks"), [(0.004, 128), (0.1, 6)])
+def test_the_choices_of_a_request_share_the_time_of_a_step(monkeypatch, seconds_a_mask, masks):
+    request = shared()
+    choices = [grammar_backend.MeteredGrammar(request) for _ in range(128)]
+    for choice in choices:
+        take_step(choice, seconds_a_mask, monkeypatch)
+    assert sum(choice.last_step == 0 for choice in choices) == masks
+    assert all(choice.has_given_up == (masks < 128) for choice in choices)
+
+
+@pytest.mark.parametrize(("n", "seconds_a_mask", "at_once"), [(40, 0.0021, 20), (1, 0.011, 4)])
+def test_slow_sequences_take_turns_and_quick_ones_never_wait(monkeypatch, n, seconds_a_mask, at_once):
+    pacer = grammar_backend.Pacer()
+    requests = [shared(pacer=pacer) for _ in range(40 // n)]
+    slow = [grammar_backend.MeteredGrammar(request) for request in requests for _ in range(n)]
+    quick = grammar_backend.MeteredGrammar(shared(pacer=pacer))
+    running = [SimpleNamespace(structured_output_request=SimpleNamespace(grammar=g)) for g in [*slow, quick]]
+    running.append(SimpleNamespace(structured_output_request=None))
+
+    def step():
+        waiting = [each.structured_output_request.grammar for each in pacer.sitting_out(running)]
+        assert quick not in waiting
+        served = [grammar for grammar in slow if grammar not in waiting]
+        for grammar in served:
+            assert take_step(grammar, seconds_a_mask, monkeypatch)
+        return served
+
+    for grammar in [*slow, quick]:
+        grammar.expected = 0
+    assert step() == slow
+    steps = [step() for _ in range(40 // at_once)]
+    assert {len(served) for served in steps} == {at_once}
+    assert set(itertools.chain(*steps)) == set(slow)
+
+
+def test_only_the_choices_of_one_request_share_a_compiled_grammar(monkeypatch):
+    constrained = Constrained(format=Format("regex", "ab"))
+    monkeypatch.setattr(grammar_backend.Vocabulary, "from_tokenizer", lambda _: constrained.model.vocabulary)
+    backend = grammar_backend.Backend(SimpleNamespace(model_config=SimpleNamespace(get_vocab_size=int)), None)
+
+    def compiled(sequence_id):
+        request = SimpleNamespace(request_id=sequence_id, sampling_params=SamplingParams())
+        constrain(request, constrained.constraint.grammar)
+        text = request.sampling_params.structured_outputs.grammar
+        assert Grammar.loads(text).rules == constrained.constraint.grammar.rules
+        return backend.compile_grammar(None, text, {constrained.model.eos})
+
+    first, second, other = map(compiled, ["chatcmpl-a-0", "chatcmpl-a-1", "chatcmpl-b-0"])
+    assert first.shared is second.shared is not other.shared
+    assert first.accept_tokens("request", [ord("a")])
+    assert [each.validate_tokens([ord("b")]) for each in (first, second)] == [[ord("b")], []]
+    kept = weakref.ref(first.shared)
+    del first, second
+    assert kept() is None
+
+
 @pytest.mark.parametrize("words", [4, 40])
 def test_a_mask_fits_logits_of_any_width(words):
-    grammar = grammar_backend.MeteredGrammar(Constrained(format=Format("regex", "a")).matcher())
+    grammar = metered("a")
     bitmask = torch.full((2, words), -1, dtype=torch.int32)
     grammar.fill_bitmask(bitmask, 1)
     assert bitmask.tolist() == [[-1] * words, [0, 0, 0, 1 << ord("a") % 32] + [0] * (words - 4)]
 
 
 def test_a_new_grammar_catches_up_with_a_resumed_sequence():
-    constrained = Constrained(format=Format("regex", "a*bc"))
-    grammar = grammar_backend.MeteredGrammar(constrained.matcher())
+    grammar = metered("a*bc")
     grammar.catch_up(b"a" * 20_000 + b"b")
     assert [grammar.validate_tokens([token]) for token in b"abc"] == [[], [], [ord("c")]]
     with pytest.raises(ValueError, match="could not be followed"):

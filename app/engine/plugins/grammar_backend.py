@@ -2,13 +2,21 @@
 
 vLLM's llguidance backend can't tell a marker's token from its text, knows only one stop token, logs a
 client's grammar, and lets one slow grammar hold up every step.
+
+A step waits for all its masks, so their time is bounded in three ways:
+
+- A request fails if one of its sequences overspends, or if all of them together do so in one step.
+- `Pacer` lets slow sequences take turns, so that a step has only a few of them.
+- A request's choices share one compiled grammar. Nothing is kept from one request for another.
 """
 
 import threading
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from time import thread_time
 from typing import Any
+from weakref import WeakValueDictionary
 
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend, StructuredOutputGrammar
 
@@ -17,42 +25,139 @@ from app.engine.grammar import BACKEND, GAVE_UP, Grammar
 from app.engine.grammar_matcher import Matcher, Tokens
 from parsers import Vocabulary
 
-# Seconds of CPU that a request's masks may take at a stretch, and on average for each token.
+# Seconds of CPU that a sequence's masks may take at a stretch, and on average for each token.
 BURST = 0.5
 PER_TOKEN = 0.02
+# In one step a request's choices may take `BURST` among them, and this much for each mask.
+PER_MASK_IN_A_STEP = 0.003
+# What `Pacer` plans for in one step: for a request's masks, and for all masks of more than `SLOW_MASK`.
+PLANNED_PER_STEP = 0.04
+SLOW_MASK = 0.003
+# Below this a sequence is never made to wait. Nearly all masks of JSON are.
+_FAST_MASK = 0.0005
+# The part of a sequence's expected time that outlasts a step with quicker masks.
+_DECAY = 0.8
 # A compile can't be interrupted, but it frees the GIL. With this many threads none waits for another.
 _COMPILING_THREADS = 32
 _STACK_BYTES = 2**24
 
 
+class Pacer:
+    """Makes sequences with slow masks sit out steps, by turns. They lose little, as masks set their pace."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        # Whether a running sequence may be slow. While none is, a step costs nothing more.
+        self.is_needed = False
+
+    def sitting_out(self, running: Iterable[Any]) -> list[Any]:
+        """Begin a step. Gives those of the scheduler's requests that it is to leave out."""
+        self.step += 1
+        if not self.is_needed:
+            return []
+        slow = [(grammar, each) for each in running if (grammar := _grammar_of(each)) and grammar.is_paced]
+        self.is_needed = bool(slow)
+        planned = defaultdict[object, float](float)
+        left_out = []
+        for grammar, request in sorted(slow, key=lambda pair: pair[0].last_step):
+            accounts = [grammar.shared, self] if grammar.expected > SLOW_MASK else [grammar.shared]
+            if any(planned[account] >= PLANNED_PER_STEP for account in accounts):
+                left_out.append(request)
+                continue
+            for account in accounts:
+                planned[account] += grammar.expected
+        return left_out
+
+
+class SharedGrammar:
+    """What the choices of one request have in common: the compiled grammar, and their time in this step."""
+
+    def __init__(self, compile_matcher: Callable[[], Matcher], pacer: Pacer) -> None:
+        self.pacer = pacer
+        self.has_given_up = False
+        self.first_mask_seconds = 0.0
+        self._compile = compile_matcher
+        self._lock = threading.Lock()
+        self._first: Matcher | None = None
+        self._step = -1
+        self._credit = BURST
+
+    def new_matcher(self) -> Matcher:
+        with self._lock:
+            if self._first is None:
+                self._first = self._compile()
+                started = thread_time()
+                self._first.mask()  # llguidance keeps it, so that it takes no time in a step.
+                self.first_mask_seconds = thread_time() - started
+            return self._first.copy()
+
+    def spend(self, seconds: float) -> None:
+        if self._step != self.pacer.step:
+            self._step, self._credit = self.pacer.step, BURST
+        self._credit += PER_MASK_IN_A_STEP - seconds
+        if self._credit < 0:
+            self.has_given_up = True
+
+
 class MeteredGrammar(StructuredOutputGrammar):
     """Rejects the next token once it has overspent its time, which fails this request alone."""
 
-    def __init__(self, matcher: Matcher) -> None:
-        self._matcher = matcher
+    def __init__(self, shared: SharedGrammar) -> None:
+        self.shared = shared
+        self._matcher = shared.new_matcher()
         self._credit = BURST
+        # The last step in which it had a mask, and the seconds that it is expected to take in its next.
+        self.last_step = -1
+        self.expected = shared.first_mask_seconds
+        self._spent_in_step = 0.0
 
     @property
     def has_given_up(self) -> bool:
-        return self._credit < 0 or bool(self._matcher.error)
+        return self.shared.has_given_up or bool(self._matcher.error)
+
+    @property
+    def is_paced(self) -> bool:
+        return self.expected > _FAST_MASK and not self.shared.has_given_up
 
     def fill_bitmask(self, bitmask: Any, batch_index: int) -> None:
+        row = bitmask.numpy()[batch_index]
+        if self.shared.has_given_up:
+            row[:] = -1  # Whichever token is drawn will be rejected.
+            return
         started = thread_time()
-        row, mask = bitmask.numpy()[batch_index], self._matcher.mask()
+        mask = self._matcher.mask()
         # The logits may be wider or narrower than the vocabulary.
         row[: len(mask)] = mask[: len(row)]
         row[len(mask) :] = 0
-        self._credit = min(self._credit + PER_TOKEN, BURST) - (thread_time() - started)
+        seconds = thread_time() - started
+        self._credit = min(self._credit + PER_TOKEN, BURST)
+        self._spend(seconds)
+        self.shared.spend(seconds)
+        if seconds > SLOW_MASK and self._matcher.error:  # The other choices are about to find the same.
+            self.shared.has_given_up = True
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
         if self._matcher.has_ended:
             return True
-        if self._credit < 0:
+        if self.shared.has_given_up:
             return False
         started = thread_time()
         accepted = self._matcher.advance(tokens)
-        self._credit -= thread_time() - started
+        self._spend(thread_time() - started)
         return accepted
+
+    def _spend(self, seconds: float) -> None:
+        self._credit -= seconds
+        if self._credit < 0:
+            self.shared.has_given_up = True
+        pacer = self.shared.pacer
+        if self.last_step != pacer.step:
+            self.last_step, self._spent_in_step = pacer.step, 0.0
+            self.expected *= _DECAY
+        self._spent_in_step += seconds
+        self.expected = max(self.expected, self._spent_in_step)
+        if self.expected > _FAST_MASK:
+            pacer.is_needed = True
 
     def catch_up(self, output: Iterable[int]) -> None:
         """Take the output of a resumed sequence. It paid for these tokens as it wrote them."""
@@ -77,23 +182,33 @@ class Backend(StructuredOutputBackend):
     def __init__(self, config: Any, tokenizer: Any) -> None:
         super().__init__(config, tokenizer, config.model_config.get_vocab_size())
         self._tokens = Tokens(Vocabulary.from_tokenizer(tokenizer))
+        self.pacer = Pacer()
+        # By the grammar's text, which names its request.
+        self._shared = WeakValueDictionary[str, SharedGrammar]()
+        self._lock = threading.Lock()
 
     def compile_grammar(
         self, request_type: Any, grammar_spec: str, stop_token_ids: set[int] | None = None
     ) -> MeteredGrammar:
         """Runs in a thread of its own. A front-end has tried the grammar in its sandbox."""
         stops = stop_token_ids or {self.tokenizer.eos_token_id}
-        return MeteredGrammar(Matcher(self._tokens, Grammar.loads(grammar_spec), stops))
+        new = SharedGrammar(lambda: Matcher(self._tokens, Grammar.loads(grammar_spec), stops), self.pacer)
+        with self._lock:
+            shared = self._shared.setdefault(grammar_spec, new)
+        return MeteredGrammar(shared)
 
     def destroy(self) -> None:
         """It holds nothing but memory."""
 
 
-def install(manager: Any) -> None:
-    """Runs before the engine's first step, since building the backend would pause every stream."""
+def install(manager: Any) -> Callable[[list[Any]], list[Any]] | None:
+    """Add the backend before the engine's first step, since building it would pause every stream.
+
+    Gives the function that says which requests sit a step out.
+    """
     if manager.vllm_config.model_config.runner_type == "pooling":
-        return
-    manager.backends[BACKEND] = Backend(manager.vllm_config, manager.tokenizer)
+        return None
+    backend = manager.backends[BACKEND] = Backend(manager.vllm_config, manager.tokenizer)
     # llguidance compiles by recursion, and a thread's stack may be small by default.
     threading.stack_size(_STACK_BYTES)
     manager.executor = ThreadPoolExecutor(_COMPILING_THREADS)
@@ -108,6 +223,12 @@ def install(manager: Any) -> None:
 
     manager.accept_tokens = accept_or_explain
     patches.on_compiled_grammar(manager, _catch_up)
+    return backend.pacer.sitting_out
+
+
+def _grammar_of(request: Any) -> MeteredGrammar | None:
+    structured = request.structured_output_request
+    return structured.grammar if structured and isinstance(structured.grammar, MeteredGrammar) else None
 
 
 def _catch_up(request: Any, grammar: Any) -> None:
