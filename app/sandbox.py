@@ -18,7 +18,7 @@ import socket
 import subprocess
 import sys
 import traceback
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -40,7 +40,6 @@ _MAX_RECURSION = 5000
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _BAR_TORCH = "import sys; sys.modules['torch'] = None; "
 _PROGRAM = f"from {__name__} import serve; serve()"
-_MAX_DESCRIPTORS = 4
 
 # How a job ended, and its value.
 _Outcome = tuple[str, Any]
@@ -110,24 +109,21 @@ class Sandbox:
         self._threads.shutdown(wait=False)
         self._stop()
 
-    async def call(
-        self, method: str, *arguments: Any, descriptors: Sequence[int] = (), sender: Hashable = None
-    ) -> Any:
+    async def call(self, method: str, *arguments: Any, sender: Hashable = None) -> Any:
         """Run a job when it is the turn of `sender`, or else of the current request's sender."""
         async with self.slots.held(sender):
-            return await self.run(method, *arguments, descriptors=descriptors)
+            return await self.run(method, *arguments)
 
-    async def run(self, method: str, *arguments: Any, descriptors: Sequence[int] = ()) -> Any:
+    async def run(self, method: str, *arguments: Any) -> Any:
         """Run a job for a caller that holds one of `slots`. To cancel this kills the job.
 
-        The job's copies of the file `descriptors` follow its `arguments`. Raises `Overrun`, the method's own
-        `ApiError`, or a 503 if the machine had no room or no time for the job.
+        Raises `Overrun`, the method's own `ApiError`, or a 503 if the machine had no room or time for it.
         """
         await self._revive()
         ours, theirs = socket.socketpair()
         with ours, theirs:
             exchange = asyncio.get_running_loop().run_in_executor(
-                self._threads, self._exchange, ours, theirs, descriptors, (method, arguments)
+                self._threads, self._exchange, ours, theirs, (method, arguments)
             )
             try:
                 await asyncio.wait([exchange], timeout=self._limits.wall_seconds)
@@ -155,9 +151,7 @@ class Sandbox:
             self._starting = self._threads.submit(self._start)
         await asyncio.shield(asyncio.wrap_future(self._starting))
 
-    def _exchange(
-        self, ours: socket.socket, theirs: socket.socket, descriptors: Sequence[int], job: object
-    ) -> _Outcome:
+    def _exchange(self, ours: socket.socket, theirs: socket.socket, job: object) -> _Outcome:
         """Send the job and read its outcome, in a thread.
 
         Both are pickled through the socket, frame by frame. So neither is ever held twice, and the GIL is
@@ -165,7 +159,7 @@ class Sandbox:
         """
         try:
             with theirs:
-                socket.send_fds(self._control, [b"j"], [theirs.fileno(), *descriptors])
+                socket.send_fds(self._control, [b"j"], [theirs.fileno()])
             with suppress(ConnectionError):  # A job that is too large says so before it has read all.
                 _send(ours, job)
             with ours.makefile("rb") as stream:
@@ -194,17 +188,16 @@ def serve() -> None:
     gc.disable()
     signal.signal(signal.SIGCHLD, _reap)
     control.send(b"r")
-    while descriptors := socket.recv_fds(control, 1, _MAX_DESCRIPTORS)[1]:
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with suppress(OSError):  # Without room for a process, only this job is lost.
             if os.fork() == 0:
                 try:
                     connection = socket.socket(fileno=descriptors[0])
                     _confine(connection, limits.cpu_seconds, max_memory)
-                    _work(worker, connection, descriptors[1:])
+                    _work(worker, connection)
                 finally:
                     os._exit(0)
-        for descriptor in descriptors:
-            os.close(descriptor)
+        os.close(descriptors[0])
     # The front-end has gone. Taking the worker apart would only make this process outlive it for longer.
     os._exit(0)
 
@@ -236,7 +229,7 @@ def _confine(connection: socket.socket, cpu_seconds: int, max_memory: int) -> No
     sys.setrecursionlimit(_MAX_RECURSION)
 
 
-def _work(worker: Any, connection: socket.socket, descriptors: list[int]) -> None:
+def _work(worker: Any, connection: socket.socket) -> None:
     outcome: _Outcome
     try:
         method, arguments = pickle.load(connection.makefile("rb"))
@@ -246,7 +239,7 @@ def _work(worker: Any, connection: socket.socket, descriptors: list[int]) -> Non
         fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
         if select.select([connection], [], [], 0)[0]:
             return
-        outcome = "done", getattr(worker, method)(*arguments, *descriptors)
+        outcome = "done", getattr(worker, method)(*arguments)
     except ApiError as error:
         outcome = "refused", (error.message, error.param, error.code, error.status)
     except (MemoryError, RecursionError):

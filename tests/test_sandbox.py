@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import os
 from dataclasses import replace
 
 import psutil
@@ -103,12 +102,6 @@ def test_a_job_that_is_killed_from_outside_is_not_blamed(sandbox):
     with pytest.raises(ApiError) as refusal:
         asyncio.run(sandbox.call("be_killed"))
     assert refusal.value.status == 503
-
-
-def test_a_job_gets_copies_of_file_descriptors(sandbox):
-    with open(os.memfd_create("greeting"), "rb") as file:
-        asyncio.run(sandbox.call("write", b"Hello", descriptors=[file.fileno()]))
-        assert os.pread(file.fileno(), 9, 0) == b"Hello"
 
 
 def test_a_lazy_start_outlives_the_job_that_asked_for_it():

@@ -1,6 +1,7 @@
 """One choice of a reply: it reads its sequence's tokens, keeps them, and decides how it ends."""
 
 from array import array
+from time import perf_counter
 from typing import Any, Literal
 
 from app import metrics
@@ -16,6 +17,8 @@ from parsers import Kind, Outcome
 
 # "length" is the token limit alone. "bad_call" is any other end of a choice with a call that can't be run.
 FinishReason = Literal["stop", "length", "tool_calls", "bad_call"]
+# Ten times what a token with markup takes.
+_SLOW_STEP_SECONDS = 0.00025
 
 
 def fallback_content(reasoning: str) -> str:
@@ -44,6 +47,9 @@ class Choice:
         self.fails_strict_schema = False
         # For the reply to a prefill leg.
         self.kv_transfer: JsonObject | None = None
+        self.has_tools = task.tools is not None
+        # The time of its slow steps, such as those that read a wide schema, until its receiver takes it away.
+        self.slow_seconds = 0.0
         self._task = task
         self._plan = plan
         self._builder = DeltaBuilder(task, plan.new_parser(), plan.family, plan.prompt)
@@ -85,13 +91,15 @@ class Choice:
             if deltas is not None:
                 self.token_ids.append(tokens[0])
                 return deltas
-        deltas = []
+        deltas, started = [], perf_counter()
         if not self._only_scores_prompt:
             self._read(tokens, entries, ending, deltas)
         if builder.stopped:
             self._finish(Ending(truncated=False, kv_transfer=ending.kv_transfer if ending else None), deltas)
         elif ending:
             self._finish(ending, deltas)
+        if self.has_tools and (seconds := perf_counter() - started) > _SLOW_STEP_SECONDS:
+            self.slow_seconds += seconds
         return deltas
 
     def _read(

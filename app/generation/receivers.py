@@ -1,9 +1,12 @@
 """Takes the engine's outputs for one choice, and hands the deltas to the choice's generation."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any, Protocol
+from collections import deque
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Protocol, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from app import work
 from app.engine.request import Ending
 from app.errors import ApiError, internal_error
 from app.generation.choice import Choice
@@ -11,6 +14,13 @@ from app.generation.delta import Block, Delta
 from app.generation.validation import Validation
 from app.logs import log_failure
 from logprobs import Rows
+
+_Output: TypeAlias = tuple[list[int], Rows | None, Ending | None]
+
+# What one sender's slow steps may take of one turn of the event loop.
+MAX_SECONDS_PER_TURN = 0.02
+# A longer output, which only a front-end that has fallen behind gets, is read for calls in pieces.
+_MAX_TOKENS_AT_ONCE = 64
 
 
 class Owner(Protocol):
@@ -31,15 +41,55 @@ class Owner(Protocol):
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
 
 
-class ChoiceReceiver:
-    """The engine's `Receiver`."""
+class TimeShare:
+    """One sender's share of a turn of the event loop.
 
-    __slots__ = ("_choice", "_owner", "sequence_id")
+    One step of a parser is bounded, but hundreds of choices may take a slow one at the same moment. Once
+    those have used up the share, the sender's further outputs wait for the next turn.
+    """
+
+    def __init__(self) -> None:
+        self.is_spent = False
+        # What goes on once there is time again.
+        self.queue = deque[Callable[[], None]]()
+        self._seconds = 0.0
+
+    @classmethod
+    def of_current_request(cls) -> "TimeShare":
+        current = work.CURRENT.get()
+        sender = current.sender if current else None
+        return _shares.setdefault((asyncio.get_running_loop(), sender), cls())
+
+    def spend(self, seconds: float) -> None:
+        if not self._seconds:
+            asyncio.get_running_loop().call_soon(self._renew)
+        self._seconds += seconds
+        self.is_spent = self._seconds > MAX_SECONDS_PER_TURN
+
+    def _renew(self) -> None:
+        self._seconds, self.is_spent = 0.0, False
+        while self.queue and not self.is_spent:
+            self.queue.popleft()()
+
+
+_shares = WeakValueDictionary[tuple[asyncio.AbstractEventLoop, Hashable], TimeShare]()
+# A generation validates one value at a time, so that it never takes more than one job's memory.
+_validation_locks = WeakKeyDictionary[Owner, asyncio.Lock]()
+
+
+class ChoiceReceiver:
+    """The engine's `Receiver`. It is made in its request's context, where it learns the sender."""
+
+    __slots__ = ("_choice", "_owner", "_share", "_waiting", "sequence_id")
+    _may_hold = False  # Saves a call of `_holds` for each token.
 
     def __init__(self, owner: Owner, choice: Choice) -> None:
         self.sequence_id = owner.sequence_id(choice)
         self._owner = owner
         self._choice = choice
+        self._share = TimeShare.of_current_request()
+        # None unless outputs have to wait.
+        self._waiting: list[_Output] | None = None
 
     def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
         self._choice.cached_tokens = cached_tokens
@@ -50,58 +100,74 @@ class ChoiceReceiver:
         # Outputs that were made to wait may come after the end.
         if owner.closed or choice.finish_reason:
             return
-        deltas = choice.advance(tokens, rows, ending)
-        if choice.finish_reason:
-            owner.end_sequence(choice)
-        owner.deliver(choice, deltas)
+        if self._waiting is not None:
+            self._waiting.append((tokens, rows, ending))
+        elif choice.has_tools and self._share.is_spent:
+            self._waiting = [(tokens, rows, ending)]
+            self._share.queue.append(self._catch_up)
+        elif choice.has_tools and len(tokens) > _MAX_TOKENS_AT_ONCE and rows is None:
+            for start in range(0, len(tokens), _MAX_TOKENS_AT_ONCE):
+                end = start + _MAX_TOKENS_AT_ONCE
+                self.advance(tokens[start:end], None, ending if end >= len(tokens) else None)
+        else:
+            deltas = choice.advance(tokens, rows, ending)
+            if choice.slow_seconds:
+                self._share.spend(choice.slow_seconds)
+                choice.slow_seconds = 0.0
+            if choice.finish_reason:
+                owner.end_sequence(choice)
+            if not (self._may_hold and self._holds(deltas)):
+                owner.deliver(choice, deltas)
 
     def fail(self, error: ApiError) -> None:
         self._owner.fail(error)
 
     def output(self) -> list[int]:
-        return self._choice.token_ids.tolist()
+        waiting = [token for tokens, _, _ in self._waiting or () for token in tokens]
+        return self._choice.token_ids.tolist() + waiting
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting or [], None
+        try:
+            for output in waiting:
+                self.advance(*output)
+        except Exception as failure:
+            log_failure("reading a reply", failure)
+            self.fail(internal_error())
+
+    def _holds(self, deltas: list[Delta]) -> bool:
+        """Whether a subclass has taken it upon itself to deliver this step."""
+        return False
 
 
 class ValidatingReceiver(ChoiceReceiver):
     """The step that finishes a value is delivered with the value's verdict. Later steps wait for it."""
 
-    __slots__ = ("_validation", "_waiting")
+    __slots__ = ("_validation",)
+    _may_hold = True
 
     def __init__(self, owner: Owner, choice: Choice, validation: Validation) -> None:
         super().__init__(owner, choice)
         self._validation = validation
-        # None unless a value is being validated.
-        self._waiting: list[tuple[list[int], Rows | None, Ending | None]] | None = None
 
-    def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
-        owner, choice = self._owner, self._choice
-        if owner.closed or choice.finish_reason:
-            return
-        if self._waiting is not None:
-            self._waiting.append((tokens, rows, ending))
-            return
-        deltas = choice.advance(tokens, rows, ending)
-        if choice.finish_reason:
-            owner.end_sequence(choice)
-        if values := self._validation.finished_values(deltas, choice.finish_reason):
+    def _holds(self, deltas: list[Delta]) -> bool:
+        if values := self._validation.finished_values(deltas, self._choice.finish_reason):
             self._waiting = []
-            owner.spawn(self._validate(values, deltas))
-        else:
-            owner.deliver(choice, deltas)
-
-    def output(self) -> list[int]:
-        return super().output() + [token for tokens, _, _ in self._waiting or () for token in tokens]
+            self._owner.spawn(self._validate(values, deltas))
+        return bool(values)
 
     async def _validate(self, values: list[Block], deltas: list[Delta]) -> None:
         try:
             for value in values:
-                if error := await self._validation.error_in(value):
+                async with _validation_locks.setdefault(self._owner, asyncio.Lock()):
+                    error = await self._validation.error_in(value)
+                if error:
                     self._choice.schema_errors[value.call_index] = error
                     self._choice.fails_strict_schema |= self._validation.is_strict(value)
-            waiting, self._waiting = self._waiting or [], None
             self._owner.deliver(self._choice, deltas)
-            for output in waiting:
-                self.advance(*output)
+            self._catch_up()
+        except ApiError as refusal:  # The sandbox had no room, so whether the value fits is unknown.
+            self.fail(refusal)
         except Exception as failure:
             log_failure("validating a value", failure)
             self.fail(internal_error())

@@ -1,6 +1,6 @@
 """Validates the values of one choice that its grammar can't vouch for: the answer, and calls' arguments."""
 
-from app import metrics
+from app import metrics, work
 from app.generation.delta import Block, Delta, Transcript
 from app.generation.planning import Plan
 from app.grammar.request import ToolUse
@@ -13,6 +13,9 @@ class Validation:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        # Jobs start from the task that reads the engine, which belongs to no request.
+        current = work.CURRENT.get()
+        self._sender = current.sender if current else None
         self._transcript = Transcript()
         self._passed = 0
 
@@ -34,10 +37,10 @@ class Validation:
         demand, compiler = self._plan.demand, self._plan.compiler
         assert demand
         if block.kind is Kind.CALL:
-            error = await compiler.arguments_error(self._tool(block), block.text)
+            error = await compiler.arguments_error(self._tool(block), block.text, self._sender)
         else:
             assert demand.format
-            error = await compiler.answer_error(demand.format, block.text)
+            error = await compiler.answer_error(demand.format, block.text, self._sender)
         if error:
             metrics.SCHEMA_ERRORS.labels("arguments" if block.kind is Kind.CALL else "answer").inc()
         return error

@@ -86,6 +86,8 @@ class Answer:
             return {key: self._with_slots(value, slots) for key, value in part.items()}
         is_plain = part.get("style", "json") == "json" and not (part.get("any_order") or part.get("excludes"))
         if part.get("type", "json_schema") != "json_schema" or not is_plain:
+            # xgrammar converts it, and does not say which keywords it passes over.
+            self._rules.relaxed.add("tag_json_schema")
             return part
         slots.append(self._validated_json(Document(part["json_schema"], self._rules)))
         return {"type": "token", "token": SLOTS + len(slots) - 1}

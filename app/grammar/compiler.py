@@ -1,14 +1,14 @@
 """The front-end's way to grammars and validation. The work itself is done in the sandbox."""
 
 import hashlib
-import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cachetools import LRUCache
 
+from app import work
 from app.engine.grammar import Grammar, Restrictions
 from app.errors import ApiError
 from app.grammar.conflicts import MOST_STEPS
@@ -19,9 +19,15 @@ from app.sandbox import Limits, Overrun, Sandbox
 from parsers import Family, Vocabulary
 from parsers.family import with_calls
 
-LIMITS = Limits(cpu_seconds=3, memory_bytes=2**28, max_jobs=8, max_jobs_per_sender=4)
+LIMITS = Limits(cpu_seconds=3, memory_bytes=192 * 2**20, max_jobs=8, max_jobs_per_sender=4)
 # Clients send the same schemas and tools with request after request.
 _KEPT_CHARACTERS = 2**24
+# Pickled. The sandbox has no time to read much more than this.
+MAX_JOB_BYTES = 2**23
+# This much is pickled and hashed in a few milliseconds, which the event loop can afford.
+_INLINE_JOB_BYTES = 2**17
+# About the memory of a schema's objects, for each byte of their pickle.
+_MEMORY_PER_JOB_BYTE = 8
 
 
 def family_for(family: Family, use: ToolUse | None) -> Family:
@@ -30,7 +36,10 @@ def family_for(family: Family, use: ToolUse | None) -> Family:
 
 
 class Compiler:
-    """Serves the `families`, and what `family_for` makes of them. To create one takes a second or two."""
+    """Serves the `families`, and what `family_for` makes of them. To create one takes a second or two.
+
+    Results are kept for each `scope` apart, or one key could tell by the time what another has sent.
+    """
 
     def __init__(self, families: Sequence[Family], vocabulary: Vocabulary) -> None:
         self._families = list(dict.fromkeys([*families, *map(with_calls, families)]))
@@ -40,13 +49,14 @@ class Compiler:
     def close(self) -> None:
         self._sandbox.close()
 
-    async def compile(self, demand: Demand) -> Constraint:
+    async def compile(self, demand: Demand, scope: str | None = None) -> Constraint:
         use, format = demand.use, demand.format
         if use:
             use = replace(use, tools=list(map(_essentials, use.tools)))
+        family = self._families.index(demand.family)
         try:
             return await self._remembered(
-                "build", self._families.index(demand.family), demand.start, use, format, demand.mid_answer
+                scope, "build", family, demand.start, use, format, demand.mid_answer
             )
         except Overrun:
             param = format.param if format else "tools"
@@ -55,34 +65,42 @@ class Compiler:
             )
             raise ApiError(message, param=param) from None
 
-    async def is_blocked(self, grammar: Grammar, restrictions: Restrictions) -> bool:
+    async def is_blocked(
+        self, grammar: Grammar, restrictions: Restrictions, scope: str | None = None
+    ) -> bool:
         """Whether it is certain that the restrictions leave no output."""
         restrictions = replace(restrictions, max_tokens=min(restrictions.max_tokens, MOST_STEPS))
         try:
-            return await self._remembered("is_blocked", grammar, restrictions)
+            return await self._remembered(scope, "is_blocked", grammar, restrictions)
         except Overrun:
             return False
 
-    async def answer_error(self, format: Format, text: str) -> str | None:
-        return await self._schema_error("answer_error", format, text)
+    async def answer_error(self, format: Format, text: str, sender: Hashable = None) -> str | None:
+        return await self._schema_error(sender, "answer_error", format, text)
 
-    async def arguments_error(self, tool: Tool, text: str) -> str | None:
-        return await self._schema_error("arguments_error", _essentials(tool), text)
+    async def arguments_error(self, tool: Tool, text: str, sender: Hashable = None) -> str | None:
+        return await self._schema_error(sender, "arguments_error", _essentials(tool), text)
 
-    async def _schema_error(self, method: str, *arguments: Any) -> str | None:
+    async def _schema_error(self, sender: Hashable, method: str, *arguments: Any) -> str | None:
+        """Raises a 503 if the machine had no room for the job, which says nothing about the value."""
         try:
-            return await self._sandbox.call(method, *arguments)
+            return await self._sandbox.call(method, *arguments, sender=sender)
         except Overrun:
             return "The value could not be validated within the server's limits on time and memory."
 
-    async def _remembered(self, method: str, *arguments: Any) -> Any:
-        job = _job(method, *arguments)
-        key = hashlib.sha256(job).digest()
+    async def _remembered(self, scope: str | None, method: str, *arguments: Any) -> Any:
+        job = scope, method, arguments
+        try:
+            key, size = _digest(job, _INLINE_JOB_BYTES)
+        except Overrun:
+            key, size = await work.in_thread(_digest, job, MAX_JOB_BYTES)
         if key not in self._recent:
-            async with self._sandbox.slots.held():
-                # Of many requests with one new schema, those that had to wait find it done.
-                if key not in self._recent:
-                    self._recent[key] = await self._sandbox.run(method, *arguments)
+            # The request's body is no longer counted, but what was made of it waits here.
+            with work.reserved(size * _MEMORY_PER_JOB_BYTE):
+                async with self._sandbox.slots.held():
+                    # Of many requests with one new schema, those that had to wait find it done.
+                    if key not in self._recent:
+                        self._recent[key] = await self._sandbox.run(method, *arguments)
         return self._recent[key]
 
 
@@ -94,13 +112,30 @@ def _size(result: Constraint | bool) -> int:
     return 1024 + (len(result.grammar.rules) if isinstance(result, Constraint) else 0)
 
 
-def _job(method: str, *arguments: Any) -> bytes:
-    buffer = io.BytesIO()
-    pickler = pickle.Pickler(buffer)
+class _Digest:
+    """A file that keeps only the hash and the size of what is written to it."""
+
+    def __init__(self, max_size: int) -> None:
+        self.hash = hashlib.sha256()
+        self.size = 0
+        self._max_size = max_size
+
+    def write(self, data: bytes) -> None:
+        self.size += len(data)
+        if self.size > self._max_size:
+            raise Overrun
+        work.checkpoint()
+        self.hash.update(data)
+
+
+def _digest(job: object, max_size: int) -> tuple[bytes, int]:
+    """The hash and the size of a job's pickle. It is written frame by frame, which lets go of the GIL."""
+    digest = _Digest(max_size)
+    pickler = pickle.Pickler(digest)
     # With no references between its parts, equal jobs are equal bytes.
     pickler.fast = True
     try:
-        pickler.dump((method, arguments))
+        pickler.dump(job)
     except RecursionError:
         raise Overrun from None
-    return buffer.getvalue()
+    return digest.hash.digest(), digest.size

@@ -50,8 +50,8 @@ _LONE_QUOTES = re.compile(r"""(?<=\d)"(?= \w)|(?<=\w)'(?=\w)""")
 # joins two strings, and those of another kind around a bare word.
 _OTHER_QUOTING = re.compile(r"""(["']).*\1\Z|[^"']*["']\s*\+""", re.DOTALL)
 _OTHER_QUOTES = re.compile("[`“‘«]")
-# About 30 ms. A usual call takes three steps for each key.
-_MAX_SCHEMA_STEPS = 2**13
+# About 50 ms. A usual call takes four steps for each distinct key.
+_MAX_SCHEMA_STEPS = 6000
 _NO_SCHEMA = Schema.of(None)
 
 

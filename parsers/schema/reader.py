@@ -114,7 +114,7 @@ class Schema:
         if checkpoint:
             for keywords in document.references.walk():
                 checkpoint()
-                if len(choices(keywords)) > _KEYS_IN_A_STEP:
+                if len(choices(keywords)) + len(list_at(keywords, "required")) > _KEYS_IN_A_STEP:
                     document.facts(keywords)
         expansion = _Expansion(document.references)
         return cls(expansion.term(schema, scope=None), document, expansion.steps)
@@ -216,7 +216,7 @@ class Schema:
         if document.steps_left is not None:
             document.paid[self, place] = inner
             # To select from this value's subschemas takes a fraction of what it took to read them.
-            document.spend(1 + self._steps // 4 + inner._steps)
+            document.spend(3 + self._steps // 4 + inner._steps)
         return inner
 
 

@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import threading
 from unittest.mock import AsyncMock
 
 import pytest
 
+from app.engine.grammar import Grammar
+from app.errors import unavailable
+from app.grammar import compiler
 from app.sandbox import Overrun, Sandbox
 from tests.conftest import local_server
 from tests.grammar.costly import DOUBLING, NESTED_PATTERN
 from tests.support.chat import CHAT, PUT, streamed, whole
-from tests.support.client import wait_until
+from tests.support.client import KEYS, wait_until
 from tests.support.protocols import MESSAGES, RESPONSES, message, respond
 from tests.support.replay import say, saying
 
@@ -32,7 +36,7 @@ def calls(*tags):
 
 def grammar_sent(server):
     sent = server.core.stub.received[-1].sampling_params.structured_outputs
-    return sent and sent.grammar
+    return sent and Grammar.loads(sent.grammar).rules
 
 
 def refusal(server, **fields):
@@ -127,6 +131,54 @@ def test_a_value_that_is_too_costly_to_validate_is_marked(hermes, monkeypatch):
     assert "schema_error" not in whole(hermes, saying(DISTINCT), **as_format(SET))
     monkeypatch.setattr(Sandbox, "run", AsyncMock(side_effect=Overrun))
     assert "could not be validated" in whole(hermes, saying(DISTINCT), **as_format(SET))["schema_error"]
+
+
+def test_a_value_that_could_not_be_validated_for_want_of_room_is_not_marked(hermes, monkeypatch):
+    whole(hermes, saying(DISTINCT), **as_format(SET))
+    monkeypatch.setattr(Sandbox, "run", AsyncMock(side_effect=unavailable("No room.", "sandbox_busy")))
+    response = hermes.http.post(CHAT, json={"messages": saying(DISTINCT), **as_format(SET)})
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "sandbox_busy")
+
+
+def test_jobs_take_their_senders_turn_and_a_key_finds_no_grammar_of_anothers(keyed, monkeypatch):
+    jobs, run = [], Sandbox.run
+
+    async def noted(sandbox, method, *arguments):
+        (sender,) = sandbox.slots._held.elements()  # One job at a time, though there are two choices.
+        jobs.append((method, sender))
+        return await run(sandbox, method, *arguments)
+
+    monkeypatch.setattr(Sandbox, "run", noted)
+    body = {"messages": saying(DISTINCT), "n": 2, **as_format({**SET, "title": "Kept apart"})}
+    for name in ("ada", "ada", "unnamed"):
+        keyed.http.post(CHAT, json=body, headers={"authorization": f"Bearer {KEYS[name]}"}).raise_for_status()
+    first, second = dict.fromkeys(sender for _, sender in jobs)
+    assert None not in (first, second)
+    assert [sender for method, sender in jobs if method == "build"] == [first, second]
+    assert [sender for method, sender in jobs if method != "build"] == [first] * 4 + [second] * 2
+
+
+def test_a_large_schema_is_hashed_in_a_thread_and_counted_while_it_waits(hermes, monkeypatch):
+    threads, counted, digest = [], [], compiler._digest
+
+    def noted(*arguments):
+        result = digest(*arguments)
+        threads.append(threading.current_thread().name)
+        return result
+
+    monkeypatch.setattr(compiler, "_digest", noted)
+    monkeypatch.setattr(compiler.work, "reserve", counted.append)
+    whole(hermes, saying("[]"), **as_format({"type": "array", "description": "a" * 2**20}))
+    assert [name.startswith("work") for name in threads] == [True]
+    assert max(counted) > 2**22
+    huge = as_format({"type": "array", "description": "a" * compiler.MAX_JOB_BYTES})
+    assert refusal(hermes, **huge)["param"] == "response_format"
+
+
+def test_a_schema_that_xgrammar_converts_is_reported(hermes):
+    tag = {"type": "structural_tag", "format": {"type": "json_schema", "json_schema": SET, "any_order": True}}
+    response = hermes.http.post(CHAT, json={"messages": saying(REPEATED), "response_format": tag})
+    assert response.headers["x-request-adjusted"] == "tag_json_schema=relaxed"
 
 
 def test_a_client_that_leaves_cancels_the_compile_of_its_grammar(hermes, monkeypatch):

@@ -98,14 +98,15 @@ def test_entries_spell_the_text_of_their_channel(step):
     choice, transcript = play(
         f"<think>é</think>ü END{EOS}", STOP, step, sampling=Sampling(logprobs=0), stop=["END"]
     )
+    entries = list(zip(transcript.entry_kinds, transcript.entries, strict=True))
     for kind, text in ((Kind.REASONING, "é"), (Kind.CONTENT, "ü ")):
-        assert bytes(entry.token_id for each, entry in transcript.entries if each is kind).decode() == text
+        assert bytes(entry.token_id for each, entry in entries if each is kind).decode() == text
     assert choice.cumulative_logprob == -0.5 * len(choice.token_ids)
 
 
 def test_rows_that_another_request_asked_for_are_left_out():
     choice, transcript = play("Hi", LENGTH)
-    assert (transcript.entries, choice.cumulative_logprob) == ([], None)
+    assert (list(transcript.entries), choice.cumulative_logprob) == ([], None)
 
 
 @pytest.mark.parametrize(

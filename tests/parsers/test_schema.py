@@ -6,10 +6,12 @@ import random
 import pytest
 from jsonschema import Draft202012Validator
 
+from parsers import Outcome, Tools, get_family
 from parsers.families import BUILT_IN
-from parsers.schema import ALL_TYPES, Schema
+from parsers.schema import ALL_TYPES, Schema, reader, references
 from parsers.schema.reader import MOST_SUBSCHEMAS
 from parsers.syntax import Elements, Tagged
+from tests.grammar import costly
 from tests.parsers.harness import read
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -162,3 +164,55 @@ def test_the_work_is_bounded_where_references_multiply():
         schema = schema.member("p")
         assert schema.types <= ALL_TYPES
         assert Counted.reads < 100 * MOST_SUBSCHEMAS
+
+
+@pytest.mark.parametrize("name", ["many-definitions", "long-chain", "nested-ids", "large-enum", "wide-union"])
+def test_an_indexed_schema_is_not_searched_or_scanned_again(monkeypatch, name):
+    tools = Tools({"f": costly.SCHEMAS[name]()})
+    tools.index("f", checkpoint=lambda: None)
+    for method in ("_crawl", "_look_up"):
+        monkeypatch.delattr(references.References, method)
+    facts = reader.Facts
+    monkeypatch.setattr(reader, "Facts", lambda each: facts(each) if "enum" not in each else pytest.fail())
+    assert read("qwen_xml", costly.call(p="v1"), ["added"], tools=tools).calls == [("f", {"p": "v1"})]
+
+
+def test_parsers_that_share_their_tools_read_a_value_once():
+    tools = Tools({"f": with_p(Counted(STRING))})
+    read("qwen_xml", costly.call(p="1"), ["added"], tools=tools)
+    Counted.reads = 0
+    assert read("qwen_xml", costly.call(p="2"), ["added"], tools=tools).calls == [("f", {"p": "2"})]
+    assert Counted.reads == 0
+
+
+def test_what_is_kept_of_a_schema_is_bounded(monkeypatch):
+    monkeypatch.setattr(reader, "_MAX_KEPT_STEPS", 50)
+    schema = root = Schema.of({"type": "object", "properties": {"p": {"$ref": "#"}}})
+    assert root.member("undeclared") is root.member("another")
+    for _ in range(50):
+        schema = schema.member("p")
+    assert schema.member("p") is not schema.member("p")
+    assert schema.member("p").types == {"object"}
+
+
+def test_an_id_that_would_make_a_long_base_is_ignored():
+    def types(outer):
+        inner = {"$id": "b/" * 100, "$ref": "#/$defs/t", "$defs": {"t": STRING}}
+        return Schema.of(with_p(inner, **{"$id": outer, "$defs": {"t": INTEGER}})).member("p").types
+
+    assert (types("a/"), types("a/" * 100)) == ({"string"}, {"integer"})
+
+
+def test_a_guess_that_takes_too_much_reading_is_not_confirmed_whatever_was_read_before():
+    keys = [f"k{n}" for n in range(12)]
+    tools = Tools({"f": costly.wide(keys)})
+
+    def outcome(count, damage):
+        written = get_family("hermes").write_calls([("f", dict.fromkeys(keys[:count], "v1"), None)])
+        return read("hermes", written.replace("}}", damage), ["added"], tools=tools).outcomes
+
+    assert outcome(12, "}}") == [Outcome.WHOLE]
+    assert outcome(2, "}") == [Outcome.REPAIRED]
+    for key in keys:
+        tools.schema("f").member(key)
+    assert outcome(12, "}") == [Outcome.BROKEN]

@@ -37,9 +37,6 @@ class Jobs:
     def be_killed(self):
         signal.raise_signal(signal.SIGKILL)
 
-    def write(self, data, descriptor):
-        os.write(descriptor, data)
-
     def hoard(self):
         return len(bytes(2**29))
 

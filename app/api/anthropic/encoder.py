@@ -16,6 +16,7 @@ from app.generation.view import GenerationView
 from app.json_types import JsonObject
 from logprobs import Entry
 from parsers import Kind, Outcome
+from parsers.schema.keywords import MAX_REQUIRED
 
 # Clients send back only the thinking that has a signature. This one is for thinking that has its text.
 _UNSIGNED = "unsigned"
@@ -169,4 +170,6 @@ def _partial_object(arguments: str) -> Any:
 
 def _lacks_required(members: JsonObject, schema: JsonObject) -> bool:
     required = schema.get("required")
-    return isinstance(required, list) and any(isinstance(key, str) and key not in members for key in required)
+    return isinstance(required, list) and any(
+        isinstance(key, str) and key not in members for key in required[:MAX_REQUIRED]
+    )
