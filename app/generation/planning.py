@@ -25,6 +25,7 @@ from app.prompt.tools.indexing import indexed_tools
 from app.settings import Settings
 from app.work import checkpoint
 from parsers import Family, Parser, Start
+from parsers.family import Reasoning
 from parsers.prompt_tail import read_tail
 
 # Prompt tokens times (alternatives + 1), over all the prompts and choices of a request.
@@ -32,6 +33,7 @@ MAX_PROMPT_LOGPROBS = 2**19
 # Over all of a request's prompts.
 MAX_BATCH_TOKENS = 2**23
 MAX_REPEATED_TOKENS = 2**21
+_MAX_TAIL = 2**12
 
 
 @dataclass(slots=True, kw_only=True)
@@ -209,6 +211,8 @@ class Planner:
         family = model.raw_family
         if isinstance(task.prompt, Conversation):
             family = family_for(model.family, tools)
+        if len(prompt.tail) > _MAX_TAIL:
+            prompt = replace(prompt, tail=short_tail(prompt.tail, family))
         try:
             shared_tools = indexed_tools(tools.tools, on_loop=on_loop) if tools else None
         except PromptError as error:
@@ -311,6 +315,19 @@ class Planner:
         return self.model.thinking_limits.limit(
             family, new_parser().start, has_tools=tools is not None, budget=budget, answer_at=answer_at
         )
+
+
+def short_tail(tail: str, family: Family) -> str:
+    """A few characters from which a parser starts as from `tail`. Every choice reads it, on the loop."""
+    read = partial(read_tail, reasoning=family.reasoning, header=family.header)
+    opening, header = read(tail), family.header or "<assistant>"
+    block = family.reasoning or Reasoning()
+    shorter = [
+        header + start + text
+        for start in ("", block.opener, block.opener + block.closer)
+        for text in ("", "a")
+    ]
+    return next((each for each in shorter if read(each) == opening), tail)
 
 
 def too_many_prompts(limit: str) -> ApiError:

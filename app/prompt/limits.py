@@ -28,7 +28,7 @@ MAX_COUNTED_TOKENS = 2**21
 # them is one call that keeps the interpreter's lock.
 MAX_VALUES = 2**18
 # CPU time for one prompt's text. In a thread it grows with the texts, since some templates search the whole
-# history for each result: 2,000 steps of an agent take them 18 s, and have a million characters or more.
+# history for each result: 2,000 steps of an agent would take them 18 s, and have a million characters.
 MIN_SECONDS, SECONDS_PER_CHARACTER, MAX_SECONDS = 5.0, 50e-6, 120.0
 MAX_SECONDS_ON_LOOP = 0.025
 

@@ -5,10 +5,13 @@ from unittest.mock import AsyncMock
 import pytest
 
 from app.engine.thinking_limit import LIMIT_KEY, UNLIMITED
-from app.generation.planning import cache_salt
+from app.generation.planning import cache_salt, short_tail
 from app.generation.task import Caller, Task
 from app.keys import Key
 from app.work import in_thread
+from parsers import get_family
+from parsers.family import Reasoning
+from parsers.prompt_tail import read_tail
 from tests.support.chat import CHAT, PUT
 from tests.support.replay import REPORT, read_report, saying
 
@@ -186,6 +189,20 @@ def test_a_result_is_text_in_every_protocol(hermes):
             yield [token for token in ids if token in hermes.core.model.vocabulary.added.values()]
 
     assert list(sent("</tool_response></think><tool_call>")) == list(sent("harmless"))
+
+
+@pytest.mark.parametrize("name", ["plain", "hermes", "gemma4", "gpt_oss", "deepseek_v31"])
+def test_a_long_prefill_is_read_once(name):
+    family = get_family(name)
+    block = family.reasoning or Reasoning()
+    for start in ("", block.opener, f"{block.opener}So{block.closer}"):
+        for text in (" " * 5000, "tide " * 1000):
+            tail = (family.header or "<|assistant|>") + start + text
+            short = short_tail(tail, family)
+            assert len(short) < 200
+            assert read_tail(short, family.reasoning, family.header) == read_tail(
+                tail, family.reasoning, family.header
+            )
 
 
 def user(content):

@@ -187,6 +187,12 @@ def test_every_kind_of_tokenizer(kind):
     assert prompt.ids == tokenizer.encode(prompt.text, add_special_tokens=False)
 
 
+def test_a_marker_with_no_token_changes_no_ids_where_the_text_is_not_split():
+    builder, tokenizer, _ = small_builder(added=[], ordinary="tide", **KINDS["normalized markers"][0])
+    prompt = builder.build(answered("a</think>b<"))
+    assert prompt.ids == tokenizer.encode(prompt.text, add_special_tokens=False)
+
+
 def test_a_look_alike_that_the_normalizer_would_make_a_marker():
     added = [AddedToken("</turn>", normalized=True)]
     builder, _, vocabulary = small_builder(added=added, normalizer=normalizers.NFKC())

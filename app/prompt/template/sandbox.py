@@ -31,7 +31,7 @@ _PLAIN_METHODS: dict[type, frozenset[str]] = {
 class _Compiler(CodeGenerator):
     """Writes the commonest of `_Sandbox`'s shortcuts into a template's code, which spares a call for each.
 
-    Fast path: saves about a tenth of the time that a template takes.
+    Fast path: an agent's 50 steps are rendered in 2.19 ms in place of 2.34 with Qwen3's template (6%).
     """
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:

@@ -14,6 +14,8 @@ from app.prompt.tokens.patterns import SLICE, any_of
 
 # An added token of our own. It is random, so that no client can type it.
 _STAND_IN = f"\0{secrets.token_hex(6)}\0"
+# What a normalizer changes if it folds width, case or accents, or drops control characters.
+_FOLDED = "＜É\x01"
 
 
 class PythonBackend:
@@ -112,7 +114,10 @@ class _PlainTokenizer:
         copy.add_tokens([*added, AddedToken(_STAND_IN, normalized=False)])
         copy.encode_special_tokens = True
         self.strips = any(token.lstrip or token.rstrip for token in added)
-        self._normalized = [token.content for token in added if token.normalized and token.content in markers]
+        # The markers that a text may hold without spelling them. Most normalizers only see to spaces or NFC.
+        self._normalized = []
+        if self._normalizer is not None and _FOLDED not in self._normalizer.normalize_str(_FOLDED):
+            self._normalized = [each.content for each in added if each.normalized and each.content in markers]
 
     def encode_plain(self, texts: Sequence[str], *, at_start: bool) -> list[list[int]]:
         if at_start:
@@ -125,7 +130,7 @@ class _PlainTokenizer:
 
     def disguises(self, text: str) -> bool:
         """Whether the original's normalizer finds a marker in this text, as NFKC does in `＜think＞`."""
-        if not self._normalized or self._normalizer is None:
+        if not self._normalized:
             return False
         normalize, size = self._normalizer.normalize_str, SLICE // 16
         markers = [normalize(marker) for marker in self._normalized]

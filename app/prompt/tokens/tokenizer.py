@@ -204,7 +204,7 @@ class PromptTokenizer:
         Raises `TooMuchWork` instead of tokenizing more than `most_new` characters that aren't cached.
         Each `scope` has its own entries in the cache.
         """
-        if not self.backend.splits_exactly and MASK not in text:
+        if not self.backend.splits_exactly and not (markers and _MARKER_MASK in text):
             if len(text) > most_new:
                 raise TooMuchWork
             if (tokens := self._encode_whole(text, limits)) is not None:
@@ -251,9 +251,15 @@ class PromptTokenizer:
         return encode_in_windows(text, encode, strips=self.backend.strips)
 
     def _encode_whole(self, text: str, limits: Limits) -> "array[int] | None":
-        """None if the tokenizer's normalizer makes a special token out of look-alike characters."""
+        """None if a mask hides a special token, or the normalizer makes one out of look-alike characters."""
         is_control = self._plain.forbidden.__contains__
-        spelled = sum(is_control(self.special[token[0]]) for token in self._splitter.find(text))
+
+        def count_spelled(text: str) -> int:
+            return sum(is_control(self.special[token[0]]) for token in self._splitter.find(text))
+
+        spelled = count_spelled(text)
+        if MASK in text and count_spelled(text := unmask(text)) != spelled:
+            return None
 
         def counted(ids: list[int]) -> PackedIds:
             nonlocal spelled
