@@ -133,9 +133,10 @@ def test_the_target_modules_may_choose_a_part_of_an_adapter(load, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["decoder.layers.0.up_proj", "layers.2.down_proj"])
-def test_an_adapter_for_no_layer_is_refused(load, tmp_path, name):
+@pytest.mark.parametrize("others", [[], BOTH_LAYERS])
+def test_an_adapter_with_weights_for_no_layer_is_refused(load, tmp_path, name, others):
     with pytest.raises(ValueError, match=f"no layer {name}|{name} match no layer"):
-        load(request_for(tmp_path, [name]), None)
+        load(request_for(tmp_path, [name, *others]), None)
 
 
 def test_weights_that_change_nothing_may_lie_outside(load, tmp_path):

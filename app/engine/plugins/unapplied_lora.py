@@ -33,18 +33,14 @@ def check_workers(executor: Any, adapter_id: int) -> None:
 
 
 def check_applied(unapplied: Unapplied, *, applies_any: bool) -> None:
-    """Raise `ValueError` if no weights are applied, or if some are left out for lack of a flag.
-
-    Others are only logged. `--lora-target-modules` asks for a part, and a checkpoint may have layers that
-    are never served.
-    """
+    """Raise `ValueError` unless all weights apply, or just the part that `--lora-target-modules` names."""
     by_cause: dict[str, list[str]] = {}
     for name, cause in unapplied.items():
         by_cause.setdefault(cause, []).append(name)
     causes = "; ".join(
         f"its weights for {_listed(names, cause)} {cause}" for cause, names in by_cause.items()
     )
-    if by_cause and (not applies_any or by_cause.keys() & {_EMBEDDINGS, _ENCODER}):
+    if by_cause and (not applies_any or by_cause.keys() - {OUTSIDE_TARGETS}):
         raise ValueError(f"{causes}, so they would have no effect")
     if by_cause:
         logger.warning("An adapter is applied only in part: %s.", causes)
