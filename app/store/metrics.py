@@ -13,3 +13,7 @@ STORE_KEY_USAGE = Gauge(
 )
 STORE_FAILURES = Counter("prefrontal_store_failures", "Transactions of the store that failed.", ["reason"])
 STORE_EVICTIONS = Counter("prefrontal_store_evictions", "Entries removed early, to keep the size limit.")
+
+# Prometheus sees no increase in a series that begins at its first failure.
+for _reason in ("store_full", "store_unavailable"):
+    STORE_FAILURES.labels(_reason)

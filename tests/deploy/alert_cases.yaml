@@ -173,3 +173,44 @@ tests:
       - {series: 'prefrontal_content_fallbacks_total{job="prefrontal", instance="a"}', values: 0x9 3x50}
     promql_expr_test:
       - {expr: *firing, eval_time: 30m, exp_samples: []}
+
+  - name: a sender is held off
+    interval: 1m
+    input_series:
+      - *up
+      - *ready
+      - {series: 'prefrontal_held_off_senders_total{job="prefrontal", instance="a"}', values: 0x9 1x50}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 5m, exp_samples: []}
+      - {expr: *firing, eval_time: 12m, exp_samples: [{labels: '{alertname="PrefrontalSenderHeldOff"}', value: 1}]}
+      - {expr: *firing, eval_time: 30m, exp_samples: []}
+
+  - name: a key's share fills, then the store, and then writes are refused
+    interval: 1m
+    input_series:
+      - *up
+      - *ready
+      - {series: 'prefrontal_store_key_usage_ratio{job="prefrontal", instance="a"}', values: 0.5x9 0.85x50}
+      - {series: 'prefrontal_store_usage_ratio{job="prefrontal", instance="a"}', values: 0.5x24 0.85x35}
+      - {series: 'prefrontal_store_evictions_total{job="prefrontal", instance="a"}', values: 0x60}
+      - {series: 'prefrontal_store_failures_total{job="prefrontal", instance="a", reason="store_full"}', values: 0x39 1x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="PrefrontalStoreShareFilling"}', value: 1}]}
+      - expr: *firing
+        eval_time: 42m
+        exp_samples:
+          - {labels: '{alertname="PrefrontalStoreShareFilling"}', value: 1}
+          - {labels: '{alertname="PrefrontalStoreFilling"}', value: 1}
+          - {labels: '{alertname="PrefrontalStoreFull"}', value: 1}
+
+  - name: a store that evicts is meant to be full
+    interval: 1m
+    input_series:
+      - *up
+      - *ready
+      - {series: 'prefrontal_store_key_usage_ratio{job="prefrontal", instance="a"}', values: 1x60}
+      - {series: 'prefrontal_store_usage_ratio{job="prefrontal", instance="a"}', values: 1x60}
+      - {series: 'prefrontal_store_evictions_total{job="prefrontal", instance="a"}', values: 0+1x60}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 30m, exp_samples: []}

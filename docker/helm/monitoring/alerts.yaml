@@ -25,6 +25,13 @@ groups:
           summary: The engine of {{ $labels.instance }} died or stalled, and was restarted.
           description: Replies in flight paused, and requests with no output failed. The log has the engine's error, often a lack of GPU memory.
 
+      - alert: PrefrontalSenderHeldOff
+        expr: increase(prefrontal_held_off_senders_total{job="prefrontal"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} holds off a key or an address whose requests keep killing the engine."
+          description: Its requests get a 429 for a while. The log names it.
+
       - alert: PrefrontalGenerationsFailing
         expr: >-
           sum by (job, namespace) (rate(prefrontal_failed_generations_total{job="prefrontal"}[5m]))
@@ -94,3 +101,31 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of replies end in reasoning, with no answer."
           description: They get the reasoning's last line. Raise clients' token limits, or set --max-thinking-tokens.
+
+      # With --store-eviction a full store is the usual state, so these two end once it evicts.
+      - alert: PrefrontalStoreFilling
+        expr: >-
+          max by (job, namespace) (prefrontal_store_usage_ratio{job="prefrontal"}) > 0.8
+          unless sum by (job, namespace) (increase(prefrontal_store_evictions_total{job="prefrontal"}[1d])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The store is {{ $value | humanizePercentage }} full.
+          description: A full store takes nothing new. Raise --max-store-bytes, shorten the retention, or delete conversations.
+
+      - alert: PrefrontalStoreShareFilling
+        expr: >-
+          max by (job, namespace) (prefrontal_store_key_usage_ratio{job="prefrontal"}) > 0.8
+          unless sum by (job, namespace) (increase(prefrontal_store_evictions_total{job="prefrontal"}[1d])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A key holds {{ $value | humanizePercentage }} of its share of the store.
+          description: The log names it. Raise --max-store-bytes-per-key, or have its owner delete entries.
+
+      - alert: PrefrontalStoreFull
+        expr: sum by (job, namespace) (increase(prefrontal_store_failures_total{job="prefrontal", reason="store_full"}[10m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The store refuses writes for lack of room.
+          description: The store, a key's share or the disk is full. Requests get a 507, or run unstored.
