@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import aclosing
 
+import httpx
 import pytest
 
 from app import work
@@ -118,6 +119,17 @@ def test_long_events_and_settings_reach_a_follower_whole(server):
     assert response == stored(server, response["id"]) and sent == resumed(server, response["id"])
     assert "\u2028" not in server.http.get(f"{RESPONSES}/{response['id']}?stream=true").text
     server.post(RESPONSES, input=SHORT, previous_response_id=response["id"])
+
+
+def test_a_stream_that_loses_the_store_inside_an_event_is_broken_off(server, monkeypatch):
+    def fail(*_):
+        raise unavailable("It is away.", "store_unavailable")
+
+    monkeypatch.setattr(events, "_read_parts", fail)
+    with pytest.raises(httpx.RemoteProtocolError):
+        named_events(
+            server, RESPONSES, input=say("</think>" + "la " * 99, step=99), top_logprobs=20, background=True
+        )
 
 
 @pytest.mark.parametrize("background", [False, True])
