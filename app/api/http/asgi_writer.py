@@ -11,7 +11,7 @@ the next token. So a client is dropped for one of three reasons:
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from starlette.types import Send
@@ -42,6 +42,8 @@ class AsgiWriter:
         self._burst_above = min(SLICE_BYTES, limits.max_lag_bytes // 4)
         self._max_unsent = _MAX_BURSTS * limits.max_lag_bytes
         self._more_to_come = True
+        # What `finish` has yet to add.
+        self._rest: Iterator[bytes] = iter(())
         self._is_dropped = False
         self._has_work = asyncio.Event()
         self._sender = asyncio.create_task(self._send_all())
@@ -65,10 +67,11 @@ class AsgiWriter:
     def flush(self) -> None:
         """`write` has woken the sender already."""
 
-    async def finish(self, frames: bytes) -> None:
+    async def finish(self, frames: bytes, more: Iterator[bytes] | None = None) -> None:
         if self._is_dropped:
             return
         self._unsent += frames
+        self._rest = more or iter(())
         self._more_to_come = False
         self._has_work.set()
         await self._sender
@@ -87,6 +90,9 @@ class AsgiWriter:
         try:
             while more_body:
                 await self._has_work.wait()
+                while len(self._unsent) <= SLICE_BYTES and (piece := next(self._rest, None)) is not None:
+                    self._unsent += piece
+                    await asyncio.sleep(0)
                 more_body = self._more_to_come or len(self._unsent) > SLICE_BYTES
                 await self._send_slice(more_body)
                 if self._more_to_come and not self._unsent:

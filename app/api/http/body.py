@@ -11,7 +11,7 @@ from app.api.http.json_text import check_weight
 from app.api.http.parsing import Body, parse
 from app.errors import client_left
 from app.json_types import count_marks
-from app.work import in_thread, reserve
+from app.work import in_thread
 
 Result = TypeVar("Result")
 
@@ -37,12 +37,6 @@ async def read_body_twice(request: Request, model: type[Body]) -> tuple[Body, Re
         return {"type": "http.request", "body": data}
 
     return body, Request(request.scope, receive)
-
-
-def count_as_body(request: Request, size: int) -> None:
-    """For what the server adds to a body that it has read. Raises a 503 if there is no room."""
-    context_of(request.scope).caller.body_bytes += size
-    reserve(size)
 
 
 async def work_on_body(request: Request, work: Callable[[], Result]) -> Result:

@@ -29,8 +29,8 @@ class FrameWriter(Protocol):
     def flush(self) -> None:
         """Hand on now what would otherwise wait for the rest of the step."""
 
-    async def finish(self, frames: bytes) -> None:
-        """Write the last frames, and end the response."""
+    async def finish(self, frames: bytes, more: Iterator[bytes] | None = None) -> None:
+        """Write the last frames, and end the response. `more` is drawn on only as the client reads."""
 
     def close(self) -> None:
         """Write nothing more. Safe to repeat, and after `finish`."""

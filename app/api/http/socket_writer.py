@@ -9,7 +9,7 @@ So the transport never holds much, and one place decides when a client is droppe
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from starlette.types import Send
 
@@ -71,10 +71,10 @@ class SocketWriter:
             self.flush()
         self._unsent += frames
 
-    async def finish(self, frames: bytes) -> None:
+    async def finish(self, frames: bytes, more: Iterator[bytes] | None = None) -> None:
         body, self._unsent = self._unsent + frames, b""
-        if self._queue or len(body) > SLICE_BYTES:
-            await self._open_queue().finish(body)
+        if more or self._queue or len(body) > SLICE_BYTES:
+            await self._open_queue().finish(body, more)
         else:
             await self._send({"type": "http.response.body", "body": body})
 

@@ -1,7 +1,7 @@
 """What a protocol supplies to write a generation, streamed or whole."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from msgspec import json
@@ -61,6 +61,10 @@ class Encoder(ABC):
     @abstractmethod
     def failure(self, error: ApiError) -> bytes:
         """In place of whatever was still to come."""
+
+    def long_ending(self, error: ApiError | None) -> Iterator[bytes] | None:
+        """In place of `closing` or `failure`, if that is too long to make at once: its bytes, in pieces."""
+        return None
 
     @abstractmethod
     def whole(self, transcripts: list[Transcript]) -> Any:

@@ -72,7 +72,10 @@ class StreamedReply(Reply):
                 if self._commit:
                     await self._commit_or_fail(self._commit)
                 context_of(scope).error = self._error
-                await writer.finish(self._held + self._closing_frames())
+                if pieces := self._encoder.long_ending(self._error):
+                    await writer.finish(self._held, map(escape_line_separators, pieces))
+                else:
+                    await writer.finish(self._held + self._closing_frames())
         finally:
             writer.close()
 
