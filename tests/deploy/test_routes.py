@@ -127,10 +127,16 @@ def test_a_rewrite_of_ingress_nginx_strips_its_prefix_from_public_routes_only(pu
     assert not re.match(rendered["path"], "/llm/metrics")
 
 
-def test_a_rewrite_that_would_break_the_listed_routes_is_dropped_or_refused():
+def test_a_rewrite_that_would_break_the_listed_routes_is_dropped():
     manifests = render(with_ingress({"path": "/"}, {f"{NGINX}/rewrite-target": "/"}))
     assert f"{NGINX}/rewrite-target" not in manifests["Ingress"]["metadata"]["annotations"]
-    assert "ingress.exposeMetrics" in refusal(with_ingress({"path": "/"}, {"konghq.com/strip-path": "true"}))
+
+
+@pytest.mark.parametrize("mount", ["", "/llm"])
+def test_where_the_matched_path_is_replaced_so_is_that_of_the_metrics(mount):
+    manifests = render(with_ingress({"path": mount or "/"}, {"konghq.com/strip-path": "true"}))
+    paths = manifests["Ingress"]["spec"]["rules"][0]["http"]["paths"]
+    assert [each["path"] for each in paths] == [f"{mount}/metrics", mount or "/"]
 
 
 def test_the_operator_can_let_in_more():

@@ -77,6 +77,12 @@ whole server replaced by the public routes.
 {{- $rewrite := get $annotations "nginx.ingress.kubernetes.io/rewrite-target" -}}
 {{- /* With either annotation, ingress-nginx reads every path as a pattern, and an exact `/` matches everything. */ -}}
 {{- $takesPatterns := or $rewrite (eq (get $annotations "nginx.ingress.kubernetes.io/use-regex") "true") -}}
+{{- $replacesPath := false -}}
+{{- range $name, $value := $annotations -}}
+  {{- if and (regexMatch "/(strip-path|backend-path-prefix|rewrites|rewrite-target)$" $name) (ne $value "false") -}}
+    {{- $replacesPath = true -}}
+  {{- end -}}
+{{- end -}}
 {{- $paths := list -}}
 {{- range last . | default (list dict) -}}
   {{- $path := .path | default "/" -}}
@@ -88,12 +94,11 @@ whole server replaced by the public routes.
     {{- /* The last group, as in /llm(/|$)(.*), is the path that the server gets. */ -}}
     {{- $group := printf "((?:%s)(?:/.*)?$|$)" (join "|" $segments | replace "." "[.]") -}}
     {{- $paths = append $paths (dict "path" (print (trimSuffix "(.*)" $path) $group) "pathType" "ImplementationSpecific") -}}
+  {{- else if and $replacesPath (or (has $mount $mounts) (not $takesPatterns)) -}}
+    {{- /* A listed route would be replaced too. So /metrics is listed, and becomes the playground's `/`. */ -}}
+    {{- $paths = append $paths (dict "path" (print $mount "/metrics") "pathType" "Prefix") -}}
+    {{- $paths = append $paths (dict "path" $path "pathType" $type) -}}
   {{- else if has $mount $mounts -}}
-    {{- range $name, $value := $annotations -}}
-      {{- if and (regexMatch "/(strip-path|backend-path-prefix|rewrites|rewrite-target)$" $name) (ne $value "false") -}}
-        {{- fail (printf "%s replaces the path that was matched, so the Ingress can't list routes to leave /metrics out. Remove it, or set ingress.exposeMetrics and deny /metrics in your controller." $name) -}}
-      {{- end -}}
-    {{- end -}}
     {{- range $prefix := ternary $mounts (list $mount) (empty $mount) -}}
       {{- $page := dict "path" (print $prefix "/") "pathType" "Exact" -}}
       {{- if or $takesPatterns (contains "." $prefix) -}}
