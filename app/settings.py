@@ -73,7 +73,9 @@ class Settings(BaseSettings):
     tool_strict_level: Literal["auto", "function", "parameter"] = _setting(
         "model", "auto", "hold every call to its syntax (function), or to its tool's schema too (parameter)"
     )
-    trust_control_tokens: bool = _setting("model", False, "let special tokens in messages act as such")
+    trust_control_tokens: bool = _setting(
+        "model", False, "let special tokens in messages, and markers in tools' results, act as such"
+    )
     logits_processor: Items = _setting(
         "model", [], "NAME=module:object, a processor that requests may choose"
     )

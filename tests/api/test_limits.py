@@ -1,6 +1,7 @@
 """No list or map of a request is unbounded, and none costs an error for each bad item."""
 
 import copy
+import json
 
 import pytest
 from pydantic import BaseModel, ValidationError
@@ -213,3 +214,22 @@ def test_no_refusal_repeats_a_long_value(name):
             messages = [error.message]
         assert all(len(message) < 500 for message in messages), key
         parent[key] = value
+
+
+HEAVY = json.dumps({"a": [{}] * 50_000})
+CALLS = {
+    ChatRequest: {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": HEAVY}}]},
+    ResponsesRequest: {"type": "function_call", "name": "f", "arguments": HEAVY},
+    MessagesRequest: {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": HEAVY}]},
+}
+
+
+@pytest.mark.parametrize("model", CALLS)
+def test_the_json_in_past_arguments_is_weighed_together(model):
+    def task(calls):
+        fields = {model.history_field: [*HELLO, *[CALLS[model]] * calls, *HELLO]}
+        return model(**fields, **{"max_tokens": 9} if model is MessagesRequest else {}).task()
+
+    task(2)
+    with pytest.raises(ApiError, match=str(limits.MAX_ARGUMENTS_WEIGHT)):
+        task(3)

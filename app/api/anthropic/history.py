@@ -154,7 +154,7 @@ class _BlockReader:
                 self._turns.aside(self._reader.parts(block, place))
             elif kind.endswith("tool_use"):
                 name = required_string(block, "name", place)
-                self._turns.call(read_call(block.get("id"), name, block.get("input")))
+                self._turns.call(read_call(block.get("id"), name, self._reader.arguments(block.get("input"))))
             elif kind.endswith("tool_result"):
                 self._read_result(block, place)
             else:

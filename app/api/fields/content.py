@@ -19,6 +19,7 @@ from app.api import limits
 from app.api.fields import media
 from app.api.fields.quoting import quoted
 from app.api.fields.values import json_text
+from app.api.http.json_text import too_heavy, weight_of
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.media.items import Medium, note_for
@@ -62,6 +63,7 @@ class ContentReader:
         self.adjusted: dict[str, object] = {}
         self.has_media = False
         self._parts_read = 0
+        self._arguments_weight = 0
 
     def copy(self) -> "ContentReader":
         reader = ContentReader()
@@ -73,6 +75,7 @@ class ContentReader:
         self.adjusted |= other.adjusted
         self.has_media |= other.has_media
         self._count_parts(other._parts_read, where)
+        self._weigh_arguments(other._arguments_weight)
 
     def content(self, given: Any, where: str) -> Content:
         """A string stays a string. Anything else is read as parts."""
@@ -130,6 +133,12 @@ class ContentReader:
         # Some templates put nothing between two parts.
         return parts if all(are_parts) else as_lines([parts])
 
+    def arguments(self, given: Any) -> Any:
+        """A past call's arguments. JSON in a string escapes the body's limit, so it is weighed here."""
+        if isinstance(given, str):
+            self._weigh_arguments(weight_of(given.encode()))
+        return given
+
     def json(self, value: Any) -> str:
         """A string as it is, and any other value as JSON, with a note in place of any encoded bytes."""
         if isinstance(value, str):
@@ -170,6 +179,11 @@ class ContentReader:
         self._parts_read += count
         if self._parts_read > limits.MAX_MEMBERS:
             raise ApiError(f"A history takes at most {limits.MAX_MEMBERS} parts.", param=where)
+
+    def _weigh_arguments(self, weight: int) -> None:
+        self._arguments_weight += weight
+        if self._arguments_weight > limits.MAX_ARGUMENTS_WEIGHT:
+            raise too_heavy("The arguments of past calls have", limits.MAX_ARGUMENTS_WEIGHT)
 
     def _only_text(self, content: Content) -> str:
         if isinstance(content, list):

@@ -26,7 +26,10 @@ def only_known_types(is_known: Callable[[str], bool]) -> WrapValidator:
 
 
 def read_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
-    """Arguments may be an object or its JSON text. A model may have written anything, so none are refused."""
+    """Arguments may be an object or its JSON text. A model may have written anything, so none are refused.
+
+    A text has been weighed by `ContentReader.arguments`.
+    """
     if isinstance(arguments, dict):
         return ToolCall(name, arguments, call_id)
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

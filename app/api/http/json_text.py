@@ -43,7 +43,7 @@ def check_weight(data: bytes) -> None:
     if len(data) <= _SMALL_BYTES and count_marks(data) * 2 * _OBJECT_WEIGHT <= MAX_JSON_WEIGHT:
         return
     if weight_of(data) > MAX_JSON_WEIGHT:
-        raise too_heavy("The request body has")
+        raise too_heavy("The request body has", MAX_JSON_WEIGHT)
     if len(data) > MAX_UNICODE_BYTES and _unicode_bytes(data) > MAX_UNICODE_BYTES:
         message = f"The request's texts that are not plain ASCII exceed {MAX_UNICODE_BYTES} bytes."
         raise ApiError(message, code="request_too_large", status=413)
@@ -66,9 +66,9 @@ def weight_of(data: bytes) -> int:
     return weight
 
 
-def too_heavy(subject: str) -> ApiError:
+def too_heavy(subject: str, limit: int) -> ApiError:
     message = (
-        f"{subject} more than {MAX_JSON_WEIGHT} values. "
+        f"{subject} more than {limit} values. "
         "A string, key, list or object counts as four, and eight backslashes as one."
     )
     return ApiError(message, code="request_too_large", status=413)

@@ -90,7 +90,7 @@ def _read_message(given: ChatInputMessage, where: str, reader: ContentReader) ->
         content = _with_parts(content, reader.parts(as_parts, f"{where}.images"))
     if refusal := given.get("refusal"):
         content = as_lines([content, refusal]) if content else refusal
-    calls = _read_calls(given, where) if role == "assistant" else ()
+    calls = _read_calls(given, where, reader) if role == "assistant" else ()
     if content is None and not calls:
         content = ""
     extra = _extra_keys(given, where)
@@ -147,15 +147,15 @@ def _read_content(
     return parts or "", thoughts
 
 
-def _read_calls(given: ChatInputMessage, where: str) -> tuple[ToolCall, ...]:
+def _read_calls(given: ChatInputMessage, where: str, reader: ContentReader) -> tuple[ToolCall, ...]:
     if calls := given.get("tool_calls"):
-        return tuple(_read_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls))
+        return tuple(_read_call(call, f"{where}.tool_calls[{at}]", reader) for at, call in enumerate(calls))
     if legacy := given.get("function_call"):
-        return (read_call(None, legacy["name"], legacy.get("arguments")),)
+        return (read_call(None, legacy["name"], reader.arguments(legacy.get("arguments"))),)
     return ()
 
 
-def _read_call(call: PastCall, where: str) -> ToolCall:
+def _read_call(call: PastCall, where: str, reader: ContentReader) -> ToolCall:
     function: Mapping[str, Any] = call.get("function") or call.get("custom") or {}
     name = function.get("name")
     if not isinstance(name, str):
@@ -164,4 +164,4 @@ def _read_call(call: PastCall, where: str) -> ToolCall:
     if arguments is None and not call.get("function"):
         # A custom tool's free text, in the form in which the model writes it.
         arguments = {"input": function.get("input") or ""}
-    return read_call(call.get("id"), name, arguments)
+    return read_call(call.get("id"), name, reader.arguments(arguments))

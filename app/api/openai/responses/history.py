@@ -135,7 +135,8 @@ def read_item(item: InputItem, where: str, turns: Turns, reader: ContentReader) 
         case "reasoning":
             _read_reasoning(item, where, turns, reader)
         case "function_call":
-            turns.call(read_call(call_id, _called_name(item, where), item.get("arguments")))
+            arguments = reader.arguments(item.get("arguments"))
+            turns.call(read_call(call_id, _called_name(item, where), arguments))
         case "custom_tool_call":
             turns.call(read_call(call_id, _called_name(item, where), {"input": item.get("input") or ""}))
         case "function_call_output" | "custom_tool_call_output":

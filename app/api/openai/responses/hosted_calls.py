@@ -28,7 +28,7 @@ def read_hosted(kind: str, item: Mapping[str, Any], where: str, turns: Turns, re
         # Its output item follows, and has no other way to name it.
         call_id = first_string(item, "call_id")
     name = first_string(item, "name") or kind.removesuffix("_call")
-    turns.call(read_call(call_id, name, reader.without_bytes(_arguments(item))))
+    turns.call(read_call(call_id, name, reader.arguments(reader.without_bytes(_arguments(item)))))
     # Only a call that the client runs has a `call_id`, and an output item to follow.
     if not item.get("call_id") and kind != "tool_search_call":
         turns.result(call_id, _result(kind, item, where, reader))
