@@ -6,19 +6,20 @@ from the newest back, so it is the oldest that a limit leaves out.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from msgspec import structs
 
 from app.errors import ApiError
-from app.generation.admission import BodyTicket, Ticket
-from app.generation.model_media import ModelMedia
+from app.generation.admission import Ticket
+from app.generation.model_media import Items, ModelMedia
 from app.generation.planning import Planner, cache_salt
 from app.generation.task import Task
-from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia, note_for, too_large
+from app.media.items import MediaError, MediaFile, Medium, NeedsFiles, ProcessedMedia, note_for, too_large
 from app.prompt import Conversation, MediaPart, Message, Part, TextPart, just_attached
+from app.prompt.limits import MAX_COUNTED_TOKENS
 from app.prompt.media import MEDIA_ROLES, marked
 from app.work import in_thread
 
@@ -44,32 +45,34 @@ async def plan_with_media(
 ) -> Result:
     """Give the planner its items and the task without media parts, and then run `work`, which uses it.
 
-    With `must_fit`, no more items are processed once they alone overflow the context.
+    With `must_fit`, no more items are processed once they alone overflow the context. Without it the prompt
+    is only to be counted, and its items have no tensors.
     """
-    attachments, fetched = _Attachments(planner.task), BodyTicket(ticket.admission)
+    attachments = _Attachments(planner.task)
 
-    def settle_and_work() -> Result:
-        planner.task, planner.items = attachments.settled(), attachments.items
+    def settle_and_work(items: Items) -> Result:
+        planner.task, planner.items = attachments.settled(), items
         return work()
 
+    parts = await in_thread(_within_limits, attachments, media)
+    scope = cache_salt(planner.task, planner.caller) or ""
+    files = await media.library.read([(part.medium, part.source) for part in parts], scope)
+    max_tokens = planner.max_model_len if must_fit else max(planner.max_model_len, MAX_COUNTED_TOKENS)
+    room = _Room(planner, media, files, max_tokens, ticket if must_fit else None)
+    for part, file in zip(parts, files, strict=True):
+        item = await room.take(file)
+        if isinstance(item, MediaError):
+            attachments.leave_out(part, item)
+        else:
+            attachments.show(part, *item)
     try:
-        parts = await in_thread(_within_limits, attachments, media)
-        scope = cache_salt(planner.task, planner.caller) or ""
-        files = await media.library.read([(part.medium, part.source) for part in parts], scope, fetched.add)
-        tensors = _Tensors(planner, media, ticket, must_fit=must_fit)
-        for part, file in zip(parts, files, strict=True):
-            item = file if isinstance(file, MediaError) else await tensors.hold(file)
-            if isinstance(item, MediaError):
-                attachments.leave_out(part, item)
-            else:
-                attachments.show(part, *item)
         try:
-            return await media.library.on_thread(settle_and_work)
-        except MediaError as error:
-            attachments.leave_out_all(error)
-            return await media.library.on_thread(settle_and_work)
-    finally:
-        fetched.close()
+            return await in_thread(settle_and_work, attachments.items)
+        except NeedsFiles:
+            return await media.library.together(attachments.items, settle_and_work)
+    except MediaError as error:
+        attachments.leave_out_all(error)
+        return await in_thread(settle_and_work, ())
 
 
 def _within_limits(attachments: "_Attachments", media: ModelMedia) -> list[MediaPart]:
@@ -100,43 +103,64 @@ def _not_taken(part: MediaPart, taken: list[Medium]) -> MediaError:
     return MediaError(complaint, f"this model reads only {readable}")
 
 
-class _Tensors:
-    """Has one request's files processed, as far as there is room for the results."""
+@dataclass(slots=True)
+class _Room:
+    """Has one request's files processed, in their order, as far as there is room for the results."""
 
-    def __init__(self, planner: Planner, media: ModelMedia, ticket: Ticket, *, must_fit: bool) -> None:
-        self._planner = planner
-        self._media = media
-        self._ticket = ticket
-        self._must_fit = must_fit
-        self._tokens = 0
-        self._bytes = 0
-        self._held: dict[str, ProcessedMedia] = {}
-        self._no_room: MediaError | None = None
+    planner: Planner
+    media: ModelMedia
+    files: Sequence[MediaFile | MediaError]
+    max_tokens: int
+    # Without one, the items are only measured: the same ones are taken, but as outlines.
+    ticket: Ticket | None
+    _taken: int = 0
+    _tokens: int = 0
+    _bytes: int = 0
+    _is_measured: bool = False
+    _held: dict[str, ProcessedMedia] = field(default_factory=dict)
+    _no_room: MediaError | None = None
 
-    async def hold(self, file: MediaFile) -> tuple[MediaFile, ProcessedMedia] | MediaError:
+    async def take(self, file: MediaFile | MediaError) -> tuple[MediaFile, ProcessedMedia] | MediaError:
+        """Call it with each of `files`."""
+        if self.ticket and not self._is_measured and self._looks_too_long():
+            await self._measure_rest()
+        self._taken += 1
+        if isinstance(file, MediaError):
+            return file
         if self._no_room:
             return self._no_room
-        processed = self._held.get(file.digest) or await self._media.library.processed(file)
-        if isinstance(processed, MediaError):
-            return processed
+        get = self.media.library.processed if self.ticket else self.media.library.outline
+        item = self._held.get(file.digest) or await get(file)
+        if isinstance(item, MediaError):
+            return item
         name: object = file.digest
-        size = 0 if file.digest in self._held else processed.tensor_bytes
-        if not self._media.is_cached_in_engine:  # Each sequence sends the engine a copy for each place.
-            name, size = object(), processed.tensor_bytes * self._planner.task.n
-        most = self._planner.settings.max_queued_tensor_bytes
-        if self._bytes + size > most:
-            self._no_room = too_large(
-                f"takes the request's tensors past {most} bytes (--max-queued-tensor-bytes)."
-            )
+        size = 0 if file.digest in self._held else item.tensor_bytes
+        if not self.media.is_cached_in_engine:  # Each sequence sends the engine a copy for each place.
+            name, size = object(), item.tensor_bytes * self.planner.task.n
+        max_bytes = self.planner.caller.key.share_of(self.planner.settings.max_queued_tensor_bytes)
+        if self._bytes + size > max_bytes:
+            limit = f"{max_bytes} bytes (--max-queued-tensor-bytes)"
+            self._no_room = too_large(f"takes the request's tensors past {limit}.")
             return self._no_room
-        self._tokens += processed.tokens
-        if self._must_fit and self._tokens >= self._planner.max_model_len:
-            raise self._planner.too_long(f"{self._tokens} tokens or more of media")
-        if size:
-            self._bytes += size
-            self._ticket.hold_tensors(name, size)
-        self._held[file.digest] = processed
-        return file, processed
+        self._tokens += item.tokens
+        if self._tokens >= self.max_tokens:
+            raise self.planner.too_long(f"{self._tokens} tokens or more of media")
+        self._bytes += size
+        if size and self.ticket:
+            self.ticket.hold_tensors(name, size)
+        self._held[file.digest] = item
+        return file, item
+
+    def _looks_too_long(self) -> bool:
+        """Whether the files would overflow the context if the rest were like those so far."""
+        return self._tokens * len(self.files) > self.max_tokens * self._taken
+
+    async def _measure_rest(self) -> None:
+        """Raise the refusal of a prompt that is too long, before a context's worth of tensors is held."""
+        self._is_measured = True
+        trial = replace(self, ticket=None, _held=dict(self._held))
+        for file in self.files[self._taken :]:
+            await trial.take(file)
 
 
 class _Attachments:

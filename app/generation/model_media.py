@@ -1,19 +1,19 @@
 """The media side of the served model: what it takes, and how a prompt's placeholders become its items."""
 
 from array import array
-from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import replace
-from io import BytesIO
 from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image
 
-from app.media.items import MediaError, MediaFile, ProcessedMedia
+from app.media.items import MediaError, MediaFile, NeedsFiles, ProcessedMedia
 from app.media.library import MediaLibrary
 from app.prompt import Conversation, Message, Prompt, PromptBuilder, PromptError, TextPart
 from app.prompt.media import marked
 from app.settings import Settings
+from app.work import checkpoint
 
 if TYPE_CHECKING:
     from app.engine.client.media_processor import MediaProcessor
@@ -31,10 +31,10 @@ class ModelMedia:
         # Whether the engine keeps tensors, so that all sequences with an item share one copy of them.
         self.is_cached_in_engine = is_cached
         self._processor = processor
-        self._control_tokens = control_tokens
+        self._control_tokens = np.array(sorted(control_tokens))
 
     def expanded(self, prompt: Prompt, items: Items) -> Prompt:
-        """The prompt with each item's tokens in place of its placeholder. For the library's thread.
+        """The prompt with each item's tokens in place of its placeholder.
 
         Some processors decode the prompt and tokenize it again, which would make a control token of one
         that the client typed. It shows as a difference from the prompt in which the typed ones are defused,
@@ -43,8 +43,9 @@ class ModelMedia:
         ordered = [items[number] for number in prompt.item_order]
         tokens, media = self._processor.expand(prompt.tokens, ordered)
         if prompt.defused is not None:
+            checkpoint()
             safe_tokens, safe_media = self._processor.expand(prompt.defused, ordered)
-            if self._count_controls(tokens) != self._count_controls(safe_tokens):
+            if not np.array_equal(self._controls_in(tokens), self._controls_in(safe_tokens)):
                 tokens, media = safe_tokens, safe_media
         return replace(prompt, tokens=tokens, media=media, defused=None)
 
@@ -52,16 +53,19 @@ class ModelMedia:
         """Why a question with an image fails, if it does. This also has the processor load its parts."""
         if "image" not in self.limits:
             return None
-        sample = BytesIO()
-        Image.new("RGB", (256, 128), "grey").save(sample, "PNG")
-        file = MediaFile("image", sample.getvalue(), "sample")
+        file, sample = MediaFile("image", b"", "sample"), Image.new("RGB", (256, 128), "grey")
         question = Message("user", [marked("image", 0), TextPart("What is this?")])
         try:
             prompt = prompts.build(Conversation([question], has_media=True))
-            self.expanded(prompt, [(file, self._processor.process(file))])
+            item = self._processor.process(file, sample.copy)
+            try:
+                self.expanded(prompt, [(file, item)])
+            except NeedsFiles:
+                self.expanded(prompt, [(file, replace(item, decoded=sample))])
         except (MediaError, PromptError) as error:
             return str(error)
         return None
 
-    def _count_controls(self, tokens: "array[int]") -> Counter[int]:
-        return Counter(filter(self._control_tokens.__contains__, tokens))
+    def _controls_in(self, tokens: "array[int]") -> "np.ndarray":
+        ids = np.frombuffer(tokens, np.int32)
+        return np.sort(ids[np.isin(ids, self._control_tokens)])

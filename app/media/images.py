@@ -1,5 +1,6 @@
-"""Decode an image as a browser would show it."""
+"""Decode an image as a browser would show it. For a client's file, `decoding.py` runs this under limits."""
 
+import re
 from contextlib import suppress
 from io import BytesIO
 
@@ -7,25 +8,23 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from app.media.items import MediaError, too_large
 
+Colour = tuple[int, int, int]
+
+# Qwen-VL's own limit. A processor that scales the short side up to a fixed length makes a thin image huge.
+MAX_ASPECT_RATIO = 200
+# Each scan walks the whole picture, however few bytes it has. Encoders write about ten.
+MAX_JPEG_SCANS = 100
+
 # Pillow has dozens of other decoders, and some of them start programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+# The end of the picture, or a marker that begins a segment. Compressed data never hold one.
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 
 
-def decode_image(data: bytes, max_pixels: int) -> Image.Image:
-    """Upright, with 8 bits to a channel, and with any transparency. Of an animation, the first frame."""
-    try:
-        image: Image.Image = Image.open(BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > max_pixels:  # So far only the header has been read.
-            size = f"{image.width} by {image.height} pixels"
-            raise too_large(f"has {size}, and the limit is {max_pixels} in all (--max-image-pixels).")
-        image.load()
-    except UnidentifiedImageError:
-        raise MediaError("is not a PNG, JPEG, WebP or GIF image.") from None
-    except Image.DecompressionBombError:
-        raise too_large("has more pixels than --max-image-pixels can allow.") from None
-    except (OSError, ValueError, SyntaxError, EOFError):
-        raise MediaError("is an image that is damaged or cut short.") from None
-
+def decode_image(data: bytes, max_pixels: int, background: Colour = (255, 255, 255)) -> Image.Image:
+    """Upright, in RGB, and without its metadata. Of an animation, the first frame."""
+    image = _load(data, max_pixels)
     # Damaged metadata raise all kinds of errors, and viewers show the picture all the same.
     with suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
@@ -33,4 +32,53 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
         # Pillow would clip these values to 255, which makes nearly all of them white.
         image = image.point(lambda value: value / 257).convert("L")
         image.info.pop("transparency", None)
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        front = _converted(image, "RGBA")
+        image = Image.new("RGB", image.size, background)
+        image.paste(front, mask=front)
+    image = _converted(image, "RGB")
+    image.info.clear()
     return image
+
+
+def check_aspect_ratio(width: int, height: int) -> None:
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        limit = f"one side may be at most {MAX_ASPECT_RATIO} times the other"
+        raise MediaError(f"has {width} by {height} pixels, and {limit}.", "it is too thin")
+
+
+def _load(data: bytes, max_pixels: int) -> Image.Image:
+    try:
+        image = Image.open(BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > max_pixels:  # So far only the header has been read.
+            size = f"{image.width} by {image.height} pixels"
+            raise too_large(f"has {size}, and the limit is {max_pixels} in all (--max-image-pixels).")
+        check_aspect_ratio(*image.size)
+        if image.format in ("JPEG", "MPO"):
+            _check_scans(data)
+        image.load()
+    except (MediaError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise MediaError("is not a PNG, JPEG, WebP or GIF image.") from None
+    except Image.DecompressionBombError:
+        raise too_large("has more pixels than --max-image-pixels can allow.") from None
+    # Which error a damaged file gives depends on where the damage is.
+    except Exception:
+        raise MediaError("is an image that is damaged or cut short.") from None
+    return image
+
+
+def _check_scans(data: bytes) -> None:
+    """Refuse at once what would only run into the time limit. Thumbnails and what follows don't count."""
+    scans = position = 0
+    while (marker := _JPEG_MARKER.search(data, position)) and marker[0] != _END_OF_IMAGE:
+        scans += marker[0] == _START_OF_SCAN
+        if scans > MAX_JPEG_SCANS:
+            raise MediaError(f"is a JPEG with more than {MAX_JPEG_SCANS} scans.")
+        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+
+
+def _converted(image: Image.Image, mode: str) -> Image.Image:
+    """`convert` would copy an image that has the mode already."""
+    return image if image.mode == mode else image.convert(mode)

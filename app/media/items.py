@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from app.errors import ApiError, unavailable
+
 # `data` is encoded or encrypted bytes of no known kind. No model takes that, or a `file`.
 Medium = Literal["image", "audio", "video", "file", "data"]
 MODEL_MEDIA: tuple[Medium, ...] = ("image", "audio", "video")
@@ -40,6 +42,15 @@ def too_large(complaint: str) -> MediaError:
     return MediaError(complaint, "it is too large")
 
 
+def out_of_memory() -> ApiError:
+    """Unlike a `MediaError`, this is not the item's fault, so it is never remembered."""
+    return unavailable("The server has no memory for this media now. Try again.", "out_of_memory")
+
+
+class NeedsFiles(Exception):
+    """The processor takes no item from a cache for this prompt. It must see all of them, decoded."""
+
+
 @dataclass(frozen=True, slots=True)
 class MediaFile:
     """An item's bytes, as a client saved them."""
@@ -52,14 +63,21 @@ class MediaFile:
 
 @dataclass(frozen=True, slots=True)
 class ProcessedMedia:
-    """What the model's processor has made of a file. It is shared between requests, and never changed."""
+    """What the model's processor has made of a file. It is shared between requests, and never changed.
+
+    Its outline is the same without the tensors. That is enough to make a prompt and count it.
+    """
 
     digest: str
     # The positions that the encoder fills. A few tokens of markup come on top.
     tokens: int
     tensor_bytes: int
+    # Of the pixels or samples that it was made from.
+    decoded_bytes: int
     # vLLM's tensors and its changes to a prompt. Only `app.engine` looks inside.
     result: Any = field(repr=False)
+    # Only in a request's own copy, after `NeedsFiles`.
+    decoded: Any = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

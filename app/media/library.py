@@ -1,29 +1,39 @@
 """A front-end's media: read an item's bytes, hash them, and have them processed unless they have been.
 
 An agent sends all its screenshots again on every turn. For one that is known, at most its base64 is decoded
-and its bytes are hashed.
+and its bytes are hashed. It waits for nothing that new items wait for: a place among the few that are being
+decoded, and then the processor's thread. Senders take turns at both.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextvars
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from threading import Lock
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol, TypeVar
 
 from blake3 import blake3
-from cachetools import LRUCache
 
 from app.cache import SizedCache
-from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia
-from app.media.sources import Count, Sources
+from app.media.decoding import Decoder, Load
+from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia, too_large
+from app.media.sources import Sources
 from app.settings import Settings
-from app.work import in_thread
+from app.work import FairSlots, checkpoint, in_thread
 
 Result = TypeVar("Result")
+Item = tuple[MediaFile, ProcessedMedia]
 
 # What an entry counts as beyond its tensors. It also bounds the number of failures that are remembered.
-_ENTRY_BYTES = 2**16
+_ENTRY_BYTES = 2**15
 _RESENT_BYTES = 64 * 2**20
+_OUTLINE_BYTES = 128 * 2**20
+_OUTLINE_BYTES_PER_TOKEN = 40
+_UNUSED_TENSOR_BYTES = 128 * 2**20
+# For a prompt whose items are processed together: their tensors, and what their files decode to.
+_MAX_TOGETHER_BYTES = 2**31
 
 
 class Processor(Protocol):
@@ -36,8 +46,21 @@ class Processor(Protocol):
     @property
     def cache_bytes(self) -> int: ...
 
-    def process(self, file: MediaFile) -> ProcessedMedia:
-        """Raises `MediaError`."""
+    @property
+    def decoders(self) -> Mapping[Medium, Decoder]: ...
+
+    def process(self, file: MediaFile, load: Load) -> ProcessedMedia:
+        """Process what `load` returns. Raises `MediaError`. Only one thread may ever call this."""
+
+    def outline(self, item: ProcessedMedia) -> ProcessedMedia: ...
+
+
+@dataclass(slots=True)
+class _Job:
+    """The work on one new file, which goes on while any request waits for it."""
+
+    task: asyncio.Task[ProcessedMedia | MediaError]
+    waiters: int = 0
 
 
 class _ResentFiles:
@@ -66,22 +89,24 @@ class MediaLibrary:
     def __init__(self, processor: Processor, settings: Settings) -> None:
         self._processor = processor
         self._sources = Sources(settings)
-        # vLLM's processors must not run twice at once. It also means that only one item is ever decoded.
-        self._thread = ThreadPoolExecutor(1, "media")
-        self._cache = LRUCache[str, ProcessedMedia | MediaError](processor.cache_bytes, getsizeof=_size)
-        self._lock = Lock()
         self._resent = _ResentFiles()
+        self._tensors = SizedCache[ProcessedMedia](processor.cache_bytes)
+        # New tensors wait here until a request needs them, so counting can't fill or flush the cache.
+        self._unused = SizedCache[ProcessedMedia](min(processor.cache_bytes, _UNUSED_TENSOR_BYTES))
+        self._outlines = SizedCache[ProcessedMedia | MediaError](min(processor.cache_bytes, _OUTLINE_BYTES))
+        self._jobs: dict[str, _Job] = {}
+        self._thread = ThreadPoolExecutor(1, "media")
+        self._turn = FairSlots(1, 1)
 
-    async def read(
-        self, items: Sequence[tuple[Medium, str]], scope: str, count: Count
-    ) -> list[MediaFile | MediaError]:
+    async def read(self, items: Sequence[tuple[Medium, str]], scope: str) -> list[MediaFile | MediaError]:
         """The file of each medium and source. Equal files of different `scope` share nothing."""
         known = [self._resent.get(medium, source, scope) for medium, source in items]
         if all(known):
             return list(filter(None, known))
-        fetched = await self._sources.fetch([source for _, source in items], count)
+        fetched = await self._sources.fetch([source for _, source in items])
 
         def file_of(medium: Medium, source: str) -> MediaFile | MediaError:
+            checkpoint()
             is_fetched = bool(fetched) and source in fetched
             try:
                 data = fetched[source] if is_fetched else self._sources.decode(source)
@@ -99,32 +124,81 @@ class MediaLibrary:
         return await in_thread(lambda: [file or file_of(*item) for file, item in pairs])
 
     async def processed(self, file: MediaFile) -> ProcessedMedia | MediaError:
-        """Each item waits its own turn, so a request with many doesn't hold up one with few."""
-        return self._cached(file) or await self.on_thread(lambda: self._process(file))
-
-    async def on_thread(self, work: Callable[[], Result]) -> Result:
-        """For all work that uses the processor."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-
-    def _cached(self, file: MediaFile) -> ProcessedMedia | MediaError | None:
-        with self._lock:
-            return self._cache.get(file.digest)
-
-    def _process(self, file: MediaFile) -> ProcessedMedia | MediaError:
-        if known := self._cached(file):  # Another request has brought it meanwhile.
+        """The item with its tensors. Each waits its own turn, so a request with many holds up no other."""
+        if known := self._tensors.get(file.digest):
             return known
-        result: ProcessedMedia | MediaError
+        if isinstance(failure := self._outlines.get(file.digest), MediaError):
+            return failure
+        item = self._unused.get(file.digest) or await self._join(file)
+        if isinstance(item, ProcessedMedia):
+            self._tensors.put(file.digest, item, _ENTRY_BYTES + item.tensor_bytes)
+        return item
+
+    async def outline(self, file: MediaFile) -> ProcessedMedia | MediaError:
+        """The item without its tensors, for a prompt that won't run."""
+        if known := self._outlines.get(file.digest):
+            return known
+        item = self._tensors.get(file.digest) or await self._join(file)
+        return item if isinstance(item, MediaError) else self._processor.outline(item)
+
+    async def together(self, items: Sequence[Item], work: Callable[[list[Item]], Result]) -> Result:
+        """Decode all `items` again, and give them to `work` on the processor's thread. For `NeedsFiles`."""
+        decoders, loads = self._processor.decoders, list[Load]()
+        size = sum(item.tensor_bytes + item.decoded_bytes for _, item in items)
+        if size > _MAX_TOGETHER_BYTES:
+            limit = f"they may take {_MAX_TOGETHER_BYTES} bytes, not {size}"
+            raise too_large(f"This model processes a prompt's media together, and {limit}.")
+
+        def load_and_work() -> Result:
+            pairs = zip(items, loads, strict=True)
+            return work([(file, replace(item, decoded=load())) for (file, item), load in pairs])
+
+        async with AsyncExitStack() as slots:
+            for medium in sorted({file.medium for file, _ in items}):
+                await slots.enter_async_context(decoders[medium].slots.held())
+            loads += [await decoders[file.medium].decode(file) for file, _ in items]
+            return await self._on_thread(load_and_work)
+
+    async def _join(self, file: MediaFile) -> ProcessedMedia | MediaError:
+        if file.digest not in self._jobs:
+            self._jobs[file.digest] = _Job(asyncio.create_task(self._decode_and_process(file)))
+        job = self._jobs[file.digest]
+        job.waiters += 1
         try:
-            result = self._processor.process(file)
+            return await asyncio.shield(job.task)
+        finally:
+            job.waiters -= 1
+            if not job.waiters:
+                del self._jobs[file.digest]
+                job.task.cancel()
+
+    async def _decode_and_process(self, file: MediaFile) -> ProcessedMedia | MediaError:
+        decoder = self._processor.decoders[file.medium]
+        try:
+            async with decoder.slots.held():
+                return await self._on_thread(partial(self._process, file, await decoder.decode(file)))
         except MediaError as error:
-            result = MediaError(error.complaint, error.reason)  # The traceback would keep the file.
-        if _size(result) <= self._cache.maxsize:
-            with self._lock:
-                self._cache[file.digest] = result
-        return result
+            failure = MediaError(error.complaint, error.reason)  # The traceback would keep the file.
+            self._outlines.put(file.digest, failure, _ENTRY_BYTES)
+            return failure
 
+    def _process(self, file: MediaFile, load: Load) -> ProcessedMedia:
+        if known := self._unused.get(file.digest):  # A client has left during this work, and come back.
+            return known
+        item = self._processor.process(file, load)
+        outline_bytes = _ENTRY_BYTES + _OUTLINE_BYTES_PER_TOKEN * item.tokens
+        self._outlines.put(file.digest, self._processor.outline(item), outline_bytes)
+        self._unused.put(file.digest, item, _ENTRY_BYTES + item.tensor_bytes)
+        return item
 
-def _size(entry: ProcessedMedia | MediaError) -> int:
-    if isinstance(entry, MediaError):
-        return _ENTRY_BYTES
-    return _ENTRY_BYTES + entry.tensor_bytes
+    async def _on_thread(self, work: Callable[[], Result]) -> Result:
+        """Work that has begun can't be stopped, so a cancellation waits for it before it frees the turn."""
+        async with self._turn.held():
+            job = asyncio.get_running_loop().run_in_executor(
+                self._thread, contextvars.copy_context().run, work
+            )
+            try:
+                return await asyncio.shield(job)
+            finally:
+                await asyncio.wait([job])
+                del job  # An error's traceback leads here, and the cycle would keep the item.

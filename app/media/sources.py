@@ -3,29 +3,33 @@
 import asyncio
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
+from io import BytesIO
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pybase64
 
 from app.errors import StartupError
-from app.media.download import download
+from app.media.download import MAX_URL_LENGTH, download
 from app.media.hosts import NOT_FETCHED, AllowedHosts
 from app.media.items import MediaError, too_large
 from app.settings import Settings
+from app.work import checkpoint, in_thread, reserve
 
 _PATH_FLAG = "--allowed-local-media-path"
-_SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]{0,15}):")
+_SCHEME = re.compile(r"\s{0,256}+([A-Za-z][A-Za-z0-9+.-]{0,15}):")
 # Of one request.
 _FETCHES_AT_ONCE = 8
 # What becomes of base64 in a URL, in a mail or in the output of the `base64` command.
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _ESCAPES = {b"%2B": b"+", b"%2F": b"/", b"%3D": b"=", b"%0A": b"\n"}
 _IGNORED = b" \t\r\n="
+# No one call on a slice holds the interpreter's lock for long.
+_SLICE_LETTERS = 2**20
 
-# Is told of bytes that come from outside the request's body. It may raise.
+# Is told of bytes that come from outside the request's body, before they are kept. It may raise.
 Count = Callable[[int], None]
 
 
@@ -39,37 +43,39 @@ class Sources:
             if not self._folder.is_dir():
                 raise StartupError(f"{_PATH_FLAG}: {given!r} is not a folder.")
 
-    async def fetch(self, sources: Sequence[str], count: Count) -> dict[str, bytes | MediaError]:
-        """Those of a request's sources that point elsewhere. They share one time limit and one total."""
+    async def fetch(self, sources: Sequence[str]) -> dict[str, bytes | MediaError]:
+        """Those of a request's sources that point elsewhere. They share one time limit and one total.
+
+        Their bytes count as the request's memory, so this raises a 503 if there is no room.
+        """
         urls = list(dict.fromkeys(source for source in sources if not is_inline(source)))
         if not urls:
             return {}
-        seconds, most = self._settings.media_fetch_timeout, self._settings.max_queued_body_bytes
+        seconds, max_bytes = self._settings.media_fetch_timeout, self._settings.max_queued_body_bytes
         late = MediaError(f"was not fetched within {seconds:g} s (--media-fetch-timeout).", NOT_FETCHED)
         results: dict[str, bytes | MediaError] = dict.fromkeys(urls, late)
         waiting, total = iter(urls), 0
 
-        def count_in_total(size: int) -> None:
+        def count(size: int) -> None:
             nonlocal total
+            if total + size > max_bytes:
+                limit = f"{max_bytes} bytes that a request may fetch (--max-queued-body-bytes)"
+                raise too_large(f"is past the {limit}.")
+            reserve(size)
             total += size
-            if total > most:
-                raise too_large(
-                    f"is past the {most} bytes that a request may fetch (--max-queued-body-bytes)."
-                )
-            count(size)
 
         async def fetch_some() -> None:
             for url in waiting:
                 try:
-                    results[url] = await self._fetch(url.strip(), count_in_total)
+                    results[url] = await self._fetch(url.strip(), count)
                 except MediaError as error:
                     results[url] = error
 
         workers = [asyncio.create_task(fetch_some()) for _ in urls[:_FETCHES_AT_ONCE]]
         try:
             done, _ = await asyncio.wait(workers, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
-            for worker in done:
-                worker.result()
+            if errors := [error for worker in done if (error := worker.exception())]:
+                raise errors[0]
         finally:
             for worker in workers:
                 worker.cancel()
@@ -77,13 +83,13 @@ class Sources:
 
     def decode(self, source: str) -> bytes:
         """A source that holds its bytes. What type a data URL declares is of no account."""
-        encoded = source
+        start = 0
         if _scheme(source):
-            head, _, encoded = source.partition(",")
-            if not head.rstrip().lower().endswith("base64"):
+            start = source.find(",", 0, MAX_URL_LENGTH) + 1
+            if not source[:start].removesuffix(",").rstrip().lower().endswith("base64"):
                 raise MediaError("is a data URL without base64. It should begin like data:image/png;base64,")
         try:
-            data = _from_base64(encoded)
+            data = _from_base64(source, start)
         except ValueError:
             if _scheme(source):
                 raise MediaError("is a data URL whose base64 is not valid.") from None
@@ -92,35 +98,32 @@ class Sources:
         return data
 
     async def _fetch(self, url: str, count: Count) -> bytes:
+        if len(url) > MAX_URL_LENGTH:
+            raise MediaError(f"has a URL of more than {MAX_URL_LENGTH} characters.", NOT_FETCHED)
         scheme = _scheme(url)
         if scheme == "file":
-            count(0)  # Nothing more is read once the total has been passed.
-            data = await asyncio.to_thread(self._read_file, url)
-            count(len(data))
-            return data
+            return await self._read_file(url, count)
         if scheme not in ("http", "https"):
             raise MediaError(f"has the scheme {scheme!r}. Send a data URL.", NOT_FETCHED)
-        body = bytearray()
+        body = BytesIO()
         async with aclosing(download(url, self._hosts)) as pieces:
             async for piece in pieces:
-                self._check_size(len(body) + len(piece))
+                self._check_size(body.tell() + len(piece))
                 count(len(piece))
-                body += piece
-        return bytes(body)
+                body.write(piece)
+        return body.getvalue()
 
-    def _read_file(self, url: str) -> bytes:
+    async def _read_file(self, url: str, count: Count) -> bytes:
         try:
-            path = self._allowed_path(url)
-            # Opening a pipe or a device could block for ever.
-            if not path.is_file():
-                raise MediaError("names no file.", NOT_FETCHED)
-            self._check_size(path.stat().st_size)
-            return path.read_bytes()
+            path, size = await in_thread(self._find_file, url)
+            self._check_size(size)
+            count(size)
+            return await in_thread(_read, path, size)
         except (OSError, ValueError):
             raise MediaError("names a file that can't be read.", NOT_FETCHED) from None
 
-    def _allowed_path(self, url: str) -> Path:
-        """The refusal is the same whether or not the file exists."""
+    def _find_file(self, url: str) -> tuple[Path, int]:
+        """Its path and size. Outside the folder, the refusal is the same whether or not it exists."""
         if self._folder is None:
             raise MediaError(f"is a file's URL, and the server has no {_PATH_FLAG}.", NOT_FETCHED)
         parts = urlsplit(url)
@@ -129,7 +132,10 @@ class Sources:
         is_resolved = path == Path(os.path.realpath(path))
         if parts.netloc not in ("", "localhost") or not is_resolved or not path.is_relative_to(self._folder):
             raise MediaError(f"names a file outside {_PATH_FLAG}.", NOT_FETCHED)
-        return path
+        # Opening a pipe or a device could block for ever.
+        if not path.is_file():
+            raise MediaError("names no file.", NOT_FETCHED)
+        return path, path.stat().st_size
 
     def _check_size(self, size: int) -> None:
         if size > self._settings.max_media_bytes:
@@ -145,11 +151,36 @@ def _scheme(source: str) -> str:
     return found[1].lower() if found else ""
 
 
-def _from_base64(text: str) -> bytes:
-    with suppress(ValueError):
-        return pybase64.b64decode(text, validate=True)
-    letters = text.encode()
-    for escape, letter in _ESCAPES.items():
-        letters = letters.replace(escape, letter)
-    letters = letters.translate(_URL_SAFE, _IGNORED)
-    return pybase64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
+def _read(path: Path, size: int) -> bytes:
+    """No more than has been counted, even if the file has grown."""
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def _from_base64(text: str, start: int) -> bytes:
+    if len(text) <= _SLICE_LETTERS:
+        with suppress(ValueError):
+            return pybase64.b64decode(text[start:], validate=True)
+    data, left = BytesIO(), b""
+    for letters in _slices(text, start):
+        checkpoint()
+        letters = left + letters
+        whole = len(letters) - len(letters) % 4
+        data.write(pybase64.b64decode(letters[:whole], validate=True))
+        left = letters[whole:]
+    data.write(pybase64.b64decode(left + b"=" * (-len(left) % 4), validate=True))
+    return data.getvalue()
+
+
+def _slices(text: str, start: int) -> Iterator[bytes]:
+    """The text from `start`, in the standard alphabet and without padding."""
+    while start < len(text):
+        end = start + _SLICE_LETTERS
+        if (cut_escape := text.find("%", end - 2, end)) >= 0:
+            end = cut_escape
+        letters = text[start:end].encode("ascii")
+        if b"%" in letters:
+            for escape, letter in _ESCAPES.items():
+                letters = letters.replace(escape, letter)
+        yield letters.translate(_URL_SAFE, _IGNORED)
+        start = end

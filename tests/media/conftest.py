@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 from tests.conftest import local_server
@@ -14,11 +16,23 @@ def folder(tmp_path_factory):
 def vision(folder, tmp_path_factory):
     flags = [
         *("--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", folder),
-        *("--api-key", KEYS["ada"], KEYS["unnamed"], "--isolate-prefix-cache"),
+        *("--api-key", KEYS["ada"], KEYS["unnamed"]),
         *("--store", tmp_path_factory.mktemp("store") / "responses.db"),
     ]
     with local_server(*flags, key=KEYS["ada"], **VISION) as server:
         yield server
+
+
+@pytest.fixture
+def processor(vision):
+    return vision.core.model.checkpoint.media_processor
+
+
+@pytest.fixture
+def decoded(processor):
+    decoder = processor.decoders["image"]
+    with mock.patch.object(decoder, "decode", wraps=decoder.decode) as spy:
+        yield spy
 
 
 @pytest.fixture(params=[Chat, Responses, Messages])

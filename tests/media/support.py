@@ -2,8 +2,11 @@
 
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
-from tests.support.pictures import chat_image, messages_image, responses_image, text, user
+from PIL import Image
+
+from tests.support.pictures import chat_image, messages_image, plain, responses_image, saved, text, user
 from tests.support.templates import SMOLVLM
 
 MOST_IMAGES = 3
@@ -53,6 +56,21 @@ class Messages(Chat):
         use = {"type": "tool_use", "id": call_id, "name": "look", "input": {}}
         answer = {"type": "tool_result", "tool_use_id": call_id, "content": list(result)}
         return [{"role": "assistant", "content": [use]}, user(answer)]
+
+
+def ask(server, *greys, **fields):
+    return Chat().send(server, user(*(chat_image(plain(grey)) for grey in greys)), **fields)
+
+
+def with_settings(server, **values):
+    return mock.patch.dict(vars(server.core.service.settings), values)
+
+
+def jpeg_with_scans(count, side):
+    """Its last scan is repeated. Each has a few bytes, and takes a pass over the whole picture."""
+    data = saved(Image.new("L", (side, side)), "JPEG", progressive=True)
+    scan = data[data.rindex(b"\xff\xda") : -2]
+    return data[:-2] + scan * (count - data.count(b"\xff\xda")) + data[-2:]
 
 
 def in_the_past(part):

@@ -1,16 +1,18 @@
 """Images as cameras, scanners and browsers save them."""
 
+import io
 import random
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from vllm.multimodal.image import convert_image_mode
 
-from app.media.images import decode_image
+from app.media.images import MAX_ASPECT_RATIO, MAX_JPEG_SCANS, decode_image
 from app.media.items import MediaError
+from tests.media.support import jpeg_with_scans
 from tests.support.pictures import saved
 
 # White, with a dark corner that shows which way up it is.
@@ -60,10 +62,32 @@ VARIANTS = {
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("name", VARIANTS)
 def test_each_variant_is_the_same_picture(name):
-    image = convert_image_mode(decode_image(VARIANTS[name], 10**4), "RGB")
+    image = decode_image(VARIANTS[name], 10**4)
     assert image.size == PICTURE.size
     assert np.abs(np.asarray(image, int) - np.asarray(PICTURE, int)).mean() < 3
     assert image.getexif().get(0x0112, 1) == 1, "vLLM would turn it again"
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "L+key", "P+key", "RGB+key"])
+def test_the_pixels_are_those_that_vllm_would_make(mode):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 4, (24, 32, 4), np.uint8) * 85)
+    mode, _, has_key = mode.partition("+")
+    noise = noise.convert(mode)
+    data = saved(noise, **({"transparency": noise.getpixel((0, 0))} if has_key else {}))
+    expected = convert_image_mode(ImageOps.exif_transpose(Image.open(io.BytesIO(data))), "RGB", (1, 2, 3))
+    assert decode_image(data, 10**4, (1, 2, 3)).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1080, 30_000), (2, 2 * MAX_ASPECT_RATIO), (MAX_ASPECT_RATIO, 1)])
+def test_long_screenshots_are_taken(size):
+    assert decode_image(saved(Image.new("1", size)), 2**26).size == size
+
+
+def test_only_the_pictures_own_scans_count():
+    markers = b"\xff\xda\0\2" * 200
+    data = jpeg_with_scans(MAX_JPEG_SCANS, 8)
+    comment = b"\xff\xfe" + struct.pack(">H", len(markers) + 2) + markers
+    assert decode_image(data[:2] + comment + data[2:] + markers, 10**4).size == (8, 8)
 
 
 def declaring(width, height):
@@ -81,8 +105,11 @@ def declaring(width, height):
         (VARIANTS["png"][:60], "cut short"),
         (declaring(101, 100), "101 by 100 pixels.*--max-image-pixels"),
         (declaring(10**5, 10**5), "--max-image-pixels"),
+        (declaring(1, 201), "1 by 201 pixels.*200 times"),
+        (declaring(5000, 2), "5000 by 2 pixels.*200 times"),
+        (jpeg_with_scans(MAX_JPEG_SCANS + 1, 8), "more than 100 scans"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_refusal_names_the_cause(data, complaint):
     with pytest.raises(MediaError, match=complaint):
@@ -97,7 +124,7 @@ def test_any_damage_gives_an_image_or_a_refusal():
         for _ in range(3):
             damaged[chance.randrange(len(damaged))] = chance.randrange(256)
         try:
-            outcomes.add(convert_image_mode(decode_image(bytes(damaged), 10**4), "RGB").mode)
+            outcomes.add(decode_image(bytes(damaged), 10**4).mode)
         except MediaError:
             outcomes.add("refused")
     assert outcomes == {"RGB", "refused"}

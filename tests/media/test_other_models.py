@@ -2,13 +2,16 @@
 
 import base64
 import json
+from unittest.mock import AsyncMock
 
 import cv2
 import numpy as np
 import pytest
 import transformers
+from PIL import Image
 from vllm.model_executor.models.qwen2_vl import Qwen2VLForConditionalGeneration
 
+from app.media.items import MediaError, MediaFile
 from tests.conftest import local_server
 from tests.media.support import VISION, Chat, in_the_past, last_ids, last_prompt, last_request
 from tests.support.pictures import chat_image, data_url, plain, text, user
@@ -75,12 +78,16 @@ def audio_part(data):
     return {"type": "input_audio", "input_audio": {"data": base64.b64encode(data).decode(), "format": "wav"}}
 
 
-def test_a_video_and_an_image_get_their_positions(qwen_vl, tmp_path):
-    writer = cv2.VideoWriter(str(tmp_path / "a.mp4"), cv2.VideoWriter_fourcc(*"mp4v"), 2, (112, 56))
+def video_of(folder, size):
+    writer = cv2.VideoWriter(str(folder / "a.mp4"), cv2.VideoWriter_fourcc(*"mp4v"), 2, size)
     for frame in range(4):
-        writer.write(np.full((56, 112, 3), 50 * frame, np.uint8))
+        writer.write(np.full((*size[::-1], 3), 50 * frame, np.uint8))
     writer.release()
-    video, image = video_part((tmp_path / "a.mp4").read_bytes()), chat_image(plain(9, (56, 56)))
+    return (folder / "a.mp4").read_bytes()
+
+
+def test_a_video_and_an_image_get_their_positions(qwen_vl, tmp_path):
+    video, image = video_part(video_of(tmp_path, (112, 56))), chat_image(plain(9, (56, 56)))
     reply = qwen_vl.chat([user(video, text("Typed: <|image_pad|>")), *Chat().step(image)], max_tokens=1)
     assert qwen_vl.core.model.input_modalities == ["text", "image", "video"]
     features, ids = last_request(qwen_vl).mm_features, last_ids(qwen_vl)
@@ -98,14 +105,28 @@ def test_a_video_and_an_image_get_their_positions(qwen_vl, tmp_path):
 
 
 def test_an_image_that_the_processor_refuses_is_named(qwen_vl):
-    reply = Chat().send(qwen_vl, user(chat_image(plain(9, (600, 2)))))
-    assert "content[0] is refused by the model's processor" in reply.text and "aspect ratio" in reply.text
+    processor = qwen_vl.core.model.checkpoint.media_processor
+    with pytest.raises(MediaError, match=r"is refused by the model's processor.*aspect ratio"):
+        processor.process(MediaFile("image", b"", "thin"), lambda: Image.new("RGB", (600, 2)))
+
+
+def test_a_thin_video_is_refused(qwen_vl, tmp_path):
+    reply = Chat().send(qwen_vl, user(video_part(video_of(tmp_path, (2000, 4)))))
+    assert "content[0] has 2000 by 4 pixels" in reply.text
+
+
+def test_counts_need_no_tensors(qwen_vl, tmp_path):
+    history = [user(video_part(video_of(tmp_path, (168, 112))), chat_image(plain(8, (300, 200))))]
+    count = qwen_vl.post("/tokenize", messages=history)["count"]
+    assert qwen_vl.chat(history, max_tokens=1)["usage"]["prompt_tokens"] == count
 
 
 def test_audio_gets_its_tokens(qwen_audio, monkeypatch):
     """vLLM's audio decoders are an extra that the project doesn't install."""
+    assert "could not be decoded as audio" in Chat().send(qwen_audio, user(audio_part(b"noise"))).text
+    decoder = qwen_audio.core.model.checkpoint.media_processor.decoders["audio"]
     one_second = np.zeros(16000, np.float32), 16000
-    monkeypatch.setattr("vllm.multimodal.media.audio.load_audio", lambda *_, **options: one_second)
+    monkeypatch.setattr(decoder._sandbox, "run", AsyncMock(return_value=one_second))
     qwen_audio.chat([user(audio_part(b"RIFF"), text("Who speaks?"))], max_tokens=1)
     (feature,) = last_request(qwen_audio).mm_features
     assert (feature.modality, feature.mm_position.get_num_embeds()) == ("audio", 25)

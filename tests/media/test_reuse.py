@@ -2,13 +2,22 @@
 
 from unittest import mock
 
-import pytest
 from vllm.multimodal.processing import BaseMultiModalProcessor
 
 from app.api.openai.chat.request import ChatRequest
 from app.engine.quarantine import fingerprint
 from app.generation.task import Caller
-from tests.media.support import VISION, Chat, in_the_past, last_ids, last_prompt, last_request, shades
+from tests.media.support import (
+    VISION,
+    Chat,
+    ask,
+    in_the_past,
+    last_ids,
+    last_prompt,
+    last_request,
+    shades,
+    with_settings,
+)
 from tests.support.client import KEYS, wait_until
 from tests.support.local_server import on_loop
 from tests.support.pictures import chat_image, data_url, plain, text, user
@@ -16,27 +25,7 @@ from tests.support.plain_paths import without
 from tests.support.replay import say
 from tests.support.supervised_server import SupervisedServer
 
-TENSOR_BYTES = 6 * 2**20  # More than one image's, and less than two's.
-
-
-@pytest.fixture
-def processor(vision):
-    return vision.core.model.checkpoint.media_processor
-
-
-@pytest.fixture
-def decoded(processor):
-    with mock.patch.object(processor._decoder, "decode", wraps=processor._decoder.decode) as spy:
-        yield spy
-
-
-def with_settings(server, **values):
-    service = server.core.service
-    return mock.patch.dict(vars(service.settings), values)
-
-
-def ask(server, *greys, **fields):
-    return Chat().send(server, user(*(chat_image(plain(grey)) for grey in greys)), **fields)
+TENSOR_BYTES = 12 * 2**20  # A key's half is more than one image's, and less than two's.
 
 
 async def prepared(server, grey):
@@ -73,11 +62,26 @@ def test_a_broken_image_is_tried_once(vision, decoded):
 
 
 def test_keys_share_nothing(vision, decoded):
-    ask(vision, 104)
-    own = hashes(vision)
+    """The engine keeps tensors by `mm_hash`, an encoder's output by `identifier`, and blocks by the salt."""
+    stub, names = vision.core.stub, []
+    before = stub.tensors_received
     body = Chat().body([user(chat_image(plain(104)))])
-    vision.http.post(Chat.path, json=body, headers={"authorization": f"Bearer {KEYS['unnamed']}"})
-    assert hashes(vision) != own and decoded.call_count == 2
+    for key, fields in (("ada", {}), ("unnamed", {}), ("ada", {"cache_salt": "a"}), ("unnamed", {})):
+        headers = {"authorization": f"Bearer {KEYS[key]}"}
+        for path in (Chat.count_path, Chat.path):
+            assert vision.http.post(path, json=body | fields, headers=headers).status_code == 200
+        (feature,) = last_request(vision).mm_features
+        names.append((feature.mm_hash, feature.identifier, last_request(vision).cache_salt))
+    assert [len(set(each)) for each in zip(*names, strict=True)] == [3, 3, 3]
+    assert names[1] == names[3]
+    assert (decoded.call_count, stub.tensors_received - before) == (3, 3)
+
+
+def test_keys_do_not_share_a_failure(vision, decoded):
+    body = Chat().body([user(chat_image(plain(115)[:50]))])
+    for key in ("ada", "unnamed"):
+        vision.http.post(Chat.path, json=body, headers={"authorization": f"Bearer {KEYS[key]}"})
+    assert decoded.call_count == 2
 
 
 def test_tensors_that_the_engine_has_dropped_are_sent_again(vision):
@@ -127,6 +131,9 @@ def test_tensors_count_against_admission(vision):
         assert ask(vision, 10, 10).status_code == 200
         refused = ask(vision, 20)
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "too_many_tensor_bytes")
+        other_key = {"authorization": f"Bearer {KEYS['unnamed']}"}
+        body = Chat().body([user(chat_image(plain(20)))])
+        assert vision.http.post(Chat.path, json=body, headers=other_key).status_code == 200
         on_loop(release())
         assert ask(vision, 20).status_code == 200
 
@@ -207,7 +214,7 @@ def test_a_resent_data_url_is_decoded_once_and_gives_the_same_file(vision, web):
     url = f"{web.url}/changing"
 
     def read(*sources, scope="a"):
-        return on_loop(library.read([("image", source) for source in sources], scope, lambda size: None))
+        return on_loop(library.read([("image", source) for source in sources], scope))
 
     with without("resent files"):
         expected = read(data_url(plain(113)), data_url(plain(114)))

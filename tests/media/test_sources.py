@@ -6,8 +6,10 @@ import gzip
 import os
 import socket
 import ssl
+from unittest import mock
 from urllib.parse import quote
 
+import pybase64
 import pytest
 import trustme
 
@@ -22,7 +24,7 @@ ENCODED = base64.b64encode(DATA).decode()
 
 
 def fetch_all(urls, **settings):
-    results = asyncio.run(Sources(Settings(**settings)).fetch(urls, lambda size: None))
+    results = asyncio.run(Sources(Settings(**settings)).fetch(urls))
     return [each.complaint if isinstance(each, MediaError) else each for each in results.values()]
 
 
@@ -57,8 +59,19 @@ def resolved(monkeypatch):
         ENCODED,
     ],
 )
-def test_base64_as_clients_write_it(source):
+def test_base64_as_clients_write_it(source, monkeypatch):
     assert Sources(Settings()).decode(source) == DATA
+    for letters in range(3, 12):
+        monkeypatch.setattr("app.media.sources._SLICE_LETTERS", letters)
+        assert Sources(Settings()).decode(source) == DATA
+
+
+def test_a_large_file_is_decoded_in_slices():
+    """One call on all of it would keep the event loop from the interpreter's lock."""
+    data = DATA * 50_000
+    with mock.patch("pybase64.b64decode", wraps=pybase64.b64decode) as decode:
+        assert Sources(Settings()).decode(base64.b64encode(data).decode()) == data
+    assert max(len(call.args[0]) for call in decode.call_args_list) <= 2**20
 
 
 @pytest.mark.parametrize(
@@ -66,6 +79,7 @@ def test_base64_as_clients_write_it(source):
     [
         (f"data:image/png;base64,b'{ENCODED}'", "base64 is not valid"),
         ("data:image/png;base64,ñ", "base64 is not valid"),
+        ("data:image/png;base64", "without base64"),
         ("data:image/svg+xml,<svg/>", "without base64"),
         ("/home/ada/cat.png", "file://"),
         (base64.b64encode(DATA + b"!").decode(), "--max-media-bytes"),
@@ -170,6 +184,7 @@ def test_a_failure_names_its_cause_and_not_the_url(web):
             "http://127.0.0.1:hush/": "not valid",
             "http://[hush/": "not valid",
             "http:///hush": "no http or https",
+            f"file:///{'hush/' * 5000}": "more than 16384 characters",
             "s3://hush/a.png": "scheme 's3'",
         }
         for url, cause in causes.items():

@@ -50,7 +50,9 @@ _COMMON_TYPES = ("image", "audio", "video", "file", "document")
 _ANTHROPIC_SOURCES = (("base64", "data"), ("url", "url"), ("file", "file_id"))
 
 _DATA_URL = re.compile(r"data:([^,]{0,200});base64,")
-_BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]++={0,2}\s*+")
+# A match holds the interpreter's lock, so a long string takes several.
+_BASE64_LETTERS = re.compile(r"[A-Za-z0-9+/_\r\n-]{1,1000000}+")
+_BASE64_END = re.compile(r"={0,2}\s{0,1000000}+")
 _MEDIA_MIME = re.compile(r"(image|audio|video)/|application/pdf")
 # Where Anthropic, OpenAI and MCP put an object's bytes.
 _BYTES_KEYS = frozenset({"data", "blob", "base64", "b64_json", "file_data"})
@@ -145,7 +147,7 @@ def _inner_key(holder: object, keys: tuple[str, ...]) -> str | None:
 def encoded_medium(text: str, key: str, holder: Mapping[str, Any]) -> Medium | None:
     """What a string in a tool's JSON encodes, if it is no text. It is the value of `key` in `holder`."""
     if url := _DATA_URL.match(text):
-        return (medium_of(url[1]) or "file") if _BASE64.fullmatch(text, url.end()) else None
+        return (medium_of(url[1]) or "file") if _is_base64(text, url.end()) else None
     if (
         text
         and key.startswith("encrypted_")
@@ -157,7 +159,14 @@ def encoded_medium(text: str, key: str, holder: Mapping[str, Any]) -> Medium | N
         medium = _declared_medium(key, holder) or _medium_by_signature(text)
     elif len(text) >= _SHORTEST_FILE:
         medium = _medium_by_signature(text)
-    return medium if medium and _BASE64.fullmatch(text) else None
+    return medium if medium and _is_base64(text) else None
+
+
+def _is_base64(text: str, start: int = 0) -> bool:
+    end = start
+    while letters := _BASE64_LETTERS.match(text, end):
+        end = letters.end()
+    return end > start and _BASE64_END.fullmatch(text, end) is not None
 
 
 def _declared_medium(key: str, holder: Mapping[str, Any]) -> Medium | None:

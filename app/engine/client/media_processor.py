@@ -6,6 +6,9 @@ processor makes tensors of each item, and replaces its placeholder by as many to
 Here `process` does the first half for one item alone. So a failure is known to be that item's, and the
 result can be kept under the hash of the file. `expand` does the second half for a prompt: it names the items
 by their hashes, and gives the processor a cache that holds just those.
+
+`process` must have one thread to itself: some processors use numba, which aborts if it is entered twice.
+`expand` makes no tensors and changes nothing, so any number of threads may run it meanwhile.
 """
 
 import hashlib
@@ -19,17 +22,29 @@ import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model_cls
 from vllm.multimodal.cache.base import BaseMultiModalProcessorCache, MultiModalCache
-from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
 from app.engine import patches
-from app.engine.client.media_decoding import MediaDecoder, brief
-from app.media.items import MODEL_MEDIA, MediaError, MediaFile, Medium, PlacedMedia, ProcessedMedia, too_large
+from app.engine.client.media_decoding import brief, check_memory, decoded_bytes, decoders_for
+from app.media.decoding import Load
+from app.media.items import (
+    MODEL_MEDIA,
+    MediaError,
+    MediaFile,
+    Medium,
+    NeedsFiles,
+    PlacedMedia,
+    ProcessedMedia,
+    too_large,
+)
 
 _UNTIMED = TimingContext(enabled=False)
 # Kimi K2.5 and its like have one modality for images and for pieces of video.
 _CHUNK = "vision_chunk"
+# A field up to this size describes the item, as a grid does, and a prompt may depend on it.
+_MAX_OUTLINE_FIELD_BYTES = 2**12
 
 
 class _Result(NamedTuple):
@@ -39,13 +54,13 @@ class _Result(NamedTuple):
 
 
 class MediaProcessor:
-    """An `app.media.library.Processor`. Only one thread at a time may use it."""
+    """An `app.media.library.Processor`."""
 
     def __init__(self, config: VllmConfig, processor: Any, encoder_tokens: int, max_pixels: int) -> None:
         model, options = config.model_config, config.model_config.get_multimodal_config()
         self._processor = processor
         self._model_class = get_model_cls(model)
-        self._decoder = MediaDecoder(model, processor.info, max_pixels)
+        self.decoders = decoders_for(model, processor.info, max_pixels)
         allowed = processor.info.allowed_mm_limits
         self._modalities: dict[Medium, str] = {medium: medium for medium in MODEL_MEDIA}
         if _CHUNK in allowed:
@@ -64,11 +79,12 @@ class MediaProcessor:
         """What stands for the item with this number, from 1, if the model's code knows."""
         return self._model_class.get_placeholder_str(medium, number)
 
-    def process(self, file: MediaFile) -> ProcessedMedia:
+    def process(self, file: MediaFile, load: Load) -> ProcessedMedia:
         modality = self._modalities[file.medium]
         try:
             with set_default_torch_num_threads():
-                inputs = self._inputs([], [file], [self._decode(file)], [file.digest])
+                decoded = load()
+                inputs = self._inputs([], [file], [self._as_item(file, decoded)], [file.digest])
                 made = patches.process_items(self._processor, inputs, _UNTIMED)
             updates = [_with_kept_mask(update) for update in made.prompt_updates[modality][0]]
             result = _Result(made.hashes[modality][0], made.kwargs[modality][0], updates)
@@ -77,6 +93,7 @@ class MediaProcessor:
             raise
         # Each model has its own demands, such as on an image's proportions, and its own exceptions.
         except Exception as error:
+            check_memory(error)
             raise MediaError(f"is refused by the model's processor: {brief(error)}") from None
         if tokens > self._encoder_tokens:
             raise too_large(
@@ -85,17 +102,32 @@ class MediaProcessor:
         for field in result.tensors.values():
             if isinstance(field.data, torch.Tensor):
                 field.data = field.data.contiguous()  # Otherwise each sending would copy it.
-        return ProcessedMedia(file.digest, tokens, MultiModalCache.get_item_size(result.tensors), result)
+        tensor_bytes = MultiModalCache.get_item_size(result.tensors)
+        return ProcessedMedia(file.digest, tokens, tensor_bytes, decoded_bytes(file.medium, decoded), result)
+
+    def outline(self, item: ProcessedMedia) -> ProcessedMedia:
+        fields = {
+            name: replace(field, data=None)
+            for name, field in item.result.tensors.items()
+            if MultiModalCache.get_leaf_size(field) > _MAX_OUTLINE_FIELD_BYTES
+        }
+        tensors = MultiModalKwargsItem({**item.result.tensors, **fields})
+        return replace(item, result=item.result._replace(tensors=tensors))
 
     def expand(
         self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]
     ) -> tuple["array[int]", list[PlacedMedia]]:
-        """`items` are in the order of their placeholders. Raises `MediaError` about the prompt as a whole."""
-        files = [file for file, _ in items]
+        """`items` are in the order of their placeholders. Raises `MediaError` about the prompt as a whole.
+
+        After `NeedsFiles`, call it again on the thread of `process`, with each item's `decoded`.
+        """
+        has_files = any(item.decoded is not None for _, item in items)
         try:
-            with set_default_torch_num_threads():
-                expanded = self._from_cache(tokens, items) or self._together(tokens, files)
+            expanded = self._together(tokens, items) if has_files else self._from_cache(tokens, items)
+        except NeedsFiles:
+            raise
         except Exception as error:
+            check_memory(error)
             raise MediaError(f"The model's processor refuses this prompt: {brief(error)}") from None
         placed = _placed(expanded)
         self._check_encoder_room(placed)
@@ -110,17 +142,18 @@ class MediaProcessor:
         except Exception:
             if cache.was_asked:
                 raise
-            return None
+            raise NeedsFiles from None
 
-    def _together(self, tokens: "array[int]", files: Sequence[MediaFile]) -> Any:
+    def _together(self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]) -> Any:
         """For a processor that uses no cache. DeepSeek-VL2's tiles depend on the number of items."""
+        files = [file for file, _ in items]
         company = hashlib.sha256("".join(file.digest for file in files).encode()).hexdigest()
         names = [f"{file.digest}-{company}" for file in files]
-        inputs = self._inputs(tokens.tolist(), files, [self._decode(file) for file in files], names)
-        return self._processor.apply(inputs, _UNTIMED)
+        decoded = [self._as_item(file, item.decoded) for file, item in items]
+        with set_default_torch_num_threads():
+            return self._processor.apply(self._inputs(tokens.tolist(), files, decoded, names), _UNTIMED)
 
-    def _decode(self, file: MediaFile) -> Any:
-        decoded = self._decoder.decode(file)
+    def _as_item(self, file: MediaFile, decoded: Any) -> Any:
         if self._modalities[file.medium] == _CHUNK:
             return {"type": "image", "image": decoded, "uuid": None}
         return decoded
