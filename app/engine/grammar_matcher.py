@@ -108,6 +108,11 @@ class Matcher:
         """Why the grammar didn't compile, or which limit it has run into. May quote the grammar."""
         return self._inner.get_error()
 
+    @property
+    def is_full(self) -> bool:
+        """Whether it has failed only because its lexer has no room for more states."""
+        return "too many states" in self.error
+
     def mask(self) -> Mask:
         """The tokens that may come next. The array is overwritten by the next call."""
         buffer = self._buffer

@@ -2,15 +2,17 @@
 
 import importlib
 import itertools
+import random
 import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
+from llguidance import LLParserLimits
 from vllm.config import StructuredOutputsConfig
 from vllm.sampling_params import SamplingParams
 
-from app.engine import patches
+from app.engine import grammar_matcher, patches
 from app.engine.grammar import Grammar, configure, constrain
 from app.engine.plugins import grammar_backend
 from app.errors import StartupError
@@ -83,6 +85,25 @@ def test_slow_sequences_take_turns_and_quick_ones_never_wait(monkeypatch, n, sec
     steps = [step() for _ in range(40 // at_once)]
     assert {len(served) for served in steps} == {at_once}
     assert set(itertools.chain(*steps)) == set(slow)
+
+
+def test_choices_go_on_with_the_same_masks_when_their_lexer_is_full(monkeypatch):
+    regex, rng = "[ab]*a[ab]{12}c", random.Random(0)
+    roomy = [Constrained(format=Format("regex", regex)).matcher() for _ in range(3)]
+    monkeypatch.setattr(grammar_matcher, "LIMITS", LLParserLimits(max_lexer_states=500, verbose_errors=False))
+    request = shared(regex)
+    choices = [grammar_backend.MeteredGrammar(request) for _ in roomy]
+    bitmask = torch.zeros(1, len(roomy[0].mask()), dtype=torch.int32)
+    for _ in range(150):
+        request.pacer.sitting_out([])
+        for choice, matcher in zip(choices, roomy, strict=True):
+            draft, token = rng.choices(b"ab", k=2)
+            assert choice.accept_tokens("request", [draft])
+            choice.rollback(1)
+            choice.fill_bitmask(bitmask, 0)
+            assert bitmask[0].tolist() == matcher.mask().tolist()
+            assert choice.accept_tokens("request", [token]) and matcher.advance([token])
+    assert request.lexers > 1
 
 
 def test_only_the_choices_of_one_request_share_a_compiled_grammar(monkeypatch):

@@ -11,6 +11,7 @@ A step waits for all its masks, so their time is bounded in three ways:
 """
 
 import threading
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -79,17 +80,20 @@ class SharedGrammar:
         self._compile = compile_matcher
         self._lock = threading.Lock()
         self._first: Matcher | None = None
+        self.lexers = 0
         self._step = -1
         self._credit = BURST
 
-    def new_matcher(self) -> Matcher:
+    def new_matcher(self, full_lexer: int = 0) -> tuple[Matcher, int]:
+        """A matcher at the grammar's start, and the number of its lexer, which is later than `full_lexer`."""
         with self._lock:
-            if self._first is None:
+            if self._first is None or self.lexers == full_lexer:
                 self._first = self._compile()
+                self.lexers += 1
                 started = thread_time()
                 self._first.mask()  # llguidance keeps it, so that it takes no time in a step.
                 self.first_mask_seconds = thread_time() - started
-            return self._first.copy()
+            return self._first.copy(), self.lexers
 
     def spend(self, seconds: float) -> None:
         if self._step != self.pacer.step:
@@ -104,7 +108,8 @@ class MeteredGrammar(StructuredOutputGrammar):
 
     def __init__(self, shared: SharedGrammar) -> None:
         self.shared = shared
-        self._matcher = shared.new_matcher()
+        self._matcher, self._lexer = shared.new_matcher()
+        self._taken = array("i")
         self._credit = BURST
         # The last step in which it had a mask, and the seconds that it is expected to take in its next.
         self.last_step = -1
@@ -126,6 +131,8 @@ class MeteredGrammar(StructuredOutputGrammar):
             return
         started = thread_time()
         mask = self._matcher.mask()
+        if self._renew_if_full():
+            mask = self._matcher.mask()
         # The logits may be wider or narrower than the vocabulary.
         row[: len(mask)] = mask[: len(row)]
         row[len(mask) :] = 0
@@ -142,9 +149,25 @@ class MeteredGrammar(StructuredOutputGrammar):
         if self.shared.has_given_up:
             return False
         started = thread_time()
-        accepted = self._matcher.advance(tokens)
+        accepted = self._advance(tokens)
         self._spend(thread_time() - started)
         return accepted
+
+    def _advance(self, tokens: list[int]) -> bool:
+        accepted = self._matcher.advance(tokens) or (self._renew_if_full() and self._matcher.advance(tokens))
+        if accepted:
+            self._taken.extend(tokens)
+        return accepted
+
+    def _renew_if_full(self) -> bool:
+        """Move to a new lexer if this one is full. Nearly all its states were only tried, for some mask."""
+        # Once one choice has moved, all follow, so that the old lexer is freed.
+        if self._lexer == self.shared.lexers and not self._matcher.is_full:
+            return False
+        self._matcher, self._lexer = self.shared.new_matcher(self._lexer)
+        if not all(self._matcher.advance([token]) for token in self._taken):
+            self.shared.has_given_up = True
+        return not self.shared.has_given_up
 
     def _spend(self, seconds: float) -> None:
         self._credit -= seconds
@@ -162,19 +185,21 @@ class MeteredGrammar(StructuredOutputGrammar):
     def catch_up(self, output: Iterable[int]) -> None:
         """Take the output of a resumed sequence. It paid for these tokens as it wrote them."""
         for token in output:  # llguidance's limits are for one call.
-            if not self._matcher.has_ended and not self._matcher.advance([token]):
+            if not self._matcher.has_ended and not self._advance([token]):
                 raise ValueError("The grammar could not be followed to where the reply had come.")
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:
         return tokens[: self._matcher.count_valid(tokens)]
 
     def rollback(self, num_tokens: int) -> None:
+        del self._taken[len(self._taken) - num_tokens :]
         self._matcher.rollback(num_tokens)
 
     def is_terminated(self) -> bool:
         return self._matcher.has_ended
 
     def reset(self) -> None:
+        del self._taken[:]
         self._matcher.reset()
 
 
