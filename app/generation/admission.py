@@ -8,7 +8,7 @@ from threading import Lock
 
 from app.errors import ApiError, unavailable
 from app.generation.rates import Outputs, Rates
-from app.keys import ANONYMOUS, SPARE_KEYS, Key
+from app.keys import SPARE_KEYS, Key
 from app.settings import Settings
 
 # The ledger's rows.
@@ -187,7 +187,7 @@ def _no_room(reason: str) -> ApiError:
 class BodyTicket:
     """The bytes that one request holds. They count as they arrive, since declaring a length is free."""
 
-    def __init__(self, admission: Admission, key: Key = ANONYMOUS) -> None:
+    def __init__(self, admission: Admission, key: Key) -> None:
         self._admission = admission
         self._key = key
         self._bytes = 0
