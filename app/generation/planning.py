@@ -70,7 +70,7 @@ class Planner:
     settings: Settings
     lora: LoraAdapter | None = None
     data_parallel_rank: int | None = None
-    # The media that the task's marks stand for. With any, it must run on the media library's thread.
+    # The media that the task's marks stand for.
     items: Items = ()
 
     def plans(self, most_new: float = math.inf, *, on_loop: bool = False) -> list[Plan]:

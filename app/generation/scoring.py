@@ -6,6 +6,7 @@ held until that thread is done.
 """
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -14,6 +15,7 @@ from app.errors import ApiError, internal_error
 from app.generation.choice import Choice
 from app.generation.task import Task
 from app.logs import log_failure
+from app.work import in_thread
 from logprobs import Rows, TokenText, read_prompt_rows
 
 
@@ -39,12 +41,14 @@ class _Gate:
     def __init__(self, first: Receiver, score: Callable[[Rows | None], None]) -> None:
         self.first = first
         self._score = score
+        # The request's, so that the thread is its sender's. The task that reads the engine has none.
+        self._context = contextvars.copy_context()
         self.is_open = False
         self._held: list[Callable[[], None]] = []
 
     def start_scoring(self, rows: Rows | None) -> None:
-        scoring = asyncio.get_running_loop().run_in_executor(None, self._score, rows)
-        scoring.add_done_callback(self._open)
+        self._scoring = asyncio.create_task(in_thread(self._score, rows), context=self._context)
+        self._scoring.add_done_callback(self._open)
 
     def pass_on(self, delivery: Callable[[], None]) -> None:
         if self.is_open:

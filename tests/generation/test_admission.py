@@ -78,7 +78,9 @@ def test_a_ticket_closed_at_any_point_gives_back_everything_once(front_ends, ste
 
 def test_large_bodies_are_bounded_together_and_small_ones_pass():
     settings, ledger = Settings(api_server_count=2, max_queued_body_bytes=2**20), Ledger(2, 0)
-    alone, large, small = (BodyTicket(Admission(settings, ledger, process), ANONYMOUS) for process in (0, 1, 1))
+    alone, large, small = (
+        BodyTicket(Admission(settings, ledger, process), ANONYMOUS) for process in (0, 1, 1)
+    )
     alone.add(2**21)  # Past the bound, but there is no other.
     assert refusal(large.add, 2**17) == (503, "too_many_body_bytes")
     large.remove()

@@ -29,6 +29,7 @@ from app.engine.request import EngineRequest, Receiver, Snapshot
 from app.errors import ApiError, engine_lost
 from app.logs import log_failure
 from app.metrics import PROCESSOR_SECONDS
+from app.work import in_thread
 
 _PROBE_SECONDS = 2
 _DRAIN_SECONDS = 2
@@ -197,14 +198,14 @@ class Engine:
 
     async def _translate(self, request: EngineRequest, ids: list[str]) -> list[EngineCoreRequest]:
         if request.sampling.bad_words:  # vLLM tokenizes them.
-            return await asyncio.to_thread(self._inputs.core_requests, request, ids)
+            return await in_thread(self._inputs.core_requests, request, ids)
         return self._inputs.core_requests(request, ids)
 
     async def _send_rest_of(
         self, sequence: SequenceState, snapshot: Snapshot, *, with_all_tensors: bool = False
     ) -> None:
         if sequence.request.sampling.bad_words:
-            core_request = await asyncio.to_thread(self._inputs.resumed_request, snapshot)
+            core_request = await in_thread(self._inputs.resumed_request, snapshot)
         else:
             core_request = self._inputs.resumed_request(snapshot)
         if sequence.first_token_at:  # Its times are on the clock of that engine's node.
