@@ -8,6 +8,7 @@ from app.store import following, journal, upkeep
 from tests.conftest import local_server
 from tests.support.client import KEYS
 from tests.support.postgres import Postgres
+from tests.support.stores import is_postgres, sql
 from tests.support.templates import XML_TEMPLATE
 
 
@@ -54,7 +55,11 @@ def new_location(request, tmp_path_factory):
 
 @pytest.fixture
 def location(new_location):
-    return new_location()
+    yield (location := new_location())
+    if is_postgres(location):
+        # Its files are far quicker to remove before they have reached the disk.
+        server, _, name = location.rpartition("/")
+        sql(f"{server}/postgres", f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture(scope="package")
