@@ -136,7 +136,7 @@ class ContentReader:
     def arguments(self, given: Any) -> Any:
         """A past call's arguments. JSON in a string escapes the body's limit, so it is weighed here."""
         if isinstance(given, str):
-            self._weigh_arguments(weight_of(given.encode()))
+            self._weigh_arguments(weight_of(given.encode(errors="replace")))
         return given
 
     def json(self, value: Any) -> str:
