@@ -164,6 +164,9 @@ class Settings(BaseSettings):
     max_queued_body_bytes: int = _setting(
         "limits", 2**27, "the most bytes of bodies, media and stored items being worked on at once", ge=1
     )
+    max_logprob_bytes: int = _setting(
+        "limits", 200 * 2**20, "memory for the logprobs that one reply keeps; it limits its tokens", ge=1
+    )
     max_stream_buffer_bytes: int = _setting(
         "limits", 2**23, "bytes by which a client may lag behind its stream before it is dropped", ge=1
     )

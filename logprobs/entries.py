@@ -27,6 +27,7 @@ class Entry(Struct, gc=False):
 class PackedEntries:
     """A growing list of entries, kept in arrays. As objects, they would take seven times the memory."""
 
+    BYTES_PER_LOGPROB = 12
     __slots__ = ("_count", "_floats", "_integers")
 
     def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from msgspec import Struct
 
@@ -66,12 +67,17 @@ def block_begun_by(delta: Delta, latest: Block | None) -> Block | None:
     return Block(delta.kind)
 
 
+# Where a transcript keeps logprob entries, if at all: in one list, or each with its block.
+EntryPlace = Literal["in order", "by block"] | None
+
+
 class Transcript:
     """All of one choice, in the order in which it was written."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_entries: EntryPlace = None) -> None:
+        self._keeps_entries = keeps_entries
         self.blocks: list[Block] = []
-        # Every entry in order, and for each the kind of its delta.
+        # Those that are kept in order, and for each the kind of its delta.
         self.entries = PackedEntries()
         self.entry_kinds: list[Kind] = []
 
@@ -85,11 +91,11 @@ class Transcript:
                 block.parts.append(delta.text)
                 if len(block.parts) > _MAX_PARTS:
                     block.parts = [block.text]
-                if delta.entries:
+                if delta.entries and self._keeps_entries == "by block":
                     block.entries += delta.entries
                 if delta.outcome:
                     block.outcome = delta.outcome
-            if delta.entries:
+            if delta.entries and self._keeps_entries == "in order":
                 self.entries += delta.entries
                 self.entry_kinds += [delta.kind] * len(delta.entries)
 

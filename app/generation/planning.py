@@ -291,9 +291,19 @@ class Planner:
             limit = min(max(asked, 1), most)  # The engine must write a token, even to score a prompt.
             if limit < asked:
                 adjusted["max_tokens"] = limit
+        if (fitting := self._tokens_whose_logprobs_fit()) < limit:
+            limit = adjusted["max_tokens"] = int(fitting)
         if min_tokens > limit:
             adjusted["min_tokens"] = limit
         return limit
+
+    def _tokens_whose_logprobs_fit(self) -> float:
+        task = self.task
+        if task.sampling.logprobs is None or not task.kept_logprob_bytes:
+            return math.inf
+        # Beside its alternatives, a token takes about as much as three of them.
+        token_bytes = task.kept_logprob_bytes * (task.sampling.logprobs + 3)
+        return max(self.settings.max_logprob_bytes // (token_bytes * task.n * task.prompt_count), 1)
 
     def _thinking_limit(
         self,

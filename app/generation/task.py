@@ -39,6 +39,8 @@ class Task:
     logprobs_scope: LogprobsScope | None = "answer"
     # Logprobs call each token `token_id:N`. None leaves it to `settle_logprobs`.
     tokens_as_ids: bool | None = None
+    # The memory that each logprob takes until the reply ends. 0 if it is sent at once, and not kept.
+    kept_logprob_bytes: int = 0
     # Needed with `sampling.prompt_logprobs`. It runs in a thread, and its result is `Choice.prompt_scores`.
     write_scores: ScoreWriter | None = None
     # Whether each choice of a stream begins with its whole prompt, as text or as ids.

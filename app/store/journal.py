@@ -78,6 +78,8 @@ class Recording:
         self.id = ""
         # Called if the response is cancelled, deleted or given up while it runs.
         self.on_ended_elsewhere: Callable[[], None] = lambda: None
+        # Called with the error if the store can take no more of a running response's events.
+        self.on_overflow: Callable[[ApiError], None] = lambda error: None
         self._journal = journal
         self._database = journal.database
         self.owner = owner

@@ -19,6 +19,8 @@ _ROUNDS_TO_ORPHAN = 8
 _MAX_SIZE_CHANGES = 64
 # Of its share. The alerts fire from here on, and the log says which key they mean.
 _NEARLY_FULL = 0.8
+# What background responses may add once their key's share is full: this part of the share, or these bytes.
+_OVERDRAFT, _MIN_OVERDRAFT_BYTES = 1 / 8, 2**25
 
 
 class Upkeep:
@@ -34,6 +36,8 @@ class Upkeep:
         self._journal = journal
         self._limits = limits
         self._nearly_full: set[str] = set()
+        # For each owner above its share, the least that it has held since.
+        self._full_at: dict[str, int] = {}
         # How many rounds have seen each lease, which is a response's id and its count of renewals.
         self._sightings: Counter[tuple[str, int]] = Counter()
 
@@ -50,6 +54,7 @@ class Upkeep:
     async def _round(self) -> None:
         found = await self._database.read(survey)
         self._report(found.sizes)
+        self._stop_overdrafts(found.sizes)
         of_others = [lease for lease in found.leases.items() if lease[0] not in self._journal.recordings]
         self._sightings = Counter({lease: self._sightings[lease] + 1 for lease in of_others})
         if self._sightings or found.unfolded > _MAX_SIZE_CHANGES:
@@ -73,6 +78,18 @@ class Upkeep:
             message = "The key %s holds %.0f%% of its share of the store, which is %d bytes"
             logger.warning(message, names[owner], 100 * usages[owner], share)
         self._nearly_full = nearly_full
+
+    def _stop_overdrafts(self, sizes: Counter[str]) -> None:
+        """A response that has begun may pass its key's share, but thousands would fill the others' too."""
+        share = self._limits.share
+        self._full_at = {
+            owner: min(self._full_at.get(owner, size), size) for owner, size in sizes.items() if size > share
+        }
+        overdraft = max(share * _OVERDRAFT, _MIN_OVERDRAFT_BYTES)
+        for recording in list(self._journal.recordings.values()):
+            size = sizes[recording.owner]
+            if size - self._full_at.get(recording.owner, size) > overdraft:
+                recording.on_overflow(self._limits.refusal(size))
 
     async def _fail_orphans(self) -> None:
         failed = 0

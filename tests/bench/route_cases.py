@@ -249,8 +249,14 @@ COSTLIEST = {
         "128 choices that each repeat 100,000 ids": lambda *_: post(
             COMPLETIONS, prompt=document(100_000) + writing(2), n=128, return_token_ids=True, echo=True
         ),
-        "16 choices of 8,000 tokens with 20 alternatives": lambda *_: post(
-            CHAT, messages=[user(writing(8000))], n=16, logprobs=True, top_logprobs=20
+        "128 choices with as many logprobs as fit": lambda *_: post(
+            CHAT, messages=[user(say(" so", repeat=30_000))], n=128, logprobs=True, top_logprobs=20
+        ),
+        "A stored response with as many logprobs as fit": lambda *_: post(
+            RESPONSES, input=writing(60_000), top_logprobs=20, stream=True
+        ),
+        "The same in the background": lambda *_: post(
+            RESPONSES, input=writing(60_000), top_logprobs=20, stream=True, background=True
         ),
         "A streamed response with 3 MB of metadata": lambda *_: post(
             RESPONSES, input=writing(10), stream=True, metadata={"a": [[]] * 200_000, "b": "c" * 2_000_000}

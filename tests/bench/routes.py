@@ -28,6 +28,8 @@ from tests.support.templates import CROSS_ENCODER, EMBEDDER
 
 MAX_MB, MAX_GAP_MS = 250, 100
 _STEP_MS = 5
+# The CPU time that the neighbours take is measured for this long, and left out.
+_IDLE_SECONDS = 0.3
 
 
 class Neighbour(threading.Thread):
@@ -82,12 +84,16 @@ def measure(server, request, has_stream):
         neighbour.await_arrivals(10)
     front_end = server.processes()[0]
     proc = Path("/proc", str(front_end[0].pid))
+    idle = -cpu_seconds(front_end)
+    time.sleep(_IDLE_SECONDS)
+    neighbours_cores = (idle + cpu_seconds(front_end)) / _IDLE_SECONDS
     (proc / "clear_refs").write_text("5")  # It sets the peak resident size back to the present one.
     resident, cpu, began = _megabytes(proc, "VmRSS"), cpu_seconds(front_end), time.monotonic()
     status = Sender(server.port).send(request, keeps_reply=False)[0]
     milliseconds, cpu = (time.monotonic() - began) * 1000, cpu_seconds(front_end) - cpu
+    cpu = max(cpu - neighbours_cores * milliseconds / 1000, 0)
     gaps = [neighbour.longest_gap(began) * 1000 for neighbour in neighbours]
-    return status, milliseconds, cpu * 1000, _megabytes(proc, "VmHWM") - resident, *gaps
+    return status, milliseconds, cpu * 1000, max(_megabytes(proc, "VmHWM") - resident, 0), *gaps
 
 
 def _megabytes(proc, field):

@@ -38,7 +38,7 @@ def play(output, ending, step=1, family=FAMILY, past_ids=(), **fields):
         demand=None,
         compiler=None,
     )
-    choice, transcript, tokens = Choice(task, plan, 0), Transcript(), list(output.encode())
+    choice, transcript, tokens = Choice(task, plan, 0), Transcript("in order"), list(output.encode())
     for start in range(0, len(tokens), step):
         new = tokens[start : start + step]
         rows = np.array(new)[:, None], np.full((len(new), 1), -0.5), np.ones(len(new), int)

@@ -188,3 +188,15 @@ def test_writes_count_as_requests_and_evict_nothing(small):
         statuses.append(reply.status_code)
     assert statuses == [200, 507, 429]
     assert fetch(small, f"{CONVERSATIONS}/{conversation}")["id"] == conversation
+
+
+def test_background_responses_that_run_far_past_a_share_end_with_what_they_have(tmp_path, monkeypatch):
+    monkeypatch.setattr("app.store.upkeep._MIN_OVERDRAFT_BYTES", 0)
+    monkeypatch.setattr("app.store.upkeep.ROUND_SECONDS", 0.02)
+    with local_server("--store", tmp_path / "store.db", "--max-store-bytes", 20_000) as server:
+        begun = server.post(RESPONSES, input=say(" on", repeat=30_000), background=True)
+        path = f"{RESPONSES}/{begun['id']}"
+        wait_until(lambda: server.http.get(path).json()["status"] not in ("queued", "in_progress"))
+        ended = server.http.get(path).json()
+    assert ended["status"] == "failed" and "The store is full" in ended["error"]["message"]
+    assert " on on" in ended["output"][0]["content"][0]["text"]

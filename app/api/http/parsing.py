@@ -1,7 +1,7 @@
 """From a body's bytes to its pydantic model, or to an error that says what is wrong with them."""
 
 import re
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +18,8 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 # Some clients give their character set as a Content-Encoding.
 _PLAIN_CODINGS = frozenset({b"", b"identity", b"chunked", b"utf-8", b"utf8"})
 _CONTAINERS = frozenset({dict, list})
+# One call on more would keep the interpreter's lock for long.
+_VALUES_AT_ONCE = 2**16
 
 
 def parse(data: bytes, model: type[Body], headers: dict[bytes, bytes]) -> Body:
@@ -70,9 +72,10 @@ def _check_depth(value: dict[str, Any]) -> None:
     """Goes down one level at a time, with no Python step for a value that is not a container."""
     level: list[Any] = [value]
     for _ in range(MAX_JSON_DEPTH):
-        members = list(chain.from_iterable([each.values() if type(each) is dict else each for each in level]))
-        is_container = map(_CONTAINERS.__contains__, map(type, members))
-        level = list(compress(members, is_container))
+        rest = chain.from_iterable([each.values() if type(each) is dict else each for each in level])
+        level = []
+        while members := list(islice(rest, _VALUES_AT_ONCE)):
+            level += compress(members, map(_CONTAINERS.__contains__, map(type, members)))
         if not level:
             return
     raise _too_deep()

@@ -15,6 +15,7 @@ from app.errors import ApiError
 from app.generation.task import Task
 from app.grammar import Format
 from app.prompt import Conversation
+from logprobs import PackedEntries
 
 
 class StreamOptions(RequestObject):
@@ -59,6 +60,7 @@ class GenerateRequest(SamplingFields):
             stop=stop_strings(self.stop),
             include_stop=self.include_stop_str_in_output,
             format=self._format(),
+            kept_logprob_bytes=0 if self.stream else PackedEntries.BYTES_PER_LOGPROB,
             tokens_as_ids=self.return_tokens_as_token_ids,
             skip_special_tokens=self.skip_special_tokens,
             truncate_prompt=self.truncate_prompt_tokens,

@@ -4,13 +4,15 @@ from abc import abstractmethod
 
 from app.api.replies.encoder import Encoder, outcome_mark
 from app.generation.choice import Choice
-from app.generation.delta import Block, Delta, adds_to, block_begun_by
+from app.generation.delta import Block, Delta, EntryPlace, adds_to, block_begun_by
 from app.generation.view import GenerationView
 from logprobs import Entry
 
 
 class BlockEncoder(Encoder):
     """Cuts the deltas of a single choice into the blocks that `Transcript` would fold them into."""
+
+    entry_place: EntryPlace = "by block"
 
     def __init__(self, generation: GenerationView) -> None:
         super().__init__(generation)

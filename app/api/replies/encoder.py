@@ -8,7 +8,7 @@ from msgspec import json
 
 from app.errors import ApiError
 from app.generation.choice import Choice
-from app.generation.delta import Delta, Transcript
+from app.generation.delta import Delta, EntryPlace, Transcript
 from app.generation.view import GenerationView
 from parsers import Outcome
 
@@ -44,6 +44,9 @@ def outcome_mark(outcome: Outcome | None) -> dict[str, str]:
 
 class Encoder(ABC):
     """The methods for a stream return whole frames, or b"" when there is nothing to say."""
+
+    # Where `whole` looks for logprob entries.
+    entry_place: EntryPlace = "in order"
 
     def __init__(self, generation: GenerationView) -> None:
         self.generation = generation

@@ -21,7 +21,7 @@ _INLINE_TOKENS = 2**16
 class WholeReply(Reply):
     def __init__(self, generation: Generation, encoder: Encoder, commit: Commit | None = None) -> None:
         super().__init__(generation, encoder, commit)
-        self._transcripts = [Transcript() for _ in generation.view.choices]
+        self._transcripts = [Transcript(encoder.entry_place) for _ in generation.view.choices]
 
     def deliver(self, choice: Choice, deltas: list[Delta]) -> None:
         self._transcripts[choice.index].extend(deltas)
@@ -44,11 +44,12 @@ class WholeReply(Reply):
         await send({"type": "http.response.body", "body": body})
 
     def _is_large(self) -> bool:
-        choices = self._generation.view.choices
-        if sum(len(choice.prompt.tokens) + len(choice.token_ids) for choice in choices) > _INLINE_TOKENS:
+        view = self._generation.view
+        output_tokens = sum(len(choice.token_ids) for choice in view.choices)
+        if view.task.sampling.logprobs is not None and output_tokens > _INLINE_ENTRIES:
             return True
-        entries = sum(len(transcript.entries) for transcript in self._transcripts)
-        return entries > _INLINE_ENTRIES or choices[0].prompt_scores is not None
+        tokens = output_tokens + sum(len(choice.prompt.tokens) for choice in view.choices)
+        return tokens > _INLINE_TOKENS or view.choices[0].prompt_scores is not None
 
     def _value(self) -> Any:
         reply = self._encoder.whole(self._transcripts)

@@ -1,5 +1,7 @@
+import re
 import tracemalloc
 from array import array
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -65,11 +67,12 @@ def test_a_reply_in_chunks_is_the_same_reply(hermes, monkeypatch, path):
     assert reply() == (False, plain)
 
 
-def test_a_transcript_keeps_a_token_with_twenty_alternatives_in_700_bytes():
+@pytest.mark.parametrize("place", ["in order", "by block"])
+def test_a_transcript_keeps_a_token_with_twenty_alternatives_in_350_bytes(place):
     def entry(at):
         return Entry(at, -at / 3, 1, list(range(at, at + 20)), [-rank / 7 for rank in range(20)], at)
 
-    transcript, count = Transcript(), 3000
+    transcript, count = Transcript(place), 3000
     tracemalloc.start()
     try:
         for at in range(count):
@@ -77,6 +80,25 @@ def test_a_transcript_keeps_a_token_with_twenty_alternatives_in_700_bytes():
         size, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert size < 700 * count
-    assert list(transcript.entries) == list(transcript.blocks[0].entries) == list(map(entry, range(count)))
+    assert size < 350 * count
+    assert [*transcript.entries, *transcript.blocks[0].entries] == list(map(entry, range(count)))
     assert transcript.text(Kind.CONTENT) == "".join(f" {at}" for at in range(count))
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "limit"),
+    [
+        (CHAT, {"messages": SCRIPT, "logprobs": True, "top_logprobs": 7, "n": 2}, 250),
+        (CHAT, {"messages": SCRIPT, "logprobs": True, "top_logprobs": 7, "n": 2, "stream": True}, None),
+        (CHAT, {"messages": SCRIPT, "n": 4}, None),
+        ("/v1/completions", {"prompt": ["a", "b"], "logprobs": 7, "max_tokens": 999}, 250),
+        (RESPONSES, {"input": SCRIPT, "top_logprobs": 7, "stream": True}, 22),
+    ],
+)
+def test_a_reply_that_keeps_logprobs_is_limited_to_what_fits(hermes, path, fields, limit):
+    with mock.patch.dict(vars(hermes.core.service.settings), max_logprob_bytes=60_000):
+        reply = hermes.http.post(path, json=fields)
+    assert reply.status_code == 200
+    assert re.findall(r"max_tokens=(\d+)", reply.headers.get("x-request-adjusted", "")) == [
+        str(limit)
+    ] * bool(limit)

@@ -24,6 +24,8 @@ from app.grammar import Format
 from app.prompt import Conversation, Message
 
 _TOOL_REPORTED = unserved.TOOL_REPORTED | {"tools.output_schema": Reported(), "tools.async": OFF}
+# A response repeats its logprobs, as JSON, when it ends. A background one logs all those events too.
+_KEPT_LOGPROB_BYTES = 270
 
 
 class ResponsesReasoning(ReasoningOptions):
@@ -182,6 +184,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
             include_stop=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
             thinking=self.thinking_policy(),
+            kept_logprob_bytes=_KEPT_LOGPROB_BYTES * (3 if self.background else 1),
             encodes_hidden_reasoning=True,
             tools=self.toolbox.use(self.tool_choice, parallel=self.parallel_tool_calls),
             format=self._format(),

@@ -83,6 +83,7 @@ class _Recorder:
         self._error: ApiError | None = None
         self._ended = asyncio.Event()
         recording.on_ended_elsewhere = self._abort
+        recording.on_overflow = generation.fail
         generation.subscribe(self)
 
     def deliver(self, choice: Choice, deltas: list[Delta]) -> None:
