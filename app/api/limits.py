@@ -8,7 +8,8 @@ MAX_JSON_DEPTH = 64
 # Numbers, as `json_text.weight_of` counts them: the ids of a million tokens, and the other fields.
 MAX_JSON_WEIGHT = 2**20 + 2**16
 MAX_ARGUMENTS_WEIGHT = MAX_JSON_WEIGHT // 2
-MAX_UNICODE_BYTES = 2**24
+# Under the default --max-body-bytes. It grows with that flag.
+MAX_UNICODE_BYTES = 12 * 2**20
 MAX_LONE_SURROGATES = 2**16
 MAX_MESSAGES = 10_000
 MAX_PARTS = 2048

@@ -6,7 +6,7 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.types import Message
 
-from app.api.http.context import context_of
+from app.api.http.context import context_of, service_of
 from app.api.http.json_text import check_weight
 from app.api.http.parsing import Body, parse
 from app.errors import client_left
@@ -51,7 +51,7 @@ async def receive_body(request: Request) -> bytes:
     """Raises a 413 if it would cost too much to decode."""
     data = b"".join(await _receive_pieces(request))
     if len(data) > _INLINE_BYTES:
-        await in_thread(check_weight, data)
+        await in_thread(check_weight, data, service_of(request).settings.max_body_bytes)
     elif len(data) > _INLINE_MARKS:
         context_of(request.scope).has_many_values = count_marks(data) > _INLINE_MARKS
     return data

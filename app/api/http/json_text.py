@@ -38,14 +38,15 @@ _ESCAPED_BACKSLASH = b"\\\\"
 _NUL = b"\0"
 
 
-def check_weight(data: bytes) -> None:
+def check_weight(data: bytes, max_body_bytes: int = 0) -> None:
     """Raises a 413 if a request's body is too costly to decode."""
     if len(data) <= _SMALL_BYTES and count_marks(data) * 2 * _OBJECT_WEIGHT <= MAX_JSON_WEIGHT:
         return
     if weight_of(data) > MAX_JSON_WEIGHT:
         raise too_heavy("The request body has", MAX_JSON_WEIGHT)
-    if len(data) > MAX_UNICODE_BYTES and _unicode_bytes(data) > MAX_UNICODE_BYTES:
-        message = f"The request's texts that are not plain ASCII exceed {MAX_UNICODE_BYTES} bytes."
+    limit = max(MAX_UNICODE_BYTES, max_body_bytes * 3 // 8)
+    if len(data) > limit and _unicode_bytes(data) > limit:
+        message = f"The request's texts that are not plain ASCII exceed {limit} bytes (--max-body-bytes)."
         raise ApiError(message, code="request_too_large", status=413)
 
 

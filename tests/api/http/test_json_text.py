@@ -95,3 +95,7 @@ def test_a_costly_text_is_refused_undecoded(text, limit):
     with pytest.raises(ApiError, match=str(limit)) as caught:
         check_weight(text())
     assert caught.value.status == 413
+
+
+def test_larger_bodies_may_have_more_text():
+    check_weight(b'"' + b"a" * MAX_UNICODE_BYTES + '🦜"'.encode(), max_body_bytes=2**26)

@@ -67,16 +67,15 @@ async def recall(
     # This size decides whether later work on the request leaves the event loop.
     context_of(request.scope).caller.body_bytes += recalled.size
     if recalled.size > _LIGHT_BYTES:
-        await in_thread(_check_weight, recalled)
+        await in_thread(_check_weight, recalled, wanted.max_bytes)
     return recalled
 
 
-def _check_weight(recalled: Recalled) -> None:
+def _check_weight(recalled: Recalled, max_body_bytes: int) -> None:
     """Each item has passed this alone, but a history of them may be too costly to decode."""
     try:
-        check_weight(
-            b",".join(item.prompt_json for item in (*recalled.earlier, *recalled.referenced.values()))
-        )
+        items = (*recalled.earlier, *recalled.referenced.values())
+        check_weight(b",".join(item.prompt_json for item in items), max_body_bytes)
     except ApiError as error:
         message = f"{error.message} That counts the stored items. Begin a shorter history."
         raise ApiError(message, code=error.code, status=error.status) from None
