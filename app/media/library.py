@@ -17,6 +17,7 @@ from typing import Protocol, TypeVar
 from blake3 import blake3
 
 from app.cache import SizedCache
+from app.heap import trim_heap
 from app.media.decoding import Decoder, Load
 from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia, too_large
 from app.media.sources import Sources
@@ -31,6 +32,8 @@ _ENTRY_BYTES = 2**15
 _RESENT_BYTES = 64 * 2**20
 _OUTLINE_BYTES = 128 * 2**20
 _OUTLINE_BYTES_PER_TOKEN = 40
+# Making larger tensors leaves holes in the heap, which the next item doesn't fit, so many would add up.
+_TRIMMED_BYTES = 2**24
 _UNUSED_TENSOR_BYTES = 128 * 2**20
 # For a prompt whose items are processed together: their tensors, and what their files decode to.
 _MAX_TOGETHER_BYTES = 2**31
@@ -186,6 +189,8 @@ class MediaLibrary:
         if known := self._unused.get(file.digest):  # A client has left during this work, and come back.
             return known
         item = self._processor.process(file, load)
+        if item.tensor_bytes > _TRIMMED_BYTES:
+            trim_heap()
         outline_bytes = _ENTRY_BYTES + _OUTLINE_BYTES_PER_TOKEN * item.tokens
         self._outlines.put(file.digest, self._processor.outline(item), outline_bytes)
         self._unused.put(file.digest, item, _ENTRY_BYTES + item.tensor_bytes)

@@ -68,3 +68,14 @@ def test_cors(stranger):
 
     assert preflight("https://app.example").headers["access-control-allow-origin"] == "https://app.example"
     assert "access-control-allow-origin" not in preflight("https://other.example").headers
+
+
+def test_each_key_reaches_the_engine_with_a_salt_of_its_own(keyed, hermes):
+    def salt(server, key):
+        headers = {"authorization": f"Bearer {key}"}
+        assert server.http.post(CHAT, json={"messages": saying("a")}, headers=headers).status_code == 200
+        return server.core.stub.received[-1].cache_salt
+
+    salts = [salt(keyed, key) for key in KEYS.values()]
+    assert all(salts) and len(set(salts)) == len(KEYS) and salt(keyed, KEYS["ada"]) == salts[0]
+    assert salt(hermes, "none") is None

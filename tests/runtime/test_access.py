@@ -11,7 +11,7 @@ from tests.support.chat import CHAT, streamed
 from tests.support.client import trusting, wait_until
 from tests.support.replay import saying
 from tests.support.server import COMMAND, Server, replay_environment
-from tests.support.templates import SMOLLM3
+from tests.support.templates import SMOLLM2, SMOLLM3
 
 pytestmark = pytest.mark.slow
 
@@ -86,3 +86,17 @@ def test_two_front_ends_on_a_unix_socket(tmp_path_factory):
         finally:
             process.terminate()
     assert (process.returncode, path.exists()) == (0, False)
+
+
+def test_only_a_group_shares_the_prefix_cache(tmp_path):
+    (tmp_path / "keys").write_text("a\nb\nc group=team\nd group=team\n")
+    flags = ("--device", "cpu", "--max-model-len", 1024, "--api-key-file", tmp_path / "keys")
+    with Server(SMOLLM2, *flags, key="a") as server:
+        server.wait_ready()
+
+        def hits(key):
+            body, headers = {"prompt": "tide " * 200, "max_tokens": 1}, {"authorization": f"Bearer {key}"}
+            usage = server.http.post("/v1/completions", json=body, headers=headers).json()["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+        assert [hits(key) for key in "aabcd"] == [False, True, False, False, True]
