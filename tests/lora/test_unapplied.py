@@ -177,3 +177,9 @@ def test_weights_for_embeddings_need_their_flag(tmp_path):
 
     with pytest.raises(ValueError, match="embed_tokens need --enable-lora-embedding-modules"):
         load_in_workers(request_for(tmp_path, ["model.layers.0.up_proj", "embed_tokens"]), None, new_models)
+
+
+def test_an_executor_without_workers_takes_any_adapter():
+    executor = mock.Mock(**{"collective_rpc.return_value": [None]})
+    check_workers(executor, 1)
+    executor.collective_rpc.assert_called_once()

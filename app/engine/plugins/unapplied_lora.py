@@ -27,6 +27,8 @@ _MAX_NAMED = 8
 def check_workers(executor: Any, adapter_id: int) -> None:
     """Check what the executor's workers together apply of an adapter that they hold."""
     answers = executor.collective_rpc(_ask_worker, args=(adapter_id,))
+    if not any(answers):  # An executor without workers, such as one that replays scripts, has no layers.
+        return
     first, *others = (unapplied for unapplied, _ in answers)
     unapplied = {name: cause for name, cause in first.items() if all(name in other for other in others)}
     check_applied(unapplied, applies_any=any(applies_any for _, applies_any in answers))
