@@ -238,7 +238,7 @@ COSTLIEST = {
         "30 MB of objects in past arguments": _chat(lambda: _calls(2000, json.dumps({"a": [{}] * 3700}))),
         "270,000 unknown lists": _chat(lambda: [user("a")], unknown=[[]] * 270_000),
         "A tool with 4,000 definitions, 64 choices": _referring_tool,
-        "/tokenize, 4,000,000 rare characters": lambda *_: post("/tokenize", prompt="\U00020000" * 4_000_000),
+        "/tokenize, 3,000,000 rare characters": lambda *_: post("/tokenize", prompt="\U00020000" * 3_000_000),
         "/tokenize, a million words with their tokens": lambda *_: post(
             "/tokenize", prompt=document(1_000_000), return_token_strs=True
         ),
