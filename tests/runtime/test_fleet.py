@@ -99,6 +99,7 @@ def test_kv_events_have_the_ids_that_render_gives(servers):
 
 def test_every_front_end_knows_of_a_pause_and_none_takes_it_for_a_death(servers):
     _, server = servers
+    restarts = server.metric("prefrontal_engine_restarts_total")
     endless = {"messages": saying("on ", repeat=30_000), "stream": True}
     for stop, go_on in (("/pause", "/resume"), ("/sleep", "/wake_up")):
         with ThreadPoolExecutor(6) as pool:
@@ -110,7 +111,7 @@ def test_every_front_end_knows_of_a_pause_and_none_takes_it_for_a_death(servers)
             server.post(go_on)
             assert all("Try again when it is" in reply.result().text[-300:] for reply in replies)
         assert {each.status_code for each in on_any_front_end(server, "GET", "/ready")} == {200}
-    assert server.metric("prefrontal_engine_restarts_total") == 0
+    assert server.metric("prefrontal_engine_restarts_total") == restarts
 
 
 def test_adapters_are_shared_by_front_ends_and_a_decode_leg_outlives_the_engine(servers, folder):

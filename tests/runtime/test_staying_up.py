@@ -116,7 +116,10 @@ def test_256_replies_outlive_the_engine_and_nothing_leaks(server, faults):
             server.wait_ready()
             assert not is_running(engine)
         assert load.result() == expected * 16
-    assert [server.metric(name) - counts[name] for name in counted] == [len(faults.split()), 256, 0]
+    # The crash follows a death that nobody caused, so its request is tried alone, in one more restart.
+    culprits = faults.count("crash")
+    restarts = len(faults.split()) + culprits
+    assert [server.metric(name) - counts[name] for name in counted] == [restarts, 256, culprits]
     wait_until(lambda: server.is_idle() and all(held(server)[name] <= before[name] for name in before))
     assert "Traceback" not in server.log
 
