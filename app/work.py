@@ -12,7 +12,7 @@ import asyncio
 import contextvars
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from threading import Event
@@ -54,6 +54,12 @@ CURRENT: contextvars.ContextVar[Work | None] = contextvars.ContextVar("work", de
 _CANCELLED: contextvars.ContextVar[Event | None] = contextvars.ContextVar("cancelled", default=None)
 
 
+def current_sender() -> Hashable:
+    """The sender of the current request, or None outside any."""
+    work = CURRENT.get()
+    return work.sender if work else None
+
+
 def reserve(size: int) -> None:
     """Count `size` bytes until the request has its prompts or ends. Raises a 503 if there is no room.
 
@@ -81,7 +87,7 @@ def commit() -> None:
 
 
 def checkpoint() -> None:
-    """Raise `Abandoned` if this runs under `in_thread` and has been cancelled. Call it in every long loop."""
+    """Raise `Abandoned` if this thread's work has been cancelled. Call it in every long loop."""
     if (cancelled := _CANCELLED.get()) and cancelled.is_set():
         raise Abandoned
 
@@ -102,8 +108,8 @@ class FairSlots:
     @asynccontextmanager
     async def held(self, sender: Hashable = None) -> AsyncIterator[None]:
         """Hold a slot for `sender`, or else for the sender of the current request."""
-        if sender is None and (work := CURRENT.get()):
-            sender = work.sender
+        if sender is None:
+            sender = current_sender()
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(sender, deque()).append(turn)
         self._grant()
@@ -138,24 +144,31 @@ _slots = WeakKeyDictionary[asyncio.AbstractEventLoop, FairSlots]()
 
 
 async def in_thread(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-    """Run `function` in a thread, when it is this sender's turn.
-
-    If this is cancelled, `function` stops at its next `checkpoint`. The cancellation waits for that, so the
-    request gives nothing back that its thread still uses.
-    """
+    """Run `function` in a thread, when it is this sender's turn. `in_executor` says how it is cancelled."""
     loop = asyncio.get_running_loop()
     if loop not in _slots:
         _slots[loop] = FairSlots(_THREADS, _THREADS_PER_SENDER)
     async with _slots[loop].held():
-        cancelled, context = Event(), contextvars.copy_context()
-        context.run(_CANCELLED.set, cancelled)
-        job = loop.run_in_executor(_pool, lambda: context.run(function, *arguments))
-        try:
-            await asyncio.wait([job])
-            return job.result()
-        except asyncio.CancelledError:
-            cancelled.set()
-            await asyncio.gather(job, return_exceptions=True)
-            raise
-        finally:
-            del job  # An error's traceback leads here, and the cycle would keep the request's data.
+        return await in_executor(_pool, function, *arguments)
+
+
+async def in_executor(
+    executor: Executor, function: Callable[[*Arguments], Result], *arguments: *Arguments
+) -> Result:
+    """Run `function` on one of the executor's threads, in the current request's context.
+
+    If this is cancelled, `function` stops at its next `checkpoint`. The cancellation waits for that, so the
+    request gives nothing back that its thread still uses.
+    """
+    cancelled, context = Event(), contextvars.copy_context()
+    context.run(_CANCELLED.set, cancelled)
+    job = asyncio.get_running_loop().run_in_executor(executor, lambda: context.run(function, *arguments))
+    try:
+        await asyncio.wait([job])
+        return job.result()
+    except asyncio.CancelledError:
+        cancelled.set()
+        await asyncio.gather(job, return_exceptions=True)
+        raise
+    finally:
+        del job  # An error's traceback leads here, and the cycle would keep the request's data.

@@ -6,13 +6,13 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from app import work
 from app.engine.request import Ending
 from app.errors import ApiError, internal_error
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta
 from app.generation.validation import Validation
 from app.logs import log_failure
+from app.work import current_sender
 from logprobs import Rows
 
 _Output: TypeAlias = tuple[list[int], Rows | None, Ending | None]
@@ -56,9 +56,7 @@ class TimeShare:
 
     @classmethod
     def of_current_request(cls) -> "TimeShare":
-        current = work.CURRENT.get()
-        sender = current.sender if current else None
-        return _shares.setdefault((asyncio.get_running_loop(), sender), cls())
+        return _shares.setdefault((asyncio.get_running_loop(), current_sender()), cls())
 
     def spend(self, seconds: float) -> None:
         if not self._seconds:

@@ -14,8 +14,7 @@ class Validation:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         # Jobs start from the task that reads the engine, which belongs to no request.
-        current = work.CURRENT.get()
-        self._sender = current.sender if current else None
+        self._sender = work.current_sender()
         self._transcript = Transcript()
         self._passed = 0
 

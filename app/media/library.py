@@ -6,7 +6,6 @@ decoded, and then the processor's thread. Senders take turns at both.
 """
 
 import asyncio
-import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
@@ -22,7 +21,7 @@ from app.media.decoding import Decoder, Load
 from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia, too_large
 from app.media.sources import Sources
 from app.settings import Settings
-from app.work import FairSlots, checkpoint, in_thread
+from app.work import FairSlots, checkpoint, in_executor, in_thread
 
 Result = TypeVar("Result")
 Item = tuple[MediaFile, ProcessedMedia]
@@ -197,13 +196,6 @@ class MediaLibrary:
         return item
 
     async def _on_thread(self, work: Callable[[], Result]) -> Result:
-        """Work that has begun can't be stopped, so a cancellation waits for it before it frees the turn."""
+        """Run `work` on the processor's thread, when it is this sender's turn."""
         async with self._turn.held():
-            job = asyncio.get_running_loop().run_in_executor(
-                self._thread, contextvars.copy_context().run, work
-            )
-            try:
-                return await asyncio.shield(job)
-            finally:
-                await asyncio.wait([job])
-                del job  # An error's traceback leads here, and the cycle would keep the item.
+            return await in_executor(self._thread, work)
