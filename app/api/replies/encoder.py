@@ -65,8 +65,12 @@ class Encoder(ABC):
     def failure(self, error: ApiError) -> bytes:
         """In place of whatever was still to come."""
 
+    def last_frames(self, error: ApiError | None) -> bytes:
+        """End the stream. Ask `long_ending` first."""
+        return self.failure(error) if error else self.closing()
+
     def long_ending(self, error: ApiError | None) -> Iterator[bytes] | None:
-        """In place of `closing` or `failure`, if that is too long to make at once: its bytes, in pieces."""
+        """In place of `last_frames`, if those are too long to make at once: their bytes, in pieces."""
         return None
 
     @abstractmethod

@@ -123,7 +123,7 @@ class StreamedReply(Reply):
             timer.cancel()
 
     def _closing_frames(self) -> bytes:
-        frames = self._encoder.failure(self._error) if self._error else self._encoder.closing()
+        frames = self._encoder.last_frames(self._error)
         return escape_line_separators(frames)
 
 

@@ -69,27 +69,19 @@ class ResponsesEncoder(BlockEncoder):
         self._output.append(self._finished(events.item, is_last=is_last))
         return events.closing(self._output[-1])
 
-    def closing(self) -> bytes:
-        return self._last_event() + b"".join(self._deferred())
-
-    def failure(self, error: ApiError) -> bytes:
-        return self._failure_events(error) + b"".join(self._deferred())
-
     def long_ending(self, error: ApiError | None) -> Iterator[bytes] | None:
         if self._open:  # The last event of a failure repeats its logprobs.
             self._open.defer_if_long()
         if self._events.deferred is None:
             return None
-        return chain([self._failure_events(error) if error else self._last_event()], self._deferred())
+        frames = self.last_frames(error)  # Its events join those that are deferred.
+        return chain([frames], *self._events.deferred)
 
-    def _deferred(self) -> Iterator[bytes]:
-        return chain.from_iterable(self._events.deferred or ())
-
-    def _last_event(self) -> bytes:
+    def closing(self) -> bytes:
         response = self.ended(None)
         return self._events.frame(f"response.{response['status']}", response=response)
 
-    def _failure_events(self, error: ApiError) -> bytes:
+    def failure(self, error: ApiError) -> bytes:
         frames = b"" if self.begun else self.opening()
         # The SDK's type for this event is flat, but the SDK raises only when it finds `error`.
         flat = {"code": error.code, "message": error.message, "param": error.param}

@@ -113,7 +113,7 @@ class _Recorder:
         if pieces := self._encoder.long_ending(self._error):
             frames = await in_thread(_joined, pieces)
         else:
-            frames = self._encoder.failure(self._error) if self._error else self._encoder.closing()
+            frames = self._encoder.last_frames(self._error)
         while self._recording.is_running:
             try:
                 await self._recording.finish(self._encoder.ended(self._error), frames)
