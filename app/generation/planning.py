@@ -238,6 +238,7 @@ class Planner:
             sampling=task.sampling,
             arrival=self.caller.arrival,
             request_id=self.caller.request_id,
+            sender=self.caller.as_sender(),
             thinking_limit=self._thinking_limit(family, new_parser, tools, max_tokens, adjusted),
             cache_salt=cache_salt(task, self.caller, self.lora),
             lora=self.lora,

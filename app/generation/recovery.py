@@ -7,17 +7,16 @@ sequences that the supervisor suspects of the death. `app/engine/launch/blame.py
 import asyncio
 import secrets
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from app import metrics
 from app.engine.launch.messages import Casualty, Defendant, Hold, Losses, Verdict
 from app.engine.quarantine import Quarantine, fingerprint, quarantined
-from app.engine.request import EngineRequest, Sender, Snapshot
+from app.engine.request import EngineRequest, Snapshot
 from app.engine.sampling import Sampling
 from app.errors import ApiError, engine_lost
-from app.generation.task import Caller
 from app.generation.view import Usage
 from app.logs import logger
 from app.settings import Settings
@@ -68,13 +67,6 @@ class _History:
     has_resumed: bool = False
     # Set while it is paused.
     timer: asyncio.TimerHandle | None = None
-
-
-def name_sender(requests: Iterable[EngineRequest], caller: Caller) -> None:
-    """Note on each request who answers for it."""
-    sender = Sender(caller.sender, caller.key.name, caller.key.cache_owner)
-    for request in requests:
-        request.sender = sender
 
 
 class Recovery:

@@ -22,7 +22,7 @@ from app.generation.model import ServedModel
 from app.generation.planning import Plan, Planner
 from app.generation.preparing import make_plans, make_prompts
 from app.generation.priority import with_keys_priority
-from app.generation.recovery import Recovery, Resumable, name_sender
+from app.generation.recovery import Recovery, Resumable
 from app.generation.task import Caller, Task
 from app.generation.view import GenerationView
 from app.keys import Key, Keys
@@ -224,7 +224,6 @@ class Service:
 
     def _register(self, planner: Planner, plans: list[Plan], ticket: Ticket) -> Generation:
         task, model = planner.task, planner.model
-        name_sender((plan.request for plan in plans), planner.caller)
         adjusted = dict(task.adjusted)
         choices: list[Choice] = []
         for plan in plans:

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from ipaddress import IPv6Address, IPv6Network
-from typing import Any, Literal
+from typing import Any
 
 from app.engine.kv_transfer import KvTransfer
+from app.engine.request import Sender
 from app.engine.sampling import Sampling
 from app.errors import ApiError
 from app.generation.thinking_policy import ThinkingPolicy
 from app.grammar import Format, ToolUse
 from app.keys import Key
-from app.prompt import Conversation
+from app.prompt import Conversation, Side
 from app.settings import LogprobsScope, Settings
 from logprobs import Entry, TokenText
 
@@ -49,7 +50,7 @@ class Task:
     add_special_tokens: bool = True
     # Keep this many tokens of each prompt, from its end; -1 is as many as fit.
     truncate_prompt: int | None = None
-    truncation_side: Literal["left", "right"] = "left"
+    truncation_side: Side = "left"
     cache_salt: str | None = None
     kv_transfer: KvTransfer | None = None
     # Fields that are served otherwise than they were asked, with the value that holds.
@@ -96,6 +97,10 @@ class Caller:
     def sender(self) -> bytes | str:
         """Who is given a fair share, and is held to account: the key or, without keys, the address."""
         return self.key.digest or _network_of(self.address)
+
+    def as_sender(self) -> Sender:
+        """The sender with its key's name and caches, as a request to the engine carries it."""
+        return Sender(self.sender, self.key.name, self.key.cache_owner)
 
     def chosen_rank(self, ranks: int) -> int | None:
         """The data-parallel engine that a router has chosen, among the server's `ranks`."""

@@ -16,7 +16,6 @@ from app.engine.quarantine import Quarantine, quarantined
 from app.engine.request import Ending, EngineRequest
 from app.errors import ApiError
 from app.generation.admission import Ticket
-from app.generation.recovery import name_sender
 from app.generation.view import Usage
 from app.pooling.planning import PoolingPlanner
 from app.work import in_thread
@@ -103,7 +102,6 @@ class PoolingBatch:
         """Tokenize every input before any runs, so that a bad one costs the engine nothing."""
         requests = takewhile(lambda _: not self.closed, self._planner.requests())
         self._requests = await in_thread(list, requests)
-        name_sender(self._requests, self._planner.caller)
         if not self.closed:
             self._ticket.queue(sum(len(request.prompt) for request in self._requests))
 

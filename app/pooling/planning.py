@@ -64,6 +64,7 @@ class PoolingPlanner:
                 pooling=replace(pooling, second_segment=second_segment),
                 arrival=caller.arrival,
                 request_id=caller.request_id,
+                sender=caller.as_sender(),
                 cache_salt=salt,
                 lora=self.lora,
                 data_parallel_rank=self.data_parallel_rank,

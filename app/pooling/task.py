@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 from app.engine.pooling import Pooling
 from app.generation.thinking_policy import ThinkingPolicy
-from app.prompt import Conversation
+from app.prompt import Conversation, Side
 
-Side = Literal["left", "right"]
 # `/rerank` asks the same of the model as `/score` does.
 PoolingRoute = Literal["/v1/embeddings", "/classify", "/score"]
 

@@ -1,6 +1,6 @@
 """Cutting token ids to a length, from either side."""
 
-from app.pooling.task import Side
+from app.prompt import Side
 
 
 def cut(items: list[int], keep: int, side: Side) -> list[int]:

@@ -3,7 +3,7 @@
 from app.prompt.builder import Prompt, PromptBuilder
 from app.prompt.errors import PromptError, PromptTooLong, TooMuchWork
 from app.prompt.family_selection import select_model_family
-from app.prompt.limits import Limits
+from app.prompt.limits import Limits, Side
 from app.prompt.messages import (
     Content,
     Conversation,
@@ -33,6 +33,7 @@ __all__ = [
     "PromptError",
     "PromptTooLong",
     "Role",
+    "Side",
     "TextPart",
     "TooMuchWork",
     "Tool",

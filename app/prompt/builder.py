@@ -15,7 +15,7 @@ from app.prompt.errors import PromptError, TooMuchWork
 from app.prompt.history.dicts import tool_dict
 from app.prompt.history.normalize import normalize
 from app.prompt.history.sizes import LEFT_OUT, Sizes
-from app.prompt.limits import Limits, Meter
+from app.prompt.limits import DEFAULT_LIMITS, Limits, Meter
 from app.prompt.masks import Masks
 from app.prompt.media import Placeholders
 from app.prompt.messages import Conversation, Message, ToolCall, count_calls, text_of
@@ -54,7 +54,6 @@ _RESERVED_KWARGS = frozenset(
         "truncation",
     }
 )
-_USUAL_LIMITS = Limits()
 # The event loop has time for this many characters, if it need not tokenize them.
 _MAX_CHARACTERS_ON_LOOP = 2**19
 # A renderer that tokenizes takes no limit, so longer texts are counted before it gets them.
@@ -170,7 +169,7 @@ class PromptBuilder:
         *,
         thinking: bool | None = None,
         effort: str | None = None,
-        limits: Limits = _USUAL_LIMITS,
+        limits: Limits = DEFAULT_LIMITS,
         on_loop: bool = False,
         most_new: float = math.inf,
         scope: str = "",
@@ -209,7 +208,7 @@ class PromptBuilder:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """A short raw prompt, in which special tokens are meant as such."""
-        return self.encode_within(text, add_special_tokens, _USUAL_LIMITS).tolist()
+        return self.encode_within(text, add_special_tokens, DEFAULT_LIMITS).tolist()
 
     def encode_within(self, text: str, add_special_tokens: bool, limits: Limits) -> "array[int]":
         """A raw prompt of any length, or `PromptError`. One that may be cut has all that is to be kept."""
@@ -223,7 +222,7 @@ class PromptBuilder:
         """As the tokenizer decodes them, special tokens included."""
         return self._tokenizer.backend.decode(ids)
 
-    def _count(self, text: str, limits: Limits = _USUAL_LIMITS) -> int:
+    def _count(self, text: str, limits: Limits = DEFAULT_LIMITS) -> int:
         return len(self._tokenizer.encode_raw(well_formed(text), add_special_tokens=False, limits=limits))
 
     def _meter(self, writer: Writer, sizes: Sizes, limits: Limits, param: str, *, on_loop: bool) -> Meter:

@@ -87,6 +87,9 @@ class Limits:
         return PromptTooLong(size)
 
 
+DEFAULT_LIMITS = Limits()
+
+
 class _Stopped(BaseException):
     """Carries `error` out of a rendering. Any `Exception` would pass for the template's refusal."""
 

@@ -1,7 +1,7 @@
 """The fields that chat and text completions share, and the task that they make."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -14,7 +14,7 @@ from app.api.fields.unsupported import OFF, Reported, Unsupported
 from app.errors import ApiError
 from app.generation.task import Task
 from app.grammar import Format
-from app.prompt import Conversation
+from app.prompt import Conversation, Side
 from logprobs import PackedEntries
 
 
@@ -42,7 +42,7 @@ class GenerateRequest(SamplingFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = Field(None, description="Logprobs call each token token_id:N.")
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
-    truncation_side: Literal["left", "right"] = "left"
+    truncation_side: Side = "left"
 
     def base_task(
         self, prompt: Conversation | Sequence[str | list[int]], max_tokens: int | None, logprobs: int | None

@@ -10,7 +10,8 @@ from app.api.fields.unsupported import RequestBody, Unsupported
 from app.api.replies.encoder import encode
 from app.engine.pooling import Pooling
 from app.errors import ApiError
-from app.pooling.task import Input, PoolingRoute, PoolingTask, Side
+from app.pooling.task import Input, PoolingRoute, PoolingTask
+from app.prompt import Side
 
 # In one list of inputs, queries or documents. This is OpenAI's limit.
 MAX_INPUTS = 2048

@@ -30,7 +30,7 @@ from typing import Any
 
 from app.cache import SizedCache
 from app.prompt.errors import PromptTooLong, TooMuchWork
-from app.prompt.limits import Limits
+from app.prompt.limits import DEFAULT_LIMITS, Limits
 from app.prompt.tokens.backends import backend_for
 from app.prompt.tokens.control_tokens import MASK, MaskKind, unmask
 from app.prompt.tokens.patterns import SLICE, any_of, matches
@@ -52,7 +52,6 @@ _WHITE_SPACE = (
 
 
 _MARKER_MASK = MASK + MaskKind.MARKERS
-_NO_LIMITS = Limits()
 
 
 class _Splitter:
@@ -196,7 +195,7 @@ class PromptTokenizer:
         most_new: float = math.inf,
         scope: str = "",
         *,
-        limits: Limits = _NO_LIMITS,
+        limits: Limits = DEFAULT_LIMITS,
         markers: Markers | None = None,
     ) -> "array[int]":
         """Special tokens in `text` become their ids, and masked ones become ordinary text.
@@ -213,9 +212,11 @@ class PromptTokenizer:
 
     def encode_continuation(self, text: str, scope: str = "") -> "array[int]":
         """As `encode`, for text that follows other tokens."""
-        return _collected(self._encode_stretches(text, math.inf, scope, None, at_start=False), _NO_LIMITS)
+        return _collected(self._encode_stretches(text, math.inf, scope, None, at_start=False), DEFAULT_LIMITS)
 
-    def encode_raw(self, text: str, *, add_special_tokens: bool, limits: Limits = _NO_LIMITS) -> "array[int]":
+    def encode_raw(
+        self, text: str, *, add_special_tokens: bool, limits: Limits = DEFAULT_LIMITS
+    ) -> "array[int]":
         """As the tokenizer itself would, uncached."""
         if len(text) <= WINDOW:
             return array("i", self.backend.encode(text, add_special_tokens=add_special_tokens))
