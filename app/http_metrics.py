@@ -27,7 +27,7 @@ _FINE_DURATION = Histogram(
 )
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 # For a server that doesn't call `flush`.
-_MOST_NOTES = 1024
+_MAX_NOTES = 1024
 
 
 class HttpMetrics:
@@ -44,7 +44,7 @@ class HttpMetrics:
         """`route` is a pattern of ours, or None if no route has the path."""
         notes = self._notes[method, route, status]
         notes.append((seconds, bytes_in, bytes_out))
-        if len(notes) >= _MOST_NOTES:
+        if len(notes) >= _MAX_NOTES:
             self.flush()
 
     def flush(self) -> None:

@@ -10,7 +10,7 @@ from app.cli.vllm_flags import VLLM_FLAGS, Flag, Takes
 from app.errors import StartupError
 from app.settings import Settings
 
-_MOST_CANDIDATES_SHOWN = 6
+_MAX_CANDIDATES_SHOWN = 6
 
 
 def flag_name(setting: str) -> str:
@@ -65,9 +65,9 @@ def _completed(start: str) -> str:
     if len(engine_names) == 1:
         return engine_names[0]
     if len(found) > 1:
-        more = " and others" if len(found) > _MOST_CANDIDATES_SHOWN else ""
+        more = " and others" if len(found) > _MAX_CANDIDATES_SHOWN else ""
         raise StartupError(
-            f"{start} is ambiguous: it begins {', '.join(found[:_MOST_CANDIDATES_SHOWN])}{more}."
+            f"{start} is ambiguous: it begins {', '.join(found[:_MAX_CANDIDATES_SHOWN])}{more}."
         )
     return found[0] if found else start
 

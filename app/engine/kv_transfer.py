@@ -17,14 +17,14 @@ from app.errors import ApiError
 from app.json_types import JsonObject
 
 FIELD = "kv_transfer_params"
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _Size = Annotated[int, Field(ge=1, le=2**16)]
 _Name = Annotated[str, Field(min_length=1, max_length=1024)]
 # Each member takes a byte at least, so these lengths refuse nothing that would fit.
-_Blocks = Annotated[list[_Count], Field(max_length=_MOST_BYTES, fail_fast=True)]
-_Groups = Annotated[list[_Blocks], Field(max_length=_MOST_BYTES, fail_fast=True)]
+_Blocks = Annotated[list[_Count], Field(max_length=_MAX_BYTES, fail_fast=True)]
+_Groups = Annotated[list[_Blocks], Field(max_length=_MAX_BYTES, fail_fast=True)]
 
 _PEER = ("remote_engine_id", "remote_request_id", "remote_host", "remote_port")
 # What each connector needs to reach a peer's blocks, by the start of its name. The first match holds.
@@ -70,8 +70,8 @@ class KvTransfer(BaseModel):
             size = len(msgpack.encode(self.for_engine()))
         except OverflowError:
             raise ValueError("Whole numbers must fit in 64 bits") from None
-        if size > _MOST_BYTES:
-            raise ValueError(f"The limit is {_MOST_BYTES} bytes")
+        if size > _MAX_BYTES:
+            raise ValueError(f"The limit is {_MAX_BYTES} bytes")
         return self
 
     @property

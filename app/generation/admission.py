@@ -108,7 +108,7 @@ class Admission:
     def begin_drain(self) -> None:
         self.counts[_DRAINING] += 1
 
-    def most_sequences(self, key: Key) -> int:
+    def sequence_limit(self, key: Key) -> int:
         """The most that one request could ever be admitted with."""
         most = self._settings.max_num_queued_reqs
         return min(most, key.max_sequences or most)

@@ -73,12 +73,12 @@ class Planner:
     # The media that the task's marks stand for.
     items: Items = ()
 
-    def plans(self, most_new: float = math.inf, *, on_loop: bool = False) -> list[Plan]:
+    def plans(self, max_new: float = math.inf, *, on_loop: bool = False) -> list[Plan]:
         """Both arguments are as for `PromptBuilder.build`, and may lead to `TooMuchWork`."""
         prompts: list[Prompt] = []
         tokens = text_bytes = 0
         limits = self._limits(self.max_model_len)
-        for made in self._prompts(limits, most_new, on_loop=on_loop):
+        for made in self._prompts(limits, max_new, on_loop=on_loop):
             prompt = self._fitted(made)
             prompts.append(prompt)
             tokens += len(prompt.tokens)
@@ -106,12 +106,12 @@ class Planner:
         )
 
     def _prompts(
-        self, limits: Limits, most_new: float = math.inf, *, on_loop: bool = False
+        self, limits: Limits, max_new: float = math.inf, *, on_loop: bool = False
     ) -> Iterator[Prompt]:
         given = self.task.prompt
         try:
             if isinstance(given, Conversation):
-                yield self._rendered(given, limits, most_new, on_loop=on_loop)
+                yield self._rendered(given, limits, max_new, on_loop=on_loop)
                 return
             if not limits.cut:
                 for each in given:
@@ -124,7 +124,7 @@ class Planner:
         except PromptError as error:
             raise ApiError(error.message, param=error.param or self._param, code=error.code) from None
 
-    def _rendered(self, given: Conversation, limits: Limits, most_new: float, *, on_loop: bool) -> Prompt:
+    def _rendered(self, given: Conversation, limits: Limits, max_new: float, *, on_loop: bool) -> Prompt:
         thinking, tools = self.task.thinking, self.task.tools
         if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
             given = structs.replace(given, tools=())
@@ -134,7 +134,7 @@ class Planner:
             effort=thinking.effort,
             limits=limits,
             on_loop=on_loop,
-            most_new=most_new,
+            max_new=max_new,
             scope=cache_salt(self.task, self.caller) or "",
         )
         if self.items and self.model.media:

@@ -61,5 +61,5 @@ def _plan_inline(planner: Planner) -> list[Plan] | None:
             isinstance(task.prompt, Conversation) and len(task.prompt.messages) <= _INLINE_HISTORY_MESSAGES
         )
         if is_history and body_bytes <= _INLINE_HISTORY_BYTES:
-            return planner.plans(most_new=_INLINE_NEW_CHARACTERS, on_loop=True)
+            return planner.plans(max_new=_INLINE_NEW_CHARACTERS, on_loop=True)
     return None

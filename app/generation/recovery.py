@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from app.engine.client.engine import Engine
 
 # A low --max-engine-restarts must leave room for the deaths that it takes to find a culprit.
-_LEAST_DEATHS = 4
+_MIN_DEATHS = 4
 # In a long queue, only the oldest sequences can have been scheduled, and only the newest were being added.
 _QUEUE_ENDS = 256
 
@@ -73,7 +73,7 @@ class Recovery:
     def __init__(self, settings: Settings, generations: Mapping[str, Resumable]) -> None:
         self.quarantine = Quarantine()
         self._timeout = settings.resume_timeout
-        self._most_deaths = max(settings.max_engine_restarts, _LEAST_DEATHS)
+        self._max_deaths = max(settings.max_engine_restarts, _MIN_DEATHS)
         self._generations = generations
         self._histories: dict[str, _History] = {}
         # Each with its fingerprint: those of the latest death, until its verdict, and those that await trial.
@@ -182,7 +182,7 @@ class Recovery:
         history = self._histories.setdefault(generation.view.id, _History())
         history.deaths += 1
         # Whatever kills the engine and passes its trial must not be resumed until the server gives up.
-        if not self._timeout or not generation.has_begun or history.deaths >= self._most_deaths:
+        if not self._timeout or not generation.has_begun or history.deaths >= self._max_deaths:
             generation.give_up(engine_lost())
             return
         loop, usage = asyncio.get_running_loop(), generation.view.usage
@@ -199,10 +199,10 @@ class Recovery:
         return list(filter(self._is_paused, self._generations.values()))
 
 
-def _possible_causes(snapshots: Sequence[Snapshot], most_in_a_step: int | None) -> list[Snapshot]:
+def _possible_causes(snapshots: Sequence[Snapshot], max_in_a_step: int | None) -> list[Snapshot]:
     """In the order for their trials: first those that have never been seen to run."""
     queued = [each for each in snapshots if not each.output]
-    del queued[max(_QUEUE_ENDS, most_in_a_step or 0) : -_QUEUE_ENDS]
+    del queued[max(_QUEUE_ENDS, max_in_a_step or 0) : -_QUEUE_ENDS]
     return queued + [each for each in snapshots if each.output]
 
 

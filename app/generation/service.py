@@ -214,7 +214,7 @@ class Service:
         self.has_served = True
 
     def _with_n_clamped(self, task: Task, key: Key, engine: "Engine") -> Task:
-        room = self.admission.most_sequences(key)
+        room = self.admission.sequence_limit(key)
         if task.prompt_count > room:
             raise ApiError(f"At most {room} prompts can run at once here. Send fewer.", param="prompt")
         most = min(engine.max_num_seqs or self.settings.max_n, room // task.prompt_count)

@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from app import work
 from app.engine.grammar import Grammar, Restrictions
 from app.errors import ApiError
-from app.grammar.conflicts import MOST_STEPS
+from app.grammar.conflicts import MAX_STEPS
 from app.grammar.output import Builder
 from app.grammar.request import Constraint, Demand, Format, ToolUse
 from app.prompt import Tool
@@ -69,7 +69,7 @@ class Compiler:
         self, grammar: Grammar, restrictions: Restrictions, scope: str | None = None
     ) -> bool:
         """Whether it is certain that the restrictions leave no output."""
-        restrictions = replace(restrictions, max_tokens=min(restrictions.max_tokens, MOST_STEPS))
+        restrictions = replace(restrictions, max_tokens=min(restrictions.max_tokens, MAX_STEPS))
         try:
             return await self._remembered(scope, "is_blocked", grammar, restrictions)
         except Overrun:

@@ -5,7 +5,7 @@ import numpy as np
 from app.engine.grammar import Grammar, Restrictions
 from app.engine.grammar_matcher import Matcher, Tokens, mask_of
 
-MOST_STEPS = 200
+MAX_STEPS = 200
 
 
 def is_blocked(tokens: Tokens, grammar: Grammar, restrictions: Restrictions) -> bool:
@@ -21,13 +21,13 @@ def is_blocked(tokens: Tokens, grammar: Grammar, restrictions: Restrictions) -> 
     seen: set[object] = set()
     while waiting:
         path = waiting.pop()
-        if len(path) >= restrictions.max_tokens or len(seen) > MOST_STEPS:
+        if len(path) >= restrictions.max_tokens or len(seen) > MAX_STEPS:
             return False
         matcher.advance(path)
         banned = [word[-1] for word in restrictions.bad_words if _ends_with(path, word[:-1])]
         mask = matcher.mask() & usable & ~mask_of(banned, tokens.words)
         following = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
-        if len(following) > MOST_STEPS or not restrictions.stops.isdisjoint(following):
+        if len(following) > MAX_STEPS or not restrictions.stops.isdisjoint(following):
             return False
         matcher.rollback(len(path))
         for longer in ([*path, token] for token in following):

@@ -6,7 +6,7 @@ from app.grammar.schema import Branch, Document
 from app.grammar.shapes import Shape, fitting_shapes, shapes, written_shapes
 
 _NUMBERS = {"number", "integer"}
-_MOST_PAIRS = 2000
+_MAX_PAIRS = 2000
 
 
 def relax_overlaps(document: Document) -> None:
@@ -25,7 +25,7 @@ def _are_exclusive(document: Document, options: list[list[Branch]]) -> bool:
         values = [value for option in written for shape in option for value in shape.choices or ()]
         if all(isinstance(value, str | int) for value in values):
             return len(set(values)) == len(values)
-    if sum(map(len, written)) * len(options) > _MOST_PAIRS:
+    if sum(map(len, written)) * len(options) > _MAX_PAIRS:
         return False
     places = permutations(range(len(options)), 2)
     pairs = ((mine, theirs) for i, j in places for mine in written[i] for theirs in fitting[j])

@@ -17,7 +17,7 @@ _LARGEST = 10**_DIGITS
 _WHOLE = f"-?(0|[1-9][0-9]{{0,{_DIGITS - 1}}})"
 _MANTISSA = rf"[1-9](\.[0-9]{{1,{_PLACES}}})?[eE]"
 _POWERS = range(-30, 31)
-_MOST_LISTED = 1000
+_MAX_LISTED = 1000
 
 
 class Bound(NamedTuple):
@@ -129,14 +129,14 @@ def _exponents(low: Bound | None, high: Bound | None) -> list[str]:
 def _multiples(rules: Rules, step: Fraction, low: Bound | None, high: Bound | None) -> Symbol | None:
     """None if there are too many to list, and the step is not a whole number that llguidance can take."""
     first, last = _first_multiple(step, low), -_first_multiple(step, high)
-    if low and high and last - first < _MOST_LISTED:
+    if low and high and last - first < _MAX_LISTED:
         listed = [Decimal(count * step.numerator) / step.denominator for count in range(first, last + 1)]
         texts = [f"{value:f}".replace(".", r"\.") for value in listed]
         zeros = [text + ("0{0,3}" if "." in text else r"(\.0{1,3})?") for text in texts]
         if step.denominator > 1:
             texts = zeros
         return rules.terminal(f"/{'|'.join(texts)}/") if texts else rules.never
-    if step.denominator > 1 or step > _MOST_LISTED:
+    if step.denominator > 1 or step > _MAX_LISTED:
         return None
     # llguidance's own multiples have no sign.
     options = []

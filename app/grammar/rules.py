@@ -21,9 +21,9 @@ from app.engine.grammar_matcher import LIMITS
 Symbol: TypeAlias = str
 Symbols: TypeAlias = Sequence[Symbol]
 
-MOST_SYMBOLS = 200_000
-MOST_CHARACTERS = 1_000_000
-MOST_REPEATS = 10_000
+MAX_SYMBOLS = 200_000
+MAX_CHARACTERS = 1_000_000
+MAX_REPEATS = 10_000
 # No output is this long, so an upper bound from here on is the same as none.
 ENDLESS = 1 << 20
 
@@ -67,8 +67,8 @@ def without(expression: str, texts: Sequence[str]) -> str:
 
 
 def counts(least: int, most: int | None) -> str:
-    if least > MOST_REPEATS:
-        raise TooLarge(f"it asks for {least} repetitions, and the limit is {MOST_REPEATS}")
+    if least > MAX_REPEATS:
+        raise TooLarge(f"it asks for {least} repetitions, and the limit is {MAX_REPEATS}")
     if most is None or most >= ENDLESS:
         return f"{{{least},}}"
     return f"{{{least},{most}}}"
@@ -118,7 +118,7 @@ class Rules:
     def spend(self, symbols: int = 0, characters: int = 0) -> None:
         self._symbols += symbols
         self._characters += characters
-        if self._symbols > MOST_SYMBOLS or self._characters > MOST_CHARACTERS:
+        if self._symbols > MAX_SYMBOLS or self._characters > MAX_CHARACTERS:
             raise TooLarge
 
     def terminal(self, expression: str) -> Symbol:

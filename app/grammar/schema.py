@@ -9,7 +9,7 @@ from app.grammar.keywords import DYNAMIC, fingerprint, read_keywords
 from app.grammar.rules import Rules, TooLarge, Unenforceable
 from parsers.schema import References, Scope
 
-MOST_BRANCHES = 1024
+MAX_BRANCHES = 1024
 
 # No grammar enforces these. They may declare keys, so an object under one of them takes any key.
 CONDITIONS = ("not", "if", "dependentRequired", "dependentSchemas", *DYNAMIC)
@@ -125,8 +125,8 @@ class Document:
     def _meet(self, factors: Iterable[list[Branch]]) -> list[Branch]:
         branches: list[Branch] = [()]
         for factor in factors:
-            if len(branches) * len(factor) > MOST_BRANCHES:
-                raise TooLarge(f"one value has more than {MOST_BRANCHES} alternatives")
+            if len(branches) * len(factor) > MAX_BRANCHES:
+                raise TooLarge(f"one value has more than {MAX_BRANCHES} alternatives")
             branches = [tuple(dict.fromkeys(left + right)) for left, right in product(branches, factor)]
             self.rules.spend(sum(map(len, branches)) // 4)
         return branches

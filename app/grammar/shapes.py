@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from app.grammar.keywords import TYPES
-from app.grammar.rules import ENDLESS, MOST_REPEATS
+from app.grammar.rules import ENDLESS, MAX_REPEATS
 from app.grammar.schema import CONDITIONS, Branch, Document, Node
 from app.grammar.validation import own_keywords, pattern_matcher, validator_for
 
@@ -44,7 +44,7 @@ class Shape:
         """What `minItems` and `maxItems` allow, say. A maximum that costs too many states is relaxed."""
         least = int(max(self.all(f"min{noun}"), default=0))
         most = int(min(self.all(f"max{noun}"), default=ENDLESS))
-        if most <= MOST_REPEATS:
+        if most <= MAX_REPEATS:
             return least, most
         if most < ENDLESS:
             self.relax(f"max{noun}")

@@ -22,9 +22,9 @@ from app.grammar.schema import Document, Node
 from app.grammar.shapes import Shape, shapes
 from app.grammar.strings import bare_string, is_free, json_string, within_limits
 
-MOST_MEMBERS = 1000
-_MOST_DISTINCT = 64
-_MOST_KEY_PATTERNS = 16
+MAX_MEMBERS = 1000
+_MAX_DISTINCT = 64
+_MAX_KEY_PATTERNS = 16
 
 # An escape after its backslash. A surrogate comes only as one of a pair.
 ESCAPE = r"[\\\/bfnrt]|u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})"
@@ -153,7 +153,7 @@ class Values:
     def _by_pattern(self, shape: Shape, keys: str) -> list[tuple[str, list[Node]]]:
         """Sorts keys by the `patternProperties` that they match, and gives each sort's subschemas."""
         patterns = {pattern: translate(pattern, search=True) for pattern in shape.key_patterns}
-        if len(patterns) > _MOST_KEY_PATTERNS or any(each.lacks for each in patterns.values()):
+        if len(patterns) > _MAX_KEY_PATTERNS or any(each.lacks for each in patterns.values()):
             shape.relax("patternProperties")
             return [(keys, [])]
         terms = {pattern: f"/{each.regex}/u" for pattern, each in patterns.items()}
@@ -200,7 +200,7 @@ class Values:
         if None in lists or shape.leading_items or not all(type(value) in (str, int) for value in listed):
             return None
         values = list(dict.fromkeys(listed))
-        if not max(least, 1) <= len(values) <= _MOST_DISTINCT:
+        if not max(least, 1) <= len(values) <= _MAX_DISTINCT:
             return None
         items = [self.item([self._only({"const": value})]) for value in values]
         opener, separator, closer = self.brackets("array")
@@ -294,5 +294,5 @@ def _described(value: dict[str, Any] | list[Any]) -> dict[str, Any]:
 
 
 def _check_length(count: int) -> None:
-    if count > MOST_MEMBERS:
-        raise TooLarge(f"one object or array declares more than {MOST_MEMBERS} members")
+    if count > MAX_MEMBERS:
+        raise TooLarge(f"one object or array declares more than {MAX_MEMBERS} members")

@@ -34,7 +34,7 @@ def admit(service: Service, task: PoolingTask, caller: Caller) -> PoolingBatch:
     service.mode.check_takes_requests()
     window = min(
         len(planner.params),
-        service.admission.most_sequences(caller.key),
+        service.admission.sequence_limit(caller.key),
         _STEPS_AHEAD * (engine.max_num_seqs or service.settings.max_n),
     )
     ticket = service.admission.admit(caller.key, window)

@@ -97,15 +97,15 @@ class PoolingPrompts:
         """Without special tokens around them."""
         assert isinstance(given.content, str)
         with self._errors_of(given.param):
-            if given.most_tokens:
-                limits = replace(self._limits_of_start, keep=min(given.most_tokens, self._max_model_len))
-                return self._encode(given.content, limits)[: given.most_tokens]
+            if given.max_tokens:
+                limits = replace(self._limits_of_start, keep=min(given.max_tokens, self._max_model_len))
+                return self._encode(given.content, limits)[: given.max_tokens]
             return self._encode(given.content, self._limits)
 
     def _limited_text(self, given: Input) -> str:
         """No more of it than its own limit allows, and than a truncated prompt could hold."""
         assert isinstance(given.content, str)
-        if limits := [limit for limit in (given.most_tokens, self._keep) if limit]:
+        if limits := [limit for limit in (given.max_tokens, self._keep) if limit]:
             tokens = self._text_tokens(given)
             if len(tokens) >= min(limits):
                 return self._decode(cut(tokens, min(limits), self._side))

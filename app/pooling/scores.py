@@ -8,7 +8,7 @@ import numpy as np
 from app.engine.pooling import Vector
 
 # PyTorch's floor under a norm, which gives a vector of zeros the score 0.
-_LEAST_NORM = 1e-8
+_MIN_NORM = 1e-8
 
 
 def scores_of(vectors: Sequence[Vector], documents: int) -> list[float]:
@@ -20,5 +20,5 @@ def scores_of(vectors: Sequence[Vector], documents: int) -> list[float]:
 
 
 def _cosine(first: Vector, second: Vector) -> float:
-    norms = [max(float(np.linalg.norm(each)), _LEAST_NORM) for each in (first, second)]
+    norms = [max(float(np.linalg.norm(each)), _MIN_NORM) for each in (first, second)]
     return float(first @ second) / (norms[0] * norms[1])

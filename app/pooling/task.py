@@ -20,7 +20,7 @@ class Input:
     # Its place in the request, such as `input[3]`, which an error names.
     param: str
     # A query or a document is cut to this many tokens before anything else is done. 0 is no limit.
-    most_tokens: int = 0
+    max_tokens: int = 0
 
 
 @dataclass(slots=True, kw_only=True)

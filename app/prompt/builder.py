@@ -171,28 +171,28 @@ class PromptBuilder:
         effort: str | None = None,
         limits: Limits = DEFAULT_LIMITS,
         on_loop: bool = False,
-        most_new: float = math.inf,
+        max_new: float = math.inf,
         scope: str = "",
     ) -> Prompt:
         """Make the prompt, or raise `PromptError`. Each `scope` has its own entries in every cache.
 
-        With `on_loop`, a long rendering raises `TooMuchWork`. `most_new` is as for `PromptTokenizer.encode`.
+        With `on_loop`, a long rendering raises `TooMuchWork`. `max_new` is as for `PromptTokenizer.encode`.
         """
         writer = self._writer_for(conversation)
-        if writer.renderer.writes_ids and most_new < math.inf:
+        if writer.renderer.writes_ids and max_new < math.inf:
             raise TooMuchWork
         sizes = Sizes(conversation, self._closer)
         if on_loop and sizes.total > _MAX_CHARACTERS_ON_LOOP:
             raise TooMuchWork
         conversation = sizes.within(limits, self._exchange_tokens[writer])
         variables = writer.thinking.variables(thinking, effort)
-        render = partial(self._render, writer, variables, scope=scope, cached_only=most_new < math.inf)
+        render = partial(self._render, writer, variables, scope=scope, cached_only=max_new < math.inf)
         with self._meter(writer, sizes, limits, conversation.param, on_loop=on_loop).running():
             if conversation.continue_final_message:
                 rendering = self._continue(writer, conversation, render, scope)
             else:
                 rendering = render(conversation)
-        text, tokens = self._tokenized(rendering, sizes, limits, most_new, scope)
+        text, tokens = self._tokenized(rendering, sizes, limits, max_new, scope)
         if not tokens:
             raise PromptError("The chat template made an empty prompt of these messages.", conversation.param)
         prompt = Prompt(
@@ -237,7 +237,7 @@ class PromptBuilder:
         return meter
 
     def _tokenized(
-        self, rendering: Rendering, sizes: Sizes, limits: Limits, most_new: float, scope: str
+        self, rendering: Rendering, sizes: Sizes, limits: Limits, max_new: float, scope: str
     ) -> tuple[str, "array[int]"]:
         """The text, still masked, and its tokens. With `limits.cut`, a start or an end may be missing."""
         text, markers = rendering.text, self._masks.markers
@@ -252,7 +252,7 @@ class PromptBuilder:
             text = text.rpartition(LEFT_OUT)[2] if limits.cut == "left" else text.partition(LEFT_OUT)[0]
         if limits.cut and limits.fitting_characters < limits.max_characters:
             text = limits.fitted(text, extra=text.count(MASK) * LONGEST_MASK)
-        tokens = self._tokenizer.encode(text, most_new, scope, limits=limits, markers=markers)
+        tokens = self._tokenizer.encode(text, max_new, scope, limits=limits, markers=markers)
         if has_hole and len(tokens) < limits.keep:
             raise limits.too_many_characters(sizes.total)
         return text, tokens

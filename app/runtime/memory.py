@@ -11,7 +11,7 @@ from app.heap import trim_heap
 _HUGE_PAGE = 2**21
 _MADV_COLLAPSE = 25
 # A huge page fills the holes in its range, so it is made only where this share is in use.
-_LEAST_RESIDENT = 0.9
+_MIN_RESIDENT = 0.9
 
 
 def begin_loading() -> None:
@@ -35,7 +35,7 @@ def _use_huge_pages() -> None:
     libc = ctypes.CDLL(None)
     libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     for address in _huge_pages_of_heap():
-        if _resident_share(libc, address) >= _LEAST_RESIDENT:
+        if _resident_share(libc, address) >= _MIN_RESIDENT:
             libc.madvise(address, _HUGE_PAGE, _MADV_COLLAPSE)
 
 

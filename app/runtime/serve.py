@@ -32,8 +32,8 @@ def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:
         raise StartupError(error.args[0]) from None
     allow_cpu_fallback(settings.device)
     # Each stream is an open file, and the usual soft limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     with contextlib.ExitStack() as cleanup:

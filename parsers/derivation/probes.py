@@ -58,7 +58,7 @@ _TOOLS = [
 _OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}
 # The last is for a template that looks at the first character or part of the content.
 _BLANKS: tuple[Mapping[str, Any], ...] = ({"content": ""}, {"content": None}, {}, {"content": " "})
-_MOST_WORDS = 8
+_MAX_WORDS = 8
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _OTHER_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", "get", "items"}
 _OF_REASONING = re.compile(r"(?i)think|thought|reason|analysis|rationale|scratch")
@@ -285,7 +285,7 @@ def _message_keys(source: str) -> list[str]:
     lookup = r"""(?:\.get\(\s*["']|\[["']|\.)"""
     names = "|".join(set(re.findall(rf"(\w+){lookup}role\b", source))) or "(?!)"
     keys = set(re.findall(rf"\b(?:{names}){lookup}(\w+)", source)) - {*_OTHER_KEYS, *_REASONING_KEYS}
-    return sorted(keys, key=lambda key: (not _OF_REASONING.search(key), key))[:_MOST_WORDS]
+    return sorted(keys, key=lambda key: (not _OF_REASONING.search(key), key))[:_MAX_WORDS]
 
 
 def _compared_with(variable: str, source: str) -> list[object]:
@@ -298,4 +298,4 @@ def _compared_with(variable: str, source: str) -> list[object]:
         if compared == "0":
             values.append(0)
         values += re.findall(r"""["'](\w+)["']""", compared)
-    return list(dict.fromkeys(values))[:_MOST_WORDS]
+    return list(dict.fromkeys(values))[:_MAX_WORDS]

@@ -15,7 +15,7 @@ from parsers.machine import table
 from parsers.machine.markers import END, GAP, WORD, Ahead, Either, Marker, literals, maybe
 from parsers.machine.table import CONTENT, REASONING, Rule
 
-_MOST_MARKERS = 64
+_MAX_MARKERS = 64
 
 
 class Cuts(NamedTuple):
@@ -27,7 +27,7 @@ class Cuts(NamedTuple):
 
 def find_cuts(probes: Probes) -> Cuts:
     candidates = list(dict.fromkeys(found[0] for found in MARKER.finditer(probes.template.source)))
-    del candidates[_MOST_MARKERS:]
+    del candidates[_MAX_MARKERS:]
 
     def keeps_only_answer(*texts: str) -> bool:
         turn = probes.earlier_turn(ProbeReply(content="\n".join(texts)))

@@ -27,7 +27,7 @@ TRIAL_ACTIONS = frozenset(
     {Do.SKIP, Do.TRUST, Do.NOTE_NAME, Do.NAME_CALL, Do.END_HEAD, Do.PROVE_CALL, Do.FAIL_TRIAL}
 )
 # How many pieces of markup a damaged head may have, which bounds the text that is held for it.
-_MOST_SKIPS = 32
+_MAX_SKIPS = 32
 
 
 @dataclass(slots=True)
@@ -74,7 +74,7 @@ class Trial:
             call.set_name(found["name"], found.groupdict().get("id"))
             if not call.name or (self.needs and not call.is_declared):
                 raise NotACall(end)
-        if action is Do.FAIL_TRIAL or self.skips > _MOST_SKIPS:
+        if action is Do.FAIL_TRIAL or self.skips > _MAX_SKIPS:
             raise NotACall(end)
         return action in (Do.NAME_CALL, Do.PROVE_CALL) and self.needs in (None, If.DECLARED)
 

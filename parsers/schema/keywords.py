@@ -12,8 +12,8 @@ ALL_TYPES: Types = frozenset({"string", "integer", "number", "boolean", "null", 
 _ALIASES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
 _ALIASES |= {"list": "array", "tuple": "array", "double": "number"}
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
-_MOST_TYPE_NAMES = 32
-_MOST_PATTERNS = 256
+_MAX_TYPE_NAMES = 32
+_MAX_PATTERNS = 256
 # Of an object's required keys, this many are read.
 MAX_REQUIRED = 256
 
@@ -54,7 +54,7 @@ class Facts:
 
 def stated_types(keywords: Keywords) -> Types:
     """The types that `type`, `enum` and `const` leave."""
-    written = list_at(keywords, "type")[:_MOST_TYPE_NAMES] or [keywords.get("type")]
+    written = list_at(keywords, "type")[:_MAX_TYPE_NAMES] or [keywords.get("type")]
     lowered = [name[:16].lower() for name in written if isinstance(name, str)]
     named = _types(_ALIASES.get(name, name) for name in lowered)
     listed = _types(map(_name_of, set(map(type, choices(keywords)))))
@@ -90,7 +90,7 @@ def member_schemas(keywords: Keywords, key: str) -> list[Any]:
     if declares(keywords, key):
         return [keywords["properties"][key]]
     # A client's patterns are not run, since one can take for ever. So any of them may be the one.
-    patterned = islice(_mapping_at(keywords, "patternProperties").values(), _MOST_PATTERNS)
+    patterned = islice(_mapping_at(keywords, "patternProperties").values(), _MAX_PATTERNS)
     return [keywords.get("additionalProperties"), *patterned]
 
 

@@ -40,7 +40,7 @@ from parsers.schema.keywords import (
 from parsers.schema.references import REFERENCES, References, Scope
 
 # For one value: how many subschemas are read, and through how many references and unions in a row.
-MOST_SUBSCHEMAS = 1024
+MAX_SUBSCHEMAS = 1024
 _DEEPEST = 64
 # Work is counted in steps. To read a subschema is one, and so is to look up this many keys.
 _KEYS_IN_A_STEP = 32
@@ -180,7 +180,7 @@ class Schema:
 
     def item(self, index: int) -> "Schema":
         # All items after the leading ones are alike.
-        index = min(index, self._most_leading_items)
+        index = min(index, self._max_leading_items)
         return self._within(index, lambda keywords: [item_schema(keywords, index)])
 
     @cached_property
@@ -195,7 +195,7 @@ class Schema:
         return list(filter(None, map(properties, self._keywords)))
 
     @cached_property
-    def _most_leading_items(self) -> int:
+    def _max_leading_items(self) -> int:
         return max((len(leading_items(keywords)) for keywords in self._keywords), default=0)
 
     def _within(self, place: str | int | None, select: Callable[[Keywords], list[Any]]) -> "Schema":
@@ -225,13 +225,13 @@ class _Expansion:
 
     def __init__(self, references: References) -> None:
         self._references = references
-        self._left = MOST_SUBSCHEMAS
+        self._left = MAX_SUBSCHEMAS
         self._required_keys = 0
         self._path: list[int] = []  # The subschemas that are being expanded.
 
     @property
     def steps(self) -> int:
-        return MOST_SUBSCHEMAS - self._left + self._required_keys // _KEYS_IN_A_STEP
+        return MAX_SUBSCHEMAS - self._left + self._required_keys // _KEYS_IN_A_STEP
 
     def within(self, term: _Term, select: Callable[[Keywords], list[Any]]) -> _Term | None:
         if self._left <= 0:

@@ -17,7 +17,7 @@ from referencing.jsonschema import DRAFT202012
 Scope: TypeAlias = Any
 
 # Anchors and ids are looked for in this many subschemas. A pointer reaches any.
-MOST_INDEXED = 10_000
+MAX_INDEXED = 10_000
 _LONGEST_URI = 2048
 # Each relative `$id` is joined to the one around it, and the result is kept. One that passes this is ignored.
 _MAX_BASE_URI = 256
@@ -45,7 +45,7 @@ class References:
 
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._left_to_index = MOST_INDEXED
+        self._left_to_index = MAX_INDEXED
         self._crawled_root: Scope = None
         # By `id`: each subschema within a `$id`, its own `$id` if that counts, and its base URI's length.
         self._bases: dict[int, tuple[Any, str | None, int]] = {}

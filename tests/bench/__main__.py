@@ -59,8 +59,8 @@ def _measure(options):
     from tests.bench.runner import Runner  # Slow to import, and --redraw needs none of it.
 
     results = Results(describe_setting(options.quick))
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     # asyncio turns SIGINT into a clean cancellation. uvloop may swallow what another handler raises.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for each in (signal.SIGTERM, signal.SIGHUP):

@@ -31,7 +31,7 @@ def tool_loop(conversation, steps):
 SESSIONS = {"80 turns": (dialogue, 80), "800 turns": (dialogue, 800), "20 tools, 50 steps": (tool_loop, 50)}
 
 
-def least_milliseconds(builder, new_request, length, plain_paths=()):
+def min_milliseconds(builder, new_request, length, plain_paths=()):
     cache, conversation, times = resent.new_cache(), next(_conversations), []
     with ExitStack() as stack:
         for name in plain_paths:
@@ -48,8 +48,8 @@ def main():
     for template in TEMPLATES:
         builder = make_builder(template, model=SMOLLM3)
         for name, session in SESSIONS.items():
-            fast = least_milliseconds(builder, *session)
-            plain = least_milliseconds(builder, *session, ["resent bodies"])
+            fast = min_milliseconds(builder, *session)
+            plain = min_milliseconds(builder, *session, ["resent bodies"])
             print(f"{template or 'smollm3'}, {name}: {fast:.2f} ms, or {plain:.2f} ms for a new body")
 
 

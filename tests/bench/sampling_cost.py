@@ -13,9 +13,9 @@ from statistics import median
 
 import torch
 
-from tests.support.full_batch import LOADS, MOST_MIB, WORD, FullBatch
+from tests.support.full_batch import LOADS, MAX_MIB, WORD, FullBatch
 
-MOST_IDLE_US = 50
+MAX_IDLE_US = 50
 
 
 def seconds(work, device, times=1):
@@ -63,7 +63,7 @@ def main():
             host, total = seconds(batch.next_step(**load), device)
             line += f"{host * 1e3:8.1f} ms on the host{total * 1e3:8.1f} ms in all"
         print(line)
-    return max(peaks) > MOST_MIB or idle > MOST_IDLE_US
+    return max(peaks) > MAX_MIB or idle > MAX_IDLE_US
 
 
 if __name__ == "__main__":

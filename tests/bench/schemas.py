@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 
 from tests.support.templates import SMOLLM3
 
-MOST_TIMED_TOKENS = 300
+MAX_TIMED_TOKENS = 300
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|[\[\]{},:]')
 
 
@@ -71,7 +71,7 @@ def first_refused(subject, tokens, mask_times):
     """The place of the first token that the grammar refuses, if any."""
     subject.start()
     for at, token in enumerate(tokens):
-        if mask_times is not None and at < MOST_TIMED_TOKENS:
+        if mask_times is not None and at < MAX_TIMED_TOKENS:
             started = thread_time()
             mask = subject.mask()
             mask_times.append(thread_time() - started)

@@ -63,8 +63,8 @@ def test_the_search_closes_in_on_the_capacity(capacity):
         behind = {"frames_per_token": 0.5, "limit": "front-end"}
         trials.append(trial(streams, **(behind if streams > capacity else {"limit": None})))
     best = throughput.summarize(trials)
-    assert 0.9 * min(capacity, throughput.MOST_STREAMS) <= best["streams"] <= capacity
-    assert best["limit"] == ("front-end" if capacity < throughput.MOST_STREAMS else "none found")
+    assert 0.9 * min(capacity, throughput.MAX_STREAMS) <= best["streams"] <= capacity
+    assert best["limit"] == ("front-end" if capacity < throughput.MAX_STREAMS else "none found")
     assert best["tokens_per_cpu_s"] == 2 * best["tokens_per_s"]
 
 

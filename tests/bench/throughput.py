@@ -6,7 +6,7 @@ import statistics
 from tests.bench.load import STEP_MS, Load
 from tests.bench.timing import Window, frames_per_token
 
-FIRST_STREAMS, MOST_STREAMS = 128, 2000
+FIRST_STREAMS, MAX_STREAMS = 128, 2000
 _BUSY = 0.85  # of a core, or of the machine
 _NEARLY_ALL = 0.95
 
@@ -25,7 +25,7 @@ def next_streams(trials):
     good = max((trial["streams"] for trial in trials if not trial["limit"]), default=0)
     bad = min((trial["streams"] for trial in trials if trial["limit"]), default=None)
     if bad is None:
-        return None if good == MOST_STREAMS else min(MOST_STREAMS, 2 * good or FIRST_STREAMS)
+        return None if good == MAX_STREAMS else min(MAX_STREAMS, 2 * good or FIRST_STREAMS)
     return (good + bad) // 2 if bad - good > max(4, 0.07 * bad) else None
 
 

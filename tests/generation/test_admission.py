@@ -48,7 +48,7 @@ def test_a_keys_cap_holds_that_key_alone(front_ends):
     second.admit(ANONYMOUS, 2)
     ticket.finished(1)
     second.admit(CAPPED, 1)
-    assert (first.most_sequences(CAPPED), first.most_sequences(ANONYMOUS)) == (2, 5)
+    assert (first.sequence_limit(CAPPED), first.sequence_limit(ANONYMOUS)) == (2, 5)
 
 
 def test_prompt_tokens_count_until_they_are_prefilled(front_ends):

@@ -215,7 +215,7 @@ def test_an_answer_may_begin_as_a_call_does():
 
 
 def test_too_many_schemas_are_refused_only_if_they_are_strict(monkeypatch):
-    monkeypatch.setattr("app.grammar.rules.MOST_SYMBOLS", 2000)
+    monkeypatch.setattr("app.grammar.rules.MAX_SYMBOLS", 2000)
 
     def tools(strict):
         wide = lambda n: {"properties": {f"p{n}_{at}": {"type": "null"} for at in range(20)}}  # noqa: E731

@@ -9,13 +9,13 @@ from PIL import Image
 from tests.support.pictures import chat_image, messages_image, plain, responses_image, saved, text, user
 from tests.support.templates import SMOLVLM
 
-MOST_IMAGES = 3
+MAX_IMAGES = 3
 # Without tiles, an image takes 67 tokens and a few milliseconds.
 VISION = {
     "model": SMOLVLM,
     "max_model_len": 2048,
     "mm_processor_kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}},
-    "limit_mm_per_prompt": {"image": MOST_IMAGES},
+    "limit_mm_per_prompt": {"image": MAX_IMAGES},
 }
 ANSWER = {"role": "assistant", "content": "I see."}
 

@@ -10,7 +10,7 @@ from transformers import AutoProcessor
 
 from tests.media.support import (
     ANSWER,
-    MOST_IMAGES,
+    MAX_IMAGES,
     VISION,
     Chat,
     Messages,
@@ -178,7 +178,7 @@ def test_a_bad_image_is_refused_when_new_and_a_note_when_old(vision, protocol, w
 
 @pytest.mark.sampled(3)
 def test_past_the_limit_the_oldest_become_notes(vision, protocol):
-    images = [protocol.image(plain(10 * number)) for number in range(1, MOST_IMAGES + 3)]
+    images = [protocol.image(plain(10 * number)) for number in range(1, MAX_IMAGES + 3)]
     history = [user(images[0])]
     for number, image in enumerate(images[1:]):
         history += protocol.step(image, call_id=str(number))

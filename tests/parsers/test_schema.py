@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 from parsers import Outcome, Tools, get_family
 from parsers.families import BUILT_IN
 from parsers.schema import ALL_TYPES, Schema, reader, references
-from parsers.schema.reader import MOST_SUBSCHEMAS
+from parsers.schema.reader import MAX_SUBSCHEMAS
 from parsers.syntax import Elements, Tagged
 from tests.grammar import costly
 from tests.parsers.harness import read
@@ -163,7 +163,7 @@ def test_the_work_is_bounded_where_references_multiply():
         Counted.reads = 0
         schema = schema.member("p")
         assert schema.types <= ALL_TYPES
-        assert Counted.reads < 100 * MOST_SUBSCHEMAS
+        assert Counted.reads < 100 * MAX_SUBSCHEMAS
 
 
 @pytest.mark.parametrize("name", ["many-definitions", "long-chain", "nested-ids", "large-enum", "wide-union"])

@@ -86,15 +86,15 @@ def full(location):
         yield
         sql(location, "DROP FUNCTION no_space CASCADE")
         return
-    most_pages = 1
+    max_pages = 1
 
     def limit(connection):
         if connection.dialect.name == "sqlite":
-            connection.connection.driver_connection.execute(f"PRAGMA max_page_count = {most_pages}")
+            connection.connection.driver_connection.execute(f"PRAGMA max_page_count = {max_pages}")
 
     event.listen(Engine, "engine_connect", limit)
     yield
-    most_pages = 2**30
+    max_pages = 2**30
 
 
 def create(server, **fields):

@@ -15,7 +15,7 @@ from tests.support.worker import MAX_DRAFTS, Worker
 
 ROWS, VOCAB_SIZE, OUTPUT_LENGTH = 1024, 152_000, 256
 # What our work in a step may allocate, for which vLLM sets nothing aside.
-MOST_MIB = 64
+MAX_MIB = 64
 WORD = ord("a")
 
 _DUE = {"budget": OUTPUT_LENGTH}

@@ -36,7 +36,7 @@ _SMALLEST_BODY = 4096
 # Clients rewrite their newest items, to move a `cache_control` or to take back a note. Those are not kept.
 _UNSETTLED_ITEMS = 4
 # How far back from a history's end the cache is searched.
-_MOST_NEW_ITEMS = 64
+_MAX_NEW_ITEMS = 64
 
 _FIELDS = json.Decoder(dict[str, Raw])
 _ITEMS = json.Decoder(list[Raw])
@@ -131,7 +131,7 @@ class _History:
 
     def _find(self) -> tuple[Hashable, KnownItems]:
         last = len(self._sent) - _UNSETTLED_ITEMS
-        for count in range(last, max(last - _MOST_NEW_ITEMS, 0), -1):
+        for count in range(last, max(last - _MAX_NEW_ITEMS, 0), -1):
             key = self._key_at(count)
             known = self._cache.get(key)
             if known and known.sent == self._sent[:count]:

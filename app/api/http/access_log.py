@@ -25,7 +25,7 @@ class AccessLog:
         self._routes = routes
         self._writes_lines = settings.writes_access_log
         self._may_quote = settings.enable_log_requests
-        self._most_quoted = settings.max_log_len
+        self._max_quoted = settings.max_log_len
         self._unlogged = {
             path.removeprefix(settings.root_path) for path in settings.disable_access_log_for_endpoints
         }
@@ -71,7 +71,7 @@ class AccessLog:
         if self._writes_lines and context.path not in self._unlogged:
             line = line_for(method, scope.get("client"), context, now)
             if error and self._may_quote:
-                line["message"] = error.message[: self._most_quoted]
+                line["message"] = error.message[: self._max_quoted]
             log_request(line)
 
     def _route_of(self, scope: Scope) -> str | None:

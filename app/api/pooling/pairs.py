@@ -44,12 +44,12 @@ class PairRequest(PoolingRequest):
         check_template_kwargs(task.score_template_kwargs)
         return task
 
-    def _inputs(self, field: str, most_tokens: int) -> list[Input]:
+    def _inputs(self, field: str, max_tokens: int) -> list[Input]:
         given = getattr(self, field)
         if not isinstance(given, list):
-            return [Input(_text(given, field), field, most_tokens)]
+            return [Input(_text(given, field), field, max_tokens)]
         places = [f"{field}[{at}]" for at in range(len(given))]
-        return [Input(_text(each, at), at, most_tokens) for each, at in zip(given, places, strict=True)]
+        return [Input(_text(each, at), at, max_tokens) for each, at in zip(given, places, strict=True)]
 
 
 def _text(given: PairText, param: str) -> str:

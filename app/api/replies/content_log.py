@@ -20,7 +20,7 @@ from app.settings import Settings
 from parsers import Kind
 
 # They differ only in their last number, and a batch has thousands.
-_MOST_ENGINE_IDS = 8
+_MAX_ENGINE_IDS = 8
 _FIELDS = {
     Kind.REASONING: "reasoning",
     Kind.CONTENT: "content",
@@ -36,7 +36,7 @@ def note_admitted(
     view = generation.view
     context.model = view.model_name
     context.reply_id = encoder.reply_id
-    context.engine_ids = list(map(generation.sequence_id, view.choices[:_MOST_ENGINE_IDS]))
+    context.engine_ids = list(map(generation.sequence_id, view.choices[:_MAX_ENGINE_IDS]))
     if not settings.enable_log_requests:
         return
     ids = {"request_id": view.request_id, "reply_id": encoder.reply_id}
@@ -52,7 +52,7 @@ def note_admitted_batch(
     """The same for a pooling model. Its vectors are never logged."""
     inputs = [*task.queries, *task.inputs]
     context.model = batch.view.model_name
-    context.engine_ids = list(map(batch.sequence_id, range(min(batch.size, _MOST_ENGINE_IDS))))
+    context.engine_ids = list(map(batch.sequence_id, range(min(batch.size, _MAX_ENGINE_IDS))))
     if settings.enable_log_requests:
         prompts = [_as_text(each.content)[: settings.max_log_len] for each in inputs]
         about = {"model": context.model, "prompts": prompts}

@@ -16,7 +16,7 @@ _SECOND_PUZZLE = "Find the smallest number with exactly 36 divisors, and prove t
 _BUDGET = 12
 # Reasoning may pass its budget while the model writes what may be a marker. It is promised never to do so by
 # more than the first number. By more than the second, it does so too rarely for two prompts in a row.
-_MOST_OVERSHOOT = 64
+_MAX_OVERSHOOT = 64
 _USUAL_OVERSHOOT = 4
 
 
@@ -55,13 +55,13 @@ async def budget(subject: Subject) -> str:
     await reasoned_reply(subject)
     overshot = []
     for puzzle in (PUZZLE, _SECOND_PUZZLE):
-        room = _BUDGET + _MOST_OVERSHOOT + 8
+        room = _BUDGET + _MAX_OVERSHOOT + 8
         reply = await subject.send(subject.chat_request(puzzle, room, thinking_budget=_BUDGET, **THINKING_ON))
         limit = int(reply.adjusted.get("thinking_budget", _BUDGET))
         summary = f"With a budget of {limit}, the reasoning took {reply.reasoning_tokens} tokens"
         if reply.reasoning_tokens > limit + _USUAL_OVERSHOOT:
             overshot.append(reply.request)
-            if len(overshot) == 2 or reply.reasoning_tokens > limit + _MOST_OVERSHOOT:
+            if len(overshot) == 2 or reply.reasoning_tokens > limit + _MAX_OVERSHOOT:
                 raise Fault(f"{summary}.", *overshot)
         elif reply.reasoning_tokens >= limit - 1:  # The newline that the engine adds may count as framing.
             if not reply.choice.answer:

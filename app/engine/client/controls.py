@@ -63,9 +63,9 @@ class Controls:
         return is_awake
 
     async def start_profile(
-        self, prefix: str | None, delay_steps: int | None, most_steps: int | None, options: JsonObject | None
+        self, prefix: str | None, delay_steps: int | None, max_steps: int | None, options: JsonObject | None
     ) -> None:
-        await self._call("profile", True, prefix, delay_steps, most_steps, options)
+        await self._call("profile", True, prefix, delay_steps, max_steps, options)
 
     async def stop_profile(self) -> None:
         await self._call("profile", False)

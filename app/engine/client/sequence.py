@@ -10,7 +10,7 @@ class Siblings:
     """Shared by the `n` sequences of one request, for the metrics that describe them together."""
 
     unfinished: int
-    most_tokens: int = 0
+    max_tokens: int = 0
 
 
 @dataclass(slots=True, eq=False)

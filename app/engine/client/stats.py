@@ -174,7 +174,7 @@ class Stats:
         for sequence in finished:
             siblings = sequence.siblings
             siblings.unfinished -= 1
-            siblings.most_tokens = max(siblings.most_tokens, sequence.tokens)
+            siblings.max_tokens_generated = max(siblings.max_tokens_generated, sequence.tokens)
             if not siblings.unfinished:
                 last_siblings.append(sequence)
         for histogram, values in (
@@ -192,7 +192,7 @@ class Stats:
             (log.histogram_n_request, [each.request.n for each in last_siblings]),
             (
                 log.histogram_max_num_generation_tokens_request,
-                [each.siblings.most_tokens for each in last_siblings],
+                [each.siblings.max_tokens_generated for each in last_siblings],
             ),
         ):
             observe_all(histogram[engine], values)

@@ -9,8 +9,8 @@ from logprobs import Rows
 
 # An engine that exits takes its unsent outputs with it, so the fatal step may lie a little past the last
 # token that arrived: a few steps of a slow engine, or a few milliseconds of a fast one.
-_LEAST_STEPS = 4
-_LEAST_SECONDS = 0.05
+_MIN_STEPS = 4
+_MIN_SECONDS = 0.05
 
 
 class TrialReceiver:
@@ -27,7 +27,7 @@ class TrialReceiver:
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         self._steps += 1
-        if ending or (self._steps >= _LEAST_STEPS and monotonic() - self._began >= _LEAST_SECONDS):
+        if ending or (self._steps >= _MIN_STEPS and monotonic() - self._began >= _MIN_SECONDS):
             self.has_run_enough.set()
 
     def fail(self, error: ApiError) -> None:

@@ -118,7 +118,7 @@ class Prober(ProbeRunner):
         return all(word in text for word in PART_WORDS) and not prints_the_list
 
     def _with_empty_content(self, traits: Traits) -> Traits:
-        stand_ins = {role: self._least_content(role) for role in SETTINGS}
+        stand_ins = {role: self._min_content(role) for role in SETTINGS}
         reasoned = turns(*SETTINGS["assistant"])
         reasoned[1] |= {"content": "", **self._any_reasoning}
         return replace(
@@ -127,7 +127,7 @@ class Prober(ProbeRunner):
             reasoning_alone=bool(self._render(reasoned)),
         )
 
-    def _least_content(self, role: str) -> str:
+    def _min_content(self, role: str) -> str:
         """The least that the template lets a message of this role say."""
         roles = SETTINGS[role]
         messages = turns(*roles)

@@ -192,7 +192,7 @@ class PromptTokenizer:
     def encode(
         self,
         text: str,
-        most_new: float = math.inf,
+        max_new: float = math.inf,
         scope: str = "",
         *,
         limits: Limits = DEFAULT_LIMITS,
@@ -200,15 +200,15 @@ class PromptTokenizer:
     ) -> "array[int]":
         """Special tokens in `text` become their ids, and masked ones become ordinary text.
 
-        Raises `TooMuchWork` instead of tokenizing more than `most_new` characters that aren't cached.
+        Raises `TooMuchWork` instead of tokenizing more than `max_new` characters that aren't cached.
         Each `scope` has its own entries in the cache.
         """
         if not self.backend.splits_exactly and not (markers and _MARKER_MASK in text):
-            if len(text) > most_new:
+            if len(text) > max_new:
                 raise TooMuchWork
             if (tokens := self._encode_whole(text, limits)) is not None:
                 return tokens
-        return _collected(self._encode_stretches(text, most_new, scope, markers, at_start=True), limits)
+        return _collected(self._encode_stretches(text, max_new, scope, markers, at_start=True), limits)
 
     def encode_continuation(self, text: str, scope: str = "") -> "array[int]":
         """As `encode`, for text that follows other tokens."""
@@ -271,7 +271,7 @@ class PromptTokenizer:
         return tokens if spelled >= 0 else None
 
     def _encode_stretches(
-        self, text: str, most_new: float, scope: str, markers: Markers | None, *, at_start: bool
+        self, text: str, max_new: float, scope: str, markers: Markers | None, *, at_start: bool
     ) -> Iterator[PackedIds]:
         for stretches, tokens in self._splitter.split(text):
             first = stretches[0] if at_start else ""
@@ -279,8 +279,8 @@ class PromptTokenizer:
                 stretches[0] = ""
             found, new = self._look_up(stretches, scope, markers)
             first_ids = self._cache.get((scope, markers, True, first)) if first else b""
-            most_new -= sum(map(len, new)) + (len(first) if first_ids is None else 0)
-            if most_new < 0:
+            max_new -= sum(map(len, new)) + (len(first) if first_ids is None else 0)
+            if max_new < 0:
                 raise TooMuchWork
             if first_ids is None:
                 yield from self._encode_alone(first, scope, markers, at_start=True)

@@ -34,7 +34,7 @@ _KEYWORD_NAMES = frozenset({"type", "description", "properties", "required", "nu
 _WORD = re.compile(r"[^\W_]+")
 _ESCAPE = re.compile(r"\\+(?:[nrtbf]|u([0-9a-fA-F]{4}))")
 # A template may join two texts with nothing between them. So a few words may be found inside others.
-_MOST_JOINED_WORDS = 200
+_MAX_JOINED_WORDS = 200
 _SHORTEST_JOINED_WORD = 3
 # A prompt counts once more for each such length of its tool. Once one tool has taken all its prompts, no
 # further form of it passes.
@@ -98,7 +98,7 @@ class Coverage:
     def _has_words(self, prompt: str, said: str) -> bool:
         wanted = Counter(_WORD.findall(said))
         missing = wanted - (Counter(_WORD.findall(prompt)) - self._own_words)
-        if len(missing) > _MOST_JOINED_WORDS:
+        if len(missing) > _MAX_JOINED_WORDS:
             return False
         return all(self._is_joined(word, prompt, said) for word in missing)
 

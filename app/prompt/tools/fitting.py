@@ -22,7 +22,7 @@ _CACHE_CHARACTERS = 2**22
 _ENTRY_OVERHEAD_CHARACTERS = 100
 # When a request's tools have taken this many prompts, the rest get their plainest form. A long prompt counts
 # as several.
-_MOST_RENDERS = 4000
+_MAX_RENDERS = 4000
 # A larger tool gets its plainest form at once. Any other takes several prompts, and a copy for each.
 _MAX_FITTED_BYTES = 2**17
 
@@ -49,7 +49,7 @@ class ToolFitter:
         renders = 0
         for tool, text in zip(tools, encoded_within_limits(tools), strict=True):
             checkpoint()
-            if renders < _MOST_RENDERS and len(text) <= _MAX_FITTED_BYTES:
+            if renders < _MAX_RENDERS and len(text) <= _MAX_FITTED_BYTES:
                 choice = self._choice(tool, text, scope, cached_only=cached_only)
                 renders += choice.renders
                 forms.append(choice.form)

@@ -15,7 +15,7 @@ from parsers.schema import json_type
 # These tell the model nothing that the rest of the schema doesn't.
 _UNSAID = ("title", "$schema")
 # Each parameter's form takes a few prompts to find. Past this many, the rest get their plainest.
-_MOST_TRIED_PARAMETERS = 48
+_MAX_TRIED_PARAMETERS = 48
 
 IsWhole = Callable[[JsonObject], bool]
 
@@ -59,7 +59,7 @@ def _by_parameter(name: str, description: str, schema: JsonObject, is_whole: IsW
     unshown: JsonObject = {}
     for position, (parameter, given) in enumerate(schema["properties"].items()):
         forms = _parameter_forms(given)
-        if position < _MOST_TRIED_PARAMETERS:
+        if position < _MAX_TRIED_PARAMETERS:
             forms = next(([form] for form in forms if shows(parameter, form)), [])
         if forms:
             shown[parameter] = forms[-1]

@@ -11,7 +11,7 @@ from parsers.schema.references import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS, Referenc
 DEFINITIONS = ("$defs", "definitions")
 # Definitions that use each other twice double in size at each level. Inlining may add this many times the
 # schema's own length, and `_FREE_GROWTH` characters besides.
-_MOST_GROWTH = 2
+_MAX_GROWTH = 2
 _FREE_GROWTH = 4096
 
 
@@ -64,7 +64,7 @@ class _Inliner:
     def __init__(self, schema: JsonObject) -> None:
         self._schema = schema
         self._references = References(schema)
-        self._room = _MOST_GROWTH * len(json.dumps(schema)) + _FREE_GROWTH
+        self._room = _MAX_GROWTH * len(json.dumps(schema)) + _FREE_GROWTH
         # The ids of the schemas that references have led to, and of those that are being inlined.
         self._used: set[int] = set()
         self._open = {id(schema)}

@@ -99,10 +99,10 @@ class _Engine:
             pass  # Its thread is waited for, so that every run has the same steps.
         self._core.add_request(request, wave)
 
-    def step_until(self, most_steps):
+    def step_until(self, max_steps):
         """Until the engine is idle, or has sent this many steps with output."""
         core, steps = self._core, 0
-        while steps != most_steps and (core.scheduler.has_requests() or core.batch_queue):
+        while steps != max_steps and (core.scheduler.has_requests() or core.batch_queue):
             by_front_end, has_executed = core.step_fn()
             core.post_step(has_executed)
             self._outcome.counts["steps in flight"] += len(core.batch_queue or ())

@@ -108,7 +108,7 @@ def test_a_limit_on_new_text_counts_only_what_is_not_cached(smollm2):
     subject = PromptTokenizer(smollm2, {"<|im_start|>": 1})
     history = "<|im_start|>" + "tide " * 100
     with pytest.raises(TooMuchWork):
-        subject.encode(history, most_new=20)
+        subject.encode(history, max_new=20)
     subject.encode(history)
     longer = history + "<|im_start|>Next."
-    assert subject.encode(longer, most_new=20).tolist() == smollm2.encode(longer)
+    assert subject.encode(longer, max_new=20).tolist() == smollm2.encode(longer)

@@ -24,8 +24,8 @@ logger = logging.getLogger("vllm.prefrontal")
 LARGEST_LOGIT = 1e9
 # Processors work on copies of their rows, for which vLLM has set no memory aside. So a step is taken in
 # slices. A logit of a slice takes 9 bytes at the peak, and a row up to 0.4 MB more in `no_repeat_ngram`.
-_MOST_LOGITS = 5 * 2**20
-_MOST_ROWS = 64
+_MAX_LOGITS = 5 * 2**20
+_MAX_ROWS = 64
 
 
 @dataclass
@@ -67,8 +67,8 @@ class ChosenProcessors:
     def apply(self, logits: torch.Tensor, step: Step) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Returns, for each slice, its rows and each one's failure token, or -1 if it has not failed."""
         members = self._watchlist.members(step)
-        most_rows = min(_MOST_LOGITS // step.states.vocab_size, _MOST_ROWS)
-        count = max(most_rows // step.rows_each, 1)
+        max_rows = min(_MAX_LOGITS // step.states.vocab_size, _MAX_ROWS)
+        count = max(max_rows // step.rows_each, 1)
         return [self._apply(logits, step, members[at : at + count]) for at in range(0, len(members), count)]
 
     def _apply(

@@ -22,7 +22,7 @@ class Member(NamedTuple):
     """Its index in the batch, which changes from step to step."""
     slot: int
     prompt_length: int
-    most_output: int
+    max_output: int
     """An upper bound on the output before its last row; exact without speculation."""
 
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
 
 # Rows times tokens times states, read at once. Each takes 12 bytes at the peak.
-_MOST_CELLS = 2**21
+_MAX_CELLS = 2**21
 # Finding a token takes about as much memory as this many states do.
 _CELLS_PER_TOKEN = 8
 
@@ -110,18 +110,18 @@ class Budgets:
                     self._watchlist.drop(slot)
 
     def _unread(self, member: Member) -> int:
-        return max(member.most_output - self._requests[member.slot].progress.length, 1)
+        return max(member.max_output - self._requests[member.slot].progress.length, 1)
 
     def _groups(
         self, tracker: ReasoningTracker, members: list[Member], rows_each: int
     ) -> Iterator[tuple[list[Member], int]]:
         """Groups that fit in memory and have about as much to read, each with the tokens to read at once."""
-        most_tokens = max(_MOST_CELLS // ((tracker.state_count + _CELLS_PER_TOKEN) * rows_each), 1)
+        max_tokens = max(_MAX_CELLS // ((tracker.state_count + _CELLS_PER_TOKEN) * rows_each), 1)
         members = sorted(members, key=self._unread, reverse=True)
         while members:
             # Both are powers of two: one that covers what is unread, and one that fits.
-            width = min(2 ** (self._unread(members[0]) - 1).bit_length(), 2 ** (most_tokens.bit_length() - 1))
-            count = most_tokens // width
+            width = min(2 ** (self._unread(members[0]) - 1).bit_length(), 2 ** (max_tokens.bit_length() - 1))
+            count = max_tokens // width
             yield members[:count], width
             members = members[count:]
 

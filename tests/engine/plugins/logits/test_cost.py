@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.full_batch import LOADS, MOST_MIB, OUTPUT_LENGTH, ROWS, WORD, FullBatch
+from tests.support.full_batch import LOADS, MAX_MIB, OUTPUT_LENGTH, ROWS, WORD, FullBatch
 
 
 class Operations(TorchDispatchMode):
@@ -39,7 +39,7 @@ def batch():
     ],
 )
 def test_a_step_fits_in_the_memory_that_vllm_leaves(batch, name, rows):
-    assert 1 < batch.peak_mib(batch.next_step(**LOADS[name], rows=rows)) <= MOST_MIB
+    assert 1 < batch.peak_mib(batch.next_step(**LOADS[name], rows=rows)) <= MAX_MIB
     if "budget" in LOADS[name]:  # Every row had its token forced.
         assert (batch.logits[:rows, WORD] == -torch.inf).all()
 
