@@ -9,7 +9,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from app.api.anthropic import route as messages
+from app.api.chat import route as chat
+from app.api.completions import route as completions
 from app.api.fields import resent
 from app.api.http.access_log import AccessLog
 from app.api.http.auth import CheckAccess
@@ -19,12 +20,11 @@ from app.api.http.middleware import add_operators_middleware
 from app.api.http.openapi import openapi_schema
 from app.api.http.rate_headers import RATE_HEADERS
 from app.api.http.routing import DirectRouting
-from app.api.openai.chat import route as chat
-from app.api.openai.completions import route as completions
-from app.api.openai.responses import route as responses
-from app.api.openai.stored import conversation_routes, response_routes
+from app.api.messages import route as messages
 from app.api.ops import controls, info, lora, playground, render, sagemaker, status, tokenize
 from app.api.pooling import classify, embeddings, scoring
+from app.api.responses import route as responses
+from app.api.responses.stored import conversation_routes, response_routes
 from app.errors import ApiError
 from app.generation.service import Service
 

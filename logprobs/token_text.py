@@ -22,7 +22,7 @@ class _Spellings(dict[int, Raw]):
     """For each token, made on first use: the JSON of its text and then of the key `bytes`, as one piece.
 
     msgspec copies that piece in as the value of `token`, which gives an object both keys at once. With five
-    alternatives this saves 2.6 us, 3% of a token's whole cost in the front-end (`tests.bench.logprobs_cost`).
+    alternatives this saves 2.6 us, 3% of a token's whole cost in the front-end (`benchmarks.logprobs_cost`).
     """
 
     def __init__(self, token_text: "TokenText") -> None:

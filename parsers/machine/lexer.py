@@ -4,7 +4,7 @@ Shortcuts. Most tokens are a word in the middle of reasoning, content or a strin
 them, and the machine would only hand their text on. That depends on the state and the token alone, so each
 state keeps a table from such a token to the text of its event, and the parser looks there first. The machine
 offers the table only while it holds nothing back, since a held text could make any token part of a marker.
-This saves 3 us on a token of prose, 7% of its whole cost in the front-end (`tests.bench.parser_cost`).
+This saves 3 us on a token of prose, 7% of its whole cost in the front-end (`benchmarks.parser_cost`).
 
 Splits. In a quoted string, code is full of tokens whose last character is undecided: a backslash that begins
 an escape, or a bracket that may end the call. The rest of such a token skips the machine too, and the parser

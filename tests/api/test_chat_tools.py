@@ -3,10 +3,10 @@
 import pytest
 from openai.types.chat import ChatCompletion
 
-from app.api.anthropic.request import MessagesRequest
-from app.api.openai.chat.request import ChatRequest
+from app.api.chat.request import ChatRequest
+from app.api.messages.request import MessagesRequest
 from app.api.openai.custom_tools import input_fields
-from app.api.openai.responses.request import ResponsesRequest
+from app.api.responses.request import ResponsesRequest
 from parsers import Outcome
 from tests.support.chat import CHAT, PUT
 from tests.support.protocols import xml_call

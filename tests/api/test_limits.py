@@ -7,18 +7,18 @@ import pytest
 from pydantic import BaseModel, ValidationError
 
 from app.api import limits
-from app.api.anthropic.request import MessagesRequest
+from app.api.chat.request import ChatRequest
 from app.api.fields.unsupported import RequestBody
-from app.api.openai.chat.request import ChatRequest
-from app.api.openai.responses.request import ResponsesRequest
-from app.api.openai.stored.conversation_requests import (
+from app.api.messages.request import MessagesRequest
+from app.api.ops.controls import ProfileRequest
+from app.api.ops.lora import LoadAdapterRequest, UnloadAdapterRequest
+from app.api.ops.sagemaker import Invocation
+from app.api.responses.request import ResponsesRequest
+from app.api.responses.stored.conversation_requests import (
     AddItemsRequest,
     CreateConversationRequest,
     UpdateConversationRequest,
 )
-from app.api.ops.controls import ProfileRequest
-from app.api.ops.lora import LoadAdapterRequest, UnloadAdapterRequest
-from app.api.ops.sagemaker import Invocation
 from app.errors import ApiError
 from tests.api.fields.test_nulls import BODIES, fields
 from tests.support.chat import CHAT

@@ -4,7 +4,7 @@ import re
 import pytest
 from anthropic.types import ModelInfo
 
-from app.api.anthropic.request import MessagesRequest
+from app.api.messages.request import MessagesRequest
 from tests.support.protocols import MESSAGES, comparable, message, prompt_of, xml_call
 from tests.support.replay import REPORT, read_report, say, saying
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from app.api.openai.responses.request import ResponsesRequest
+from app.api.responses.request import ResponsesRequest
 from tests.support.protocols import RESPONSES, comparable, prompt_of, respond, xml_call
 from tests.support.replay import REPORT, read_report, say
 

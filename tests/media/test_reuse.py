@@ -4,7 +4,7 @@ from unittest import mock
 
 from vllm.multimodal.processing import BaseMultiModalProcessor
 
-from app.api.openai.chat.request import ChatRequest
+from app.api.chat.request import ChatRequest
 from app.engine.quarantine import fingerprint
 from app.generation.task import Caller
 from tests.media.support import (

@@ -1,4 +1,4 @@
-"""Any family's valid call, damaged. `python -m tests.bench.damaged_calls` runs every case."""
+"""Any family's valid call, damaged. `python -m benchmarks.damaged_calls` runs every case."""
 
 import random
 

@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import pytest
 
+from app.api.chat.request import ChatRequest
 from app.api.fields import resent
-from app.api.openai.chat.request import ChatRequest
 from app.prompt import PromptError
 from tests.prompt.generators import Generator
 from tests.prompt.samples import ALL_TEMPLATES, TIDE, call, chat, say

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from app.api.openai.stored.items import for_storing
-from app.api.openai.stored.resent_history import whole_history
+from app.api.responses.stored.items import for_storing
+from app.api.responses.stored.resent_history import whole_history
 from app.errors import ApiError
 from app.store.database.prepared import Prepared
 from app.store.records import Recalled, Wanted, digests_after

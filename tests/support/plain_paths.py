@@ -58,7 +58,7 @@ _REPLACEMENTS = {
     "socket writer": ("app.api.http.frames.socket_of", lambda scope: None),
     "outbox": ("app.api.http.socket_writer.SocketWriter.write", _write_at_once),
     "direct routing": ("app.api.http.routing.DirectRouting._route_for", lambda self, scope: None),
-    "frame templates": ("app.api.openai.chat.encoder.ChatEncoder._keep_template", lambda *_: None),
+    "frame templates": ("app.api.chat.encoder.ChatEncoder._keep_template", lambda *_: None),
     "pass-through": ("app.generation.delta_builder.DeltaBuilder.pass_through", lambda *_: None),
     "resent bodies": ("app.api.fields.resent._parse_new_parts", lambda *_: None),
     "inline planning": ("app.generation.preparing._plan_inline", lambda planner: None),
@@ -76,7 +76,7 @@ FAST_PATHS = list(_REPLACEMENTS)
 _REPLACEMENTS |= {
     "splits": ("parsers.machine.lexer._Shortcuts.split", lambda *_: None),
     "prepared statements": ("app.store.database.prepared.Prepared.run", run_through_sqlalchemy),
-    "resent history": ("app.api.openai.stored.resent_history._RUN_ITEMS", 10**9),
+    "resent history": ("app.api.responses.stored.resent_history._RUN_ITEMS", 10**9),
     "recent histories": ("app.store.queries.recall._history", _walk_whole_history),
     "resent files": ("app.media.library._ResentFiles.get", lambda *_: None),
     "kept masks": ("app.engine.client.media_processor._with_kept_mask", lambda update: update),

@@ -6,19 +6,19 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import BaseModel, RootModel
 
-from app.api.anthropic.request import MessagesRequest
-from app.api.anthropic.schema import AnthropicErrorBody
+from app.api.chat.request import ChatRequest
+from app.api.completions.request import CompletionRequest
 from app.api.fields.resent import read_resent_body
 from app.api.http.body import read_body, work_on_body
 from app.api.http.context import context_of, service_of
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
-from app.api.openai.chat.request import ChatRequest
-from app.api.openai.completions.request import CompletionRequest
-from app.api.openai.responses.request import ResponsesRequest
-from app.api.openai.responses.route import unstored_task
+from app.api.messages.request import MessagesRequest
+from app.api.messages.schema import AnthropicErrorBody
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.large_json import LargeJsonResponse
+from app.api.responses.request import ResponsesRequest
+from app.api.responses.route import unstored_task
 from app.generation.planning import Plan
 from app.generation.task import Task
 from app.json_types import JsonObject

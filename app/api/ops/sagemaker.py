@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 from fastapi import Request, Response
 from pydantic import BaseModel, ConfigDict
 
+from app.api.chat.route import create_chat_completion
+from app.api.completions.route import create_completion
 from app.api.http.body import read_body_twice
 from app.api.http.context import service_of
 from app.api.http.openapi import describe, failures
 from app.api.http.routing import direct_router
-from app.api.openai.chat.route import create_chat_completion
-from app.api.openai.completions.route import create_completion
 from app.api.pooling.classify import classify
 from app.api.pooling.embeddings import create_embeddings
 from app.api.pooling.scoring import rerank, score

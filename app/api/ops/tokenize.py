@@ -6,6 +6,7 @@ from fastapi import Request, Response
 from pydantic import BaseModel, Field
 
 from app.api import limits
+from app.api.chat.conversation import ChatMessages, ConversationFields
 from app.api.fields import unserved
 from app.api.fields.content import ContentReader
 from app.api.fields.unsupported import RequestBody, Unsupported
@@ -13,7 +14,6 @@ from app.api.http.body import read_body, work_on_body
 from app.api.http.context import context_of, service_of
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
-from app.api.openai.chat.conversation import ChatMessages, ConversationFields
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.encoder import LongList, encode
 from app.api.replies.large_json import LargeJsonResponse

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field, StrictInt, model_validator
 
 from app.api import limits
+from app.api.chat.conversation import ChatMessages, ConversationFields
 from app.api.fields.content import ContentReader
-from app.api.openai.chat.conversation import ChatMessages, ConversationFields
 from app.api.pooling.request import MAX_INPUTS, PoolingRequest, check_count, check_template_kwargs, not_text
 from app.errors import ApiError
 from app.pooling.task import Input, PoolingRoute, PoolingTask

@@ -2,9 +2,9 @@
 
 import pytest
 
-from app.api.anthropic.request import MessagesRequest
 from app.api.fields.values import read_call
-from app.api.openai.responses.request import ResponsesRequest
+from app.api.messages.request import MessagesRequest
+from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 from app.generation.attachments import without_media
 from app.generation.task import Task

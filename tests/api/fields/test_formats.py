@@ -2,10 +2,10 @@
 
 import pytest
 
-from app.api.anthropic.request import MessagesRequest
-from app.api.openai.chat.request import ChatRequest
-from app.api.openai.completions.request import CompletionRequest
-from app.api.openai.responses.request import ResponsesRequest
+from app.api.chat.request import ChatRequest
+from app.api.completions.request import CompletionRequest
+from app.api.messages.request import MessagesRequest
+from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 
 SCHEMA = {"type": "object", "required": ["port"]}

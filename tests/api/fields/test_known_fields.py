@@ -13,11 +13,11 @@ from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import namespace_tool_param, response_create_params
 from pydantic import BaseModel
 
-from app.api.anthropic.request import CountTokensRequest, MessagesRequest
-from app.api.openai.chat.request import ChatRequest
-from app.api.openai.completions.request import CompletionRequest
-from app.api.openai.responses.request import ResponsesRequest
+from app.api.chat.request import ChatRequest
+from app.api.completions.request import CompletionRequest
+from app.api.messages.request import CountTokensRequest, MessagesRequest
 from app.api.ops.tokenize import DetokenizeRequest, TokenizeRequest
+from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 
 VLLM = Path(find_spec("vllm").origin).parent / "entrypoints"

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from app.api.anthropic.request import MessagesRequest
-from app.api.openai.chat.request import ChatRequest
-from app.api.openai.responses.request import ResponsesRequest
+from app.api.chat.request import ChatRequest
+from app.api.messages.request import MessagesRequest
+from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 from app.generation.attachments import without_media
 from app.prompt import text_of

@@ -5,10 +5,10 @@ import copy
 import pytest
 from pydantic import ValidationError
 
-from app.api.anthropic.request import MessagesRequest
-from app.api.openai.chat.request import ChatRequest
-from app.api.openai.completions.request import CompletionRequest
-from app.api.openai.responses.request import ResponsesRequest
+from app.api.chat.request import ChatRequest
+from app.api.completions.request import CompletionRequest
+from app.api.messages.request import MessagesRequest
+from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "default": None}}}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from app.api.anthropic.request import MessagesRequest
+from app.api.chat.request import ChatRequest
 from app.api.fields.encoded_reasoning import encode_reasoning
-from app.api.openai.chat.request import ChatRequest
-from app.api.openai.responses.request import ResponsesRequest
+from app.api.messages.request import MessagesRequest
+from app.api.responses.request import ResponsesRequest
 from app.prompt import text_of
 from tests.prompt.samples import call, parts, say
 

@@ -7,11 +7,11 @@ from unittest.mock import Mock
 import pytest
 
 from app.api import limits
-from app.api.anthropic.request import MessagesRequest
+from app.api.chat.request import ChatRequest
 from app.api.fields import resent
 from app.api.http.parsing import parse
-from app.api.openai.chat.request import ChatRequest
-from app.api.openai.responses.request import ResponsesRequest
+from app.api.messages.request import MessagesRequest
+from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 from tests.prompt.samples import PARAMETERS, TIDE, call, say
 from tests.support.chat import CHAT

@@ -23,7 +23,7 @@ BY_READING = {
     r"lfm2_(2_5|v2)": "lfm2",
     r"olmo3_instruct": "derived",
 }
-# Training templates write what their originals do, but for these. `tests.bench.read_back` checks them all.
+# Training templates write what their originals do, but for these. `benchmarks.read_back` checks them all.
 ORIGINALS = [name for name in NAMES if not name.endswith("_training")]
 ORIGINALS += ["deepseekv3_v5_training", "glm4_7_training"]
 # One template for each way of writing.

@@ -1,4 +1,4 @@
-"""What a full step costs, as far as that isn't a time. `tests/bench/sampling_cost.py` has the times."""
+"""What a full step costs, as far as that isn't a time. `benchmarks/sampling_cost.py` has the times."""
 
 import subprocess
 import sys
@@ -59,5 +59,5 @@ def test_closed_reasoning_costs_tensor_work_in_one_step_only(batch):
 
 @pytest.mark.slow
 def test_the_benchmark_needs_neither_vllm_nor_a_model():
-    code = "import sys, tests.bench.sampling_cost; assert not {'vllm', 'transformers'} & set(sys.modules)"
+    code = "import sys, benchmarks.sampling_cost; assert not {'vllm', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,72 @@
+"""A text completion request, and the task that it asks for."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, StrictInt, field_validator
+
+from app.api import limits
+from app.api.completions.scores import write_scores
+from app.api.fields.unsupported import Reported, Unsupported
+from app.api.openai.request import GenerateRequest
+from app.errors import ApiError
+from app.generation.task import Task
+
+Tokens = Annotated[list[StrictInt], limits.at_most(limits.MAX_PROMPT_IDS)]
+
+
+class CompletionRequest(GenerateRequest):
+    unsupported: ClassVar[dict[str, Unsupported]] = {
+        **GenerateRequest.unsupported,
+        "suffix": Unsupported("Write the model's own fill-in tokens into the prompt.", harmless=[""]),
+        "thinking_token_budget": Unsupported("Use /v1/chat/completions.", harmless=[-1]),
+    }
+    reported: ClassVar[dict[str, Reported]] = {
+        **GenerateRequest.reported,
+        "logprobs_scope": Reported("all", harmless=["all"]),
+    }
+
+    prompt: (
+        str
+        | Tokens
+        | Annotated[list[str], limits.at_most(limits.MAX_PROMPTS)]
+        | Annotated[list[Tokens], limits.at_most(limits.MAX_PROMPTS)]
+    )
+    max_tokens: int = Field(16, ge=0, description="0 only scores the prompt.")
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
+    add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _name_a_long_batch(cls, prompt: Any) -> Any:
+        """The union's own complaint would be that the first prompt is no token."""
+        if (
+            isinstance(prompt, list)
+            and len(prompt) > limits.MAX_PROMPTS
+            and isinstance(prompt[0], str | list)
+        ):
+            raise ApiError(f"A batch takes at most {limits.MAX_PROMPTS} prompts.", param="prompt")
+        return prompt
+
+    def task(self) -> Task:
+        task = self.base_task(self._prompts(), self.max_tokens, self.logprobs)
+        task.add_special_tokens = self.add_special_tokens
+        task.logprobs_scope = "all"
+        task.repeats_prompt = self.stream and (self.echo or self.return_token_ids)
+        echoed = self.logprobs if self.echo else None
+        # `echo` and `prompt_logprobs` both score the prompt, each with its own number of alternatives.
+        wanted = [top for top in (echoed, self.prompt_logprobs) if top is not None]
+        if wanted:
+            task.sampling.prompt_logprobs = max(wanted)
+            task.write_scores = partial(write_scores, echoed, self.prompt_logprobs)
+        return task
+
+    def _prompts(self) -> Sequence[str | list[int]]:
+        prompt: Any = self.prompt
+        if prompt == []:
+            raise ApiError("The prompt is empty.", param="prompt")
+        if isinstance(prompt, str) or isinstance(prompt[0], int):
+            return [prompt]
+        return prompt

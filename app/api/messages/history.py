@@ -1,0 +1,195 @@
+"""The system prompt and messages of an Anthropic request, as the core's messages."""
+
+import re
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Annotated, Any, Literal, NotRequired, Required
+
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
+
+from app.api import limits
+from app.api.fields.content import ContentReader
+from app.api.fields.history import KnownItems, read_history
+from app.api.fields.past_reasoning import is_reasoning, read_block
+from app.api.fields.thinking import Effort
+from app.api.fields.turns import Turns
+from app.api.fields.values import only_known_types, read_call, required_string
+from app.api.messages.tools import MessagesTool
+from app.prompt import Content, MediaPart, Message, Part, TextPart, text_of
+
+# Claude Code puts a hash in this line that changes with each request, and nothing after it would be cached.
+_BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
+# Claude Code sends notes of its own beside a tool's result, as the user's text. A user message would start a
+# new turn, and many templates would then drop the reasoning of the steps so far, so they join the result.
+_REMINDER = re.compile(r"\s*(?><system-reminder>.*?</system-reminder>\s*)+", re.DOTALL)
+# What the model is told, by the type of a block. It is shown every tool all the time.
+_TOOL_CHANGES = {
+    "tool_addition": "can be called from here on",
+    "tool_removal": "must not be called from here on",
+}
+
+
+class ChangedTool(TypedDict, total=False):
+    """A declared tool's name, or a new tool's definition."""
+
+    name: str | None
+    definition: MessagesTool | None
+
+
+@with_config(ConfigDict(extra="allow"))
+class InputBlock(TypedDict, total=False):
+    """Text, thinking, a tool's use or its result, or a change of tools, as `type` says."""
+
+    type: Required[str]
+    text: str | None
+    thinking: str | None
+    signature: str | None
+    id: str | None
+    name: str | None
+    input: Any
+    tool_use_id: str | None
+    content: Any
+    is_error: bool | None
+    status: Any
+    tool: ChangedTool | None
+
+
+def _is_known(kind: str) -> bool:
+    return kind in ("text", "thinking", *_TOOL_CHANGES) or kind.endswith(("tool_use", "tool_result"))
+
+
+_Block = Annotated[InputBlock, only_known_types(_is_known)]
+Blocks = str | Annotated[list[_Block], limits.at_most(limits.MAX_PARTS)]
+
+
+class MessageOutputConfig(TypedDict, total=False):
+    effort: Effort | None
+
+
+class InputMessage(TypedDict):
+    """A system message may have only `output_config`."""
+
+    role: Literal["user", "assistant", "system"]
+    content: NotRequired[Blocks | None]
+    output_config: NotRequired[MessageOutputConfig | None]
+
+
+def latest_effort(messages: list[InputMessage]) -> str | None:
+    for message in reversed(messages):
+        if "output_config" in message and (effort := (message["output_config"] or {}).get("effort")):
+            return effort
+    return None
+
+
+def tools_in(messages: list[InputMessage]) -> Iterator[MessagesTool]:
+    """The tools that system messages define."""
+    for message in messages:
+        if message["role"] != "system" or not isinstance(content := message.get("content"), list):
+            continue
+        for block in content:
+            if block["type"] == "tool_addition" and (tool := (block.get("tool") or {}).get("definition")):
+                yield tool
+
+
+def read_messages(
+    system: Blocks, messages: list[InputMessage], reader: ContentReader, known: KnownItems | None
+) -> list[Message]:
+    opening = Turns("messages")
+    _BlockReader(opening, reader).read_system(system, "system")
+    return opening.finish() + read_history(messages, _read_message, "messages", reader, known)
+
+
+def _read_message(message: InputMessage, at: int, turns: Turns, reader: ContentReader) -> None:
+    role, content, where = message["role"], message.get("content") or "", f"messages[{at}].content"
+    if role == "system":
+        _BlockReader(turns, reader).read_system(content, where)
+    elif isinstance(content, str):
+        turns.say(role, content)
+    elif role == "user":
+        _BlockReader(turns, reader).read_user(content, where)
+    else:
+        _BlockReader(turns, reader).read_assistant(content, where)
+
+
+class _BlockReader:
+    def __init__(self, turns: Turns, reader: ContentReader) -> None:
+        self._turns = turns
+        self._reader = reader
+
+    def read_system(self, content: Blocks, where: str) -> None:
+        if isinstance(content, str):
+            texts = [content]
+        else:
+            texts = [self._system_text(block, f"{where}[{at}]") for at, block in enumerate(content)]
+        paragraphs = [_BILLING_LINE.sub("", text) for text in texts]
+        if any(paragraphs):
+            self._turns.say("system", "\n\n".join(paragraph for paragraph in paragraphs if paragraph))
+
+    def read_user(self, blocks: list[InputBlock], where: str) -> None:
+        """Results go first, because templates want them right after the calls."""
+        parts: list[Part] = []
+        for at, block in enumerate(blocks):
+            if block["type"].endswith("tool_result"):
+                self._read_result(block, f"{where}[{at}]")
+            else:
+                parts += self._reader.parts(block, f"{where}[{at}]")
+        if self._turns.ends_in_result():
+            reminders = list(takewhile(lambda part: _REMINDER.fullmatch(part.text), parts))
+            self._turns.add_to_result(reminders)
+            parts = parts[len(reminders) :]
+        if parts:
+            self._turns.say("user", parts)
+        elif not blocks:
+            self._turns.say("user", "")
+
+    def read_assistant(self, blocks: list[InputBlock], where: str) -> None:
+        """The endings also match the tools that Anthropic runs, in a conversation that began there."""
+        for at, block in enumerate(blocks):
+            kind, place = block["type"], f"{where}[{at}]"
+            if is_reasoning(block):
+                self._turns.think(read_block(block, place, self._reader))
+            elif kind == "compaction":
+                # The model didn't write this summary, and must not continue it.
+                self._turns.aside(self._reader.parts(block, place))
+            elif kind.endswith("tool_use"):
+                name = required_string(block, "name", place)
+                self._turns.call(read_call(block.get("id"), name, self._reader.arguments(block.get("input"))))
+            elif kind.endswith("tool_result"):
+                self._read_result(block, place)
+            else:
+                self._turns.say("assistant", self._reader.parts(block, place))
+
+    def _system_text(self, block: InputBlock, where: str) -> str:
+        if block["type"] not in _TOOL_CHANGES:
+            return self._reader.text(block, where)
+        tool = block.get("tool") or {}
+        definition = tool.get("definition")
+        name = definition.name if definition else tool.get("name")
+        if not name:
+            return text_of(self._reader.unknown({"type": block["type"]}))
+        if block["type"] == "tool_removal":
+            self._reader.adjusted["history.tool_removal"] = "text"
+        return f"The tool {name} {_TOOL_CHANGES[block['type']]}."
+
+    def _read_result(self, block: InputBlock, where: str) -> None:
+        if block["type"] == "tool_result":
+            content = self._reader.result(block.get("content"), f"{where}.content")
+        else:
+            # The result of a tool that Anthropic ran has a shape of that tool's own.
+            content = self._reader.json(block.get("content"))
+        if block.get("is_error") or block.get("status") == "failed":
+            content = _marked_as_error(content)
+        self._turns.result(block.get("tool_use_id"), content)
+
+
+def _marked_as_error(content: Content) -> Content:
+    """Templates have no flag for a failure, so the text must say it."""
+    if text_of(content).lower().startswith("error"):
+        return content
+    if isinstance(content, str):
+        return f"Error: {content}"
+    first, *rest = content
+    if isinstance(first, MediaPart):
+        return [TextPart("Error:"), *content]
+    return [TextPart(f"Error: {first.text}"), *rest]

@@ -1,0 +1,182 @@
+"""Anthropic's requests, and the tasks that they ask for."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, field_validator
+
+from app.api import limits
+from app.api.fields import builtin_tools, unserved
+from app.api.fields.content import ContentReader, refuse_malformed
+from app.api.fields.formats import FlatFormat
+from app.api.fields.history import HistoryBody
+from app.api.fields.nulls import RequestObject
+from app.api.fields.sampling import SamplingFields, Stops, stop_strings
+from app.api.fields.thinking import Effort, ThinkingFields, ThinkingOptions
+from app.api.fields.unsupported import Reported, Unsupported
+from app.api.messages.history import Blocks, InputMessage, latest_effort, read_messages, tools_in
+from app.api.messages.tools import MessagesTool, MessagesToolChoice, read_tools
+from app.errors import ApiError
+from app.generation.task import Task
+from app.generation.thinking_policy import ThinkingPolicy
+from app.grammar import Format
+from app.json_types import JsonObject
+from app.prompt import Conversation, Message
+
+_Messages = Annotated[
+    list[InputMessage], limits.at_most(limits.MAX_MESSAGES), limits.members_within_limit("content")
+]
+_STATELESS = Unsupported("Messages are not stored. Send the whole conversation in messages.")
+
+
+class MessagesThinking(ThinkingOptions):
+    display: str | None = Field(None, description="`omitted` leaves the reasoning in the signature alone.")
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _left_to_the_model(cls, kind: Any) -> Any:
+        if kind == "between_tools":
+            return "adaptive"
+        return kind
+
+    def policy(self) -> ThinkingPolicy:
+        policy = super().policy()
+        if self.display == "omitted":
+            return replace(policy, hidden=True)
+        return policy
+
+
+class OutputConfig(RequestObject):
+    effort: Effort | None = None
+    format: FlatFormat | None = None
+
+
+class CountTokensRequest(ThinkingFields, HistoryBody):
+    """The fields that make the prompt."""
+
+    unsupported: ClassVar[dict[str, Unsupported]] = unserved.CHAT_TEMPLATE
+    reported: ClassVar[dict[str, Reported]] = {
+        "context_management": Reported(),
+        "compaction": Reported(),
+        "resumption": Reported(),
+        # To clear a message would end the cached prefix there.
+        "messages.clear_at": Reported("never", harmless=["never"]),
+        "output_config.task_budget": Reported(),
+        "thinking.block_binding": Reported(),
+        "thinking.display": Reported("summarized", harmless=["summarized", "omitted"]),
+        "service_tier": Reported("auto", harmless=["auto", "standard_only"]),
+        "speed": Reported("standard", harmless=["standard"]),
+        "inference_geo": Reported(),
+        "billing_policy": Reported(),
+        "diagnostics": Reported(),
+        "fallbacks": Reported(),
+        "fallback_credit_token": Reported(),
+        "server_timeout_minutes": Reported(),
+        **unserved.TOOL_REPORTED,
+        **unserved.VLLM_REPORTED,
+        **unserved.CHAT_ONLY,
+    }
+
+    messages: _Messages = Field(min_length=1)
+    system: Blocks = ""
+    thinking: MessagesThinking | bool | None = None
+    tools: Annotated[list[MessagesTool], limits.at_most(limits.MAX_TOOLS)] = Field([])
+    output_config: OutputConfig = OutputConfig()
+    # These are only reported.
+    mcp_servers: Annotated[list[Any], limits.at_most(limits.MAX_OPTIONS)] = Field([])
+    context_management: JsonObject | None = None
+
+    @cached_property
+    def all_tools(self) -> list[MessagesTool]:
+        """Those that the history defines come last, and replace any of the same name."""
+        added = {tool.name: tool for tool in tools_in(self.messages) if tool.name}
+        tools = [tool for tool in self.tools if tool.name not in added] + list(added.values())
+        if len(tools) > limits.MAX_TOOLS:
+            raise ApiError(f"The limit is {limits.MAX_TOOLS} tools, with those in messages.", param="tools")
+        return tools
+
+    def task(self) -> Task:
+        reader = ContentReader()
+        prompt = self.conversation(reader)
+        return Task(
+            prompt=prompt,
+            model=self.model,
+            thinking=self.thinking_policy(),
+            adjusted=self.not_served() | reader.adjusted,
+        )
+
+    def conversation(self, reader: ContentReader | None = None) -> Conversation:
+        reader = reader or ContentReader()
+        messages = read_messages(self.system, self.messages, reader, self.known_items)
+        # A final assistant message is the start of the answer, and an empty one starts nothing.
+        if messages and messages[-1] == Message("assistant", ""):
+            messages.pop()
+        if not messages:
+            raise ApiError("messages must hold at least one message.", param="messages")
+        prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        refuse_malformed(messages, prefilled=prefilled)
+        return Conversation(
+            messages,
+            tools=read_tools(self.all_tools),
+            template_kwargs=self.template_kwargs(),
+            continue_final_message=prefilled,
+            parts_are_lines=True,
+            has_media=reader.has_media,
+        )
+
+    def not_served(self) -> dict[str, object]:
+        adjusted = builtin_tools.left_out(tool.builtin_type for tool in self.all_tools if tool.builtin_type)
+        if self.mcp_servers:
+            adjusted |= builtin_tools.left_out(["mcp"])
+        return adjusted | super().not_served()
+
+    def _effort(self) -> str | None:
+        return latest_effort(self.messages) or self.output_config.effort or self.reasoning_effort
+
+
+class MessagesRequest(CountTokensRequest, SamplingFields):
+    unsupported: ClassVar[dict[str, Unsupported]] = {
+        **unserved.CONVERSATION_UNSUPPORTED,
+        "container": Unsupported("This server runs no code."),
+        "thread": _STATELESS,
+        "resumption": _STATELESS,
+        "compaction": Unsupported("Ask for a summary in a message."),
+        "n": Unsupported("Use /v1/chat/completions.", harmless=[1]),
+        "logprobs": Unsupported("Use /v1/chat/completions or /v1/responses.", harmless=[False]),
+        "response_format": Unsupported("Use output_config.format."),
+        "structured_outputs": Unsupported("Use output_config.format, or /v1/chat/completions."),
+    }
+
+    max_tokens: int = Field(ge=0, description="Clamped to the context that is left. 0 only fills the cache.")
+    stream: bool = False
+    stop_sequences: Stops = Field([])
+    tool_choice: MessagesToolChoice = MessagesToolChoice(type="auto")
+    output_format: FlatFormat | None = Field(None, description="The older name of output_config.format.")
+
+    def task(self) -> Task:
+        reader = ContentReader()
+        conversation = self.conversation(reader)
+        return Task(
+            prompt=conversation,
+            model=self.model,
+            sampling=self.sampling(),
+            max_tokens=self.max_tokens,
+            stop=stop_strings(self.stop_sequences),
+            include_stop=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            thinking=self.thinking_policy(),
+            encodes_hidden_reasoning=True,
+            tools=self.tool_choice.use(self.all_tools, conversation.tools),
+            format=self._format(),
+            cache_salt=self.cache_salt,
+            kv_transfer=self.kv_transfer,
+            adjusted=self.not_served() | reader.adjusted,
+        )
+
+    def _format(self) -> Format | None:
+        if self.output_config.format:
+            return self.output_config.format.format("output_config.format")
+        if self.output_format:
+            return self.output_format.format("output_format")
+        return None

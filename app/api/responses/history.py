@@ -1,0 +1,214 @@
+"""The input items of a Responses request, as the core's messages."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
+from typing_extensions import TypedDict
+
+from app.api import limits
+from app.api.fields.content import ContentReader, as_lines
+from app.api.fields.history import KnownItems, read_history
+from app.api.fields.nulls import without_nulls
+from app.api.fields.past_reasoning import read_block, report_unread, split_reasoning
+from app.api.fields.turns import Turns
+from app.api.fields.values import only_known_types, read_call, required_string
+from app.api.responses.hosted_calls import is_hosted, read_hosted
+from app.api.responses.tools import ResponsesTool, ResponsesTools, function_name
+from app.errors import ApiError
+from app.generation.choice import fallback_content
+from app.json_types import JsonObject
+from app.prompt import Message, text_of
+
+NO_STORE = "This server stores nothing, because it was started without --store."
+RESEND = "Send the whole conversation in input, earlier output items included."
+_UNFINISHED = ("in_progress", "incomplete")
+_Parts = str | Annotated[list[JsonObject | str], limits.at_most(limits.MAX_PARTS)] | None
+
+
+class InputItem(TypedDict, total=False):
+    """A message, reasoning, a call or a call's output, as `type` says. A message may leave it out."""
+
+    type: str | None
+    id: str | None
+    role: Literal["system", "developer", "user", "assistant"] | None
+    content: _Parts
+    summary: _Parts
+    encrypted_content: str | None
+    call_id: str | None
+    name: str | None
+    namespace: str | None
+    arguments: Any
+    input: str | None
+    output: Any
+    tools: ResponsesTools | None
+    status: Any
+    # This doesn't reach the prompt. A stored item is listed with it.
+    phase: Any
+
+
+_TYPED_ITEMS = frozenset(
+    {
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "additional_tools",
+        "tool_search_output",
+    }
+)
+AnyItem = Annotated[InputItem, only_known_types(_TYPED_ITEMS.__contains__)]
+
+InputItems = Annotated[
+    list[AnyItem],
+    limits.at_most(limits.MAX_MESSAGES),
+    limits.members_within_limit("content", "summary", "tools"),
+]
+
+
+def placed(items: Sequence[InputItem], field: str) -> Iterator[tuple[InputItem, str]]:
+    """Each item with its place, for an error to name."""
+    for at, item in enumerate(items):
+        yield item, f"{field}[{at}]"
+
+
+def read_input(
+    instructions: str | None,
+    items: Sequence[InputItem],
+    place: Callable[[int], str],
+    reader: ContentReader,
+    known: KnownItems | None,
+) -> list[Message]:
+    """`place` gives the place of the item at a position."""
+
+    def read_at(item: InputItem, at: int, turns: Turns, reader: ContentReader) -> None:
+        read_item(item, place(at), turns, reader)
+
+    messages = read_history(items, read_at, "input", reader, known)
+    if instructions:
+        messages.insert(0, Message("system", instructions))
+    if not messages:
+        raise ApiError(
+            "input is required, with at least one message, unless there are instructions.", param="input"
+        )
+    return messages
+
+
+def prefill_of(
+    items: Sequence[InputItem], final: Message, reader: ContentReader, *, has_format: bool
+) -> Message | None:
+    """The final message as the model is to continue it, or None if the model starts a new turn.
+
+    An unfinished item asks for that, and so does reasoning with no status and nothing after it.
+    """
+    if final.role != "assistant" or (kind := type_of(items[-1])) not in ("message", "reasoning"):
+        return None
+    status = items[-1].get("status")
+    if status not in _UNFINISHED and (status or kind == "message"):
+        return None
+    text = text_of(final.content)
+    after_reasoning = kind == "message" and len(items) > 1 and items[-2].get("type") == "reasoning"
+    if after_reasoning and text == fallback_content(read_block(items[-2], "input", ContentReader())):
+        final, text = replace(final, content=""), ""  # It was the reasoning that was cut.
+    # A status is no demand, so what rules a prefill out must not end the conversation.
+    if final.tool_calls or (text and (kind == "reasoning" or has_format)):
+        if status:
+            reader.adjusted["input.status"] = "completed"
+        return None
+    return final
+
+
+def tools_in(items: Sequence[InputItem]) -> Iterator[tuple[list[ResponsesTool], int]]:
+    """The lists of tools that items add to those of the request, each with its item's position."""
+    for at, item in enumerate(items):
+        if "tools" in item and item.get("type") in ("additional_tools", "tool_search_output"):
+            yield item["tools"] or [], at
+
+
+def read_item(item: InputItem, where: str, turns: Turns, reader: ContentReader) -> None:
+    call_id = item.get("call_id")
+    match type_of(item):
+        case "message":
+            _read_message(item, where, turns, reader)
+        case "reasoning":
+            _read_reasoning(item, where, turns, reader)
+        case "function_call":
+            arguments = reader.arguments(item.get("arguments"))
+            turns.call(read_call(call_id, _called_name(item, where), arguments))
+        case "custom_tool_call":
+            turns.call(read_call(call_id, _called_name(item, where), {"input": item.get("input") or ""}))
+        case "function_call_output" | "custom_tool_call_output":
+            turns.result(call_id, reader.result(item.get("output"), f"{where}.output"))
+        case "additional_tools":
+            pass  # It holds only what `tools_in` reads.
+        case "tool_search_output":
+            turns.result(call_id, "The tools that were found can now be called.")
+        case "item_reference":
+            # With a store, the item has been put in its place.
+            advice = f"{RESEND} Most clients do so with store: false."
+            raise ApiError(f"{where} refers to a stored item. {NO_STORE} {advice}", param=where)
+        case kind:
+            _read_untyped_item(kind, item, where, turns, reader)
+
+
+def _read_untyped_item(kind: str, item: InputItem, where: str, turns: Turns, reader: ContentReader) -> None:
+    """An item that validation has let through as it was, so its fields may hold anything."""
+    if kind == "agent_message":
+        # Codex's agents write to each other with these.
+        turns.say("user", as_lines([reader.result(item.get("content"), f"{where}.content")]))
+    elif is_hosted(kind):
+        read_hosted(kind, item, where, turns, reader)
+    elif item.get("role") == "assistant":
+        turns.say("assistant", reader.unknown(item))
+    elif kind.startswith("input_"):
+        # A part that was sent without a message around it.
+        turns.say("user", reader.parts(item, where))
+    else:
+        turns.aside(reader.unknown(item))
+
+
+def type_of(item: InputItem) -> str:
+    """A message and a reference may both leave out their type."""
+    if kind := item.get("type"):
+        return kind
+    if item.get("id") is not None and without_nulls(dict(item)).keys() <= {"id", "type"}:
+        return "item_reference"
+    return "message"
+
+
+def _read_message(item: InputItem, where: str, turns: Turns, reader: ContentReader) -> None:
+    role = item.get("role")
+    if role is None:
+        raise ApiError(f"{where}.role is needed, as a string.", param=f"{where}.role")
+    content = item.get("content")
+    if role == "assistant" and isinstance(content, list):
+        parts, reasoning = split_reasoning(content, f"{where}.content", reader)
+        turns.think(reasoning or "")
+        turns.say(role, parts)
+    else:
+        turns.say(role, reader.content(content, f"{where}.content"))
+    if item.get("status") in _UNFINISHED:
+        turns.cut_off()
+
+
+def _read_reasoning(item: InputItem, where: str, turns: Turns, reader: ContentReader) -> None:
+    text = read_block(item, where, reader)
+    turns.think(text)
+    if text and item.get("status") in _UNFINISHED:
+        turns.cut_off()
+    elif names_reasoning(item):
+        # With a store that has it, the whole item has been put in its place.
+        report_unread(reader)
+
+
+def names_reasoning(item: InputItem) -> bool:
+    """Whether this is a reasoning item that was sent back with its id, and without any form of its text."""
+    if item.get("type") != "reasoning" or not item.get("id"):
+        return False
+    return not (item.get("content") or item.get("summary") or item.get("encrypted_content"))
+
+
+def _called_name(item: InputItem, where: str) -> str:
+    return function_name(required_string(item, "name", where), item.get("namespace"))

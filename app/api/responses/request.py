@@ -1,0 +1,230 @@
+"""A Responses request, and the task that it asks for."""
+
+from collections.abc import Sequence, Set
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Raw
+from pydantic import Field
+
+from app.api import limits
+from app.api.fields import unserved
+from app.api.fields.content import ContentReader, refuse_malformed
+from app.api.fields.formats import FlatFormat
+from app.api.fields.history import HistoryBody
+from app.api.fields.nulls import RequestObject
+from app.api.fields.sampling import SamplingFields, Stops, StopString, stop_strings
+from app.api.fields.thinking import ReasoningOptions, ThinkingFields
+from app.api.fields.unsupported import OFF, Reported, Unsupported
+from app.api.responses.echo import repeated_fields
+from app.api.responses.history import InputItem, InputItems, prefill_of, read_input, tools_in
+from app.api.responses.tools import ResponsesTools, Toolbox, ToolChoice
+from app.generation.task import Task
+from app.grammar import Format
+from app.prompt import Conversation, Message
+
+_TOOL_REPORTED = unserved.TOOL_REPORTED | {"tools.output_schema": Reported(), "tools.async": OFF}
+# A response repeats its logprobs, as JSON, when it ends. A background one logs all those events too.
+_KEPT_LOGPROB_BYTES = 270
+
+
+class ResponsesReasoning(ReasoningOptions):
+    summary: str | None = Field(None, description="`detailed` repeats the whole reasoning as its summary.")
+    generate_summary: str | None = Field(None, description="The older name of summary.")
+
+
+class TextOptions(RequestObject):
+    format: FlatFormat | None = None
+    verbosity: str | None = None
+
+
+class NamedConversation(RequestObject):
+    id: str
+
+
+class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
+    history_field: ClassVar[str] = "input"
+    unsupported: ClassVar[dict[str, Unsupported]] = {
+        **unserved.CONVERSATION_UNSUPPORTED,
+        "previous_input_messages": Unsupported("Send the whole conversation in input.", harmless=[[]]),
+        "prompt": Unsupported("This server stores no prompts. Send the text in instructions and input."),
+        "moderation": Unsupported(),
+        "n": Unsupported("Use /v1/chat/completions.", harmless=[1]),
+        "max_tokens": Unsupported("Use max_output_tokens."),
+        "response_format": Unsupported("Use text.format."),
+        "structured_outputs": Unsupported("Use text.format, or /v1/chat/completions."),
+    }
+    reported: ClassVar[dict[str, Reported]] = {
+        **unserved.OPENAI_REPORTED,
+        "truncation": Reported("disabled", harmless=["disabled"]),
+        "context_management": Reported(),
+        "text.verbosity": Reported(),
+        "reasoning.context": Reported("auto", harmless=["auto"]),
+        "reasoning.mode": Reported("standard", harmless=["standard"]),
+        "reasoning.experimental": Reported(),
+        "access_programs": Reported(),
+        "background_options": Reported(),
+        "image": Reported(),
+        "storage_routing": Reported(),
+        "enable_response_messages": OFF,
+        **_TOOL_REPORTED,
+        # The members of a namespace.
+        **{f"tools.{path}": field for path, field in _TOOL_REPORTED.items()},
+        **unserved.OBFUSCATION,
+        **unserved.VLLM_REPORTED,
+        **unserved.CHAT_ONLY,
+    }
+
+    input: str | InputItems = Field([], description="May be left out beside instructions.")
+    instructions: str | None = None
+    stream: bool = False
+    max_output_tokens: int | None = Field(None, ge=1, description="Clamped to the context that is left.")
+    stop: StopString | Stops = ""
+    reasoning: ResponsesReasoning | bool | None = None
+    text: TextOptions = TextOptions()
+    tools: ResponsesTools = Field([])
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include: Annotated[list[str], limits.at_most(limits.MAX_OPTIONS)] = Field([])
+    top_logprobs: int = Field(0, ge=0, le=limits.MAX_TOP_LOGPROBS)
+    # These need a store.
+    store: bool = Field(True, description="Without --store, nothing is stored.")
+    background: bool = False
+    previous_response_id: str = ""
+    named_conversation: str | NamedConversation = Field("", alias="conversation")
+    # These only come back in the reply. `max_tool_calls` counts calls of built-in tools.
+    metadata: Annotated[dict[str, Any], limits.at_most(limits.MAX_OPTIONS)] = Field({})
+    max_tool_calls: int | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    # These are only reported.
+    truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: Annotated[list[Any], limits.at_most(limits.MAX_OPTIONS)] | None = None
+
+    # The items of the previous response or the conversation, once they are loaded.
+    _earlier: Sequence[InputItem] = ()
+    # The positions in `input` of the items that repeat one of those.
+    _duplicates: Set[int] = frozenset()
+
+    @property
+    def conversation_id(self) -> str:
+        named = self.named_conversation
+        return named if isinstance(named, str) else named.id
+
+    @property
+    def input_items(self) -> list[InputItem]:
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        return self.input
+
+    @property
+    def duplicates(self) -> Set[int]:
+        return self._duplicates
+
+    def set_items(self, earlier: Sequence[InputItem], own: list[InputItem], duplicates: Set[int]) -> None:
+        """Give it what it refers to in the store, before anything is made of it."""
+        if earlier or own != self.input:
+            self.known_items = None
+        self._earlier, self.input, self._duplicates = earlier, own, duplicates
+
+    @cached_property
+    def _new_positions(self) -> Sequence[int]:
+        """The positions in `input` of the items that join the history."""
+        positions, duplicates = range(len(self.input_items)), self._duplicates
+        return [at for at in positions if at not in duplicates] if duplicates else positions
+
+    @cached_property
+    def _all_items(self) -> list[InputItem]:
+        return [*self._earlier, *map(self.input_items.__getitem__, self._new_positions)]
+
+    def _place(self, position: int) -> str:
+        """Of one of all the items, for an error to name."""
+        earlier = len(self._all_items) - len(self._new_positions)
+        if position >= earlier:
+            return f"input[{self._new_positions[position - earlier]}]"
+        if self.previous_response_id:
+            return f"previous_response_id[{position}]"
+        return f"conversation[{position}]"
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        """The tools of the request, and those that its input items add."""
+        toolbox = Toolbox()
+        toolbox.add(self.tools, "tools")
+        for tools, position in tools_in(self._all_items):
+            toolbox.add(tools, f"{self._place(position)}.tools")
+        return toolbox
+
+    @property
+    def summary(self) -> str | None:
+        """Many clients show only summaries. One that insists gets the reasoning itself there."""
+        if self._asked_summary in ("concise", "detailed"):
+            return "detailed"
+        return None
+
+    @property
+    def _asked_summary(self) -> str | None:
+        if isinstance(self.reasoning, ResponsesReasoning):
+            return self.reasoning.summary or self.reasoning.generate_summary
+        return None
+
+    @cached_property
+    def repeated(self) -> dict[str, Raw]:
+        return repeated_fields(self)
+
+    def task(self) -> Task:
+        _ = self.repeated  # For a large body this is a thread, and the encoder is made on the event loop.
+        reader = ContentReader()
+        return Task(
+            prompt=self.conversation(reader),
+            model=self.model,
+            sampling=self.sampling(self._logprobs()),
+            max_tokens=self.max_output_tokens,
+            stop=stop_strings(self.stop),
+            include_stop=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            thinking=self.thinking_policy(),
+            kept_logprob_bytes=_KEPT_LOGPROB_BYTES * (3 if self.background else 1),
+            encodes_hidden_reasoning=True,
+            tools=self.toolbox.use(self.tool_choice, parallel=self.parallel_tool_calls),
+            format=self._format(),
+            cache_salt=self.cache_salt,
+            kv_transfer=self.kv_transfer,
+            adjusted=self.not_served() | reader.adjusted,
+        )
+
+    def conversation(self, reader: ContentReader | None = None) -> Conversation:
+        reader = reader or ContentReader()
+        messages = read_input(self.instructions, self._all_items, self._place, reader, self.known_items)
+        prefill = prefill_of(self._all_items, messages[-1], reader, has_format=bool(self._format()))
+        if prefill == Message("assistant", "") and messages[:-1]:
+            messages, prefill = messages[:-1], None  # It starts nothing.
+        elif prefill:
+            messages[-1] = prefill
+        refuse_malformed(messages, prefilled=bool(prefill))
+        return Conversation(
+            messages,
+            tools=self.toolbox.tools,
+            template_kwargs=self.template_kwargs(),
+            continue_final_message=bool(prefill),
+            parts_are_lines=True,
+            param="input",
+            has_media=reader.has_media,
+        )
+
+    def _format(self) -> Format | None:
+        return self.text.format.format("text.format") if self.text.format else None
+
+    def _logprobs(self) -> int | None:
+        """The number of alternatives for each token. None: no logprobs at all."""
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            return self.top_logprobs
+        return None
+
+    def not_served(self) -> dict[str, object]:
+        adjusted = self.toolbox.adjusted | super().not_served()
+        if self._asked_summary in ("auto", "concise"):
+            adjusted["reasoning.summary"] = self.summary or "null"
+        if self._duplicates:
+            adjusted["history.duplicates"] = "omitted"
+        return adjusted

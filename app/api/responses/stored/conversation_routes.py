@@ -1,0 +1,107 @@
+"""The Conversations routes."""
+
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from app.api.fields.content import ContentReader
+from app.api.fields.turns import Turns
+from app.api.http.body import read_body, work_on_body
+from app.api.http.openapi import describe
+from app.api.responses.history import InputItem, placed, read_item, tools_in
+from app.api.responses.stored.conversation_requests import (
+    AddItemsRequest,
+    CreateConversationRequest,
+    UpdateConversationRequest,
+)
+from app.api.responses.stored.items import for_storing, with_referenced
+from app.api.responses.stored.listing import listed
+from app.api.responses.stored.routing import (
+    PagingQuery,
+    json_response,
+    large_response,
+    own_store,
+    page_response,
+    recall,
+)
+from app.api.responses.stored.schema import ConversationObject, DeletedConversation, ItemList, ListedItem
+from app.api.responses.tools import Toolbox
+from app.store.records import Recalled, StoredConversation, StoredItem
+
+router = APIRouter(tags=["Conversations"], prefix="/v1/conversations")
+
+
+@router.post("", **describe(CreateConversationRequest, ConversationObject))
+async def create_conversation(request: Request) -> Response:
+    """A list of items, to which each response that names it adds its input and its output."""
+    store, owner = own_store(request)
+    body = await read_body(request, CreateConversationRequest, may_be_empty=True)
+    items = await _new_items(request, body.items)
+    return _conversation(request, await store.create_conversation(owner, body.metadata, items))
+
+
+@router.get("/{conversation_id}", **describe(None, ConversationObject))
+async def retrieve_conversation(request: Request, conversation_id: str) -> Response:
+    store, owner = own_store(request)
+    return _conversation(request, await store.conversation(owner, conversation_id))
+
+
+@router.post("/{conversation_id}", **describe(UpdateConversationRequest, ConversationObject))
+async def update_conversation(request: Request, conversation_id: str) -> Response:
+    store, owner = own_store(request)
+    body = await read_body(request, UpdateConversationRequest)
+    return _conversation(request, await store.set_metadata(owner, conversation_id, body.metadata))
+
+
+@router.delete("/{conversation_id}", **describe(None, DeletedConversation))
+async def delete_conversation(request: Request, conversation_id: str) -> Response:
+    """Its responses stay, with the items that they read and wrote."""
+    store, owner = own_store(request)
+    await store.delete_conversation(owner, conversation_id)
+    return json_response(request, {"id": conversation_id, "object": "conversation.deleted", "deleted": True})
+
+
+@router.post("/{conversation_id}/items", **describe(AddItemsRequest, ItemList))
+async def add_items(request: Request, conversation_id: str) -> Response:
+    store, owner = own_store(request)
+    body = await read_body(request, AddItemsRequest)
+    items = await _new_items(request, body.items, conversation_id)
+    return await page_response(request, await store.add_items(owner, conversation_id, items))
+
+
+@router.get("/{conversation_id}/items", **describe(None, ItemList))
+async def list_items(request: Request, conversation_id: str, paging: PagingQuery) -> Response:
+    store, owner = own_store(request)
+    return await page_response(request, await store.items(owner, conversation_id, paging))
+
+
+@router.get("/{conversation_id}/items/{item_id}", **describe(None, ListedItem))
+async def retrieve_item(request: Request, conversation_id: str, item_id: str) -> Response:
+    store, owner = own_store(request)
+    return await large_response(request, partial(listed, await store.item(owner, conversation_id, item_id)))
+
+
+@router.delete("/{conversation_id}/items/{item_id}", **describe(None, ConversationObject))
+async def delete_item(request: Request, conversation_id: str, item_id: str) -> Response:
+    store, owner = own_store(request)
+    return _conversation(request, await store.delete_item(owner, conversation_id, item_id))
+
+
+def _conversation(request: Request, conversation: StoredConversation) -> Response:
+    return json_response(request, {"object": "conversation", **conversation._asdict()})
+
+
+async def _new_items(request: Request, given: list[InputItem], conversation_id: str = "") -> list[StoredItem]:
+    recalled = await recall(request, given, "items", conversation_id=conversation_id, needs_history=False)
+    return await work_on_body(request, partial(_checked, given, recalled))
+
+
+def _checked(given: list[InputItem], recalled: Recalled) -> list[StoredItem]:
+    """An item that no prompt can be made of is refused now. Later it would fail every response."""
+    items = with_referenced(given, "items", recalled)
+    turns, reader, toolbox = Turns("items"), ContentReader(), Toolbox()
+    for item, where in placed(items, "items"):
+        read_item(item, where, turns, reader)
+    for tools, at in tools_in(items):
+        toolbox.add(tools, f"items[{at}].tools")
+    return for_storing(given, "items", recalled, final_ids=True)

@@ -1,0 +1,1 @@
+"""The benchmarks. `make bench` runs the main one, and docs/performance.md has their figures."""

@@ -1,0 +1,293 @@
+"""The results as Markdown tables."""
+
+from benchmarks import targets
+from benchmarks.restart import STAGES
+from benchmarks.results import OURS, REFERENCE, SERVERS, cost_figure, ratio
+from benchmarks.workloads import HISTORIES
+
+_UNITS = {"cpu_us_per_token": "µs a token", "cpu_ms_per_request": "ms a request"}
+_LENGTH_TOLERANCE = 0.2
+_MISSING = {"error": "failed", "not_served": "not served", "skipped": "skipped"}
+
+
+def report(results):
+    sections = {
+        "cost": ("CPU", _cost),
+        "store": ("CPU with a store", _store),
+        "history": ("Cost by length of history", _history),
+        "screenshots": ("An agent that resends ten screenshots", _screenshots),
+        "strict": ("Strict tools with new schemas", _strict),
+        "metrics": ("/metrics, polled every 50 ms", _metrics),
+        "throughput": ("Throughput", _throughput),
+        "latency": ("Added latency", _latency),
+        "memory": ("Memory", _memory),
+        "idle": ("Idle memory of all processes", _idle),
+        "restart": ("The pause when the engine is killed", _restart),
+        "length": ("Cost by length of reply", _length),
+    }
+    parts = [_setting(results.setting)]
+    for section, (title, write) in sections.items():
+        if results.select(section=section):
+            parts += [f"### {title}", *write(results)]
+    for outcome, title in _MISSING.items():
+        if lines := [_missing(run, outcome) for run in results.runs if outcome in run]:
+            parts += [f"### {title.capitalize()}", "\n".join(dict.fromkeys(lines))]
+    return "\n\n".join(parts)
+
+
+def _setting(setting):
+    text = (
+        "{cores} cores of {processor}, {memory_gib} GiB. "
+        "Prefrontal {prefrontal}, vLLM {vllm}, Python {python}. {date}."
+    ).format(**setting)
+    return text + (" **A quick run: the figures mean nothing.**" if setting["quick"] else "")
+
+
+def _cost(results):
+    servers = results.servers("cost")
+    compared = OURS in servers and REFERENCE in servers
+    rows = []
+    for workload in results.cases("cost"):
+        if workload in targets.AGAINST_CHAT:
+            continue
+        row = _cost_row(results, "cost", workload)
+        if compared:
+            row += _beside_target(results.relative_cost(workload, OURS), targets.AGAINST_REFERENCE[workload])
+        rows.append(row)
+    if rows:
+        yield _table(_cost_head(servers) + (["Prefrontal / vllm-rs", "At most"] if compared else []), rows)
+    yield from _against_chat(results, "cost")
+    yield "Medians, with frames per token in brackets. Under 1, the server merged tokens and did less work."
+
+
+def _store(results):
+    yield from _against_chat(results, "store")
+    yield "Prefrontal's store is a SQLite file, and that of vllm serve is in its memory. vllm-rs has none."
+
+
+def _against_chat(results, section):
+    """The workloads in other protocols, each after the one in Chat that it is compared with."""
+    servers, cases = results.servers(section), results.cases(section)
+    rows = {}
+    for workload, (base, target) in targets.AGAINST_CHAT.items():
+        if workload not in cases:
+            continue
+        if base in cases:
+            rows[base] = [*_cost_row(results, section, base), "", ""]
+        costs = (
+            results.median(section, each, _ours(servers), cost_figure(each)) for each in (workload, base)
+        )
+        rows[workload] = _cost_row(results, section, workload) + _beside_target(ratio(*costs), target)
+    if rows:
+        yield _table([*_cost_head(servers), "Prefrontal / its Chat", "At most"], rows.values())
+
+
+def _cost_head(servers):
+    return ["Workload", "Unit", *map(_name, servers), "Rounds"]
+
+
+def _cost_row(results, section, workload):
+    servers, figure = results.servers(section), cost_figure(workload)
+    costs = [_with_frames(results, section, workload, name, figure) for name in servers]
+    rounds = [str(len(results.values(section, workload, name, "wall_s"))) for name in servers]
+    return [workload, _UNITS[figure], *costs, ", ".join(rounds)]
+
+
+def _history(results):
+    rows = []
+    for server in results.servers("history"):
+        short, long = (results.median("history", case, server, "cpu_ms_per_request") for case in HISTORIES)
+        turns, firsts = (
+            [_cell(results, "history", case, server, figure) for case in HISTORIES]
+            for figure in ("cpu_ms_per_request", "first_cpu_ms")
+        )
+        target = targets.HISTORY_GROWTH if server == _ours(results.servers("history")) else None
+        rows.append([_name(server), *firsts, *turns, *_beside_target(ratio(long, short), target)])
+    head = [f"{what} at {case}" for what in ("First request", "Later turn") for case in HISTORIES]
+    yield _table(["Server", *head, "Growth of a later turn", "At most"], rows)
+    yield "ms of CPU a request, by the tokens in its history."
+
+
+def _throughput(results):
+    (case,) = results.cases("throughput")
+    rows = []
+    for server in results.servers("throughput"):
+        figure = _figures(results, "throughput", case, server)
+        limits = ", ".join(dict.fromkeys(results.values("throughput", case, server, "limit")))
+        rate = [figure("tokens_per_s", 0), figure("frames_per_token", 2), limits or "–"]
+        rows.append([_name(server), *rate, _cores(figure), figure("tokens_per_cpu_s", 0)])
+    head = ["Tokens a second", "Frames per token", "Limited by", "Cores: front-end, engine, generator"]
+    yield _table(["Server", *head, "Implied for one full core"], rows)
+    yield "Unless the limit is the front-end, tokens a second is only a lower bound."
+
+
+def _latency(results):
+    spreads = {
+        "first_token": "First token",
+        "between_tokens": "Gap between tokens",
+        "token_delay": "Delay of each token",
+        "long_first_token": "Long prompt's first token",
+    }
+    rows = []
+    for case in results.cases("latency"):
+        for server in results.servers("latency"):
+            figure = _figures(results, "latency", case, server)
+            times = [f"{figure(f'{each}_p50_ms')} / {figure(f'{each}_p99_ms')}" for each in spreads]
+            load = [figure("frames_per_token", 2), figure("engine_tokens_per_s", 0)]
+            rows.append([case, _name(server), *(time.replace("– / –", "–") for time in times), *load])
+    yield _table(["Load", "Server", *spreads.values(), "Frames per token", "Tokens a second"], rows)
+    yield "Milliseconds at p50 / p99, without the time spent in the engine."
+
+
+def _memory(results):
+    (case,) = results.cases("memory")
+    rows = []
+    for server in results.servers("memory"):
+        figure = _figures(results, "memory", case, server)
+        rows.append([_name(server), figure("kib_per_stream"), figure("streams", 0), figure("idle_mib", 0)])
+    yield _table(["Server", "KiB for each open stream", "Streams counted", "MiB when idle"], rows)
+
+
+def _length(results):
+    cases, rows = results.cases("length"), []
+    for server in results.servers("length"):
+        short, long = (results.median("length", cases[at], server, "cpu_us_per_token") for at in (0, -1))
+        growth = ratio(long, short) if len(cases) > 1 else None
+        costs = [_with_frames(results, "length", case, server, "cpu_us_per_token") for case in cases]
+        verdict = _verdict(growth, 1 - _LENGTH_TOLERANCE, 1 + _LENGTH_TOLERANCE)
+        rows.append([_name(server), *costs, _number(growth, 2), verdict])
+    yield _table(["Server", *(f"{case} tokens" for case in cases), "Ratio", "Within 20%"], rows)
+    yield "µs a token, with frames per token in brackets."
+
+
+def _screenshots(results):
+    (case,) = results.cases("screenshots")
+    rows = []
+    for server in results.servers("screenshots"):
+        costs = [
+            _cell(results, "screenshots", case, server, each)
+            for each in ("first_cpu_ms", "cpu_ms_per_request")
+        ]
+        relative = _against_python(results, "screenshots", server, "cpu_ms_per_request", targets.SCREENSHOTS)
+        rows.append([_name(server), *costs, *relative])
+    yield _table(["Server", "First request", "Later turn", "Later turn / vllm serve", "At most"], rows)
+    yield "ms of CPU a request. In the first, all ten are new. vllm-rs can't serve this model's images."
+
+
+def _strict(results):
+    columns = {
+        "first_token_ms": "First token",
+        "cpu_ms": "CPU",
+        "engine_cpu_ms": "Of it, the engine's",
+        "seen_first_token_ms": "First token, seen before",
+        "seen_cpu_ms": "CPU, seen before",
+    }
+    rows = []
+    for case in results.cases("strict"):
+        for server in results.servers("strict"):
+            figures = [_cell(results, "strict", case, server, figure) for figure in columns]
+            enforced = {True: "yes", False: "no"}.get(results.median("strict", case, server, "enforced"), "–")
+            rows.append([case, _name(server), *figures, enforced])
+    yield _table(["Tools", "Server", *columns.values(), "Enforced"], rows)
+    yield "ms a request, with the CPU time of all processes. A server that ignores `strict` does less."
+
+
+def _metrics(results):
+    rows, servers = [], results.servers("metrics")
+    for case in results.cases("metrics"):
+        for server in servers:
+            share = results.median("metrics", case, server, "percent_of_core")
+            _, verdict = _beside_target(share, targets.POLLING if server == _ours(servers) else None)
+            figures = [
+                _cell(results, "metrics", case, server, each) for each in ("page_kib", "percent_of_core")
+            ]
+            rows.append([case, _name(server), *figures, verdict])
+    yield _table(["Load", "Server", "KiB a page", "% of a core", "At most"], rows)
+
+
+def _idle(results):
+    (case,) = results.cases("idle")
+    rows = []
+    for server in results.servers("idle"):
+        sizes = [
+            _cell(results, "idle", case, server, each, 0) for each in ("frontend_mb", "engine_mb", "pss_mb")
+        ]
+        relative = _against_python(results, "idle", server, "pss_mb", targets.IDLE_MEMORY)
+        rows.append([_name(server), *sizes, *relative])
+    yield _table(["Server", "Front-end", "Engine", "All", "All / vllm serve", "At most"], rows)
+    yield "MB of PSS, with one server at a time and a spawned engine."
+
+
+def _restart(results):
+    (case,) = results.cases("restart")
+    columns = {"pause_s": "Without a token"} | STAGES
+    rows = [
+        [_name(server), *(_cell(results, "restart", case, server, figure, 2) for figure in columns)]
+        for server in results.servers("restart")
+    ]
+    yield _table(["Server", *columns.values()], rows)
+    yield "Seconds. The stages follow the kill, one after the other."
+
+
+def _against_python(results, section, server, figure, target):
+    """A figure relative to that of `vllm serve`, and for Prefrontal the verdict."""
+    (case,) = results.cases(section)
+    relative = ratio(*(results.median(section, case, each, figure) for each in (server, "vllm")))
+    return _beside_target(relative, target if server == _ours(results.servers(section)) else None)
+
+
+def _missing(run, outcome):
+    place = ", ".join(filter(None, (_name(run["server"]), run["section"], run["case"])))
+    return f"- {place}: {' '.join(run[outcome].split())}"
+
+
+def _figures(results, section, case, server):
+    return lambda figure, digits=1: _number(results.median(section, case, server, figure), digits)
+
+
+def _with_frames(results, section, case, server, name):
+    if not results.values(section, case, server, name):
+        return _why_missing(results, section, case, server)
+    figure = _figures(results, section, case, server)
+    return f"{figure(name, 2 if name == 'cpu_ms_per_request' else 1)} ({figure('frames_per_token', 2)})"
+
+
+def _cell(results, section, case, server, figure, digits=1):
+    value = results.median(section, case, server, figure)
+    return _why_missing(results, section, case, server) if value is None else _number(value, digits)
+
+
+def _why_missing(results, section, case, server):
+    runs = results.select(section=section, case=case, server=server)
+    return next((word for outcome, word in _MISSING.items() if any(outcome in run for run in runs)), "–")
+
+
+def _ours(servers):
+    """A server that was attached is held to Prefrontal's targets."""
+    return "attached" if "attached" in servers else OURS
+
+
+def _beside_target(value, target):
+    return [_number(value, 2), "" if target is None else f"{target}: {_verdict(value, 0, target)}"]
+
+
+def _cores(figure):
+    return ", ".join(figure(f"{party}_cores", 2) for party in ("frontend", "engine", "generator"))
+
+
+def _verdict(value, least, most):
+    if value is None:
+        return "–"
+    return "met" if least <= value <= most else "**missed**"
+
+
+def _number(value, digits):
+    return "–" if value is None else f"{value:z,.{digits}f}"
+
+
+def _name(server):
+    return SERVERS.get(server, server)
+
+
+def _table(head, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
