@@ -17,9 +17,9 @@ from typing import Any
 
 from app.api import limits
 from app.api.fields import media
+from app.api.fields.parsing import too_heavy, weight_of
 from app.api.fields.quoting import quoted
 from app.api.fields.values import json_text
-from app.api.http.json_text import too_heavy, weight_of
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.media.items import Medium, note_for

@@ -21,9 +21,9 @@ from starlette.requests import Request
 
 from app.api import limits
 from app.api.fields.history import HistoryBody, KnownItems
+from app.api.fields.parsing import parse, validate
 from app.api.http.body import receive_body, work_on_body
 from app.api.http.context import context_of
-from app.api.http.parsing import parse, validate
 from app.cache import SizedCache, decoded_size
 from app.errors import ApiError
 from app.json_types import count_marks

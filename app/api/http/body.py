@@ -6,9 +6,8 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.types import Message
 
+from app.api.fields.parsing import Body, check_weight, parse
 from app.api.http.context import context_of, service_of
-from app.api.http.json_text import check_weight
-from app.api.http.parsing import Body, parse
 from app.errors import client_left
 from app.json_types import count_marks
 from app.work import in_thread

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.api.http import json_text
-from app.api.http.json_text import check_weight, weight_of, without_lone_surrogates
+from app.api.fields import parsing as json_text
+from app.api.fields.parsing import check_weight, weight_of, without_lone_surrogates
 from app.api.limits import MAX_JSON_WEIGHT, MAX_LONE_SURROGATES, MAX_PROMPT_IDS, MAX_UNICODE_BYTES
 from app.errors import ApiError
 

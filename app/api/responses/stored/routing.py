@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 from fastapi import Depends, Query, Request, Response
 
 from app.api import limits
+from app.api.fields.parsing import check_weight
 from app.api.http.context import context_of, service_of
-from app.api.http.json_text import check_weight
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.encoder import encode
 from app.api.responses.history import NO_STORE, InputItem
