@@ -34,7 +34,8 @@ def pytest_collection_modifyitems(items):
 
 
 def _folder(item):
-    return item.path.relative_to(Path(__file__).parent).parts[0]
+    """The test's folder in `tests`, or in `tests/system`."""
+    return next(part for part in item.path.relative_to(Path(__file__).parent).parts if part != "system")
 
 
 def local_server(*flags, **options):

@@ -1,6 +1,6 @@
 # The second request of a tool loop, in the shape in which each client sends it. Texts and tools are ours.
 # In each, the model has thought "Too bright." and called dim; RESULT stands for the tool's answer.
-# All follow requests of the clients in tests/slow/clients.
+# All follow requests of the clients in tests/system/clients.
 schema: &schema {type: object, properties: {level: {type: integer}}, required: [level], additionalProperties: false}
 dim: &dim {name: dim, description: Dim the lamps., parameters: *schema}
 chat_call: &chat_call {id: call_7f, type: function, function: {name: dim, arguments: '{"level":40}'}}

@@ -7,7 +7,7 @@ import pytest
 from app.check.command import check
 from app.check.options import parse_options
 from tests.check.toy_server import ToyServer
-from tests.deploy.chart import FEATURES, SURROUNDINGS, container, render
+from tests.system.deploy.chart import FEATURES, SURROUNDINGS, container, render
 
 KEY_VARIABLE = {"name": "VLLM_API_KEY", "valueFrom": {"secretKeyRef": {"name": "mine", "key": "key"}}}
 

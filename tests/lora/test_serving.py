@@ -1,4 +1,4 @@
-"""Adapters through the routes, over the stub engine. `tests/model/lora` has real weights."""
+"""Adapters through the routes, over the stub engine. `tests/system/model/lora` has real weights."""
 
 import gc
 import json

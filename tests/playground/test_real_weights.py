@@ -3,10 +3,10 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.model.lora.test_lora import LAYERS
 from tests.support.adapters import write_adapter
 from tests.support.server import Server, environment
 from tests.support.templates import SMOLLM2, XML_TEMPLATE
+from tests.system.model.lora.test_lora import LAYERS
 
 pytestmark = pytest.mark.slow
 QUESTION = "Why is the sea salty?"

@@ -1,4 +1,4 @@
-"""Which unfinished responses are taken for orphans. tests/slow/test_store.py kills a real server."""
+"""Which unfinished responses are taken for orphans. tests/system/test_store.py kills a real server."""
 
 import asyncio
 import json

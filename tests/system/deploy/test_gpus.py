@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.deploy.chart import container, refusal, render
 from tests.support.binaries import run
 from tests.support.server import replay_environment
+from tests.system.deploy.chart import container, refusal, render
 
 # Arguments for a pod with 8 GPUs, and the tensor-parallel size that uses them all.
 FITTING = [

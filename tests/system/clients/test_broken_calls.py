@@ -8,10 +8,10 @@ import pytest
 from app.api.replies.response import GenerationResponse
 from app.errors import ApiError
 from tests.conftest import local_server
-from tests.slow.clients.agents import CONTEXT, agents_sdk, claude_code, codex
 from tests.support.protocols import broken_xml_call, xml_call
 from tests.support.replay import say
 from tests.support.templates import XML_TEMPLATE
+from tests.system.clients.agents import CONTEXT, agents_sdk, claude_code, codex
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import yaml
 
 from tests.support.binaries import run
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 DOCKER = ROOT / "docker"
 CHART = DOCKER / "helm"
 ALERTS = CHART / "monitoring" / "alerts.yaml"

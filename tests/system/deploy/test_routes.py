@@ -7,7 +7,7 @@ from http.client import HTTPConnection
 import pytest
 
 from app.server import create_app
-from tests.deploy.chart import OPERATORS, SURROUNDINGS, refusal, render
+from tests.system.deploy.chart import OPERATORS, SURROUNDINGS, refusal, render
 
 NGINX = "nginx.ingress.kubernetes.io"
 WAYS_IN = {"ingress": {"enabled": True, "hosts": [{}]}, "httpRoute": OPERATORS["httpRoute"]}

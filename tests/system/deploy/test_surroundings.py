@@ -6,7 +6,16 @@ import pytest
 
 from app.api.http.origins import OriginCheck
 from app.cli.flags import parse_serve_flags
-from tests.deploy.chart import DIGEST, FEATURES, OPERATORS, SURROUNDINGS, container, pod, refusal, render
+from tests.system.deploy.chart import (
+    DIGEST,
+    FEATURES,
+    OPERATORS,
+    SURROUNDINGS,
+    container,
+    pod,
+    refusal,
+    render,
+)
 
 PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.deploy.chart import SURROUNDINGS, pod, render
+from tests.system.deploy.chart import SURROUNDINGS, pod, render
 
 SURGE = {"strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}}
 (ROUTER,) = SURROUNDINGS["sidecars"]

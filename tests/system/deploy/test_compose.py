@@ -10,8 +10,8 @@ import yaml
 from app.api.http.origins import OriginCheck
 from app.cli.flags import parse_serve_flags
 from app.settings import Settings
-from tests.deploy.chart import ALERTS, DOCKER
 from tests.support.binaries import run
+from tests.system.deploy.chart import ALERTS, DOCKER
 
 
 def configured(**variables):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.chart import CHART, OPERATORS, SURROUNDINGS, render
+from tests.system.deploy.chart import CHART, OPERATORS, SURROUNDINGS, render
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())
 

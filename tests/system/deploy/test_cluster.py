@@ -4,9 +4,9 @@ import httpx
 import pytest
 import yaml
 
-from tests.deploy.chart import CHART, FEATURES, SURROUNDINGS, helm
 from tests.support.binaries import free_port, run, running
 from tests.support.client import wait_until
+from tests.system.deploy.chart import CHART, FEATURES, SURROUNDINGS, helm
 
 pytestmark = pytest.mark.slow
 TOKEN = "test-token"

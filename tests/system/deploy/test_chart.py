@@ -9,7 +9,9 @@ import yaml
 from app.cli.flags import parse_serve_flags
 from app.keys import find_key, load_keys
 from app.settings import Settings
-from tests.deploy.chart import (
+from tests.support.binaries import run
+from tests.support.server import replay_environment
+from tests.system.deploy.chart import (
     CHART,
     DASHBOARD,
     FEATURES,
@@ -22,8 +24,6 @@ from tests.deploy.chart import (
     refusal,
     render,
 )
-from tests.support.binaries import run
-from tests.support.server import replay_environment
 
 
 @pytest.fixture(scope="module")

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from tests.conftest import local_server
-from tests.slow.clients.agents import CONTEXT, agents_sdk, claude_code, codex
-from tests.slow.clients.session import ANSWERS, NOTE, QUESTIONS, SCREENSHOT, Session
 from tests.support.protocols import xml_call
 from tests.support.templates import XML_TEMPLATE
+from tests.system.clients.agents import CONTEXT, agents_sdk, claude_code, codex
+from tests.system.clients.session import ANSWERS, NOTE, QUESTIONS, SCREENSHOT, Session
 
 pytestmark = pytest.mark.slow
 

@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from app.api.pooling import classify, embeddings, scoring
-from tests.deploy.chart import ALERTS, DASHBOARD, OPERATORS, render
 from tests.support.binaries import free_port, run, running
 from tests.support.client import wait_until
 from tests.support.replay import saying
+from tests.system.deploy.chart import ALERTS, DASHBOARD, OPERATORS, render
 
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
 PANELS = json.loads(DASHBOARD.read_text())["panels"]
