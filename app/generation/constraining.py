@@ -17,9 +17,9 @@ MAX_GRAMMAR_CHARACTERS = 2**25
 
 
 async def constrain(plan: Plan, task: Task, engine: "Engine") -> None:
-    assert plan.demand
+    assert plan.grammar_request
     compiler, scope = plan.compiler, plan.request.cache_salt
-    constraint = await compiler.compile(plan.demand, scope)
+    constraint = await compiler.compile(plan.grammar_request, scope)
     max_choices = MAX_GRAMMAR_CHARACTERS // len(constraint.grammar.rules)
     if task.n * task.prompt_count > max_choices:
         message = (
@@ -31,7 +31,7 @@ async def constrain(plan: Plan, task: Task, engine: "Engine") -> None:
         constraint = replace(constraint, validates_answer=True)
     if fields := restricting_fields(task.sampling):
         # Reasoning can go on for ever, so only what must follow it is searched.
-        answer = await compiler.compile(replace(plan.demand, start=Start.CLOSED), scope)
+        answer = await compiler.compile(replace(plan.grammar_request, start=Start.CLOSED), scope)
         if await compiler.is_blocked(answer.grammar, await engine.restrictions(plan.request), scope):
             raise constraint.grammar.conflict(fields)
     plan.constraint = constraint

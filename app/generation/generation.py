@@ -42,7 +42,7 @@ class Generation:
     ) -> None:
         self.view = view
         self.unfinished = len(view.choices)
-        self.has_grammar = plans[0].demand is not None
+        self.has_grammar = plans[0].grammar_request is not None
         self.closed = False
         self._plans = plans
         self._ticket = ticket
@@ -90,7 +90,7 @@ class Generation:
             if number > 0:
                 await asyncio.sleep(0)  # A large batch must not hold up other streams.
             choices = self.view.choices[number * n : (number + 1) * n]
-            if plan.demand and not self.closed:
+            if plan.grammar_request and not self.closed:
                 await self._constrain(plan, choices, engine)
             if self.closed:
                 return

@@ -49,7 +49,7 @@ class Plan:
     # What had to be clamped or left out, in the form of `Task.adjusted`.
     adjusted: dict[str, object]
     # If the output needs a grammar: what it is made from, and the result once it has been compiled.
-    demand: Demand | None
+    grammar_request: Demand | None
     compiler: Compiler
     constraint: Constraint | None = None
 
@@ -253,7 +253,7 @@ class Planner:
             new_parser=new_parser,
             may_fall_back=self._may_fall_back(),
             adjusted=adjusted,
-            demand=self._demand(family, prompt, tools),
+            grammar_request=self._grammar_request(family, prompt, tools),
             compiler=model.compiler,
         )
 
@@ -264,7 +264,7 @@ class Planner:
             return False
         return task.format is None and not (task.tools and task.tools.forced)
 
-    def _demand(self, family: Family, prompt: Prompt, tools: ToolUse | None) -> Demand | None:
+    def _grammar_request(self, family: Family, prompt: Prompt, tools: ToolUse | None) -> Demand | None:
         format = self.task.format
         if tools and self.settings.tool_strict_level != "auto":
             tools = replace(tools, strict_level=self.settings.tool_strict_level)

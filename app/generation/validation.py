@@ -33,21 +33,21 @@ class Validation:
         return block.kind is not Kind.CALL or self._use.is_strict(self._tool(block))
 
     async def error_in(self, block: Block) -> str | None:
-        demand, compiler = self._plan.demand, self._plan.compiler
-        assert demand
+        grammar_request, compiler = self._plan.grammar_request, self._plan.compiler
+        assert grammar_request
         if block.kind is Kind.CALL:
             error = await compiler.arguments_error(self._tool(block), block.text, self._sender)
         else:
-            assert demand.format
-            error = await compiler.answer_error(demand.format, block.text, self._sender)
+            assert grammar_request.format
+            error = await compiler.answer_error(grammar_request.format, block.text, self._sender)
         if error:
             metrics.SCHEMA_ERRORS.labels("arguments" if block.kind is Kind.CALL else "answer").inc()
         return error
 
     @property
     def _use(self) -> ToolUse:
-        assert self._plan.demand and self._plan.demand.use
-        return self._plan.demand.use
+        assert self._plan.grammar_request and self._plan.grammar_request.use
+        return self._plan.grammar_request.use
 
     def _tool(self, call: Block) -> Tool:
         return next(tool for tool in self._use.tools if tool.name == call.name)

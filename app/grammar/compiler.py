@@ -49,14 +49,14 @@ class Compiler:
     def close(self) -> None:
         self._sandbox.close()
 
-    async def compile(self, demand: Demand, scope: str | None = None) -> Constraint:
-        use, format = demand.use, demand.format
+    async def compile(self, grammar_request: Demand, scope: str | None = None) -> Constraint:
+        use, format = grammar_request.use, grammar_request.format
         if use:
             use = replace(use, tools=list(map(_essentials, use.tools)))
-        family = self._families.index(demand.family)
+        family = self._families.index(grammar_request.family)
         try:
             return await self._remembered(
-                scope, "build", family, demand.start, use, format, demand.mid_answer
+                scope, "build", family, grammar_request.start, use, format, grammar_request.mid_answer
             )
         except Overrun:
             param = format.param if format else "tools"

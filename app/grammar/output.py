@@ -41,13 +41,13 @@ class Builder:
     ) -> Constraint:
         if not (use and use.offered and self._families[family].has_calls):
             use = None
-        demand = Demand(self._families[family], start, use, format, mid_answer)
+        grammar_request = Demand(self._families[family], start, use, format, mid_answer)
         try:
             if use and use.forced:
                 # A schema helps a forced call even where it is not strict, but is no reason to refuse one.
                 with suppress(TooLarge, RecursionError):
-                    return self._build(demand, all_schemas=True)
-            return self._build(demand, all_schemas=False)
+                    return self._build(grammar_request, all_schemas=True)
+            return self._build(grammar_request, all_schemas=False)
         except (Unenforceable, RecursionError) as error:
             if format and not use:
                 raise _refusal(format, error) from None
@@ -71,8 +71,13 @@ class Builder:
     def arguments_error(self, tool: Tool, text: str) -> str | None:
         return schema_error(parameters_of(tool), text)
 
-    def _build(self, demand: Demand, *, all_schemas: bool) -> Constraint:
-        family, use, format, rules = demand.family, demand.use, demand.format, Rules()
+    def _build(self, grammar_request: Demand, *, all_schemas: bool) -> Constraint:
+        family, use, format, rules = (
+            grammar_request.family,
+            grammar_request.use,
+            grammar_request.format,
+            Rules(),
+        )
         markup = MarkupRules(rules, self.tokens, self._markers[family])
         grammar = Grammar("", self._markers[family], param=format.param if format else "tools")
         if format and format.kind == "structural_tag" and not use:
@@ -96,7 +101,8 @@ class Builder:
             names=[tool.name for tool in use.tools] if use else [],
         )
         grammar = replace(
-            grammar, rules=rules.write(skeleton.root(demand.start, mid_answer=demand.mid_answer))
+            grammar,
+            rules=rules.write(skeleton.root(grammar_request.start, mid_answer=grammar_request.mid_answer)),
         )
         self._try(grammar)
         return Constraint(

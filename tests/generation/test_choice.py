@@ -35,7 +35,7 @@ def play(output, ending, step=1, family=FAMILY, past_ids=(), **fields):
         new_parser=partial(Parser, family, SINGLE_BYTES, tools={"f": {}}),
         may_fall_back=True,
         adjusted={},
-        demand=None,
+        grammar_request=None,
         compiler=None,
     )
     choice, transcript, tokens = Choice(task, plan, 0), Transcript("in order"), list(output.encode())

@@ -144,8 +144,8 @@ def _request(name):
     start = Start.OPEN if case.prompt.endswith(family.reasoning.opener) else Start.UNDECIDED
     grammar = None
     if case.format:
-        demand = Demand(family=family, start=start, use=None, format=case.format)
-        grammar = asyncio.run(_compiler().compile(demand)).grammar
+        grammar_request = Demand(family=family, start=start, use=None, format=case.format)
+        grammar = asyncio.run(_compiler().compile(grammar_request)).grammar
     limits = ThinkingLimits(_VOCABULARY, toy_model.encode)
     return EngineRequest(
         prompt=array("i", toy_model.encode(case.prompt)),
