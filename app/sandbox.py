@@ -48,7 +48,7 @@ _CROWDED_OUT: _Outcome = "crowded out", None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class SandboxLimits:
     """What one job may take, and how many run at once."""
 
     cpu_seconds: int
@@ -71,7 +71,12 @@ class Sandbox:
     """
 
     def __init__(
-        self, factory: type, *arguments: Any, limits: Limits, allows_torch: bool = False, lazy: bool = False
+        self,
+        factory: type,
+        *arguments: Any,
+        limits: SandboxLimits,
+        allows_torch: bool = False,
+        lazy: bool = False,
     ) -> None:
         self._recipe = pickle.dumps((factory, arguments, limits))
         self._program = _PROGRAM if allows_torch else _BAR_TORCH + _PROGRAM

@@ -6,11 +6,11 @@ import psutil
 import pytest
 
 from app.errors import ApiError
-from app.sandbox import Limits, Overrun, Sandbox
+from app.sandbox import Overrun, Sandbox, SandboxLimits
 from tests.support.client import wait_until
 from tests.support.sandbox_jobs import Jobs, Unforkable
 
-LIMITS = Limits(cpu_seconds=3, memory_bytes=2**28, max_jobs=3, max_jobs_per_sender=2)
+LIMITS = SandboxLimits(cpu_seconds=3, memory_bytes=2**28, max_jobs=3, max_jobs_per_sender=2)
 
 
 @pytest.fixture(scope="module")

@@ -15,11 +15,11 @@ from app.grammar.conflicts import MAX_STEPS
 from app.grammar.output import Builder
 from app.grammar.request import Constraint, Demand, Format, ToolUse
 from app.prompt import Tool
-from app.sandbox import Limits, Overrun, Sandbox
+from app.sandbox import Overrun, Sandbox, SandboxLimits
 from parsers import Family, Vocabulary
 from parsers.family import with_calls
 
-LIMITS = Limits(cpu_seconds=3, memory_bytes=192 * 2**20, max_jobs=8, max_jobs_per_sender=4)
+LIMITS = SandboxLimits(cpu_seconds=3, memory_bytes=192 * 2**20, max_jobs=8, max_jobs_per_sender=4)
 # Clients send the same schemas and tools with request after request.
 _KEPT_CHARACTERS = 2**24
 # Pickled. The sandbox has no time to read much more than this.

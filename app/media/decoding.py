@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from app.media.items import MediaError, MediaFile, too_large
-from app.sandbox import Limits, Overrun, Sandbox
+from app.sandbox import Overrun, Sandbox, SandboxLimits
 
 # Takes a file's bytes, and raises `MediaError`. The sandbox must be able to import it.
 Decode = Callable[[bytes], Any]
@@ -23,7 +23,7 @@ class Decoder:
     """One medium's way of decoding. Its sandbox starts with the first file."""
 
     def __init__(
-        self, decode: Decode, limits: Limits, *, allows_torch: bool = False, is_on_gpu: bool = False
+        self, decode: Decode, limits: SandboxLimits, *, allows_torch: bool = False, is_on_gpu: bool = False
     ) -> None:
         self._decode = decode
         self._sandbox = Sandbox(_Worker, decode, limits=limits, allows_torch=allows_torch, lazy=True)

@@ -22,7 +22,7 @@ from app.generation.admission import BodyTicket
 from app.media.decoding import Decoder
 from app.media.images import MAX_JPEG_SCANS, decode_image
 from app.media.items import MediaError, MediaFile
-from app.sandbox import Limits
+from app.sandbox import SandboxLimits
 from tests.media.support import (
     Chat,
     ask,
@@ -45,7 +45,7 @@ def slow_jpeg():
 
 @pytest.fixture(scope="module")
 def tight_decoder():
-    limits = Limits(cpu_seconds=1, memory_bytes=2**28, max_jobs=1, max_jobs_per_sender=1)
+    limits = SandboxLimits(cpu_seconds=1, memory_bytes=2**28, max_jobs=1, max_jobs_per_sender=1)
     decoder = Decoder(partial(decode_image, max_pixels=2**26), limits)
     yield lambda data: asyncio.run(decoder.decode(MediaFile("image", data, "")))()
     decoder._sandbox.close()

@@ -13,7 +13,7 @@ from vllm.transformers_utils.processor import get_video_processor_cls_name
 from app.media.decoding import Decoder
 from app.media.images import check_aspect_ratio, decode_image
 from app.media.items import MediaError, Medium, out_of_memory
-from app.sandbox import Limits
+from app.sandbox import SandboxLimits
 
 # An image's limits grow with --max-image-pixels.
 _MIN_IMAGE_SECONDS = 10
@@ -71,8 +71,8 @@ def check_memory(error: Exception) -> None:
         cause = cause.__cause__
 
 
-def _limits(cpu_seconds: int, memory_bytes: int) -> Limits:
-    return Limits(
+def _limits(cpu_seconds: int, memory_bytes: int) -> SandboxLimits:
+    return SandboxLimits(
         cpu_seconds=cpu_seconds,
         memory_bytes=memory_bytes,
         max_jobs=3,
