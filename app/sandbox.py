@@ -30,7 +30,7 @@ import psutil
 
 from app.errors import ApiError, unavailable
 from app.heap import trim_heap
-from app.work import FairSlots
+from app.work import FairSemaphore
 
 # Less than any thread of the engine has, so that what fits here fits there.
 STACK_BYTES = 2**22
@@ -81,7 +81,7 @@ class Sandbox:
         self._recipe = pickle.dumps((factory, arguments, limits))
         self._program = _PROGRAM if allows_torch else _BAR_TORCH + _PROGRAM
         self._limits = limits
-        self.slots = FairSlots(limits.max_jobs, limits.max_jobs_per_sender)
+        self.slots = FairSemaphore(limits.max_jobs, limits.max_jobs_per_sender)
         self._threads = ThreadPoolExecutor(limits.max_jobs, thread_name_prefix="sandbox")
         self._template: subprocess.Popen[bytes] | None = None
         self._starting: Future[None] | None = None

@@ -5,7 +5,7 @@ below finds that `Work` in its context, so nothing has to pass it along:
 
 - `in_thread` runs what would hold up the event loop, and `checkpoint` stops it once it has been cancelled.
 - `reserve` counts memory against the server's limit, before it is taken.
-- `FairSlots` shares out anything scarce, so that one sender's queue is nobody else's.
+- `FairSemaphore` shares out anything scarce, so that one sender's queue is nobody else's.
 """
 
 import asyncio
@@ -92,7 +92,7 @@ def checkpoint() -> None:
         raise Abandoned
 
 
-class FairSlots:
+class FairSemaphore:
     """A semaphore whose next free slot goes to the waiting sender that holds the fewest.
 
     No sender holds more than `per_sender`, so some are left for a sender that has yet to come.
@@ -140,14 +140,14 @@ class FairSlots:
 
 
 _pool = ThreadPoolExecutor(thread_name_prefix="work", max_workers=4 * _THREADS)
-_slots = WeakKeyDictionary[asyncio.AbstractEventLoop, FairSlots]()
+_slots = WeakKeyDictionary[asyncio.AbstractEventLoop, FairSemaphore]()
 
 
 async def in_thread(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """Run `function` in a thread, when it is this sender's turn. `in_executor` says how it is cancelled."""
     loop = asyncio.get_running_loop()
     if loop not in _slots:
-        _slots[loop] = FairSlots(_THREADS, _THREADS_PER_SENDER)
+        _slots[loop] = FairSemaphore(_THREADS, _THREADS_PER_SENDER)
     async with _slots[loop].held():
         return await in_executor(_pool, function, *arguments)
 

@@ -4,14 +4,14 @@ import threading
 import pytest
 
 from app import work
-from app.work import FairSlots, checkpoint, in_thread
+from app.work import FairSemaphore, checkpoint, in_thread
 
 
 def served_order(senders, count, per_sender):
     """The order in which these senders' jobs get a slot, when all arrive at once."""
 
     async def run():
-        slots, order = FairSlots(count, per_sender), []
+        slots, order = FairSemaphore(count, per_sender), []
 
         async def job(sender):
             async with slots.held(sender):
@@ -35,7 +35,7 @@ def test_a_slot_is_left_for_a_sender_that_comes_later():
 @pytest.mark.parametrize("turns", [1, 2, 3])
 def test_a_cancelled_waiter_loses_no_slot(turns):
     async def run():
-        slots = FairSlots(1, 1)
+        slots = FairSemaphore(1, 1)
 
         async def job():
             async with slots.held("a"):

@@ -17,7 +17,7 @@ from app.errors import ApiError
 from app.generation.model import ServedModel
 from app.generation.model_media import Items
 from app.generation.task import Caller, Task
-from app.grammar import Compiler, Constraint, Demand, Format, ToolUse, family_for, needs_grammar
+from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
 from app.media.items import PlacedMedia
 from app.prompt import Conversation, Limits, Prompt, PromptError, PromptTooLong
 from app.prompt.limits import MAX_COUNTED_TOKENS
@@ -49,7 +49,7 @@ class Plan:
     # What had to be clamped or left out, in the form of `Task.adjusted`.
     adjusted: dict[str, object]
     # If the output needs a grammar: what it is made from, and the result once it has been compiled.
-    grammar_request: Demand | None
+    grammar_request: GrammarRequest | None
     compiler: Compiler
     constraint: Constraint | None = None
 
@@ -264,7 +264,9 @@ class Planner:
             return False
         return task.format is None and not (task.tools and task.tools.forced)
 
-    def _grammar_request(self, family: Family, prompt: Prompt, tools: ToolUse | None) -> Demand | None:
+    def _grammar_request(
+        self, family: Family, prompt: Prompt, tools: ToolUse | None
+    ) -> GrammarRequest | None:
         format = self.task.format
         if tools and self.settings.tool_strict_level != "auto":
             tools = replace(tools, strict_level=self.settings.tool_strict_level)
@@ -278,7 +280,7 @@ class Planner:
             mid_answer = opening.start is Start.CLOSED and opening.continued
             if format and (mid_answer or given.messages[-1].role != "assistant"):
                 _check_follows_text(format)
-        return Demand(family, opening.start, tools, format, mid_answer)
+        return GrammarRequest(family, opening.start, tools, format, mid_answer)
 
     def _max_tokens(self, prompt_tokens: int, adjusted: dict[str, object]) -> int:
         asked, min_tokens = self.task.max_tokens, self.task.sampling.min_tokens

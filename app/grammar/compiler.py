@@ -13,7 +13,7 @@ from app.engine.grammar import Grammar, Restrictions
 from app.errors import ApiError
 from app.grammar.conflicts import MAX_STEPS
 from app.grammar.output import Builder
-from app.grammar.request import Constraint, Demand, Format, ToolUse
+from app.grammar.request import Constraint, Format, GrammarRequest, ToolUse
 from app.prompt import Tool
 from app.sandbox import Overrun, Sandbox, SandboxLimits
 from parsers import Family, Vocabulary
@@ -49,7 +49,7 @@ class Compiler:
     def close(self) -> None:
         self._sandbox.close()
 
-    async def compile(self, grammar_request: Demand, scope: str | None = None) -> Constraint:
+    async def compile(self, grammar_request: GrammarRequest, scope: str | None = None) -> Constraint:
         use, format = grammar_request.use, grammar_request.format
         if use:
             use = replace(use, tools=list(map(_essentials, use.tools)))

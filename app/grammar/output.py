@@ -13,7 +13,7 @@ from app.grammar.calls import CallRules, parameters_of
 from app.grammar.conflicts import is_blocked
 from app.grammar.dialects import native_grammar
 from app.grammar.markup import MarkupRules
-from app.grammar.request import Constraint, Demand, Format, ToolUse
+from app.grammar.request import Constraint, Format, GrammarRequest, ToolUse
 from app.grammar.rules import Rules, TooLarge, Unenforceable
 from app.grammar.skeleton import Skeleton
 from app.grammar.validation import schema_error
@@ -41,7 +41,7 @@ class Builder:
     ) -> Constraint:
         if not (use and use.offered and self._families[family].has_calls):
             use = None
-        grammar_request = Demand(self._families[family], start, use, format, mid_answer)
+        grammar_request = GrammarRequest(self._families[family], start, use, format, mid_answer)
         try:
             if use and use.forced:
                 # A schema helps a forced call even where it is not strict, but is no reason to refuse one.
@@ -71,7 +71,7 @@ class Builder:
     def arguments_error(self, tool: Tool, text: str) -> str | None:
         return schema_error(parameters_of(tool), text)
 
-    def _build(self, grammar_request: Demand, *, all_schemas: bool) -> Constraint:
+    def _build(self, grammar_request: GrammarRequest, *, all_schemas: bool) -> Constraint:
         family, use, format, rules = (
             grammar_request.family,
             grammar_request.use,

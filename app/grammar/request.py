@@ -49,7 +49,7 @@ class ToolUse:
 
 
 @dataclass(frozen=True)
-class Demand:
+class GrammarRequest:
     """All that a grammar depends on. `start` is where the prompt leaves the reasoning."""
 
     family: Family

@@ -21,7 +21,7 @@ from app.media.decoding import Decoder, Load
 from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia, too_large
 from app.media.sources import Sources
 from app.settings import Settings
-from app.work import FairSlots, checkpoint, in_executor, in_thread
+from app.work import FairSemaphore, checkpoint, in_executor, in_thread
 
 Result = TypeVar("Result")
 Item = tuple[MediaFile, ProcessedMedia]
@@ -98,7 +98,7 @@ class MediaLibrary:
         self._outlines = SizedCache[ProcessedMedia | MediaError](min(processor.cache_bytes, _OUTLINE_BYTES))
         self._jobs: dict[str, _Job] = {}
         self._thread = ThreadPoolExecutor(1, "media")
-        self._turn = FairSlots(1, 1)
+        self._turn = FairSemaphore(1, 1)
 
     async def read(self, items: Sequence[tuple[Medium, str]], scope: str) -> list[MediaFile | MediaError]:
         """The file of each medium and source. Equal files of different `scope` share nothing."""

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import TypeVar
 
-from app.work import FairSlots
+from app.work import FairSemaphore
 
 Result = TypeVar("Result")
 
@@ -76,7 +76,7 @@ class Lane:
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix=f"store-{name}")
         # With a single thread, a second job stands ready so that the thread needn't wait for the event loop.
         per_sender = max(threads - 1, 2)
-        self._slots = FairSlots(per_sender + 1, per_sender)
+        self._slots = FairSemaphore(per_sender + 1, per_sender)
         self._timeout = timeout
         self._last_success = 0.0
         self._is_stalled = False

@@ -24,7 +24,7 @@ from app.engine.processor_registry import processor_failed
 from app.engine.request import EngineRequest, Snapshot
 from app.engine.sampling import Sampling
 from app.generation.thinking_limits import ThinkingLimits
-from app.grammar import Compiler, Demand
+from app.grammar import Compiler, GrammarRequest
 from logprobs import read_rows
 from parsers import Start, Vocabulary, get_family
 from tests.gpu.worker import toy_model
@@ -144,7 +144,7 @@ def _request(name):
     start = Start.OPEN if case.prompt.endswith(family.reasoning.opener) else Start.UNDECIDED
     grammar = None
     if case.format:
-        grammar_request = Demand(family=family, start=start, use=None, format=case.format)
+        grammar_request = GrammarRequest(family=family, start=start, use=None, format=case.format)
         grammar = asyncio.run(_compiler().compile(grammar_request)).grammar
     limits = ThinkingLimits(_VOCABULARY, toy_model.encode)
     return EngineRequest(
