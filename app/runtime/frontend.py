@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection as Pipe
 
 import uvloop
 
@@ -17,9 +17,7 @@ from app.runtime.supervisor_client import SupervisorClient
 
 
 class FrontEnd:
-    def __init__(
-        self, shared: Shared, index: int, supervisor: Connection, key_pipes: Sequence[Connection]
-    ) -> None:
+    def __init__(self, shared: Shared, index: int, supervisor: Pipe, key_pipes: Sequence[Pipe]) -> None:
         """`key_pipes` are this front-end's ends of the pipes that carry new keys."""
         settings = shared.settings
         self._shared = shared

@@ -11,14 +11,14 @@ from app.check.replies import SeenReply
 from app.check.rounding import EVERY_TOKEN
 from app.check.subject import Subject
 
-_QUESTION = "What color is this image? Answer in one word."
+_COLOUR_QUESTION = "What color is this image? Answer in one word."
 _COLOURS = ("red", "blue")
 
 
 async def images(subject: Subject) -> str:
     if "image" not in subject.card.input_modalities:
         raise Skipped("The model takes no images.")
-    blind = await subject.ask(_QUESTION, 1)
+    blind = await subject.ask(_COLOUR_QUESTION, 1)
     red, blue = [await subject.ask(_showing(colour), 12, **EVERY_TOKEN) for colour in _COLOURS]
     added = red.usage.prompt_tokens - blind.usage.prompt_tokens
     if added <= 0:
@@ -40,7 +40,7 @@ def _showing(colour: str) -> list[dict[str, Any]]:
     png = BytesIO()
     Image.new("RGB", (112, 112), colour).save(png, "PNG", optimize=True)
     image = {"url": f"data:image/png;base64,{b64encode(png.getvalue()).decode()}"}
-    parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": _QUESTION}]
+    parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": _COLOUR_QUESTION}]
     return [{"role": "user", "content": parts}]
 
 

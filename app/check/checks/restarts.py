@@ -6,7 +6,7 @@ from app.check.subject import Subject
 
 # Replicas have counts of their own. With so many scrapes, a low count before and a high one after are
 # all but never chance.
-_SCRAPES = 10
+_RESTART_SCRAPES = 10
 
 
 class RestartWatch:
@@ -31,4 +31,4 @@ class RestartWatch:
 
 
 async def _restarts(subject: Subject) -> list[float]:
-    return [each.restarts for each in await scrapes(subject.client, _SCRAPES)]
+    return [each.restarts for each in await scrapes(subject.client, _RESTART_SCRAPES)]
