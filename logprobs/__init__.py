@@ -4,15 +4,11 @@ from logprobs.alignment import Aligner
 from logprobs.entries import Entry, PackedEntries, Rows, read_prompt_rows, read_rows
 from logprobs.token_text import TokenText
 
-# The name under which `TokenText` was released.
-Speller = TokenText
-
 __all__ = [
     "Aligner",
     "Entry",
     "PackedEntries",
     "Rows",
-    "Speller",
     "TokenText",
     "read_prompt_rows",
     "read_rows",

@@ -15,7 +15,7 @@ LITERALS = {
 }
 # Longer numbers overflow a float, and JSON libraries refuse them.
 LONGEST = 300
-_STRICT = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _START = re.compile(r"-?((0|[1-9][0-9]*)(\.|(\.[0-9]+)?([eE][+-]?[0-9]*)?))?")
 _LOOSE = re.compile(r"[+-]?((0|[1-9](_?[0-9])*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -24,7 +24,7 @@ def number(text: str) -> str | None:
     """`text` as a JSON number, if it is a finite one. A leading zero marks a code, not a number."""
     if len(text) > LONGEST or not _LOOSE.fullmatch(text) or not math.isfinite(float(text)):
         return None
-    if _STRICT.fullmatch(text):
+    if _JSON_NUMBER.fullmatch(text):
         return text
     if set(text) & set(".eE"):
         return repr(float(text))

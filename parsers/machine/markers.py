@@ -12,6 +12,8 @@ from typing import TypeAlias
 # takes in `MORE` has run out of text, and the machine waits. At the end of the output `MORE` is left off,
 # which decides everything. Runs have a limit, so the text that waits is short.
 MORE = "\udffd"
+# For a character class: the sentinels of the tokens that are only a part of a tag. See `Scanner`.
+PART_SENTINELS = "\\udc00-\\udeff"
 # At `MORE` or past it. The bare end must not match, or a marker would fail there in countless ways.
 _HIT_END = f"{MORE}?+(?<={MORE})"
 

@@ -13,8 +13,6 @@ from collections.abc import Iterable
 from parsers.vocabulary import Vocabulary
 
 HIDDEN = "\udffe"
-# For a regular expression: how the masks begin of tokens that are only a part of a tag.
-PART_MASKS = "\\udc00-\\udeff"
 _PUNCTUATED = re.compile(r"[^\w\s].*[^\w\s]")
 _VISIBLE = re.compile(f"[^{HIDDEN}]+")
 

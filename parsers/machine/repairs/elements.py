@@ -8,8 +8,8 @@ from parsers.machine.repairs.markup import Markup, one_of
 from parsers.machine.table import Do, If, When
 from parsers.syntax import Elements
 
-_NAME = Run(r"[\w.\-]", 256)
-_KEY = Capture("key", _NAME)
+_ELEMENT_NAME = Run(r"[\w.\-]", 256)
+_ELEMENT_KEY = Capture("key", _ELEMENT_NAME)
 
 
 def repair_elements(draft: Draft, markup: Markup, style: Elements) -> None:
@@ -20,12 +20,21 @@ def repair_elements(draft: Draft, markup: Markup, style: Elements) -> None:
     draft.prepend(
         ARGUMENTS,
         repair(Ahead(next_call), CLOSING, Do.END_ARGUMENTS),
-        repair((wrapper, Ahead((GAP, opener, maybe("/"), _KEY, ">"))), ARGUMENTS, only=If.DECLARED_KEY),
+        repair(
+            (wrapper, Ahead((GAP, opener, maybe("/"), _ELEMENT_KEY, ">"))), ARGUMENTS, only=If.DECLARED_KEY
+        ),
         repair((one_of(markup.openers), Ahead((GAP, markup.ending))), ARGUMENTS),
         # The opener stands after the element's text.
-        repair((opener, _NAME, ">", closer, _KEY, ">"), ARGUMENTS, Do.CLOSE_ELEMENT, when=When.NO_ELEMENT),
+        repair(
+            (opener, _ELEMENT_NAME, ">", closer, _ELEMENT_KEY, ">"),
+            ARGUMENTS,
+            Do.CLOSE_ELEMENT,
+            when=When.NO_ELEMENT,
+        ),
         # The closer stands before the element's text.
-        repair((opener, _KEY, ">", closer, _NAME, ">", Ahead(text)), ARGUMENTS, Do.OPEN_ELEMENT),
+        repair(
+            (opener, _ELEMENT_KEY, ">", closer, _ELEMENT_NAME, ">", Ahead(text)), ARGUMENTS, Do.OPEN_ELEMENT
+        ),
     )
     # The prefix may begin with a bracket, which must not be taken for a stray one.
     closed, *others = draft.states[CLOSING].rules

@@ -4,8 +4,19 @@ import re
 from collections.abc import Iterable
 
 from parsers.machine.call_heads import head_of, spellings
-from parsers.machine.markers import END, GAP, Ahead, Either, Marker, Repeat, Run, literals, maybe, uncaptured
-from parsers.machine.scanner import PART_MASKS
+from parsers.machine.markers import (
+    END,
+    GAP,
+    PART_SENTINELS,
+    Ahead,
+    Either,
+    Marker,
+    Repeat,
+    Run,
+    literals,
+    maybe,
+    uncaptured,
+)
 from parsers.syntax import PLACEHOLDER, BareKeys, CallSyntax, Elements, Tagged
 
 _TAG = re.compile(r'(<[^<>\n"=]+>|\[/?[A-Z_]{2,}\])')
@@ -34,7 +45,7 @@ def one_of(texts: Iterable[str]) -> Marker:
 
 # Near misses. Whatever signs and namespace a closer has, it is taken for markup if it has the name that some
 # format gives its own: `</｜｜DSML｜｜parameter>`, `</ parameter>`, `</arg_value>`.
-_SIGNS = Run(f"[ _:.|｜▁/\\-{PART_MASKS}]", 8)
+_SIGNS = Run(f"[ _:.|｜▁/\\-{PART_SENTINELS}]", 8)
 _LETTERS = Run(r"[^\W_]", 16)
 _BARS = Run("[|｜ ]", 4, required=False)
 

@@ -1,1 +1,0 @@
-"""The released names of two modules of `parsers.machine`, which other packages' families import."""
