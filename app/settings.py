@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, Json, ValidationInfo, field_validat
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from app.lora_module import LoraModules
-from parsers.thinking import Effort
+from parsers.family import Effort
 
 
 def _words(value: Any) -> Any:

@@ -11,7 +11,7 @@ from unittest.mock import patch
 from transformers import AutoTokenizer
 
 from parsers import Parser, Vocabulary, get_family
-from parsers.machine.core import Machine
+from parsers.machine.state_machine import Machine
 from tests.parsers.harness import HEADER, TOOLS
 from tests.support.templates import SMOLLM3
 

@@ -1,13 +1,12 @@
 """Turns a model's tokens into reasoning, content and tool calls. No I/O, no vLLM, no HTTP."""
 
 from parsers.call_ids import CallIds
-from parsers.events import Event, Kind, Outcome, Start
-from parsers.family import Family, Reasoning
+from parsers.declared_tools import Tools
+from parsers.family import Family, Reasoning, Switch, Thinking
+from parsers.family_registry import choose_family, detect_family, get_family
 from parsers.parser import Parser
-from parsers.registry import choose_family, detect_family, get_family
+from parsers.parser_events import Event, Kind, Outcome, Start
 from parsers.syntax import BareKeys, CallSyntax, Elements, Json, Keywords, Tagged
-from parsers.thinking import Switch, Thinking
-from parsers.tools import Tools
 from parsers.vocabulary import Vocabulary
 
 __all__ = [

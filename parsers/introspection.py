@@ -5,12 +5,11 @@ derive their own rules from its table, and this module is their one way to it.
 """
 
 from parsers.family import Family
-from parsers.machine.boundary.automaton import Place, ReasoningAutomaton, reasoning_automaton
-from parsers.machine.call_heads import has_envelope
+from parsers.machine.lexer import program_for, table_of
 from parsers.machine.markers import END, GAP, Ahead, Capture, Either, Marker, Run, literals
-from parsers.machine.program import program_for, table_of
+from parsers.machine.reasoning_automaton import Place, ReasoningAutomaton, reasoning_automaton
 from parsers.machine.table import ANSWER, CONTENT, REASONING, START, Do, If, Rule
-from parsers.machine.text_states import text_states
+from parsers.machine.table_builder import has_envelope, text_states
 from parsers.vocabulary import Vocabulary
 
 __all__ = [

@@ -26,7 +26,7 @@ from parsers import Family, Parser, Start, Vocabulary
 from parsers.derivation.declaration import declaration
 from parsers.derivation.search import DERIVED
 from parsers.derivation.selection import CallSupport, Selection
-from parsers.thinking import EFFORTS
+from parsers.family import EFFORTS
 
 _LABEL_WIDTH = 13
 _QUESTION_TEXT = "When is high tide in Brest?"

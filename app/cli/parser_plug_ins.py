@@ -1,7 +1,7 @@
 """vLLM's parser plug-ins are never loaded. A parser that only a plug-in defines is left to the template."""
 
 from app.settings import Settings
-from parsers.registry import PLUG_IN, check_parser_names
+from parsers.family_registry import PLUG_IN, check_parser_names
 
 # For each flag that names a plug-in, the setting that names its parser.
 _PARSER_SETTINGS = {

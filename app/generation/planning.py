@@ -26,7 +26,7 @@ from app.settings import Settings
 from app.work import checkpoint
 from parsers import Family, Parser, Start
 from parsers.family import Reasoning
-from parsers.prompt_tail import read_tail
+from parsers.parser import read_tail
 
 # Prompt tokens times (alternatives + 1), over all the prompts and choices of a request.
 MAX_PROMPT_LOGPROBS = 2**19

@@ -21,7 +21,7 @@ from app.keys import Keys, load_keys
 from app.logs import configure_logs, logger
 from app.runtime.listener import listening
 from app.settings import Settings
-from parsers.registry import check_parser_names
+from parsers.family_registry import check_parser_names
 
 
 def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:

@@ -13,10 +13,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from json.encoder import encode_basestring
 
-from parsers.arguments.members import Arguments
-from parsers.arguments.reader import Reader, Shortcut, Slips, escape
-from parsers.arguments.scalars import LITERALS, number, unfinished_value
-from parsers.arguments.strings import String
+from parsers.arguments.base_reader import Arguments, Reader, Shortcut, Slips, escape
+from parsers.arguments.scalars import LITERALS, String, number, unfinished_value
 
 # Deeper brackets are read as text, since JSON libraries refuse deep nesting.
 DEEPEST = 100

@@ -1,8 +1,17 @@
-"""Reads what the model writes where an object of arguments is due: such an object, or raw text."""
+"""Reads what the model writes where an object of arguments is due.
 
+Some templates write past calls carelessly: they quote every value or none, or leave out the commas. A model
+that has such calls in its prompt may write its next one in the same way.
+"""
+
+import json
+import re
+
+from parsers.arguments.base_reader import Arguments, Reader, Shortcut, Slips
 from parsers.arguments.literal import Literal
-from parsers.arguments.members import Arguments
-from parsers.arguments.reader import Reader, Shortcut
+from parsers.arguments.scalars import LITERALS, LONGEST
+from parsers.arguments.tagged_values import BareValue
+from parsers.schema import Schema
 
 
 class RawText(Reader):
@@ -105,3 +114,137 @@ class ObjectReader(Reader):
         if self._other is not None:
             self._arguments.slips.note()
             self._arguments.raw_texts.append("".join(self._other))
+
+
+_RUN_ON = re.compile(rf"({'|'.join(LITERALS)}|-?[0-9]{{1,32}}(?:\.[0-9]{{1,32}})?)([^\W\d]\w{{0,64}})")
+_LAST_KEY = re.compile(r",\s*([^\W\d][\w-]*)\s*\Z")
+_BRACKET_OR_EQUALS = re.compile(r"[()\[\]=]")
+_DEPTHS = {"(": 1, "[": 1, ")": -1, "]": -1, "=": 0}
+
+
+class LiteralBySchema(Literal):
+    """Reads an object. Its keys are held until they are whole, and so are values that may change type."""
+
+    def __init__(self, out: list[str], slips: Slips, schema: Schema, *, python: bool) -> None:
+        super().__init__(out, slips, python=python, bare_keys=True)
+        self._schema = schema
+        self._member = schema
+        self._begins_string = False
+        self._open_brackets = 0
+        # Where the JSON goes, while `out` is the item that is held.
+        self._destination: list[str] | None = None
+
+    @property
+    def shortcut(self) -> Shortcut | None:
+        if self._destination is None:
+            return super().shortcut
+        return None
+
+    def toggle_string(self) -> None:
+        if not self._raw:
+            self._end_scalar()
+            self._begins_string = True
+        super().toggle_string()
+
+    def cut(self) -> None:
+        super().cut()
+        self._release()
+
+    def _open_string(self, opening: str) -> None:
+        self._begins_string = True
+        super()._open_string(opening)
+        if self._string and len(self._stack) == 1:
+            self._string.is_key = self._schema.declares
+
+    def _open(self, opener: str) -> None:
+        super()._open(opener)
+        self._release()
+
+    def _read_word(self, word: list[str], text: str, at: int) -> int:
+        if not self._python or self._is_key or len(self._stack) > 1:
+            return super()._read_word(word, text, at)
+        if self._member.types - {"null"} == {"string"}:
+            return self._read_unquoted(word, text, at)
+        # In `days=3port="Brest"` a value has run on into the next key.
+        equals = text.find("=", at, at + LONGEST)
+        if equals >= 0 and len(word) <= LONGEST:
+            found = _RUN_ON.fullmatch("".join(word) + text[at:equals])
+            if found and self._schema.declares(found[2]):
+                self._slips.guess_structure()
+                self._end_before_key(found[1], found[2])
+                return equals
+        return super()._read_word(word, text, at)
+
+    def _read_unquoted(self, word: list[str], text: str, at: int) -> int:
+        """A string without quotes ends before `, KEY=`, or at a bracket that it didn't open itself."""
+        found = _BRACKET_OR_EQUALS.search(text, at)
+        end = found.start() if found else len(text)
+        if end > at:
+            word.append(text[at:end])
+        if not found:
+            return end
+        if self._open_brackets == 0 and found[0] in ")]":
+            self._end_word([self._without_lone_quote("".join(word).rstrip(", \n"))])
+            return end
+        if self._open_brackets == 0 and found[0] == "=" and (key := _last_key(word)):
+            self._end_before_key(self._without_lone_quote("".join(word).removesuffix(key[0])), key[1])
+            return end
+        self._open_brackets += _DEPTHS[found[0]]
+        word.append(found[0])
+        return found.end()
+
+    def _without_lone_quote(self, text: str) -> str:
+        """Its opening quote was left out. Then a backslash may or may not begin an escape."""
+        if not text.endswith(("'", '"')):
+            return text
+        if "\\" in text:
+            self._slips.give_up()
+        return text[:-1] if text.count(text[-1]) == 1 else text
+
+    def _end_before_key(self, value: str, key: str) -> None:
+        self._end_word([value])
+        self._comma()
+        self._begin_item()
+        self._end_word([key])
+
+    def _begin_item(self) -> None:
+        super()._begin_item()
+        is_string, self._begins_string = self._begins_string, False
+        streams = is_string and not self._is_key and "string" in self._member.types
+        if len(self._stack) == 1 and not streams:
+            self._destination, self.out = self.out, []
+
+    def _end_item(self) -> None:
+        if self._destination is not None:
+            written = "".join(self.out)
+            if self._is_key:
+                self._member = self._schema.member(json.loads(written))
+            else:
+                self.out = self._typed(written)
+            self._release()
+        super()._end_item()
+
+    def _typed(self, written: str) -> list[str]:
+        """A string where the schema admits none, or a number where it wants one, is a bare value."""
+        types = self._member.types
+        if written.startswith('"'):
+            if "string" in types:
+                return [written]
+            text = json.loads(written)
+        elif types == {"string"} and written not in LITERALS:
+            text = written
+        else:
+            return [written]
+        value = BareValue([], self._slips, types, self._member.lists)
+        value.write(text)
+        value.close()
+        return value.out
+
+    def _release(self) -> None:
+        if self._destination is not None:
+            self._destination += self.out
+            self.out, self._destination = self._destination, None
+
+
+def _last_key(word: list[str]) -> re.Match[str] | None:
+    return _LAST_KEY.search("".join(word[-LONGEST:])[-LONGEST:])

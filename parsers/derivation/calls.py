@@ -24,7 +24,7 @@ from parsers.derivation.pieces import (
 )
 from parsers.derivation.probes import EMPTY, TYPED, ProbeReply
 from parsers.derivation.turns import TurnShape
-from parsers.machine.call_heads import has_envelope
+from parsers.machine.table_builder import has_envelope
 from parsers.syntax import BareKeys, CallSyntax, Keywords, Tagged
 
 # These alone don't set a call apart from prose.

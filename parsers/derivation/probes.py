@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from parsers.call_ids import CallIds
 from parsers.derivation.pieces import are_pair, markers
+from parsers.family import Thinking
 from parsers.schema.keywords import json_type
-from parsers.thinking import Thinking
 
 # Each word is its own evidence, so none may occur in a template or inside another word.
 QUESTION, FOLLOW_UP, THOUGHT, ANSWER = "quoin", "wyvern", "sphygmic", "zarf"

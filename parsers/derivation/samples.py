@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from parsers.derivation.pieces import without_start
 from parsers.derivation.probes import ANSWER, EMPTY, FIRST, SCHEMAS, THOUGHT, TYPED, ProbeCall, ProbeReply
 from parsers.derivation.turns import TurnShape
-from parsers.events import Outcome
 from parsers.family import Family
 from parsers.parser import Parser
+from parsers.parser_events import Outcome
 from parsers.vocabulary import SINGLE_BYTES
 
 

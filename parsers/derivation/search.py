@@ -19,7 +19,7 @@ from parsers.derivation.wrappers import Cuts, find_cuts, with_wrappers
 from parsers.families import BUILT_IN
 from parsers.families.plain import PLAIN
 from parsers.family import Family, Reasoning
-from parsers.registry import declared_families
+from parsers.family_registry import declared_families
 
 DERIVED = "derived"
 

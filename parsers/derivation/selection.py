@@ -11,7 +11,7 @@ from parsers.derivation.search import DERIVED, Search
 from parsers.derivation.turns import TurnShape
 from parsers.families.plain import PLAIN
 from parsers.family import Family, with_calls
-from parsers.registry import choose_family, declared_families, detect_family
+from parsers.family_registry import choose_family, declared_families, detect_family
 
 
 class CallSupport(Enum):

@@ -1,10 +1,9 @@
 """Derives the variable that turns thinking on and off, from where each value leaves the prompt."""
 
 from parsers.derivation.turns import TurnShape
-from parsers.events import Start
-from parsers.family import Reasoning
-from parsers.prompt_tail import read_tail
-from parsers.thinking import Switch, Thinking
+from parsers.family import Reasoning, Switch, Thinking
+from parsers.parser import read_tail
+from parsers.parser_events import Start
 
 # From the least thinking to the most.
 _ORDER = (Start.CLOSED, Start.UNDECIDED, Start.OPEN)

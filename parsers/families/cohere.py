@@ -5,11 +5,10 @@
 ]<|END_ACTION|>
 """
 
-from parsers.family import Family, Reasoning
+from parsers.family import Family, Reasoning, Switch, Thinking
 from parsers.machine.markers import Either
 from parsers.machine.table import ANSWER, CONTENT, Rule
 from parsers.syntax import CallSyntax, Json
-from parsers.thinking import Switch, Thinking
 
 _ACTION = "<|START_ACTION|>"
 _ANSWER_OPENERS = ("<|START_RESPONSE|>", "<|START_TEXT|>")

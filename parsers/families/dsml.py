@@ -5,10 +5,9 @@ Need it.</think>\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="tide">
 </｜DSML｜invoke>\n</｜DSML｜tool_calls>
 """
 
-from parsers.family import Family, Reasoning
+from parsers.family import Family, Reasoning, Switch, Thinking, named_efforts
 from parsers.machine.markers import KEY, WORD, Capture, maybe
 from parsers.syntax import CallSyntax, Tagged
-from parsers.thinking import Switch, Thinking, named_efforts
 
 _SWITCHES = (Switch("thinking"), Switch("enable_thinking"), Switch("thinking_mode", "thinking", "chat"))
 _IS_STRING = {"string": "true"} | dict.fromkeys(("number", "boolean", "null", "object", "array"), "false")

@@ -5,10 +5,9 @@ Need it.</think><tool_call>tide<arg_key>port</arg_key><arg_value>Brest</arg_valu
 
 from dataclasses import replace
 
-from parsers.family import Family, Reasoning
+from parsers.family import Family, Reasoning, Switch, Thinking, named_efforts
 from parsers.machine.markers import GAP, NAME, Ahead, Either, maybe
 from parsers.syntax import CallSyntax, Tagged
-from parsers.thinking import Switch, Thinking, named_efforts
 
 _PAIRS = Tagged(before_key="<arg_key>", after_key="</arg_key><arg_value>", closer="</arg_value>")
 _COMPACT = CallSyntax(

@@ -4,11 +4,10 @@
 <|constrain|>json<|message|>{"port": "Brest"}<|call|>
 """
 
-from parsers.family import Family, Reasoning
+from parsers.family import Family, Reasoning, Switch, Thinking, named_efforts
 from parsers.machine.markers import BLANKS, NAME, WORD, Either, Run, maybe
 from parsers.machine.table import ANSWER, CONTENT, REASONING, START, Rule
 from parsers.syntax import CallSyntax
-from parsers.thinking import Switch, Thinking, named_efforts
 
 _NEXT = "<|start|>assistant"
 _FINAL = "<|channel|>final<|message|>"

@@ -5,11 +5,10 @@ Need it.<|close|>think<|sep|><|open|>response<|sep|><|close|>response<|sep|><|op
 <|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|>
 """
 
-from parsers.family import Family, Reasoning
+from parsers.family import Family, Reasoning, Thinking, named_efforts
 from parsers.machine.markers import DIGITS, KEY, LABEL, WORD, Capture, maybe
 from parsers.machine.table import ANSWER, CONTENT, REASONING, Rule
 from parsers.syntax import CallSyntax, Tagged
-from parsers.thinking import Thinking, named_efforts
 
 
 def _open(tag: str) -> str:

@@ -4,11 +4,10 @@ Need it.\n</think>\n\n<minimax:tool_call>\n<invoke name="tide">\n<parameter name
 </invoke>\n</minimax:tool_call>
 """
 
-from parsers.family import Family, Reasoning
+from parsers.family import Family, Reasoning, Switch, Thinking
 from parsers.machine.markers import QUOTE, Capture, Marker, Run, maybe
 from parsers.machine.table import ANSWER, START, Rule
 from parsers.syntax import CallSyntax, Elements, Tagged
-from parsers.thinking import Switch, Thinking
 
 _MARK = "]<]minimax[>["
 

@@ -4,10 +4,9 @@
 """
 
 from parsers.call_ids import CallIds
-from parsers.family import Family, Reasoning
+from parsers.family import Family, Reasoning, Switch, Thinking, named_efforts
 from parsers.machine.markers import GAP, ID, NAME, Ahead, Either, maybe
 from parsers.syntax import CallSyntax, json_array
-from parsers.thinking import Switch, Thinking, named_efforts
 
 _MARK = "[TOOL_CALLS]"
 _NAMES = {"reasoning_parsers": ("mistral",), "tool_call_parsers": ("mistral",)}

@@ -5,11 +5,10 @@ r"""Muse Spark and Muse Glimmer, which write a series of messages. Its recipient
 </atem:function_calls>
 """
 
-from parsers.family import Family, Reasoning
+from parsers.family import Family, Reasoning, Switch, Thinking
 from parsers.machine.markers import GAP, LABEL, WORD, Capture, maybe
 from parsers.machine.table import ANSWER, CONTENT, REASONING, START, Rule
 from parsers.syntax import CallSyntax, Tagged
-from parsers.thinking import Switch, Thinking
 
 _NEXT = "<|eom|><|start|>assistant"
 _BLOCK = "<atem:function_calls>"

@@ -1,7 +1,7 @@
 """Nemotron 3 and Granite 4.2, which write Qwen's XML."""
 
 from parsers.families.qwen_xml import QWEN_XML
-from parsers.thinking import Thinking
+from parsers.family import Thinking
 
 NEMOTRON_3 = QWEN_XML.variant(
     "nemotron_v3",

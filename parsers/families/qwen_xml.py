@@ -4,9 +4,8 @@ Need it.\n</think>\n\n<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</p
 </tool_call>
 """
 
-from parsers.family import Family, Reasoning
+from parsers.family import Family, Reasoning, Thinking, named_efforts
 from parsers.syntax import CallSyntax, Tagged
-from parsers.thinking import Thinking, named_efforts
 
 PARAMETERS = Tagged(
     before_key="<parameter=", after_key=">", padding="\n", closer="</parameter>", separator="\n"

@@ -7,8 +7,7 @@ r"""Seed-OSS: Qwen's XML in tags of its own, with no newlines around values.
 from dataclasses import replace
 
 from parsers.families.qwen_xml import CALLS, PARAMETERS
-from parsers.family import Family, Reasoning
-from parsers.thinking import Switch, Thinking
+from parsers.family import Family, Reasoning, Switch, Thinking
 
 SEED_OSS = Family(
     name="seed_oss",

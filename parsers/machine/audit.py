@@ -21,13 +21,11 @@ from collections.abc import Iterator, Set
 from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
-from parsers.arguments.members import Arguments
+from parsers.arguments.base_reader import Arguments, Quoting, Slips
 from parsers.arguments.object_reader import ObjectReader
-from parsers.arguments.reader import Quoting, Slips
-from parsers.arguments.scalars import LITERALS, number
-from parsers.arguments.strings import without_surrogates
+from parsers.arguments.scalars import LITERALS, number, without_surrogates
 from parsers.machine.markers import Either, Marker, whole
-from parsers.machine.repairs.markup import NEAR_CLOSER, NEVER, Markup, one_of
+from parsers.machine.repairs.markup_pieces import NEAR_CLOSER, NEVER, Markup, one_of
 from parsers.schema import Schema, TooCostly
 from parsers.syntax import CallSyntax, Elements, Tagged
 

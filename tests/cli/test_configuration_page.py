@@ -7,7 +7,7 @@ from pathlib import Path
 from app.cli.flags import parse_serve_flags
 from app.generation.thinking_policy import ThinkingPolicy
 from parsers import Parser, choose_family, get_family
-from parsers.thinking import EFFORTS
+from parsers.family import EFFORTS
 from tests.support.loaded import load
 from tests.support.templates import SMOLLM2
 

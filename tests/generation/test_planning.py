@@ -11,7 +11,7 @@ from app.keys import Key
 from app.work import in_thread
 from parsers import get_family
 from parsers.family import Reasoning
-from parsers.prompt_tail import read_tail
+from parsers.parser import read_tail
 from tests.support.chat import CHAT, PUT
 from tests.support.replay import REPORT, read_report, saying
 

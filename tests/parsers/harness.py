@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from pydantic_core import from_json
 
 from parsers import Kind, Outcome, Parser, get_family
-from parsers.events import fold
+from parsers.parser_events import fold
 from tests.support.growing_tokenizer import GrowingTokenizer
 
 # PREFRONTAL_FUZZ=100 runs a hundred times as many examples, and new ones each time.

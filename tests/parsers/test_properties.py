@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parsers import Kind, Outcome, Parser
-from parsers.events import fold
 from parsers.families import BUILT_IN
-from parsers.machine.core import Machine
+from parsers.machine.state_machine import Machine
+from parsers.parser_events import fold
 from tests.parsers import generated
 from tests.parsers.harness import MARKER_TOKENS, PAD, TOKENIZERS, TOOLS, Run, examples, message_boundary
 from tests.support.plain_paths import without

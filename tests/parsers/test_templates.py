@@ -11,7 +11,7 @@ from jinja2 import TemplateError, meta
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from parsers import Parser, Start, detect_family
-from parsers.thinking import EFFORTS
+from parsers.family import EFFORTS
 from tests.parsers import generated
 from tests.parsers.harness import TOKENIZERS, Run, examples
 from tests.support.loaded import load

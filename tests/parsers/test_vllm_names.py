@@ -5,7 +5,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 from parsers import choose_family
-from parsers.registry import check_parser_names
+from parsers.family_registry import check_parser_names
 from tests.support.invented import derived
 
 FLAGS = [(name, None) for name in ReasoningParserManager.list_registered()]

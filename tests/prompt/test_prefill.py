@@ -6,7 +6,7 @@ import pytest
 
 from app.prompt import Conversation, Message, PromptBuilder, TextPart, load_template, select_model_family
 from parsers import Start
-from parsers.prompt_tail import read_tail
+from parsers.parser import read_tail
 from tests.prompt.samples import ALL_TEMPLATES, TIDE, chat, say, tool_loop
 from tests.support.loaded import load
 from tests.support.templates import SMOLLM2, SMOLLM3, TEMPLATES

@@ -10,7 +10,7 @@ from app.api import limits
 from app.api.fields.nulls import RequestObject
 from app.errors import ApiError
 from app.generation.thinking_policy import NO_LIMIT, Mode, ThinkingPolicy
-from parsers.thinking import EffortOrNone
+from parsers.family import EffortOrNone
 
 _MAX_INT64 = 2**63 - 1
 _Value = TypeVar("_Value")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Set
 
 from app.json_types import JsonObject
 from parsers import Family
-from parsers.thinking import EFFORTS, nearest_effort
+from parsers.family import EFFORTS, nearest_effort
 
 _SWITCH_NAMES = ("enable_thinking", "thinking")
 _EFFORT_NAMES = ("reasoning_effort", "thinking_effort", "reasoning_strength")

@@ -7,13 +7,10 @@ them. A repair only proposes a reading: audit.py decides whether the call may be
 
 from parsers.family import Reasoning
 from parsers.machine.markers import END, GAP, Either, Marker, loose, maybe
-from parsers.machine.repairs.draft import Draft
-from parsers.machine.repairs.elements import repair_elements
-from parsers.machine.repairs.endings import repair_endings
-from parsers.machine.repairs.heads import repair_heads
-from parsers.machine.repairs.markup import Markup, tags_in
-from parsers.machine.repairs.objects import repair_objects
-from parsers.machine.repairs.parameters import repair_parameters
+from parsers.machine.repairs.heads_and_endings import repair_endings, repair_heads
+from parsers.machine.repairs.markup_pieces import Draft, Markup, tags_in
+from parsers.machine.repairs.object_arguments import repair_objects
+from parsers.machine.repairs.tagged_arguments import repair_elements, repair_parameters
 from parsers.machine.table import ANSWER, REASONING, Do, Rule, State, Table, Text, When
 from parsers.syntax import CallSyntax, Elements, Tagged
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from parsers.arguments.base_reader import Slips
 from parsers.arguments.literal import Literal
-from parsers.arguments.reader import Slips
 from tests.parsers import generated
 from tests.parsers.harness import examples, read, strict_json
 

@@ -8,7 +8,7 @@ import pytest
 from app.grammar import ToolUse
 from parsers import Parser, get_family
 from parsers.derivation.selection import CallSupport, family_of
-from parsers.events import Outcome
+from parsers.parser_events import Outcome
 from parsers.vocabulary import SINGLE_BYTES
 from tests.grammar.models import Constrained
 from tests.grammar.test_calls import BAD, GOOD, TOOLS, written

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from parsers.thinking import EFFORTS
+from parsers.family import EFFORTS
 from tests.prompt.samples import chat, say
 
 HELLO = chat([say("user", "Hi.")])

@@ -1,9 +1,9 @@
-"""A call syntax taken apart into the pieces that a model can leave out, double or misplace."""
+"""What repairs are made from."""
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
-from parsers.machine.call_heads import head_of, spellings
 from parsers.machine.markers import (
     END,
     GAP,
@@ -17,6 +17,8 @@ from parsers.machine.markers import (
     maybe,
     uncaptured,
 )
+from parsers.machine.table import Do, If, Rule, State, Table, When
+from parsers.machine.table_builder import head_of, spellings
 from parsers.syntax import PLACEHOLDER, BareKeys, CallSyntax, Elements, Tagged
 
 _TAG = re.compile(r'(<[^<>\n"=]+>|\[/?[A-Z_]{2,}\])')
@@ -182,3 +184,28 @@ class Markup:
         if self._prefix:
             return text.replace(self._prefix, " ")
         return text
+
+
+class Draft:
+    """Of the rules that match at one place the first wins, so a repair goes before or after a state's own."""
+
+    def __init__(self, table: Table) -> None:
+        self.states: dict[str, State] = dict(table)
+
+    def prepend(self, name: str, *rules: Rule) -> None:
+        self.set_rules(name, *rules, *self.states[name].rules)
+
+    def append(self, name: str, *rules: Rule) -> None:
+        self.set_rules(name, *self.states[name].rules, *rules)
+
+    def set_rules(self, name: str, *rules: Rule) -> None:
+        self.states[name] = replace(self.states[name], rules=rules)
+
+
+def repair(marker: Marker, to: str, *do: Do, only: If | None = None, when: When | None = None) -> Rule:
+    return Rule(marker, to, do, only, mends=True, when=when)
+
+
+def redirected(rules: tuple[Rule, ...], old: str, new: str) -> tuple[Rule, ...]:
+    """The rules, with those that led to the state `old` leading to `new`."""
+    return tuple(replace(rule, to=new) if rule.to == old else rule for rule in rules)

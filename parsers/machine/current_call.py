@@ -2,21 +2,17 @@
 
 import re
 
-from parsers.arguments.bare import QUOTED, BareValue
-from parsers.arguments.by_schema import LiteralBySchema
-from parsers.arguments.elements import ElementReader
+from parsers.arguments.base_reader import Arguments, Reader
 from parsers.arguments.literal import Literal
-from parsers.arguments.members import Arguments
-from parsers.arguments.object_reader import ObjectReader, RawText
-from parsers.arguments.reader import Reader
-from parsers.events import Outcome
-from parsers.machine.call_heads import has_envelope
-from parsers.machine.call_states import closer_is_optional
-from parsers.machine.program import Program
+from parsers.arguments.object_reader import LiteralBySchema, ObjectReader, RawText
+from parsers.arguments.tagged_values import QUOTED, BareValue, ElementReader
+from parsers.declared_tools import Tools
+from parsers.machine.lexer import Program
 from parsers.machine.table import Do, Rule
+from parsers.machine.table_builder import closer_is_optional, has_envelope
+from parsers.parser_events import Outcome
 from parsers.schema import Schema
 from parsers.syntax import BareKeys, Elements, Json, Keywords, Tagged
-from parsers.tools import Tools
 
 _STRING = frozenset({"string"})
 _JSON = frozenset({"integer", "number", "boolean", "null", "object", "array", QUOTED})

@@ -1,4 +1,4 @@
-"""Tagged parameters whose tags are left out, doubled or misplaced.
+"""Repairs of arguments that stand between tags.
 
 A bare value has no escapes, so a tag in it may be a mistake or may be the value's own text, as in source code
 about these formats. Three things tell them apart. A tag is text if the value's own closer follows it in a
@@ -10,8 +10,6 @@ lacks it.
 import re
 from dataclasses import replace
 
-from parsers.machine.call_heads import PARAMETERS, spellings
-from parsers.machine.call_states import CLOSING, VALUE, parameter_head
 from parsers.machine.markers import (
     BLANKS,
     END,
@@ -26,19 +24,29 @@ from parsers.machine.markers import (
     maybe,
     uncaptured,
 )
-from parsers.machine.repairs.draft import Draft, repair
-from parsers.machine.repairs.markup import (
+from parsers.machine.repairs.markup_pieces import (
     ANY_CHARACTER,
     JUNK_CLOSER,
     NEAR_PARAMETER_LEAD,
     NEAR_VALUE_CLOSER,
     NEVER,
+    Draft,
     Markup,
     one_of,
+    repair,
     tags_in,
 )
 from parsers.machine.table import Do, If, Rule, State, Text, When
-from parsers.syntax import Tagged
+from parsers.machine.table_builder import (
+    ARGUMENTS,
+    BETWEEN,
+    CLOSING,
+    PARAMETERS,
+    VALUE,
+    parameter_head,
+    spellings,
+)
+from parsers.syntax import Elements, Tagged
 
 OPENED = "opened"  # Before the first character of a value.
 QUOTING = "quoting"  # In a value that holds markup as text.
@@ -207,3 +215,36 @@ def _in_own_tag(draft: Draft, markup: Markup, style: Tagged) -> None:
         repair((_space(style), Ahead((markup.ending, markup.is_over))), PARAMETERS, Do.END_VALUE),
     )
     draft.states[IN_OWN_TAG] = State(Text.VALUE, rules)
+
+
+_ELEMENT_NAME = Run(r"[\w.\-]", 256)
+_ELEMENT_KEY = Capture("key", _ELEMENT_NAME)
+
+
+def repair_elements(draft: Draft, markup: Markup, style: Elements) -> None:
+    opener, closer = style.prefix + "<", style.prefix + "</"
+    next_call = uncaptured(markup.next_call)
+    text = Run(r"[^\s<\]\ud800-\udfff]", 1)
+    wrapper = one_of(markup.openers | markup.closers)
+    draft.prepend(
+        ARGUMENTS,
+        repair(Ahead(next_call), CLOSING, Do.END_ARGUMENTS),
+        repair(
+            (wrapper, Ahead((GAP, opener, maybe("/"), _ELEMENT_KEY, ">"))), ARGUMENTS, only=If.DECLARED_KEY
+        ),
+        repair((one_of(markup.openers), Ahead((GAP, markup.ending))), ARGUMENTS),
+        # The opener stands after the element's text.
+        repair(
+            (opener, _ELEMENT_NAME, ">", closer, _ELEMENT_KEY, ">"),
+            ARGUMENTS,
+            Do.CLOSE_ELEMENT,
+            when=When.NO_ELEMENT,
+        ),
+        # The closer stands before the element's text.
+        repair(
+            (opener, _ELEMENT_KEY, ">", closer, _ELEMENT_NAME, ">", Ahead(text)), ARGUMENTS, Do.OPEN_ELEMENT
+        ),
+    )
+    # The prefix may begin with a bracket, which must not be taken for a stray one.
+    closed, *others = draft.states[CLOSING].rules
+    draft.set_rules(CLOSING, closed, repair(Ahead(opener), BETWEEN, Do.END_CALL), *others)

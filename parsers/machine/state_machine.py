@@ -15,17 +15,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from parsers.events import Event, Kind, Outcome
-from parsers.machine.call import Call
-from parsers.machine.channels import Channels, unless_newline_last
-from parsers.machine.conditions import holds, is_so
-from parsers.machine.lexer import Shortcuts
+from parsers.declared_tools import Tools
+from parsers.machine.current_call import Call
+from parsers.machine.lexer import HIDDEN, Program, Shortcuts
 from parsers.machine.markers import MORE
-from parsers.machine.program import Program
-from parsers.machine.scanner import HIDDEN
 from parsers.machine.table import CONTENT, REASONING, Do, If, Rule, Text, When
-from parsers.machine.trial import TRIAL_ACTIONS, FailedTrials, NotACall, Trial
-from parsers.tools import Tools
+from parsers.machine.tentative_call import TRIAL_ACTIONS, FailedTrials, NotACall, Trial, holds, is_so
+from parsers.parser_events import Channels, Event, Kind, Outcome, unless_newline_last
 
 _GAP = re.compile(f"[ \t\r\n{HIDDEN}]+")
 

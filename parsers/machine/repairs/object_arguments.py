@@ -7,16 +7,6 @@ lacks its closing quote. A rule ends a string only before text that no valid cal
 import re
 from dataclasses import replace
 
-from parsers.machine.call_heads import (
-    ARGUMENTS,
-    ENVELOPE,
-    arguments_key,
-    has_envelope,
-    name_key,
-    named,
-    spellings,
-)
-from parsers.machine.call_states import CLOSING, STRING, VALUE, envelope_states, interruption
 from parsers.machine.markers import (
     BLANKS,
     COLON,
@@ -33,9 +23,22 @@ from parsers.machine.markers import (
     loose,
     maybe,
 )
-from parsers.machine.repairs.draft import Draft, redirected, repair
-from parsers.machine.repairs.markup import FENCE, Markup, one_of
+from parsers.machine.repairs.markup_pieces import FENCE, Draft, Markup, one_of, redirected, repair
 from parsers.machine.table import Do, If, Rule, State, Text, When
+from parsers.machine.table_builder import (
+    ARGUMENTS,
+    CLOSING,
+    ENVELOPE,
+    STRING,
+    VALUE,
+    arguments_key,
+    envelope_states,
+    has_envelope,
+    interruption,
+    name_key,
+    named,
+    spellings,
+)
 from parsers.syntax import BareKeys, Json, Keywords
 
 OBJECT = "object"  # In JSON arguments, where the family has another notation.

@@ -1,0 +1,366 @@
+"""Builds a family's table from its `Reasoning` and its `CallSyntax`."""
+
+import re
+from dataclasses import replace
+
+from parsers.family import Reasoning
+from parsers.machine.markers import (
+    BODY,
+    COLON,
+    DIGITS,
+    END,
+    GAP,
+    ID,
+    KEY,
+    LABEL,
+    NAME,
+    QUOTE,
+    WORD,
+    Ahead,
+    Capture,
+    Either,
+    Marker,
+    Run,
+    loose,
+    maybe,
+)
+from parsers.machine.table import ANSWER, CONTENT, REASONING, START, Do, If, Rule, State, Table, Text
+from parsers.syntax import PLACEHOLDER, BareKeys, CallSyntax, Elements, Json, Keywords, Tagged
+
+ENVELOPE = "envelope"  # Among the members of a JSON object that holds a name and arguments.
+PARAMETERS = "parameters"  # Among tagged parameters.
+ARGUMENTS = "arguments"  # In arguments that one reader takes whole.
+
+FUNCTION_TYPE = (QUOTE, "type", QUOTE, GAP, ":", GAP, QUOTE, "function", QUOTE)
+_PLACEHOLDERS: dict[str, Marker] = {"{index}": DIGITS, "{number}": DIGITS, "{id}": ID, "{name}": WORD}
+
+
+def any_of(*markers: Marker) -> Marker:
+    """Any of the markers that aren't empty. With none of those, the empty marker."""
+    if options := [marker for marker in markers if marker]:
+        return Either(*options)
+    return ()
+
+
+def spellings(syntax: CallSyntax, field: str) -> Marker:
+    """Any of the ways to write one of the syntax's texts. A blank text gives the empty marker."""
+    texts = (getattr(syntax, field), *syntax.also.get(field, ()))
+    return any_of(*(loose(text) for text in sorted(texts, key=len, reverse=True)))
+
+
+def has_envelope(syntax: CallSyntax) -> bool:
+    return isinstance(syntax.arguments, Json) and syntax.arguments.envelope
+
+
+def name_key(style: Json) -> Marker:
+    return (QUOTE, Either(*dict.fromkeys((style.name_key, "name"))), QUOTE, GAP, COLON, GAP)
+
+
+def arguments_key(style: Json) -> Marker:
+    keys = dict.fromkeys((style.arguments_key, "arguments", "parameters"))
+    return (QUOTE, Either(*keys), QUOTE, GAP, COLON)
+
+
+def named(style: Json) -> Marker:
+    """A name, and enough after it to show that the object is a call."""
+    return (name_key(style), QUOTE, WORD, QUOTE, GAP, Either("}", (",", GAP, arguments_key(style))))
+
+
+def begin(syntax: CallSyntax, opener: Marker, head: Marker | None = None, only: If | None = None) -> Rule:
+    marker = (opener, BODY, head or head_of(syntax))
+    if has_envelope(syntax):
+        return Rule(marker, ENVELOPE, (Do.BEGIN_CALL,), only)
+    if isinstance(syntax.arguments, Tagged):
+        return Rule(marker, PARAMETERS, (Do.BEGIN_CALL, Do.NAME_CALL), only)
+    return Rule(marker, ARGUMENTS, (Do.BEGIN_CALL, Do.NAME_CALL, Do.READ_ARGUMENTS), only)
+
+
+def call_heads(syntax: CallSyntax) -> dict[str, tuple[Rule, ...]]:
+    """The rules for each of the states outside calls."""
+    section, opener = spellings(syntax, "section_opener"), spellings(syntax, "opener")
+    whole = section or opener
+    if section and opener:
+        whole = (section, GAP, opener)
+    if syntax.unmarked:
+        marked: tuple[Rule, ...] = ()
+        if syntax.announcers:
+            marked = (begin(syntax, (Either(*syntax.announcers), GAP, whole)),)
+        leading = begin(syntax, whole, _plain_head(syntax), If.DECLARED)
+        return {ANSWER: (*marked, leading), CONTENT: marked, REASONING: marked}
+    marked = (begin(syntax, whole),)
+    if not whole:  # The head is that of a message, so it stands only where one begins.
+        return {ANSWER: marked}
+    if isinstance(syntax.arguments, Tagged) and not syntax.after_name.strip():
+        # Nothing marks the end of the name, so at the end of the output only a declared one is whole.
+        marked += (begin(syntax, whole, (NAME, Ahead((GAP, END))), If.DECLARED),)
+    leading_repairs, later_repairs = _unwrapped(syntax)
+    return {ANSWER: marked + leading_repairs, CONTENT: marked + later_repairs, REASONING: marked}
+
+
+def _unwrapped(syntax: CallSyntax) -> tuple[tuple[Rule, ...], tuple[Rule, ...]]:
+    """Rules for a call that lacks its outermost wrapper: where an answer begins, and within one."""
+    opener = spellings(syntax, "opener")
+    if opener and spellings(syntax, "section_opener"):
+        leading = later = begin(syntax, opener, only=If.DECLARED)
+    elif isinstance(syntax.arguments, Json) and syntax.arguments.envelope and syntax.closer:
+        # Prose may well show such an object, so there it takes the closer to make it a call.
+        leading = begin(syntax, (), _plain_head(syntax), If.DECLARED)
+        later = begin(syntax, (), ("{", Ahead((GAP, named(syntax.arguments)))), If.CLOSED)
+    elif isinstance(syntax.arguments, Tagged | Elements) and syntax.before_name.strip():
+        follows = Ahead((GAP, Either(_after_head(syntax), END)))
+        leading = later = begin(syntax, (), (syntax.head or _name(syntax), follows), If.DECLARED)
+    else:
+        return (), ()
+    return (replace(leading, mends=True),), (replace(later, mends=True),)
+
+
+def head_of(syntax: CallSyntax) -> Marker:
+    if has_envelope(syntax):
+        return (GAP, "{", maybe("{"), Ahead((GAP, QUOTE)))
+    if syntax.head and syntax.opener:
+        return syntax.head
+    return (GAP, syntax.head or _name(syntax))
+
+
+def _name(syntax: CallSyntax) -> Marker:
+    before = _filled(syntax.before_name)
+    if before and syntax.before_name[-1].isspace():
+        before = (before, GAP)
+    if not syntax.after_name.strip():
+        return (before, NAME, Ahead((GAP, _after_head(syntax))))
+    # Other spellings are for a call without arguments.
+    ending = Ahead((GAP, any_of(spellings(syntax, "after_arguments"), spellings(syntax, "closer"))))
+    shorter = [(loose(text), ending) for text in syntax.also.get("after_name", ())]
+    after = (GAP, Either(_filled(syntax.after_name), *shorter))
+    follower = syntax.after_name[0]
+    if before and follower in '">\n':
+        # A name that is closed off on both sides may hold spaces.
+        return (before, Capture("name", LABEL), after)
+    if follower in "/:@$":
+        return (before, Capture("name", Run(WORD.characters.replace(follower, ""), WORD.limit)), after)
+    return (before, NAME, after)
+
+
+def _filled(text: str) -> Marker:
+    """Reads a text of the head, and whatever stands for its placeholders."""
+    first, *rest = PLACEHOLDER.split(text)
+    if not rest:
+        return loose(first)
+    parts = [loose(first)]
+    for placeholder, following in zip(rest[::2], rest[1::2], strict=True):
+        parts += [GAP, _PLACEHOLDERS[placeholder], GAP, loose(following)]
+    return tuple(parts)
+
+
+def _after_head(syntax: CallSyntax) -> Marker:
+    """How the arguments begin, or how a call without any ends."""
+    match style := syntax.arguments:
+        case Keywords():
+            return "("
+        case Tagged():
+            first = style.head or loose(style.before_key)
+        case Elements():
+            first = style.prefix + "<"
+        case _:
+            first = "{"
+    endings = (spellings(syntax, "after_arguments"), spellings(syntax, "closer"))
+    return Either(first, *(ending for ending in endings if ending))
+
+
+def _plain_head(syntax: CallSyntax) -> Marker | None:
+    """With no opener before it, a JSON object is held back only if it begins as a call does."""
+    if not (isinstance(style := syntax.arguments, Json) and style.envelope):
+        return None
+    return envelope_start(syntax, style)
+
+
+def envelope_start(syntax: CallSyntax, style: Json) -> Marker:
+    beginnings = [named(style), arguments_key(style), FUNCTION_TYPE]
+    if first_key := re.match(r'\s*{\s*("\w+")', syntax.before_name.replace(f'"{style.name_key}"', "")):
+        beginnings.append(first_key[1])
+    return (GAP, "{", Ahead((GAP, Either(*beginnings))))
+
+
+def text_states(reasoning: Reasoning | None, syntax: CallSyntax | None) -> Table:
+    heads = call_heads(syntax) if syntax else {}
+    content = State(Text.CONTENT, heads.get(CONTENT, ()))
+    table = {ANSWER: State(Text.GAP, heads.get(ANSWER, ()), Rule((), CONTENT)), CONTENT: content}
+    if reasoning is None:
+        return table
+    table[START] = State(Text.GAP, (Rule(reasoning.opener, REASONING),), Rule((), ANSWER))
+    table[REASONING] = State(Text.REASONING, (Rule(reasoning.closer, ANSWER), *heads.get(REASONING, ())))
+    for name, rules in reasoning.rules.items():
+        state = table.get(name, content)
+        table[name] = replace(state, rules=(*rules, *state.rules))
+    return table
+
+
+VALUE = "value"
+STRING = "string"
+CLOSING = "closing"  # After the arguments and before the call's closer.
+BETWEEN = "between"
+
+_QUOTED = Run("[^\"'\\\\\\n\\ud800-\\udfff]", 256)
+
+
+def closer_is_optional(syntax: CallSyntax) -> bool:
+    return "" in (syntax.closer, *syntax.also.get("closer", ()))
+
+
+def call_states(syntax: CallSyntax) -> Table:
+    if isinstance(syntax.arguments, Json) and syntax.arguments.envelope:
+        inside = envelope_states(syntax, syntax.arguments)
+    elif isinstance(syntax.arguments, Tagged):
+        inside = _tagged(syntax, syntax.arguments)
+    elif isinstance(syntax.arguments, Elements):
+        inside = _elements(syntax, syntax.arguments)
+    else:
+        inside = _object(syntax)
+    return {**inside, CLOSING: _closing(syntax), BETWEEN: _between(syntax)}
+
+
+def _any_of(syntax: CallSyntax, *fields: str) -> Marker:
+    return any_of(*(spellings(syntax, field) for field in fields))
+
+
+def _rules(*rules: Rule) -> tuple[Rule, ...]:
+    """Leaves out the rules for texts that the syntax doesn't have."""
+    return tuple(rule for rule in rules if rule.marker not in ((), Ahead(())))
+
+
+def _closing(syntax: CallSyntax) -> State:
+    rules = [Rule(spellings(syntax, "closer"), BETWEEN, (Do.END_CALL,))]
+    if not has_envelope(syntax):
+        rules.append(Rule(spellings(syntax, "after_arguments"), CLOSING, (Do.NOTE_ENDING,)))
+    if "}}" in syntax.after_arguments:
+        rules.append(Rule("}", CLOSING))
+    else:
+        rules.append(Rule("}", CLOSING, (Do.GUESS,), mends=True))
+    if syntax.closer:
+        rules.append(Rule("]", CLOSING, (Do.GUESS,), mends=True))
+        rules.append(Rule(Either(",", ";"), CLOSING, mends=True))
+    unclosed = Rule((), BETWEEN, (Do.END_CALL,), mends=not closer_is_optional(syntax))
+    return State(Text.GAP, _rules(*rules), unclosed)
+
+
+def _between(syntax: CallSyntax) -> State:
+    opener, separator = spellings(syntax, "opener"), spellings(syntax, "separator")
+    if separator:
+        opener = (maybe(separator, GAP), opener)
+    # A call with neither an opener nor a section around it has to name a declared tool, as the first did.
+    only = If.DECLARED if syntax.unmarked and not syntax.section_opener else None
+    rules = [begin(syntax, opener, only=only)]
+    if section_closer := spellings(syntax, "section_closer"):
+        rules.append(Rule((maybe(separator, GAP), section_closer), ANSWER))
+    rules.append(Rule(spellings(syntax, "closer"), BETWEEN))
+    return State(Text.GAP, _rules(*rules), Rule((), ANSWER))
+
+
+def interruption(syntax: CallSyntax, *fields: str) -> tuple[Rule, ...]:
+    """A marker of the syntax outside a string ends arguments that the model left open."""
+    markers = spellings(syntax, "opener")
+    if syntax.closer:
+        markers = _any_of(syntax, "closer", *fields)
+    return _rules(Rule(Ahead(markers), CLOSING, (Do.END_ARGUMENTS,)))
+
+
+def _object(syntax: CallSyntax) -> Table:
+    rules = interruption(syntax, "after_arguments", "opener", "section_closer")
+    done = Rule((), CLOSING, (Do.END_ARGUMENTS,))
+    if not isinstance(style := syntax.arguments, BareKeys):
+        return {ARGUMENTS: State(Text.VALUE, rules, done)}
+    return {
+        ARGUMENTS: State(Text.VALUE, (Rule(style.quote, STRING, (Do.TOGGLE_STRING,)), *rules), done),
+        STRING: State(Text.VALUE, (Rule(style.quote, ARGUMENTS, (Do.TOGGLE_STRING,)),), done),
+    }
+
+
+def envelope_states(syntax: CallSyntax, style: Json) -> Table:
+    def key(name: Marker) -> Marker:
+        return (QUOTE, name, QUOTE, GAP, ":", GAP)
+
+    members = (
+        Rule(",", ENVELOPE),
+        Rule("}", CLOSING, (Do.END_ARGUMENTS,)),
+        Rule(
+            (name_key(style), QUOTE, Capture("name", _QUOTED), QUOTE), ENVELOPE, (Do.NAME_CALL,), If.UNNAMED
+        ),
+        Rule(arguments_key(style), VALUE, (Do.READ_ARGUMENTS,)),
+        Rule(FUNCTION_TYPE, ENVELOPE),
+        *(Rule((key(name), Either((QUOTE, _QUOTED, QUOTE), WORD)), ENVELOPE) for name in style.ignored_keys),
+        Rule((key("function"), "{"), ENVELOPE, only=If.UNNAMED),
+        Rule((key(Capture("key", "id")), QUOTE, ID, QUOTE), ENVELOPE, (Do.SET_ID,), If.FOREIGN_KEY),
+        Rule((key(Either("args", "input", "params")), Ahead("{")), VALUE, (Do.READ_ARGUMENTS,), mends=True),
+        # Any other member is an argument that the model wrote outside its object.
+        Rule(key(Capture("key", _QUOTED)), VALUE, (Do.READ_JSON_VALUE,), mends=True),
+    )
+    return {
+        ENVELOPE: State(Text.GAP, members, Rule((), CLOSING, (Do.END_ARGUMENTS,), mends=True)),
+        VALUE: State(Text.VALUE, interruption(syntax, "opener"), Rule((), ENVELOPE, (Do.END_VALUE,))),
+    }
+
+
+def _tagged(syntax: CallSyntax, style: Tagged) -> Table:
+    head = parameter_head(style)
+    padding: Marker = maybe(style.padding) if style.padding else ()
+    before_value, after_value = padding, padding
+    if style.wrapper:
+        before_value, after_value = (padding, maybe(style.wrapper[0])), (maybe(style.wrapper[1]), padding)
+    ending = _any_of(syntax, "after_arguments", "closer")
+    among = (
+        Rule((head, before_value), VALUE, (Do.READ_BARE_VALUE,)),
+        Rule(Ahead(ending), CLOSING, (Do.END_ARGUMENTS,)),
+        Rule(Ahead(("{", GAP, Either(QUOTE, "}"))), ARGUMENTS, (Do.READ_ARGUMENTS,), mends=True),
+    )
+    closed = (after_value, style.closer, Ahead((GAP, Either(head, ending, END))))
+    within = [
+        Rule(closed, PARAMETERS, (Do.END_VALUE,)),
+        Rule((padding, Ahead(_certain_end(syntax))), PARAMETERS, (Do.END_VALUE,), mends=True),
+    ]
+    if style.padding:
+        # A line that begins a parameter which the call still lacks shows that a closer was forgotten.
+        actions = (Do.END_VALUE, Do.READ_BARE_VALUE)
+        within.append(Rule((style.padding, head, padding), VALUE, actions, If.MISSING_KEY, mends=True))
+    return {
+        PARAMETERS: State(Text.GAP, among, Rule((), CLOSING, (Do.END_ARGUMENTS,), mends=True)),
+        VALUE: State(Text.VALUE, tuple(within)),
+        **_object(syntax),
+    }
+
+
+def parameter_head(style: Tagged) -> Marker:
+    if style.head:
+        return style.head
+    before, _, after = style.after_key.partition("{type}")
+    key: Marker = KEY
+    if before and re.match(LABEL.characters, before):
+        # What follows the key could be part of one, so a key is a plain word.
+        key = (GAP, Capture("key", Run(r"[\w.\-$]", WORD.limit)), GAP)
+    if style.types:
+        return (loose(style.before_key), key, _spaced(before), GAP, Capture("type", WORD), after)
+    return (loose(style.before_key), key, _spaced(before), maybe(before.removeprefix(before.rstrip())))
+
+
+def _certain_end(syntax: CallSyntax) -> Marker:
+    """The end of a call, and enough after it to end a value whose own closer is missing."""
+    next_call = (spellings(syntax, "opener"), GAP, loose(syntax.before_name.partition("{")[0]) or WORD)
+    following = Either(END, next_call, spellings(syntax, "section_closer") or END)
+    closed = (spellings(syntax, "closer"), GAP, following)
+    last = spellings(syntax, "after_arguments")
+    if last:
+        return (last, GAP, Either(closed, END))
+    return closed
+
+
+def _spaced(text: str) -> Marker:
+    """Models put whitespace between adjacent tags, whether or not the template does."""
+    return loose(text.replace("><", ">\n<"))
+
+
+def _elements(syntax: CallSyntax, style: Elements) -> Table:
+    rules = _rules(
+        Rule(Ahead(_any_of(syntax, "closer", "section_closer")), CLOSING, (Do.END_ARGUMENTS,)),
+        Rule((style.prefix + "</", KEY, ">"), ARGUMENTS, (Do.CLOSE_ELEMENT,)),
+        Rule((style.prefix + "<", KEY, ">"), ARGUMENTS, (Do.OPEN_ELEMENT,)),
+    )
+    return {ARGUMENTS: State(Text.VALUE, rules)}
