@@ -12,7 +12,7 @@ METRICS = SentRequest("/metrics")
 _OPEN = "prefrontal_open_sequences"
 _RESTARTS = "prefrontal_engine_restarts_total"
 _FINISHED = "vllm:request_success_total"
-_TOKENS = "vllm:generation_tokens_total"
+_GENERATED = "vllm:generation_tokens_total"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ async def scrape(client: CheckClient) -> Scrape:
     except Refusal:
         raise unseen from None
     # The parser is slow, and the page has a thousand lines.
-    names = (_OPEN, _RESTARTS, _FINISHED, _TOKENS)
+    names = (_OPEN, _RESTARTS, _FINISHED, _GENERATED)
     lines = [line for line in response.text.splitlines() if line.startswith(names)]
     sums: dict[str, float] = {}
     for family in text_string_to_metric_families("\n".join(lines)):
@@ -40,7 +40,7 @@ async def scrape(client: CheckClient) -> Scrape:
                 sums[sample.name] = sums.get(sample.name, 0) + sample.value
     if _OPEN not in sums:
         raise unseen
-    return Scrape(sums[_OPEN], sums.get(_RESTARTS, 0), sums.get(_FINISHED, 0), sums.get(_TOKENS, 0))
+    return Scrape(sums[_OPEN], sums.get(_RESTARTS, 0), sums.get(_FINISHED, 0), sums.get(_GENERATED, 0))
 
 
 async def scrapes(client: CheckClient, count: int) -> list[Scrape]:
