@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from app.check.subject import SeenCard
-from app.check.target import Credential
+from app.check.checked_model import SeenCard
+from app.check.findings import Credential
 
 _NAME_WIDTH = 15
 _MARKS = {

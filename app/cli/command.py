@@ -50,7 +50,7 @@ def _help(topic: str) -> str:
 
         return engine_help()
 
-    from app.cli.help import search_help, settings_help
+    from app.cli.serve_help import search_help, settings_help
 
     return search_help(topic) if topic else settings_help()
 
@@ -72,6 +72,6 @@ def _inspect(words: list[str]) -> int:
 
 
 def _check(words: list[str]) -> int:
-    from app.check.command import check
+    from app.check.check_command import check
 
     return check(words)

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from app.cli.flag_rules import VERDICTS, Refused, SameAs, Unneeded
 from app.cli.options import Option
 from app.cli.spellings import SETTINGS
 from app.cli.values import dotted_value
-from app.cli.verdicts import VERDICTS, Refused, SameAs, Unneeded
 from app.cli.vllm_flags import Takes
 from app.errors import StartupError
 

@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from app.errors import StartupError
 from app.generation.admission import Admission
 from app.logs import configure_logs, logger
-from app.runtime.shared import FLUSH_SECONDS, STOP_SIGNALS, Shared
+from app.runtime.shared_state import FLUSH_SECONDS, STOP_SIGNALS, Shared
 
 _POLL_SECONDS = 0.1
 # For a front-end to exit, once its clients' time and its store's are up.
@@ -119,7 +119,7 @@ def _run_front_end(
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     configure_logs(shared.settings.log_tracebacks)
-    from app.runtime.frontend import FrontEnd  # The main process has no use for the app.
+    from app.runtime.front_end import FrontEnd  # The main process has no use for the app.
 
     try:
         front_end = FrontEnd(shared, index, supervisor, key_pipes)

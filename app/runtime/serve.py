@@ -1,6 +1,7 @@
 """The main process: it opens the port and supervises the engine. A lone front-end runs in it too."""
 
 import contextlib
+import errno
 import multiprocessing
 import os
 import resource
@@ -11,6 +12,7 @@ import socket
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,9 +21,66 @@ from app.engine.mode import EngineMode
 from app.errors import StartupError
 from app.keys import Keys, load_keys
 from app.logs import configure_logs, logger
-from app.runtime.listener import listening
 from app.settings import Settings
 from parsers.family_registry import check_parser_names
+
+
+@contextlib.contextmanager
+def listening(settings: Settings) -> Iterator[tuple[socket.socket, str]]:
+    """The socket, and the URL that clients give."""
+    scheme = "https" if settings.ssl_certfile else "http"
+    if not settings.uds:
+        listener = _on_port(settings.host, settings.port)
+        yield listener, f"{scheme}://{_host_in_url(settings.host)}:{listener.getsockname()[1]}"
+        return
+    path = Path(settings.uds)
+    listener = _on_path(path)
+    try:
+        yield listener, f"{scheme}://localhost"
+    finally:
+        listener.close()
+        _remove_if_stale(path)
+
+
+def _on_port(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+            backlog=socket.SOMAXCONN,
+            dualstack_ipv6=host == "::",
+        )
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise StartupError(f"Can't listen on {host}:{port}: {reason}. See --host and --port.") from None
+
+
+def _host_in_url(host: str) -> str:
+    if host in ("", "0.0.0.0", "::"):
+        return "localhost"
+    return f"[{host}]" if ":" in host else host
+
+
+def _on_path(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        _remove_if_stale(path)
+        listener.bind(str(path))
+    except OSError as error:
+        listener.close()
+        raise StartupError(f"Can't listen on {path}: {error.strerror or error}. See --uds.") from None
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def _remove_if_stale(path: Path) -> None:
+    """A server that was killed leaves its socket's file. Any other file, or a socket in use, stays."""
+    if not path.is_socket():
+        return
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+            path.unlink(missing_ok=True)
 
 
 def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:
@@ -64,7 +123,7 @@ def _run_front_ends(
     from app.engine.launch.supervisor import Supervisor
     from app.generation.admission import Ledger
     from app.runtime.front_end_processes import FrontEndProcesses
-    from app.runtime.shared import Drain, Shared
+    from app.runtime.shared_state import Drain, Shared
 
     count = settings.api_server_count
     # It is made when the first adapter is loaded.
@@ -75,7 +134,7 @@ def _run_front_ends(
     shared = Shared(settings, keys, listener, url, ledger, EngineMode(count), drain, adapters_folder)
     supervisor_ends, front_end_ends = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
     if count == 1:
-        from app.runtime.frontend import FrontEnd
+        from app.runtime.front_end import FrontEnd
 
         run = FrontEnd(shared, 0, front_end_ends[0], []).run
     else:

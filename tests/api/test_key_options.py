@@ -8,7 +8,7 @@ import pytest
 
 from app.keys import find_key
 from app.logs import logger
-from app.runtime.key_reload import KeyReloader, follow_keys
+from app.runtime.reloading import KeyReloader, follow_keys
 from tests.support.chat import CHAT
 from tests.support.client import wait_until
 from tests.support.replay import saying
@@ -32,7 +32,7 @@ def server(hermes, tmp_path_factory):
     path = tmp_path_factory.mktemp("keys") / "keys"
     path.write_text(FILE)
     with (
-        mock.patch("app.runtime.watched_files.POLL_SECONDS", 0.05),
+        mock.patch("app.runtime.reloading.POLL_SECONDS", 0.05),
         mock.patch.object(logger, "warning") as warning,
         beside(hermes, api_key_file=str(path)) as server,
     ):

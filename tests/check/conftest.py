@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from app.check.command import check
+from app.check.check_command import check
 
 
 @pytest.fixture
@@ -11,8 +11,8 @@ def plain_surroundings(monkeypatch):
     for name in ("PREFRONTAL_API_KEY", "VLLM_API_KEY", "FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr("app.check.checks.disconnect._POLL_SECONDS", 0.01)
-    monkeypatch.setattr("app.check.run._POLL_SECONDS", 0.01)
+    monkeypatch.setattr("app.check.metrics_checks._POLL_SECONDS", 0.01)
+    monkeypatch.setattr("app.check.suite._POLL_SECONDS", 0.01)
     # Loading the system's authorities would take most of each test's time, and no test trusts them.
     monkeypatch.setenv("SSL_CERT_FILE", "/dev/null")
 

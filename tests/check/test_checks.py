@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.check.run import CHECK_NAMES, GENERATING, POOLING
+from app.check.suite import CHECK_NAMES, GENERATING, POOLING
 from tests.check.toy_server import CHAT, ToyServer
 
 EMBEDS = {"tasks": ["embed"]}
@@ -59,7 +59,7 @@ POOLING_FAULTS = [
 @pytest.fixture
 def short_grace(monkeypatch):
     """For servers that will never count an abort."""
-    monkeypatch.setattr("app.check.checks.disconnect._GRACE_SECONDS", 0)
+    monkeypatch.setattr("app.check.metrics_checks._GRACE_SECONDS", 0)
 
 
 def statuses(report):
@@ -191,6 +191,6 @@ def test_a_run_that_asks_the_model_nothing_does_not_hold(run):
 
 
 def test_a_slow_server_gets_a_smaller_burst(run, monkeypatch):
-    monkeypatch.setattr("app.check.checks.burst._SLOW_SECONDS", 0)
+    monkeypatch.setattr("app.check.text_checks._SLOW_SECONDS", 0)
     with ToyServer() as server:
         assert run(server.url, "--only", "burst")["checks"]["burst"]["detail"].startswith("4 streams")

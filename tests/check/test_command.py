@@ -11,9 +11,8 @@ import sys
 import pytest
 import trustme
 
-from app.check.command import check
+from app.check.check_command import base_url, check
 from app.check.findings import CannotCheck
-from app.check.options import base_url
 from tests.check.toy_server import CHAT, ToyServer
 
 pytestmark = pytest.mark.usefixtures("plain_surroundings")
@@ -241,5 +240,5 @@ def test_the_command_loads_nothing_of_the_server():
     with ToyServer() as server:
         command = [sys.executable, "-c", program, "check", server.url, *QUICK]
         loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert "app.check.run" in loaded
+    assert "app.check.suite" in loaded
     assert not {"torch", "vllm", "transformers", "numpy", "fastapi", "app.settings"} & set(loaded)

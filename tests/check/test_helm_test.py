@@ -4,8 +4,7 @@ import base64
 
 import pytest
 
-from app.check.command import check
-from app.check.options import parse_options
+from app.check.check_command import check, parse_options
 from tests.check.toy_server import ToyServer
 from tests.system.deploy.chart import FEATURES, SURROUNDINGS, container, render
 

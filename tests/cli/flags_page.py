@@ -56,8 +56,8 @@ These work as they do under `vllm serve`, but for the values and keys above. `--
 
 def page():
     # Imported late, so that they read a list that has just been rewritten.
+    from app.cli.flag_rules import VERDICTS, Refused, SameAs, Unneeded
     from app.cli.spellings import SETTINGS, flag_name
-    from app.cli.verdicts import VERDICTS, Refused, SameAs, Unneeded
     from app.cli.vllm_flags import VLLM_FLAGS
     from app.settings import Settings
 

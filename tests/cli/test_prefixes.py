@@ -1,7 +1,6 @@
 import pytest
 
-from app.cli.inspection import inspect_model
-from app.cli.prefixes import prefix_lines
+from app.cli.inspection import inspect_model, prefix_lines
 from tests.prompt.conftest import make_builder
 from tests.support.templates import SMOLLM2
 

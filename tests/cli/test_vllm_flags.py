@@ -2,9 +2,9 @@
 
 import pytest
 
+from app.cli.flag_rules import VERDICTS, Refused, SameAs, Unneeded
 from app.cli.flags import parse_serve_flags
 from app.cli.spellings import SETTINGS, find_flag
-from app.cli.verdicts import VERDICTS, Refused, SameAs, Unneeded
 from app.cli.vllm_flags import VLLM_FLAGS, Takes
 from app.errors import StartupError
 from app.settings import Settings

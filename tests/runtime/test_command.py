@@ -27,7 +27,7 @@ def refusal(*arguments, **variables):
 
 
 def test_nothing_heavy_is_imported_before_the_port_opens():
-    code = "import sys, app.cli, app.cli.flags, app.runtime.serve, app.runtime.frontend; "
+    code = "import sys, app.cli, app.cli.flags, app.runtime.serve, app.runtime.front_end; "
     code += "import app.engine.launch.supervisor; "
     code += "print({'vllm', 'torch', 'transformers'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -120,6 +120,6 @@ def test_without_the_flag_the_routes_name_it(xml):
 @pytest.mark.slow
 def test_without_the_flag_no_database_library_is_imported():
     program = (
-        "import sys, app.runtime.frontend; print({'sqlalchemy', 'alembic', 'psycopg'} & set(sys.modules))"
+        "import sys, app.runtime.front_end; print({'sqlalchemy', 'alembic', 'psycopg'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"

@@ -37,7 +37,7 @@ from app.grammar import Compiler
 from app.keys import load_keys
 from app.lora.registry import Registry
 from app.pooling.model import PoolingModel
-from app.runtime.http_server import HttpServer
+from app.runtime.front_end import HttpServer
 from app.settings import Settings
 from parsers import Vocabulary
 from tests.support.client import Client

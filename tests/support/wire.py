@@ -14,8 +14,8 @@ from app.generation.admission import Admission, Ledger
 from app.generation.service import Service
 from app.keys import load_keys
 from app.lora.registry import Registry
-from app.runtime.http_server import HttpServer
-from app.runtime.listener import listening
+from app.runtime.front_end import HttpServer
+from app.runtime.serve import listening
 from app.settings import Settings
 from tests.support.chat import CHAT
 from tests.support.client import Client, wait_until

@@ -12,14 +12,14 @@ from starlette.responses import Response
 
 from app.errors import StartupError
 from app.logs import logger
-from app.runtime.http_server import TICK_SECONDS
+from app.runtime.front_end import TICK_SECONDS
 from tests.support.client import trusting, wait_until
 from tests.support.wire import without_model
 
 
 @pytest.fixture
 def messages(monkeypatch):
-    monkeypatch.setattr("app.runtime.watched_files.POLL_SECONDS", 0.02)
+    monkeypatch.setattr("app.runtime.reloading.POLL_SECONDS", 0.02)
     said = []
     for level in ("info", "error"):
         monkeypatch.setattr(logger, level, lambda text, *values: said.append(text % values))

@@ -1,15 +1,20 @@
-"""The flags of `prefrontal check`, and the URL, key and TLS settings that they come to."""
+"""The `prefrontal check` command: its flags, and the URL, key and TLS settings that they come to."""
 
 import argparse
+import asyncio
 import os
 import re
 import ssl
+from contextlib import aclosing
 from pathlib import Path
 
 import httpx
 
-from app.check.findings import CannotCheck
-from app.check.target import Credential, Target
+from app.check.checked_model import Subject
+from app.check.findings import CannotCheck, Credential, Target
+from app.check.http_client import CheckClient
+from app.check.report import Report, TableReport, print_error
+from app.check.suite import CHECK_NAMES, find_model, run_checks
 
 # The first is also the one that curl lines name when the key came in another way.
 _KEY_VARIABLES = ("PREFRONTAL_API_KEY", "VLLM_API_KEY")
@@ -132,3 +137,28 @@ def _key_in_file(path: str) -> str:
         raise CannotCheck(f"--api-key-file: {path} holds no key.")
     named = [words for words in lines if "name=check" in words[1:]]
     return (named or lines)[0][0]
+
+
+def check(words: list[str]) -> int:
+    """Returns the exit status."""
+    options = parse_options(words, CHECK_NAMES)
+    report = Report() if options.json else TableReport()
+    try:
+        asyncio.run(_run(options, report))
+    except CannotCheck as error:
+        report.finish(str(error))
+        print_error(str(error))
+        return 1
+    except KeyboardInterrupt:
+        report.finish("The run was interrupted.")
+        return 130
+    report.finish(None)
+    return 0 if report.holds else 1
+
+
+async def _run(options: argparse.Namespace, report: Report) -> None:
+    target = target_of(options)
+    report.url, report.credential = target.url, target.credential
+    async with aclosing(CheckClient(target, tls_context(options), options.timeout, report.waiting)) as client:
+        card = await find_model(client, options.model, options.wait, report)
+        await run_checks(Subject(client, card), options.only, report)

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any, Literal, cast, get_args, get_origin
 
+from app.cli.flag_rules import VERDICTS, Refused, SameAs, Unneeded
 from app.cli.spellings import FLAGS, SETTINGS, flag_name
-from app.cli.verdicts import VERDICTS, Refused, SameAs, Unneeded
 from app.cli.vllm_flags import Takes
 from app.settings import Settings
 

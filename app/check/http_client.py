@@ -10,8 +10,16 @@ from typing import TypeVar
 import httpx
 import msgspec
 
-from app.check.findings import BrokenConnection, Fault, NoService, Refusal, Skipped, quoted
-from app.check.target import SentRequest, Target
+from app.check.findings import (
+    BrokenConnection,
+    Fault,
+    NoService,
+    Refusal,
+    SentRequest,
+    Skipped,
+    Target,
+    quoted,
+)
 
 Shape = TypeVar("Shape")
 Statuses = tuple[int, ...]

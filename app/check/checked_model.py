@@ -5,10 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from app.check.client import CheckClient, frames
-from app.check.findings import Refusal, Skipped
-from app.check.replies import ReplyReader, SeenReply
-from app.check.target import SentRequest
+from app.check.chat_replies import ReplyReader, SeenReply
+from app.check.findings import Refusal, SentRequest, Skipped
+from app.check.http_client import CheckClient, frames
 
 # A model's defaults may hold a penalty. Logprobs are taken before it, and would not explain its choices.
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}

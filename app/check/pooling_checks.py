@@ -5,10 +5,9 @@ import struct
 
 from msgspec import Struct
 
-from app.check.checks.burst import all_at_once
-from app.check.findings import Fault, PoorAnswer
-from app.check.subject import Subject
-from app.check.target import SentRequest
+from app.check.checked_model import Subject
+from app.check.findings import Fault, PoorAnswer, SentRequest
+from app.check.text_checks import all_at_once
 
 _QUERY = "What is the capital of France?"
 # They differ in length, so that a batch pads some. The one that fits the query is not the first.

@@ -7,13 +7,29 @@ from time import monotonic
 
 from msgspec import Struct
 
-from app.check.checks import burst, disconnect, formats, images, pooling, protocols, text, thinking, tools
-from app.check.checks.restarts import RestartWatch
-from app.check.client import CheckClient
-from app.check.findings import BrokenConnection, CannotCheck, Fault, NoService, PoorAnswer, Refusal, Skipped
+from app.check import format_checks as formats
+from app.check import format_checks as thinking
+from app.check import format_checks as tools
+from app.check import metrics_checks as disconnect
+from app.check import pooling_checks as pooling
+from app.check import text_checks as burst
+from app.check import text_checks as images
+from app.check import text_checks as protocols
+from app.check import text_checks as text
+from app.check.checked_model import SeenCard, Subject
+from app.check.findings import (
+    BrokenConnection,
+    CannotCheck,
+    Fault,
+    NoService,
+    PoorAnswer,
+    Refusal,
+    SentRequest,
+    Skipped,
+)
+from app.check.http_client import CheckClient
+from app.check.metrics_checks import RestartWatch
 from app.check.report import CheckResult, Report
-from app.check.subject import SeenCard, Subject
-from app.check.target import SentRequest
 
 Check = Callable[[Subject], Awaitable[str]]
 

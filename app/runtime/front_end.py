@@ -1,8 +1,9 @@
-"""uvicorn, set up to serve one front-end's app on a socket that is already listening."""
+"""One front-end process: uvicorn, serving the shared port until it has been told to stop and has drained."""
 
 import asyncio
 import contextlib
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,15 +12,19 @@ from multiprocessing.connection import Connection as Pipe
 from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
+import uvloop
 
 from app.api.http.connection import Connection
+from app.errors import engine_lost, shutting_down
+from app.generation.admission import Admission
 from app.generation.service import Service
 from app.http_metrics import HTTP_METRICS
 from app.logs import log_failure, set_uvicorn_level
+from app.lora.registry import Registry
 from app.metrics import LOOP_LAG
-from app.runtime.key_reload import KeyReloader, follow_keys
-from app.runtime.tls import Tls
-from app.runtime.watched_files import poll_until
+from app.runtime.reloading import KeyReloader, Tls, follow_keys, poll_until
+from app.runtime.shared_state import FLUSH_SECONDS, STOP_SIGNALS, Shared
+from app.runtime.supervisor_client import SupervisorClient
 from app.server import create_app
 
 if TYPE_CHECKING:
@@ -138,3 +143,37 @@ def _configure(service: Service, store: "Store | None", tls: Tls | None) -> uvic
     )
     config.load()
     return config
+
+
+class FrontEnd:
+    def __init__(self, shared: Shared, index: int, supervisor: Pipe, key_pipes: Sequence[Pipe]) -> None:
+        """`key_pipes` are this front-end's ends of the pipes that carry new keys."""
+        settings = shared.settings
+        self._shared = shared
+        self._index = index
+        self._supervisor = supervisor
+        admission = Admission(settings, shared.ledger, index)
+        self._service = Service(
+            settings, shared.keys, admission, shared.mode, Registry(shared.adapters_folder)
+        )
+        self._http = HttpServer(self._service, key_pipes)
+
+    def run(self) -> None:
+        # A thread that renders a long prompt must not keep the event loop from the GIL for long.
+        sys.setswitchinterval(0.001)
+        uvloop.run(self._serve())
+
+    async def _serve(self) -> None:
+        settings, drain, admission = self._shared.settings, self._shared.drain, self._service.admission
+        if settings.api_server_count == 1:  # It is the main process.
+            for number in STOP_SIGNALS:
+                asyncio.get_running_loop().add_signal_handler(number, drain.on_signal, number, admission)
+        serving = asyncio.create_task(self._http.serve(self._shared.listener))
+        SupervisorClient(self._service, self._supervisor, self._index, self._shared.url, drain.end).start()
+        while not serving.done() and not drain.is_over(admission):
+            await asyncio.sleep(TICK_SECONDS)
+        # Without a drain, the supervisor has given up on the engine that replies may be waiting for.
+        is_waiting = not admission.all_attached and not admission.draining
+        self._service.detach(engine_lost() if is_waiting else shutting_down())
+        self._http.stop(int(max(min(drain.seconds_left, settings.shutdown_timeout), FLUSH_SECONDS)))
+        await serving
