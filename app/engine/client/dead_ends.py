@@ -12,7 +12,7 @@ from vllm.sampling_params import SamplingParams
 
 from app.errors import ApiError
 
-Tokens = tuple[int, ...]
+_TokenIds = tuple[int, ...]
 
 
 def check_no_dead_end(params: SamplingParams) -> None:
@@ -33,12 +33,12 @@ def check_no_dead_end(params: SamplingParams) -> None:
             raise ApiError(message, param="allowed_token_ids")
 
 
-def _ends_with(output: Tokens, ending: Tokens) -> bool:
+def _ends_with(output: _TokenIds, ending: _TokenIds) -> bool:
     return len(ending) <= len(output) and output[len(output) - len(ending) :] == ending
 
 
 def _can_go_on_from(
-    output: Tokens, params: SamplingParams, allowed: set[int], bad_words: Sequence[Tokens]
+    output: _TokenIds, params: SamplingParams, allowed: set[int], bad_words: Sequence[_TokenIds]
 ) -> bool:
     """Whether a sequence can write `output` and still need another token."""
     if len(output) >= params.max_tokens or not allowed.issuperset(output):

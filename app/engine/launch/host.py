@@ -5,31 +5,22 @@ Each start of the engine gets a new one.
 
 import contextlib
 import gc
-import os
 import signal
-import tempfile
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
-from multiprocessing.util import get_temp_dir
 from typing import Any
 
 from app.engine.device import keep_device, settled_device
 from app.engine.launch.messages import ENGINE_EXITED, Death, HostReport, Stage
-from app.engine.launch.shared_memory import use_tracker
 from app.errors import StartupError, one_line
 from app.heap import trim_heap
 from app.logs import configure_logs, logger
 from app.settings import Settings
 
 
-def run_host(
-    settings: Settings, flags: list[str], group: int, supervisor: Connection, tracker: Connection
-) -> None:
-    os.setpgid(0, group)
-    use_tracker(tracker)
-    _make_temp_folder()
+def run_host(settings: Settings, flags: list[str], supervisor: Connection) -> None:
     configure_logs(settings.log_tracebacks)
     with _reporting_failure(settings, supervisor):
         if settings.headless:
@@ -49,16 +40,6 @@ def _reporting_failure(settings: Settings, supervisor: Connection) -> Iterator[N
         if not isinstance(error, StartupError):
             reason = f"The engine did not start: {reason}"
         supervisor.send(HostReport(Stage.DOWN, reason=reason))
-
-
-def _make_temp_folder() -> None:
-    """`multiprocessing` makes one folder for a process and its children, which a kill would leave behind.
-
-    So it is made now, inside the one that goes with the group. TMPDIR stays, since compilers cache there.
-    """
-    tempfile.tempdir = os.environ["VLLM_RPC_BASE_PATH"]
-    get_temp_dir()
-    tempfile.tempdir = None
 
 
 def _run_engines(settings: Settings, flags: list[str], supervisor: Connection) -> None:

@@ -8,13 +8,15 @@ import signal
 import subprocess
 import tempfile
 import time
+from multiprocessing.connection import Connection
+from multiprocessing.util import get_temp_dir
 
 import psutil
 
 from app.engine import tracebacks
 from app.engine.launch.host import run_host
 from app.engine.launch.messages import Death
-from app.engine.launch.shared_memory import await_tracker, start_tracker
+from app.engine.launch.shared_memory import await_tracker, start_tracker, use_tracker
 from app.settings import Settings
 
 # A server that gets SIGKILL can't stop its engine, which would go on holding the GPU. So the group's leader
@@ -36,7 +38,9 @@ class EngineGroup:
         tracebacks.pass_on(are_logged=settings.log_tracebacks)
         self._tracker, to_tracker = start_tracker()
         self._host = context.Process(
-            target=run_host, args=(settings, flags, self._switch.pid, theirs, to_tracker), name="EngineHost"
+            target=_run_in_group,
+            args=(settings, flags, self._switch.pid, theirs, to_tracker),
+            name="EngineHost",
         )
         self._host.start()
         theirs.close()
@@ -76,6 +80,25 @@ class EngineGroup:
         self._host.close()
         self.reports.close()
         shutil.rmtree(self._sockets, ignore_errors=True)
+
+
+def _run_in_group(
+    settings: Settings, flags: list[str], group: int, supervisor: Connection, tracker: Connection
+) -> None:
+    os.setpgid(0, group)
+    use_tracker(tracker)
+    _make_temp_folder()
+    run_host(settings, flags, supervisor)
+
+
+def _make_temp_folder() -> None:
+    """`multiprocessing` makes one folder for a process and its children, which a kill would leave behind.
+
+    So it is made now, inside the one that goes with the group. TMPDIR stays, since compilers cache there.
+    """
+    tempfile.tempdir = os.environ["VLLM_RPC_BASE_PATH"]
+    get_temp_dir()
+    tempfile.tempdir = None
 
 
 def _statuses(group: int) -> set[str]:

@@ -13,7 +13,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 
 _TRACK = "import sys; from multiprocessing.resource_tracker import main; main(int(sys.argv[1]))"
-_EXIT_SECONDS = 5
+_TRACKER_EXIT_SECONDS = 5
 
 
 def start_tracker() -> tuple[subprocess.Popen[bytes], Connection]:
@@ -32,7 +32,7 @@ def use_tracker(pipe: Connection) -> None:
 
 def await_tracker(tracker: subprocess.Popen[bytes]) -> None:
     try:
-        tracker.wait(_EXIT_SECONDS)
+        tracker.wait(_TRACKER_EXIT_SECONDS)
     except subprocess.TimeoutExpired:  # A process that has left the group holds the pipe.
         tracker.kill()
         tracker.wait()
