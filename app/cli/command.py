@@ -46,7 +46,7 @@ def _help(topic: str) -> str:
 
         allow_cpu_fallback("auto")
 
-        from app.engine.launch.arguments import engine_help
+        from app.engine.launch.engine_args import engine_help
 
         return engine_help()
 

@@ -10,7 +10,7 @@ from app.errors import ApiError, StartupError
 if TYPE_CHECKING:
     from vllm.v1.engine import EngineCoreRequest
 
-    from app.engine.sampling import Sampling
+    from app.engine.sampling_options import Sampling
 
 # The name under which the engine knows our backend.
 BACKEND = "prefrontal"

@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 
-from app.engine.request import EngineRequest, Sender
+from app.engine.engine_request import EngineRequest, Sender
 from app.errors import ApiError
 
 QUARANTINE_SECONDS = 3600

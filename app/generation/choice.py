@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import Any, Literal
 
 from app import metrics
-from app.engine.request import Ending
+from app.engine.engine_request import Ending
 from app.generation.delta import Block, Delta
 from app.generation.delta_builder import DeltaBuilder
 from app.generation.disaggregation import for_next_leg

@@ -1,7 +1,7 @@
 """A generation that is one leg of a request whose prefill and decode run on separate servers."""
 
+from app.engine.engine_request import EngineRequest
 from app.engine.kv_transfer import FIELD, KvTransfer, prompt_digest
-from app.engine.request import EngineRequest
 from app.errors import ApiError
 from app.generation.task import Task
 from app.json_types import JsonObject

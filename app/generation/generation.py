@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from app import metrics
+from app.engine.engine_request import EngineRequest, Receiver
 from app.engine.quarantine import Quarantine, quarantined
-from app.engine.request import EngineRequest, Receiver
 from app.errors import ApiError
 from app.generation.admission import Ticket
 from app.generation.choice import Choice

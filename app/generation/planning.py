@@ -10,8 +10,7 @@ from functools import partial
 
 from msgspec import structs
 
-from app.engine.lora import LoraAdapter
-from app.engine.request import EngineRequest
+from app.engine.engine_request import EngineRequest, LoraAdapter
 from app.engine.thinking_limit import ThinkingLimit
 from app.errors import ApiError
 from app.generation.model import ServedModel

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from app.engine.request import Ending
+from app.engine.engine_request import Ending
 from app.errors import ApiError, internal_error
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta

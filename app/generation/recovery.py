@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from app import metrics
-from app.engine.launch.messages import Casualty, Defendant, Hold, Losses, Verdict
+from app.engine.engine_request import EngineRequest, Snapshot
+from app.engine.launch.pipe_messages import Casualty, Defendant, Hold, Losses, Verdict
 from app.engine.quarantine import Quarantine, fingerprint, quarantined
-from app.engine.request import EngineRequest, Snapshot
-from app.engine.sampling import Sampling
+from app.engine.sampling_options import Sampling
 from app.errors import ApiError, engine_lost
 from app.generation.view import Usage
 from app.logs import logger

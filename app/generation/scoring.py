@@ -10,7 +10,7 @@ import contextvars
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from app.engine.request import Ending, Receiver
+from app.engine.engine_request import Ending, Receiver
 from app.errors import ApiError, internal_error
 from app.generation.choice import Choice
 from app.generation.task import Task

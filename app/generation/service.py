@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from prometheus_client import Metric
 
+from app.engine.engine_request import LoraAdapter
 from app.engine.kv_transfer import KvTransfer
-from app.engine.launch.messages import Losses
-from app.engine.lora import LoraAdapter
+from app.engine.launch.pipe_messages import Losses
 from app.engine.mode import Activity, EngineMode
 from app.errors import ApiError, engine_lost, shutting_down, unavailable
 from app.generation.abilities import require_generation

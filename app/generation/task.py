@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Address, IPv6Network
 from typing import Any
 
+from app.engine.engine_request import Sender
 from app.engine.kv_transfer import KvTransfer
-from app.engine.request import Sender
-from app.engine.sampling import Sampling
+from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.generation.thinking_policy import ThinkingPolicy
 from app.grammar import Format, ToolUse

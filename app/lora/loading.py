@@ -9,16 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.engine.lora import LoraAdapter, files_in, stamp_of
+from app.engine.engine_request import LoraAdapter, files_in, stamp_of
 from app.errors import ApiError, CallRefused, one_line
 from app.logs import logger
 from app.lora.registry import Registry
 from app.lora_module import LoraModule
 
 if TYPE_CHECKING:
-    from app.engine.client.checkpoint import Checkpoint
+    from app.engine.client.checkpoint import Checkpoint, LoraSupport
     from app.engine.client.engine import Engine
-    from app.engine.client.lora import LoraSupport
 
 NOT_ENABLED = "Adapters need a server that was started with --enable-lora."
 

@@ -23,7 +23,7 @@ from pathlib import Path
 
 import msgspec
 
-from app.engine.lora import LoraAdapter
+from app.engine.engine_request import LoraAdapter
 
 
 class _Index(msgspec.Struct):

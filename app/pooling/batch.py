@@ -11,9 +11,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from app import metrics
-from app.engine.pooling import Vector
+from app.engine.engine_request import Ending, EngineRequest, Vector
 from app.engine.quarantine import Quarantine, quarantined
-from app.engine.request import Ending, EngineRequest
 from app.errors import ApiError
 from app.generation.admission import Ticket
 from app.generation.view import Usage

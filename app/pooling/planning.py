@@ -4,10 +4,8 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from app.engine.lora import LoraAdapter
-from app.engine.pooling import Pooling
-from app.engine.request import EngineRequest
-from app.engine.sampling import Sampling
+from app.engine.engine_request import EngineRequest, LoraAdapter, Pooling
+from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.generation.planning import MAX_BATCH_TOKENS, cache_salt, too_many_prompts
 from app.generation.task import Caller, Task

@@ -5,7 +5,7 @@ from itertools import cycle
 
 import numpy as np
 
-from app.engine.pooling import Vector
+from app.engine.engine_request import Vector
 
 # PyTorch's floor under a norm, which gives a vector of zeros the score 0.
 _MIN_NORM = 1e-8

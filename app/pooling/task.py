@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from app.engine.pooling import Pooling
+from app.engine.engine_request import Pooling
 from app.generation.thinking_policy import ThinkingPolicy
 from app.prompt import Conversation, Side
 

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from app.engine.device import default_stall_seconds, describe_device
-from app.engine.launch.messages import (
+from app.engine.launch.pipe_messages import (
     Complaint,
     Death,
     Losses,
@@ -143,7 +143,7 @@ class SupervisorClient(threading.Thread):
         try:
             memory.begin_loading()
             # The host is importing vLLM too, so this is done by the time that its first notice comes.
-            importlib.import_module("app.engine.client.connector")
+            importlib.import_module("app.engine.client.engine")
             while True:
                 self._handle(self._supervisor.recv())
         except (EOFError, ConnectionError):
@@ -185,7 +185,7 @@ class SupervisorClient(threading.Thread):
 
     def _load(self) -> None:
         from app.engine.client.checkpoint import Checkpoint
-        from app.engine.client.connector import Connector
+        from app.engine.client.engine import Connector
 
         settings = self._service.settings
         checkpoint = Checkpoint(self._config, settings, describe_device(settings.device))

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from app.engine.request import Ending, EngineRequest
-from app.engine.sampling import Sampling
+from app.engine.engine_request import Ending, EngineRequest
+from app.engine.sampling_options import Sampling
 from app.generation.choice import Choice
 from app.generation.delta import Transcript
 from app.generation.planning import Plan

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from app.engine.sampling import Sampling
+from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.generation.task import Caller, Task
 from app.keys import ANONYMOUS

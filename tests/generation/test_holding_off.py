@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from app.engine.engine_request import Sender
 from app.engine.quarantine import Quarantine
-from app.engine.request import Sender
 from app.generation.task import Caller
 from app.keys import ANONYMOUS
 from tests.replay.replay_script import Player

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from app.engine.lora import LoraAdapter
+from app.engine.engine_request import LoraAdapter
 from app.lora.registry import Registry
 from app.lora.usage import AdaptersInUse, UsageBoard
 

@@ -24,8 +24,7 @@ from app.cli.flags import parse_serve_flags
 from app.engine import grammar
 from app.engine.client.checkpoint import Checkpoint
 from app.engine.client.engine import Engine
-from app.engine.client.inputs import Inputs
-from app.engine.client.pooling_inputs import PoolingInputs
+from app.engine.client.inputs import Inputs, PoolingInputs
 from app.engine.client.stats import Stats
 from app.engine.device import Device
 from app.engine.mode import EngineMode

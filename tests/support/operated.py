@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from vllm.config import LoRAConfig
 
-from app.engine.client.lora import LoraSupport
+from app.engine.client.checkpoint import LoraSupport
 from tests.support.local_server import LocalServer
 
 PLAIN = {"authorization": "Bearer sk-plain"}

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from multiprocessing import Pipe
 from unittest import mock
 
-from app.engine.launch.messages import Death, HostReport, Stage
+from app.engine.launch.pipe_messages import Death, HostReport, Stage
 from app.engine.launch.supervisor import Supervisor
 from app.errors import engine_lost
 from app.generation.model import ServedModel

@@ -7,7 +7,7 @@ from pydantic import Field
 from app.api import limits
 from app.api.fields.unsupported import RequestBody
 from app.engine.kv_transfer import KvTransfer
-from app.engine.sampling import Sampling, SamplingOptions
+from app.engine.sampling_options import Sampling, SamplingOptions
 
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[StopString], limits.at_most(limits.MAX_STOPS)]

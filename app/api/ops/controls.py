@@ -18,7 +18,7 @@ from app.json_types import JsonObject
 from app.logs import logger
 
 if TYPE_CHECKING:
-    from app.engine.client.controls import Controls
+    from app.engine.client.engine_controls import Controls
 
 router = APIRouter(tags=["Administration"], responses=failures())
 

@@ -14,7 +14,7 @@ from app.api.http.routing import direct_router
 from app.api.pooling.classify import classify
 from app.api.pooling.embeddings import create_embeddings
 from app.api.pooling.scoring import rerank, score
-from app.engine.pooling import ModelTask
+from app.engine.engine_request import ModelTask
 from app.errors import ApiError
 
 router = direct_router("SageMaker")

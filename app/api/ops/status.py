@@ -9,9 +9,8 @@ from pydantic import BaseModel, Field
 
 from app.api.http.context import service_of
 from app.api.http.openapi import failures
-from app.engine.lora import LoraAdapter
+from app.engine.engine_request import LoraAdapter, ModelTask
 from app.engine.mode import Activity
-from app.engine.pooling import ModelTask
 from app.metrics import render_metrics
 
 router = APIRouter(tags=["Status"])

@@ -17,7 +17,7 @@ from app.api.http.routing import direct_router
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.encoder import LongList, encode
 from app.api.replies.large_json import LargeJsonResponse
-from app.engine.sampling import TokenId
+from app.engine.sampling_options import TokenId
 from app.errors import ApiError
 from app.generation.task import Task
 from app.prompt.limits import MAX_CHARACTERS

@@ -16,7 +16,7 @@ from app.api.pooling.inputs import InputRequest
 from app.api.pooling.response import Pooled, PoolingResponse
 from app.api.pooling.schema import EmbeddingList
 from app.api.replies.large_json import LargeJsonResponse
-from app.engine.pooling import Vector
+from app.engine.engine_request import Vector
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.pooling.task import PoolingTask

@@ -8,7 +8,7 @@ from pydantic import Field
 from app.api.fields import unserved
 from app.api.fields.unsupported import RequestBody, Unsupported
 from app.api.replies.encoder import encode
-from app.engine.pooling import Pooling
+from app.engine.engine_request import Pooling
 from app.errors import ApiError
 from app.pooling.task import Input, PoolingRoute, PoolingTask
 from app.prompt import Side

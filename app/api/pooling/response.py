@@ -13,7 +13,7 @@ from app.api.http.frames import watching_client
 from app.api.pooling.request import PoolingRequest
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.content_log import note_admitted_batch
-from app.engine.pooling import Vector
+from app.engine.engine_request import Vector
 from app.json_types import JsonObject
 from app.metrics import ADJUSTMENTS
 from app.pooling.admitting import admit

@@ -1,25 +1,90 @@
 """What a front-end needs to know of the model, read from vLLM's configuration."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
+from vllm.lora.peft_helper import PEFTHelper
+from vllm.lora.request import LoRARequest
 from vllm.renderers import renderer_from_config
 from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers.registry import tokenizer_args_from_config
+from vllm.transformers_utils.config import get_sentence_transformers_chat_template_kwargs
 from vllm.v1.engine.input_processor import InputProcessor
 
 from app.engine import patches
-from app.engine.client.lora import LoraSupport
-from app.engine.client.media_processor import MediaProcessor
-from app.engine.client.pooling_traits import pooling_traits
-from app.engine.client.renderers import VllmRenderer, code_renderer
-from app.engine.client.sent_tensors import engine_cache_bytes
+from app.engine.client.code_renderers import VllmRenderer, code_renderer
+from app.engine.client.media_processor import MediaProcessor, engine_cache_bytes
 from app.engine.device import CPU_VISION_TYPES, Device
+from app.engine.engine_request import LoraAdapter
 from app.engine.kv_transfer import connector_names
 from app.engine.processor_registry import Processors
-from app.engine.sampling import SamplingOptions
+from app.engine.sampling_options import SamplingOptions
 from app.settings import Settings
 from parsers import Vocabulary
+
+
+class LoraSupport:
+    def __init__(self, config: VllmConfig) -> None:
+        self._config = config.lora_config
+        # How many adapters one batch can hold.
+        self.max_loras: int = self._config.max_loras
+        parallel = config.parallel_config
+        # Workers on other machines can't read this one's temporary folder.
+        self.has_remote_workers: bool = (
+            parallel.nnodes > 1
+            or "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
+            or (
+                parallel.data_parallel_size_local < parallel.data_parallel_size
+                and not parallel.local_engines_only
+            )
+        )
+
+    def locate(self, source: str) -> Path:
+        """The folder of a path or of a repository's name. That may take a download."""
+        from vllm.lora.utils import get_adapter_absolute_path  # It imports all of vLLM's layers.
+
+        return Path(get_adapter_absolute_path(source))
+
+    def check_config(self, folder: Path) -> None:
+        """Raises if vLLM has no support for this kind of adapter, or its rank is too high."""
+        PEFTHelper.from_local_dir(str(folder), None).validate_legal(self._config)
+
+
+def lora_request(adapter: LoraAdapter) -> LoRARequest:
+    return LoRARequest(adapter.name, adapter.id, adapter.folder, is_3d_lora_weight=adapter.is_3d)
+
+
+@dataclass(frozen=True)
+class PoolingTraits:
+    embedding_size: int
+    # Whether it was trained so that the beginning of an embedding is one too.
+    is_matryoshka: bool
+    # A classifier's, by position. One with a single label is a cross-encoder.
+    labels: list[str | None]
+    lowercases: bool
+    # Whether a query and a document are two segments. A language model reads them as one text.
+    separates_pairs: bool
+    has_token_types: bool
+    # Set if sentence-transformers writes its pairs with a chat template: the variables that it gives it.
+    score_template_kwargs: dict[str, Any] | None
+
+
+def pooling_traits(model: ModelConfig) -> PoolingTraits | None:
+    """None for a model that generates."""
+    if model.runner_type != "pooling":
+        return None
+    config = model.hf_config
+    return PoolingTraits(
+        embedding_size=model.embedding_size,
+        is_matryoshka=model.is_matryoshka,
+        labels=[config.id2label.get(index) for index in range(config.num_labels)],
+        lowercases=(model.encoder_config or {}).get("do_lower_case", False),
+        separates_pairs=model.use_sep_token,
+        has_token_types=(getattr(config, "type_vocab_size", None) or 0) > 1,
+        score_template_kwargs=get_sentence_transformers_chat_template_kwargs(model.model, model.revision),
+    )
 
 
 class Checkpoint:

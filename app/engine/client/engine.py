@@ -1,35 +1,65 @@
-"""One front-end's connection to one start of the engine: requests in, steps out, and a probe for hangs."""
+"""One front-end's connection to one launch of the engine: requests in, steps out, and a liveness probe."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
+from time import monotonic
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.engine.core_client import AsyncMPClient
+from vllm.v1.engine.core_client import AsyncMPClient, EngineCoreClient
+from vllm.v1.executor import Executor
 
 from app.engine.client.checkpoint import Checkpoint
-from app.engine.client.controls import Controls
 from app.engine.client.dispatch import Dispatcher
-from app.engine.client.inputs import Inputs, releasing_request
-from app.engine.client.pooling_inputs import PoolingInputs
-from app.engine.client.sent_tensors import SentTensors
-from app.engine.client.sequence import SequenceState, Siblings
-from app.engine.client.stats import Stats
-from app.engine.client.trial import TrialReceiver
+from app.engine.client.engine_controls import Controls
+from app.engine.client.inputs import Inputs, PoolingInputs, releasing_request
+from app.engine.client.media_processor import SentTensors
+from app.engine.client.stats import SequenceState, Siblings, Stats
 from app.engine.client.zmq_fastpath import ZmqFastPath
+from app.engine.engine_request import Ending, EngineRequest, ModelTask, Receiver, Snapshot
 from app.engine.grammar import Restrictions
 from app.engine.kv_transfer import KvTransfer
 from app.engine.mode import EngineMode
 from app.engine.patches import ABORT_FRONT_END
-from app.engine.pooling import ModelTask
-from app.engine.request import EngineRequest, Receiver, Snapshot
 from app.errors import ApiError, engine_lost
 from app.logs import log_failure
 from app.metrics import PROCESSOR_SECONDS
 from app.work import in_thread
+from logprobs import Rows
+
+# An engine that exits takes its unsent outputs with it, so the fatal step may lie a little past the last
+# token that arrived: a few steps of a slow engine, or a few milliseconds of a fast one.
+_MIN_STEPS = 4
+_MIN_SECONDS = 0.05
+
+
+class TrialReceiver:
+    """Discards the output."""
+
+    def __init__(self, sequence_id: str) -> None:
+        self.sequence_id = sequence_id
+        self.has_run_enough = asyncio.Event()
+        self._steps = 0
+        self._began = 0.0
+
+    def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
+        self._began = monotonic()
+
+    def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
+        self._steps += 1
+        if ending or (self._steps >= _MIN_STEPS and monotonic() - self._began >= _MIN_SECONDS):
+            self.has_run_enough.set()
+
+    def fail(self, error: ApiError) -> None:
+        self.has_run_enough.set()
+
+    def output(self) -> list[int]:
+        return []
+
 
 _PROBE_SECONDS = 2
 _DRAIN_SECONDS = 2
@@ -287,3 +317,25 @@ class Engine:
 
     def _on_stopping(self) -> None:
         self._on_lost("The engine was told to stop.", True)
+
+
+class Connector:
+    def __init__(
+        self, checkpoint: Checkpoint, pieces: Sequence[bytes], index: int, count: int, mode: EngineMode
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._pieces = pieces
+        self._index = index
+        self._count = count
+        self._mode = mode
+        self._stats: Stats | None = None
+
+    def connect(self, config: VllmConfig, addresses: dict[str, Any]) -> Engine:
+        """Blocks until the engine has said what it settled on, such as the context length that fits."""
+        client = EngineCoreClient.make_async_mp_client(
+            config, Executor.get_class(config), True, addresses, self._count, self._index
+        )
+        self._stats = self._stats or Stats(config, client.engine_ranks_managed, self._count)
+        inputs_class = PoolingInputs if self._checkpoint.pooling else Inputs
+        inputs = inputs_class(config, self._checkpoint, self._pieces)
+        return Engine(client, self._checkpoint, inputs, self._stats, self._mode)

@@ -1,4 +1,10 @@
-"""Turns our request into vLLM's, and refuses whatever would bring the engine down."""
+"""Turns our requests into vLLM's, and refuses whatever would bring the engine down.
+
+vLLM then samples from a row in which nothing is possible, and returns token 0 as if the model had chosen it.
+Only `allowed_token_ids` leaves few enough tokens for that. Two things can take the rest away: `min_tokens`
+forbids the stop tokens for a while, and a bad word forbids its last token wherever the output ends in its
+other tokens. So the only outputs to try are the empty one and each bad word without its last token.
+"""
 
 import copy
 import secrets
@@ -15,22 +21,56 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
 from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from app.engine.client.checkpoint import Checkpoint
-from app.engine.client.dead_ends import check_no_dead_end
-from app.engine.client.lora import lora_request
+from app.engine.client.checkpoint import Checkpoint, lora_request
+from app.engine.engine_request import OUTPUT_KEY, EngineRequest, ModelTask, Pooling, Snapshot
 from app.engine.grammar import constrain
 from app.engine.kv_transfer import FIELD as KV_TRANSFER
 from app.engine.kv_transfer import KvTransfer
 from app.engine.processor_registry import Chosen, Processors, spare_token
-from app.engine.request import OUTPUT_KEY, EngineRequest, Snapshot
-from app.engine.sampling import MAX_STOP_TOKENS, Sampling
+from app.engine.sampling_options import MAX_STOP_TOKENS, Sampling
 from app.engine.thinking_limit import limit_thinking
-from app.errors import ApiError, engine_lost
+from app.errors import ApiError, StartupError, engine_lost
+
+_TokenIds = tuple[int, ...]
+
+
+def check_no_dead_end(params: SamplingParams) -> None:
+    """`params` have been through vLLM's input processor, which tokenizes the bad words."""
+    if not params.allowed_token_ids:
+        return
+    allowed = set(params.allowed_token_ids)
+    bad_words = [tuple(word) for word in params.bad_words_token_ids or ()]
+    for output in sorted({(), *(word[:-1] for word in bad_words)}, key=len):
+        left = allowed - {word[-1] for word in bad_words if _ends_with(output, word[:-1])}
+        cause = "bad_words"
+        if left and len(output) < params.min_tokens:
+            left -= params.all_stop_token_ids
+            cause = "min_tokens"
+        if not left and _can_go_on_from(output, params, allowed, bad_words):
+            where = f"after the tokens {list(output)}" if output else "to begin with"
+            message = f"allowed_token_ids and {cause} leave no token {where}. Allow more tokens."
+            raise ApiError(message, param="allowed_token_ids")
+
+
+def _ends_with(output: _TokenIds, ending: _TokenIds) -> bool:
+    return len(ending) <= len(output) and output[len(output) - len(ending) :] == ending
+
+
+def _can_go_on_from(
+    output: _TokenIds, params: SamplingParams, allowed: set[int], bad_words: Sequence[_TokenIds]
+) -> bool:
+    """Whether a sequence can write `output` and still need another token."""
+    if len(output) >= params.max_tokens or not allowed.issuperset(output):
+        return False
+    beginnings = [output[:end] for end in range(1, len(output) + 1)]
+    return not any(_ends_with(beginning, word) for beginning in beginnings for word in bad_words)
+
 
 # The sampling fields that `core_requests` sets for each sequence. All others go to `SamplingParams`
 # under their own names.
@@ -249,3 +289,67 @@ def _check_decodable(params: SamplingParams) -> None:
     # Plain numbers were typed and checked on the way in. Containers are tried as the engine will try them.
     if params.logit_bias or params.allowed_token_ids or params.bad_words:
         MsgpackDecoder(SamplingParams).decode(MsgpackEncoder().encode(params))
+
+
+class PoolingInputs(Inputs):
+    """A task that the model lacks kills the engine, so no request names one. All get the engine's own."""
+
+    _task: ModelTask
+
+    def choose_task(self, supported: Sequence[str]) -> ModelTask:
+        """Comes before any request, with what the engine's workers say that they can do."""
+        model = self._processor.model_config
+        # A model that has this combined task can also embed, which vLLM would rank lower.
+        single = tuple(task for task in supported if task != "embed&token_classify")
+        try:
+            task = model.get_pooling_task(single)
+        except RuntimeError as error:
+            raise StartupError(f"--pooler-config: {error}") from None
+        if task not in ("embed", "classify"):
+            raise StartupError(f"{model.model} has the task {task}. Only embed and classify are served.")
+        self._task = task
+        return task
+
+    def core_requests(
+        self, request: EngineRequest, ids: Sequence[str], first_index: int = 0
+    ) -> list[EngineCoreRequest]:
+        (sequence_id,) = ids
+        tokens = np.frombuffer(request.prompt, np.int32)
+        # Unlike a prompt that gets a reply, this one may fill the context.
+        if not 0 < len(tokens) <= self._max_model_len or tokens.max() >= self._checkpoint.vocab_size:
+            raise ApiError("An input is empty, too long, or has a token that the model lacks.")
+        if request.lora:
+            request.lora.check_files()
+        core_request = EngineCoreRequest(
+            request_id=sequence_id,
+            prompt_token_ids=tokens,
+            mm_features=None,
+            sampling_params=None,
+            pooling_params=self._pooling_params(request.pooling or Pooling()),
+            arrival_time=request.arrival,
+            lora_request=lora_request(request.lora) if request.lora else None,
+            cache_salt=request.cache_salt,
+            data_parallel_rank=request.data_parallel_rank,
+            priority=request.sampling.priority,
+            trace_headers=request.trace_headers,
+        )
+        return [core_request]
+
+    def resumed_request(self, snapshot: Snapshot) -> EngineCoreRequest:
+        """An unfinished sequence has no output, so it begins again."""
+        if len(snapshot.request.prompt) > self._max_model_len:
+            raise engine_lost()  # Under --max-model-len auto, a new start may fit less than the last.
+        (core_request,) = self.core_requests(snapshot.request, [snapshot.id])
+        return core_request
+
+    def _pooling_params(self, pooling: Pooling) -> PoolingParams:
+        params = PoolingParams(
+            task=self._task, dimensions=pooling.dimensions, use_activation=pooling.use_activation
+        )
+        if pooling.second_segment:
+            params.extra_kwargs = {"compressed_token_type_ids": pooling.second_segment}
+        try:
+            params.verify(self._processor.model_config)  # This also fills in the model's defaults.
+        except VLLMValidationError as error:
+            raise ApiError(str(error.args[0])[:500], param="dimensions") from None
+        return params

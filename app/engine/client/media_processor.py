@@ -9,6 +9,11 @@ by their hashes, and gives the processor a cache that holds just those.
 
 `process` must have one thread to itself: some processors use numba, which aborts if it is entered twice.
 `expand` makes no tensors and changes nothing, so any number of threads may run it meanwhile.
+
+With one front-end, the engine keeps the tensors that it is sent, up to --mm-processor-cache-gb, and a request
+may name them by their hash alone. This remembers what has been sent, in a cache of the same size. The two can
+differ. The engine then refuses the request before it does anything else with it, and names what it lacks.
+That sequence is sent again with all its tensors, which can't fail in the same way.
 """
 
 import hashlib
@@ -16,19 +21,28 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
-from vllm.config import VllmConfig
+from cachetools import LRUCache
+from vllm import envs
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_cls
+from vllm.multimodal.cache import engine_receiver_cache_from_config
 from vllm.multimodal.cache.base import BaseMultiModalProcessorCache, MultiModalCache
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem
+from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, MediaDecodedBudget, VideoMediaIO
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
+from vllm.multimodal.video import get_video_loader_backend_for_processor
+from vllm.transformers_utils.processor import get_video_processor_cls_name
 from vllm.utils.torch_utils import set_default_torch_num_threads
+from vllm.v1.engine import EngineCoreRequest
 
 from app.engine import patches
-from app.engine.client.media_decoding import brief, check_memory, decoded_bytes, decoders_for
-from app.media.decoding import Load
+from app.media.decoding import Decoder, Load
+from app.media.images import check_aspect_ratio, decode_image
 from app.media.items import (
     MODEL_MEDIA,
     MediaError,
@@ -37,8 +51,99 @@ from app.media.items import (
     NeedsFiles,
     PlacedMedia,
     ProcessedMedia,
+    out_of_memory,
     too_large,
 )
+from app.sandbox import SandboxLimits
+
+# An image's limits grow with --max-image-pixels.
+_MIN_IMAGE_SECONDS = 10
+_PIXELS_PER_SECOND = 6 * 10**6
+_BASE_BYTES = 2**28
+_BYTES_PER_PIXEL = 24
+# A video's decoder goes through every frame, though it keeps only a few.
+_CLIP_SECONDS = 120
+# vLLM's decoders copy their result, and have threads with heaps of their own.
+_CLIP_COPIES = 3
+_CLIP_BASE_BYTES = 2**31
+
+
+def decoders_for(config: ModelConfig, info: Any, max_pixels: int) -> dict[Medium, Decoder]:
+    multimodal = config.get_multimodal_config()
+    options = multimodal.media_io_kwargs
+    background = tuple(ImageMediaIO(**options.get("image", {})).rgba_background_color)
+    video_options = {}
+    if info.allowed_mm_limits.get("video"):
+        backend = get_video_loader_backend_for_processor(get_video_processor_cls_name(config))
+        video_options = {"video_backend": backend, **info.get_video_frame_limits()} | options.get("video", {})
+    for_images = _limits(
+        max(_MIN_IMAGE_SECONDS, max_pixels // _PIXELS_PER_SECOND), _BASE_BYTES + _BYTES_PER_PIXEL * max_pixels
+    )
+    clip_bytes = _CLIP_BASE_BYTES + _CLIP_COPIES * (envs.VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES or 2**32)
+    for_clips = _limits(_CLIP_SECONDS, clip_bytes)
+    is_on_gpu = multimodal.use_gpu_video_backend() or video_options.get("device", "cpu") != "cpu"
+    decode_audio = partial(_decode_audio, options.get("audio", {}))
+    # Some models register a loader in their own module, which the sandbox imports when it unpickles this.
+    decode_video = partial(_decode_video, VideoMediaIO(ImageMediaIO(), **video_options))
+    return {
+        "image": Decoder(partial(decode_image, max_pixels=max_pixels, background=background), for_images),
+        "audio": Decoder(decode_audio, for_clips, allows_torch=True),
+        "video": Decoder(decode_video, for_clips, allows_torch=True, is_on_gpu=is_on_gpu),
+    }
+
+
+def decoded_bytes(medium: Medium, decoded: Any) -> int:
+    """Pillow takes four bytes for a pixel. Audio and video are an array and what describes it."""
+    return 4 * decoded.width * decoded.height if medium == "image" else decoded[0].nbytes
+
+
+def brief(error: Exception) -> str:
+    """Another library's message, fit for a client."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def check_memory(error: Exception) -> None:
+    """Raise a 503 if `error` says that this process is short of memory, which is not the item's fault."""
+    # On the CPU, PyTorch raises a plain `RuntimeError`. Both vLLM and transformers wrap what they catch.
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(cause):
+            raise out_of_memory() from None
+        cause = cause.__cause__
+
+
+def _limits(cpu_seconds: int, memory_bytes: int) -> SandboxLimits:
+    return SandboxLimits(
+        cpu_seconds=cpu_seconds,
+        memory_bytes=memory_bytes,
+        max_jobs=3,
+        max_jobs_per_sender=2,
+        wall_seconds=6 * cpu_seconds,
+    )
+
+
+def _decode_audio(options: dict[str, Any], data: bytes) -> Any:
+    return _decoded("audio", AudioMediaIO(decoded_budget=MediaDecodedBudget(), **options), data)
+
+
+def _decode_video(reader: VideoMediaIO, data: bytes) -> Any:
+    reader.image_io.decoded_budget = MediaDecodedBudget()
+    video = _decoded("video", reader, data)
+    frames = video[0]
+    if frames.shape[-1] == 3:  # Not the layout of frames on the GPU.
+        check_aspect_ratio(frames.shape[2], frames.shape[1])
+    return video
+
+
+def _decoded(medium: Medium, reader: Any, data: bytes) -> Any:
+    try:
+        return reader.load_bytes(data)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    # Each of the libraries behind vLLM's decoders has exceptions of its own.
+    except Exception as error:
+        raise MediaError(f"could not be decoded as {medium}: {brief(error)}") from None
+
 
 _UNTIMED = TimingContext(enabled=False)
 # Kimi K2.5 and its like have one modality for images and for pieces of video.
@@ -227,3 +332,32 @@ def _placed(expanded: Any) -> list[PlacedMedia]:
             feature = MultiModalFeatureSpec(data, modality, item_hash, position, mm_hash=item_hash)
             placed.append(PlacedMedia(modality, item_hash, position.offset, position.length, feature))
     return sorted(placed, key=lambda item: item.offset)
+
+
+def engine_cache_bytes(config: VllmConfig) -> int:
+    """0 for an engine that keeps no tensors: one with several front-ends, or under data parallelism."""
+    if engine_receiver_cache_from_config(config) is None:
+        return 0
+    return int(config.model_config.get_multimodal_config().mm_processor_cache_gb * 2**30)
+
+
+class SentTensors:
+    def __init__(self, capacity: int) -> None:
+        # The size of each item, by its hash.
+        self._sizes = LRUCache[str, int](capacity, getsizeof=lambda size: size)
+
+    def without_known(self, request: EngineCoreRequest) -> EngineCoreRequest:
+        """The request as it should be sent. It must be the next one that is."""
+        # The engine marks all that a request names as used, before it takes in anything new.
+        for feature in request.mm_features:
+            self._sizes.get(feature.mm_hash)
+        features = []
+        for feature in request.mm_features:
+            if feature.mm_hash in self._sizes:
+                features.append(replace(feature, data=None))
+                continue
+            features.append(feature)
+            size = MultiModalCache.get_item_size(feature.data)
+            if 0 < size <= self._sizes.maxsize:
+                self._sizes[feature.mm_hash] = size
+        return msgspec.structs.replace(request, mm_features=features)

@@ -1,21 +1,114 @@
-"""Feeds vLLM's own Prometheus logger, so that its metrics keep their names, labels and buckets."""
+"""What a front-end records of each sequence and step, for vLLM's metrics and traces."""
 
 import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from msgspec import Struct
 from prometheus_client import Gauge
 from vllm.config import VllmConfig
+from vllm.tracing import SpanAttributes, SpanKind, extract_trace_context, init_tracer, instrument_manual
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, FinishReason
 from vllm.v1.metrics.stats import PrefillStats, PromptTokenStats, SchedulerStats
 
 from app.engine import patches
-from app.engine.client.sequence import SequenceState
-from app.engine.client.tracing import Tracer
+from app.engine.engine_request import EngineRequest, Receiver, Snapshot
 from app.prometheus.observing import observe_all
+
+
+@dataclass(slots=True)
+class Siblings:
+    """Shared by the `n` sequences of one request, for the metrics that describe them together."""
+
+    unfinished: int
+    max_tokens: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class SequenceState:
+    id: str
+    request: EngineRequest
+    receiver: Receiver
+    siblings: Siblings
+    # Which engine runs it, under data parallelism.
+    engine_index: int
+    # Which of the request's `n` it is.
+    index: int = 0
+    tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+    # On the engine's monotonic clock; 0 until it has happened.
+    queued_at: float = 0.0
+    scheduled_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    # On the front-end's wall clock, from the request's arrival.
+    first_token_latency: float = 0.0
+    latency: float = 0.0
+    finish_reason: int | None = None
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.id, self.request, self.index, self.receiver.output())
+
+    @property
+    def queue_time(self) -> float:
+        return self.scheduled_at - self.queued_at
+
+    @property
+    def prefill_time(self) -> float:
+        return self.first_token_at - self.scheduled_at
+
+    @property
+    def decode_time(self) -> float:
+        return self.last_token_at - self.first_token_at
+
+    @property
+    def inference_time(self) -> float:
+        return self.last_token_at - self.scheduled_at
+
+    @property
+    def time_per_token(self) -> float:
+        return self.decode_time / max(self.tokens - 1, 1)
+
+    @property
+    def computed_tokens(self) -> int:
+        """Those of the prompt that were not in the cache."""
+        return len(self.request.prompt) - self.cached_tokens
+
+
+class Tracer:
+    def __init__(self, endpoint: str) -> None:
+        init_tracer("vllm.llm_engine", endpoint)
+
+    def record(self, sequence: SequenceState) -> None:
+        request = sequence.request
+        attributes = {
+            SpanAttributes.GEN_AI_REQUEST_ID: request.request_id,
+            SpanAttributes.GEN_AI_REQUEST_N: request.n,
+            SpanAttributes.GEN_AI_REQUEST_MAX_TOKENS: request.max_tokens,
+            SpanAttributes.GEN_AI_REQUEST_TOP_P: request.sampling.top_p,
+            SpanAttributes.GEN_AI_REQUEST_TEMPERATURE: request.sampling.temperature,
+            SpanAttributes.GEN_AI_USAGE_PROMPT_TOKENS: len(request.prompt),
+            SpanAttributes.GEN_AI_USAGE_COMPLETION_TOKENS: sequence.tokens,
+            SpanAttributes.GEN_AI_LATENCY_E2E: sequence.latency,
+            SpanAttributes.GEN_AI_LATENCY_TIME_TO_FIRST_TOKEN: sequence.first_token_latency,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_QUEUE: sequence.queue_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_PREFILL: sequence.prefill_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_DECODE: sequence.decode_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_INFERENCE: sequence.prefill_time
+            + sequence.decode_time,
+        }
+        instrument_manual(
+            span_name="llm_request",
+            start_time=int(request.arrival * 1e9),
+            attributes={name: value for name, value in attributes.items() if value is not None},
+            context=extract_trace_context(request.trace_headers),
+            kind=SpanKind.SERVER,
+        )
+
 
 # A scrape flushes the process that answers it. It can't flush other front-ends, so those flush often.
 _FLUSH_SECONDS = 1.0

@@ -23,8 +23,8 @@ from typing import NamedTuple
 
 from cachetools import TTLCache
 
-from app.engine.launch.messages import Casualty, Death, Defendant, Hold, Losses, Verdict
-from app.engine.request import Sender
+from app.engine.engine_request import Sender
+from app.engine.launch.pipe_messages import Casualty, Death, Defendant, Hold, Losses, Verdict
 
 # Positions differ by the outputs that were lost with the engine.
 _NEAR_TOKENS = 32

@@ -1,4 +1,9 @@
-"""One start of the engine, as a process group that can't outlive the server."""
+"""One launch of the engine, as a process group that can't outlive the server or leave anything behind.
+
+Python does that already: its resource tracker, a process of its own, is told of each segment and semaphore,
+and removes those that are left when its pipe closes. But children share their parent's tracker, and the
+server's lives on. So each start of the engine gets one of its own, outside the group that is killed.
+"""
 
 import contextlib
 import multiprocessing
@@ -6,18 +11,45 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.util import get_temp_dir
 
 import psutil
 
 from app.engine import tracebacks
-from app.engine.launch.host import run_host
-from app.engine.launch.messages import Death
-from app.engine.launch.shared_memory import await_tracker, start_tracker, use_tracker
+from app.engine.launch.engine_host import run_host
+from app.engine.launch.pipe_messages import Death
 from app.settings import Settings
+
+_TRACK = "import sys; from multiprocessing.resource_tracker import main; main(int(sys.argv[1]))"
+_TRACKER_EXIT_SECONDS = 5
+
+
+def start_tracker() -> tuple[subprocess.Popen[bytes], Connection]:
+    """It cleans up and exits when every copy of the returned end of its pipe has been closed."""
+    reading, writing = multiprocessing.Pipe(duplex=False)
+    with reading:
+        # It would warn of each thing that it removes.
+        command = [sys.executable, "-W", "ignore", "-c", _TRACK, str(reading.fileno())]
+        return subprocess.Popen(command, pass_fds=[reading.fileno()], process_group=0), writing
+
+
+def use_tracker(pipe: Connection) -> None:
+    """For this process and its children. `multiprocessing` hands a tracker to a child in the same way."""
+    resource_tracker._resource_tracker._fd = os.dup(pipe.fileno())  # type: ignore[attr-defined]
+
+
+def await_tracker(tracker: subprocess.Popen[bytes]) -> None:
+    try:
+        tracker.wait(_TRACKER_EXIT_SECONDS)
+    except subprocess.TimeoutExpired:  # A process that has left the group holds the pipe.
+        tracker.kill()
+        tracker.wait()
+
 
 # A server that gets SIGKILL can't stop its engine, which would go on holding the GPU. So the group's leader
 # is a shell that does nothing but read a pipe from the server. The pipe closes however the server ends. The

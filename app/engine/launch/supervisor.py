@@ -1,21 +1,198 @@
-"""Starts the engine, starts it again when it dies or stalls, and tells each front-end where it is."""
+"""Starts the engine, restarts it when it dies or stalls, and tells each front-end where it is.
 
+After a GPU fault a driver may hang, and engines on other nodes may never come back. `/health` stays 200
+meanwhile, so only the server's exit makes anything replace it.
+
+Starts that fail share one deadline. A search for a culprit has bounds of its own, on each trial and on
+their number, so the clock starts anew after each trial.
+"""
+
+import contextlib
 import itertools
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
+from threading import TIMEOUT_MAX, Timer
 
 from app.engine.device import keep_device
 from app.engine.launch.blame import Blame
-from app.engine.launch.deadline import RestartDeadline
-from app.engine.launch.front_ends import FrontEnds
-from app.engine.launch.messages import ENGINE_EXITED, Death, HostReport, Stage, Verdict
+from app.engine.launch.pipe_messages import (
+    ENGINE_EXITED,
+    Complaint,
+    Death,
+    FrontEndGone,
+    HostReport,
+    Losses,
+    Notice,
+    Stage,
+    ToFrontEnd,
+    ToSupervisor,
+    TrialBegins,
+    TrialsOver,
+    Verdict,
+)
 from app.engine.launch.process_group import EngineGroup
 from app.errors import StartupError
 from app.logs import log_failure, logger
 from app.metrics import ENGINE_RESTARTS, HELD_OFF_SENDERS, QUARANTINED_REQUESTS
 from app.settings import Settings
+
+# Of the first start's time. That has the same work to do, and often downloads and compiles besides.
+_MULTIPLE = 3
+_MIN_SECONDS = 120
+
+
+class RestartDeadline:
+    """Made as the first start begins. Its methods are for the supervisor's thread."""
+
+    def __init__(self, timeout: float | None, on_overdue: Callable[[float], None]) -> None:
+        """`on_overdue` gets the timeout, in another thread."""
+        self._given_timeout = timeout
+        self._on_overdue = on_overdue
+        self._first_began = time.monotonic()
+        # 0 until the first start is over.
+        self._timeout = 0.0
+        # Set during a restart.
+        self._timer: Timer | None = None
+        self._due = 0.0
+        self._is_in_trial = False
+
+    def note_serving(self) -> None:
+        self._settle_timeout()
+        self.cancel()
+
+    def note_death(self) -> None:
+        """Start the clock, unless the engine has not served since its last death."""
+        self._settle_timeout()
+        self.end_trial()
+        if self._timer is None:
+            self._expire_in(self._timeout)
+
+    def postpone(self, seconds: float) -> None:
+        """Leave a deliberate pause out of the count."""
+        if self._timer:
+            self._expire_in(self._due - time.monotonic() + seconds)
+
+    def begin_trial(self, max_seconds: float) -> None:
+        self._is_in_trial = True
+        self._expire_in(max_seconds + self._timeout)
+
+    def end_trial(self) -> None:
+        """Does nothing unless a trial has begun."""
+        if self._is_in_trial:
+            self._is_in_trial = False
+            self._expire_in(self._timeout)
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _settle_timeout(self) -> None:
+        if self._timeout:
+            return
+        drawn = max(math.ceil(_MULTIPLE * (time.monotonic() - self._first_began)), _MIN_SECONDS)
+        self._timeout = self._given_timeout or drawn
+        logger.info(
+            "If a restart of the engine takes over %g s, the server exits (--engine-restart-timeout)",
+            self._timeout,
+        )
+
+    def _expire_in(self, seconds: float) -> None:
+        self.cancel()
+        self._due = time.monotonic() + seconds
+        self._timer = Timer(min(seconds, TIMEOUT_MAX), self._on_overdue, [self._timeout])
+        self._timer.daemon = True
+        self._timer.start()
+
+
+class FrontEnds:
+    """For one start of the engine. A front-end that has ended has a closed pipe, and is not waited for."""
+
+    def __init__(self, pipes: list[Connection], start: int, deadline: RestartDeadline) -> None:
+        self._pipes = pipes
+        self.serving_since: float | None = None
+        self._start = start
+        self._deadline = deadline
+        self._is_down = False
+        self._awaiting_trials = list(pipes)
+        self._holding_trials: Connection | None = None
+        self._losses: dict[Connection, Losses] = {}
+
+    @property
+    def open_pipes(self) -> list[Connection]:
+        return [pipe for pipe in self._pipes if not pipe.closed]
+
+    def pass_on(self, stage: Stage, payloads: Sequence[bytes]) -> None:
+        """Each front-end gets its own payload."""
+        for pipe, payload in zip(self._pipes, payloads, strict=True):
+            _send(pipe, Notice(stage, self._start, payload))
+        if stage is Stage.READY:
+            self._next_trials()
+
+    def tell_all(self, message: ToFrontEnd) -> None:
+        for pipe in self._pipes:
+            _send(pipe, message)
+
+    def hear(self, pipe: Connection) -> Complaint | None:
+        """Read one message. Returns it if its front-end has lost this start of the engine."""
+        try:
+            message: ToSupervisor = pipe.recv()
+        except (EOFError, OSError):
+            return self._note_gone(pipe)
+        if isinstance(message, Losses):
+            self._losses[pipe] = message
+        elif isinstance(message, TrialBegins):
+            self._deadline.begin_trial(message.max_seconds)
+        elif isinstance(message, TrialsOver):
+            self._deadline.end_trial()
+            self._next_trials()
+        elif message.start is None:
+            raise StartupError(message.reason)
+        elif message.start == self._start:
+            return message
+        return None
+
+    def tell_down(self) -> None:
+        self._is_down = True
+        self.tell_all(Notice(Stage.DOWN, self._start))
+
+    def losses(self, stopping: threading.Event) -> list[Losses]:
+        """Wait for every front-end's answer to `tell_down`."""
+        while any(pipe not in self._losses for pipe in self.open_pipes) and not stopping.is_set():
+            readable = wait(self.open_pipes, timeout=0.1)
+            for pipe in self.open_pipes:
+                if pipe in readable:
+                    self.hear(pipe)
+        return list(self._losses.values())
+
+    def _note_gone(self, pipe: Connection) -> Complaint | None:
+        pipe.close()
+        self.tell_all(FrontEndGone(self._pipes.index(pipe)))
+        if pipe is not self._holding_trials:
+            return None
+        # Its suspect may still be in the engine, and would get another front-end's convicted.
+        return Complaint(self._start, "A front-end ended during its trials.", Death.FROZEN)
+
+    def _next_trials(self) -> None:
+        if self._is_down:
+            return
+        self._awaiting_trials = [pipe for pipe in self._awaiting_trials if not pipe.closed]
+        self._holding_trials = self._awaiting_trials.pop(0) if self._awaiting_trials else None
+        if self._holding_trials:
+            _send(self._holding_trials, Notice(Stage.TRIALS, self._start))
+        else:
+            self.serving_since = time.monotonic()
+            self._deadline.note_serving()
+            self.tell_all(Notice(Stage.SERVING, self._start))
+
+
+def _send(pipe: Connection, message: ToFrontEnd) -> None:
+    with contextlib.suppress(OSError):  # A front-end that has died is noticed on reading.
+        pipe.send(message)
+
 
 # An engine that served this long has ended a run of failures.
 _STABLE_SECONDS = 60

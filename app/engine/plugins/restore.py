@@ -10,7 +10,7 @@ A grammar's state outlasts a preemption in the scheduler, so `grammar_backend` b
 
 from vllm.v1.request import Request
 
-from app.engine.request import OUTPUT_KEY
+from app.engine.engine_request import OUTPUT_KEY
 
 
 def restore_output(request: Request) -> None:

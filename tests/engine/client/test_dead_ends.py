@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.engine.client.dead_ends import check_no_dead_end
+from app.engine.client.inputs import check_no_dead_end
 from app.errors import ApiError
 
 STOP = 0

@@ -7,11 +7,10 @@ import pytest
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from app.engine.client.dispatch import Dispatcher
-from app.engine.client.sequence import SequenceState, Siblings
-from app.engine.client.stats import Stats
+from app.engine.client.stats import SequenceState, Siblings, Stats
+from app.engine.engine_request import Ending, EngineRequest
 from app.engine.mode import EngineMode
-from app.engine.request import Ending, EngineRequest
-from app.engine.sampling import Sampling
+from app.engine.sampling_options import Sampling
 
 FAILURE_TOKEN = 99
 

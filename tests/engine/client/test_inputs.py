@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.engine.sampling import SamplingOptions
+from app.engine.sampling_options import SamplingOptions
 from tests.support.replay import saying
 
 # Two values for every field that goes to the engine as it is.

@@ -2,9 +2,9 @@ import time
 
 import pytest
 
+from app.engine.engine_request import Sender
 from app.engine.launch.blame import Blame
-from app.engine.launch.messages import Casualty, Death, Defendant, Hold, Losses, Verdict
-from app.engine.request import Sender
+from app.engine.launch.pipe_messages import Casualty, Death, Defendant, Hold, Losses, Verdict
 
 FAILED, KILLED, FROZEN = Death
 KEY, ADDRESS = Sender(b"digest"), Sender("192.0.2.1")

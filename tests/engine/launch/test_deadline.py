@@ -8,9 +8,8 @@ from unittest import mock
 
 import pytest
 
-from app.engine.launch.deadline import RestartDeadline
-from app.engine.launch.messages import ENGINE_EXITED, HostReport, Stage
-from app.engine.launch.supervisor import Supervisor
+from app.engine.launch.pipe_messages import ENGINE_EXITED, HostReport, Stage
+from app.engine.launch.supervisor import RestartDeadline, Supervisor
 from app.settings import Settings
 from tests.support.chat import CHAT
 from tests.support.replay import saying
@@ -26,8 +25,8 @@ def clock(monkeypatch):
         due = clock.now + seconds
         return mock.Mock(start=lambda: setattr(clock, "due", due), cancel=lambda: setattr(clock, "due", None))
 
-    monkeypatch.setattr("app.engine.launch.deadline.time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr("app.engine.launch.deadline.Timer", timer)
+    monkeypatch.setattr("app.engine.launch.supervisor.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("app.engine.launch.supervisor.Timer", timer)
     return clock
 
 
@@ -37,7 +36,7 @@ def clock(monkeypatch):
 def test_it_is_drawn_from_the_first_start_and_logged_once(clock, given, first_start, timeout):
     deadline = RestartDeadline(given, None)
     clock.now = first_start
-    with mock.patch("app.engine.launch.deadline.logger") as logger:
+    with mock.patch("app.engine.launch.supervisor.logger") as logger:
         for death in (5000, 9000):
             deadline.note_serving()
             assert clock.due is None

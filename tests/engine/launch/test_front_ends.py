@@ -2,8 +2,8 @@ import threading
 from multiprocessing import Pipe
 from unittest import mock
 
-from app.engine.launch.front_ends import FrontEnds
-from app.engine.launch.messages import Death, FrontEndGone, Losses, Stage, TrialsOver
+from app.engine.launch.pipe_messages import Death, FrontEndGone, Losses, Stage, TrialsOver
+from app.engine.launch.supervisor import FrontEnds
 
 
 def heard(pipes):

@@ -7,7 +7,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu.sample.logits_processor import build_custom_logits_processors
 
 from app.engine.device import Device
-from app.engine.launch.pooling_arguments import fit_to_pooling
+from app.engine.launch.engine_args import fit_to_pooling
 from app.engine.processor_registry import LOGITS_HOOK, Processors
 from app.errors import StartupError
 from tests.support.processors import SPECS
@@ -17,7 +17,7 @@ from tests.support.processors import SPECS
 def fitted(monkeypatch):
     def fit(*, on_cpu=False, can_split=False, specs=(), **changes):
         device = Device("test", fallback=on_cpu)
-        monkeypatch.setattr("app.engine.launch.pooling_arguments.describe_device", lambda _: device)
+        monkeypatch.setattr("app.engine.launch.engine_args.describe_device", lambda _: device)
         args = EngineArgs(
             enable_chunked_prefill=True,
             enable_prefix_caching=True,

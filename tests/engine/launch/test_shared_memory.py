@@ -4,7 +4,7 @@ import signal
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
-from app.engine.launch.shared_memory import await_tracker, start_tracker, use_tracker
+from app.engine.launch.process_group import await_tracker, start_tracker, use_tracker
 
 
 def die_holding_a_segment(tracker, names):

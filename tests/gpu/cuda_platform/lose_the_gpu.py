@@ -11,7 +11,7 @@ from pathlib import Path
 
 from app.cli.flags import parse_serve_flags
 from app.engine.device import allow_cpu_fallback
-from app.engine.launch.messages import Losses, Notice, Stage
+from app.engine.launch.pipe_messages import Losses, Notice, Stage
 from app.engine.launch.supervisor import Supervisor
 from tests.gpu.cuda_platform.stub_driver import FAULT_VARIABLE
 

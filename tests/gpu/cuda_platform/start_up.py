@@ -12,8 +12,8 @@ from vllm.v1.engine.core_client import AsyncMPClient
 from app.cli.flags import parse_serve_flags
 from app.engine.client.checkpoint import Checkpoint
 from app.engine.device import describe_device
-from app.engine.launch.arguments import engine_arguments, engine_config
-from app.engine.launch.host import _packed
+from app.engine.launch.engine_args import engine_arguments, engine_config
+from app.engine.launch.engine_host import _packed
 from tests.support import local_server
 
 

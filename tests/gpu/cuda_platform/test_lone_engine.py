@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from app.cli.flags import parse_serve_flags
-from app.engine.launch.messages import Stage
+from app.engine.launch.pipe_messages import Stage
 from app.engine.launch.process_group import EngineGroup
 from tests.gpu.cuda_platform.checkpoints import write_checkpoint
 

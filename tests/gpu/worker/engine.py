@@ -18,11 +18,11 @@ from app.engine.client.checkpoint import Checkpoint
 from app.engine.client.inputs import Inputs
 from app.engine.client.zmq_fastpath import _StepDecoder
 from app.engine.device import describe_device
-from app.engine.launch.arguments import engine_arguments, engine_config
+from app.engine.engine_request import EngineRequest, Snapshot
+from app.engine.launch.engine_args import engine_arguments, engine_config
 from app.engine.plugins.logits.readback import Readback
 from app.engine.processor_registry import processor_failed
-from app.engine.request import EngineRequest, Snapshot
-from app.engine.sampling import Sampling
+from app.engine.sampling_options import Sampling
 from app.generation.thinking_limits import ThinkingLimits
 from app.grammar import Compiler, GrammarRequest
 from logprobs import read_rows

@@ -58,7 +58,7 @@ def test_our_parser_reads_the_arguments(full):
 def test_the_engine_reads_the_rest(full):
     script = """if True:
         import sys
-        from app.engine.launch.arguments import engine_arguments
+        from app.engine.launch.engine_args import engine_arguments
         from app.cli.flags import parse_serve_flags
         args = engine_arguments(*parse_serve_flags([*sys.argv[1:], "--device=auto"]))
         print(args.model, args.tensor_parallel_size, args.max_model_len)

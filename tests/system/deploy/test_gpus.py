@@ -43,7 +43,7 @@ def test_tensor_parallelism_takes_the_gpus_that_the_other_sizes_leave(extra, ten
 def test_the_engine_reads_the_sizes_as_the_chart_does():
     script = """if True:
         import json, sys
-        from app.engine.launch.arguments import engine_arguments
+        from app.engine.launch.engine_args import engine_arguments
         from app.cli.flags import parse_serve_flags
         for words in json.load(sys.stdin):
             args = engine_arguments(*parse_serve_flags([*words, "--device=auto"]))

@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm.v1.engine.core_client import AsyncMPClient
 
-from app.engine.client.lora import lora_request
-from app.engine.lora import LoraAdapter
+from app.engine.client.checkpoint import lora_request
+from app.engine.engine_request import LoraAdapter
 from app.engine.mode import CALL_SECONDS, Activity, EngineMode, PauseMode
 from app.errors import ApiError, CallRefused, engine_lost, one_line
 from app.json_types import JsonObject

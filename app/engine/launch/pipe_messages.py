@@ -11,7 +11,7 @@ import signal
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from app.engine.request import Sender
+from app.engine.engine_request import Sender
 
 ENGINE_EXITED = "The engine exited."
 

@@ -13,7 +13,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from app.engine.device import keep_device, settled_device
-from app.engine.launch.messages import ENGINE_EXITED, Death, HostReport, Stage
+from app.engine.launch.pipe_messages import ENGINE_EXITED, Death, HostReport, Stage
 from app.errors import StartupError, one_line
 from app.heap import trim_heap
 from app.logs import configure_logs, logger
@@ -47,7 +47,7 @@ def _run_engines(settings: Settings, flags: list[str], supervisor: Connection) -
     from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
     from vllm.v1.engine.utils import bind_engine_zmq_listeners
 
-    from app.engine.launch.arguments import engine_arguments, engine_config
+    from app.engine.launch.engine_args import engine_arguments, engine_config
     from app.engine.launch.lone_engine import can_run_here
 
     count = settings.api_server_count
@@ -143,7 +143,7 @@ def _death(manager: Any) -> Death:
 def _run_headless(settings: Settings, flags: list[str]) -> None:
     from vllm.entrypoints.cli.serve import run_headless
 
-    from app.engine.launch.arguments import engine_arguments
+    from app.engine.launch.engine_args import engine_arguments
 
     args = engine_arguments(settings, flags)
     args.api_server_count, args.headless_client_handshake_address = 0, None
