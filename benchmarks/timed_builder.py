@@ -2,7 +2,7 @@
 
 from time import process_time
 
-from app.grammar.output import Builder
+from app.grammar.grammar_builder import Builder
 from parsers import Start
 
 

@@ -15,7 +15,7 @@ from app.engine.sampling_options import Sampling
 from app.engine.thinking_limit import ThinkingLimit
 from app.errors import ApiError
 from app.json_types import JsonObject
-from app.media.items import PlacedMedia
+from app.media.media_items import PlacedMedia
 from logprobs import Rows
 
 CONFIG_FILE = "adapter_config.json"

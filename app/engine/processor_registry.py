@@ -26,7 +26,7 @@ Chosen = Mapping[str, str]
 class Processors:
     def __init__(self, specs: Sequence[str] = ()) -> None:
         """Raises ValueError, in one line, for a spec that can't be loaded."""
-        from app.processors.loading import load_processors  # It brings PyTorch along.
+        from app.processors.processor_catalog import load_processors  # It brings PyTorch along.
 
         self._specs = list(specs)
         self._loaded = load_processors(specs)

@@ -17,7 +17,15 @@ from app.generation.admission import Ticket
 from app.generation.model_media import Items, ModelMedia
 from app.generation.planning import Planner, cache_salt
 from app.generation.task import Task
-from app.media.items import MediaError, MediaFile, Medium, NeedsFiles, ProcessedMedia, note_for, too_large
+from app.media.media_items import (
+    MediaError,
+    MediaFile,
+    Medium,
+    NeedsFiles,
+    ProcessedMedia,
+    note_for,
+    too_large,
+)
 from app.prompt import Conversation, MediaPart, Message, Part, TextPart, just_attached
 from app.prompt.limits import MAX_COUNTED_TOKENS
 from app.prompt.media import MEDIA_ROLES, marked

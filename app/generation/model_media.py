@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from app.media.items import MediaError, MediaFile, NeedsFiles, ProcessedMedia
 from app.media.library import MediaLibrary
+from app.media.media_items import MediaError, MediaFile, NeedsFiles, ProcessedMedia
 from app.prompt import Conversation, Message, Prompt, PromptBuilder, PromptError, TextPart
 from app.prompt.media import marked
 from app.settings import Settings

@@ -17,7 +17,7 @@ from app.generation.model import ServedModel
 from app.generation.model_media import Items
 from app.generation.task import Caller, Task
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
-from app.media.items import PlacedMedia
+from app.media.media_items import PlacedMedia
 from app.prompt import Conversation, Limits, Prompt, PromptError, PromptTooLong
 from app.prompt.limits import MAX_COUNTED_TOKENS
 from app.prompt.tools.indexing import indexed_tools

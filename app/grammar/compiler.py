@@ -11,9 +11,8 @@ from cachetools import LRUCache
 from app import work
 from app.engine.grammar import Grammar, Restrictions
 from app.errors import ApiError
-from app.grammar.conflicts import MAX_STEPS
-from app.grammar.output import Builder
-from app.grammar.request import Constraint, Format, GrammarRequest, ToolUse
+from app.grammar.grammar_builder import MAX_STEPS, Builder
+from app.grammar.grammar_request import Constraint, Format, GrammarRequest, ToolUse
 from app.prompt import Tool
 from app.sandbox import Overrun, Sandbox, SandboxLimits
 from parsers import Family, Vocabulary

@@ -17,8 +17,8 @@ from blake3 import blake3
 
 from app.cache import SizedCache
 from app.heap import trim_heap
-from app.media.decoding import Decoder, Load
-from app.media.items import MediaError, MediaFile, Medium, ProcessedMedia, too_large
+from app.media.decoders import Decoder, Load
+from app.media.media_items import MediaError, MediaFile, Medium, ProcessedMedia, too_large
 from app.media.sources import Sources
 from app.settings import Settings
 from app.work import FairSemaphore, checkpoint, in_executor, in_thread

@@ -1,22 +1,225 @@
-"""From what a client wrote for an item, be it a data URL, bare base64 or another URL, to its bytes."""
+"""Gets an item's bytes from what a client wrote: a data URL, bare base64, a file's URL or an HTTP URL.
+
+Each hop is handled alike: the host is checked, then resolved once, and every address is checked. The
+connection may only use those addresses, so a name that resolves otherwise the second time gains nothing.
+Redirects are followed here and not by aiohttp. No proxy, `.netrc` or cookie is used.
+"""
 
 import asyncio
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import aclosing, suppress
+import socket
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from io import BytesIO
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urldefrag, urljoin, urlsplit
 
+import aiohttp
 import pybase64
+from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
 
 from app.errors import StartupError
-from app.media.download import MAX_URL_LENGTH, download
-from app.media.hosts import NOT_FETCHED, AllowedHosts
-from app.media.items import MediaError, too_large
+from app.media.media_items import MediaError, too_large
 from app.settings import Settings
 from app.work import checkpoint, in_thread, reserve
+
+Address = IPv4Address | IPv6Address
+
+FLAG = "--allowed-media-domains"
+NOT_FETCHED = "it could not be fetched"
+
+_ENTRY = re.compile(r"\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*")
+# All of IPv6 that is routed between networks. Python calls much of the rest global too.
+_GLOBAL_UNICAST = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")
+# Python takes these for public: the IETF's protocol assignments, and Azure's host agent.
+_SPECIAL = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
+
+
+class AllowedHosts:
+    """An entry is a host's name, an address, `*.` and a domain, or `*`.
+
+    A host that matches only a pattern must be public. One that is named may be private, such as an object
+    store in the cluster. Clouds hand out credentials at link-local addresses, so only naming the address
+    itself opens one of those.
+    """
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._names: set[str] = set()
+        self._suffixes: set[str] = set()
+        self._addresses: set[Address] = set()
+        for entry in entries:
+            self._add(entry)
+
+    def check_host(self, host: str) -> None:
+        """Before the host is resolved. `host` is in ASCII, as a URL has it."""
+        name = _canonical(host)
+        if name in self._names or name.endswith(tuple(self._suffixes)) or _address(name) in self._addresses:
+            return
+        raise MediaError(f"is at the host {name[:253]!r}, which {FLAG} does not allow.", NOT_FETCHED)
+
+    def check_address(self, host: str, resolved: str) -> None:
+        """For each address that an allowed host resolves to."""
+        name, address = _canonical(host), _address(resolved)
+        assert address is not None
+        if address in self._addresses or is_public(address):
+            return
+        if name in self._names and not address.is_link_local:
+            return
+        complaint = f"is at the host {name[:253]!r}, whose address is not public. {FLAG} must name it."
+        raise MediaError(complaint, NOT_FETCHED)
+
+    def _add(self, entry: str) -> None:
+        if (address := _address(entry.strip("[]"))) is not None:
+            self._addresses.add(address)
+            return
+        try:
+            name = _canonical(entry).encode("idna").decode()
+        except UnicodeError:
+            name = ""
+        if not _ENTRY.fullmatch(name):
+            raise StartupError(
+                f"{FLAG}: {entry!r} is not a host. Give names or addresses, with no scheme, port or path."
+            )
+        if name.startswith("*"):
+            self._suffixes.add(name.removeprefix("*"))
+        else:
+            self._names.add(name)
+
+
+def is_public(address: Address) -> bool:
+    if isinstance(address, IPv4Address):
+        is_special = any(address in network for network in _SPECIAL)
+        return address.is_global and not address.is_multicast and not is_special
+    # A gateway turns these into a connection to the IPv4 address inside them.
+    if address in _NAT64:
+        return is_public(IPv4Address(address.packed[-4:]))
+    if address.sixtofour:
+        return is_public(address.sixtofour)
+    return address.is_global and address in _GLOBAL_UNICAST
+
+
+def _canonical(host: str) -> str:
+    return host.lower().removesuffix(".")
+
+
+def _address(text: str) -> Address | None:
+    """`::ffff:127.0.0.1` is `127.0.0.1`."""
+    try:
+        address = ip_address(text)
+    except ValueError:
+        return None
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        return address.ipv4_mapped
+    return address
+
+
+MAX_REDIRECTS = 5
+MAX_URL_LENGTH = 2**14
+_REDIRECTS = (301, 302, 303, 307, 308)
+# Media are compressed already, and a compressed body could grow without bound.
+_HEADERS = {"user-agent": "prefrontal", "accept-encoding": "identity"}
+# What a URL may hold as it is. A signed URL must reach its server with its escapes unchanged.
+_KEPT_IN_URL = "%/:@!$&'()*+,;=?[]"
+
+
+async def download(url: str, hosts: AllowedHosts) -> AsyncGenerator[bytes, None]:
+    """The body, piece by piece. The caller limits its size and the time."""
+    try:
+        for _ in range(MAX_REDIRECTS + 1):
+            async with _get(_parsed(url), hosts) as response:
+                if response.status in _REDIRECTS and "location" in response.headers:
+                    url = urljoin(url, response.headers["location"])
+                    continue
+                if response.status != 200:
+                    raise _not_fetched(f"its server answered with the status {response.status}")
+                async for piece in response.content.iter_any():
+                    yield piece
+                return
+    # The libraries' messages quote the URL, which may hold a secret, and the addresses of the host.
+    except socket.gaierror:
+        raise _not_fetched("its host is unknown") from None
+    except aiohttp.ClientSSLError:
+        raise _not_fetched("the TLS connection to its server failed") from None
+    except (aiohttp.ClientError, OSError):
+        raise _not_fetched("the connection to its server failed") from None
+    except ValueError:
+        raise _not_fetched("its URL is not valid") from None
+    raise _not_fetched(f"it is redirected more than {MAX_REDIRECTS} times")
+
+
+async def resolve(host: str, port: int) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return [str(socket_address[0]) for *_, socket_address in found]
+
+
+@asynccontextmanager
+async def _get(url: URL, hosts: AllowedHosts) -> AsyncIterator[aiohttp.ClientResponse]:
+    host = url.raw_host or ""
+    hosts.check_host(host)
+    addresses = await resolve(host, url.port or 0)
+    for address in addresses:
+        hosts.check_address(host, address)
+    async with (
+        aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(resolver=_Pinned(addresses)),
+            headers=_HEADERS,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            trust_env=False,
+        ) as session,
+        session.get(url, allow_redirects=False) as response,
+    ):
+        yield response
+
+
+def _parsed(text: str) -> URL:
+    if len(text) > MAX_URL_LENGTH:
+        raise _not_fetched(f"its URL has more than {MAX_URL_LENGTH} characters")
+    parts = urlsplit(urldefrag(text).url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise _not_fetched("it leads to no http or https URL")
+    return URL.build(
+        scheme=parts.scheme,
+        authority=URL(f"{parts.scheme}://{parts.netloc}").raw_authority,
+        path=quote(parts.path or "/", _KEPT_IN_URL),
+        query_string=quote(parts.query, _KEPT_IN_URL),
+        encoded=True,
+    )
+
+
+def _not_fetched(why: str) -> MediaError:
+    return MediaError(f"could not be fetched: {why}.", NOT_FETCHED)
+
+
+class _Pinned(AbstractResolver):
+    """Answers with the addresses that have been checked."""
+
+    def __init__(self, addresses: list[str]) -> None:
+        self._addresses = addresses
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
+    ) -> list[ResolveResult]:
+        return [
+            ResolveResult(
+                hostname=host,
+                host=address,
+                port=port,
+                family=socket.AF_INET6 if ":" in address else socket.AF_INET,
+                proto=0,
+                flags=socket.AI_NUMERICHOST,
+            )
+            for address in self._addresses
+        ]
+
+    async def close(self) -> None:
+        pass
+
 
 _PATH_FLAG = "--allowed-local-media-path"
 _SCHEME = re.compile(r"\s{0,256}+([A-Za-z][A-Za-z0-9+.-]{0,15}):")

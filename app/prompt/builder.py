@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from app.json_types import JsonObject
-from app.media.items import PlacedMedia
+from app.media.media_items import PlacedMedia
 from app.prompt.errors import PromptError, TooMuchWork
 from app.prompt.history.dicts import tool_dict
 from app.prompt.history.normalize import normalize

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from app.json_types import JsonObject
-from app.media.items import MODEL_MEDIA, Medium
+from app.media.media_items import MODEL_MEDIA, Medium
 from app.prompt.messages import Message, TextPart, ToolCall, text_of
 
 # The roles whose media a model gets.

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from app.json_types import JsonObject
-from app.media.items import Medium
+from app.media.media_items import Medium
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 INSTRUCTION_ROLES = ("system", "developer")

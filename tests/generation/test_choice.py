@@ -12,7 +12,7 @@ from app.generation.choice import Choice
 from app.generation.delta import Transcript
 from app.generation.planning import Plan
 from app.generation.task import Task
-from app.grammar.request import ToolUse
+from app.grammar.grammar_request import ToolUse
 from app.prompt import Prompt
 from parsers import Kind, Outcome, Parser, get_family
 from parsers.vocabulary import SINGLE_BYTES

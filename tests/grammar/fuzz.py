@@ -19,7 +19,7 @@ from app.engine.grammar_matcher import Matcher
 from app.errors import ApiError
 from app.grammar import Format, ToolUse
 from app.grammar.compiler import LIMITS
-from app.grammar.output import Builder
+from app.grammar.grammar_builder import Builder
 from app.prompt import Tool
 from app.sandbox import Overrun, Sandbox
 from parsers import Start, get_family

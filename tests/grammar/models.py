@@ -9,7 +9,7 @@ import numpy as np
 from app.engine.grammar import Grammar
 from app.engine.grammar_matcher import Matcher
 from app.grammar import Format, family_for
-from app.grammar.output import Builder
+from app.grammar.grammar_builder import Builder
 from app.prompt import Tool
 from parsers import Parser, Start, Vocabulary, get_family
 from parsers.families import BUILT_IN

@@ -7,7 +7,7 @@ import pytest
 
 from app.errors import ApiError
 from app.grammar import Format
-from app.grammar.validation import schema_error
+from app.grammar.schema_validation import schema_error
 from parsers import Start
 from tests.grammar.generated import random_pattern
 from tests.grammar.models import Constrained, schema_format

@@ -19,9 +19,8 @@ from vllm.multimodal.processing import BaseMultiModalProcessor
 
 from app.cache import SizedCache
 from app.generation.admission import BodyTicket
-from app.media.decoding import Decoder
-from app.media.images import MAX_JPEG_SCANS, decode_image
-from app.media.items import MediaError, MediaFile
+from app.media.decoders import MAX_JPEG_SCANS, Decoder, decode_image
+from app.media.media_items import MediaError, MediaFile
 from app.sandbox import SandboxLimits
 from tests.media.support import (
     Chat,

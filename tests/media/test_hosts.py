@@ -5,8 +5,8 @@ from ipaddress import ip_address
 import pytest
 
 from app.errors import StartupError
-from app.media.hosts import AllowedHosts, is_public
-from app.media.items import MediaError
+from app.media.media_items import MediaError
+from app.media.sources import AllowedHosts, is_public
 
 PUBLIC = ["93.184.216.34", "2606:2800:220:1::1", "64:ff9b::5db8:d822", "2002:5db8:d822::1"]
 PRIVATE = [

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image, ImageOps
 from vllm.multimodal.image import convert_image_mode
 
-from app.media.images import MAX_ASPECT_RATIO, MAX_JPEG_SCANS, decode_image
-from app.media.items import MediaError
+from app.media.decoders import MAX_ASPECT_RATIO, MAX_JPEG_SCANS, decode_image
+from app.media.media_items import MediaError
 from tests.media.support import jpeg_with_scans
 from tests.support.pictures import saved
 

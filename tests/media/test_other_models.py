@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from vllm.model_executor.models.qwen2_vl import Qwen2VLForConditionalGeneration
 
-from app.media.items import MediaError, MediaFile
+from app.media.media_items import MediaError, MediaFile
 from tests.conftest import local_server
 from tests.media.support import VISION, Chat, in_the_past, last_ids, last_prompt, last_request
 from tests.support.pictures import chat_image, data_url, plain, text, user

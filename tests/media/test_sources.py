@@ -14,7 +14,7 @@ import pytest
 import trustme
 
 from app.errors import StartupError
-from app.media.items import MediaError
+from app.media.media_items import MediaError
 from app.media.sources import Sources
 from app.settings import Settings
 from tests.media.support import WebServer
@@ -43,7 +43,7 @@ def resolved(monkeypatch):
         names.append(host)
         return ["127.0.0.1"]
 
-    monkeypatch.setattr("app.media.download.resolve", resolve)
+    monkeypatch.setattr("app.media.sources.resolve", resolve)
     return names
 
 

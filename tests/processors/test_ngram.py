@@ -3,7 +3,7 @@ import random
 import torch
 
 from app.processors import Batch
-from app.processors.ngram import NoRepeatArguments, no_repeat_ngram
+from app.processors.processor_catalog import NoRepeatArguments, no_repeat_ngram
 
 VOCABULARY = 4
 

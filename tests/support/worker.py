@@ -12,7 +12,7 @@ import torch
 from app.engine.plugins.logits.editor import LogitsEditor
 from app.engine.processor_registry import Processors
 from app.engine.thinking_limit import limit_thinking
-from app.processors.loading import load_processors
+from app.processors.processor_catalog import load_processors
 from tests.support.processors import FAILURE_TOKEN, SPECS
 
 MAX_DRAFTS = 3

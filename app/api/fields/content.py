@@ -22,7 +22,7 @@ from app.api.fields.quoting import quoted
 from app.api.fields.values import json_text
 from app.errors import ApiError
 from app.json_types import JsonObject
-from app.media.items import Medium, note_for
+from app.media.media_items import Medium, note_for
 from app.prompt import Content, MediaPart, Message, Part, TextPart, just_attached, text_of
 
 # The key that holds the text, by the type of a part.

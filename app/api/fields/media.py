@@ -12,7 +12,7 @@ from typing import Any
 
 from app.api.fields.values import first_string
 from app.json_types import JsonObject
-from app.media.items import Medium
+from app.media.media_items import Medium
 
 _MEDIUM_BY_WORD: dict[str, Medium] = {
     "image": "image",

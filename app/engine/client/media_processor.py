@@ -41,9 +41,8 @@ from vllm.utils.torch_utils import set_default_torch_num_threads
 from vllm.v1.engine import EngineCoreRequest
 
 from app.engine import patches
-from app.media.decoding import Decoder, Load
-from app.media.images import check_aspect_ratio, decode_image
-from app.media.items import (
+from app.media.decoders import Decoder, Load, check_aspect_ratio, decode_image
+from app.media.media_items import (
     MODEL_MEDIA,
     MediaError,
     MediaFile,

@@ -8,8 +8,9 @@ from jsonschema import Draft202012Validator
 
 from parsers import Outcome, Tools, get_family
 from parsers.families import BUILT_IN
-from parsers.schema import ALL_TYPES, Schema, reader, references
-from parsers.schema.reader import MAX_SUBSCHEMAS
+from parsers.schema import ALL_TYPES, Schema, references
+from parsers.schema import type_reader as reader
+from parsers.schema.type_reader import MAX_SUBSCHEMAS
 from parsers.syntax import Elements, Tagged
 from tests.grammar import costly
 from tests.parsers.harness import read

@@ -6,7 +6,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor, LogitsPr
 
 from app.engine.plugins.logits.editor import LogitsEditor
 from app.engine.processor_registry import PROCESSORS_KEY
-from app.processors.loading import load_processors
+from app.processors.processor_catalog import load_processors
 from parsers import Vocabulary
 
 

@@ -1,12 +1,17 @@
-"""Breaks loops, by forbidding the token that would repeat a recent n-gram of the output."""
+"""The processors that requests can choose: the built-in one, and those of `--logits-processor`."""
 
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pkgutil import resolve_name
 from typing import Self
 
 import torch
 from pydantic import Field, model_validator
 from torch.nn.functional import pad
 
-from app.processors.interface import PADDING, Arguments, Batch, batched
+from app.processors.interface import PADDING, Arguments, Batch, Processor, batched
 
 
 class NoRepeatArguments(Arguments):
@@ -42,3 +47,32 @@ def no_repeat_ngram(batch: Batch[NoRepeatArguments]) -> None:
     # Where a grammar allows nothing but the repeat, the repeat stays.
     has_choice = batch.logits.amax(dim=1, keepdim=True) > -torch.inf
     batch.logits.scatter_(1, columns, torch.where(has_choice, batch.logits.gather(1, columns), unbanned))
+
+
+SPEC = re.compile(r"([A-Za-z0-9_.-]{1,64})=([\w.]+:[\w.]+)")
+
+
+def load_processors(specs: Iterable[str]) -> dict[str, Processor]:
+    """The built-in processors and then the operator's, in the order in which they run."""
+    processors = {"no_repeat_ngram": no_repeat_ngram}
+    for spec in specs:
+        parts = SPEC.fullmatch(spec.strip())
+        if parts is None:
+            raise ValueError(f"--logits-processor {spec}: expected NAME=module:object")
+        name, target = parts.groups()
+        if name in processors:
+            raise ValueError(f"--logits-processor {spec}: the name {name} is taken")
+        processors[name] = _load(spec, target)
+    return processors
+
+
+def _load(spec: str, target: str) -> Processor:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # Python leaves it out for an installed command.
+    try:
+        found = resolve_name(target)
+    except Exception as error:
+        raise ValueError(f"--logits-processor {spec}: {type(error).__name__}: {error}") from error
+    if not isinstance(found, Processor):
+        raise ValueError(f"--logits-processor {spec}: decorate it with @per_request(...) or @batched(...)")
+    return found

@@ -3,15 +3,13 @@
 import json
 from typing import Any
 
-from app.grammar.dialects import read_grammar, read_tag
-from app.grammar.markup import MarkupRules
-from app.grammar.patterns import translate
-from app.grammar.request import Format
-from app.grammar.rules import Symbol, TooLarge, Unenforceable, one_of
-from app.grammar.schema import Document
-from app.grammar.translation import SLOTS, translated
-from app.grammar.validation import validator_of
-from app.grammar.values import CompactValues, Values
+from app.grammar.grammar_request import Format
+from app.grammar.regexes import translate
+from app.grammar.rules import MarkupRules, Symbol, TooLarge, Unenforceable, one_of
+from app.grammar.schema_graph import Document
+from app.grammar.schema_validation import validator_of
+from app.grammar.value_rules import CompactValues, Values
+from app.grammar.xgrammar_dialects import SLOTS, read_grammar, read_tag, translated
 
 # For the text of a grammar or a structural tag.
 LONGEST = 200_000

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from app.grammar.exclusion import relax_overlaps
-from app.grammar.numbers import number_rule
-from app.grammar.patterns import translate
+from app.grammar.regexes import translate
 from app.grammar.rules import (
     ANY_TEXT,
     Symbol,
@@ -18,9 +16,9 @@ from app.grammar.rules import (
     matches_something,
     one_of,
 )
-from app.grammar.schema import Document, Node
-from app.grammar.shapes import Shape, shapes
-from app.grammar.strings import bare_string, is_free, json_string, within_limits
+from app.grammar.scalar_rules import bare_string, is_free, json_string, number_rule, within_limits
+from app.grammar.schema_graph import Document, Node
+from app.grammar.typed_schemas import Shape, relax_overlaps, shapes
 
 MAX_MEMBERS = 1000
 _MAX_DISTINCT = 64

@@ -6,10 +6,9 @@ from typing import Any
 
 import jsonschema_rs
 
-from app.grammar.keywords import DYNAMIC, LISTS, MAPS, SINGLE
-from app.grammar.patterns import translate
+from app.grammar.regexes import translate
 from app.grammar.rules import Rules, Unenforceable
-from app.grammar.schema import Document, Node
+from app.grammar.schema_graph import DYNAMIC, LISTS, MAPS, SINGLE, Document, Node
 
 _LONGEST_MESSAGE = 300
 _REGEX_BYTES = 2**25

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from app.grammar.markup import MarkupRules
 from app.grammar.rules import (
+    MarkupRules,
     Symbol,
     Symbols,
     Unenforceable,
@@ -15,10 +15,10 @@ from app.grammar.rules import (
     one_of,
     without,
 )
-from app.grammar.schema import Document, Node
-from app.grammar.shapes import Shape, shapes
-from app.grammar.strings import bare_string, is_free, within_limits
-from app.grammar.values import ESCAPE, JSON_STRING, Brackets, Values
+from app.grammar.scalar_rules import bare_string, is_free, within_limits
+from app.grammar.schema_graph import Document, Node
+from app.grammar.typed_schemas import Shape, shapes
+from app.grammar.value_rules import ESCAPE, JSON_STRING, Brackets, Values
 from parsers import BareKeys, CallSyntax, Elements, Keywords, Tagged
 from parsers.schema import Schema
 

@@ -6,12 +6,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from app.errors import ApiError
-from app.grammar.arguments import arguments_rule
-from app.grammar.markup import MarkupRules
-from app.grammar.request import ToolUse
-from app.grammar.rules import Symbol, Symbols, TooLarge, Unenforceable, literal
-from app.grammar.schema import Document
-from app.grammar.validation import validator_of
+from app.grammar.argument_rules import arguments_rule
+from app.grammar.grammar_request import ToolUse
+from app.grammar.rules import MarkupRules, Symbol, Symbols, TooLarge, Unenforceable, literal
+from app.grammar.schema_graph import Document
+from app.grammar.schema_validation import validator_of
 from app.prompt import Tool
 from parsers import CallSyntax, Family, Outcome, Parser
 from parsers.introspection import has_envelope
