@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 # Names the specs in the engine's `additional_config`, and a request's choice in its `extra_args`.
 PROCESSORS_KEY = "prefrontal_processors"
-LOGITS_HOOK = "app.engine.plugins.logits.hook:LogitsHook"
-EXTENSION = "app.engine.plugins.logits.timing.WorkerExtension"
+LOGITS_HOOK = "app.engine.plugins.logits.logits_hook:LogitsHook"
+EXTENSION = "app.engine.plugins.logits.logits_editor.WorkerExtension"
 
 Chosen = Mapping[str, str]
 """Processor names, each with its arguments as JSON."""

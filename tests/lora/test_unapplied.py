@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.interfaces import SupportsLoRA
 from vllm.model_executor.models.utils import PPMissingLayer
 
-from app.engine.plugins.cpu.lora import LoadedAdapters
+from app.engine.plugins.cpu.lora_network import LoadedAdapters
 from app.engine.plugins.unapplied_lora import check_workers
 from tests.support.adapters import write_adapter
 

@@ -55,6 +55,6 @@ def test_returning_new_logits_is_an_error_and_not_ignored():
 
 @pytest.mark.slow
 def test_the_tensor_code_needs_no_vllm():
-    modules = "app.processors.processor_catalog, app.engine.plugins.thinking_budget.tracker"
+    modules = "app.processors.processor_catalog, app.engine.plugins.logits.reasoning_tracker"
     code = f"import sys, {modules}; assert 'vllm' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

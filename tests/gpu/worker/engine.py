@@ -20,7 +20,7 @@ from app.engine.client.zmq_fastpath import _StepDecoder
 from app.engine.device import describe_device
 from app.engine.engine_request import EngineRequest, Snapshot
 from app.engine.launch.engine_args import engine_arguments, engine_config
-from app.engine.plugins.logits.readback import Readback
+from app.engine.plugins.logits.logit_rows import Readback
 from app.engine.processor_registry import processor_failed
 from app.engine.sampling_options import Sampling
 from app.generation.thinking_limits import ThinkingLimits

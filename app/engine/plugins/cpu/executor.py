@@ -15,11 +15,9 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLaye
 from vllm.v1.outputs import ModelRunnerOutput
 
 from app.engine.device import CPU_VISION_TYPES
-from app.engine.plugins.cpu.lora import LoadedAdapters, LoraNetwork
-from app.engine.plugins.cpu.network import Network, SequentialNetwork
-from app.engine.plugins.cpu.paged import PagedNetwork, can_page
-from app.engine.plugins.cpu.runner import Runner
-from app.engine.plugins.cpu.vision import VisionEncoder
+from app.engine.plugins.cpu.lora_network import LoadedAdapters, LoraNetwork
+from app.engine.plugins.cpu.model_runner import Runner
+from app.engine.plugins.cpu.networks import Network, PagedNetwork, SequentialNetwork, VisionEncoder, can_page
 
 DEFAULT_CACHE_BYTES = 2 * 2**30
 

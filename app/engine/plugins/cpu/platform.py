@@ -38,7 +38,7 @@ class TransformersPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         # Too heavy to import while vLLM picks its platform.
-        from app.engine.plugins.cpu.paged import can_page
+        from app.engine.plugins.cpu.networks import can_page
 
         executor = "app.engine.plugins.cpu.executor.CpuExecutor"
         if vllm_config.model_config is not None and vllm_config.model_config.runner_type == "pooling":

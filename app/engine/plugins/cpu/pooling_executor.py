@@ -1,15 +1,135 @@
-"""The CPU executor for a pooling model. It keeps no cache: each prompt comes whole, in one step."""
+"""The CPU executor for a pooling model: transformers' weights, with vLLM's own pooler on top."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import groupby
+from typing import Any
 
-from transformers import PreTrainedModel
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+)
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.pooler.seqwise import pooler_for_classify, pooler_for_embed
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from app.engine.plugins.cpu.executor import CpuExecutor, Worker
-from app.engine.plugins.cpu.pooling_network import PoolingNetwork, load_pooling_weights, task_of
+
+
+def task_of(model: ModelConfig) -> str:
+    """vLLM's workers learn this from their own class for the model, which is not loaded here."""
+    if model.architecture.endswith(("ForTokenClassification", "RewardModel", "ForRewardModeling")):
+        return "token_classify"
+    if model.score_type == "late-interaction":
+        return "token_embed"
+    if model.score_type == "cross-encoder" or model.architecture.endswith("ForSequenceClassification"):
+        return "classify"
+    return "embed"
+
+
+def load_pooling_weights(model: ModelConfig) -> PreTrainedModel:
+    if task_of(model) != "classify":
+        # A converted model keeps the names of its layers, by which adapters know them.
+        is_converted = model.architecture.endswith("ForCausalLM")
+        return _load(AutoModelForCausalLM if is_converted else AutoModel, model)[0]
+    if getattr(model.hf_config, "classifier_from_token", None):
+        return _with_head_from_tokens(_load(AutoModelForCausalLM, model)[0], model)
+    weights, report = _load(AutoModelForSequenceClassification, model)
+    if missing := report["missing_keys"]:  # transformers has filled them at random.
+        raise ValueError(f"{model.model} is no trained classifier: it lacks {', '.join(sorted(missing))}.")
+    return weights
+
+
+def _load(loader: Any, model: ModelConfig) -> tuple[PreTrainedModel, dict[str, Any]]:
+    source = {
+        "revision": model.revision,
+        "token": model.hf_token,
+        "trust_remote_code": model.trust_remote_code,
+    }
+    config = AutoConfig.from_pretrained(model.model, **source)
+    # vLLM also takes a function here, which transformers does not.
+    if isinstance(model.hf_overrides, dict):
+        config.update(model.hf_overrides)
+    config.use_cache = False
+    return loader.from_pretrained(
+        model.model, config=config, dtype=model.dtype, output_loading_info=True, **source
+    )
+
+
+def _with_head_from_tokens(weights: PreTrainedModel, model: ModelConfig) -> PreTrainedModel:
+    """A language model classifies by the logits of some tokens, such as "no" and "yes"."""
+    config = model.hf_config
+    ids = cached_tokenizer_from_config(model).convert_tokens_to_ids(config.classifier_from_token)
+    rows = weights.get_output_embeddings().weight.detach()[ids]
+    if config.method == "from_2_way_softmax":
+        rows = rows[1:] - rows[:1]
+    weights.score = torch.nn.Linear(rows.shape[1], len(rows), bias=False)
+    weights.score.weight = torch.nn.Parameter(rows)
+    return weights
+
+
+class PoolingNetwork:
+    def __init__(self, config: VllmConfig, weights: PreTrainedModel) -> None:
+        model = config.model_config
+        self._weights = weights
+        self._padding = getattr(weights.config, "pad_token_id", None) or 0
+        # An encoder's classifier differs from one architecture to the next, so transformers runs it, and
+        # leaves the pooler only the activation. A decoder's is the one layer `score`.
+        self._gives_logits = task_of(model) == "classify" and not hasattr(weights, "score")
+        with set_current_vllm_config(config):
+            if self._gives_logits:
+                self._pooler = pooler_for_classify(model.pooler_config, pooling=lambda logits, _: logits)
+            elif task_of(model) == "classify":
+                score = weights.score.to(model.head_dtype)
+                self._pooler = pooler_for_classify(model.pooler_config, classifier=score)
+            else:
+                self._pooler = pooler_for_embed(model.pooler_config)
+
+    def pool(self, requests: Sequence[NewRequestData]) -> list[torch.Tensor]:
+        """One forward pass over whole prompts, which are padded on the right to the longest."""
+        prompts = [torch.tensor(list(request.prompt_token_ids)) for request in requests]
+        lengths = torch.tensor([len(prompt) for prompt in prompts])
+        token_ids = pad_sequence(prompts, batch_first=True, padding_value=self._padding)
+        is_token = torch.arange(token_ids.shape[1]) < lengths[:, None]
+        inputs = {"input_ids": token_ids, "attention_mask": is_token.long()}
+        if any(request.pooling_params.extra_kwargs for request in requests):
+            inputs["token_type_ids"] = _token_types(requests, token_ids)
+        if self._gives_logits:
+            states = self._weights(**inputs).logits
+        else:
+            states = self._weights.base_model(**inputs).last_hidden_state[is_token]
+        return list(self._pooler(states, _metadata(requests, lengths)))
+
+
+def _token_types(requests: Sequence[NewRequestData], token_ids: torch.Tensor) -> torch.Tensor:
+    types = torch.zeros_like(token_ids)
+    for row, request in zip(types, requests, strict=True):
+        if extra := request.pooling_params.extra_kwargs:
+            start, end = extra["compressed_token_type_ids"]
+            row[start:end] = 1
+    return types
+
+
+def _metadata(requests: Sequence[NewRequestData], lengths: torch.Tensor) -> PoolingMetadata:
+    metadata = PoolingMetadata(
+        prompt_lens=lengths,
+        prompt_token_ids=None,
+        prompt_token_ids_cpu=None,
+        pooling_params=[request.pooling_params for request in requests],
+        pooling_states=[PoolingStates() for _ in requests],
+    )
+    metadata.build_pooling_cursor(np.asarray(lengths), lengths, torch.device("cpu"))
+    return metadata
 
 
 class PoolingExecutor(CpuExecutor):

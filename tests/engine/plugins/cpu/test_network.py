@@ -8,9 +8,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from vllm.multimodal.inputs import PlaceholderRange
 
 from app.engine.device import CPU_VISION_TYPES
-from app.engine.plugins.cpu.network import Segment, SequentialNetwork
-from app.engine.plugins.cpu.paged import PAGED_MODEL_TYPES, PagedNetwork, can_page
-from app.engine.plugins.cpu.vision import VisionEncoder
+from app.engine.plugins.cpu.networks import (
+    PAGED_MODEL_TYPES,
+    PagedNetwork,
+    Segment,
+    SequentialNetwork,
+    VisionEncoder,
+    can_page,
+)
 
 SMALL = {
     "vocab_size": 64,

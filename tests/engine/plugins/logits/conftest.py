@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from app.engine.plugins.thinking_budget import budgets
+from app.engine.plugins.logits import thinking_budgets as budgets
 from app.generation.thinking_limits import ThinkingLimits
 from parsers import Start, get_family
 from tests.support.loaded import load

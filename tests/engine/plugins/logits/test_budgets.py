@@ -5,9 +5,9 @@ import pytest
 import torch
 from vllm.sampling_params import StructuredOutputsParams
 
-from app.engine.plugins.logits.readback import Readback
-from app.engine.plugins.thinking_budget import budgets
-from app.engine.plugins.thinking_budget.tracker import GRACE
+from app.engine.plugins.logits import thinking_budgets as budgets
+from app.engine.plugins.logits.logit_rows import Readback
+from app.engine.plugins.logits.reasoning_tracker import GRACE
 from parsers import Start
 
 OPEN, CLOSE, CALL = 128002, 128003, 128015

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from app.engine.plugins.thinking_budget.tracker import GRACE, OPENING_TOKENS
+from app.engine.plugins.logits.reasoning_tracker import GRACE, OPENING_TOKENS
 from app.generation.thinking_limits import ThinkingLimits
 from parsers import CallSyntax, Family, Parser, Reasoning, Start
 from parsers.families import BUILT_IN

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from app.engine.plugins.logits.timing import WorkerExtension
+from app.engine.plugins.logits.logits_editor import WorkerExtension
 from tests.support.processors import FAILURE_TOKEN as FAILED
 from tests.support.processors import seen
 
@@ -43,7 +43,7 @@ def test_a_batch_is_one_call_on_the_rows_that_chose_it(worker):
 
 
 def test_a_large_step_is_taken_in_slices(worker, monkeypatch):
-    monkeypatch.setattr("app.engine.plugins.logits.chosen._MAX_ROWS", 2)
+    monkeypatch.setattr("app.engine.plugins.logits.logits_editor._MAX_ROWS", 2)
     for slot in range(3):
         worker.add(slot, [slot], chosen={"record_batch": {}, "say": {"ids": [40 + slot]}})
     worker.add(3, [1], chosen={"explode": {}})

@@ -4,7 +4,7 @@ from vllm.config import VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor, LogitsProcRequestState
 
-from app.engine.plugins.logits.editor import LogitsEditor
+from app.engine.plugins.logits.logits_editor import LogitsEditor
 from app.engine.processor_registry import PROCESSORS_KEY
 from app.processors.processor_catalog import load_processors
 from parsers import Vocabulary

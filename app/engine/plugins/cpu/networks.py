@@ -1,19 +1,94 @@
-"""One forward pass for a whole step, with keys and values kept in the blocks that the scheduler assigns.
+"""A model's forward pass on the CPU: request by request, or a whole step over paged blocks; and its vision encoder.
 
 A CPU spends a decode step reading weights, so a batch costs little more than one request.
 Shared blocks also make prefix-cache hits real.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from app.engine.device import CPU_VISION_TYPES
-from app.engine.plugins.cpu.network import Segment, model_input
+
+
+class MediaRows(NamedTuple):
+    """An encoder's output, which takes the place of the embeddings at these positions of a segment."""
+
+    positions: torch.Tensor
+    rows: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The tokens of one request that a step computes."""
+
+    request_id: str
+    token_ids: torch.Tensor
+    start: int
+    blocks: Sequence[int]
+    num_logits: int
+    """How many of the last positions need logits; at least one."""
+    media: Sequence[MediaRows] = ()
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+def model_input(model: PreTrainedModel, segments: Sequence[Segment]) -> dict[str, torch.Tensor]:
+    """The segments in one row: as token ids or, if any has media, as embeddings."""
+    token_ids = torch.cat([segment.token_ids for segment in segments])
+    if not any(segment.media for segment in segments):
+        return {"input_ids": token_ids[None]}
+    embeddings = model.get_input_embeddings()(token_ids)
+    start = 0
+    for segment in segments:
+        for positions, rows in segment.media:
+            embeddings[start + positions] = rows
+        start += len(segment.token_ids)
+    return {"inputs_embeds": embeddings[None]}
+
+
+class Network(Protocol):
+    """The forward pass, with whatever it caches between steps."""
+
+    def forward(self, segments: Sequence[Segment]) -> Sequence[torch.Tensor]:
+        """Each segment's logits, as `[num_logits, vocabulary]`."""
+
+    def forget(self, request_id: str) -> None: ...
+
+
+class SequentialNetwork:
+    """Runs requests one by one, each with the model's own kind of cache. Nothing is shared between them."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._caches: dict[str, Any] = {}
+
+    def forward(self, segments: Sequence[Segment]) -> Sequence[torch.Tensor]:
+        return [self._extend(segment) for segment in segments]
+
+    def forget(self, request_id: str) -> None:
+        self._caches.pop(request_id, None)
+
+    def _extend(self, segment: Segment) -> torch.Tensor:
+        output = self._model(
+            **model_input(self._model, [segment]),
+            position_ids=torch.arange(segment.start, segment.end)[None],
+            # Deprecated, but the one name that remote code and every transformers vLLM allows all read.
+            past_key_values=self._caches.get(segment.request_id),
+            use_cache=True,
+            logits_to_keep=segment.num_logits,
+        )
+        self._caches[segment.request_id] = output.past_key_values
+        return output.logits[0, -segment.num_logits :]
+
 
 # Architectures in which tokens meet only in plain causal attention. The tests check each one.
 PAGED_MODEL_TYPES = frozenset({"granite", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3"})
@@ -110,3 +185,41 @@ def _attention(
     """transformers passes `[1, heads, tokens, size]` and expects `[1, tokens, heads, size]`."""
     entries = torch.cat((key, value)).permute(2, 0, 1, 3)
     return step.attend(module.layer_idx, query, entries, scaling).transpose(1, 2), None
+
+
+class VisionEncoder:
+    """Idle with a model that has none: no request of such a model has features."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        # One row for each position that an image fills, by the image's hash.
+        self._outputs: dict[str, torch.Tensor] = {}
+
+    def encode(self, feature: MultiModalFeatureSpec) -> None:
+        tiles = feature.data.get_data()
+        output = self._model.get_image_features(
+            tiles["pixel_values"][None], tiles["pixel_attention_mask"][None]
+        )
+        self._outputs[feature.identifier] = torch.cat(list(output.pooler_output))
+
+    def free(self, identifiers: Sequence[str]) -> None:
+        for identifier in identifiers:
+            self._outputs.pop(identifier, None)
+
+    def rows(self, features: Sequence[MultiModalFeatureSpec], start: int, end: int) -> list[MediaRows]:
+        """What the images give to the tokens from `start` to `end`, which may begin or end inside one."""
+        found = []
+        for feature in features:
+            place = feature.mm_position
+            first, last = max(start - place.offset, 0), min(end - place.offset, place.length)
+            if first >= last:
+                continue
+            positions = torch.arange(first, last)
+            if place.is_embed is not None:  # The others are markup, such as the names of tiles.
+                positions = positions[place.is_embed[first:last]]
+            # The scheduler has no image encoded for its markup alone.
+            if len(positions):
+                first_row, last_row = place.get_embeds_indices_in_range(first, last)
+                rows = self._outputs[feature.identifier][first_row:last_row]
+                found.append(MediaRows(positions + place.offset - start, rows))
+        return found

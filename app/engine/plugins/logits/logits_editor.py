@@ -1,21 +1,53 @@
-"""Runs the operator's processors on the rows of the requests that chose them."""
+"""Edits a step's logits: first the processors that requests chose, and then the limits on thinking.
+
+This module and those below it import vLLM only for its types, so they can be measured wherever PyTorch runs.
+"""
 
 import logging
+import time
 import traceback
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
 from pydantic import BaseModel
+from torch.profiler import record_function
 
-from app.engine.plugins.logits.rows import Member, MemberRows, Step, Watchlist
-from app.engine.plugins.logits.timing import timed
+from app.engine.plugins.logits.logit_rows import Member, MemberRows, Step, Watchlist, force
+from app.engine.plugins.logits.thinking_budgets import Budgets
 from app.engine.processor_registry import PROCESSORS_KEY
 from app.processors.interface import PADDING, Batch, Processor, Row, upload
+from parsers import Vocabulary
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
+    from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcRequestState
+
+_seconds: defaultdict[str, float] = defaultdict(float)
+
+
+@contextmanager
+def timed(name: str) -> Iterator[None]:
+    """Counts host time. Time on the device shows in vLLM's profiler, under the label."""
+    start = time.perf_counter()
+    try:
+        with record_function(f"logits_processor:{name}"):
+            yield
+    finally:
+        _seconds[name] += time.perf_counter() - start
+
+
+class WorkerExtension:
+    """vLLM mixes this into its worker class, which makes the method callable from the front-end."""
+
+    def take_processor_seconds(self) -> dict[str, float]:
+        taken = dict(_seconds)
+        _seconds.clear()
+        return taken
+
 
 # Under vLLM's name, because its workers configure no other logger.
 logger = logging.getLogger("vllm.prefrontal")
@@ -163,3 +195,31 @@ def _report(name: str, error: Exception) -> None:
     file = frame.f_code.co_filename
     logger.error("Logits processor %s raised %s at %s:%s", name, type(error).__name__, file, line)
     logger.debug("Logits processor %s", name, exc_info=error)
+
+
+class LogitsEditor:
+    def __init__(
+        self,
+        processors: Mapping[str, Processor],
+        vocabulary: Vocabulary,
+        states: "LogitsProcRequestState",
+        max_drafts: int,
+    ) -> None:
+        self._states = states
+        self._max_drafts = max_drafts
+        self._chosen = ChosenProcessors(processors, Watchlist(states))
+        self._budgets = Budgets(vocabulary, states.vocab_size, states.device, Watchlist(states))
+
+    def add_request(self, req_idx: int, sampling_params: "SamplingParams") -> bool:
+        chose = self._chosen.add_request(req_idx, sampling_params)
+        is_limited = self._budgets.add_request(req_idx, sampling_params)
+        return chose or is_limited
+
+    def apply(self, logits: torch.Tensor, ctx: "LogitsContext") -> torch.Tensor:
+        step = Step(ctx, self._states, self._max_drafts)
+        failures = self._chosen.apply(logits, step)
+        # A limit overrides the processors, and a failure overrides the limit.
+        self._budgets.apply(logits, step)
+        for indices, tokens in failures:
+            force(logits, indices, tokens)
+        return logits

@@ -14,7 +14,7 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.utils import is_in_target_modules
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from app.engine.plugins.cpu.network import Network, Segment
+from app.engine.plugins.cpu.networks import Network, Segment
 from app.engine.plugins.unapplied_lora import OUTSIDE_TARGETS, check_applied, has_effect
 
 Weights = dict[torch.nn.Linear, LoRALayerWeights]

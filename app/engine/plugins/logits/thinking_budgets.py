@@ -19,10 +19,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from app.engine.plugins.logits.readback import Readback
-from app.engine.plugins.logits.rows import Member, MemberRows, Step, Watchlist, force
-from app.engine.plugins.thinking_budget.token_table import VocabularyBytes
-from app.engine.plugins.thinking_budget.tracker import OPENING_TOKENS, ReasoningTracker
+from app.engine.plugins.logits.logit_rows import Member, MemberRows, Readback, Step, Watchlist, force
+from app.engine.plugins.logits.reasoning_tracker import OPENING_TOKENS, ReasoningTracker, VocabularyBytes
 from app.engine.thinking_limit import LIMIT_KEY, ReasoningFormat, WorkerLimit
 from app.processors.interface import PADDING, upload
 from parsers import Vocabulary
