@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from app import metrics
 from app.engine.engine_request import EngineRequest, Snapshot
-from app.engine.launch.pipe_messages import Casualty, Defendant, Hold, Losses, Verdict
+from app.engine.launch.pipe_messages import DeathReport, Hold, InterruptedSequence, RequestOnTrial, Verdict
 from app.engine.quarantine import Quarantine, fingerprint, quarantined
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError, engine_lost
@@ -77,36 +77,37 @@ class Recovery:
         self._generations = generations
         self._histories: dict[str, _History] = {}
         # Each with its fingerprint: those of the latest death, until its verdict, and those that await trial.
-        self._casualties: list[tuple[bytes, Snapshot]] = []
+        self._interrupted: list[tuple[bytes, Snapshot]] = []
         self._suspects: list[tuple[bytes, Snapshot]] = []
         # Those that become suspects if their generation ends before it has resumed.
         self._unresumed: list[tuple[bytes, Snapshot]] = []
-        self._on_trial: Defendant | None = None
+        self._on_trial: RequestOnTrial | None = None
 
-    def pause(self, engine: "Engine") -> Losses:
+    def pause(self, engine: "Engine") -> DeathReport:
         """`engine` has died in service, and is closed."""
         if self._timeout:
-            self._casualties = _with_fingerprints(_possible_causes(engine.snapshots(), engine.max_num_seqs))
+            self._interrupted = _with_fingerprints(_possible_causes(engine.snapshots(), engine.max_num_seqs))
         for generation in list(self._generations.values()):
             if not self._is_paused(generation):
                 self._pause(generation)
-        casualties = (
-            Casualty(each.id, key, len(each.output), each.request.sender) for key, each in self._casualties
+        interrupted = (
+            InterruptedSequence(each.id, key, len(each.output), each.request.sender)
+            for key, each in self._interrupted
         )
-        return Losses(tuple(casualties))
+        return DeathReport(tuple(interrupted))
 
-    def losses_in_trials(self) -> Losses:
+    def death_report_in_trials(self) -> DeathReport:
         """The engine has died before it served."""
         on_trial, self._on_trial = self._on_trial, None
-        return Losses(on_trial=on_trial)
+        return DeathReport(on_trial=on_trial)
 
     def take_verdict(self, verdict: Verdict) -> None:
-        for key, each in self._casualties:
+        for key, each in self._interrupted:
             if each.id in verdict.suspects:
                 self._suspects.append((key, each))
             elif verdict.suspects_unresumed:
                 self._unresumed.append((key, each))
-        self._casualties = []
+        self._interrupted = []
         if verdict.culprit is None:
             return
         self.quarantine.add(verdict.culprit)
@@ -133,7 +134,7 @@ class Recovery:
         await engine.run_trial(_harmless())
         while self._suspects:
             key, snapshot = self._suspects[0]
-            self._on_trial = Defendant(key, snapshot.request.sender, snapshot.request.arrival)
+            self._on_trial = RequestOnTrial(key, snapshot.request.sender, snapshot.request.arrival)
             on_trial()
             await engine.run_trial(snapshot)
             self._on_trial = None

@@ -10,7 +10,7 @@ from prometheus_client import Metric
 
 from app.engine.engine_request import LoraAdapter
 from app.engine.kv_transfer import KvTransfer
-from app.engine.launch.pipe_messages import Losses
+from app.engine.launch.pipe_messages import DeathReport
 from app.engine.mode import Activity, EngineMode
 from app.errors import ApiError, engine_lost, shutting_down, unavailable
 from app.generation.abilities import require_generation
@@ -86,14 +86,14 @@ class Service:
         for generation in list(self._in_flight.values()):
             generation.give_up(error)
 
-    async def lose(self, engine: "Engine") -> Losses:
+    async def lose(self, engine: "Engine") -> DeathReport:
         """The engine has died, attached or not yet. Generations that have begun are paused; others fail."""
         was_attached = engine is self._engine
         if was_attached:
             self._stop_serving()
         await engine.drain()
         engine.close()
-        return self.recovery.pause(engine) if was_attached else self.recovery.losses_in_trials()
+        return self.recovery.pause(engine) if was_attached else self.recovery.death_report_in_trials()
 
     def flush_metrics(self) -> None:
         if self._engine:

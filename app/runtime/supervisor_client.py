@@ -14,7 +14,7 @@ from app.engine.device import default_stall_seconds, describe_device
 from app.engine.launch.pipe_messages import (
     Complaint,
     Death,
-    Losses,
+    DeathReport,
     Notice,
     Stage,
     ToFrontEnd,
@@ -68,7 +68,7 @@ class EngineLink:
     def leave(self) -> None:
         """The engine is down. Safe to repeat."""
         if self._leaving is None:
-            self._leaving = asyncio.create_task(self._report_losses())
+            self._leaving = asyncio.create_task(self._report_death())
 
     def abort_front_end(self, index: int) -> None:
         """Until this front-end has joined the engine, no other can have been served by it."""
@@ -109,9 +109,9 @@ class EngineLink:
             self._send(Complaint(self.start, reason, Death.KILLED if was_killed else Death.FAILED))
             self.leave()
 
-    async def _report_losses(self) -> None:
+    async def _report_death(self) -> None:
         try:
-            self._send(await self._service.lose(self._engine) if self._engine else Losses())
+            self._send(await self._service.lose(self._engine) if self._engine else DeathReport())
         except Exception as error:  # The supervisor would wait for the losses for ever.
             log_failure("letting go of the engine", error)
             self._send(Complaint(None, "A front-end could not let go of the engine."))

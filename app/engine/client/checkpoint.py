@@ -57,7 +57,7 @@ def lora_request(adapter: LoraAdapter) -> LoRARequest:
 
 
 @dataclass(frozen=True)
-class PoolingTraits:
+class PoolingModelInfo:
     embedding_size: int
     # Whether it was trained so that the beginning of an embedding is one too.
     is_matryoshka: bool
@@ -71,12 +71,12 @@ class PoolingTraits:
     score_template_kwargs: dict[str, Any] | None
 
 
-def pooling_traits(model: ModelConfig) -> PoolingTraits | None:
+def _pooling_model_info(model: ModelConfig) -> PoolingModelInfo | None:
     """None for a model that generates."""
     if model.runner_type != "pooling":
         return None
     config = model.hf_config
-    return PoolingTraits(
+    return PoolingModelInfo(
         embedding_size=model.embedding_size,
         is_matryoshka=model.is_matryoshka,
         labels=[config.id2label.get(index) for index in range(config.num_labels)],
@@ -98,7 +98,7 @@ class Checkpoint:
         self.vocab_size: int = model.get_vocab_size()
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.device = device
-        self.pooling = pooling_traits(model)
+        self.pooling = _pooling_model_info(model)
         self.compact_json: bool = config.structured_outputs_config.disable_any_whitespace
         self.schedules_by_priority: bool = config.scheduler_config.policy == "priority"
         self.processors = Processors(settings.logits_processor)

@@ -18,7 +18,7 @@ from app.engine.client.dispatch import Dispatcher
 from app.engine.client.engine_controls import Controls
 from app.engine.client.inputs import Inputs, PoolingInputs, releasing_request
 from app.engine.client.media_processor import SentTensors
-from app.engine.client.stats import SequenceState, Siblings, Stats
+from app.engine.client.stats import ParentRequest, SequenceState, Stats
 from app.engine.client.zmq_fastpath import ZmqFastPath
 from app.engine.engine_request import Ending, EngineRequest, ModelTask, Receiver, Snapshot
 from app.engine.grammar import Restrictions
@@ -145,7 +145,7 @@ class Engine:
         # They are listed before anything is awaited, so that `end` can reach them meanwhile.
         sequences = self._dispatcher.sequences
         ids = [receiver.sequence_id for receiver in receivers]
-        siblings, first_engine = Siblings(request.n), self._client.engine_ranks_managed[0]
+        siblings, first_engine = ParentRequest(request.n), self._client.engine_ranks_managed[0]
         for index, receiver in enumerate(receivers):
             sequence = SequenceState(receiver.sequence_id, request, receiver, siblings, first_engine, index)
             sequences[sequence.id] = sequence
@@ -173,7 +173,7 @@ class Engine:
         """Run a copy of a sequence for a few steps. Never returns if the engine dies of it."""
         copy = replace(snapshot, id=f"{snapshot.id}-trial")
         receiver, first_engine = TrialReceiver(copy.id), self._client.engine_ranks_managed[0]
-        sequence = SequenceState(copy.id, copy.request, receiver, Siblings(1), first_engine, copy.index)
+        sequence = SequenceState(copy.id, copy.request, receiver, ParentRequest(1), first_engine, copy.index)
         self._stats.mute(True)
         self._dispatcher.sequences[copy.id] = sequence
         with contextlib.suppress(ApiError, TimeoutError):

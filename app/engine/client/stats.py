@@ -20,7 +20,7 @@ from app.prometheus.observing import observe_all
 
 
 @dataclass(slots=True)
-class Siblings:
+class ParentRequest:
     """Shared by the `n` sequences of one request, for the metrics that describe them together."""
 
     unfinished: int
@@ -32,7 +32,7 @@ class SequenceState:
     id: str
     request: EngineRequest
     receiver: Receiver
-    siblings: Siblings
+    siblings: ParentRequest
     # Which engine runs it, under data parallelism.
     engine_index: int
     # Which of the request's `n` it is.

@@ -24,7 +24,14 @@ from typing import NamedTuple
 from cachetools import TTLCache
 
 from app.engine.engine_request import Sender
-from app.engine.launch.pipe_messages import Casualty, Death, Defendant, Hold, Losses, Verdict
+from app.engine.launch.pipe_messages import (
+    Death,
+    DeathReport,
+    Hold,
+    InterruptedSequence,
+    RequestOnTrial,
+    Verdict,
+)
 
 # Positions differ by the outputs that were lost with the engine.
 _NEAR_TOKENS = 32
@@ -59,9 +66,9 @@ class Blame:
         )
         # Until then, a death follows one for which no culprit was found.
         self._unexplained_until = 0.0
-        self._in_retrial: Defendant | None = None
+        self._in_retrial: RequestOnTrial | None = None
 
-    def judge(self, losses: Sequence[Losses], death: Death, *, suspect_all: bool = False) -> Verdict:
+    def judge(self, losses: Sequence[DeathReport], death: Death, *, suspect_all: bool = False) -> Verdict:
         """`suspect_all` is for when the server can't wait for a death to repeat."""
         in_retrial, self._in_retrial = self._in_retrial, None
         if death is Death.FROZEN:
@@ -69,23 +76,23 @@ class Blame:
         for defendant in filter(None, (each.on_trial for each in losses)):
             if self._convicts(defendant.fingerprint, death):
                 return self._sentence(defendant, is_confirmed=defendant == in_retrial)
-        casualties = [casualty for each in losses for casualty in each.casualties]
-        if not casualties:
+        interrupted = [casualty for each in losses for casualty in each.interrupted]
+        if not interrupted:
             return Verdict()
         suspects = frozenset(
             each.sequence_id
-            for each in casualties
+            for each in interrupted
             if suspect_all or self._is_repeated(each) or each.sender in self._offences
         )
         records: dict[bytes, _Record] = {}
-        for casualty in casualties:
+        for casualty in interrupted:
             records.setdefault(casualty.fingerprint, _Record(set(), death)).positions.add(casualty.position)
         self._records.update(records)
         follows_another = time.monotonic() < self._unexplained_until
         self._unexplained_until = time.monotonic() + _REMEMBERED_SECONDS
         return Verdict(suspects, suspects_unresumed=follows_another)
 
-    def _sentence(self, defendant: Defendant, *, is_confirmed: bool) -> Verdict:
+    def _sentence(self, defendant: RequestOnTrial, *, is_confirmed: bool) -> Verdict:
         sender = defendant.sender
         earlier = self._offences.get(sender, _Offences())
         if earlier.culprits == 1 and not is_confirmed:
@@ -109,7 +116,7 @@ class Blame:
         self._records[on_trial] = record._replace(death=death)
         return death is Death.FAILED or record.death is Death.KILLED
 
-    def _is_repeated(self, casualty: Casualty) -> bool:
+    def _is_repeated(self, casualty: InterruptedSequence) -> bool:
         record = self._records.get(casualty.fingerprint)
         positions = record.positions if record else ()
         return any(abs(casualty.position - position) <= _NEAR_TOKENS for position in positions)

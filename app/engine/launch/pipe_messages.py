@@ -87,7 +87,7 @@ class TrialsOver(NamedTuple):
     start: int
 
 
-class Casualty(NamedTuple):
+class InterruptedSequence(NamedTuple):
     """A sequence that was in the engine when it died."""
 
     sequence_id: str
@@ -97,7 +97,7 @@ class Casualty(NamedTuple):
     sender: Sender = Sender()
 
 
-class Defendant(NamedTuple):
+class RequestOnTrial(NamedTuple):
     """The request that has the engine to itself."""
 
     fingerprint: bytes
@@ -105,11 +105,11 @@ class Defendant(NamedTuple):
     arrival: float
 
 
-class Losses(NamedTuple):
+class DeathReport(NamedTuple):
     """What one front-end had in the engine when it died."""
 
-    casualties: tuple[Casualty, ...] = ()
-    on_trial: Defendant | None = None
+    interrupted: tuple[InterruptedSequence, ...] = ()
+    on_trial: RequestOnTrial | None = None
 
 
 class Hold(NamedTuple):
@@ -136,4 +136,4 @@ class Verdict(NamedTuple):
 
 
 ToFrontEnd: TypeAlias = Notice | Verdict | FrontEndGone
-ToSupervisor: TypeAlias = Complaint | TrialBegins | TrialsOver | Losses
+ToSupervisor: TypeAlias = Complaint | TrialBegins | TrialsOver | DeathReport

@@ -22,9 +22,9 @@ from app.engine.launch.pipe_messages import (
     ENGINE_EXITED,
     Complaint,
     Death,
+    DeathReport,
     FrontEndGone,
     HostReport,
-    Losses,
     Notice,
     Stage,
     ToFrontEnd,
@@ -119,7 +119,7 @@ class FrontEnds:
         self._is_down = False
         self._awaiting_trials = list(pipes)
         self._holding_trials: Connection | None = None
-        self._losses: dict[Connection, Losses] = {}
+        self._losses: dict[Connection, DeathReport] = {}
 
     @property
     def open_pipes(self) -> list[Connection]:
@@ -142,7 +142,7 @@ class FrontEnds:
             message: ToSupervisor = pipe.recv()
         except (EOFError, OSError):
             return self._note_gone(pipe)
-        if isinstance(message, Losses):
+        if isinstance(message, DeathReport):
             self._losses[pipe] = message
         elif isinstance(message, TrialBegins):
             self._deadline.begin_trial(message.max_seconds)
@@ -159,7 +159,7 @@ class FrontEnds:
         self._is_down = True
         self.tell_all(Notice(Stage.DOWN, self._start))
 
-    def losses(self, stopping: threading.Event) -> list[Losses]:
+    def losses(self, stopping: threading.Event) -> list[DeathReport]:
         """Wait for every front-end's answer to `tell_down`."""
         while any(pipe not in self._losses for pipe in self.open_pipes) and not stopping.is_set():
             readable = wait(self.open_pipes, timeout=0.1)

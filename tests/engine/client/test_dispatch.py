@@ -7,7 +7,7 @@ import pytest
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from app.engine.client.dispatch import Dispatcher
-from app.engine.client.stats import SequenceState, Siblings, Stats
+from app.engine.client.stats import ParentRequest, SequenceState, Stats
 from app.engine.engine_request import Ending, EngineRequest
 from app.engine.mode import EngineMode
 from app.engine.sampling_options import Sampling
@@ -30,7 +30,7 @@ class Recorder:
             arrival=0,
             request_id="r",
         )
-        dispatcher.sequences[sequence_id] = SequenceState(sequence_id, request, self, Siblings(1), 0)
+        dispatcher.sequences[sequence_id] = SequenceState(sequence_id, request, self, ParentRequest(1), 0)
 
     def begin(self, cached_tokens, prompt_rows):
         self.calls.append("begin")

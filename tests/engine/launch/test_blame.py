@@ -4,7 +4,14 @@ import pytest
 
 from app.engine.engine_request import Sender
 from app.engine.launch.blame import Blame
-from app.engine.launch.pipe_messages import Casualty, Death, Defendant, Hold, Losses, Verdict
+from app.engine.launch.pipe_messages import (
+    Death,
+    DeathReport,
+    Hold,
+    InterruptedSequence,
+    RequestOnTrial,
+    Verdict,
+)
 
 FAILED, KILLED, FROZEN = Death
 KEY, ADDRESS = Sender(b"digest"), Sender("192.0.2.1")
@@ -12,11 +19,13 @@ KEY, ADDRESS = Sender(b"digest"), Sender("192.0.2.1")
 
 def lost(**positions):
     """One front-end's losses. Sequences with the same first letter are of the same request."""
-    return Losses(tuple(Casualty(name, name[:1].encode(), at) for name, at in positions.items()))
+    return DeathReport(
+        tuple(InterruptedSequence(name, name[:1].encode(), at) for name, at in positions.items())
+    )
 
 
 def tried(fingerprint, sender=KEY, arrival=0):
-    return [Losses(), Losses(on_trial=Defendant(fingerprint, sender, arrival))]
+    return [DeathReport(), DeathReport(on_trial=RequestOnTrial(fingerprint, sender, arrival))]
 
 
 def test_a_suspect_is_near_where_it_was_at_an_earlier_death_on_any_front_end():
@@ -53,7 +62,9 @@ def test_a_sender_with_a_culprit_is_suspected_at_once_and_no_other_is():
     blame = Blame()
     blame.judge([lost(a=0)], FAILED)
     assert blame.judge(tried(b"a"), FAILED) == Verdict(culprit=b"a")
-    running = Losses((Casualty("b", b"b", 7, KEY), Casualty("c", b"c", 7, ADDRESS)))
+    running = DeathReport(
+        (InterruptedSequence("b", b"b", 7, KEY), InterruptedSequence("c", b"c", 7, ADDRESS))
+    )
     assert blame.judge([running], FAILED) == Verdict(frozenset({"b"}))
 
 

@@ -2,7 +2,7 @@ import threading
 from multiprocessing import Pipe
 from unittest import mock
 
-from app.engine.launch.pipe_messages import Death, FrontEndGone, Losses, Stage, TrialsOver
+from app.engine.launch.pipe_messages import Death, DeathReport, FrontEndGone, Stage, TrialsOver
 from app.engine.launch.supervisor import FrontEnds
 
 
@@ -32,8 +32,8 @@ def test_nobody_is_told_to_serve_an_engine_that_is_down():
     front_ends.pass_on(Stage.READY, [b""])
     front_ends.tell_down()
     theirs.send(TrialsOver(0))
-    theirs.send(Losses())
-    assert front_ends.losses(threading.Event()) == [Losses()]
+    theirs.send(DeathReport())
+    assert front_ends.losses(threading.Event()) == [DeathReport()]
     assert heard([theirs]) == [[Stage.READY, Stage.TRIALS, Stage.DOWN]]
 
 
@@ -42,8 +42,8 @@ def test_a_front_end_that_has_died_is_named_to_the_others_and_never_waited_for()
     front_ends = FrontEnds(list(ours), 0, mock.Mock())
     theirs[0].close()
     front_ends.tell_down()
-    theirs[1].send(Losses())
-    assert front_ends.losses(threading.Event()) == [Losses()]
+    theirs[1].send(DeathReport())
+    assert front_ends.losses(threading.Event()) == [DeathReport()]
     assert (theirs[1].recv().stage, theirs[1].recv()) == (Stage.DOWN, FrontEndGone(0))
 
     front_ends = FrontEnds(list(ours), 1, mock.Mock())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from app.cli.flags import parse_serve_flags
 from app.engine.device import allow_cpu_fallback
-from app.engine.launch.pipe_messages import Losses, Notice, Stage
+from app.engine.launch.pipe_messages import DeathReport, Notice, Stage
 from app.engine.launch.supervisor import Supervisor
 from tests.gpu.cuda_platform.stub_driver import FAULT_VARIABLE
 
@@ -31,7 +31,7 @@ def _stand_in_for_a_front_end(pipe):
             case Notice(stage=Stage.CONFIGURED, payload=config):
                 print("on the CPU" if b"CpuExecutor" in config else "on a GPU", flush=True)
             case Notice(stage=Stage.DOWN):
-                pipe.send(Losses())
+                pipe.send(DeathReport())
 
 
 if __name__ == "__main__":
