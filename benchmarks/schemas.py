@@ -28,14 +28,14 @@ class Subject:
     """The product, as the measurement drives it."""
 
     def __init__(self, tokenizer):
-        from app.engine.grammar_matcher import Tokens
+        from app.engine.grammar_matcher import MatcherVocabulary
         from app.grammar.compiler import LIMITS
         from app.sandbox import Sandbox
         from benchmarks.timed_builder import TimedBuilder
         from parsers import Vocabulary, get_family
 
         vocabulary = Vocabulary.from_tokenizer(tokenizer)
-        self._tokens, self._stops = Tokens(vocabulary), [tokenizer.eos_token_id]
+        self._tokens, self._stops = MatcherVocabulary(vocabulary), [tokenizer.eos_token_id]
         self._sandbox = Sandbox(TimedBuilder, [get_family("plain")], vocabulary, limits=LIMITS)
         self._run = asyncio.Runner().run
 

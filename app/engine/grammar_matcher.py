@@ -26,7 +26,7 @@ LIMITS = LLParserLimits(
 )
 
 
-class Tokens:
+class MatcherVocabulary:
     """A vocabulary as llguidance sees it.
 
     How can a marker match only by its id in one grammar, and as text in the next? llguidance settles that
@@ -60,7 +60,7 @@ class _Source:
 
     bos_token_id = None
 
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: MatcherVocabulary) -> None:
         self.tokens = [piece if _is_text(piece) else b"" for piece in tokens.vocabulary.pieces]
         self.tokens += [b""] * (tokens.nothing + 1 - len(self.tokens))
         self.eos_token_id = tokens.end
@@ -78,7 +78,7 @@ class Matcher:
     A stop token is allowed exactly where the grammar may end.
     """
 
-    def __init__(self, tokens: Tokens, grammar: Grammar, stops: Collection[int]) -> None:
+    def __init__(self, tokens: MatcherVocabulary, grammar: Grammar, stops: Collection[int]) -> None:
         self._tokens = tokens
         self._inner = LLMatcher(tokens.tokenizer, grammar.rules, log_level=0, limits=LIMITS)
         self._sealed = tokens.sealed_by(grammar)

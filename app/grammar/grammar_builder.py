@@ -8,7 +8,7 @@ from time import process_time
 import numpy as np
 
 from app.engine.grammar import Grammar, Restrictions
-from app.engine.grammar_matcher import Matcher, Tokens, mask_of
+from app.engine.grammar_matcher import Matcher, MatcherVocabulary, mask_of
 from app.errors import ApiError
 from app.grammar.answer_rules import Answer, decoded
 from app.grammar.call_rules import CallRules, parameters_of
@@ -24,7 +24,7 @@ from parsers.introspection import marker_tokens
 MAX_STEPS = 200
 
 
-def is_blocked(tokens: Tokens, grammar: Grammar, restrictions: Restrictions) -> bool:
+def is_blocked(tokens: MatcherVocabulary, grammar: Grammar, restrictions: Restrictions) -> bool:
     """Searches the outputs that remain. True only if there are few, and each of them runs into a dead end."""
     matcher = Matcher(tokens, grammar, restrictions.stops)
     pieces = tokens.vocabulary.pieces
@@ -68,7 +68,7 @@ class Builder:
     """Holds what all requests share. They name a family by its place among the `families`."""
 
     def __init__(self, families: Sequence[Family], vocabulary: Vocabulary) -> None:
-        self.tokens = Tokens(vocabulary)
+        self.tokens = MatcherVocabulary(vocabulary)
         self._families = families
         self._markers = {family: marker_tokens(family, vocabulary) for family in families}
         native_grammar()

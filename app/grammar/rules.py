@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 from llguidance import LLMatcher, LLTokenizer
 
-from app.engine.grammar_matcher import LIMITS, Tokens
+from app.engine.grammar_matcher import LIMITS, MatcherVocabulary
 
 # A rule's name (r7), perhaps with a count; a terminal's name (T7); a literal, an expression or a token.
 Symbol: TypeAlias = str
@@ -233,7 +233,7 @@ def _references(symbols: Symbols) -> list[Symbol]:
 class MarkupRules:
     """`markers` are the tokens that are markers, or parts of markers."""
 
-    def __init__(self, rules: Rules, tokens: Tokens, markers: Collection[int]) -> None:
+    def __init__(self, rules: Rules, tokens: MatcherVocabulary, markers: Collection[int]) -> None:
         self.rules = rules
         self.tokens = tokens
         self._ids = {tokens.vocabulary.pieces[token].decode(): token for token in markers}

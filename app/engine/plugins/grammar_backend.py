@@ -23,7 +23,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputBackend, Str
 
 from app.engine import patches
 from app.engine.grammar import BACKEND, GAVE_UP, Grammar
-from app.engine.grammar_matcher import Matcher, Tokens
+from app.engine.grammar_matcher import Matcher, MatcherVocabulary
 from parsers import Vocabulary
 
 # Seconds of CPU that a sequence's masks may take at a stretch, and on average for each token.
@@ -206,7 +206,7 @@ class MeteredGrammar(StructuredOutputGrammar):
 class Backend(StructuredOutputBackend):
     def __init__(self, config: Any, tokenizer: Any) -> None:
         super().__init__(config, tokenizer, config.model_config.get_vocab_size())
-        self._tokens = Tokens(Vocabulary.from_tokenizer(tokenizer))
+        self._tokens = MatcherVocabulary(Vocabulary.from_tokenizer(tokenizer))
         self.pacer = Pacer()
         # By the grammar's text, which names its request.
         self._shared = WeakValueDictionary[str, SharedGrammar]()
