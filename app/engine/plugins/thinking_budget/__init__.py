@@ -1,1 +1,0 @@
-"""Closes reasoning that has reached its limit, on the device."""
