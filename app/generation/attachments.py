@@ -20,7 +20,7 @@ from app.generation.task import Task
 from app.media.media_items import (
     MediaError,
     MediaFile,
-    Medium,
+    Modality,
     NeedsFiles,
     ProcessedMedia,
     note_for,
@@ -33,7 +33,7 @@ from app.work import in_thread
 
 Result = TypeVar("Result")
 
-_PLURALS: dict[Medium, str] = {"image": "images", "audio": "audio", "video": "videos"}
+_PLURALS: dict[Modality, str] = {"image": "images", "audio": "audio", "video": "videos"}
 
 
 def has_media(task: Task) -> bool:
@@ -64,7 +64,7 @@ async def plan_with_media(
 
     parts = await in_thread(_within_limits, attachments, media)
     scope = cache_salt(planner.task, planner.caller) or ""
-    files = await media.library.read([(part.medium, part.source) for part in parts], scope)
+    files = await media.library.read([(part.modality, part.source) for part in parts], scope)
     max_tokens = planner.max_model_len if must_fit else max(planner.max_model_len, MAX_COUNTED_TOKENS)
     room = _Room(planner, media, files, max_tokens, ticket if must_fit else None)
     for part, file in zip(parts, files, strict=True):
@@ -85,27 +85,27 @@ async def plan_with_media(
 
 def _within_limits(attachments: "_Attachments", media: ModelMedia) -> list[MediaPart]:
     """The parts that are worth reading, from the newest."""
-    counts = Counter[Medium]()
+    counts = Counter[Modality]()
     parts = []
     for part, role in attachments.newest_first():
-        limit = media.limits.get(part.medium)
+        limit = media.limits.get(part.modality)
         if not limit:
             attachments.leave_out(part, _not_taken(part, list(media.limits)))
         elif role not in MEDIA_ROLES:
             attachments.leave_out(part, MediaError("is in a message that takes only text.", ""))
         elif not part.source:
             attachments.leave_out(part, MediaError("has no URL and no data. This server stores no files."))
-        elif counts[part.medium] == limit:
+        elif counts[part.modality] == limit:
             complaint = f"is one too many: a prompt takes {limit} of this kind (--limit-mm-per-prompt)."
             attachments.leave_out(part, MediaError(complaint, "only the newest are kept"))
         else:
-            counts[part.medium] += 1
+            counts[part.modality] += 1
             parts.append(part)
     return parts
 
 
-def _not_taken(part: MediaPart, taken: list[Medium]) -> MediaError:
-    readable = " and ".join(["text", *(_PLURALS[medium] for medium in taken)])
+def _not_taken(part: MediaPart, taken: list[Modality]) -> MediaError:
+    readable = " and ".join(["text", *(_PLURALS[modality] for modality in taken)])
     verb = "are" if taken else "is"
     complaint = f"has the type {part.kind!r}, and only {readable} {verb} supported."
     return MediaError(complaint, f"this model reads only {readable}")
@@ -192,7 +192,7 @@ class _Attachments:
                 yield from ((part, message.role) for part in message.content[::-1] if type(part) is MediaPart)
 
     def show(self, part: MediaPart, file: MediaFile, processed: ProcessedMedia) -> None:
-        self._stand_ins[id(part)] = marked(part.medium, len(self.items))
+        self._stand_ins[id(part)] = marked(part.modality, len(self.items))
         self._shown.append(part)
         self.items.append((file, processed))
         if part.asks_low_detail:
@@ -201,8 +201,8 @@ class _Attachments:
     def leave_out(self, part: MediaPart, why: MediaError) -> None:
         if id(part) in self._just_attached:
             raise ApiError(f"{part.param} {why.complaint}", param=part.param)
-        self._stand_ins[id(part)] = TextPart(note_for(part.medium, why.reason))
-        self._task.adjusted[f"history.{part.medium}"] = "omitted"
+        self._stand_ins[id(part)] = TextPart(note_for(part.modality, why.reason))
+        self._task.adjusted[f"history.{part.modality}"] = "omitted"
 
     def leave_out_all(self, why: MediaError) -> None:
         """The processor has taken each item, but refuses the prompt that has them."""

@@ -18,7 +18,7 @@ from blake3 import blake3
 from app.cache import SizedCache
 from app.heap import trim_heap
 from app.media.decoders import Decoder, Load
-from app.media.media_items import MediaError, MediaFile, Medium, ProcessedMedia, too_large
+from app.media.media_items import MediaError, MediaFile, Modality, ProcessedMedia, too_large
 from app.media.sources import Sources
 from app.settings import Settings
 from app.work import FairSemaphore, checkpoint, in_executor, in_thread
@@ -49,7 +49,7 @@ class Processor(Protocol):
     def cache_bytes(self) -> int: ...
 
     @property
-    def decoders(self) -> Mapping[Medium, Decoder]: ...
+    def decoders(self) -> Mapping[Modality, Decoder]: ...
 
     def process(self, file: MediaFile, load: Load) -> ProcessedMedia:
         """Process what `load` returns. Raises `MediaError`. Only one thread may ever call this."""
@@ -76,13 +76,13 @@ class _ResentFiles:
     def __init__(self) -> None:
         self._entries = SizedCache[tuple[str, MediaFile]](_RESENT_BYTES, largest_share=1 / 4)
 
-    def get(self, medium: Medium, source: str, scope: str) -> MediaFile | None:
-        entry = self._entries.get((medium, id(source), scope))
+    def get(self, modality: Modality, source: str, scope: str) -> MediaFile | None:
+        entry = self._entries.get((modality, id(source), scope))
         return entry[1] if entry else None
 
     def put(self, source: str, scope: str, file: MediaFile) -> None:
         size = _ENTRY_BYTES + len(source) + len(scope) + len(file.data)
-        self._entries.put((file.medium, id(source), scope), (source, file), size)
+        self._entries.put((file.modality, id(source), scope), (source, file), size)
 
 
 class MediaLibrary:
@@ -100,14 +100,14 @@ class MediaLibrary:
         self._thread = ThreadPoolExecutor(1, "media")
         self._turn = FairSemaphore(1, 1)
 
-    async def read(self, items: Sequence[tuple[Medium, str]], scope: str) -> list[MediaFile | MediaError]:
+    async def read(self, items: Sequence[tuple[Modality, str]], scope: str) -> list[MediaFile | MediaError]:
         """The file of each medium and source. Equal files of different `scope` share nothing."""
-        known = [self._resent.get(medium, source, scope) for medium, source in items]
+        known = [self._resent.get(modality, source, scope) for modality, source in items]
         if all(known):
             return list(filter(None, known))
         fetched = await self._sources.fetch([source for _, source in items])
 
-        def file_of(medium: Medium, source: str) -> MediaFile | MediaError:
+        def file_of(modality: Modality, source: str) -> MediaFile | MediaError:
             checkpoint()
             is_fetched = bool(fetched) and source in fetched
             try:
@@ -116,8 +116,8 @@ class MediaLibrary:
                 return error
             if isinstance(data, MediaError):
                 return data
-            hasher = blake3(self._processor.identity + f"{medium} {scope}\n".encode())
-            file = MediaFile(medium, data, hasher.update(data).hexdigest())
+            hasher = blake3(self._processor.identity + f"{modality} {scope}\n".encode())
+            file = MediaFile(modality, data, hasher.update(data).hexdigest())
             if not is_fetched:  # What a URL points to may change.
                 self._resent.put(source, scope, file)
             return file
@@ -156,9 +156,9 @@ class MediaLibrary:
             return work([(file, replace(item, decoded=load())) for (file, item), load in pairs])
 
         async with AsyncExitStack() as slots:
-            for medium in sorted({file.medium for file, _ in items}):
-                await slots.enter_async_context(decoders[medium].slots.held())
-            loads += [await decoders[file.medium].decode(file) for file, _ in items]
+            for modality in sorted({file.modality for file, _ in items}):
+                await slots.enter_async_context(decoders[modality].slots.held())
+            loads += [await decoders[file.modality].decode(file) for file, _ in items]
             return await self._on_thread(load_and_work)
 
     async def _join(self, file: MediaFile) -> ProcessedMedia | MediaError:
@@ -175,7 +175,7 @@ class MediaLibrary:
                 job.task.cancel()
 
     async def _decode_and_process(self, file: MediaFile) -> ProcessedMedia | MediaError:
-        decoder = self._processor.decoders[file.medium]
+        decoder = self._processor.decoders[file.modality]
         try:
             async with decoder.slots.held():
                 return await self._on_thread(partial(self._process, file, await decoder.decode(file)))

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from app.errors import ApiError, unavailable
 
 # `data` is encoded or encrypted bytes of no known kind. No model takes that, or a `file`.
-Medium = Literal["image", "audio", "video", "file", "data"]
-MODEL_MEDIA: tuple[Medium, ...] = ("image", "audio", "video")
+Modality = Literal["image", "audio", "video", "file", "data"]
+MODEL_MODALITIES: tuple[Modality, ...] = ("image", "audio", "video")
 
-_SUBJECTS: dict[Medium, str] = {
+_SUBJECTS: dict[Modality, str] = {
     "image": "An image",
     "audio": "Audio",
     "video": "A video",
@@ -18,11 +18,11 @@ _SUBJECTS: dict[Medium, str] = {
 }
 
 
-def note_for(medium: Medium, reason: str = "") -> str:
+def note_for(modality: Modality, reason: str = "") -> str:
     """What the model reads in place of something that it doesn't get."""
     if reason:
-        return f"[{_SUBJECTS[medium]} was left out: {reason}.]"
-    return f"[{_SUBJECTS[medium]} was left out.]"
+        return f"[{_SUBJECTS[modality]} was left out: {reason}.]"
+    return f"[{_SUBJECTS[modality]} was left out.]"
 
 
 class MediaError(Exception):
@@ -55,7 +55,7 @@ class NeedsFiles(Exception):
 class MediaFile:
     """An item's bytes, as a client saved them."""
 
-    medium: Medium
+    modality: Modality
     data: bytes = field(repr=False)
     # Of the bytes and of all else that decides what becomes of them.
     digest: str

@@ -14,14 +14,14 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from app.json_types import JsonObject
-from app.media.media_items import MODEL_MEDIA, Medium
+from app.media.media_items import MODEL_MODALITIES, Modality
 from app.prompt.messages import Message, TextPart, ToolCall, text_of
 
 # The roles whose media a model gets.
 MEDIA_ROLES = ("user", "tool")
 
 _MARK = "".join(secrets.choice("123456789") for _ in range(24))
-# A mark, the position of its medium in `MODEL_MEDIA`, and its item's number.
+# A mark, the position of its medium in `MODEL_MODALITIES`, and its item's number.
 _MARKED = re.compile(f"{_MARK}([0-9])([0-9]{{7}})")
 # With the newlines that `text_of` has put around it.
 _MARKED_LINE = re.compile(f"\n?{_MARK}([0-9])[0-9]{{7}}\n?")
@@ -35,29 +35,29 @@ Render = Callable[[list[Message], "MediaForms"], str]
 class Placeholders(NamedTuple):
     """What a model says of its media."""
 
-    media: Collection[Medium]
+    media: Collection[Modality]
     # The text that stands for the item of a medium with this number, from 1. Not every model has one.
-    spell: Callable[[Medium, int], str | None]
+    spell: Callable[[Modality, int], str | None]
 
     def spellings(self, added_tokens: Collection[str]) -> set[str]:
         """The strings by which a processor finds placeholders."""
         found = set()
-        for medium in self.media:
-            text = (self.spell(medium, 1) or "").strip()
-            if self.spell(medium, 1) != self.spell(medium, 2):  # As in Phi-3's `<|image_1|>`.
+        for modality in self.media:
+            text = (self.spell(modality, 1) or "").strip()
+            if self.spell(modality, 1) != self.spell(modality, 2):  # As in Phi-3's `<|image_1|>`.
                 text = text.partition("1")[0]
             found |= {token for token in added_tokens if token.strip() and token in text} or {text}
         return found - {""}
 
 
-def marked(medium: Medium, number: int) -> TextPart:
+def marked(modality: Modality, number: int) -> TextPart:
     """The part that stands for the caller's item with this number."""
-    return TextPart(f"{_MARK}{MODEL_MEDIA.index(medium)}{number:07}")
+    return TextPart(f"{_MARK}{MODEL_MODALITIES.index(modality)}{number:07}")
 
 
 def with_media_named(text: str) -> str:
     """With `[image]` or the like for each mark."""
-    return _MARKED.sub(lambda mark: f"[{MODEL_MEDIA[int(mark[1])]}]", text)
+    return _MARKED.sub(lambda mark: f"[{MODEL_MODALITIES[int(mark[1])]}]", text)
 
 
 def item_order(messages: Iterable[Message]) -> list[int]:
@@ -69,7 +69,7 @@ class MediaForms:
     """How one template gets media."""
 
     def __init__(
-        self, as_parts: Collection[tuple[str, Medium]], spell: Callable[[Medium, int], str | None]
+        self, as_parts: Collection[tuple[str, Modality]], spell: Callable[[Modality, int], str | None]
     ) -> None:
         # Each role and medium for which the template writes the placeholder itself.
         self.as_parts = as_parts
@@ -77,10 +77,10 @@ class MediaForms:
 
     def unmarked(self, messages: list[JsonObject]) -> list[JsonObject]:
         """The dicts of `dicts.py`, without marks."""
-        seen = Counter[Medium]()
+        seen = Counter[Modality]()
         return [self._message(message, seen) for message in messages]
 
-    def _message(self, message: JsonObject, seen: Counter[Medium]) -> JsonObject:
+    def _message(self, message: JsonObject, seen: Counter[Modality]) -> JsonObject:
         content, role = message.get("content"), message["role"]
         if not content:
             return message
@@ -89,11 +89,11 @@ class MediaForms:
             return message
 
         def spelled(mark: re.Match[str]) -> str:
-            medium = MODEL_MEDIA[int(mark[1])]
-            seen[medium] += 1
-            if (role, medium) in self.as_parts:
+            modality = MODEL_MODALITIES[int(mark[1])]
+            seen[modality] += 1
+            if (role, modality) in self.as_parts:
                 return mark[0]
-            return self._spell(medium, seen[medium]) or ""
+            return self._spell(modality, seen[modality]) or ""
 
         texts = [_MARKED.sub(spelled, text) for text in texts]
         if isinstance(content, str) and _MARK not in texts[0]:
@@ -105,7 +105,7 @@ def _parts(text: str) -> list[JsonObject]:
     parts: list[JsonObject] = []
     for position, piece in enumerate(_MARKED_LINE.split(text)):
         if position % 2:
-            parts.append({"type": MODEL_MEDIA[int(piece)]})
+            parts.append({"type": MODEL_MODALITIES[int(piece)]})
         elif piece:
             parts.append({"type": "text", "text": piece})
     return parts
@@ -119,23 +119,23 @@ def find_media_forms(placeholders: Placeholders, added_tokens: Collection[str], 
     """
     signs = {token for token in added_tokens if token.strip()} | placeholders.spellings(added_tokens)
     as_parts = set()
-    learned: dict[Medium, str] = {}
-    for medium in placeholders.media:
+    learned: dict[Modality, str] = {}
+    for modality in placeholders.media:
         for role in MEDIA_ROLES:
-            forms = MediaForms({(role, medium)}, lambda *_: None)
-            prompts = [render(_probe(role, medium, items), forms) for items in range(3)]
+            forms = MediaForms({(role, modality)}, lambda *_: None)
+            prompts = [render(_probe(role, modality, items), forms) for items in range(3)]
             if _gains_signs(prompts, signs) and "type" not in _between_words(prompts[2]):
-                as_parts.add((role, medium))
-                learned.setdefault(medium, _between_words(prompts[2]).strip())
+                as_parts.add((role, modality))
+                learned.setdefault(modality, _between_words(prompts[2]).strip())
     return MediaForms(
-        as_parts, lambda medium, number: placeholders.spell(medium, number) or learned.get(medium)
+        as_parts, lambda modality, number: placeholders.spell(modality, number) or learned.get(modality)
     )
 
 
-def _probe(role: str, medium: Medium, items: int) -> list[Message]:
+def _probe(role: str, modality: Modality, items: int) -> list[Message]:
     """Two turns of this role. The last has an item if `items` is 1, and both have one if it is 2."""
     before, after = map(TextPart, _WORDS)
-    plain, with_item = [before, after], [before, marked(medium, 0), after]
+    plain, with_item = [before, after], [before, marked(modality, 0), after]
     first, last = [(plain, plain), (plain, with_item), (with_item, with_item)][items]
     if role == "user":
         return [Message("user", first), Message("assistant", "zarf"), Message("user", last)]

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from app.json_types import JsonObject
-from app.media.media_items import Medium
+from app.media.media_items import Modality
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 INSTRUCTION_ROLES = ("system", "developer")
@@ -27,7 +27,7 @@ class MediaPart(TextPart, frozen=True):
     `app/generation/attachments.py` replaces each one before a prompt is made.
     """
 
-    medium: Medium
+    modality: Modality
     source: str
     """A URL or bare base64. It is empty if the part has neither."""
     kind: str

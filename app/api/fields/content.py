@@ -22,7 +22,7 @@ from app.api.fields.quoting import quoted
 from app.api.fields.values import json_text
 from app.errors import ApiError
 from app.json_types import JsonObject
-from app.media.media_items import Medium, note_for
+from app.media.media_items import Modality, note_for
 from app.prompt import Content, MediaPart, Message, Part, TextPart, just_attached, text_of
 
 # The key that holds the text, by the type of a part.
@@ -158,16 +158,16 @@ class ContentReader:
                 return [TextPart(self._only_text(self.result(value, key)))]
         return [TextPart(f"[Content of the type {quoted(str(given.get('type')))} was left out.]")]
 
-    def left_out(self, medium: Medium) -> str:
+    def left_out(self, modality: Modality) -> str:
         """The note that stands for it."""
-        self.adjusted[f"history.{medium}"] = "omitted"
-        return note_for(medium)
+        self.adjusted[f"history.{modality}"] = "omitted"
+        return note_for(modality)
 
-    def attachment(self, medium: Medium, part: Mapping[str, Any], where: str) -> Part:
+    def attachment(self, modality: Modality, part: Mapping[str, Any], where: str) -> Part:
         self.has_media = True
         kind = part["type"][: limits.MAX_NAME_LENGTH]
         return MediaPart(
-            note_for(medium), medium, media.source_of(part), kind, where, media.asks_low_detail(part)
+            note_for(modality), modality, media.source_of(part), kind, where, media.asks_low_detail(part)
         )
 
     def _count_list(self, parts: list[Any], where: str) -> None:
@@ -189,7 +189,7 @@ class ContentReader:
         if isinstance(content, list):
             for part in content:
                 if isinstance(part, MediaPart):
-                    self.left_out(part.medium)
+                    self.left_out(part.modality)
         return text_of(content)
 
     def _result_part(self, member: JsonObject, where: str) -> list[Part]:
@@ -220,8 +220,8 @@ class ContentReader:
             return self._fields(part, ("title", "context"), where) + text
         if kind == "compaction" and isinstance(part.get("content"), str):
             return [TextPart(part["content"])]
-        if medium := media.medium_of(kind):
-            return [self.attachment(medium, part, where)]
+        if modality := media.modality_of(kind):
+            return [self.attachment(modality, part, where)]
         return self.unknown(part)
 
     def _fields(self, part: Mapping[str, Any], keys: Sequence[str], where: str) -> list[Part]:
@@ -241,8 +241,8 @@ class ContentReader:
             return {name: self._without_bytes(member, name, value) for name, member in value.items()}
         if isinstance(value, list):
             return [self._without_bytes(member, "", {}) for member in value]
-        if isinstance(value, str) and (medium := media.encoded_medium(value, key, holder)):
-            return self.left_out(medium)
+        if isinstance(value, str) and (modality := media.encoded_modality(value, key, holder)):
+            return self.left_out(modality)
         return value
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from app.api.fields.values import first_string
 from app.json_types import JsonObject
-from app.media.media_items import Medium
+from app.media.media_items import Modality
 
-_MEDIUM_BY_WORD: dict[str, Medium] = {
+_MODALITY_BY_WORD: dict[str, Modality] = {
     "image": "image",
     "screenshot": "image",
     "audio": "audio",
@@ -57,7 +57,7 @@ _MEDIA_MIME = re.compile(r"(image|audio|video)/|application/pdf")
 # Where Anthropic, OpenAI and MCP put an object's bytes.
 _BYTES_KEYS = frozenset({"data", "blob", "base64", "b64_json", "file_data"})
 # How the files of each medium begin.
-_SIGNATURES: dict[Medium, re.Pattern[bytes]] = {
+_SIGNATURES: dict[Modality, re.Pattern[bytes]] = {
     "image": re.compile(rb"\x89PNG\r\n|\xff\xd8\xff[\xc0-\xfe]|GIF8[79]a|RIFF....WEBP", re.DOTALL),
     "audio": re.compile(rb"RIFF....WAVE|ID3[\x02-\x04]\x00|OggS\x00|fLaC", re.DOTALL),
     "video": re.compile(rb"\x00...ftyp|\x1a\x45\xdf\xa3", re.DOTALL),
@@ -76,11 +76,11 @@ _ENCRYPTED_KEYS = {
 }
 
 
-def medium_of(kind: str) -> Medium | None:
+def modality_of(kind: str) -> Modality | None:
     """What a type names, be it a part's, such as `input_image`, or a MIME type."""
     for word in _WORD.findall(kind[:_LONGEST_TYPE]):
-        if word in _MEDIUM_BY_WORD:
-            return _MEDIUM_BY_WORD[word]
+        if word in _MODALITY_BY_WORD:
+            return _MODALITY_BY_WORD[word]
     return None
 
 
@@ -132,7 +132,7 @@ def _payload_path(member: JsonObject) -> tuple[str, ...]:
     if kind == "file" and (inner := _inner_key(member.get("file"), _FILE_KEYS)):
         return "file", inner
     for key in (kind, *_INNER_SOURCE_KEYS):
-        if (text := first_string(member, key)) and encoded_medium(text, key, member):
+        if (text := first_string(member, key)) and encoded_modality(text, key, member):
             return (key,)
     return ()
 
@@ -144,22 +144,22 @@ def _inner_key(holder: object, keys: tuple[str, ...]) -> str | None:
     return next((key for key in keys if isinstance(holder.get(key), str)), None)
 
 
-def encoded_medium(text: str, key: str, holder: Mapping[str, Any]) -> Medium | None:
+def encoded_modality(text: str, key: str, holder: Mapping[str, Any]) -> Modality | None:
     """What a string in a tool's JSON encodes, if it is no text. It is the value of `key` in `holder`."""
     if url := _DATA_URL.match(text):
-        return (medium_of(url[1]) or "file") if _is_base64(text, url.end()) else None
+        return (modality_of(url[1]) or "file") if _is_base64(text, url.end()) else None
     if (
         text
         and key.startswith("encrypted_")
         and _ENCRYPTED_KEYS.get(first_string(holder, "type") or "") == key
     ):
         return "data"
-    medium = None
+    modality = None
     if key in _BYTES_KEYS:
-        medium = _declared_medium(key, holder) or _medium_by_signature(text)
+        modality = _declared_modality(key, holder) or _modality_by_signature(text)
     elif len(text) >= _SHORTEST_FILE:
-        medium = _medium_by_signature(text)
-    return medium if medium and _is_base64(text) else None
+        modality = _modality_by_signature(text)
+    return modality if modality and _is_base64(text) else None
 
 
 def _is_base64(text: str, start: int = 0) -> bool:
@@ -169,11 +169,11 @@ def _is_base64(text: str, start: int = 0) -> bool:
     return end > start and _BASE64_END.fullmatch(text, end) is not None
 
 
-def _declared_medium(key: str, holder: Mapping[str, Any]) -> Medium | None:
+def _declared_modality(key: str, holder: Mapping[str, Any]) -> Modality | None:
     """What a MIME type beside the bytes says. The `blob` of MCP's resource is a file of any type."""
     mime = first_string(holder, *_MIME_KEYS) or ""
     if _MEDIA_MIME.match(mime):
-        return medium_of(mime)
+        return modality_of(mime)
     if key == "blob" and ("/" in mime or "uri" in holder):
         return "file"
     if "/" in mime and holder.get("type") == "base64":
@@ -181,7 +181,7 @@ def _declared_medium(key: str, holder: Mapping[str, Any]) -> Medium | None:
     return None
 
 
-def _medium_by_signature(text: str) -> Medium | None:
+def _modality_by_signature(text: str) -> Modality | None:
     letters = _SIGNATURE_LETTERS.match(text)
     start = b64decode(letters[0]) if letters else b""
-    return next((medium for medium, signature in _SIGNATURES.items() if signature.match(start)), None)
+    return next((modality for modality, signature in _SIGNATURES.items() if signature.match(start)), None)

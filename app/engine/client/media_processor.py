@@ -43,10 +43,10 @@ from vllm.v1.engine import EngineCoreRequest
 from app.engine import patches
 from app.media.decoders import Decoder, Load, check_aspect_ratio, decode_image
 from app.media.media_items import (
-    MODEL_MEDIA,
+    MODEL_MODALITIES,
     MediaError,
     MediaFile,
-    Medium,
+    Modality,
     NeedsFiles,
     PlacedMedia,
     ProcessedMedia,
@@ -67,7 +67,7 @@ _CLIP_COPIES = 3
 _CLIP_BASE_BYTES = 2**31
 
 
-def decoders_for(config: ModelConfig, info: Any, max_pixels: int) -> dict[Medium, Decoder]:
+def decoders_for(config: ModelConfig, info: Any, max_pixels: int) -> dict[Modality, Decoder]:
     multimodal = config.get_multimodal_config()
     options = multimodal.media_io_kwargs
     background = tuple(ImageMediaIO(**options.get("image", {})).rgba_background_color)
@@ -91,9 +91,9 @@ def decoders_for(config: ModelConfig, info: Any, max_pixels: int) -> dict[Medium
     }
 
 
-def decoded_bytes(medium: Medium, decoded: Any) -> int:
+def decoded_bytes(modality: Modality, decoded: Any) -> int:
     """Pillow takes four bytes for a pixel. Audio and video are an array and what describes it."""
-    return 4 * decoded.width * decoded.height if medium == "image" else decoded[0].nbytes
+    return 4 * decoded.width * decoded.height if modality == "image" else decoded[0].nbytes
 
 
 def brief(error: Exception) -> str:
@@ -134,14 +134,14 @@ def _decode_video(reader: VideoMediaIO, data: bytes) -> Any:
     return video
 
 
-def _decoded(medium: Medium, reader: Any, data: bytes) -> Any:
+def _decoded(modality: Modality, reader: Any, data: bytes) -> Any:
     try:
         return reader.load_bytes(data)
     except (MemoryError, torch.OutOfMemoryError):
         raise
     # Each of the libraries behind vLLM's decoders has exceptions of its own.
     except Exception as error:
-        raise MediaError(f"could not be decoded as {medium}: {brief(error)}") from None
+        raise MediaError(f"could not be decoded as {modality}: {brief(error)}") from None
 
 
 _UNTIMED = TimingContext(enabled=False)
@@ -166,12 +166,12 @@ class MediaProcessor:
         self._model_class = get_model_cls(model)
         self.decoders = decoders_for(model, processor.info, max_pixels)
         allowed = processor.info.allowed_mm_limits
-        self._modalities: dict[Medium, str] = {medium: medium for medium in MODEL_MEDIA}
+        self._modalities: dict[Modality, str] = {modality: modality for modality in MODEL_MODALITIES}
         if _CHUNK in allowed:
             self._modalities["image"] = _CHUNK
         # The most items in a prompt, for each medium that the model takes.
         self.limits = {
-            medium: allowed[name] for medium, name in self._modalities.items() if allowed.get(name)
+            modality: allowed[name] for modality, name in self._modalities.items() if allowed.get(name)
         }
         self.identity = repr((model.model, options.mm_processor_kwargs, options.media_io_kwargs)).encode()
         self.cache_bytes = int(options.mm_processor_cache_gb * 2**30)
@@ -179,12 +179,12 @@ class MediaProcessor:
         self._encoder_tokens = encoder_tokens
         self._encodes_all_at_once = not config.scheduler_config.enable_chunked_prefill
 
-    def placeholder(self, medium: Medium, number: int) -> str | None:
+    def placeholder(self, modality: Modality, number: int) -> str | None:
         """What stands for the item with this number, from 1, if the model's code knows."""
-        return self._model_class.get_placeholder_str(medium, number)
+        return self._model_class.get_placeholder_str(modality, number)
 
     def process(self, file: MediaFile, load: Load) -> ProcessedMedia:
-        modality = self._modalities[file.medium]
+        modality = self._modalities[file.modality]
         try:
             with set_default_torch_num_threads():
                 decoded = load()
@@ -207,7 +207,9 @@ class MediaProcessor:
             if isinstance(field.data, torch.Tensor):
                 field.data = field.data.contiguous()  # Otherwise each sending would copy it.
         tensor_bytes = MultiModalCache.get_item_size(result.tensors)
-        return ProcessedMedia(file.digest, tokens, tensor_bytes, decoded_bytes(file.medium, decoded), result)
+        return ProcessedMedia(
+            file.digest, tokens, tensor_bytes, decoded_bytes(file.modality, decoded), result
+        )
 
     def outline(self, item: ProcessedMedia) -> ProcessedMedia:
         fields = {
@@ -258,7 +260,7 @@ class MediaProcessor:
             return self._processor.apply(self._inputs(tokens.tolist(), files, decoded, names), _UNTIMED)
 
     def _as_item(self, file: MediaFile, decoded: Any) -> Any:
-        if self._modalities[file.medium] == _CHUNK:
+        if self._modalities[file.modality] == _CHUNK:
             return {"type": "image", "image": decoded, "uuid": None}
         return decoded
 
@@ -267,8 +269,8 @@ class MediaProcessor:
     ) -> Any:
         data, uuids = defaultdict(list), defaultdict(list)
         for file, value, name in zip(files, decoded, names, strict=True):
-            data[self._modalities[file.medium]].append(value)
-            uuids[self._modalities[file.medium]].append(name)
+            data[self._modalities[file.modality]].append(value)
+            uuids[self._modalities[file.modality]].append(name)
         return ProcessorInputs(prompt, self._processor.info.parse_mm_data(dict(data)), dict(uuids))
 
     def _check_encoder_room(self, placed: Sequence[PlacedMedia]) -> None:
