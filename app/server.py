@@ -11,7 +11,6 @@ from starlette.middleware.cors import CORSMiddleware
 
 from app.api.chat import route as chat
 from app.api.completions import route as completions
-from app.api.fields import resent
 from app.api.http.access_log import AccessLog
 from app.api.http.auth import CheckAccess
 from app.api.http.errors import error_response
@@ -70,7 +69,6 @@ def create_app(service: Service, store: "Store | None" = None) -> FastAPI:
     )
     app.state.service = service
     app.state.store = store
-    app.state.resent = resent.new_cache()
     app.openapi = partial(openapi_schema, app, bool(service.keys))  # type: ignore[method-assign]
     for router in _ROUTERS:
         app.include_router(router)

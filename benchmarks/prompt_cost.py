@@ -32,14 +32,14 @@ SESSIONS = {"80 turns": (dialogue, 80), "800 turns": (dialogue, 800), "20 tools,
 
 
 def min_milliseconds(builder, new_request, length, plain_paths=()):
-    cache, conversation, times = resent.new_cache(), next(_conversations), []
+    conversation, times = next(_conversations), []
     with ExitStack() as stack:
         for name in plain_paths:
             stack.enter_context(without(name))
         for added in range(REQUESTS if length < 100 else 3):
             body = json.dumps(new_request(conversation, length + added)).encode()
             start = time.process_time()
-            builder.build(resent.parse_resent(body, ChatRequest, {}, cache, b"").task().prompt)
+            builder.build(resent.parse_resent(body, ChatRequest, b"%d" % conversation).task().prompt)
             times.append(time.process_time() - start)
     return min(times) * 1000
 

@@ -24,8 +24,8 @@ def clock():
         yield clock
 
 
-def outcome(builder, body, bodies, scope, thinking):
-    request = resent.parse_resent(json.dumps(body).encode(), ChatRequest, {}, bodies, b"")
+def outcome(builder, body, scope, thinking):
+    request = resent.parse_resent(json.dumps(body).encode(), ChatRequest, scope.encode())
     try:
         return builder.build(request.task().prompt, scope=scope, thinking=thinking)
     except PromptError as error:
@@ -34,10 +34,10 @@ def outcome(builder, body, bodies, scope, thinking):
 
 def last_warm_prompt(builder, requests, thinking=None):
     """Fails unless each prompt of this session equals the one that empty caches give."""
-    bodies, scope = resent.new_cache(), next(_scopes)
+    scope = next(_scopes)
     for body in requests:
-        warm = outcome(builder, body, bodies, scope, thinking)
-        assert warm == outcome(builder, body, resent.new_cache(), next(_scopes), thinking)
+        warm = outcome(builder, body, scope, thinking)
+        assert warm == outcome(builder, body, next(_scopes), thinking)
     return warm
 
 

@@ -4,8 +4,7 @@ from fastapi import Request, Response
 
 from app.api.chat.encoder import ChatEncoder
 from app.api.chat.request import ChatRequest
-from app.api.fields.resent import read_resent_body
-from app.api.http.body import work_on_body
+from app.api.http.body import read_resent_body, work_on_body
 from app.api.http.context import service_of
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router

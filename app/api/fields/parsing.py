@@ -139,20 +139,18 @@ def _cut_at_quotes(piece: bytes) -> list[bytes]:
 Body = TypeVar("Body", bound=BaseModel)
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-# Some clients give their character set as a Content-Encoding.
-_PLAIN_CODINGS = frozenset({b"", b"identity", b"chunked", b"utf-8", b"utf8"})
 _CONTAINERS = frozenset({dict, list})
 # One call on more would keep the interpreter's lock for long.
 _VALUES_AT_ONCE = 2**16
 
 
-def parse(data: bytes, model: type[Body], headers: dict[bytes, bytes]) -> Body:
-    """`data` has passed `check_weight`."""
-    try:
-        value = _decode(data.removeprefix(_BYTE_ORDER_MARK))
-    except ApiError:
-        _check_not_compressed(headers)
-        raise
+class UndecodableBody(ApiError):
+    """The body's bytes can't be decoded as JSON at all."""
+
+
+def parse(data: bytes, model: type[Body]) -> Body:
+    """Decode and validate a body that has passed `check_weight`."""
+    value = _decode(data.removeprefix(_BYTE_ORDER_MARK))
     if not isinstance(value, dict):
         raise ApiError("The request body must be a JSON object.")
     return validate(value, model)
@@ -166,23 +164,15 @@ def validate(value: dict[str, Any], model: type[Body]) -> Body:
         raise _explain(error) from None
 
 
-def _check_not_compressed(headers: dict[bytes, bytes]) -> None:
-    """Only for a body that is not JSON. One that a proxy has unpacked may still have the header."""
-    codings = b"%b,%b" % (headers.get(b"content-encoding", b""), headers.get(b"transfer-encoding", b""))
-    if {coding.strip() for coding in codings.lower().split(b",")} - _PLAIN_CODINGS:
-        message = "A compressed request body is not supported. Send plain JSON, with no Content-Encoding."
-        raise ApiError(message, code="unsupported_encoding", status=415) from None
-
-
 def _decode(data: bytes) -> Any:
     try:
         return _decode_json(data)
     except RecursionError:
         raise _too_deep() from None
     except UnicodeDecodeError:
-        raise ApiError("The request body is not UTF-8 text.") from None
+        raise UndecodableBody("The request body is not UTF-8 text.") from None
     except msgspec.DecodeError as error:
-        raise ApiError(f"The request body is not valid JSON in UTF-8: {error}.") from None
+        raise UndecodableBody(f"The request body is not valid JSON in UTF-8: {error}.") from None
 
 
 def _decode_json(data: bytes) -> Any:

@@ -17,13 +17,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import DecodeError, Raw, json
-from starlette.requests import Request
 
 from app.api import limits
 from app.api.fields.history import HistoryBody, KnownItems
 from app.api.fields.parsing import parse, validate
-from app.api.http.body import receive_body, work_on_body
-from app.api.http.context import context_of
 from app.cache import SizedCache, decoded_size
 from app.errors import ApiError
 from app.json_types import count_marks
@@ -47,37 +44,26 @@ class _KnownTools(NamedTuple):
     without_effect: dict[str, str]
 
 
-def new_cache() -> SizedCache[Any]:
-    return SizedCache(CACHE_BYTES, largest_share=1 / 4)
+_cache = SizedCache[Any](CACHE_BYTES, largest_share=1 / 4)
 
 
-async def read_resent_body(request: Request, model: type[Body]) -> Body:
-    """Gives what `read_body` gives."""
-    data = await receive_body(request)
-    context = context_of(request.scope)
-    owner = context.caller.key.cache_owner
-    cache = request.app.state.resent
-    return await work_on_body(request, lambda: parse_resent(data, model, context.headers, cache, owner))
-
-
-def parse_resent(
-    data: bytes, model: type[Body], headers: dict[bytes, bytes], cache: SizedCache[Any], owner: bytes
-) -> Body:
+def parse_resent(data: bytes, model: type[Body], cache_owner: bytes) -> Body:
+    """Give what `parse` gives, and take what this owner has sent before from the cache."""
     if len(data) >= _SMALLEST_BODY:
         with suppress(ApiError, DecodeError, RecursionError, UnicodeDecodeError):
-            if body := _parse_new_parts(data, model, cache, owner):
+            if body := _parse_new_parts(data, model, cache_owner):
                 return body
-    return parse(data, model, headers)
+    return parse(data, model)
 
 
-def _parse_new_parts(data: bytes, model: type[Body], cache: SizedCache[Any], owner: bytes) -> Body | None:
+def _parse_new_parts(data: bytes, model: type[Body], owner: bytes) -> Body | None:
     fields = _FIELDS.decode(data)
     scope = (model, owner, bytes(fields.get("cache_salt", b"")))
-    history = _History(fields, model.history_field, cache, scope)
+    history = _History(fields, model.history_field, scope)
     if history.is_near_limits():
         return None
     tools_json = bytes(fields.get("tools", b""))
-    tools = cache.get((scope, tools_json)) if tools_json else None
+    tools = _cache.get((scope, tools_json)) if tools_json else None
     if tools:
         del fields["tools"]
 
@@ -88,16 +74,15 @@ def _parse_new_parts(data: bytes, model: type[Body], cache: SizedCache[Any], own
         _add_tools(body, tools)
     elif tools_json:
         tools = _KnownTools(body.tools, _without_effect_in(body, "tools"))
-        cache.put((scope, tools_json), tools, decoded_size(tools_json))
+        _cache.put((scope, tools_json), tools, decoded_size(tools_json))
     return body
 
 
 class _History:
     """Takes the known items out of the `fields`, and later puts them into the body."""
 
-    def __init__(self, fields: dict[str, Any], name: str, cache: SizedCache[Any], scope: Hashable) -> None:
+    def __init__(self, fields: dict[str, Any], name: str, scope: Hashable) -> None:
         self._name = name
-        self._cache = cache
         self._scope = scope
         self._sent: list[Raw] = []
         if name in fields and memoryview(fields[name])[0] == ord("["):
@@ -125,7 +110,7 @@ class _History:
             marks = known.marks + count_marks(b",".join(self._sent[len(known.sent) : count])) + 1
             known = KnownItems(self._sent[:count], items[:count], marks, known.reading)
             # A `Raw` holds on to the whole body that it is a part of.
-            self._cache.put(self._key_at(count), known, decoded_size(data, marks), replaces=self._key)
+            _cache.put(self._key_at(count), known, decoded_size(data, marks), replaces=self._key)
         if known.sent:
             body.known_items = known
 
@@ -133,7 +118,7 @@ class _History:
         last = len(self._sent) - _UNSETTLED_ITEMS
         for count in range(last, max(last - _MAX_NEW_ITEMS, 0), -1):
             key = self._key_at(count)
-            known = self._cache.get(key)
+            known = _cache.get(key)
             if known and known.sent == self._sent[:count]:
                 return key, known
         return None, KnownItems([], [], 0)

@@ -1,7 +1,6 @@
 from fastapi import Request, Response
 
-from app.api.fields.resent import read_resent_body
-from app.api.http.body import work_on_body
+from app.api.http.body import read_resent_body, work_on_body
 from app.api.http.context import context_of, service_of
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router

@@ -8,8 +8,7 @@ from pydantic import BaseModel, RootModel
 
 from app.api.chat.request import ChatRequest
 from app.api.completions.request import CompletionRequest
-from app.api.fields.resent import read_resent_body
-from app.api.http.body import read_body, work_on_body
+from app.api.http.body import read_body, read_resent_body, work_on_body
 from app.api.http.context import context_of, service_of
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router

@@ -12,6 +12,7 @@ from app.api.fields import resent
 from app.api.fields.parsing import parse
 from app.api.messages.request import MessagesRequest
 from app.api.responses.request import ResponsesRequest
+from app.cache import SizedCache
 from app.errors import ApiError
 from tests.prompt.samples import PARAMETERS, TIDE, call, say
 from tests.support.chat import CHAT
@@ -74,6 +75,7 @@ RARE_ITEMS = [
 @pytest.fixture(autouse=True)
 def look_up_every_body(monkeypatch):
     monkeypatch.setattr(resent, "_SMALLEST_BODY", 0)
+    monkeypatch.setattr(resent, "_cache", SizedCache(resent.CACHE_BYTES))
 
 
 def outcome(read):
@@ -84,10 +86,10 @@ def outcome(read):
         return error.message, error.param
 
 
-def read(cache, model, history, owner=b"", **fields):
+def read(model, history, owner=b"", **fields):
     data = json.dumps({model.history_field: history, **PROTOCOLS[model][0], **fields}).encode()
-    expected = outcome(lambda: parse(data, model, {}))
-    assert outcome(lambda: resent.parse_resent(data, model, {}, cache, owner)) == expected
+    expected = outcome(lambda: parse(data, model))
+    assert outcome(lambda: resent.parse_resent(data, model, owner)) == expected
     return data
 
 
@@ -98,7 +100,7 @@ def questions(count):
 @pytest.mark.parametrize("model", PROTOCOLS)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_sessions(model, seed):
-    rng, cache = random.Random(seed), resent.new_cache()
+    rng = random.Random(seed)
     _, items, tool_lists = PROTOCOLS[model]
     history = questions(1)
     for _ in range(30):
@@ -106,16 +108,16 @@ def test_random_sessions(model, seed):
         sent = list(history)
         if rng.random() < 0.3:
             sent[rng.randrange(len(sent))] = rng.choice([*items, *RARE_ITEMS])
-        read(cache, model, sent, tools=rng.choice([*tool_lists, None, "none"]))
+        read(model, sent, tools=rng.choice([*tool_lists, None, "none"]))
 
 
 @pytest.mark.parametrize("model", PROTOCOLS)
 def test_only_one_owner_and_salt_share_what_was_read(model):
-    cache, tools = resent.new_cache(), PROTOCOLS[model][2][0]
+    tools = PROTOCOLS[model][2][0]
 
     def shared_parts(count, owner, **fields):
         fields |= PROTOCOLS[model][0] | {model.history_field: questions(count), "tools": tools}
-        body = resent.parse_resent(json.dumps(fields).encode(), model, {}, cache, owner)
+        body = resent.parse_resent(json.dumps(fields).encode(), model, owner)
         return body.task().prompt.messages[1], body.tools
 
     first = shared_parts(10, b"ada")
@@ -126,17 +128,16 @@ def test_only_one_owner_and_salt_share_what_was_read(model):
 
 @pytest.mark.parametrize("model", PROTOCOLS)
 def test_limits_hold_for_the_known_and_the_new_together(model, monkeypatch):
-    cache = resent.new_cache()
     monkeypatch.setattr(limits, "MAX_MEMBERS", 200)
     message = say("user", [{"type": "text", "text": "Hi."}] * 10)
     for count in range(5, 25):
-        data = read(cache, model, [message] * count)
+        data = read(model, [message] * count)
     with pytest.raises(ApiError, match="200"):
-        resent.parse_resent(data, model, {}, cache, b"")
+        resent.parse_resent(data, model, b"")
     for count in (limits.MAX_MESSAGES, limits.MAX_MESSAGES + 1):
         monkeypatch.setattr(limits, "MAX_MEMBERS", 2**17)
         data = json.dumps({model.history_field: questions(count), **PROTOCOLS[model][0]}).encode()
-        result = outcome(lambda data=data: resent.parse_resent(data, model, {}, cache, b""))
+        result = outcome(lambda data=data: resent.parse_resent(data, model, b""))
         assert ("at most 10000" in result[0]) == (count > limits.MAX_MESSAGES)
 
 
@@ -156,7 +157,7 @@ def test_a_session_gets_the_prompts_that_the_plain_ways_make(hermes, path, field
 def test_isolated_keys_share_no_cache(tmp_path, monkeypatch):
     (tmp_path / "keys").write_text("sk-ada\nsk-bob\n")
     parsing = Mock(wraps=resent.parse_resent)
-    monkeypatch.setattr(resent, "parse_resent", parsing)
+    monkeypatch.setattr("app.api.http.body.parse_resent", parsing)
     with LocalServer("--api-key-file", tmp_path / "keys", "--isolate-prefix-cache") as server:
         backend = server.core.model.prompts._tokenizer.backend
         encode, encoded = backend.encode_plain, []
