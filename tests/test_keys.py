@@ -1,7 +1,7 @@
 import pytest
 
 from app.errors import StartupError
-from app.keys import Roster, find_key, load_keys
+from app.keys import KeyRegistry, find_key, load_keys
 from app.keys.file import is_cut_short
 from app.settings import Settings
 
@@ -55,7 +55,7 @@ def test_without_priorities_a_client_chooses_its_own(tmp_path):
 
 def test_a_revoked_keys_index_is_kept_for_it_until_no_other_is_left(tmp_path, monkeypatch):
     monkeypatch.setattr("app.keys.roster.SPARE_KEYS", 1)
-    roster = Roster(Settings(api_key_file="keys"), from_file(tmp_path, b"a\nb"))
+    roster = KeyRegistry(Settings(api_key_file="keys"), from_file(tmp_path, b"a\nb"))
 
     def indexes(data):
         return [key.index for key in roster.keys_for(data).values()]
@@ -105,5 +105,5 @@ def test_several_keys_have_their_own_caches(tmp_path, lines, isolates, expected)
 @pytest.mark.parametrize("later", [b"a\nb\n", b"b\n"])
 def test_a_later_key_does_not_get_a_lone_keys_cache(tmp_path, later):
     first = from_file(tmp_path, b"a\n")
-    keys = Roster(Settings(api_key_file="keys"), first).keys_for(later)
+    keys = KeyRegistry(Settings(api_key_file="keys"), first).keys_for(later)
     assert find_key(keys, b"b").cache_owner not in (b"", *(key.cache_owner for key in first.values()))

@@ -23,7 +23,7 @@ def load_keys(settings: Settings) -> Keys:
     return _keys(settings, entries, {digest: index for index, digest in enumerate(entries, start=1)})
 
 
-class Roster:
+class KeyRegistry:
     """Remembers the index of every key that the server has had.
 
     A revoked key keeps its index, since its replies may still run and it may come back. Only when no

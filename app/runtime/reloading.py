@@ -13,7 +13,7 @@ from typing import Any
 
 from app.errors import ApiError, StartupError
 from app.generation.service import Service
-from app.keys import Keys, Roster
+from app.keys import KeyRegistry, Keys
 from app.keys.file import is_cut_short
 from app.logs import log_failure, logger
 from app.settings import Settings
@@ -83,7 +83,7 @@ class KeyReloader:
         self._service = service
         self._path = path
         self._other_front_ends = other_front_ends
-        self._roster = Roster(service.settings, service.keys)
+        self._roster = KeyRegistry(service.settings, service.keys)
         self._file: WatchedFiles | None = None
         self._last_good = b""
         self._has_warned_of_priorities = False

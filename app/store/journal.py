@@ -10,7 +10,7 @@ from app.errors import ApiError
 from app.json_types import JsonObject
 from app.logs import log_failure
 from app.store.database.database import Database
-from app.store.queries import lifecycle, removal, space
+from app.store.queries import lifecycle, space
 from app.store.records import Prompted
 
 # Events are written this often, those of all responses in one transaction.
@@ -139,7 +139,7 @@ class Recording:
         if self.is_running:
             self.release()
             with contextlib.suppress(ApiError):
-                await self._database.write(removal.delete_response, self.owner, self.id)
+                await self._database.write(lifecycle.delete_response, self.owner, self.id)
 
     def release(self) -> None:
         """Stop renewing its lease. If it is unfinished, it is failed in time. Safe to repeat."""

@@ -14,8 +14,8 @@ from app.store.database.database import Database
 from app.store.following import EventPoller
 from app.store.journal import Journal, Recording
 from app.store.limits import Limits
-from app.store.queries import conversations, lifecycle, removal, responses
-from app.store.queries.recall import recall
+from app.store.queries import conversations, lifecycle, responses
+from app.store.queries.recall import load_context
 from app.store.queries.space import within_limits
 from app.store.recent_histories import RecentHistories
 from app.store.records import (
@@ -83,8 +83,8 @@ class Store:
 
     # Responses
 
-    async def recall(self, owner: str, wanted: Wanted) -> Recalled:
-        return await self._database.read(recall, owner, wanted, self._recent)
+    async def load_context(self, owner: str, wanted: Wanted) -> Recalled:
+        return await self._database.read(load_context, owner, wanted, self._recent)
 
     def recording(self, owner: str, prompted: Prompted) -> Recording:
         return Recording(self._journal, owner, prompted)
@@ -111,7 +111,7 @@ class Store:
         self._journal.note_ended_elsewhere(response_id)
 
     async def delete_response(self, owner: str, response_id: str) -> None:
-        await self._database.write(removal.delete_response, owner, response_id)
+        await self._database.write(lifecycle.delete_response, owner, response_id)
         self._journal.note_ended_elsewhere(response_id)
         await self._database.erase(_ERASE_SECONDS)
 

@@ -71,9 +71,9 @@ async def test_every_read_reserves_what_it_loads_and_every_write_commits(locatio
             lambda: store.input_items(OWNER, response_id, PAGE),
             lambda: store.items(OWNER, conversation, PAGE),
             lambda: store.item(OWNER, conversation, item.id),
-            lambda: store.recall(OWNER, Wanted(99, 10**9, conversation_id=conversation)),
-            lambda: store.recall(OWNER, Wanted(99, 10**9, references={"input[0]": item.id})),
-            lambda: store.recall(OWNER, Wanted(99, 10**9, previous_response_id=response_id)),
+            lambda: store.load_context(OWNER, Wanted(99, 10**9, conversation_id=conversation)),
+            lambda: store.load_context(OWNER, Wanted(99, 10**9, references={"input[0]": item.id})),
+            lambda: store.load_context(OWNER, Wanted(99, 10**9, previous_response_id=response_id)),
         ]
         for read in reads:
             request = as_request(10**9)

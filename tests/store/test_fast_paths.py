@@ -123,7 +123,7 @@ async def test_a_chain_recalls_what_a_replica_without_a_cache_does(location, mon
             ("another", 99, 10**6, 404),
         ):
             with pytest.raises(ApiError) as caught:
-                await store.recall(owner, Wanted(max_items, max_bytes, previous_response_id=long))
+                await store.load_context(owner, Wanted(max_items, max_bytes, previous_response_id=long))
             assert caught.value.status == status
         await plain.delete_response(OWNER, long)
         with pytest.raises(ApiError, match="No response"):

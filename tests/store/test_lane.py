@@ -7,7 +7,8 @@ import time
 import pytest
 
 from app import work
-from app.store.database.lane import PROGRESS_ROWS, Job, Lane
+from app.store.database.lane import Job, Lane
+from app.store.database.transaction import PROGRESS_ROWS
 from tests.support.stores import in_event_loop
 
 

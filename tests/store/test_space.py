@@ -85,7 +85,9 @@ async def test_what_is_loaded_has_limits(location):
         response_id = await keep(store, *["x" * 1000] * 5)
         for max_items, max_bytes in ((5, 10**6), (100, 5000)):
             with pytest.raises(ApiError) as caught:
-                await store.recall(OWNER, Wanted(max_items, max_bytes, previous_response_id=response_id))
+                await store.load_context(
+                    OWNER, Wanted(max_items, max_bytes, previous_response_id=response_id)
+                )
             assert (caught.value.status, caught.value.param) == (413, "previous_response_id")
         for max_bytes, count in ((2500, 2), (1, 1)):
             page = await store.input_items(OWNER, response_id, Paging(None, 20, "asc", max_bytes))

@@ -34,7 +34,7 @@ def run_through_sqlalchemy(prepared, connection, values):
 
 
 def _walk_whole_history(tx, last_item, most, recent):
-    return None, History(), histories.walk(tx, last_item, most)
+    return None, History(), histories.walk_history(tx, last_item, most)
 
 
 class _QueueReader:

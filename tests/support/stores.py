@@ -103,7 +103,7 @@ def response_object(status="in_progress", **fields):
 async def recalled_after(store, previous):
     if previous is None:
         return Recalled()
-    return await store.recall(OWNER, Wanted(10**5, 10**9, previous_response_id=previous))
+    return await store.load_context(OWNER, Wanted(10**5, 10**9, previous_response_id=previous))
 
 
 async def keep(store, *texts, previous=None, owner=OWNER, **fields):

@@ -168,7 +168,7 @@ class Database:
         with backend.writing() if writes else contextlib.nullcontext(), self._connection(job) as connection:
             connection.begin()
             now = backend.begin(connection, access)
-            transaction = Transaction(connection, backend, self._settings, self._limits, job, now)
+            transaction = Transaction(connection, backend, self._settings, self._limits, job.note_rows, now)
             try:
                 yield transaction
             finally:

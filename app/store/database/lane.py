@@ -9,12 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import TypeVar
 
+from app.store.database.transaction import PROGRESS_ROWS
 from app.work import FairSemaphore
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
-# A job that has written this many more rows is long, not stalled.
-PROGRESS_ROWS = 1000
 _STALLED_SECONDS = 0.5
 _CHECK_SECONDS = 0.25
 
@@ -82,19 +81,19 @@ class Lane:
         self._is_stalled = False
         self._waiting = 0
 
-    async def run(self, work: Callable[[Job], Result]) -> Result:
+    async def run(self, function: Callable[[Job], Value]) -> Value:
         """Raises `TimeoutError` when it gives up."""
         job = Job()
         queued_at = monotonic()
 
-        def in_thread() -> Result:
+        def in_thread() -> Value:
             job.timed_from = max(queued_at, self._last_success)
-            result = work(job)
+            result = function(job)
             self._last_success = monotonic()
             self._is_stalled = False
             return result
 
-        async def in_turn() -> Result:
+        async def in_turn() -> Value:
             async with self._slots.held():
                 job.check()
                 return await asyncio.wrap_future(

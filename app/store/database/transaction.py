@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +20,6 @@ from sqlalchemy import (
 
 from app.settings import Settings
 from app.store.database.backend import StoreBackend
-from app.store.database.lane import PROGRESS_ROWS, Job
 from app.store.database.prepared import Prepared
 from app.store.limits import Limits
 from app.store.tables import size_changes
@@ -32,6 +31,8 @@ Value = TypeVar("Value")
 ROW_BYTES = 300
 # Up to this many rows are inserted by a `Prepared` statement, of which each count needs its own.
 FEW_ROWS = 8
+# A transaction that has written this many more rows is long, not stalled.
+PROGRESS_ROWS = 1000
 _SECONDS_A_DAY = 86400
 _RECORD_SIZE = Prepared(
     insert(size_changes).values(owner=bindparam("owner"), bytes=bindparam("bytes")).inline()
@@ -63,11 +64,11 @@ class Transaction:
         backend: StoreBackend,
         settings: Settings,
         limits: Limits,
-        job: Job,
+        on_rows: Callable[[int], None],
         now: float,
     ) -> None:
         """`now` is by the database's clock."""
-        self._job = job
+        self._on_rows = on_rows
         self._rows = 0
         self.connection = connection
         self.backend = backend
@@ -132,7 +133,7 @@ class Transaction:
 
     def _note_rows(self, count: int) -> None:
         self._rows += count
-        self._job.note_rows(self._rows)
+        self._on_rows(self._rows)
 
 
 @cache

@@ -79,7 +79,9 @@ def append(
         taken.update(tx.execute(select(_members.id).where(within, _members.id.in_(chunk))).scalars())
     position = tx.execute(select(func.max(_members.position)).where(within)).scalar() or 0
     listed, rows = [], []
-    for item, digest in zip(added, documents.save(tx, owner, [item.json for item in added]), strict=True):
+    for item, digest in zip(
+        added, documents.save_documents(tx, owner, [item.json for item in added]), strict=True
+    ):
         item_id = item.id if item.id and item.id not in taken else secret_id(item.id_prefix)
         taken.add(item_id)
         position += 1
@@ -117,7 +119,7 @@ def delete_item(tx: Transaction, owner: str, conversation_id: str, item_id: str)
     _touch_or_raise(tx, owner, conversation_id)
     row = _require_item(tx, conversation_id, item_id)
     tx.delete(conversation_items, (_members.conversation_id == conversation_id) & (_members.id == item_id))
-    documents.release(tx, [row.document])
+    documents.release_documents(tx, [row.document])
     return load(tx, owner, conversation_id)
 
 

@@ -20,7 +20,7 @@ _FEW = Slots(8)
 _FEW_TEXTS = Prepared(_TEXTS.where(documents.c.digest.in_(_FEW.parameters)))
 
 
-def save(tx: Transaction, owner: str, texts: Sequence[bytes]) -> list[str]:
+def save_documents(tx: Transaction, owner: str, texts: Sequence[bytes]) -> list[str]:
     """Returns their digests."""
     digests = [digest_of(owner, text) for text in texts]
     new = dict(zip(digests, texts, strict=True))
@@ -40,7 +40,7 @@ def save_repeated(tx: Transaction, owner: str, text: bytes) -> str:
     """For a long text that is most likely there already, and then needn't be sent to the database."""
     digest = digest_of(owner, text)
     if not tx.run(_FIND, digest=digest):
-        save(tx, owner, [text])
+        save_documents(tx, owner, [text])
     return digest
 
 
@@ -85,7 +85,7 @@ def load_page(tx: Transaction, rows: Sequence[Row[Any]], paging: Paging) -> Item
     return ItemPage(load_items(tx, rows[:count]), has_more=count < len(rows))
 
 
-def release(tx: Transaction, digests: Iterable[str]) -> None:
+def release_documents(tx: Transaction, digests: Iterable[str]) -> None:
     """Remove those that nothing refers to any more."""
     for chunk in in_chunks(list(set(digests))):
         condition: Any = documents.c.digest.in_(chunk)

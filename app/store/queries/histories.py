@@ -16,7 +16,7 @@ from sqlalchemy import Integer, Row, bindparam, exists, func, literal_column, se
 
 from app.store.database.prepared import Prepared, Slots
 from app.store.database.transaction import FEW_ROWS, Transaction, in_chunks
-from app.store.queries import documents
+from app.store.queries.documents import save_documents, size_of
 from app.store.records import StoredItem, digests_after, secret_id
 from app.store.tables import items, responses
 
@@ -27,7 +27,7 @@ _TAIL = Slots(12)
 _COUNT_IN_TAIL = Prepared(select(func.count()).where(items.c.digest.in_(_TAIL.parameters)))
 
 
-def extend(
+def extend_history(
     tx: Transaction,
     owner: str,
     last: str | None,
@@ -47,7 +47,7 @@ def extend(
     if present:
         last = digests[present - 1]
     new = added[present:]
-    saved = documents.save(tx, owner, [item.json for item in new])
+    saved = save_documents(tx, owner, [item.json for item in new])
     rows = []
     for item, digest, document in zip(new, digests[present:], saved, strict=True):
         row = {"digest": digest, "parent": last, "owner": owner, "document": document, "written_at": tx.now}
@@ -84,7 +84,7 @@ def _walk_query() -> Any:
     way = first.where(items.c.digest == bindparam("last")).cte("way", recursive=True)
     further = select(_parent_of(way.c.digest), way.c.depth + 1)
     way = way.union_all(further.where(way.c.digest.is_not(None), way.c.depth < bindparam("most")))
-    size = documents.size_of(items.c.document)
+    size = size_of(items.c.document)
     listed = select(items.c.id, items.c.document, size, items.c.digest, items.c.written_at)
     return listed.join_from(way, items, items.c.digest == way.c.digest).order_by(way.c.depth.desc())
 
@@ -92,7 +92,7 @@ def _walk_query() -> Any:
 _WALK = Prepared(_walk_query())
 
 
-def walk(tx: Transaction, last: str | None, most: int = 2**31 - 1) -> Sequence[Row[Any]]:
+def walk_history(tx: Transaction, last: str | None, most: int = 2**31 - 1) -> Sequence[Row[Any]]:
     """The rows of the last `most` items of a history, in order, each with its `size`. It is one query."""
     if last is None or most == 0:
         return []
@@ -120,7 +120,7 @@ def _unused_query() -> Any:
 _UNUSED = _unused_query()
 
 
-def release(tx: Transaction, last: str) -> list[str]:
+def release_history(tx: Transaction, last: str) -> list[str]:
     """Remove what only the history that ended at `last` has needed. Returns those items' documents."""
     released = []
     # The last item comes first, so no chunk leaves a child without its parent.

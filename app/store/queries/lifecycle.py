@@ -19,7 +19,7 @@ from app.errors import ApiError
 from app.json_types import JsonObject
 from app.store.database.prepared import Prepared
 from app.store.database.transaction import ROW_BYTES, Transaction, in_chunks
-from app.store.queries import conversations, documents, events, histories, removal
+from app.store.queries import conversations, documents, events, removal
 from app.store.queries.responses import require
 from app.store.records import CHANGING, Prompted, Recalled, StoredItem, secret_id
 from app.store.tables import leases, long_settings, responses
@@ -67,7 +67,7 @@ def begin(tx: Transaction, owner: str, response: JsonObject, prompted: Prompted,
     if prompted.conversation_id:
         conversations.touch(tx, owner, prompted.conversation_id)  # It must not go while its turn runs.
     begun = Begun(response["id"], owner, _save_input(tx, owner, prompted), _outcome(response))
-    settings, long = _settings(response)
+    settings, long = _split_settings(response)
     row = {
         **begun._asdict(),
         "status": response["status"],
@@ -93,7 +93,7 @@ def begin_unstored_turn(tx: Transaction, owner: str, prompted: Prompted) -> Begu
     return begin(tx, owner, placeholder, Prompted(Recalled(), prompted.input, prompted.conversation_id), b"")
 
 
-def _settings(response: JsonObject) -> tuple[str, dict[str, bytes]]:
+def _split_settings(response: JsonObject) -> tuple[str, dict[str, bytes]]:
     """The JSON of an object of the short settings, and that of each long one by its name."""
     short, long = {}, {}
     for name, value in response.items():
@@ -112,11 +112,11 @@ def _save_input(tx: Transaction, owner: str, prompted: Prompted) -> str | None:
     if last is None:
         whole = [*prompted.recalled.earlier, *prompted.input]
         are_copies = bool(prompted.conversation_id)
-        return histories.extend(tx, owner, None, whole, prompted.digests, are_copies=are_copies)
-    if not histories.has_item(tx, last):
+        return documents.extend_history(tx, owner, None, whole, prompted.digests, are_copies=are_copies)
+    if not documents.has_item(tx, last):
         message = "The previous response has just been deleted, or has expired."
         raise ApiError(message, param="previous_response_id", code="previous_response_not_found", status=404)
-    return histories.extend(tx, owner, last, prompted.input)
+    return documents.extend_history(tx, owner, last, prompted.input)
 
 
 class Progress(NamedTuple):
@@ -187,6 +187,12 @@ def cancel(tx: Transaction, owner: str, response_id: str) -> None:
         _end_from_outside(tx, row, "cancelled", None)
 
 
+def delete_response(tx: Transaction, owner: str, response_id: str) -> None:
+    tx.backend.lock_removals(tx.connection)
+    require(tx, owner, response_id)
+    removal.remove_response(tx, owner, response_id)
+
+
 def fail_orphan(tx: Transaction, response_id: str, renewals: int) -> bool:
     """Fail a response unless its lease has been renewed after all. Returns whether it did."""
     tx.backend.lock_removals(tx.connection)
@@ -237,7 +243,7 @@ def _end(
         response_id=begun.id,
         status=response["status"],
         written_at=tx.now,
-        last_item=histories.extend(tx, begun.owner, begun.last_item, output, are_copies=are_copies),
+        last_item=documents.extend_history(tx, begun.owner, begun.last_item, output, are_copies=are_copies),
         output_count=len(output),
         outcome=outcome,
         growth=growth,

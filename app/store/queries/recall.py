@@ -9,7 +9,7 @@ from app import work
 from app.errors import ApiError
 from app.store import tables
 from app.store.database.transaction import Transaction, in_chunks
-from app.store.queries import conversations, documents, histories, responses
+from app.store.queries import conversations, documents, responses
 from app.store.recent_histories import History, HistoryKey, RecentHistories
 from app.store.records import SECRET_ID, UNFINISHED, Recalled, StoredItem, Wanted, is_id, not_found
 from app.store.tables import conversation_items, items
@@ -18,7 +18,7 @@ from app.store.tables import conversation_items, items
 _NEAR_ITEMS = 16
 
 
-def recall(tx: Transaction, owner: str, wanted: Wanted, recent: RecentHistories) -> Recalled:
+def load_context(tx: Transaction, owner: str, wanted: Wanted, recent: RecentHistories) -> Recalled:
     # The earlier items are those of `known`, and then those of `rows`, which have yet to be loaded.
     known = History()
     rows: Sequence[Row[Any]] = []
@@ -60,13 +60,13 @@ def _history(
     tx: Transaction, last_item: str, most: int, recent: RecentHistories
 ) -> tuple[HistoryKey, History, Sequence[Row[Any]]]:
     """Its key, its beginning if that was loaded lately, and the rows of the rest: `most` of them at most."""
-    rows = histories.walk(tx, last_item, min(_NEAR_ITEMS, most))
+    rows = documents.walk_history(tx, last_item, min(_NEAR_ITEMS, most))
     keys = [HistoryKey(row.digest, row.written_at) for row in rows]
     for at in reversed(range(len(rows))):
         if known := recent.find(keys[at]):
             return keys[-1], known, rows[at + 1 :]
     if len(rows) == _NEAR_ITEMS:
-        rows = histories.walk(tx, last_item, most)
+        rows = documents.walk_history(tx, last_item, most)
     return keys[-1], History(), rows
 
 

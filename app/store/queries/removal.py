@@ -6,8 +6,7 @@ foreign key, and tries again.
 """
 
 from app.store.database.transaction import Transaction
-from app.store.queries import documents, histories
-from app.store.queries.responses import require
+from app.store.queries import documents
 from app.store.tables import (
     conversation_items,
     conversations,
@@ -19,18 +18,12 @@ from app.store.tables import (
 )
 
 
-def delete_response(tx: Transaction, owner: str, response_id: str) -> None:
-    tx.backend.lock_removals(tx.connection)
-    require(tx, owner, response_id)
-    remove_response(tx, owner, response_id)
-
-
 def remove_conversation(tx: Transaction, owner: str, conversation_id: str) -> None:
     """After `lock_removals`."""
     tx.owner, members = owner, conversation_items.c
     removed = tx.delete(conversation_items, members.conversation_id == conversation_id, members.document)
     tx.delete(conversations, conversations.c.id == conversation_id)
-    documents.release(tx, [row.document for row in removed])
+    documents.release_documents(tx, [row.document for row in removed])
 
 
 def remove_response(tx: Transaction, owner: str, response_id: str) -> None:
@@ -42,5 +35,5 @@ def remove_response(tx: Transaction, owner: str, response_id: str) -> None:
     released = [row.document for row in settings]
     for row in tx.delete(responses, responses.c.id == response_id, responses.c.last_item):
         if row.last_item:
-            released += histories.release(tx, row.last_item)
-    documents.release(tx, released)
+            released += documents.release_history(tx, row.last_item)
+    documents.release_documents(tx, released)

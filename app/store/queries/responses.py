@@ -11,7 +11,7 @@ from app.json_types import JsonObject
 from app.store import tables
 from app.store.database.prepared import Prepared
 from app.store.database.transaction import Transaction
-from app.store.queries import documents, histories
+from app.store.queries import documents
 from app.store.records import UNFINISHED, ItemPage, Paging, is_id, not_found, read_fields
 from app.store.tables import long_settings, responses
 
@@ -42,7 +42,7 @@ def require(tx: Transaction, owner: str, response_id: str) -> Row[Any]:
 def load(tx: Transaction, owner: str, response_id: str) -> JsonObject:
     """The response, for msgspec to encode."""
     row = require(tx, owner, response_id)
-    output = documents.load_items(tx, histories.walk(tx, row.last_item, row.output_count))
+    output = documents.load_items(tx, documents.walk_history(tx, row.last_item, row.output_count))
     changing = {"status": row.status, "output": [Raw(item.json) for item in output]}
     return {**_settings(tx, row), **changing, **read_fields(row.outcome)}
 
@@ -57,7 +57,7 @@ def settings_for_events(tx: Transaction, owner: str, response_id: str) -> JsonOb
 
 def input_page(tx: Transaction, owner: str, response_id: str, paging: Paging) -> ItemPage:
     row = require(tx, owner, response_id)
-    rows = list(histories.walk(tx, row.last_item))
+    rows = list(documents.walk_history(tx, row.last_item))
     del rows[len(rows) - row.output_count :]
     if paging.order == "desc":
         rows.reverse()

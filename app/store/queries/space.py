@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from sqlalchemy import Table, bindparam, delete, func, select
 
 from app.store.database.transaction import Transaction
-from app.store.queries import removal
+from app.store.queries.removal import remove_conversation, remove_response
 from app.store.records import UNFINISHED
 from app.store.tables import conversations, responses, size_changes
 
@@ -40,7 +40,7 @@ _OLDEST = {
     for table in (responses, conversations)
 }
 _OLDEST_OF_OWNER = {table: query.where(table.c.owner == bindparam("who")) for table, query in _OLDEST.items()}
-_REMOVE = {responses: removal.remove_response, conversations: removal.remove_conversation}
+_REMOVE = {responses: remove_response, conversations: remove_conversation}
 
 
 def within_limits(

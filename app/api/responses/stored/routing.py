@@ -63,7 +63,7 @@ async def recall(
         optional_references=reasoning,
     )
     store, owner = own_store(request)
-    recalled = await store.recall(owner, wanted)
+    recalled = await store.load_context(owner, wanted)
     # This size decides whether later work on the request leaves the event loop.
     context_of(request.scope).caller.body_bytes += recalled.size
     if recalled.size > _LIGHT_BYTES:
