@@ -10,7 +10,7 @@ from app.errors import ApiError
 QUARANTINE_SECONDS = 3600
 
 
-def fingerprint(request: EngineRequest) -> bytes:
+def request_hash(request: EngineRequest) -> bytes:
     """Covers what the engine computes with. A request's id, protocol and streaming are left out."""
     rest = (
         # A refusal must not tell one key what another has sent.
@@ -61,7 +61,7 @@ class Quarantine:
             return False
         now = time.monotonic()
         self._until = {key: until for key, until in self._until.items() if until > now}
-        return fingerprint(request) in self._until
+        return request_hash(request) in self._until
 
     def refusal_of(self, sender: Sender) -> ApiError | None:
         """The error for a new request of `sender`, if it is held off."""

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from app import metrics
 from app.engine.engine_request import EngineRequest, Snapshot
-from app.engine.launch.pipe_messages import DeathReport, Hold, InterruptedSequence, RequestOnTrial, Verdict
-from app.engine.quarantine import Quarantine, fingerprint, quarantined
+from app.engine.launch.pipe_messages import DeathReport, HoldOff, InterruptedSequence, RequestOnTrial, Verdict
+from app.engine.quarantine import Quarantine, quarantined, request_hash
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError, engine_lost
 from app.generation.view import Usage
@@ -86,7 +86,7 @@ class Recovery:
     def pause(self, engine: "Engine") -> DeathReport:
         """`engine` has died in service, and is closed."""
         if self._timeout:
-            self._interrupted = _with_fingerprints(_possible_causes(engine.snapshots(), engine.max_num_seqs))
+            self._interrupted = _with_hashes(_possible_causes(engine.snapshots(), engine.max_num_seqs))
         for generation in list(self._generations.values()):
             if not self._is_paused(generation):
                 self._pause(generation)
@@ -161,7 +161,7 @@ class Recovery:
         if history and history.timer:
             history.timer.cancel()
 
-    def _hold_off(self, hold: Hold) -> None:
+    def _hold_off(self, hold: HoldOff) -> None:
         self.quarantine.hold_off(hold.sender, hold.seconds)
         if hold.ends_replies and (refusal := self.quarantine.refusal_of(hold.sender)):
             for generation in self._paused():
@@ -207,10 +207,10 @@ def _possible_causes(snapshots: Sequence[Snapshot], max_in_a_step: int | None) -
     return queued + [each for each in snapshots if each.output]
 
 
-def _with_fingerprints(snapshots: Sequence[Snapshot]) -> list[tuple[bytes, Snapshot]]:
+def _with_hashes(snapshots: Sequence[Snapshot]) -> list[tuple[bytes, Snapshot]]:
     requests = {id(each.request): each.request for each in snapshots}  # A request's choices share one.
-    fingerprints = {identity: fingerprint(request) for identity, request in requests.items()}
-    return [(fingerprints[id(each.request)], each) for each in snapshots]
+    hashes = {identity: request_hash(request) for identity, request in requests.items()}
+    return [(hashes[id(each.request)], each) for each in snapshots]
 
 
 def _harmless() -> Snapshot:

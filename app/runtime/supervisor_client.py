@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from app.engine.device import default_stall_seconds, describe_device
 from app.engine.launch.pipe_messages import (
-    Complaint,
     Death,
     DeathReport,
+    FailureReport,
     Notice,
     Stage,
     ToFrontEnd,
@@ -60,7 +60,7 @@ class EngineLink:
         try:
             engine.start(self._service.settings.engine_stall_timeout or default, self._on_lost)
         except StartupError as error:
-            self._send(Complaint(None, str(error)))
+            self._send(FailureReport(None, str(error)))
             return
         self._engine = engine
         engine.spawn(self._serve(model, engine))
@@ -80,12 +80,12 @@ class EngineLink:
             try:
                 await self._serve_adapters(model, engine)
             except ApiError as error:
-                self._send(Complaint(None, f"--lora-modules: {error.message}"))
+                self._send(FailureReport(None, f"--lora-modules: {error.message}"))
                 return
         try:
             await engine.learn_task()
         except StartupError as error:
-            self._send(Complaint(None, str(error)))
+            self._send(FailureReport(None, str(error)))
             return
         await self.may_hold_trials.wait()
         await self._service.recovery.try_suspects(
@@ -106,7 +106,7 @@ class EngineLink:
 
     def _on_lost(self, reason: str, was_killed: bool) -> None:
         if self._leaving is None:
-            self._send(Complaint(self.start, reason, Death.KILLED if was_killed else Death.FAILED))
+            self._send(FailureReport(self.start, reason, Death.KILLED if was_killed else Death.FAILED))
             self.leave()
 
     async def _report_death(self) -> None:
@@ -114,7 +114,7 @@ class EngineLink:
             self._send(await self._service.lose(self._engine) if self._engine else DeathReport())
         except Exception as error:  # The supervisor would wait for the losses for ever.
             log_failure("letting go of the engine", error)
-            self._send(Complaint(None, "A front-end could not let go of the engine."))
+            self._send(FailureReport(None, "A front-end could not let go of the engine."))
         self._engine = None
 
 
@@ -154,7 +154,7 @@ class SupervisorClient(threading.Thread):
             reason = one_line(error)
             if not isinstance(error, StartupError | PromptError):
                 reason = f"Can't prepare the model: {reason}"
-            self._send(Complaint(None, reason))
+            self._send(FailureReport(None, reason))
 
     def _handle(self, message: ToFrontEnd) -> None:
         if isinstance(message, Verdict):
@@ -202,7 +202,7 @@ class SupervisorClient(threading.Thread):
             engine = self._connector.connect(config, pickle.loads(addresses))
         except Exception as error:
             log_failure("connecting to the engine", error)
-            self._send(Complaint(link.start, "The engine could not be reached."))
+            self._send(FailureReport(link.start, "The engine could not be reached."))
         else:
             self._on_loop(link.join, self._model, engine)
 

@@ -5,7 +5,7 @@ from unittest import mock
 from vllm.multimodal.processing import BaseMultiModalProcessor
 
 from app.api.chat.request import ChatRequest
-from app.engine.quarantine import fingerprint
+from app.engine.quarantine import request_hash
 from app.generation.task import Caller
 from tests.media.support import (
     VISION,
@@ -99,7 +99,7 @@ def test_a_plan_places_its_items_and_its_fingerprint_tells_them_apart(vision):
     tokens = vision.core.model.decode(first.prompt.tokens[item.offset : item.offset + item.length])
     assert (item.modality, tokens.count("<image>")) == ("image", 64)
     assert first.prompt.tokens == other.prompt.tokens
-    assert fingerprint(first.request) == fingerprint(again.request) != fingerprint(other.request)
+    assert request_hash(first.request) == request_hash(again.request) != request_hash(other.request)
 
 
 def test_images_past_the_context_are_not_processed(vision, decoded):

@@ -27,7 +27,7 @@ from app.engine.engine_request import Sender
 from app.engine.launch.pipe_messages import (
     Death,
     DeathReport,
-    Hold,
+    HoldOff,
     InterruptedSequence,
     RequestOnTrial,
     Verdict,
@@ -74,7 +74,7 @@ class Blame:
         if death is Death.FROZEN:
             return Verdict()
         for defendant in filter(None, (each.on_trial for each in losses)):
-            if self._convicts(defendant.fingerprint, death):
+            if self._convicts(defendant.request_hash, death):
                 return self._sentence(defendant, is_confirmed=defendant == in_retrial)
         interrupted = [casualty for each in losses for casualty in each.interrupted]
         if not interrupted:
@@ -86,7 +86,7 @@ class Blame:
         )
         records: dict[bytes, _Record] = {}
         for casualty in interrupted:
-            records.setdefault(casualty.fingerprint, _Record(set(), death)).positions.add(casualty.position)
+            records.setdefault(casualty.request_hash, _Record(set(), death)).positions.add(casualty.position)
         self._records.update(records)
         follows_another = time.monotonic() < self._unexplained_until
         self._unexplained_until = time.monotonic() + _REMEMBERED_SECONDS
@@ -101,12 +101,12 @@ class Blame:
         self._unexplained_until = 0.0
         if not earlier.culprits:
             self._offences[sender] = _Offences(1)
-            return Verdict(culprit=defendant.fingerprint)
+            return Verdict(culprit=defendant.request_hash)
         self._offences[sender] = _Offences(earlier.culprits + 1, time.time())
         seconds = _HOLD_SECONDS[min(earlier.culprits, len(_HOLD_SECONDS)) - 1]
         # This culprit was in flight at the last hold, and more may be. But an address may be everybody's.
         ends_replies = sender.is_key and defendant.arrival < earlier.held_at
-        return Verdict(culprit=defendant.fingerprint, hold=Hold(sender, seconds, ends_replies))
+        return Verdict(culprit=defendant.request_hash, hold=HoldOff(sender, seconds, ends_replies))
 
     def _convicts(self, on_trial: bytes, death: Death) -> bool:
         """A kill may be an operator's, which strikes whoever happens to be on trial. It may also be the
@@ -117,6 +117,6 @@ class Blame:
         return death is Death.FAILED or record.death is Death.KILLED
 
     def _is_repeated(self, casualty: InterruptedSequence) -> bool:
-        record = self._records.get(casualty.fingerprint)
+        record = self._records.get(casualty.request_hash)
         positions = record.positions if record else ()
         return any(abs(casualty.position - position) <= _NEAR_TOKENS for position in positions)

@@ -64,7 +64,7 @@ class Notice(NamedTuple):
     payload: bytes = b""
 
 
-class Complaint(NamedTuple):
+class FailureReport(NamedTuple):
     """A front-end has lost this start of the engine, or with no start, can't go on at all."""
 
     start: int | None
@@ -91,7 +91,7 @@ class InterruptedSequence(NamedTuple):
     """A sequence that was in the engine when it died."""
 
     sequence_id: str
-    fingerprint: bytes
+    request_hash: bytes
     # How many tokens it had written.
     position: int
     sender: Sender = Sender()
@@ -100,7 +100,7 @@ class InterruptedSequence(NamedTuple):
 class RequestOnTrial(NamedTuple):
     """The request that has the engine to itself."""
 
-    fingerprint: bytes
+    request_hash: bytes
     sender: Sender
     arrival: float
 
@@ -112,7 +112,7 @@ class DeathReport(NamedTuple):
     on_trial: RequestOnTrial | None = None
 
 
-class Hold(NamedTuple):
+class HoldOff(NamedTuple):
     """A sender's new requests are to be refused."""
 
     sender: Sender
@@ -130,10 +130,10 @@ class Verdict(NamedTuple):
     suspects_unresumed: bool = False
     # The fingerprint of the request that killed the engine.
     culprit: bytes | None = None
-    hold: Hold | None = None
+    hold: HoldOff | None = None
     # The request on trial killed the engine, and must do so once more before that counts.
     is_retrial: bool = False
 
 
 ToFrontEnd: TypeAlias = Notice | Verdict | FrontEndGone
-ToSupervisor: TypeAlias = Complaint | TrialBegins | TrialsOver | DeathReport
+ToSupervisor: TypeAlias = FailureReport | TrialBegins | TrialsOver | DeathReport

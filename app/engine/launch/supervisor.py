@@ -20,9 +20,9 @@ from app.engine.device import keep_device
 from app.engine.launch.blame import Blame
 from app.engine.launch.pipe_messages import (
     ENGINE_EXITED,
-    Complaint,
     Death,
     DeathReport,
+    FailureReport,
     FrontEndGone,
     HostReport,
     Notice,
@@ -136,7 +136,7 @@ class FrontEnds:
         for pipe in self._pipes:
             _send(pipe, message)
 
-    def hear(self, pipe: Connection) -> Complaint | None:
+    def hear(self, pipe: Connection) -> FailureReport | None:
         """Read one message. Returns it if its front-end has lost this start of the engine."""
         try:
             message: ToSupervisor = pipe.recv()
@@ -168,13 +168,13 @@ class FrontEnds:
                     self.hear(pipe)
         return list(self._losses.values())
 
-    def _note_gone(self, pipe: Connection) -> Complaint | None:
+    def _note_gone(self, pipe: Connection) -> FailureReport | None:
         pipe.close()
         self.tell_all(FrontEndGone(self._pipes.index(pipe)))
         if pipe is not self._holding_trials:
             return None
         # Its suspect may still be in the engine, and would get another front-end's convicted.
-        return Complaint(self._start, "A front-end ended during its trials.", Death.FROZEN)
+        return FailureReport(self._start, "A front-end ended during its trials.", Death.FROZEN)
 
     def _next_trials(self) -> None:
         if self._is_down:

@@ -7,7 +7,7 @@ from app.engine.launch.blame import Blame
 from app.engine.launch.pipe_messages import (
     Death,
     DeathReport,
-    Hold,
+    HoldOff,
     InterruptedSequence,
     RequestOnTrial,
     Verdict,
@@ -24,8 +24,8 @@ def lost(**positions):
     )
 
 
-def tried(fingerprint, sender=KEY, arrival=0):
-    return [DeathReport(), DeathReport(on_trial=RequestOnTrial(fingerprint, sender, arrival))]
+def tried(request_hash, sender=KEY, arrival=0):
+    return [DeathReport(), DeathReport(on_trial=RequestOnTrial(request_hash, sender, arrival))]
 
 
 def test_a_suspect_is_near_where_it_was_at_an_earlier_death_on_any_front_end():
@@ -78,7 +78,7 @@ def test_faults_that_strike_one_trial_after_another_hold_nobody_off():
 def test_holds_grow_and_end_only_the_replies_of_a_key_that_had_a_culprit_in_flight(sender):
     blame = Blame()
     holds = [blame.judge(tried(name, sender), FAILED).hold for name in (b"a", b"b", b"b")]
-    assert holds == [None, None, Hold(sender, 60)]
-    assert blame.judge(tried(b"c", sender), FAILED).hold == Hold(sender, 240, ends_replies=sender is KEY)
+    assert holds == [None, None, HoldOff(sender, 60)]
+    assert blame.judge(tried(b"c", sender), FAILED).hold == HoldOff(sender, 240, ends_replies=sender is KEY)
     later = [blame.judge(tried(name, sender, time.time()), FAILED).hold for name in (b"d", b"e", b"f")]
-    assert later == [Hold(sender, seconds) for seconds in (960, 3600, 3600)]
+    assert later == [HoldOff(sender, seconds) for seconds in (960, 3600, 3600)]
