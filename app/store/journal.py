@@ -11,7 +11,7 @@ from app.json_types import JsonObject
 from app.logs import log_failure
 from app.store.database.database import Database
 from app.store.queries import lifecycle, space
-from app.store.records import Prompted
+from app.store.records import ResponseInput
 
 # Events are written this often, those of all responses in one transaction.
 WRITE_SECONDS = 0.1
@@ -74,7 +74,7 @@ class Journal:
 class Recording:
     """One response on its way into the store."""
 
-    def __init__(self, journal: Journal, owner: str, prompted: Prompted) -> None:
+    def __init__(self, journal: Journal, owner: str, prompted: ResponseInput) -> None:
         self.id = ""
         # Called if the response is cancelled, deleted or given up while it runs.
         self.on_ended_elsewhere: Callable[[], None] = lambda: None

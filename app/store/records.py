@@ -107,7 +107,7 @@ def digests_after(digest: str, items: Sequence[StoredItem]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ContextQuery:
     """What a request needs from the store, and how much of it may be loaded."""
 
     max_items: int
@@ -123,8 +123,8 @@ class Wanted:
 
 
 @dataclass
-class Recalled:
-    """The answer to `Wanted`."""
+class StoredContext:
+    """The answer to `ContextQuery`."""
 
     # The items that come before the request's own.
     earlier: list[StoredItem] = field(default_factory=list)
@@ -135,10 +135,10 @@ class Recalled:
 
 
 @dataclass(frozen=True)
-class Prompted:
+class ResponseInput:
     """All the items that a response answers."""
 
-    recalled: Recalled
+    recalled: StoredContext
     input: Sequence[StoredItem]
     conversation_id: str | None
     # If `input` is the whole history, the digests of its first items may be known already.

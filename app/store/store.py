@@ -19,17 +19,17 @@ from app.store.queries.recall import load_context
 from app.store.queries.space import within_limits
 from app.store.recent_histories import RecentHistories
 from app.store.records import (
+    ContextQuery,
     Cursor,
     ItemPage,
     NewEvents,
     Paging,
-    Prompted,
-    Recalled,
+    ResponseInput,
+    StoredContext,
     StoredConversation,
     StoredItem,
-    Wanted,
 )
-from app.store.upkeep import Upkeep
+from app.store.upkeep import Maintenance
 
 # Once the server stops, streams get this long to read the last events of the responses that it has ended.
 _LAST_EVENTS_SECONDS = 2
@@ -58,7 +58,7 @@ class Store:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """The store works within this. On leaving, it waits for background responses to be committed."""
-        parts = (self._journal, self._poller, Upkeep(self._database, self._journal, self._limits))
+        parts = (self._journal, self._poller, Maintenance(self._database, self._journal, self._limits))
         tasks = [asyncio.create_task(part.run()) for part in parts]
         try:
             yield
@@ -83,10 +83,10 @@ class Store:
 
     # Responses
 
-    async def load_context(self, owner: str, wanted: Wanted) -> Recalled:
+    async def load_context(self, owner: str, wanted: ContextQuery) -> StoredContext:
         return await self._database.read(load_context, owner, wanted, self._recent)
 
-    def recording(self, owner: str, prompted: Prompted) -> Recording:
+    def recording(self, owner: str, prompted: ResponseInput) -> Recording:
         return Recording(self._journal, owner, prompted)
 
     async def response(self, owner: str, response_id: str) -> JsonObject:

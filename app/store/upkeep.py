@@ -23,7 +23,7 @@ _NEARLY_FULL = 0.8
 _OVERDRAFT, _MIN_OVERDRAFT_BYTES = 1 / 8, 2**25
 
 
-class Upkeep:
+class Maintenance:
     """An orphan is an unfinished response whose front-end has died.
 
     It is known by a lease that is no longer renewed. No clocks are compared, since those of replicas differ.

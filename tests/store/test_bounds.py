@@ -12,7 +12,7 @@ from app.api.replies.encoder import encode, sse
 from app.api.responses.stored import listing
 from app.errors import ApiError, unavailable
 from app.store.queries import events
-from app.store.records import Cursor, Paging, Prompted, Recalled, StoredItem, Wanted
+from app.store.records import ContextQuery, Cursor, Paging, ResponseInput, StoredContext, StoredItem
 from tests.support.protocols import RESPONSES, comparable, fold_response, named_events, xml_call
 from tests.support.replay import say
 from tests.support.stores import (
@@ -71,9 +71,9 @@ async def test_every_read_reserves_what_it_loads_and_every_write_commits(locatio
             lambda: store.input_items(OWNER, response_id, PAGE),
             lambda: store.items(OWNER, conversation, PAGE),
             lambda: store.item(OWNER, conversation, item.id),
-            lambda: store.load_context(OWNER, Wanted(99, 10**9, conversation_id=conversation)),
-            lambda: store.load_context(OWNER, Wanted(99, 10**9, references={"input[0]": item.id})),
-            lambda: store.load_context(OWNER, Wanted(99, 10**9, previous_response_id=response_id)),
+            lambda: store.load_context(OWNER, ContextQuery(99, 10**9, conversation_id=conversation)),
+            lambda: store.load_context(OWNER, ContextQuery(99, 10**9, references={"input[0]": item.id})),
+            lambda: store.load_context(OWNER, ContextQuery(99, 10**9, previous_response_id=response_id)),
         ]
         for read in reads:
             request = as_request(10**9)
@@ -91,7 +91,7 @@ async def test_a_follower_gets_any_log_in_small_pages(location, room, rows):
     sent = [{"type": "a.b.c", "text": text, "sequence_number": at} for at, text in enumerate(texts)]
     store, response = open_store(location), response_object(background=True)
     async with store.running():
-        recording = store.recording(OWNER, Prompted(Recalled(), [], None))
+        recording = store.recording(OWNER, ResponseInput(StoredContext(), [], None))
         await recording.begin(response, sse(sent[0], "a.b.c"))
         frames = b"".join(sse(event, "a.b.c") for event in sent[1:])
         await recording.finish(response | {"status": "completed"}, frames)

@@ -8,7 +8,7 @@ from app.api.responses.stored.items import for_storing
 from app.api.responses.stored.resent_history import whole_history
 from app.errors import ApiError
 from app.store.database.prepared import Prepared
-from app.store.records import Recalled, Wanted, digests_after
+from app.store.records import ContextQuery, StoredContext, digests_after
 from tests.support.plain_paths import run_through_sqlalchemy
 from tests.support.protocols import RESPONSES
 from tests.support.stores import (
@@ -41,7 +41,7 @@ def test_a_resent_history_gets_the_items_and_digests_of_a_new_one():
         if turn % 3 == 0:
             at = chance.randrange(len(history))
             history[at] = history[at] | {"output": chance.choice(OUTPUTS)}
-        plain = for_storing(history, "input", Recalled(), final_ids=False)
+        plain = for_storing(history, "input", StoredContext(), final_ids=False)
         for owner in ("ada", "bob"):
             prompted = whole_history(owner, history)
             assert prompted.input == plain
@@ -123,7 +123,7 @@ async def test_a_chain_recalls_what_a_replica_without_a_cache_does(location, mon
             ("another", 99, 10**6, 404),
         ):
             with pytest.raises(ApiError) as caught:
-                await store.load_context(owner, Wanted(max_items, max_bytes, previous_response_id=long))
+                await store.load_context(owner, ContextQuery(max_items, max_bytes, previous_response_id=long))
             assert caught.value.status == status
         await plain.delete_response(OWNER, long)
         with pytest.raises(ApiError, match="No response"):

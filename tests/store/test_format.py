@@ -16,7 +16,7 @@ from app.store.database.location import backend_for
 from app.store.database.versions import known_versions
 from app.store.queries import space
 from app.store.queries.events import ROW_TEXT_BYTES
-from app.store.records import Cursor, Wanted
+from app.store.records import ContextQuery, Cursor
 from app.store.tables import VERSION_TABLE, schema
 from tests.conftest import local_server
 from tests.support.client import KEYS
@@ -101,7 +101,7 @@ async def test_format_1_gets_its_sizes_its_originals_and_small_rows_of_events(lo
     async with store.running():
         await store._database.write(space.tidy)
         ids = {"asked": asked, "answered": answered, "planted": planted} | {i["id"]: i["id"] for i in chain}
-        found = await store.load_context(owner, Wanted(9, 10**6, optional_references=ids))
+        found = await store.load_context(owner, ContextQuery(9, 10**6, optional_references=ids))
         assert found.referenced.keys() == ids.keys() - {"answered", "planted"}
         pages = [page async for page in store.events(Cursor(logged[0][0], -1))]
     read = b"".join(page.text + (b"" if page.reached.part else b"\n") for page in pages)

@@ -7,14 +7,14 @@ import time
 import pytest
 
 from app import work
-from app.store.database.lane import Job, Lane
+from app.store.database.lane import Job, JobQueue
 from app.store.database.transaction import PROGRESS_ROWS
 from tests.support.stores import in_event_loop
 
 
 @in_event_loop
 async def test_work_that_stalls_is_interrupted_and_what_waits_behind_it_never_runs():
-    lane, interrupted, ran = Lane("test", 1, timeout=0.05), threading.Event(), []
+    lane, interrupted, ran = JobQueue("test", 1, timeout=0.05), threading.Event(), []
     has_stalled, may_return = threading.Event(), threading.Event()
 
     def stall(job):
@@ -35,7 +35,7 @@ async def test_work_that_stalls_is_interrupted_and_what_waits_behind_it_never_ru
 @in_event_loop
 async def test_in_a_known_stall_only_one_job_waits_long(monkeypatch):
     monkeypatch.setattr("app.store.database.lane._STALLED_SECONDS", 0)
-    lane, answering = Lane("test", 4, timeout=0.05), threading.Event()
+    lane, answering = JobQueue("test", 4, timeout=0.05), threading.Event()
 
     def wait(job):
         return answering.wait(60)
@@ -54,14 +54,14 @@ async def test_in_a_known_stall_only_one_job_waits_long(monkeypatch):
 @pytest.mark.slow
 @in_event_loop
 async def test_a_queue_that_moves_may_take_longer_than_the_timeout():
-    lane = Lane("test", 1, timeout=1)
+    lane = JobQueue("test", 1, timeout=1)
     assert await asyncio.gather(*(lane.run(lambda job: time.sleep(0.05)) for _ in range(40))) == [None] * 40
 
 
 @pytest.mark.slow
 @in_event_loop
 async def test_a_pause_of_the_process_itself_is_no_timeout():
-    lane, answering = Lane("test", 1, timeout=1), threading.Event()
+    lane, answering = JobQueue("test", 1, timeout=1), threading.Event()
     waiting = asyncio.create_task(lane.run(lambda job: answering.wait(60)))
     await asyncio.sleep(0)
     time.sleep(1.5)
@@ -82,7 +82,7 @@ def test_only_new_rows_start_the_clock_again():
 
 @in_event_loop
 async def test_senders_take_turns_and_a_job_stops_with_its_request():
-    lane, interrupted, ran = Lane("test", 1, timeout=60), threading.Event(), []
+    lane, interrupted, ran = JobQueue("test", 1, timeout=60), threading.Event(), []
 
     def stall(job):
         with job.interruptible_by(interrupted.set):

@@ -7,7 +7,7 @@ import pytest
 
 from app.api.replies.encoder import sse
 from app.errors import ApiError
-from app.store.records import Cursor, Prompted, Recalled
+from app.store.records import Cursor, ResponseInput, StoredContext
 from tests.support.stores import OWNER, eventually, in_event_loop, open_store, response_object, status_of
 
 ITEM = {"id": "rs_1", "type": "reasoning", "summary": []}
@@ -18,7 +18,10 @@ def frames(*events):
 
 
 async def begun(store, **fields):
-    recording, response = store.recording(OWNER, Prompted(Recalled(), [], None)), response_object(**fields)
+    recording, response = (
+        store.recording(OWNER, ResponseInput(StoredContext(), [], None)),
+        response_object(**fields),
+    )
     created = {"type": "response.created", "response": response}
     done = {"type": "response.output_item.done", "item": ITEM}
     await recording.begin(response, frames(created, done) if response["background"] else b"")

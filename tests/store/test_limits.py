@@ -8,7 +8,7 @@ from app.keys import Key
 from app.settings import Settings
 from app.store.limits import Limits, StoreFull
 from app.store.queries import space
-from app.store.records import Prompted, Recalled, owner_of
+from app.store.records import ResponseInput, StoredContext, owner_of
 from tests.conftest import local_server
 from tests.support.client import wait_until
 from tests.support.protocols import RESPONSES, fold_response, named_events
@@ -112,7 +112,7 @@ async def test_eviction_takes_a_keys_own_entries_or_those_above_a_share(location
 async def test_a_reply_that_has_begun_is_kept_whatever_its_size(location):
     store, response = open_store(location, max_store_bytes=5000), response_object()
     async with store.running():
-        recording = store.recording(OWNER, Prompted(Recalled(), [user_item("Hi.")], None))
+        recording = store.recording(OWNER, ResponseInput(StoredContext(), [user_item("Hi.")], None))
         await recording.begin(response)
         answer = {"id": "msg_1", "content": "x" * 100_000}
         await recording.finish(response | {"status": "completed", "output": [answer]})

@@ -9,7 +9,7 @@ from sqlalchemy import Engine, event
 from app.errors import ApiError
 from app.store.database.prepared import Prepared
 from app.store.queries import space
-from app.store.records import Paging, Wanted
+from app.store.records import ContextQuery, Paging
 from tests.support.plain_paths import run_through_sqlalchemy
 from tests.support.stores import (
     OWNER,
@@ -86,7 +86,7 @@ async def test_what_is_loaded_has_limits(location):
         for max_items, max_bytes in ((5, 10**6), (100, 5000)):
             with pytest.raises(ApiError) as caught:
                 await store.load_context(
-                    OWNER, Wanted(max_items, max_bytes, previous_response_id=response_id)
+                    OWNER, ContextQuery(max_items, max_bytes, previous_response_id=response_id)
                 )
             assert (caught.value.status, caught.value.param) == (413, "previous_response_id")
         for max_bytes, count in ((2500, 2), (1, 1)):

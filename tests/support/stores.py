@@ -11,7 +11,7 @@ import psycopg
 from app.errors import ApiError
 from app.settings import Settings
 from app.store.database.transaction import ROW_BYTES
-from app.store.records import Prompted, Recalled, StoredItem, Wanted, secret_id
+from app.store.records import ContextQuery, ResponseInput, StoredContext, StoredItem, secret_id
 from app.store.store import Store
 from app.store.tables import schema, size_changes
 from tests.support.protocols import RESPONSES, events_of
@@ -102,13 +102,13 @@ def response_object(status="in_progress", **fields):
 
 async def recalled_after(store, previous):
     if previous is None:
-        return Recalled()
-    return await store.load_context(OWNER, Wanted(10**5, 10**9, previous_response_id=previous))
+        return StoredContext()
+    return await store.load_context(OWNER, ContextQuery(10**5, 10**9, previous_response_id=previous))
 
 
 async def keep(store, *texts, previous=None, owner=OWNER, **fields):
     """Store a finished response as the routes do, with no server. Returns its id."""
-    prompted = Prompted(await recalled_after(store, previous), list(map(user_item, texts)), None)
+    prompted = ResponseInput(await recalled_after(store, previous), list(map(user_item, texts)), None)
     recording, response = store.recording(owner, prompted), response_object(**fields)
     await recording.begin(response)
     answer = {"id": secret_id("msg"), "role": "assistant", "content": "Yes."}

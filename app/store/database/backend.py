@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Engine, Table
 Access = Literal["read", "write", "migrate"]
 
 
-class Trouble(Enum):
+class ErrorKind(Enum):
     """What a driver's error means."""
 
     # Another transaction was in the way, and a new attempt may work.
@@ -77,7 +77,7 @@ class StoreBackend(ABC):
         """Gives a function with which another thread can break off what the connection is doing."""
 
     @abstractmethod
-    def classify(self, error: BaseException) -> Trouble: ...
+    def classify(self, error: BaseException) -> ErrorKind: ...
 
     def describe(self, error: BaseException) -> str:
         """A driver's error, for the log. Lines after the first may quote a row."""

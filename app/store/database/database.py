@@ -15,8 +15,8 @@ from app import work
 from app.errors import ApiError, StartupError, unavailable
 from app.logs import logger
 from app.settings import Settings
-from app.store.database.backend import Access, Trouble
-from app.store.database.lane import Job, Lane
+from app.store.database.backend import Access, ErrorKind
+from app.store.database.lane import Job, JobQueue
 from app.store.database.location import backend_for
 from app.store.database.transaction import Transaction
 from app.store.database.versions import migrate
@@ -40,9 +40,9 @@ class Database:
         self._limits = limits
         timeout = settings.store_timeout
         self._backend = backend_for(settings.store, timeout)
-        self._reads = Lane("read", _READERS, timeout)
-        self._writes = Lane("write", self._backend.writers, timeout)
-        self._renewals = Lane("renew", 1, timeout)
+        self._reads = JobQueue("read", _READERS, timeout)
+        self._writes = JobQueue("write", self._backend.writers, timeout)
+        self._renewals = JobQueue("renew", 1, timeout)
         # The format is checked again after any failure, since another database may have come back.
         self._is_migrated = False
         # The kinds of access that failed last time. The log gets one line for an outage, and one for its end.
@@ -96,7 +96,7 @@ class Database:
         try:
             self._attempt_until_done(job, "read", lambda tx: None)
         except DBAPIError as error:
-            if self._trouble(error) is Trouble.MISCONFIGURED:
+            if self._trouble(error) is ErrorKind.MISCONFIGURED:
                 raise StartupError(f"--store: can't use {name}: {self._cause(error)}.") from None
             self._note_failure("read", error)
         except TimeoutError as error:
@@ -106,7 +106,7 @@ class Database:
         finally:
             timer.cancel()
 
-    async def _run(self, lane: Lane, access: Access, query: Callable[[Transaction], Result]) -> Result:
+    async def _run(self, lane: JobQueue, access: Access, query: Callable[[Transaction], Result]) -> Result:
         try:
             result = await lane.run(partial(self._attempt_until_done, access=access, query=query))
         except (DBAPIError, TimeoutError, StartupError) as error:
@@ -136,10 +136,10 @@ class Database:
                 trouble = self._trouble(error)
                 # A pooled connection may have died while it was idle. A commit that breaks may have counted.
                 is_stale = error.connection_invalidated and not committing
-                if trouble is Trouble.READ_ONLY and not has_reconnected:
+                if trouble is ErrorKind.READ_ONLY and not has_reconnected:
                     self._backend.forget_connections()
                     has_reconnected = True
-                elif not is_stale and trouble is not Trouble.CONFLICT:
+                elif not is_stale and trouble is not ErrorKind.CONFLICT:
                     raise
                 time.sleep(_RETRY_PAUSE_SECONDS)
             else:
@@ -183,7 +183,7 @@ class Database:
         if access not in self._failing:
             self._failing.add(access)
             logger.warning("Can't %s the store, %s: %s", access, self._backend.name, self._cause(error))
-        if self._trouble(error) is Trouble.FULL:
+        if self._trouble(error) is ErrorKind.FULL:
             failure: ApiError = StoreFull("its database has no space left")
         else:
             state = "is locked or not answering" if isinstance(error, TimeoutError) else "is unavailable"
@@ -191,10 +191,10 @@ class Database:
         STORE_FAILURES.labels(failure.reason).inc()
         return failure
 
-    def _trouble(self, error: Exception) -> Trouble:
+    def _trouble(self, error: Exception) -> ErrorKind:
         if isinstance(error, DBAPIError) and error.orig:
             return self._backend.classify(error.orig)
-        return Trouble.AWAY
+        return ErrorKind.AWAY
 
     def _cause(self, error: Exception) -> str:
         if isinstance(error, DBAPIError) and error.orig:

@@ -59,7 +59,7 @@ class Job:
                     self._interrupt()
 
 
-class Lane:
+class JobQueue:
     """A queue with threads of its own, so that one kind of work never waits for another.
 
     Senders take turns in it, and none has all of its places. A job runs in its request's context.

@@ -19,7 +19,7 @@ from sqlalchemy import Connection, Table, create_engine
 from sqlalchemy.dialects.postgresql import insert
 
 from app.errors import StartupError
-from app.store.database.backend import Access, StoreBackend, Trouble
+from app.store.database.backend import Access, ErrorKind, StoreBackend
 from app.store.database.prepared import run_on_driver
 
 # Keys of advisory locks. Every release must use the same ones.
@@ -30,15 +30,15 @@ _GROWTH_LOCK = 0x7072_6566_0003
 # while the table was small would scan all of it for each row of a long history.
 _PLANNING = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
 # By SQLSTATE, or by its class. A foreign key fails when a row that was to be shared has just been removed.
-_TROUBLES = {
-    "40": Trouble.CONFLICT,
-    "23503": Trouble.CONFLICT,
-    "53100": Trouble.FULL,
-    "25006": Trouble.READ_ONLY,
-    "28": Trouble.MISCONFIGURED,
-    "3D": Trouble.MISCONFIGURED,
-    "42": Trouble.MISCONFIGURED,
-    "3F": Trouble.MISCONFIGURED,
+_ERROR_KINDS = {
+    "40": ErrorKind.CONFLICT,
+    "23503": ErrorKind.CONFLICT,
+    "53100": ErrorKind.FULL,
+    "25006": ErrorKind.READ_ONLY,
+    "28": ErrorKind.MISCONFIGURED,
+    "3D": ErrorKind.MISCONFIGURED,
+    "42": ErrorKind.MISCONFIGURED,
+    "3F": ErrorKind.MISCONFIGURED,
 }
 # An error in connecting has no SQLSTATE, and PgBouncer gives this one to all of its own.
 _POOLERS_STATE = "08P01"
@@ -127,10 +127,10 @@ class PostgresBackend(StoreBackend):
         with socket.socket(fileno=os.dup(driver.fileno())) as duplicate:
             yield partial(duplicate.shutdown, socket.SHUT_RDWR)
 
-    def classify(self, error: BaseException) -> Trouble:
+    def classify(self, error: BaseException) -> ErrorKind:
         if (state := getattr(error, "sqlstate", None)) and state != _POOLERS_STATE:
-            return _TROUBLES.get(state) or _TROUBLES.get(state[:2], Trouble.AWAY)
-        return Trouble.MISCONFIGURED if _REFUSED.search(str(error)) else Trouble.AWAY
+            return _ERROR_KINDS.get(state) or _ERROR_KINDS.get(state[:2], ErrorKind.AWAY)
+        return ErrorKind.MISCONFIGURED if _REFUSED.search(str(error)) else ErrorKind.AWAY
 
     def describe(self, error: BaseException) -> str:
         line = super().describe(error)

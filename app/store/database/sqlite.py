@@ -17,7 +17,7 @@ from sqlalchemy.exc import DBAPIError
 
 from app.errors import StartupError
 from app.logs import logger
-from app.store.database.backend import Access, StoreBackend, Trouble
+from app.store.database.backend import Access, ErrorKind, StoreBackend
 from app.store.database.prepared import Prepared
 
 # SQLite's own wait for a lock tries ever more rarely, so a busy front-end could shut out the others. A short
@@ -33,12 +33,12 @@ _NETWORK_FILE_SYSTEMS = frozenset(
 )
 _BEGIN_READING = Prepared(text("BEGIN"))
 _BEGIN_WRITING = Prepared(text("BEGIN IMMEDIATE"))
-_TROUBLES = {
-    sqlite3.SQLITE_BUSY: Trouble.CONFLICT,
-    sqlite3.SQLITE_LOCKED: Trouble.CONFLICT,
-    sqlite3.SQLITE_FULL: Trouble.FULL,
-    sqlite3.SQLITE_IOERR: Trouble.AWAY,
-    sqlite3.SQLITE_INTERRUPT: Trouble.AWAY,
+_ERROR_KINDS = {
+    sqlite3.SQLITE_BUSY: ErrorKind.CONFLICT,
+    sqlite3.SQLITE_LOCKED: ErrorKind.CONFLICT,
+    sqlite3.SQLITE_FULL: ErrorKind.FULL,
+    sqlite3.SQLITE_IOERR: ErrorKind.AWAY,
+    sqlite3.SQLITE_INTERRUPT: ErrorKind.AWAY,
 }
 
 
@@ -132,9 +132,9 @@ class SqliteBackend(StoreBackend):
         driver: Any = connection.connection.driver_connection
         yield driver.interrupt
 
-    def classify(self, error: BaseException) -> Trouble:
+    def classify(self, error: BaseException) -> ErrorKind:
         primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        return _TROUBLES.get(primary_code, Trouble.MISCONFIGURED)
+        return _ERROR_KINDS.get(primary_code, ErrorKind.MISCONFIGURED)
 
 
 def _lock(descriptor: int) -> None:

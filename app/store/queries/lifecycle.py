@@ -21,7 +21,7 @@ from app.store.database.prepared import Prepared
 from app.store.database.transaction import ROW_BYTES, Transaction, in_chunks
 from app.store.queries import conversations, documents, events, removal
 from app.store.queries.responses import require
-from app.store.records import CHANGING, Prompted, Recalled, StoredItem, secret_id
+from app.store.records import CHANGING, ResponseInput, StoredContext, StoredItem, secret_id
 from app.store.tables import leases, long_settings, responses
 
 # A setting whose JSON is longer than this is kept as a document, which responses share.
@@ -63,7 +63,7 @@ class Begun(NamedTuple):
     outcome: str
 
 
-def begin(tx: Transaction, owner: str, response: JsonObject, prompted: Prompted, frames: bytes) -> Begun:
+def begin(tx: Transaction, owner: str, response: JsonObject, prompted: ResponseInput, frames: bytes) -> Begun:
     if prompted.conversation_id:
         conversations.touch(tx, owner, prompted.conversation_id)  # It must not go while its turn runs.
     begun = Begun(response["id"], owner, _save_input(tx, owner, prompted), _outcome(response))
@@ -88,9 +88,11 @@ def begin(tx: Transaction, owner: str, response: JsonObject, prompted: Prompted,
     return begun
 
 
-def begin_unstored_turn(tx: Transaction, owner: str, prompted: Prompted) -> Begun:
+def begin_unstored_turn(tx: Transaction, owner: str, prompted: ResponseInput) -> Begun:
     placeholder = {"id": secret_id(_PLACEHOLDER), "status": "in_progress", "background": False}
-    return begin(tx, owner, placeholder, Prompted(Recalled(), prompted.input, prompted.conversation_id), b"")
+    return begin(
+        tx, owner, placeholder, ResponseInput(StoredContext(), prompted.input, prompted.conversation_id), b""
+    )
 
 
 def _split_settings(response: JsonObject) -> tuple[str, dict[str, bytes]]:
@@ -107,7 +109,7 @@ def _split_settings(response: JsonObject) -> tuple[str, dict[str, bytes]]:
     return json.encode(short).decode(), long
 
 
-def _save_input(tx: Transaction, owner: str, prompted: Prompted) -> str | None:
+def _save_input(tx: Transaction, owner: str, prompted: ResponseInput) -> str | None:
     last = prompted.recalled.last_item
     if last is None:
         whole = [*prompted.recalled.earlier, *prompted.input]
@@ -142,7 +144,9 @@ def advance(tx: Transaction, progress: Mapping[str, Progress]) -> set[str]:
     return held
 
 
-def finish(tx: Transaction, begun: Begun, response: JsonObject, prompted: Prompted, frames: bytes) -> None:
+def finish(
+    tx: Transaction, begun: Begun, response: JsonObject, prompted: ResponseInput, frames: bytes
+) -> None:
     """Raises `ApiError` if it has been ended in another way. One that has been deleted stays deleted.
 
     No limit holds here, since the reply has been made.
@@ -167,7 +171,7 @@ def finish(tx: Transaction, begun: Begun, response: JsonObject, prompted: Prompt
 
 
 def _add_to_conversation(
-    tx: Transaction, response: JsonObject, prompted: Prompted, output: Sequence[StoredItem]
+    tx: Transaction, response: JsonObject, prompted: ResponseInput, output: Sequence[StoredItem]
 ) -> bool:
     """Returns whether it did. A turn that failed or was cancelled adds nothing, so it can be sent again."""
     if not prompted.conversation_id or response["status"] not in ("completed", "incomplete"):

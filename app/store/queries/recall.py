@@ -11,14 +11,14 @@ from app.store import tables
 from app.store.database.transaction import Transaction, in_chunks
 from app.store.queries import conversations, documents, responses
 from app.store.recent_histories import History, HistoryKey, RecentHistories
-from app.store.records import SECRET_ID, UNFINISHED, Recalled, StoredItem, Wanted, is_id, not_found
+from app.store.records import SECRET_ID, UNFINISHED, ContextQuery, StoredContext, StoredItem, is_id, not_found
 from app.store.tables import conversation_items, items
 
 # How far back from its end a history is searched for one that was loaded lately. Few turns add more.
 _NEAR_ITEMS = 16
 
 
-def load_context(tx: Transaction, owner: str, wanted: Wanted, recent: RecentHistories) -> Recalled:
+def load_context(tx: Transaction, owner: str, wanted: ContextQuery, recent: RecentHistories) -> StoredContext:
     # The earlier items are those of `known`, and then those of `rows`, which have yet to be loaded.
     known = History()
     rows: Sequence[Row[Any]] = []
@@ -45,7 +45,7 @@ def load_context(tx: Transaction, owner: str, wanted: Wanted, recent: RecentHist
     if key:
         recent.keep(key, known, loaded, earlier_size)
     size = earlier_size + sum(len(item.json) for item in referenced.values())
-    return Recalled(earlier, last_item, referenced, size)
+    return StoredContext(earlier, last_item, referenced, size)
 
 
 def _check(count: int, limit: int, what: str, param: str) -> None:
@@ -81,7 +81,12 @@ def _last_item(tx: Transaction, owner: str, response_id: str) -> str | None:
 
 
 def _referenced(
-    tx: Transaction, owner: str, wanted: Wanted, earlier: Sequence[StoredItem], max_bytes: int, param: str
+    tx: Transaction,
+    owner: str,
+    wanted: ContextQuery,
+    earlier: Sequence[StoredItem],
+    max_bytes: int,
+    param: str,
 ) -> dict[str, StoredItem]:
     """The items that references name, by place. The request's own chain or conversation comes first."""
     references = wanted.references | wanted.optional_references

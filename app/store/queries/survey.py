@@ -18,7 +18,7 @@ _SUMMARY = select(func.count(), _HAS_EXPIRED).select_from(size_changes)
 _LEASES = select(leases.c.response_id, leases.c.renewals)
 
 
-class Survey(NamedTuple):
+class StoreSummary(NamedTuple):
     # What each owner holds.
     sizes: Counter[str]
     # The rows of `size_changes` beyond one for each owner.
@@ -28,13 +28,13 @@ class Survey(NamedTuple):
     leases: dict[str, int]
 
 
-def survey(tx: Transaction) -> Survey:
+def survey(tx: Transaction) -> StoreSummary:
     check_version(tx.connection, tx.backend)
     sizes, limits = tx.sizes(), tx.limits
     oldest = {"response": tx.oldest_response, "conversation": tx.oldest_conversation}
     changes, has_expired = tx.execute(_SUMMARY, oldest).one()
     must_evict = limits.evicts and sizes.total() > limits.max_bytes and bool(limits.above_their_share(sizes))
-    return Survey(
+    return StoreSummary(
         sizes,
         unfolded=changes - len(sizes),
         needs_tidying=has_expired or must_evict,

@@ -23,7 +23,7 @@ from app.generation.delta import Delta
 from app.generation.generation import Generation
 from app.generation.task import Task
 from app.logs import log_failure
-from app.store.records import Cursor, Prompted
+from app.store.records import Cursor, ResponseInput
 from app.work import in_thread
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class BackgroundResponse(Response):
     """Starts the generation, and answers with the queued response or with a stream of its events."""
 
     def __init__(
-        self, request: Request, task: Task, body: ResponsesRequest, own: OwnStore, prompted: Prompted
+        self, request: Request, task: Task, body: ResponsesRequest, own: OwnStore, prompted: ResponseInput
     ) -> None:
         self.background = None
         self._request = request

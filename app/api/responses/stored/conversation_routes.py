@@ -26,7 +26,7 @@ from app.api.responses.stored.routing import (
 )
 from app.api.responses.stored.schema import ConversationObject, DeletedConversation, ItemList, ListedItem
 from app.api.responses.tools import Toolbox
-from app.store.records import Recalled, StoredConversation, StoredItem
+from app.store.records import StoredContext, StoredConversation, StoredItem
 
 router = APIRouter(tags=["Conversations"], prefix="/v1/conversations")
 
@@ -96,7 +96,7 @@ async def _new_items(request: Request, given: list[InputItem], conversation_id: 
     return await work_on_body(request, partial(_checked, given, recalled))
 
 
-def _checked(given: list[InputItem], recalled: Recalled) -> list[StoredItem]:
+def _checked(given: list[InputItem], recalled: StoredContext) -> list[StoredItem]:
     """An item that no prompt can be made of is refused now. Later it would fail every response."""
     items = with_referenced(given, "items", recalled)
     turns, reader, toolbox = Turns("items"), ContentReader(), Toolbox()

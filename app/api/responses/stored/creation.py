@@ -16,7 +16,7 @@ from app.api.responses.stored.resent_history import whole_history
 from app.api.responses.stored.routing import own_store, recall
 from app.errors import ApiError
 from app.generation.task import Task
-from app.store.records import Prompted, Recalled
+from app.store.records import ResponseInput, StoredContext
 
 
 async def respond_with_store(request: Request, body: ResponsesRequest) -> Response:
@@ -50,7 +50,7 @@ def _check_fields(body: ResponsesRequest) -> None:
         )
 
 
-async def _recall(request: Request, body: ResponsesRequest) -> Recalled:
+async def _recall(request: Request, body: ResponsesRequest) -> StoredContext:
     return await recall(
         request,
         body.input_items,
@@ -60,7 +60,7 @@ async def _recall(request: Request, body: ResponsesRequest) -> Recalled:
     )
 
 
-def _task(body: ResponsesRequest, recalled: Recalled) -> Task:
+def _task(body: ResponsesRequest, recalled: StoredContext) -> Task:
     earlier = [item.decoded for item in recalled.earlier]
     own = with_referenced(body.input_items, "input", recalled)
     body.set_items(earlier, own, duplicates_in(own, recalled.earlier))
@@ -74,7 +74,7 @@ def _is_kept(body: ResponsesRequest) -> bool:
     return bool(body.store or body.conversation_id) and not body.is_prefill_leg
 
 
-def _read(body: ResponsesRequest, recalled: Recalled, owner: str) -> tuple[Task, Prompted | None]:
+def _read(body: ResponsesRequest, recalled: StoredContext, owner: str) -> tuple[Task, ResponseInput | None]:
     """The task, and the items to be stored if there are any."""
     given = body.input_items
     task = _task(body, recalled)
@@ -86,4 +86,4 @@ def _read(body: ResponsesRequest, recalled: Recalled, owner: str) -> tuple[Task,
     items = for_storing(
         given, "input", recalled, final_ids=bool(body.conversation_id), skipped=body.duplicates
     )
-    return task, Prompted(recalled, items, body.conversation_id)
+    return task, ResponseInput(recalled, items, body.conversation_id)

@@ -20,7 +20,7 @@ from app.errors import ApiError
 from app.generation.generation import Generation
 from app.generation.task import Task
 from app.store.limits import StoreFull
-from app.store.records import Prompted
+from app.store.records import ResponseInput
 
 
 class ForegroundResponse(Response):
@@ -31,7 +31,7 @@ class ForegroundResponse(Response):
     """
 
     def __init__(
-        self, request: Request, task: Task, body: ResponsesRequest, own: OwnStore, prompted: Prompted
+        self, request: Request, task: Task, body: ResponsesRequest, own: OwnStore, prompted: ResponseInput
     ) -> None:
         self.background = None
         self._service = service_of(request)

@@ -7,7 +7,7 @@ from msgspec import json
 from app.api.fields.values import required_string
 from app.api.responses.history import InputItem, names_reasoning, placed, type_of
 from app.api.responses.output import ID_PREFIXES
-from app.store.records import SECRET_ID, Recalled, StoredItem, is_id, secret_id
+from app.store.records import SECRET_ID, StoredContext, StoredItem, is_id, secret_id
 
 _ID_PREFIXES = ID_PREFIXES | {"function_call_output": "fco", "custom_tool_call_output": "ctco"}
 
@@ -37,7 +37,7 @@ def reasoning_named_in(items: Sequence[InputItem], field: str, *, has_history: b
     }
 
 
-def with_referenced(items: list[InputItem], field: str, recalled: Recalled) -> list[InputItem]:
+def with_referenced(items: list[InputItem], field: str, recalled: StoredContext) -> list[InputItem]:
     """With the stored item in place of each reference."""
     found = recalled.referenced
     if not found:
@@ -51,7 +51,7 @@ def with_referenced(items: list[InputItem], field: str, recalled: Recalled) -> l
 def for_storing(
     items: Sequence[InputItem],
     field: str,
-    recalled: Recalled,
+    recalled: StoredContext,
     *,
     final_ids: bool,
     skipped: Container[int] = (),

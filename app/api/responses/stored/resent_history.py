@@ -17,7 +17,7 @@ from msgspec import json
 from app.api.responses.history import InputItem
 from app.api.responses.stored.items import as_stored
 from app.cache import SizedCache
-from app.store.records import ITEM_MEMORY, Prompted, Recalled, StoredItem, digests_after
+from app.store.records import ITEM_MEMORY, ResponseInput, StoredContext, StoredItem, digests_after
 
 CACHE_BYTES = 32 * 2**20
 _RUN_ITEMS = 16
@@ -32,7 +32,7 @@ class _Run(NamedTuple):
 _runs = SizedCache[_Run](CACHE_BYTES, largest_share=1 / 4)
 
 
-def whole_history(owner: str, given: Sequence[InputItem]) -> Prompted:
+def whole_history(owner: str, given: Sequence[InputItem]) -> ResponseInput:
     """For a request that refers to nothing in the store."""
     items: list[StoredItem] = []
     digests: list[str] = []
@@ -45,7 +45,7 @@ def whole_history(owner: str, given: Sequence[InputItem]) -> Prompted:
         taken |= run.ids
         before = digests[-1]
     items += [as_stored(item, taken) for item in given[len(items) :]]
-    return Prompted(Recalled(), items, None, digests)
+    return ResponseInput(StoredContext(), items, None, digests)
 
 
 def _run(before: str, given: Sequence[InputItem], taken: set[str]) -> _Run:

@@ -14,7 +14,7 @@ from app.api.responses.history import NO_STORE, InputItem
 from app.api.responses.stored.items import reasoning_named_in, references_in
 from app.api.responses.stored.listing import listed_page
 from app.errors import ApiError
-from app.store.records import ItemPage, Paging, Recalled, Wanted, owner_of
+from app.store.records import ContextQuery, ItemPage, Paging, StoredContext, owner_of
 from app.work import in_thread
 
 if TYPE_CHECKING:
@@ -46,14 +46,14 @@ async def recall(
     previous_response_id: str = "",
     conversation_id: str = "",
     needs_history: bool = True,
-) -> Recalled:
+) -> StoredContext:
     """Load what a request refers to. It has the limits that it would have if the client had sent it."""
     has_history = bool(previous_response_id or conversation_id)
     references = references_in(given, field)
     reasoning = reasoning_named_in(given, field, has_history=has_history)
     if not (references or reasoning or (has_history and needs_history)):
-        return Recalled()
-    wanted = Wanted(
+        return StoredContext()
+    wanted = ContextQuery(
         max_items=limits.MAX_MESSAGES - len(given),
         max_bytes=service_of(request).settings.max_body_bytes,
         previous_response_id=previous_response_id,
@@ -71,7 +71,7 @@ async def recall(
     return recalled
 
 
-def _check_weight(recalled: Recalled, max_body_bytes: int) -> None:
+def _check_weight(recalled: StoredContext, max_body_bytes: int) -> None:
     """Each item has passed this alone, but a history of them may be too costly to decode."""
     try:
         items = (*recalled.earlier, *recalled.referenced.values())
