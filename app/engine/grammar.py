@@ -25,23 +25,23 @@ class Grammar:
     """Rules in llguidance's Lark for the whole output, reasoning included.
 
     A sealed token matches only where a rule gives its id, never as text. The `markers` are sealed,
-    and with `seals_special` all special tokens are. `param` is the field of the request that an error names.
+    and with `special_by_id` all special tokens are. `param` is the field of the request that an error names.
     """
 
     rules: str
     markers: tuple[int, ...] = ()
-    seals_special: bool = True
+    special_by_id: bool = True
     param: str = "response_format"
 
     def dumps(self, generation_id: str = "") -> str:
         """The engine compiles equal texts only once, so the id keeps one request's work from another's."""
-        return f"{json.dumps([self.markers, self.seals_special, generation_id])}\n{self.rules}"
+        return f"{json.dumps([self.markers, self.special_by_id, generation_id])}\n{self.rules}"
 
     @classmethod
     def loads(cls, text: str) -> Self:
         head, _, rules = text.partition("\n")
-        markers, seals_special, _ = json.loads(head)
-        return cls(rules, tuple(markers), seals_special)
+        markers, special_by_id, _ = json.loads(head)
+        return cls(rules, tuple(markers), special_by_id)
 
     def too_costly(self) -> ApiError:
         message = f"The grammar for {self.param} is too ambiguous or complex to follow, or led to a dead end."

@@ -40,17 +40,17 @@ class MatcherVocabulary:
         self.vocabulary = vocabulary
         self.words = -(-len(vocabulary.pieces) // 32)
         added = {*vocabulary.special, *vocabulary.added.values()}
-        twinned = sorted({token // 32 for token in added})
-        self.twin_words = {word: self.words + at for at, word in enumerate(twinned)}
-        self.twins = {token: self.twin_words[token // 32] * 32 + token % 32 for token in added}
+        aliased = sorted({token // 32 for token in added})
+        self.alias_words = {word: self.words + at for at, word in enumerate(aliased)}
+        self.aliases = {token: self.alias_words[token // 32] * 32 + token % 32 for token in added}
         # Stands for whichever stop tokens a request has.
-        self.end = (self.words + len(twinned)) * 32
+        self.end = (self.words + len(aliased)) * 32
         # Stands for any token that has no text.
         self.nothing = self.end + 1
         self.tokenizer = LLTokenizer(TokenizerWrapper(_Source(self)))
 
-    def sealed_by(self, grammar: Grammar) -> frozenset[int]:
-        if grammar.seals_special:
+    def id_only_tokens(self, grammar: Grammar) -> frozenset[int]:
+        if grammar.special_by_id:
             return self.vocabulary.special.union(grammar.markers)
         return frozenset(grammar.markers)
 
@@ -64,7 +64,7 @@ class _Source:
         self.tokens = [piece if _is_text(piece) else b"" for piece in tokens.vocabulary.pieces]
         self.tokens += [b""] * (tokens.nothing + 1 - len(self.tokens))
         self.eos_token_id = tokens.end
-        self.special_token_ids = [*tokens.twins.values(), tokens.end, tokens.nothing]
+        self.special_token_ids = [*tokens.aliases.values(), tokens.end, tokens.nothing]
         for token in self.special_token_ids:
             self.tokens[token] = b"<%d>" % token
 
@@ -81,17 +81,17 @@ class Matcher:
     def __init__(self, tokens: MatcherVocabulary, grammar: Grammar, stops: Collection[int]) -> None:
         self._tokens = tokens
         self._inner = LLMatcher(tokens.tokenizer, grammar.rules, log_level=0, limits=LIMITS)
-        self._sealed = tokens.sealed_by(grammar)
+        self._id_only = tokens.id_only_tokens(grammar)
         self._stops = frozenset(stops)
         self.has_ended = False
 
         self._buffer = np.zeros(tokens.end // 32 + 1, np.int32)
-        sealed, stopping = mask_of(self._sealed, tokens.words), mask_of(stops, tokens.words)
+        id_only, stopping = mask_of(self._id_only, tokens.words), mask_of(stops, tokens.words)
         # The words of a mask that llguidance's own is not right for, and where their bits come from.
-        self._words = np.flatnonzero(sealed | stopping)
-        self._twin_words = np.array([tokens.twin_words.get(word, 0) for word in self._words.tolist()], int)
-        self._own_bits = ~(sealed | stopping)[self._words]
-        self._twin_bits = (sealed & ~stopping)[self._words]
+        self._words = np.flatnonzero(id_only | stopping)
+        self._alias_words = np.array([tokens.alias_words.get(word, 0) for word in self._words.tolist()], int)
+        self._own_bits = ~(id_only | stopping)[self._words]
+        self._alias_bits = (id_only & ~stopping)[self._words]
         self._stop_bits = stopping[self._words]
         self._address = self._buffer.ctypes.data
 
@@ -117,7 +117,7 @@ class Matcher:
         """The tokens that may come next. The array is overwritten by the next call."""
         buffer = self._buffer
         self._inner.unsafe_compute_mask_ptr(self._address, buffer.nbytes)
-        words = buffer[self._words] & self._own_bits | buffer[self._twin_words] & self._twin_bits
+        words = buffer[self._words] & self._own_bits | buffer[self._alias_words] & self._alias_bits
         if buffer[-1] & 1:
             words |= self._stop_bits
         buffer[self._words] = words
@@ -169,8 +169,8 @@ class Matcher:
         for token in tokens:
             if token in self._stops:
                 return [*inner, self._tokens.end]
-            if token in self._sealed:
-                inner.append(self._tokens.twins[token])
+            if token in self._id_only:
+                inner.append(self._tokens.aliases[token])
             elif 0 <= token < len(pieces) and _is_text(pieces[token]):
                 inner.append(token)
             else:

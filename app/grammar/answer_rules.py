@@ -16,15 +16,15 @@ LONGEST = 200_000
 
 
 class Answer:
-    """`sealed` are the tokens that match only by id."""
+    """`id_only` are the tokens that match only by id."""
 
-    def __init__(self, markup: MarkupRules, format: Format, sealed: frozenset[int]) -> None:
+    def __init__(self, markup: MarkupRules, format: Format, id_only: frozenset[int]) -> None:
         # The schemas that the rules can't vouch for, by the rule that captures each one's values.
         self.to_validate: dict[Symbol, Any] = {}
         self._markup = markup
         self._rules = markup.rules
         self._format = format
-        self._sealed = sealed
+        self._id_only = id_only
         self.rule = self._rule()
         if not self._rules.can_finish(self.rule):
             raise Unenforceable("it matches no text that a model can write")
@@ -46,7 +46,7 @@ class Answer:
                 raise Unenforceable("it is not a list of one or more strings")
             case "grammar", str(text):
                 _check_length(text)
-                return translated(read_grammar(text), self._markup, self._sealed, slots=[])
+                return translated(read_grammar(text), self._markup, self._id_only, slots=[])
             case "structural_tag", tag:
                 return self._tag(decoded(tag))
         raise Unenforceable("it is not a string")
@@ -72,7 +72,7 @@ class Answer:
         slots: list[Symbol] = []
         format = _triggered_tags(tag) if "structures" in tag else tag.get("format")
         format = self._with_slots(format, slots)
-        return translated(read_tag(format), self._markup, self._sealed, slots)
+        return translated(read_tag(format), self._markup, self._id_only, slots)
 
     def _with_slots(self, part: Any, slots: list[Symbol]) -> Any:
         """A schema means in a tag what it does elsewhere. Its rule is ours, and xgrammar sees a token."""

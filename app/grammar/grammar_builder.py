@@ -100,7 +100,7 @@ class Builder:
         rules = Rules()
         answer = Answer(MarkupRules(rules, self.tokens, ()), format, frozenset())
         matcher = Matcher(
-            self.tokens, Grammar(rules.write(rules.choice([answer.rule])), seals_special=False), ()
+            self.tokens, Grammar(rules.write(rules.choice([answer.rule])), special_by_id=False), ()
         )
         errors = (schema_error(answer.to_validate[rule], value) for rule, value in matcher.captures_in(text))
         return next(filter(None, errors), None)
@@ -122,9 +122,9 @@ class Builder:
             texts = (family.reasoning.opener + family.reasoning.closer) if family.reasoning else ""
             markers = tuple(sorted(set(markup.tokens_in(texts))))
             markup = MarkupRules(rules, self.tokens, markers)
-            grammar = Grammar("", markers, seals_special=False, param=format.param)
+            grammar = Grammar("", markers, special_by_id=False, param=format.param)
 
-        answer = _answer(markup, format, self.tokens.sealed_by(grammar)) if format else None
+        answer = _answer(markup, format, self.tokens.id_only_tokens(grammar)) if format else None
         if use and use.forced:
             answer = None
             rules.relaxed.clear()
@@ -158,9 +158,9 @@ class Builder:
             raise TooLarge("it is too complex to compile into a grammar")
 
 
-def _answer(markup: MarkupRules, format: Format, sealed: frozenset[int]) -> Answer:
+def _answer(markup: MarkupRules, format: Format, id_only: frozenset[int]) -> Answer:
     try:
-        return Answer(markup, format, sealed)
+        return Answer(markup, format, id_only)
     except (Unenforceable, RecursionError) as error:
         raise _refusal(format, error) from None
 

@@ -244,7 +244,7 @@ class MarkupRules:
         symbols: list[Symbol] = []
         for part in self._split(text):
             if part in self._ids:
-                symbols.append(f"<[{self.tokens.twins[self._ids[part]]}]>")
+                symbols.append(f"<[{self.tokens.aliases[self._ids[part]]}]>")
             else:
                 symbols += map(literal, part)
         if len(symbols) > 1:

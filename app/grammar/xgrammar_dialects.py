@@ -123,7 +123,7 @@ class _NotRegular(Exception):
 
 
 def translated(
-    parsed: ParsedGrammar, markup: MarkupRules, sealed: frozenset[int], slots: list[Symbol]
+    parsed: ParsedGrammar, markup: MarkupRules, id_only: frozenset[int], slots: list[Symbol]
 ) -> Symbol:
     if any(rule.max_tokens >= 0 for rule in parsed.rules):
         # llguidance can't roll back a grammar that counts tokens.
@@ -131,7 +131,7 @@ def translated(
     terminals = _Terminals(parsed, markup)
     with suppress(_NotRegular):
         return terminals.rule(parsed.root)
-    return _Characters(parsed, markup, terminals, sealed, slots).root()
+    return _Characters(parsed, markup, terminals, id_only, slots).root()
 
 
 class _Translator:
@@ -285,12 +285,12 @@ class _Characters(_Translator):
         parsed: ParsedGrammar,
         markup: MarkupRules,
         terminals: _Terminals,
-        sealed: frozenset[int],
+        id_only: frozenset[int],
         slots: list[Symbol],
     ) -> None:
         super().__init__(parsed, markup)
         self._terminals = terminals
-        self._sealed = sealed
+        self._id_only = id_only
         self._slots = slots
         self._made: dict[int, Symbol] = {}
 
@@ -382,10 +382,10 @@ class _Characters(_Translator):
         return self.choice([self.repeat([tag]), text]) if loops else self.choice([tag], [text])
 
     def _ids(self, tokens: list[int]) -> str:
-        twins = self.markup.tokens.twins
+        aliases = self.markup.tokens.aliases
         if not all(0 <= token < len(self.markup.tokens.vocabulary.pieces) for token in tokens):
             raise Unenforceable("it names a token that the model lacks")
-        return ",".join(str(twins[token] if token in self._sealed else token) for token in tokens)
+        return ",".join(str(aliases[token] if token in self._id_only else token) for token in tokens)
 
 
 def _decoded(data: list[int]) -> str:
