@@ -13,12 +13,12 @@ from app.errors import StartupError
 from app.prompt import (
     CodeRenderer,
     Conversation,
+    HistoryCall,
     Message,
     Prompt,
     PromptBuilder,
     PromptError,
     Tool,
-    ToolCall,
     load_template,
     select_model_family,
 )
@@ -58,7 +58,7 @@ def prefix_lines(builder: PromptBuilder) -> list[str]:
 
 
 def _step(call_id: str) -> list[Message]:
-    call = ToolCall("tide", {"port": "Brest"}, call_id)
+    call = HistoryCall("tide", {"port": "Brest"}, call_id)
     return [Message("assistant", None, _PAST_REASONING, [call]), Message("tool", _RESULT, call_id=call_id)]
 
 
@@ -191,8 +191,8 @@ def _family(selection: Selection) -> list[str]:
         line = f"{found.name} ({origin})"
     else:
         line = "none detected: name one with --reasoning-parser or --tool-call-parser"
-    if selection.lesson:
-        quoted = [f"  {text}" for text in selection.lesson.splitlines()]
+    if selection.call_instructions:
+        quoted = [f"  {text}" for text in selection.call_instructions.splitlines()]
         return [
             line,
             "calls: the template writes none, so they are read as its prompt teaches them:",
@@ -269,28 +269,32 @@ class _Findings:
         return [f"{', '.join(efforts)}: {variables}" for variables, efforts in groups.items()]
 
     def _repairs(self) -> list[str]:
-        traits = self._builder.traits
-        no_calls = traits.arguments is None
-        keeps_text = traits.text_with_answered_calls and traits.text_with_later_calls
-        alternates = not (traits.repeated_user and traits.repeated_assistant)
-        needs_user = not (traits.assistant_first and traits.no_user)
+        capabilities = self._builder.capabilities
+        no_calls = capabilities.arguments is None
+        keeps_text = capabilities.text_with_answered_calls and capabilities.text_with_later_calls
+        alternates = not (capabilities.repeated_user and capabilities.repeated_assistant)
+        needs_user = not (capabilities.assistant_first and capabilities.no_user)
         repairs = {
-            "system messages: joined to the first user message": not traits.system,
-            "late system messages: sent as notes, in their place": traits.system and not traits.late_system,
-            "the system message: joined to the last question": traits.system and not traits.system_in_steps,
-            "several system messages: joined": traits.system and not traits.several_systems,
-            "developer messages: sent as system messages": not traits.developer,
-            "content as parts: joined into text": "user" not in traits.parts_roles,
+            "system messages: joined to the first user message": not capabilities.system,
+            "late system messages: sent as notes, in their place": capabilities.system
+            and not capabilities.late_system,
+            "the system message: joined to the last question": capabilities.system
+            and not capabilities.system_in_steps,
+            "several system messages: joined": capabilities.system and not capabilities.several_systems,
+            "developer messages: sent as system messages": not capabilities.developer,
+            "content as parts: joined into text": "user" not in capabilities.parts_roles,
             "two turns of one role: joined": alternates,
             "no user message to start with: an empty one is added": needs_user,
-            "tools: described in the system message": not traits.tools,
-            "schemas: what it would skip goes into descriptions": traits.tools and self._builder.fits_tools,
+            "tools: described in the system message": not capabilities.tools,
+            "schemas: what it would skip goes into descriptions": capabilities.tools
+            and self._builder.fits_tools,
             "markers quoted in a message: kept from cutting it": bool(self._builder.cut_markers),
             "past calls: written into the assistant's text": no_calls,
-            "parallel past calls: split into one a turn": not (no_calls or traits.parallel_calls),
+            "parallel past calls: split into one a turn": not (no_calls or capabilities.parallel_calls),
             "text beside past calls: given a turn of its own": not (no_calls or keeps_text),
-            "tool results with no call shown: sent as user messages": not traits.orphan_results,
-            "past reasoning: not rendered": bool(self._family.reasoning) and traits.reasoning_field is None,
+            "tool results with no call shown: sent as user messages": not capabilities.orphan_results,
+            "past reasoning: not rendered": bool(self._family.reasoning)
+            and capabilities.reasoning_field is None,
         }
         return [repair for repair, needed in repairs.items() if needed]
 
@@ -310,7 +314,7 @@ class _Findings:
 
     def _sample_output(self) -> tuple[str, str]:
         """A past turn with a call, cut where the model would have begun to write it."""
-        turn = Message("assistant", None, _REASONING, tool_calls=[ToolCall("tide", _ARGUMENTS)])
+        turn = Message("assistant", None, _REASONING, tool_calls=[HistoryCall("tide", _ARGUMENTS)])
         asked = self._builder.build(Conversation([_QUESTION], _TOOLS), thinking=True)
         answered = Conversation([_QUESTION, turn], _TOOLS, add_generation_prompt=False)
         whole = self._builder.build(answered, thinking=True).text

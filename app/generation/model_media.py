@@ -42,12 +42,12 @@ class ModelMedia:
         """
         ordered = [items[number] for number in prompt.item_order]
         tokens, media = self._processor.expand(prompt.tokens, ordered)
-        if prompt.defused is not None:
+        if prompt.spaced_tokens is not None:
             checkpoint()
-            safe_tokens, safe_media = self._processor.expand(prompt.defused, ordered)
+            safe_tokens, safe_media = self._processor.expand(prompt.spaced_tokens, ordered)
             if not np.array_equal(self._controls_in(tokens), self._controls_in(safe_tokens)):
                 tokens, media = safe_tokens, safe_media
-        return replace(prompt, tokens=tokens, media=media, defused=None)
+        return replace(prompt, tokens=tokens, media=media, spaced_tokens=None)
 
     def fault_with(self, prompts: PromptBuilder) -> str | None:
         """Why a question with an image fails, if it does. This also has the processor load its parts."""

@@ -18,7 +18,7 @@ from app.generation.model_media import Items
 from app.generation.task import Caller, Task
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
 from app.media.media_items import PlacedMedia
-from app.prompt import Conversation, Limits, Prompt, PromptError, PromptTooLong
+from app.prompt import Conversation, Prompt, PromptError, PromptLimits, PromptTooLong
 from app.prompt.limits import MAX_COUNTED_TOKENS
 from app.prompt.tools.indexing import indexed_tools
 from app.settings import Settings
@@ -97,15 +97,15 @@ class Planner:
         """Even if they don't fit the context, up to `MAX_COUNTED_TOKENS`."""
         return list(self._prompts(self._limits(max(self.max_model_len, MAX_COUNTED_TOKENS))))
 
-    def _limits(self, context: int) -> Limits:
+    def _limits(self, context: int) -> PromptLimits:
         task = self.task
         keep = None if self.items else task.truncate_prompt
-        return Limits.of(
+        return PromptLimits.of(
             self.settings.max_body_bytes, self.model.longest_piece, context, keep, task.truncation_side
         )
 
     def _prompts(
-        self, limits: Limits, max_new: float = math.inf, *, on_loop: bool = False
+        self, limits: PromptLimits, max_new: float = math.inf, *, on_loop: bool = False
     ) -> Iterator[Prompt]:
         given = self.task.prompt
         try:
@@ -123,7 +123,9 @@ class Planner:
         except PromptError as error:
             raise ApiError(error.message, param=error.param or self._param, code=error.code) from None
 
-    def _rendered(self, given: Conversation, limits: Limits, max_new: float, *, on_loop: bool) -> Prompt:
+    def _rendered(
+        self, given: Conversation, limits: PromptLimits, max_new: float, *, on_loop: bool
+    ) -> Prompt:
         thinking, tools = self.task.thinking, self.task.tools
         if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
             given = structs.replace(given, tools=())
@@ -140,13 +142,13 @@ class Planner:
             return self.model.media.expanded(prompt, self.items)
         return prompt
 
-    def _check_raw_length(self, given: str | list[int], limits: Limits) -> None:
+    def _check_raw_length(self, given: str | list[int], limits: PromptLimits) -> None:
         if isinstance(given, str):
             limits.fitted(given)
         elif len(given) > limits.context:
             raise self.too_long(f"{len(given)} tokens")
 
-    def _raw_prompt(self, given: str | list[int], limits: Limits) -> Prompt:
+    def _raw_prompt(self, given: str | list[int], limits: PromptLimits) -> Prompt:
         if isinstance(given, str):
             return Prompt(
                 self.model.prompts.encode_within(given, self.task.add_special_tokens, limits), given

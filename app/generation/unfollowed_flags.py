@@ -8,7 +8,7 @@ def unfollowed_flags(settings: Settings, prompts: PromptBuilder, *, has_code_ren
     """For a model whose prompts a chat template writes."""
     warnings = []
     form = settings.chat_template_content_format
-    roles = prompts.traits.parts_roles if form == "openai" else prompts.traits.string_roles
+    roles = prompts.capabilities.parts_roles if form == "openai" else prompts.capabilities.string_roles
     if form != "auto" and "user" not in roles:
         warnings.append(
             f"--chat-template-content-format {form} has no effect: the chat template would garble that form."

@@ -11,7 +11,7 @@ from app.pooling.score_template import ScoreTemplate
 from app.pooling.special_tokens import SpecialTokens
 from app.pooling.task import Input, PoolingTask
 from app.pooling.truncation import cut, cut_pair
-from app.prompt import Conversation, Limits, PromptError, PromptTooLong
+from app.prompt import Conversation, PromptError, PromptLimits, PromptTooLong
 from app.settings import Settings
 
 # Token ids, and the positions among them that have token type 1.
@@ -31,7 +31,7 @@ class PoolingPrompts:
         self._max_model_len = max_model_len
         self._settings = settings
         self._side = side = task.truncation_side
-        limits = partial(Limits.of, settings.max_body_bytes, model.longest_piece, max_model_len)
+        limits = partial(PromptLimits.of, settings.max_body_bytes, model.longest_piece, max_model_len)
         self._limits = limits(task.truncate_prompt, side)
         # The length to which prompts are cut. None refuses those that are too long.
         self._keep = self._limits.keep or None
@@ -127,7 +127,7 @@ class PoolingPrompts:
             )
         return prompt.ids
 
-    def _encode(self, text: str, limits: Limits) -> list[int]:
+    def _encode(self, text: str, limits: PromptLimits) -> list[int]:
         if self._model.traits.lowercases:
             text = limits.fitted(text).lower()
         return self._model.prompts.encode_within(text, False, limits).tolist()

@@ -6,9 +6,9 @@ from typing import Any
 
 from app.errors import ApiError
 from app.json_types import JsonObject
-from app.prompt.limits import Limits, Meter
+from app.prompt.limits import PromptLimits, RenderLimiter
 from app.prompt.template.chat_template import ChatTemplate
-from app.prompt.tokens.control_tokens import ControlTokenMask
+from app.prompt.tokens.control_tokens import Escaper
 from app.prompt.tokens.tokenizer import PromptTokenizer
 
 _SAMPLES = ("The sample query", "The sample document")
@@ -32,7 +32,7 @@ class ScoreTemplate:
         self._open_variables = self._template.variables - {"messages", *named_tokens}
         # A document comes from anywhere, and with a control token it could write its own verdict.
         masked_tokens = [] if trust_control_tokens else list(tokenizer.special)
-        self._mask = ControlTokenMask(masked_tokens, self._template.erased)
+        self._mask = Escaper(masked_tokens, self._template.erased)
         self._takes_parts = not self._shows_samples(as_parts=False)
         self._shows_pairs = self._shows_samples(as_parts=self._takes_parts)
 
@@ -44,9 +44,9 @@ class ScoreTemplate:
             param = "instruction" if name == "instruction" else "chat_template_kwargs"
             raise ApiError(f"The score template takes no variable {name[:80]!r}.", param=param)
 
-    def tokens(self, query: str, document: str, kwargs: Mapping[str, Any], limits: Limits) -> list[int]:
+    def tokens(self, query: str, document: str, kwargs: Mapping[str, Any], limits: PromptLimits) -> list[int]:
         """Raises `PromptError` for what is far too long. It cuts nothing, whatever `limits` allow."""
-        with Meter(limits, len(query) + len(document), None).running():
+        with RenderLimiter(limits, len(query) + len(document), None).running():
             messages = _messages(self._mask.text(query), self._mask.text(document), self._takes_parts)
             try:
                 text = self._render(messages, self._mask.json(kwargs))

@@ -3,17 +3,17 @@
 from app.prompt.builder import Prompt, PromptBuilder
 from app.prompt.errors import PromptError, PromptTooLong, TooMuchWork
 from app.prompt.family_selection import select_model_family
-from app.prompt.limits import Limits, Side
+from app.prompt.limits import PromptLimits, Side
 from app.prompt.messages import (
     Content,
     Conversation,
+    HistoryCall,
     MediaPart,
     Message,
     Part,
     Role,
     TextPart,
     Tool,
-    ToolCall,
     just_attached,
     text_of,
 )
@@ -24,20 +24,20 @@ __all__ = [
     "CodeRenderer",
     "Content",
     "Conversation",
-    "Limits",
+    "HistoryCall",
     "MediaPart",
     "Message",
     "Part",
     "Prompt",
     "PromptBuilder",
     "PromptError",
+    "PromptLimits",
     "PromptTooLong",
     "Role",
     "Side",
     "TextPart",
     "TooMuchWork",
     "Tool",
-    "ToolCall",
     "just_attached",
     "load_template",
     "select_model_family",

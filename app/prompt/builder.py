@@ -15,16 +15,16 @@ from app.prompt.errors import PromptError, TooMuchWork
 from app.prompt.history.dicts import tool_dict
 from app.prompt.history.normalize import normalize
 from app.prompt.history.sizes import LEFT_OUT, Sizes
-from app.prompt.limits import DEFAULT_LIMITS, Limits, Meter
+from app.prompt.limits import DEFAULT_LIMITS, PromptLimits, RenderLimiter
 from app.prompt.masks import Masks
 from app.prompt.media import Placeholders
-from app.prompt.messages import Conversation, Message, ToolCall, count_calls, text_of
+from app.prompt.messages import Conversation, HistoryCall, Message, count_calls, text_of
 from app.prompt.prefill import Ending, PrefillWriter, read_prefill
+from app.prompt.template.capabilities import TemplateCapabilities
 from app.prompt.template.load import renderers_for
 from app.prompt.template.renderer import CodeRenderer, Rendering
 from app.prompt.template.sandbox import SANDBOX
-from app.prompt.template.traits import Traits
-from app.prompt.tokens.control_tokens import LONGEST_MASK, MASK, ControlTokenMask, defuse, unmask, well_formed
+from app.prompt.tokens.control_tokens import LONGEST_MASK, MASK, Escaper, defuse, unmask, well_formed
 from app.prompt.tokens.tokenizer import tokenizer_for
 from app.prompt.writer import Writer, call_ids
 from parsers import Family, Vocabulary
@@ -76,7 +76,7 @@ class Prompt:
     """The ids of those calls, both as the client sent them and as the prompt has them."""
     item_order: Sequence[int] = ()
     """The numbers in the marks of its media items, in the order of their placeholders."""
-    defused: "array[int] | None" = None
+    spaced_tokens: "array[int] | None" = None
     """If it has media and typed control tokens: the same prompt, with a zero-width space in each of those."""
     media: Sequence[PlacedMedia] = ()
     """Its items, once the model's processor has put their tokens in place of the placeholders."""
@@ -127,7 +127,7 @@ class PromptBuilder:
         # A renderer that tokenizes never sees a prefill's reasoning, so it can't keep that as text.
         self._own_mask = None
         if any(each.writes_ids for each in renderers):
-            self._own_mask = ControlTokenMask(self._tokenizer.special)
+            self._own_mask = Escaper(self._tokenizer.special)
             usual, self._masks = self._masks, masks(is_trusting=True)
             if self._lets_through(usual.control_tokens):
                 self._masks = usual
@@ -141,9 +141,9 @@ class PromptBuilder:
         }
 
     @property
-    def traits(self) -> Traits:
+    def capabilities(self) -> TemplateCapabilities:
         """What the template for requests with tools renders without help."""
-        return self._writers[0].traits
+        return self._writers[0].capabilities
 
     @property
     def control_tokens(self) -> Set[int]:
@@ -169,7 +169,7 @@ class PromptBuilder:
         *,
         thinking: bool | None = None,
         effort: str | None = None,
-        limits: Limits = DEFAULT_LIMITS,
+        limits: PromptLimits = DEFAULT_LIMITS,
         on_loop: bool = False,
         max_new: float = math.inf,
         scope: str = "",
@@ -210,7 +210,7 @@ class PromptBuilder:
         """A short raw prompt, in which special tokens are meant as such."""
         return self.encode_within(text, add_special_tokens, DEFAULT_LIMITS).tolist()
 
-    def encode_within(self, text: str, add_special_tokens: bool, limits: Limits) -> "array[int]":
+    def encode_within(self, text: str, add_special_tokens: bool, limits: PromptLimits) -> "array[int]":
         """A raw prompt of any length, or `PromptError`. One that may be cut has all that is to be kept."""
         fitted = well_formed(limits.fitted(text))
         tokens = self._tokenizer.encode_raw(fitted, add_special_tokens=add_special_tokens, limits=limits)
@@ -222,11 +222,13 @@ class PromptBuilder:
         """As the tokenizer decodes them, special tokens included."""
         return self._tokenizer.backend.decode(ids)
 
-    def _count(self, text: str, limits: Limits = DEFAULT_LIMITS) -> int:
+    def _count(self, text: str, limits: PromptLimits = DEFAULT_LIMITS) -> int:
         return len(self._tokenizer.encode_raw(well_formed(text), add_special_tokens=False, limits=limits))
 
-    def _meter(self, writer: Writer, sizes: Sizes, limits: Limits, param: str, *, on_loop: bool) -> Meter:
-        meter = Meter(limits, min(sizes.total, limits.max_characters), param, on_loop=on_loop)
+    def _meter(
+        self, writer: Writer, sizes: Sizes, limits: PromptLimits, param: str, *, on_loop: bool
+    ) -> RenderLimiter:
+        meter = RenderLimiter(limits, min(sizes.total, limits.max_characters), param, on_loop=on_loop)
         if not limits.cut and not on_loop:
             count = partial(self._count, limits=limits)
             check_fit = partial(sizes.check_tokens, count, limits, self._exchange_tokens[writer])
@@ -237,7 +239,7 @@ class PromptBuilder:
         return meter
 
     def _tokenized(
-        self, rendering: Rendering, sizes: Sizes, limits: Limits, max_new: float, scope: str
+        self, rendering: Rendering, sizes: Sizes, limits: PromptLimits, max_new: float, scope: str
     ) -> tuple[str, "array[int]"]:
         """The text, still masked, and its tokens. With `limits.cut`, a start or an end may be missing."""
         text, markers = rendering.text, self._masks.markers
@@ -260,7 +262,10 @@ class PromptBuilder:
     def _lets_through(self, controls: Set[int]) -> bool:
         """Whether a renderer that tokenizes makes any of these tokens out of a tool's result."""
         typed = " ".join(text for text, token in self._vocabulary.added.items() if token in controls)
-        step = [Message("user", "a"), Message("assistant", None, tool_calls=[ToolCall("moor", {}, "call_0")])]
+        step = [
+            Message("user", "a"),
+            Message("assistant", None, tool_calls=[HistoryCall("moor", {}, "call_0")]),
+        ]
         counts = []
         for result in ("a", typed):
             rendering = self._sample(
@@ -269,18 +274,20 @@ class PromptBuilder:
             counts.append(sum(token in controls for token in rendering.ids or ()))
         return counts[1] > counts[0]
 
-    def _prepare_for_media(self, prompt: Prompt, rendering: Rendering, limits: Limits, scope: str) -> None:
+    def _prepare_for_media(
+        self, prompt: Prompt, rendering: Rendering, limits: PromptLimits, scope: str
+    ) -> None:
         prompt.item_order = rendering.item_order
         if MASK not in rendering.text:
             return
         masks = self._masks
-        defused = self._tokenizer.encode(
+        spaced_tokens = self._tokenizer.encode(
             defuse(rendering.text), scope=scope, limits=limits, markers=masks.markers
         )
         if any(prompt.text.count(text) > rendering.text.count(text) for text in masks.plain_placeholders):
-            prompt.tokens = defused
+            prompt.tokens = spaced_tokens
         else:
-            prompt.defused = defused
+            prompt.spaced_tokens = spaced_tokens
 
     def _writer_for(self, conversation: Conversation) -> Writer:
         if not self._writers:
@@ -289,7 +296,7 @@ class PromptBuilder:
             return self._writers[0]
         return self._writers[-1]
 
-    def _mask_for(self, conversation: Conversation) -> ControlTokenMask:
+    def _mask_for(self, conversation: Conversation) -> Escaper:
         return self._masks.for_media if conversation.has_media else self._masks.for_text
 
     def _continue(

@@ -4,7 +4,7 @@ Sizes are checked from the cheapest to the dearest: the raw texts (`history/size
 template's output as it is written, and the tokens as they are made. Each step stops at the first excess.
 
 A template is a program, and many are quadratic in the messages, so no size bounds their time. They run under
-a `Meter`, on which each round of their loops is a `step`.
+a `RenderLimiter`, on which each round of their loops is a `step`.
 """
 
 import time
@@ -41,7 +41,7 @@ _MANY_STEPS = 2**17
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class PromptLimits:
     """How large one prompt may get before it is refused with `PromptTooLong`, or cut."""
 
     max_characters: int = MAX_CHARACTERS
@@ -87,7 +87,7 @@ class Limits:
         return PromptTooLong(size)
 
 
-DEFAULT_LIMITS = Limits()
+DEFAULT_LIMITS = PromptLimits()
 
 
 class _Stopped(BaseException):
@@ -97,13 +97,15 @@ class _Stopped(BaseException):
         self.error = error
 
 
-class Meter:
+class RenderLimiter:
     """What is left for the text of one prompt.
 
     `check_fit` is called once, if the steps become many. It raises if the prompt can't fit anyway.
     """
 
-    def __init__(self, limits: Limits, characters: int, param: str | None, *, on_loop: bool = False) -> None:
+    def __init__(
+        self, limits: PromptLimits, characters: int, param: str | None, *, on_loop: bool = False
+    ) -> None:
         self.check_fit: Callable[[], None] | None = None
         # A quarter more than the texts may have, for the template's own text and the masks.
         self.max_output = limits.max_characters * 5 // 4
@@ -151,9 +153,9 @@ class Meter:
         raise _Stopped(PromptTooLong(f"more than {limit} characters, with its markup and escapes"))
 
 
-_METER = ContextVar[Meter | None]("meter", default=None)
+_METER = ContextVar[RenderLimiter | None]("meter", default=None)
 # None for the probes at start-up.
-current_meter = _METER.get
+current_limiter = _METER.get
 
 
 def step(*_: object) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Collection, Sequence
 
 from app.prompt.history.calls import RESULT_TAGS
 from app.prompt.history.instructions import NOTE_TAGS
-from app.prompt.tokens.control_tokens import ControlTokenMask, MaskKind
+from app.prompt.tokens.control_tokens import Escaper, MaskKind
 from app.prompt.tokens.tokenizer import PromptTokenizer
 from app.prompt.writer import Writer
 from parsers import Family, Vocabulary
@@ -56,10 +56,10 @@ class Masks:
         erased = [text for writer in writers for text in writer.renderer.erased]
         disguises = self.markers.disguises if self.markers else None
 
-        def mask_of(texts: set[str]) -> ControlTokenMask:
-            mask = ControlTokenMask(texts, erased)
+        def mask_of(texts: set[str]) -> Escaper:
+            mask = Escaper(texts, erased)
             if markers:
-                mask.for_results = ControlTokenMask(texts | markers, erased, MaskKind.MARKERS, disguises)
+                mask.for_results = Escaper(texts | markers, erased, MaskKind.MARKERS, disguises)
             return mask
 
         self.for_text = mask_of(special)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from app.json_types import JsonObject
 from app.media.media_items import MODEL_MODALITIES, Modality
-from app.prompt.messages import Message, TextPart, ToolCall, text_of
+from app.prompt.messages import HistoryCall, Message, TextPart, text_of
 
 # The roles whose media a model gets.
 MEDIA_ROLES = ("user", "tool")
@@ -26,10 +26,10 @@ _MARKED = re.compile(f"{_MARK}([0-9])([0-9]{{7}})")
 # With the newlines that `text_of` has put around it.
 _MARKED_LINE = re.compile(f"\n?{_MARK}([0-9])[0-9]{{7}}\n?")
 _WORDS = ("ogive", "ulema")
-_CALL = ToolCall("moor", {"berth": "jetty"}, "call_0")
+_CALL = HistoryCall("moor", {"berth": "jetty"}, "call_0")
 
 # Gives the prompt for some messages, with these forms, or "" when the template refuses them.
-Render = Callable[[list[Message], "MediaForms"], str]
+RenderWithMedia = Callable[[list[Message], "MediaForms"], str]
 
 
 class Placeholders(NamedTuple):
@@ -111,7 +111,9 @@ def _parts(text: str) -> list[JsonObject]:
     return parts
 
 
-def find_media_forms(placeholders: Placeholders, added_tokens: Collection[str], render: Render) -> MediaForms:
+def find_media_forms(
+    placeholders: Placeholders, added_tokens: Collection[str], render: RenderWithMedia
+) -> MediaForms:
     """Probe each role with each medium.
 
     A template may skip a part, print it as Python would, or write an apology in its place. It renders the

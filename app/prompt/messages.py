@@ -42,7 +42,7 @@ Part: TypeAlias = TextPart
 Content: TypeAlias = str | list[Part]
 
 
-class ToolCall(Struct, frozen=True):
+class HistoryCall(Struct, frozen=True):
     """A call that the assistant made in an earlier turn."""
 
     name: str
@@ -57,7 +57,7 @@ class Message(Struct, frozen=True):
     content: Content | None = ""
     """None only beside calls, where some templates tell it from an empty string."""
     reasoning: str | None = None
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: Sequence[HistoryCall] = ()
     """Only in an assistant's message."""
     call_id: str | None = None
     """In a tool's message, the call that it answers."""

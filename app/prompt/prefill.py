@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from app.prompt.messages import Message, text_of
 from app.prompt.template.renderer import Rendering
-from app.prompt.tokens.control_tokens import ControlTokenMask
+from app.prompt.tokens.control_tokens import Escaper
 from parsers.family import Reasoning
 
 # Clients write these tags whatever the model's own markers are.
@@ -96,7 +96,7 @@ class PrefillWriter:
         self._marker = re.compile(f"{openers}|{closers}")
         self._usual_lead, self._usual_opener = self._find_opening(sample) or ("", block.opener)
 
-    def ending(self, tail: str, prefill: Prefill, mask: ControlTokenMask) -> Ending:
+    def ending(self, tail: str, prefill: Prefill, mask: Escaper) -> Ending:
         """`tail` is the generation prompt. The prefill's markers become the model's own tokens."""
         kept, removed = self._split(tail)
         if self._opener.fullmatch(removed):

@@ -22,10 +22,10 @@ from app.prompt.messages import INSTRUCTION_ROLES, Message, TextPart
 _HISTORY_END = f"H{secrets.token_hex(10)}"
 _KEPT_END = 2**16
 
-Render = Callable[[list[Message]], str]
+RenderHistory = Callable[[list[Message]], str]
 
 
-def find_tail(text: str, messages: list[Message], render: Render) -> str:
+def find_tail(text: str, messages: list[Message], render: RenderHistory) -> str:
     """`text` is what `render` gave for `messages`."""
     # Fast path: the last exchange is enough for most templates. Not rendering the rest again
     # halves the time for an agent's history (over 5 ms less with Mistral Medium 3.5's template).
@@ -37,7 +37,7 @@ def find_tail(text: str, messages: list[Message], render: Render) -> str:
     return tail_after(text, messages, render)
 
 
-def tail_after(text: str, history: list[Message], render: Render) -> str:
+def tail_after(text: str, history: list[Message], render: RenderHistory) -> str:
     """The end of `text` that `render` writes after all of `history`."""
     return _shared_ending(text, _after_history(history, render) or "")
 
@@ -49,7 +49,7 @@ def with_suffix(message: Message, suffix: str) -> Message:
     return replace(message, content=(message.content or "") + suffix)
 
 
-def _after_history(messages: list[Message], render: Render) -> str | None:
+def _after_history(messages: list[Message], render: RenderHistory) -> str | None:
     """None if the template leaves out the word."""
     messages = [_shortened(message) for message in messages]
     if messages and messages[-1].role in ("user", "tool"):

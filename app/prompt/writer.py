@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from app.json_types import JsonObject
 from app.prompt.errors import PromptError
@@ -11,15 +11,15 @@ from app.prompt.history.normalize import normalize
 from app.prompt.history.quotes import Cuts, hide_quotes
 from app.prompt.history.repair import repair
 from app.prompt.media import MediaForms, Placeholders, find_media_forms, item_order
-from app.prompt.messages import Conversation, Message, ToolCall
+from app.prompt.messages import Conversation, HistoryCall, Message
 from app.prompt.tail import find_tail, tail_after, with_suffix
+from app.prompt.template.capabilities import TemplateCapabilities
 from app.prompt.template.chat_template import ChatTemplate
 from app.prompt.template.cuts import find_cuts
 from app.prompt.template.probe import Prober
 from app.prompt.template.renderer import Renderer, Rendering
 from app.prompt.template.thinking_variables import ThinkingVariables
-from app.prompt.template.traits import Traits
-from app.prompt.tokens.control_tokens import ControlTokenMask, unmask, well_formed
+from app.prompt.tokens.control_tokens import Escaper, unmask, well_formed
 from app.prompt.tools.fitting import ToolFitter
 from parsers import Family
 from parsers.family import Reasoning
@@ -27,7 +27,7 @@ from parsers.family import Reasoning
 # Random, so that no client can type it.
 _MESSAGE_END = f"C{secrets.token_hex(10)}"
 _MAX_REASON_LENGTH = 500
-_NO_MASK = ControlTokenMask([])
+_NO_MASK = Escaper([])
 
 
 def call_ids(messages: Iterable[Message]) -> set[str]:
@@ -39,7 +39,7 @@ class Writer:
         self.renderer = renderer
         self._family = family
         prober = Prober(renderer, family, defaults)
-        self.traits = prober.traits().preferring(content_format)
+        self.capabilities = prober.capabilities().preferring(content_format)
         self.thinking = ThinkingVariables(prober.sample_prompt, renderer.variables, family)
         self._reports_tail = prober.reports_tail()
         self.tool_fitter = ToolFitter(prober.tool_prompt)
@@ -64,7 +64,7 @@ class Writer:
 
     def own_texts(self) -> list[str]:
         """What the renderer is known to write around messages, or to look for in them."""
-        call = ToolCall("moor", {"berth": "jetty", "fathoms": 2}, "call_0")
+        call = HistoryCall("moor", {"berth": "jetty", "fathoms": 2}, "call_0")
         step = [Message("assistant", "a", "a", [call]), Message("tool", "a", call_id=call.id)]
         turn = [Message("user", "a"), *step, Message("assistant", "a", "a")]
         # A template may put a marker together, as from `'<|' + role + '|>'`.
@@ -82,8 +82,8 @@ class Writer:
     def _render_probe(self, messages: list[Message], media_forms: MediaForms | None = None) -> str:
         """The prompt, or "" when the template refuses."""
         messages = normalize(Conversation(messages), _NO_MASK, self._family)
-        repaired, _ = repair(messages, [], self.traits, self._family)
-        attempt = self._attempt(self.traits, [], self._probe_variables)
+        repaired, _ = repair(messages, [], self.capabilities, self._family)
+        attempt = self._attempt(self.capabilities, [], self._probe_variables)
         attempt.media_forms = media_forms
         try:
             return unmask(attempt.render(repaired).text)
@@ -105,13 +105,13 @@ class Writer:
         `scope` and `cached_only` are as for `ToolFitter.fit`.
         """
         failures: list[str] = []
-        for traits in self._traits_to_try(tools):
+        for capabilities in self._traits_to_try(tools):
             fitted = tools
-            if traits.tools:
+            if capabilities.tools:
                 fitted = self.tool_fitter.fit(tools, scope=scope, cached_only=cached_only)
-            repaired, shown_tools = repair(messages, fitted, traits, self._family)
+            repaired, shown_tools = repair(messages, fitted, capabilities, self._family)
             repaired = hide_quotes(repaired, self.cuts, self._family)
-            attempt = self._attempt(traits, shown_tools, variables)
+            attempt = self._attempt(capabilities, shown_tools, variables)
             if conversation.has_media:
                 attempt.media_forms = self.media_forms
             try:
@@ -129,18 +129,20 @@ class Writer:
         reason = well_formed(unmask(failures[0]))[:_MAX_REASON_LENGTH]
         raise PromptError(f"The chat template can't render this request: {reason}", conversation.param)
 
-    def _traits_to_try(self, tools: list[JsonObject]) -> Iterator[Traits]:
+    def _traits_to_try(self, tools: list[JsonObject]) -> Iterator[TemplateCapabilities]:
         """Probes can't try every history and every schema, so what is refused gets further tries."""
-        yield self.traits
-        yield self.traits.plainest()
-        if tools and self.traits.tools:
-            yield replace(self.traits, tools=False)
-            yield replace(self.traits.plainest(), tools=False)
+        yield self.capabilities
+        yield self.capabilities.plainest()
+        if tools and self.capabilities.tools:
+            yield self.capabilities.without_tools()
+            yield self.capabilities.plainest().without_tools()
 
-    def _attempt(self, traits: Traits, tools: list[JsonObject], variables: JsonObject) -> "_Attempt":
-        if tools or traits.needs_tool_list:
-            return _Attempt(self.renderer, traits, {**variables, "tools": tools})
-        return _Attempt(self.renderer, traits, {**variables, "tools": None})
+    def _attempt(
+        self, capabilities: TemplateCapabilities, tools: list[JsonObject], variables: JsonObject
+    ) -> "_Attempt":
+        if tools or capabilities.needs_tool_list:
+            return _Attempt(self.renderer, capabilities, {**variables, "tools": tools})
+        return _Attempt(self.renderer, capabilities, {**variables, "tools": None})
 
     def _finish(self, attempt: "_Attempt", messages: list[Message], conversation: Conversation) -> Rendering:
         if conversation.continue_final_message:
@@ -157,12 +159,12 @@ class _Attempt:
     """A renderer with all that it needs but the messages."""
 
     renderer: Renderer
-    traits: Traits
+    capabilities: TemplateCapabilities
     variables: JsonObject
     media_forms: MediaForms | None = None
 
     def render(self, messages: list[Message], **more_variables: object) -> Rendering:
-        dicts = message_dicts(messages, self.traits)
+        dicts = message_dicts(messages, self.capabilities)
         if self.media_forms:
             dicts = self.media_forms.unmarked(dicts)
         return self.renderer.render(dicts, self.variables | more_variables)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from parsers.call_ids import CallIds
 from parsers.derivation.body import BodyShape
-from parsers.derivation.notations import NOTATIONS, Core, Rendered
+from parsers.derivation.notations import NOTATIONS, Core, RenderedCall
 from parsers.derivation.pieces import (
     first_piece,
     is_marker,
@@ -43,7 +43,7 @@ def derive_calls(turns: TurnShape, shape: BodyShape | None) -> Iterator[CallSynt
         if call.name not in (call_id := turns.probes.call_id(call, index)):
             body = body.replace(call_id, "{id}")
     for notation in NOTATIONS:
-        cores = [core for call in turns.calls if (core := notation(Rendered(body, call, typed)))]
+        cores = [core for call in turns.calls if (core := notation(RenderedCall(body, call, typed)))]
         if not cores or len(cores) < len(turns.calls):
             continue
         syntax = _around_two(body, *cores) if len(cores) == 2 else _around_one(body, cores[0])

@@ -19,7 +19,7 @@ class Core(NamedTuple):
     syntax: CallSyntax
 
 
-class Rendered:
+class RenderedCall:
     """A text that holds a call with two string arguments. `typed` holds one with every type of value."""
 
     def __init__(self, text: str, call: ProbeCall, typed: str) -> None:
@@ -42,7 +42,7 @@ class Rendered:
         return self.text.find(closer, self.values_end) + len(closer)
 
 
-def _envelope(call: Rendered) -> Core | None:
+def _envelope(call: RenderedCall) -> Core | None:
     """The name and the arguments are members of one JSON object."""
     text = call.text
     name = re.search(rf"""["'](\w+)["']\s*:\s*["']{call.name}["']""", text)
@@ -82,7 +82,7 @@ def _closing_brace(text: str, start: int) -> int:
     return -1
 
 
-def _object(call: Rendered) -> Core | None:
+def _object(call: RenderedCall) -> Core | None:
     opening = re.search(rf"""\{{\s*(["']?){call.key}\1\s*:\s*(\S+){call.value}""", call.text)
     if not opening:
         return None
@@ -92,14 +92,14 @@ def _object(call: Rendered) -> Core | None:
     return call.core(opening.start(), call.end_of("}"), BareKeys(quote))
 
 
-def _keywords(call: Rendered) -> Core | None:
+def _keywords(call: RenderedCall) -> Core | None:
     opening = re.search(rf"\(\s*{call.key}\s*=", call.text)
     if not opening:
         return None
     return call.core(opening.start(), call.end_of(")"), Keywords())
 
 
-def _elements(call: Rendered) -> Core | None:
+def _elements(call: RenderedCall) -> Core | None:
     element = re.search(rf"<{call.key}>{call.value}(\S*)</{call.key}>", call.text)
     if not element:
         return None
@@ -110,7 +110,7 @@ def _elements(call: Rendered) -> Core | None:
     return call.core(element.start() - len(style.prefix), call.end_of(f"</{call.last_key}>"), style)
 
 
-def _tagged(call: Rendered) -> Core | None:
+def _tagged(call: RenderedCall) -> Core | None:
     """What stands before both keys opens a parameter, and what stands after both values closes one."""
     head = call.text[call.name_end : call.key_start]
     joint = between(call.text, call.value, call.last_key)
@@ -175,4 +175,10 @@ def _with_types(style: Tagged, typed: str) -> Tagged:
 
 
 # The more particular ones come first.
-NOTATIONS: tuple[Callable[[Rendered], Core | None], ...] = (_envelope, _object, _keywords, _elements, _tagged)
+NOTATIONS: tuple[Callable[[RenderedCall], Core | None], ...] = (
+    _envelope,
+    _object,
+    _keywords,
+    _elements,
+    _tagged,
+)

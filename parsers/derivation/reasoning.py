@@ -1,39 +1,39 @@
 """Turns a derived shape into the rules that read it."""
 
-from parsers.derivation import probes
 from parsers.derivation.body import BodyShape
 from parsers.derivation.pieces import closer_of, markers, starts_with, without_end
-from parsers.derivation.probes import ProbeReply
+from parsers.derivation.probes import ANSWER, ProbeReply
 from parsers.derivation.turns import TurnShape
 from parsers.family import Reasoning
+from parsers.machine import table
 from parsers.machine.markers import END, GAP, Marker, loose
-from parsers.machine.table import ANSWER, CONTENT, REASONING, START, Rule
+from parsers.machine.table import CONTENT, REASONING, START, Rule
 
 
 def reasoning_of(shape: BodyShape, turns: TurnShape) -> Reasoning:
     if shape.has_messages:
         return _messages(shape, turns)
-    rules: dict[str, list[Rule]] = {START: [], REASONING: [], ANSWER: [], CONTENT: []}
+    rules: dict[str, list[Rule]] = {START: [], REASONING: [], table.ANSWER: [], CONTENT: []}
     if shape.opener != shape.opener.strip():
         rules[START].append(Rule(shape.opener.strip(), REASONING))
     if "\n" in shape.closer:
-        rules[REASONING].append(Rule(_marker(shape.closer), ANSWER))
-    past = turns.body(ProbeReply(content=probes.ANSWER))
+        rules[REASONING].append(Rule(_marker(shape.closer), table.ANSWER))
+    past = turns.body(ProbeReply(content=ANSWER))
     left_to_choose = shape.opener not in turns.header and not all(map(str.strip, turns.prefills))
     if left_to_choose and starts_with(past, shape.closer):
         # The model skips its reasoning with a lone closer.
-        rules[START].append(Rule(_marker(shape.closer), ANSWER))
-    rules[ANSWER] += [Rule(_marker(opener), ANSWER) for opener in shape.answer_openers]
+        rules[START].append(Rule(_marker(shape.closer), table.ANSWER))
+    rules[table.ANSWER] += [Rule(_marker(opener), table.ANSWER) for opener in shape.answer_openers]
     if shape.answer_closer:
-        endings = [Rule(_marker(shape.answer_closer), ANSWER), *_written_ending(turns)]
-        rules[ANSWER] += endings
+        endings = [Rule(_marker(shape.answer_closer), table.ANSWER), *_written_ending(turns)]
+        rules[table.ANSWER] += endings
         rules[CONTENT] += endings
     # A prefill may also lead straight to the answer, or open a block of another name.
     others = [text.strip() for text in turns.prefills if shape.opener.strip() not in text]
     others = [text for text in others if text and shape.closer not in text]
     answer_openers = [text for text in others if starts_with(past, text) or text in shape.closer]
     other_openers = [text for text in others if text not in answer_openers and closer_of(text)]
-    rules[REASONING] += [Rule(closer_of(opener), ANSWER) for opener in other_openers]
+    rules[REASONING] += [Rule(closer_of(opener), table.ANSWER) for opener in other_openers]
     return Reasoning(
         shape.opener,
         shape.closer,
@@ -49,7 +49,7 @@ def _written_ending(turns: TurnShape) -> list[Rule]:
     written = without_end(ending, "".join(markers(ending)[-1:]))
     if not written.strip():
         return []
-    return [Rule((_marker(written), GAP, END), ANSWER)]
+    return [Rule((_marker(written), GAP, END), table.ANSWER)]
 
 
 def _messages(shape: BodyShape, turns: TurnShape) -> Reasoning:
@@ -65,7 +65,7 @@ def _messages(shape: BodyShape, turns: TurnShape) -> Reasoning:
         shape.opener,
         closer,
         answer_openers=shape.answer_openers,
-        rules={START: (*ends, *begins), REASONING: ends, ANSWER: (*ends, *begins), CONTENT: ends},
+        rules={START: (*ends, *begins), REASONING: ends, table.ANSWER: (*ends, *begins), CONTENT: ends},
     )
 
 

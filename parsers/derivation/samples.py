@@ -14,7 +14,7 @@ from parsers.vocabulary import SINGLE_BYTES
 
 
 @dataclass(frozen=True)
-class Sample:
+class ReadBackCase:
     """`reply` is as much of a reply as the template wrote. The model wrote `output` after one of `tails`."""
 
     reply: ProbeReply
@@ -36,21 +36,21 @@ class Sample:
         return False
 
 
-class Samples:
+class ReadBackCases:
     def __init__(self, turns: TurnShape) -> None:
         self._turns = turns
         self.texts = self._of([ProbeReply(THOUGHT, ANSWER), ProbeReply(content=ANSWER)])
-        self.simplest_calls: list[Sample] = []
-        self.calls: list[Sample] = []
+        self.simplest_calls: list[ReadBackCase] = []
+        self.calls: list[ReadBackCase] = []
         if turns.calls:
             simplest = ProbeCall(FIRST.name, dict(list(FIRST.arguments.items())[:1]))
             self.simplest_calls = self._of([ProbeReply(THOUGHT, calls=(simplest,))])
             self.calls = self._of(ProbeReply(calls=calls) for calls in (turns.calls, (TYPED,), (EMPTY,)))
 
-    def _of(self, replies: Iterable[ProbeReply]) -> list[Sample]:
+    def _of(self, replies: Iterable[ProbeReply]) -> list[ReadBackCase]:
         return [sample for sample in map(self._sample, replies) if sample]
 
-    def _sample(self, reply: ProbeReply) -> Sample | None:
+    def _sample(self, reply: ProbeReply) -> ReadBackCase | None:
         turns = self._turns
         body = turns.body(reply)
         if reply.content not in body or any(call.name not in body for call in reply.calls):
@@ -60,9 +60,9 @@ class Samples:
         prefill = turns.prefill_of(body)
         if not prefill.strip():
             # A past turn may lack what a prompt would have written, so any prompt may have gone before it.
-            return Sample(reply, tuple(turns.header + text for text in ("", *turns.prefills)), body)
+            return ReadBackCase(reply, tuple(turns.header + text for text in ("", *turns.prefills)), body)
         output = without_start(body, prefill)
         if output.strip() == reply.content:
             # After an opener, this is a template that expects the answer's text to hold the reasoning.
             return None
-        return Sample(reply, (turns.header + prefill,), output)
+        return ReadBackCase(reply, (turns.header + prefill,), output)

@@ -12,7 +12,7 @@ from parsers.derivation.lesson import Lesson
 from parsers.derivation.pieces import squeezed
 from parsers.derivation.probes import ANSWER, FIRST, THOUGHT, ProbeReply
 from parsers.derivation.reasoning import reasoning_of
-from parsers.derivation.samples import Sample, Samples
+from parsers.derivation.samples import ReadBackCase, ReadBackCases
 from parsers.derivation.switch import derive_thinking
 from parsers.derivation.turns import TurnShape
 from parsers.derivation.wrappers import Cuts, find_cuts, with_wrappers
@@ -30,7 +30,7 @@ class Search:
     def __init__(self, turns: TurnShape, detected: Family | None) -> None:
         self._turns = turns
         self._detected = detected or PLAIN
-        self._samples = Samples(turns)
+        self._samples = ReadBackCases(turns)
 
     def family(self) -> Family | None:
         found = self._with_calls()
@@ -41,7 +41,7 @@ class Search:
 
     def taught_family(self, lesson: Lesson) -> Family | None:
         """For turns whose calls the lesson wrote. The family has to read the prompt's own example too."""
-        example = Sample(ProbeReply(calls=(FIRST,)), ("",), lesson.filled)
+        example = ReadBackCase(ProbeReply(calls=(FIRST,)), ("",), lesson.filled)
         for family in self._taught(lesson):
             if example.is_read_by(replace(family, reasoning=None), may_repair=True):
                 return self._with_wrappers(family)
@@ -114,7 +114,9 @@ class Search:
                 yield detected
             yield family
 
-    def _fitted(self, family: Family, samples: list[Sample], *, may_repair: bool = True) -> Family | None:
+    def _fitted(
+        self, family: Family, samples: list[ReadBackCase], *, may_repair: bool = True
+    ) -> Family | None:
         """The family, with a way to read reasoning under which it reads the samples."""
         for reasoning in self._reasonings(family):
             tried = replace(family, reasoning=reasoning, header=self._turns.header_before(reasoning))

@@ -29,7 +29,7 @@ class Selection(NamedTuple):
     found: Family | None
     is_overridden: bool
     # The words with which the template's prompt teaches its calls, if that is how they came to be known.
-    lesson: str = ""
+    call_instructions: str = ""
     # The template shows no call at all, so a fingerprint, an architecture or a flag decided.
     is_unchecked: bool = False
 

@@ -29,7 +29,7 @@ def broken_prefixes(builder, template, rng):
     reasoning = rng.choice([None, "a thought"])
     turns = 2
     # Text beside calls has to move, where the template would drop it once the assistant has answered.
-    moves_text = builder.traits.text_with_calls and not builder.traits.text_with_answered_calls
+    moves_text = builder.capabilities.text_with_calls and not builder.capabilities.text_with_answered_calls
     if moves_text or not _keeps_prefix(builder, template, reasoning, _NEW_TURN):
         turns = 1
     if not _keeps_prefix(builder, template, reasoning, _TOOL_LOOP):
@@ -46,24 +46,24 @@ _NEW_TURN = (6, 8)
 
 def _keeps_prefix(builder, template, reasoning, lengths):
     """`template` is a `ChatTemplate`. Where it renders no calls, plain turns stand in for the steps."""
-    traits = builder.traits
+    capabilities = builder.capabilities
     thought = dict.fromkeys(["reasoning_content", "thinking", "reasoning"], reasoning) if reasoning else {}
     messages = [say("system", "W0W"), say("user", "W1W")]
     for number in (2, 3):
-        if traits.arguments:
+        if capabilities.arguments:
             call_id = f"call0000{number}"
-            arguments = "{}" if traits.arguments.name == "TEXT" else {}
-            calls = {"tool_calls": [call(call_id, arguments)], **traits.blank_content}
+            arguments = "{}" if capabilities.arguments.name == "TEXT" else {}
+            calls = {"tool_calls": [call(call_id, arguments)], **capabilities.blank_content}
             messages += [{"role": "assistant", **calls, **thought}]
             messages += [say("tool", f"W{number}W", tool_call_id=call_id, name="tide")]
         else:
             messages += [say("assistant", "Yes.", **thought), say("user", f"W{number}W")]
     messages += [say("assistant", "Yes.", **thought), say("user", "W4W")]
     for message in messages:
-        if message["role"] not in traits.string_roles and message.get("content"):
+        if message["role"] not in capabilities.string_roles and message.get("content"):
             message["content"] = [{"type": "text", "text": message["content"]}]
     variables = {"tools": [TIDE], "add_generation_prompt": True}
-    start = 0 if traits.system else 1
+    start = 0 if capabilities.system else 1
     with suppress(Exception):
         prompts = [template.render(messages[start:length], variables).text for length in lengths]
         return all(starmap(_extends, pairwise(prompts)))

@@ -10,19 +10,19 @@ import pytest
 
 from app.prompt import (
     Conversation,
-    Limits,
+    HistoryCall,
     Message,
     PromptBuilder,
     PromptError,
+    PromptLimits,
     PromptTooLong,
     TextPart,
     Tool,
-    ToolCall,
     TooMuchWork,
 )
 from app.prompt import limits as limits_module
 from app.prompt.limits import MAX_CHARACTERS, MAX_VALUES
-from app.prompt.tokens.control_tokens import ControlTokenMask
+from app.prompt.tokens.control_tokens import Escaper
 from app.work import in_thread
 from parsers import get_family
 from tests.support.loaded import load
@@ -34,7 +34,7 @@ QUADRATIC = (
 
 
 def context(tokens, keep=None, side="left"):
-    return Limits.of(2**25, 128, tokens, keep, side)
+    return PromptLimits.of(2**25, 128, tokens, keep, side)
 
 
 def dialogue(size, text="a"):
@@ -69,7 +69,7 @@ def test_the_raw_length_is_refused_before_anything_is_copied(builder_for, tokens
 
 
 def test_masking_is_bounded():
-    mask = ControlTokenMask(["<|im_end|>"], erased=["/think"])
+    mask = Escaper(["<|im_end|>"], erased=["/think"])
     for text in ("<" * 100_000 + "<|im_/thinkend|>", "</" * 100_000 + "<|im_/thinkend|>"):
         assert len(mask.text(text)) == len(text) + 20
     assert len(mask.text("<|im_end|>" * 1000)) == 30_000
@@ -85,7 +85,7 @@ def test_masking_is_bounded():
     ids=["masks", "repeats", "escapes"],
 )
 def test_a_text_stops_growing_at_the_limit(builder_for, template, text):
-    builder, limits = builder_for(template), Limits(max_characters=100_000)
+    builder, limits = builder_for(template), PromptLimits(max_characters=100_000)
     peak, size = peak_bytes(lambda: builder.build(dialogue(1, text), limits=limits))
     assert peak < 4 * 2**20
     assert size.startswith("more than 100000 characters")
@@ -107,7 +107,7 @@ def test_reasoning_that_the_template_drops_does_not_count(builder_for, in_conten
 def test_too_much_reasoning_is_refused_where_it_is_shown(builder_for):
     conversation = Conversation([Message("user", "When?"), Message("assistant", "Six.", "so " * 500)])
     with pytest.raises(PromptTooLong, match="1509 characters"):
-        builder_for("qwen3").build(conversation, limits=Limits(max_characters=1000))
+        builder_for("qwen3").build(conversation, limits=PromptLimits(max_characters=1000))
 
 
 @pytest.mark.parametrize("as_parts", [False, True])
@@ -119,10 +119,10 @@ def test_a_history_past_every_limit_can_be_truncated(builder_for, side, as_parts
     conversation = Conversation(list(map(Message, roles, contents)))
     kept = slice(-2000, None) if side == "left" else slice(2000)
     builder = builder_for()
-    prompt = builder.build(conversation, limits=Limits(max_characters=3000, cut=side, keep=2000))
+    prompt = builder.build(conversation, limits=PromptLimits(max_characters=3000, cut=side, keep=2000))
     assert prompt.ids[kept] == builder.build(conversation).ids[kept]
     with pytest.raises(PromptTooLong):
-        builder.build(conversation, limits=Limits(max_characters=3000, cut=side, keep=4000))
+        builder.build(conversation, limits=PromptLimits(max_characters=3000, cut=side, keep=4000))
 
 
 @pytest.mark.parametrize("template", ["gemma4", QUADRATIC])
@@ -194,7 +194,7 @@ def test_a_rendering_stops_when_its_client_leaves(is_code):
 
 def test_json_values_are_limited_but_commas_in_strings_are_not(builder_for):
     def called(arguments):
-        call = Message("assistant", None, tool_calls=[ToolCall("tide", arguments, "call_0")])
+        call = Message("assistant", None, tool_calls=[HistoryCall("tide", arguments, "call_0")])
         return Conversation([Message("user", "When?"), call], [Tool("tide")])
 
     builder = builder_for("qwen3")
@@ -204,7 +204,7 @@ def test_json_values_are_limited_but_commas_in_strings_are_not(builder_for):
 
 
 def test_late_results_do_not_multiply_a_long_name(builder_for):
-    call = Message("assistant", None, tool_calls=[ToolCall("t" * 50_000, {}, "call_0")])
+    call = Message("assistant", None, tool_calls=[HistoryCall("t" * 50_000, {}, "call_0")])
     late = [
         Message("user", "So?"),
         Message("assistant", "Wait."),

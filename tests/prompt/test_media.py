@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.prompt import Conversation, Message, TextPart, ToolCall
+from app.prompt import Conversation, HistoryCall, Message, TextPart
 from app.prompt.media import Placeholders, marked
 from tests.prompt.conftest import make_builder
 from tests.support.templates import TEMPLATES
@@ -38,7 +38,7 @@ def image(number):
 
 
 def step(call_id, *result):
-    call = ToolCall("look", {"at": "sea"}, call_id)
+    call = HistoryCall("look", {"at": "sea"}, call_id)
     return [Message("assistant", None, tool_calls=[call]), Message("tool", list(result), call_id=call_id)]
 
 

@@ -20,7 +20,7 @@ from app.api.fields.turns import Turns
 from app.api.fields.values import read_call
 from app.errors import ApiError
 from app.json_types import JsonObject
-from app.prompt import Content, Message, Part, TextPart, ToolCall
+from app.prompt import Content, HistoryCall, Message, Part, TextPart
 
 _Parts = Annotated[list[JsonObject | str], limits.at_most(limits.MAX_PARTS)]
 # A tool's result may be any JSON. `_read_content` refuses that for the other roles.
@@ -147,7 +147,7 @@ def _read_content(
     return parts or "", thoughts
 
 
-def _read_calls(given: ChatInputMessage, where: str, reader: ContentReader) -> tuple[ToolCall, ...]:
+def _read_calls(given: ChatInputMessage, where: str, reader: ContentReader) -> tuple[HistoryCall, ...]:
     if calls := given.get("tool_calls"):
         return tuple(_read_call(call, f"{where}.tool_calls[{at}]", reader) for at, call in enumerate(calls))
     if legacy := given.get("function_call"):
@@ -155,7 +155,7 @@ def _read_calls(given: ChatInputMessage, where: str, reader: ContentReader) -> t
     return ()
 
 
-def _read_call(call: PastCall, where: str, reader: ContentReader) -> ToolCall:
+def _read_call(call: PastCall, where: str, reader: ContentReader) -> HistoryCall:
     function: Mapping[str, Any] = call.get("function") or call.get("custom") or {}
     name = function.get("name")
     if not isinstance(name, str):

@@ -7,7 +7,7 @@ from app.api import limits
 from app.api.fields.content import as_lines
 from app.errors import ApiError
 from app.generation.choice import fallback_content
-from app.prompt import Content, MediaPart, Message, Part, Role, TextPart, ToolCall
+from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, TextPart
 
 _EMPTY = ("", [TextPart("")])
 
@@ -58,7 +58,7 @@ class Turns:
         if self._open_turn:
             self._open_turn.cut_in = self._open_turn.latest
 
-    def call(self, call: ToolCall) -> None:
+    def call(self, call: HistoryCall) -> None:
         calls = self._assistant_turn().calls
         if len(calls) == limits.MAX_PARTS:
             raise ApiError(f"A turn takes at most {limits.MAX_PARTS} calls.", param=self._param)
@@ -109,7 +109,7 @@ class _Continuation(TextPart, frozen=True):
 class _AssistantTurn:
     def __init__(self) -> None:
         self.parts: list[Part] = []
-        self.calls: list[ToolCall] = []
+        self.calls: list[HistoryCall] = []
         self._thoughts: list[str] = []
         # What the latest item added to, and the same again if that item is unfinished.
         self.latest: Literal["text", "reasoning"] | None = None

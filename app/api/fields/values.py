@@ -9,7 +9,7 @@ from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
 from app.api import limits
 from app.errors import ApiError
-from app.prompt import ToolCall
+from app.prompt import HistoryCall
 
 
 def only_known_types(is_known: Callable[[str], bool]) -> WrapValidator:
@@ -25,23 +25,23 @@ def only_known_types(is_known: Callable[[str], bool]) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def read_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
+def read_call(call_id: str | None, name: str, arguments: Any) -> HistoryCall:
     """Arguments may be an object or its JSON text. A model may have written anything, so none are refused.
 
     A text has been weighed by `ContentReader.arguments`.
     """
     if isinstance(arguments, dict):
-        return ToolCall(name, arguments, call_id)
+        return HistoryCall(name, arguments, call_id)
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     if text.strip() in ("", "null"):
-        return ToolCall(name, {}, call_id)
+        return HistoryCall(name, {}, call_id)
     try:
         values = json.loads(text, strict=False)
     except (ValueError, RecursionError):
         values = None
     if not isinstance(values, dict) or _is_too_deep(values):
         values = {"raw_arguments": text}
-    return ToolCall(name, values, call_id, arguments_text=text)
+    return HistoryCall(name, values, call_id, arguments_text=text)
 
 
 def _is_too_deep(values: Any) -> bool:

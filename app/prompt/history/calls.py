@@ -8,7 +8,7 @@ import json
 from msgspec.structs import replace
 
 from app.prompt.messages import Message, Role, joined, text_of
-from app.prompt.template.traits import Traits
+from app.prompt.template.capabilities import TemplateCapabilities
 from app.work import checkpoint
 from parsers import Family
 
@@ -16,13 +16,13 @@ RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _NO_RESULT = "(This call has no result.)"
 
 
-def fit_calls(messages: list[Message], traits: Traits, family: Family) -> list[Message]:
-    if traits.arguments and not traits.reused_ids:
+def fit_calls(messages: list[Message], capabilities: TemplateCapabilities, family: Family) -> list[Message]:
+    if capabilities.arguments and not capabilities.reused_ids:
         messages = _with_unique_ids(messages, family)
     last_answer = _last_position(messages, "assistant")
     # Templates show the reasoning of the steps that come after this.
     last_turn = last_answer
-    if not traits.user_within_steps:
+    if not capabilities.user_within_steps:
         last_turn = max(last_answer, _last_position(messages, "user"))
     fitted: list[Message] = []
     steps = 0
@@ -34,14 +34,14 @@ def fit_calls(messages: list[Message], traits: Traits, family: Family) -> list[M
             checkpoint()
             step_end = _end_of_results(messages, position + 1)
             results = messages[position + 1 : step_end]
-            if position > last_turn and _takes_text_or_reasoning(message, traits):
+            if position > last_turn and _takes_text_or_reasoning(message, capabilities):
                 thought = f"{message.reasoning}\n\n{text_of(message.content)}"
                 message = replace(message, content=None, reasoning=thought)
-            loses_text = _loses_text(message, traits, answered=position < last_answer, later=steps > 0)
-            fitted += _fit_step(message, results, traits, family, loses_text=loses_text)
+            loses_text = _loses_text(message, capabilities, answered=position < last_answer, later=steps > 0)
+            fitted += _fit_step(message, results, capabilities, family, loses_text=loses_text)
             steps += 1
         elif message.role == "tool":
-            fitted.append(_fit_orphan(message, traits))
+            fitted.append(_fit_orphan(message, capabilities))
         else:
             fitted.append(message)
     return fitted
@@ -83,59 +83,66 @@ def _end_of_results(messages: list[Message], start: int) -> int:
     return end
 
 
-def _takes_text_or_reasoning(message: Message, traits: Traits) -> bool:
+def _takes_text_or_reasoning(message: Message, capabilities: TemplateCapabilities) -> bool:
     """Whether a message has both beside its calls, where the template has room for only one.
 
     As a turn of its own the text would count as an answer, and the reasoning before it would be dropped.
     """
     if not (message.content and message.reasoning):
         return False
-    return traits.answer_drops_reasoning and not traits.text_and_reasoning_with_calls
+    return capabilities.answer_drops_reasoning and not capabilities.text_and_reasoning_with_calls
 
 
-def _loses_text(message: Message, traits: Traits, *, answered: bool, later: bool) -> bool:
+def _loses_text(message: Message, capabilities: TemplateCapabilities, *, answered: bool, later: bool) -> bool:
     """Whether the template would drop, or refuse, what a message says beside its calls.
 
     `answered`: an answer comes after this step. `later`: another step comes before it.
     """
     if not message.content:
         return False
-    if later and not traits.text_with_later_calls:
+    if later and not capabilities.text_with_later_calls:
         return True
-    if message.reasoning and not traits.text_and_reasoning_with_calls:
+    if message.reasoning and not capabilities.text_and_reasoning_with_calls:
         return True
     if answered:
-        return not traits.text_with_answered_calls
-    return not traits.text_with_calls
+        return not capabilities.text_with_answered_calls
+    return not capabilities.text_with_calls
 
 
 def _fit_step(
-    message: Message, results: list[Message], traits: Traits, family: Family, *, loses_text: bool
+    message: Message,
+    results: list[Message],
+    capabilities: TemplateCapabilities,
+    family: Family,
+    *,
+    loses_text: bool,
 ) -> list[Message]:
-    if traits.arguments is None or (loses_text and not traits.repeated_assistant):
+    if capabilities.arguments is None or (loses_text and not capabilities.repeated_assistant):
         results = _one_for_each_call(message, results)
-        if traits.call_name_field:
-            turns = _calls_as_turns(message, traits.call_name_field)
+        if capabilities.call_name_field:
+            turns = _calls_as_turns(message, capabilities.call_name_field)
         else:
             turns = [_calls_as_text(message, family)]
-        return [*turns, *(_fit_orphan(result, traits) for result in results)]
+        return [*turns, *(_fit_orphan(result, capabilities) for result in results)]
     if loses_text:
         text_turn = Message("assistant", message.content)
-        return [text_turn, *_fit_results(replace(message, content=None), results, traits)]
-    return _fit_results(message, results, traits)
+        return [text_turn, *_fit_results(replace(message, content=None), results, capabilities)]
+    return _fit_results(message, results, capabilities)
 
 
-def _fit_results(message: Message, results: list[Message], traits: Traits) -> list[Message]:
+def _fit_results(
+    message: Message, results: list[Message], capabilities: TemplateCapabilities
+) -> list[Message]:
     """A step whose calls the template renders as calls."""
     names = {call.id: call.name for call in message.tool_calls}
-    if traits.parallel_calls and not traits.result_ids:
+    if capabilities.parallel_calls and not capabilities.result_ids:
         results = _one_for_each_call(message, results)
-    orphans = [_fit_orphan(result, traits) for result in results if result.call_id not in names]
-    if not traits.unnamed_results:
+    orphans = [_fit_orphan(result, capabilities) for result in results if result.call_id not in names]
+    if not capabilities.unnamed_results:
         results = [_named(result, names.get(result.call_id, "")) for result in results]
-    if len(message.tool_calls) > 1 and not traits.parallel_calls:
+    if len(message.tool_calls) > 1 and not capabilities.parallel_calls:
         return [*_one_call_at_a_time(message, results), *orphans]
-    if traits.orphan_results:
+    if capabilities.orphan_results:
         return [message, *results]
     matched = [result for result in results if result.call_id in names]
     return [message, *matched, *orphans]
@@ -192,8 +199,8 @@ def _calls_as_turns(message: Message, name_field: str) -> list[Message]:
     return turns
 
 
-def _fit_orphan(result: Message, traits: Traits) -> Message:
+def _fit_orphan(result: Message, capabilities: TemplateCapabilities) -> Message:
     """An orphan is a result whose call the template won't see."""
-    if traits.orphan_results:
+    if capabilities.orphan_results:
         return result
     return Message("user", "\n".join([RESULT_TAGS[0], text_of(result.content), RESULT_TAGS[1]]))

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable
 
 from app.json_types import JsonObject
-from app.prompt.messages import Content, Message, Tool, ToolCall, text_of
-from app.prompt.template.traits import ArgumentForm, Traits
+from app.prompt.messages import Content, HistoryCall, Message, Tool, text_of
+from app.prompt.template.capabilities import ArgumentForm, TemplateCapabilities
 
 
-def message_dicts(messages: Iterable[Message], traits: Traits) -> list[JsonObject]:
-    return [_message_dict(message, traits) for message in messages]
+def message_dicts(messages: Iterable[Message], capabilities: TemplateCapabilities) -> list[JsonObject]:
+    return [_message_dict(message, capabilities) for message in messages]
 
 
 def tool_dict(tool: Tool) -> JsonObject:
@@ -25,70 +25,70 @@ def tool_dict(tool: Tool) -> JsonObject:
     return {**layout, "function": {**layout["function"], **present}}
 
 
-def _message_dict(message: Message, traits: Traits) -> JsonObject:
+def _message_dict(message: Message, capabilities: TemplateCapabilities) -> JsonObject:
     if message.tool_calls:
-        result = _calling_message_dict(message, traits)
-    elif message.content and isinstance(message.content, str) and message.role in traits.string_roles:
+        result = _calling_message_dict(message, capabilities)
+    elif message.content and isinstance(message.content, str) and message.role in capabilities.string_roles:
         result = {"role": message.role, "content": message.content}
     else:
         result = {
             "role": message.role,
-            "content": _content(_not_empty(message, traits), message.role, traits),
+            "content": _content(_not_empty(message, capabilities), message.role, capabilities),
         }
     if message.name is not None:
         result["name"] = message.name
     if message.call_id is not None:
         result["tool_call_id"] = message.call_id
-    if message.reasoning is not None and not traits.refuses_reasoning:
+    if message.reasoning is not None and not capabilities.refuses_reasoning:
         # transformers offers the reasoning under these two names.
         result["reasoning_content"] = result["thinking"] = message.reasoning
-        if traits.reasoning_field:
-            result[traits.reasoning_field] = message.reasoning
+        if capabilities.reasoning_field:
+            result[capabilities.reasoning_field] = message.reasoning
     if message.role == "tool":
-        result["role"] = traits.result_role
+        result["role"] = capabilities.result_role
     if message.extra:
         result |= message.extra
-    if traits.needs_reasoning and message.role == "assistant":
+    if capabilities.needs_reasoning and message.role == "assistant":
         result.setdefault("reasoning_content", "")
     return result
 
 
-def _not_empty(message: Message, traits: Traits) -> Content:
+def _not_empty(message: Message, capabilities: TemplateCapabilities) -> Content:
     """A message's content, or its stand-in if there is none and the template refuses that.
 
     Clients resend an answer that was interrupted or cut in its reasoning. This is the last step before the
     template, so a prefill has been extended by now, and never gets a stand-in.
     """
-    content, stand_in = message.content or "", traits.empty_content.get(message.role)
-    if not stand_in or (message.reasoning and traits.reasoning_alone):
+    content, stand_in = message.content or "", capabilities.empty_content.get(message.role)
+    if not stand_in or (message.reasoning and capabilities.reasoning_alone):
         return content
     is_empty = not content if isinstance(content, str) else not any(part.text for part in content)
     return stand_in if is_empty else content
 
 
-def _calling_message_dict(message: Message, traits: Traits) -> JsonObject:
+def _calling_message_dict(message: Message, capabilities: TemplateCapabilities) -> JsonObject:
     result: JsonObject = {"role": message.role, "content": message.content}
-    wants_null = traits.blank_content == {"content": None}
+    wants_null = capabilities.blank_content == {"content": None}
     if message.content is None or (message.content == "" and wants_null):
-        result = {"role": message.role, **traits.blank_content}
+        result = {"role": message.role, **capabilities.blank_content}
     if result.get("content") is not None:
-        result["content"] = _content(result["content"], message.role, traits)
-    result["tool_calls"] = [_call_dict(call, traits.arguments) for call in message.tool_calls]
+        result["content"] = _content(result["content"], message.role, capabilities)
+    result["tool_calls"] = [_call_dict(call, capabilities.arguments) for call in message.tool_calls]
     return result
 
 
-def _content(content: Content, role: str, traits: Traits) -> str | list[JsonObject]:
+def _content(content: Content, role: str, capabilities: TemplateCapabilities) -> str | list[JsonObject]:
     """The content in the form that it came in, unless the template takes only the other."""
     if not isinstance(content, str):
-        if role in traits.parts_roles:
+        if role in capabilities.parts_roles:
             return [{"type": "text", "text": part.text} for part in content]
         content = text_of(content)
-    if role in traits.string_roles:
+    if role in capabilities.string_roles:
         return content
     return [{"type": "text", "text": content}]
 
 
-def _call_dict(call: ToolCall, form: ArgumentForm | None) -> JsonObject:
+def _call_dict(call: HistoryCall, form: ArgumentForm | None) -> JsonObject:
     arguments: JsonObject | str = call.arguments
     if form is ArgumentForm.TEXT:
         arguments = call.arguments_text or json.dumps(call.arguments, ensure_ascii=False)

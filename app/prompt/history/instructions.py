@@ -9,7 +9,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from app.prompt.messages import INSTRUCTION_ROLES, Message, Role, joined, text_of
-from app.prompt.template.traits import Traits
+from app.prompt.template.capabilities import TemplateCapabilities
 
 NOTE_TAGS = ("<system_message>", "</system_message>")
 
@@ -22,27 +22,31 @@ def with_instructions(messages: list[Message], text: str) -> list[Message]:
     return [added, *messages]
 
 
-def fit_instructions(messages: list[Message], traits: Traits) -> list[Message]:
+def fit_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     opening = list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
-    late_roles = _late_roles(traits) if opening or traits.late_without_opening else {}
-    rest = _fit_late(messages[len(opening) :], late_roles, traits)
+    late_roles = _late_roles(capabilities) if opening or capabilities.late_without_opening else {}
+    rest = _fit_late(messages[len(opening) :], late_roles, capabilities)
     if not opening:
         return rest
-    if not (traits.several_developers or (traits.developer and len(opening) == 1)):
+    if not (capabilities.several_developers or (capabilities.developer and len(opening) == 1)):
         opening = [replace(message, role="system") for message in opening]
-    if not traits.system:
+    if not capabilities.system:
         return _in_question(joined(opening), rest, 0)
-    if traits.several_systems:
+    if capabilities.several_systems:
         return opening + rest
     return [joined(opening), *rest]
 
 
-def keep_system_in_sight(messages: list[Message], traits: Traits) -> list[Message]:
+def keep_system_in_sight(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """For a template that prints the system message with the last question, and only if that comes last.
 
     The text is put where the template had it when that question was asked.
     """
-    if traits.system_in_steps or messages[0].role != "system" or messages[-1].role in ("user", "system"):
+    if (
+        capabilities.system_in_steps
+        or messages[0].role != "system"
+        or messages[-1].role in ("user", "system")
+    ):
         return messages
     system, *rest = messages
     questions = [position for position, message in enumerate(rest) if message.role == "user"]
@@ -57,17 +61,19 @@ def _in_question(instructions: Message, messages: list[Message], position: int) 
     return [*before, instructions, *after]
 
 
-def _late_roles(traits: Traits) -> dict[Role, Role]:
+def _late_roles(capabilities: TemplateCapabilities) -> dict[Role, Role]:
     """The role in which the template takes late instructions of each role."""
     roles: dict[Role, Role] = {}
-    if traits.late_system:
+    if capabilities.late_system:
         roles = {"system": "system", "developer": "system"}
-    if traits.late_developer:
+    if capabilities.late_developer:
         roles["developer"] = "developer"
     return roles
 
 
-def _fit_late(messages: list[Message], roles: dict[Role, Role], traits: Traits) -> list[Message]:
+def _fit_late(
+    messages: list[Message], roles: dict[Role, Role], capabilities: TemplateCapabilities
+) -> list[Message]:
     fitted: list[Message] = []
     # The notes to add to the result at each position.
     notes: dict[int, list[Message]] = {}
@@ -76,9 +82,9 @@ def _fit_late(messages: list[Message], roles: dict[Role, Role], traits: Traits) 
             fitted.append(message)
             continue
         after_result = fitted[-1].role == "tool"
-        if message.role in roles and (traits.system_after_result or not after_result):
+        if message.role in roles and (capabilities.system_after_result or not after_result):
             fitted.append(replace(message, role=roles[message.role]))
-        elif after_result and not traits.user_within_steps:
+        elif after_result and not capabilities.user_within_steps:
             notes.setdefault(len(fitted) - 1, []).append(_note(message))
         else:
             fitted.append(_note(message))

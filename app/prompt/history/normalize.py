@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from app.prompt.history.results import pair_results
-from app.prompt.messages import Content, Conversation, Message, Part, TextPart, ToolCall, text_of
-from app.prompt.tokens.control_tokens import ControlTokenMask
+from app.prompt.messages import Content, Conversation, HistoryCall, Message, Part, TextPart, text_of
+from app.prompt.tokens.control_tokens import Escaper
 from app.work import checkpoint
 from parsers import Family
 
@@ -12,7 +12,7 @@ from parsers import Family
 _RESULTS_KEY = "tool_responses"
 
 
-def normalize(conversation: Conversation, mask: ControlTokenMask, family: Family) -> list[Message]:
+def normalize(conversation: Conversation, mask: Escaper, family: Family) -> list[Message]:
     """Afterwards every string is masked, and every call has an id that suits the family.
 
     A result follows its call and repeats its id.
@@ -29,7 +29,7 @@ def normalize(conversation: Conversation, mask: ControlTokenMask, family: Family
 class _Normalizer:
     """Takes the messages of one conversation, in order."""
 
-    def __init__(self, mask: ControlTokenMask, family: Family, *, parts_are_lines: bool) -> None:
+    def __init__(self, mask: Escaper, family: Family, *, parts_are_lines: bool) -> None:
         self._mask = mask
         self._family = family
         self._parts_are_lines = parts_are_lines
@@ -60,19 +60,19 @@ class _Normalizer:
             )
         return message
 
-    def _parts(self, content: list[Part] | None, mask: ControlTokenMask) -> Content | None:
+    def _parts(self, content: list[Part] | None, mask: Escaper) -> Content | None:
         if content is None:
             return None
         if self._parts_are_lines:
             return mask.text(text_of(content))
         return [TextPart(mask.text(part.text)) for part in content]
 
-    def _call(self, call: ToolCall) -> ToolCall:
+    def _call(self, call: HistoryCall) -> HistoryCall:
         index = self._calls_seen
         self._calls_seen += 1
         call_id = self._mask.text(self._family.repair_call_id(call.id or "", call.name, index))
         self._ids[call.id] = call_id
-        return ToolCall(
+        return HistoryCall(
             name=self._mask.text(call.name),
             arguments=self._mask.json(call.arguments),
             id=call_id,

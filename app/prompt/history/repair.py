@@ -9,29 +9,29 @@ from app.json_types import JsonObject
 from app.prompt.history.calls import fit_calls
 from app.prompt.history.instructions import fit_instructions, keep_system_in_sight, with_instructions
 from app.prompt.messages import INSTRUCTION_ROLES, Message, joined, text_of
-from app.prompt.template.traits import Traits
+from app.prompt.template.capabilities import TemplateCapabilities
 from app.prompt.tools.forms import with_optional_fields
 from parsers import Family
 from parsers.family import Reasoning
 
 
 def repair(
-    messages: list[Message], tools: list[JsonObject], traits: Traits, family: Family
+    messages: list[Message], tools: list[JsonObject], capabilities: TemplateCapabilities, family: Family
 ) -> tuple[list[Message], list[JsonObject]]:
     """The messages and the tools to give the template."""
-    if tools and not traits.tools:
+    if tools and not capabilities.tools:
         messages = with_instructions(messages, _describe_tools(tools, family))
         tools = []
-    elif not traits.bare_tools:
+    elif not capabilities.bare_tools:
         tools = [with_optional_fields(tool) for tool in tools]
-    messages = fit_instructions(messages, traits)
+    messages = fit_instructions(messages, capabilities)
     block = family.reasoning or Reasoning()
-    messages = _with_one_block(messages, traits, block)
-    messages = fit_calls(messages, traits, family)
-    messages = _close_steps(messages, traits)
-    messages = _join_repeated_roles(messages, traits)
-    messages = _fit_opening(messages, tools, traits)
-    return keep_system_in_sight(messages, traits), tools
+    messages = _with_one_block(messages, capabilities, block)
+    messages = fit_calls(messages, capabilities, family)
+    messages = _close_steps(messages, capabilities)
+    messages = _join_repeated_roles(messages, capabilities)
+    messages = _fit_opening(messages, tools, capabilities)
+    return keep_system_in_sight(messages, capabilities), tools
 
 
 def _describe_tools(tools: list[JsonObject], family: Family) -> str:
@@ -47,16 +47,18 @@ def _opens_block(message: Message, block: Reasoning) -> bool:
     return bool(opener) and text_of(message.content).lstrip().startswith(opener)
 
 
-def _with_one_block(messages: list[Message], traits: Traits, block: Reasoning) -> list[Message]:
+def _with_one_block(
+    messages: list[Message], capabilities: TemplateCapabilities, block: Reasoning
+) -> list[Message]:
     """Keep a template from writing a block of reasoning before an answer that begins with its own.
 
     Some clients keep the block in the answer, and also send a field for it that is empty or says the same.
     """
-    if not traits.reasoning_field:
+    if not capabilities.reasoning_field:
         return messages
     fitted = messages.copy()
     for position, message in enumerate(messages):
-        has_field = message.reasoning is not None or traits.needs_reasoning
+        has_field = message.reasoning is not None or capabilities.needs_reasoning
         if message.role != "assistant" or not has_field or not _opens_block(message, block):
             continue
         text = text_of(message.content).lstrip().removeprefix(block.opener.strip())
@@ -71,9 +73,9 @@ def _with_one_block(messages: list[Message], traits: Traits, block: Reasoning) -
     return fitted
 
 
-def _close_steps(messages: list[Message], traits: Traits) -> list[Message]:
+def _close_steps(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """Put an empty answer between a result and a user message, if the template can't do without one."""
-    if traits.user_after_result:
+    if capabilities.user_after_result:
         return messages
     closed: list[Message] = []
     for message in messages:
@@ -83,10 +85,10 @@ def _close_steps(messages: list[Message], traits: Traits) -> list[Message]:
     return closed
 
 
-def _join_repeated_roles(messages: list[Message], traits: Traits) -> list[Message]:
-    if traits.repeated_user and traits.repeated_assistant:
+def _join_repeated_roles(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    if capabilities.repeated_user and capabilities.repeated_assistant:
         return messages
-    must_join = {"user": not traits.repeated_user, "assistant": not traits.repeated_assistant}
+    must_join = {"user": not capabilities.repeated_user, "assistant": not capabilities.repeated_assistant}
     fitted = []
     for kind, run in groupby(messages, key=_kind_of_turn):
         if must_join.get(kind):
@@ -101,26 +103,30 @@ def _kind_of_turn(message: Message) -> str:
     return "calls" if message.tool_calls else message.role
 
 
-def _fit_opening(messages: list[Message], tools: list[JsonObject], traits: Traits) -> list[Message]:
+def _fit_opening(
+    messages: list[Message], tools: list[JsonObject], capabilities: TemplateCapabilities
+) -> list[Message]:
     """Put an empty user message after the instructions, if the template can't do without one."""
     start = 0
     while start < len(messages) and messages[start].role in INSTRUCTION_ROLES:
         start += 1
-    if _needs_question(messages[start:], tools, traits):
+    if _needs_question(messages[start:], tools, capabilities):
         return [*messages[:start], Message("user", ""), *messages[start:]]
     return messages
 
 
-def _needs_question(turns: list[Message], tools: list[JsonObject], traits: Traits) -> bool:
+def _needs_question(
+    turns: list[Message], tools: list[JsonObject], capabilities: TemplateCapabilities
+) -> bool:
     if turns and turns[0].role == "user":
         return False
     if not any(message.role == "user" for message in turns):
-        if not traits.no_user or (tools and not traits.tools_without_question):
+        if not capabilities.no_user or (tools and not capabilities.tools_without_question):
             return True
         if not turns:
             return False
-    if tools and not traits.tools_before_question:
+    if tools and not capabilities.tools_before_question:
         return True
     if turns[0].tool_calls:
-        return not traits.calls_first
-    return not traits.assistant_first
+        return not capabilities.calls_first
+    return not capabilities.assistant_first

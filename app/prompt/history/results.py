@@ -14,7 +14,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from app.prompt.messages import Message, ToolCall, text_of
+from app.prompt.messages import HistoryCall, Message, text_of
 from app.work import checkpoint
 
 # Any number of results may repeat one call's name.
@@ -48,7 +48,7 @@ def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[list[Message], lis
 class _Slot:
     """A call, and the results found for it."""
 
-    call: ToolCall
+    call: HistoryCall
     given_id: str | None
     results: list[Message]
 
@@ -74,7 +74,7 @@ class _Pairing:
         self._earlier_names.update({call.id: call.name for call in calls if call.id})
         return paired
 
-    def _slots(self, calls: list[ToolCall]) -> list[_Slot]:
+    def _slots(self, calls: list[HistoryCall]) -> list[_Slot]:
         given_ids = {call.id for call in calls}
         used_ids = set()
         slots = []

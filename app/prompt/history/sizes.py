@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from app.json_types import count_marks
 from app.prompt.errors import PromptError, PromptTooLong
-from app.prompt.limits import MAX_VALUES, Limits, Side
+from app.prompt.limits import MAX_VALUES, PromptLimits, Side
 from app.prompt.messages import INSTRUCTION_ROLES, Content, Conversation, Message, TextPart
 from app.work import checkpoint
 
@@ -69,7 +69,7 @@ class Sizes:
         self.total = content + reasoning + other
         self._content, self._reasoning = content, reasoning
 
-    def within(self, limits: Limits, exchange_tokens: int) -> Conversation:
+    def within(self, limits: PromptLimits, exchange_tokens: int) -> Conversation:
         """The conversation, with no more characters than any may have. Raises if it can't fit.
 
         `exchange_tokens` is what the template adds to a question and its answer.
@@ -98,7 +98,7 @@ class Sizes:
             raise limits.too_many_characters(self.total - self._reasoning)
         return replace(self._conversation, messages=_with_newest_reasoning(messages, room - content))
 
-    def check_tokens(self, count: Callable[[str], int], limits: Limits, exchange_tokens: int) -> None:
+    def check_tokens(self, count: Callable[[str], int], limits: PromptLimits, exchange_tokens: int) -> None:
         """Raises if the texts alone, each tokenized by itself, are clearly more than the context takes."""
         tokens = 0
         for message in self._conversation.messages:
@@ -107,7 +107,7 @@ class Sizes:
                 tokens += max(count(part.text.strip()) - 2, 0)
                 self._check_tokens(tokens, limits, exchange_tokens)
 
-    def _check_tokens(self, text_tokens: int, limits: Limits, exchange_tokens: int) -> None:
+    def _check_tokens(self, text_tokens: int, limits: PromptLimits, exchange_tokens: int) -> None:
         tokens = text_tokens + self.exchanges * exchange_tokens + self.calls
         if tokens > limits.context:
             raise PromptTooLong(f"{tokens} tokens or more")

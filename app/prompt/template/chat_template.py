@@ -10,7 +10,7 @@ from jinja2 import TemplateSyntaxError, meta, nodes
 
 from app.json_types import JsonObject
 from app.prompt.errors import PromptError
-from app.prompt.limits import current_meter
+from app.prompt.limits import current_limiter
 from app.prompt.template.renderer import Rendering
 from app.prompt.template.sandbox import SANDBOX
 
@@ -45,7 +45,7 @@ class ChatTemplate:
             raise PromptError(message, "chat_template") from None
 
     def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
-        meter = current_meter()
+        meter = current_limiter()
         room = meter.max_output if meter else sys.maxsize
         pieces = []
         context = self._template.new_context({**self._special_tokens, **variables, "messages": messages})

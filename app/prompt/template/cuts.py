@@ -9,18 +9,20 @@ cut together.
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from app.prompt.messages import Message, ToolCall
+from app.prompt.messages import HistoryCall, Message
 from app.prompt.tokens.control_tokens import hide
 
 _PLACES = ("system", "user", "assistant", "tool", "reasoning")
 _WORD = "quoin"
-_CALL = ToolCall("moor", {"berth": "jetty"}, "call_0")
+_CALL = HistoryCall("moor", {"berth": "jetty"}, "call_0")
 
 # Gives the prompt for some messages, or "" when the template refuses them.
-Render = Callable[[list[Message]], str]
+RenderHistory = Callable[[list[Message]], str]
 
 
-def find_cuts(candidates: Iterable[str], erased: Sequence[str], render: Render) -> dict[str, list[str]]:
+def find_cuts(
+    candidates: Iterable[str], erased: Sequence[str], render: RenderHistory
+) -> dict[str, list[str]]:
     """`erased` are the strings that the template takes out on purpose, such as a switch for thinking."""
     # A mask is made of digits, so it can't hide a marker that begins with one.
     markers = [marker for marker in dict.fromkeys(candidates) if marker.strip() and not marker[0].isdigit()]

@@ -15,6 +15,7 @@ from typing import Any
 
 from app.json_types import JsonObject
 from app.prompt.messages import INSTRUCTION_ROLES
+from app.prompt.template.capabilities import ArgumentForm, TemplateCapabilities
 from app.prompt.template.probe_runner import (
     ARGUMENT_WORDS,
     BARE_TOOL,
@@ -37,24 +38,23 @@ from app.prompt.template.probe_runner import (
     parts,
     turns,
 )
-from app.prompt.template.traits import ArgumentForm, Traits
 
 
 class Prober(ProbeRunner):
-    def traits(self) -> Traits:
-        traits = Traits(
+    def capabilities(self) -> TemplateCapabilities:
+        capabilities = TemplateCapabilities(
             string_roles=frozenset(SETTINGS) - self._parts_only_roles,
             parts_roles=frozenset(role for role in SETTINGS if self._takes_parts(role)),
             result_role=self._result_role,
             needs_reasoning=self._needs_reasoning,
             needs_tool_list=self._variables["tools"] == [],
         )
-        traits = self._with_empty_content(traits)
-        traits = self._with_role_traits(traits)
-        traits = self._with_tool_traits(traits)
-        traits = self._with_call_traits(traits)
-        traits = self._with_reasoning_traits(traits)
-        return self._with_step_traits(traits)
+        capabilities = self._with_empty_content(capabilities)
+        capabilities = self._with_role_traits(capabilities)
+        capabilities = self._with_tool_traits(capabilities)
+        capabilities = self._with_call_traits(capabilities)
+        capabilities = self._with_reasoning_traits(capabilities)
+        return self._with_step_traits(capabilities)
 
     def sample_prompt(self, variables: JsonObject) -> str:
         """The prompt for one question, or "" when the template refuses these variables."""
@@ -117,12 +117,12 @@ class Prober(ProbeRunner):
         prints_the_list = f"'{PART_WORDS[0]}'" in text or f'"{PART_WORDS[0]}"' in text
         return all(word in text for word in PART_WORDS) and not prints_the_list
 
-    def _with_empty_content(self, traits: Traits) -> Traits:
+    def _with_empty_content(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         stand_ins = {role: self._min_content(role) for role in SETTINGS}
         reasoned = turns(*SETTINGS["assistant"])
         reasoned[1] |= {"content": "", **self._any_reasoning}
         return replace(
-            traits,
+            capabilities,
             empty_content={role: text for role, text in stand_ins.items() if text},
             reasoning_alone=bool(self._render(reasoned)),
         )
@@ -139,12 +139,12 @@ class Prober(ProbeRunner):
 
     # Roles and tools
 
-    def _with_role_traits(self, traits: Traits) -> Traits:
+    def _with_role_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         # A template that prints any role it is given has not shown that its model knows this one.
         echoed = self._render(turns(UNKNOWN_ROLE, "user")).lower().replace(UNKNOWN_ROLE, "developer")
         knows_developer = echoed != self._render(turns("developer", "user")).lower()
         return replace(
-            traits,
+            capabilities,
             system=self._takes("system", "user") and self._takes("system", "user", "assistant", "user"),
             several_systems=self._takes("system", "system", "system", "user"),
             late_system=self._takes_late("system"),
@@ -159,10 +159,10 @@ class Prober(ProbeRunner):
             orphan_results=self._takes("user", "assistant", "tool", "tool", "assistant"),
         )
 
-    def _with_tool_traits(self, traits: Traits) -> Traits:
+    def _with_tool_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         openings = [roles for roles in (["user"], ["system", "user"]) if self._takes(*roles)]
         return replace(
-            traits,
+            capabilities,
             tools=all(self._shows(turns(*roles), TOOL_DESCRIPTION, tools=[TOOL]) for roles in openings),
             tools_without_question=self._shows(turns("system"), TOOL_DESCRIPTION, tools=[TOOL]),
             tools_before_question=self._shows(turns("assistant", "user"), TOOL_DESCRIPTION, tools=[TOOL]),
@@ -186,19 +186,19 @@ class Prober(ProbeRunner):
             )
         return [*turns("user"), {"role": "assistant", "tool_calls": calls, **fields}, *results]
 
-    def _with_call_traits(self, traits: Traits) -> Traits:
+    def _with_call_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         """The first form of arguments and of blank content that gives a sound prompt is the template's."""
         for form in (ArgumentForm.OBJECT, ArgumentForm.TEXT):
             for blank in BLANK_CONTENTS:
                 if self._sound_call_prompt(form, blank):
-                    return self._with_call_details(traits, form, blank)
+                    return self._with_call_details(capabilities, form, blank)
         named = turns("user", "assistant", "user")
         named[1][CALL_NAME_FIELD] = TOOL_NAME
         # That is the model's way only if it writes a call as its name and then its arguments.
         is_own_way = self._family.write_calls([(TOOL_NAME, {}, None)]).split() == [TOOL_NAME, "{}"]
         if is_own_way and self._shows(named, TOOL_NAME):
-            return replace(traits, call_name_field=CALL_NAME_FIELD)
-        return traits
+            return replace(capabilities, call_name_field=CALL_NAME_FIELD)
+        return capabilities
 
     def _sound_call_prompt(self, form: ArgumentForm, blank: JsonObject) -> str:
         """The prompt for one step, or "" if the call is missing from it or garbled."""
@@ -221,7 +221,9 @@ class Prober(ProbeRunner):
         broken[1]["tool_calls"][0]["function"]["arguments"] = f'{{"{PARAMETER}": "{ARGUMENT_WORDS[0]}'
         return self._shows(broken, ARGUMENT_WORDS[0])
 
-    def _with_call_details(self, traits: Traits, form: ArgumentForm, blank: JsonObject) -> Traits:
+    def _with_call_details(
+        self, capabilities: TemplateCapabilities, form: ArgumentForm, blank: JsonObject
+    ) -> TemplateCapabilities:
         argument = ARGUMENT_WORDS[0]
         plain = self._step(form, **blank)
         with_text = self._step(form, content=TEXT_BESIDE_CALLS)
@@ -230,7 +232,7 @@ class Prober(ProbeRunner):
         unnamed = self._step(form, **blank)
         del unnamed[-1]["name"]
         return replace(
-            traits,
+            capabilities,
             arguments=ArgumentForm.EITHER if self._takes_either_form(blank) else form,
             blank_content=blank,
             calls_first=self._shows([*plain[1:], *turns("user")], argument, tools=[TOOL]),
@@ -261,17 +263,17 @@ class Prober(ProbeRunner):
         second["id"] = results[1]["tool_call_id"] = first["id"]
         return self._render(steps) == expected
 
-    def _with_step_traits(self, traits: Traits) -> Traits:
+    def _with_step_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         """What may stand before and after a step."""
         system = {"role": "system", "content": TURN_WORDS[1]}
         user = {"role": "user", "content": TURN_WORDS[2]}
-        if traits.arguments is None:
+        if capabilities.arguments is None:
             step = [*turns("user"), {"role": "assistant", "content": TEXT_BESIDE_CALLS}]
-            if traits.orphan_results:
+            if capabilities.orphan_results:
                 step.append({"role": "tool", "content": RESULT_WORDS[0]})
         else:
-            step = self._step(traits.arguments, **traits.blank_content)
-        if traits.reasoning_field:
+            step = self._step(capabilities.arguments, **capabilities.blank_content)
+        if capabilities.reasoning_field:
             step[1] |= self._any_reasoning
         thinking = self._family.thinking_variables(True, None, self._renderer.variables)
         alone = self._render(step, tools=[TOOL], **thinking)
@@ -279,7 +281,7 @@ class Prober(ProbeRunner):
         answered = self._render([*step, {**user, "role": "assistant"}], tools=[TOOL], **thinking)
         followed = self._render([*step, user], tools=[TOOL], **thinking)
         return replace(
-            traits,
+            capabilities,
             system_in_steps=self._shows([system, *step]) or not self._shows(step),
             system_after_result=self._shows([*step, system]),
             user_after_result=self._shows([*step, user]),
@@ -289,20 +291,20 @@ class Prober(ProbeRunner):
 
     # Past reasoning
 
-    def _with_reasoning_traits(self, traits: Traits) -> Traits:
+    def _with_reasoning_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         reasoned = turns("user", "assistant", "user")
         reasoned[1] |= self._any_reasoning
         return replace(
-            traits,
-            reasoning_field=self._reasoning_field(traits),
+            capabilities,
+            reasoning_field=self._reasoning_field(capabilities),
             refuses_reasoning=self._takes("user", "assistant", "user") and not self._render(reasoned),
         )
 
-    def _reasoning_field(self, traits: Traits) -> str | None:
+    def _reasoning_field(self, capabilities: TemplateCapabilities) -> str | None:
         """Most templates show only the reasoning since the last question, so that is where it is put."""
         thinking = self._family.thinking_variables(True, None, self._renderer.variables)
         for name in self._reasoning_fields:
-            step = self._step(traits.arguments or ArgumentForm.OBJECT, **traits.blank_content)
+            step = self._step(capabilities.arguments or ArgumentForm.OBJECT, **capabilities.blank_content)
             answered = turns("user", "assistant")
             step[1][name] = answered[1][name] = REASONING
             if REASONING in self._render(step, **thinking):

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple, Protocol
 
 from app.json_types import JsonObject
-from app.prompt.limits import current_meter, step
+from app.prompt.limits import current_limiter, step
 
 _MANY_MESSAGES = 2048
 
@@ -73,7 +73,7 @@ class CodeAdapter:
         self.writes_ids = code.writes_ids
 
     def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
-        meter, profiler = current_meter(), sys.getprofile()
+        meter, profiler = current_limiter(), sys.getprofile()
         # Its loops count no steps. Its calls can, but that makes it several times slower.
         if meter and len(messages) > _MANY_MESSAGES:
             sys.setprofile(step)

@@ -16,7 +16,7 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from app.prompt.limits import current_meter, step
+from app.prompt.limits import current_limiter, step
 from app.prompt.tokens.patterns import SLICE
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -130,7 +130,7 @@ def _to_json(
 
 def _long_string_to_json(text: str, ensure_ascii: bool) -> str:
     """Escapes can make it twelve times as long, so it is written in slices, as far as there is room."""
-    pieces, size, meter = [], 0, current_meter()
+    pieces, size, meter = [], 0, current_limiter()
     for start in range(0, len(text), SLICE):
         pieces.append(json.dumps(text[start : start + SLICE], ensure_ascii=ensure_ascii)[1:-1])
         size += len(pieces[-1])

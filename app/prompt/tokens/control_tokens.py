@@ -25,7 +25,7 @@ from typing import Any
 
 from msgspec.json import encode as encode_json
 
-from app.prompt.limits import current_meter, step
+from app.prompt.limits import current_limiter, step
 from app.prompt.tokens.patterns import SLICE, any_of, matches
 
 MASK = "".join(secrets.choice("123456789") for _ in range(18))
@@ -84,7 +84,7 @@ def hide(text: str, markers: Iterable[str]) -> str:
     for marker in markers:
         if count := text.count(marker):
             mask = _mask(MaskKind.TEMPLATE, marker[0])
-            if meter := current_meter():
+            if meter := current_limiter():
                 meter.add_masks(count * (len(mask) - 1))
             text = text.replace(marker, mask + marker[1:])
     return text
@@ -138,7 +138,7 @@ def _openers_of(words: Collection[str], then: str = "") -> str:
     return "|".join(f"{re.escape(opener)}(?={any_of(rests[opener])}{then})" for opener in rests) or any_of([])
 
 
-class ControlTokenMask:
+class Escaper:
     """`erased` are the strings that the template takes out of messages.
 
     `disguises` tells whether the tokenizer would make one of `tokens` out of a text that doesn't spell it.
@@ -223,7 +223,7 @@ class ControlTokenMask:
 
     def _masked(self, opener: re.Match[str]) -> str:
         mask = _mask(self._kind, opener[0])
-        if meter := current_meter():
+        if meter := current_limiter():
             meter.add_masks(len(mask) - 1)
         return mask
 

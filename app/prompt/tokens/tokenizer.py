@@ -30,7 +30,7 @@ from typing import Any
 
 from app.cache import SizedCache
 from app.prompt.errors import PromptTooLong, TooMuchWork
-from app.prompt.limits import DEFAULT_LIMITS, Limits
+from app.prompt.limits import DEFAULT_LIMITS, PromptLimits
 from app.prompt.tokens.backends import backend_for
 from app.prompt.tokens.control_tokens import MASK, MaskKind, unmask
 from app.prompt.tokens.patterns import SLICE, any_of, matches
@@ -195,7 +195,7 @@ class PromptTokenizer:
         max_new: float = math.inf,
         scope: str = "",
         *,
-        limits: Limits = DEFAULT_LIMITS,
+        limits: PromptLimits = DEFAULT_LIMITS,
         markers: Markers | None = None,
     ) -> "array[int]":
         """Special tokens in `text` become their ids, and masked ones become ordinary text.
@@ -215,7 +215,7 @@ class PromptTokenizer:
         return _collected(self._encode_stretches(text, math.inf, scope, None, at_start=False), DEFAULT_LIMITS)
 
     def encode_raw(
-        self, text: str, *, add_special_tokens: bool, limits: Limits = DEFAULT_LIMITS
+        self, text: str, *, add_special_tokens: bool, limits: PromptLimits = DEFAULT_LIMITS
     ) -> "array[int]":
         """As the tokenizer itself would, uncached."""
         if len(text) <= WINDOW:
@@ -251,7 +251,7 @@ class PromptTokenizer:
 
         return encode_in_windows(text, encode, strips=self.backend.strips)
 
-    def _encode_whole(self, text: str, limits: Limits) -> "array[int] | None":
+    def _encode_whole(self, text: str, limits: PromptLimits) -> "array[int] | None":
         """None if a mask hides a special token, or the normalizer makes one out of look-alike characters."""
         is_control = self._plain.forbidden.__contains__
 
@@ -341,7 +341,7 @@ class PromptTokenizer:
         self._cache.put(key, ids, sys.getsizeof(stretch) + sys.getsizeof(ids) + _ENTRY_OVERHEAD_BYTES)
 
 
-def _collected(pieces: Iterable[PackedIds], limits: Limits) -> "array[int]":
+def _collected(pieces: Iterable[PackedIds], limits: PromptLimits) -> "array[int]":
     """If there are more than `limits.max_tokens`: an error, or at least that many from one end."""
     tokens = array("i")
     for piece in pieces:

@@ -42,7 +42,7 @@ _BYTES_PER_RENDER = 2048
 _MAX_RENDERS_PER_TOOL = 2000
 
 # Gives the prompt for a question with this one tool, or "" when the template refuses it.
-Render = Callable[[JsonObject], str]
+RenderTool = Callable[[JsonObject], str]
 
 # Its keys are sorted, since some templates sort them.
 _HARD_SCHEMA = {
@@ -57,7 +57,7 @@ _HARD_SCHEMA = {
 }
 
 
-def prints_schemas_as_they_are(render: Render) -> bool:
+def prints_schemas_as_they_are(render: RenderTool) -> bool:
     prompt = render(function_tool("moor", "Moors.", _HARD_SCHEMA))
     return " ".join(_WORD.findall(_plain(json.dumps(_HARD_SCHEMA)))) in " ".join(
         _WORD.findall(_plain(prompt))
@@ -72,7 +72,7 @@ def function_tool(name: str, description: str, parameters: JsonObject) -> JsonOb
 class Coverage:
     """Checks the forms of one tool, and counts the prompts that this takes."""
 
-    def __init__(self, render: Render, name: str) -> None:
+    def __init__(self, render: RenderTool, name: str) -> None:
         self._render_tool = render
         self.renders = 0
         self._empty = _plain(self._render(function_tool(name, "", {"type": "object", "properties": {}})))

@@ -12,7 +12,7 @@ import msgspec
 from app.cache import SizedCache
 from app.json_types import JsonObject
 from app.prompt.errors import TooMuchWork
-from app.prompt.tools.coverage import Coverage, Render, prints_schemas_as_they_are
+from app.prompt.tools.coverage import Coverage, RenderTool, prints_schemas_as_they_are
 from app.prompt.tools.forms import first_whole_form, plainest_form
 from app.prompt.tools.indexing import encoded_within_limits
 from app.work import checkpoint
@@ -35,7 +35,7 @@ class _Choice(NamedTuple):
 class ToolFitter:
     """Safe to use from any thread."""
 
-    def __init__(self, render: Render) -> None:
+    def __init__(self, render: RenderTool) -> None:
         self._render = render
         self.rewrites_schemas = not prints_schemas_as_they_are(render)
         self._choices = SizedCache[_Choice](_CACHE_CHARACTERS)

@@ -8,7 +8,7 @@ from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 from app.generation.attachments import without_media
 from app.generation.task import Task
-from app.prompt import Message, TextPart, ToolCall
+from app.prompt import HistoryCall, Message, TextPart
 from tests.prompt.samples import call, chat, parts, say
 
 DEEP = '{"a":' * 100 + "1" + "}" * 100
@@ -18,7 +18,7 @@ def test_the_three_protocols_give_the_same_messages():
     arguments = {"port": "Brest"}
     expected = [
         Message("user", [TextPart("When"), TextPart("is it?")]),
-        Message("assistant", [TextPart("Wait.")], "Look.", (ToolCall("tide", arguments, "a"),)),
+        Message("assistant", [TextPart("Wait.")], "Look.", (HistoryCall("tide", arguments, "a"),)),
         Message("tool", [TextPart("Noon.")], call_id="a"),
     ]
     question = say("user", parts("When", "is it?"))
@@ -58,7 +58,7 @@ def test_the_three_protocols_give_the_same_messages():
     ],
 )
 def test_any_past_arguments_are_taken(given, arguments, text):
-    assert read_call("a", "tide", given) == ToolCall("tide", arguments, "a", text)
+    assert read_call("a", "tide", given) == HistoryCall("tide", arguments, "a", text)
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ def test_what_a_prompt_teaches_is_read(name):
     source, output = TAUGHT[name]
     selection = selected(source)
     assert selection.calls is CallSupport.KNOWN
-    assert selection.lesson
+    assert selection.call_instructions
     for text in (output, selection.family.write_calls([(*call, None) for call in CALLS])):
         run = read(selection.family, text)
         assert (run.content, run.calls) == ("", CALLS)
@@ -170,7 +170,7 @@ def test_a_forced_call_is_made_in_that_syntax(name):
 )
 def test_calls_stay_unread_where_there_is_doubt(lesson):
     selection = selected(teaching(lesson))
-    assert (selection.calls, selection.lesson) == (CallSupport.UNREAD, "")
+    assert (selection.calls, selection.call_instructions) == (CallSupport.UNREAD, "")
 
 
 @pytest.mark.parametrize("fence", ["```", "```json", ""])
@@ -196,7 +196,7 @@ def test_a_lesson_counts_for_more_than_an_architecture_and_less_than_a_flag():
     template = template_of(PYTHON_DICT)
     assert family_of(template, ["Lfm2ForCausalLM"]).family.calls.opener == "<run>"
     flagged = family_of(template, (), None, "mistral")
-    assert (flagged.family.calls, flagged.lesson) == (get_family("mistral").calls, "")
+    assert (flagged.family.calls, flagged.call_instructions) == (get_family("mistral").calls, "")
 
 
 def test_glm_4_0414_writes_each_call_as_a_turn():

@@ -1,11 +1,11 @@
 """A history reaches a template under the keys and roles that it reads, in the syntax that it teaches."""
 
-from app.prompt import Conversation, Message, PromptBuilder, Tool, ToolCall, select_model_family
+from app.prompt import Conversation, HistoryCall, Message, PromptBuilder, Tool, select_model_family
 from tests.support.invented import FENCED_LIST, invented
 from tests.support.loaded import load
 from tests.support.templates import SMOLLM2
 
-CALLS = [ToolCall("dim", {"level": 4}, "a"), ToolCall("ping", {}, "b")]
+CALLS = [HistoryCall("dim", {"level": 4}, "a"), HistoryCall("ping", {}, "b")]
 HISTORY = [
     Message("user", "Dim it."),
     Message("assistant", "On it.", "Too bright.", tool_calls=CALLS),

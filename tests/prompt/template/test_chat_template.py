@@ -9,7 +9,7 @@ from tests.prompt.samples import ALL_TEMPLATES, TIDE, call, chat, noise, parts, 
 from tests.support.templates import SMOLLM2, SMOLLM3, TEMPLATES
 
 
-def fitting_history(rng, traits):
+def fitting_history(rng, capabilities):
     """A conversation that uses only what the template can render."""
 
     def message(role):
@@ -17,22 +17,24 @@ def fitting_history(rng, traits):
         if role == "assistant":
             # A template would cut the answer at these.
             text = text.replace("think>", "")
-        as_parts = role not in traits.string_roles or (role in traits.parts_roles and rng.random() < 0.3)
+        as_parts = role not in capabilities.string_roles or (
+            role in capabilities.parts_roles and rng.random() < 0.3
+        )
         return say(role, parts(text) if as_parts else text)
 
-    messages = [message("system")] if traits.system and rng.random() < 0.5 else []
+    messages = [message("system")] if capabilities.system and rng.random() < 0.5 else []
     for _ in range(rng.randint(0, 2)):
         messages += [message("user"), {**message("assistant"), "reasoning_content": noise(rng)}]
     messages.append(message("user"))
-    if traits.arguments and traits.blank_content != {"content": None} and rng.random() < 0.5:
-        arguments = '{"port": "Brest"}' if traits.arguments.name == "TEXT" else {"port": noise(rng)}
+    if capabilities.arguments and capabilities.blank_content != {"content": None} and rng.random() < 0.5:
+        arguments = '{"port": "Brest"}' if capabilities.arguments.name == "TEXT" else {"port": noise(rng)}
         messages.append(say("assistant", "", tool_calls=[call("functions.tide:0", arguments)]))
         messages.append({**message("tool"), "name": "tide", "tool_call_id": "functions.tide:0"})
-    return messages, [TIDE] if traits.tools and rng.random() < 0.5 else None
+    return messages, [TIDE] if capabilities.tools and rng.random() < 0.5 else None
 
 
 def assert_as_transformers(builder, tokenizer, source, rng):
-    messages, tools = fitting_history(rng, builder.traits)
+    messages, tools = fitting_history(rng, builder.capabilities)
     thinking, generate = rng.choice([None, True, False]), rng.random() < 0.8
     prompt = builder.build(chat(messages, tools, add_generation_prompt=generate), thinking=thinking)
     options = {"tools": tools, "chat_template": source, "add_generation_prompt": generate}

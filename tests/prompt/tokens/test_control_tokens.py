@@ -4,7 +4,7 @@ import random
 import pytest
 
 from app.prompt import Conversation, Message
-from app.prompt.tokens.control_tokens import ControlTokenMask
+from app.prompt.tokens.control_tokens import Escaper
 from tests.prompt.samples import TIDE, chat, noise, parts, say, tool_loop
 from tests.support.templates import SMOLLM3
 
@@ -77,7 +77,7 @@ def test_half_a_surrogate_pair_becomes_a_replacement_character(builder_for, plac
 
 
 def test_the_shortcuts_skip_only_text_that_needs_no_change():
-    mask = ControlTokenMask(["<|end|>", "[INST]"], erased=["/think"])
+    mask = Escaper(["<|end|>", "[INST]"], erased=["/think"])
     rng = random.Random(4)
     for _ in range(500):
         text = noise(rng, ["<|end|>", "[IN", "ST]", "|end|>", "/think", "a", " ", "é", "\ud83e"], 4)
@@ -87,7 +87,7 @@ def test_the_shortcuts_skip_only_text_that_needs_no_change():
 
 @pytest.mark.parametrize("token", ["<|im_end|>", "[INST]", '"q"', "\nq", "\\q", "é!"])
 def test_data_is_masked_as_its_strings_are(token):
-    mask, rng = ControlTokenMask([token]), random.Random(token)
+    mask, rng = Escaper([token]), random.Random(token)
     for _ in range(200):
         key, item = (noise(rng, ["a", " ", token, token[0], "\ud83e"], most=2) for _ in range(2))
         assert mask.json({key: [item, 1, None]}) == {mask.text(key): [mask.text(item), 1, None]}

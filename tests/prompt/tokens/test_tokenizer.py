@@ -7,7 +7,7 @@ from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerFast
 
 from app.prompt import TooMuchWork
-from app.prompt.tokens.control_tokens import ControlTokenMask
+from app.prompt.tokens.control_tokens import Escaper
 from app.prompt.tokens.tokenizer import PromptTokenizer
 from tests.prompt.samples import FRAGMENTS, noise
 
@@ -69,7 +69,7 @@ def test_splitting_is_exact_or_switched_off(kind):
 def test_typed_markers_never_become_special(kind):
     tokenizer = small_tokenizer(**KINDS[kind][0])
     special = special_tokens(tokenizer)
-    subject, mask = PromptTokenizer(tokenizer, special), ControlTokenMask(special)
+    subject, mask = PromptTokenizer(tokenizer, special), Escaper(special)
     for typed in ("a <s> b</s>", "a ＜s＞ b"):
         ids = subject.encode(f"<s> {mask.text(typed)} </s>")
         assert [at for at in ids if at in special.values()] == [special["<s>"], special["</s>"]]
@@ -79,7 +79,7 @@ def test_a_marker_that_the_model_itself_would_find_is_spelled_out():
     inner = Tokenizer(models.Unigram([("</s>", 0.0), *((letter, -5.0) for letter in "</s>a")]))
     inner.add_special_tokens(["</s>"])
     subject = PromptTokenizer(PreTrainedTokenizerFast(tokenizer_object=inner), {"</s>": 0})
-    assert subject.encode(ControlTokenMask(["</s>"]).text("a</s>") + "</s>").tolist() == [5, 1, 2, 3, 4, 0]
+    assert subject.encode(Escaper(["</s>"]).text("a</s>") + "</s>").tolist() == [5, 1, 2, 3, 4, 0]
 
 
 def test_a_tokenizer_written_in_python(smollm2):
@@ -89,7 +89,7 @@ def test_a_tokenizer_written_in_python(smollm2):
     special = special_tokens(smollm2)
     subject = PromptTokenizer(Opaque(), special)
     assert subject.encode("<|im_start|>Hi.").tolist() == smollm2.encode("<|im_start|>Hi.")
-    ids = subject.encode("<|im_start|>" + ControlTokenMask(special).text("a<|im_end|>b"))
+    ids = subject.encode("<|im_start|>" + Escaper(special).text("a<|im_end|>b"))
     assert smollm2.decode(ids) == "<|im_start|>a<|im_end|>b"
     assert special["<|im_end|>"] not in ids
 

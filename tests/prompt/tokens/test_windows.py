@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from app.prompt import Limits, PromptError, PromptTooLong
+from app.prompt import PromptError, PromptLimits, PromptTooLong
 from app.prompt.tokens import control_tokens, patterns, windows
 from app.prompt.tokens import tokenizer as tokenizer_module
-from app.prompt.tokens.control_tokens import ControlTokenMask, unmask
+from app.prompt.tokens.control_tokens import Escaper, unmask
 from app.prompt.tokens.tokenizer import PromptTokenizer
 from tests.prompt.conftest import kept_tokenizer
 from tests.prompt.samples import FRAGMENTS, noise
@@ -56,7 +56,7 @@ def test_real_tokenizers(monkeypatch, model):
 
 
 def test_slices_mask_what_one_search_masks(monkeypatch):
-    mask, rng = ControlTokenMask(["<|end|>", "<|e"], erased=["/think"]), random.Random(0)
+    mask, rng = Escaper(["<|end|>", "<|e"], erased=["/think"]), random.Random(0)
     texts = [noise(rng, ["<|end|>", "<|", "<", "end|>", "/think", "a", "\ud83e"], 30) for _ in range(200)]
     expected = list(map(mask.text, texts))
     shrink(monkeypatch, 512, 5)
@@ -75,7 +75,7 @@ def test_no_call_gets_much_text_and_the_work_ends_at_the_limit(monkeypatch, unit
 
     monkeypatch.setattr(subject.backend, "encode_plain", counted)
     with pytest.raises(PromptTooLong, match="more than 1000 tokens"):
-        subject.encode(unit * (4_000_000 // len(unit)), limits=Limits(max_tokens=1000))
+        subject.encode(unit * (4_000_000 // len(unit)), limits=PromptLimits(max_tokens=1000))
     assert sum(sizes) < 4 * windows.WINDOW
 
 
@@ -83,7 +83,7 @@ def test_no_call_gets_much_text_and_the_work_ends_at_the_limit(monkeypatch, unit
 def test_a_cut_keeps_the_tokens_of_one_end(monkeypatch, smollm2, side):
     shrink(monkeypatch, 512, 700)
     text = " ".join(map(str, range(2000)))
-    limits = Limits(max_tokens=300, cut=side)
+    limits = PromptLimits(max_tokens=300, cut=side)
     ids = kept_tokenizer(*load(SMOLLM2)).encode_raw(text, add_special_tokens=False, limits=limits).tolist()
     assert 300 <= len(ids) < 1000
     assert ids == (smollm2.encode(text)[-len(ids) :] if side == "left" else smollm2.encode(text)[: len(ids)])

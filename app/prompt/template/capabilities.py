@@ -15,7 +15,7 @@ class ArgumentForm(Enum):
 
 
 @dataclass(frozen=True)
-class Traits:
+class TemplateCapabilities:
     """A flag is true if the template renders that thing in full.
 
     The defaults describe the plainest template: user and assistant text, in turns.
@@ -97,7 +97,7 @@ class Traits:
     orphan_results: bool = False
     """A result with no call before it."""
 
-    def preferring(self, content_format: str) -> "Traits":
+    def preferring(self, content_format: str) -> "TemplateCapabilities":
         """Where the template takes both forms of content, leave it only `string` or only parts (`openai`)."""
         if content_format == "string":
             return replace(self, parts_roles=self.parts_roles - self.string_roles)
@@ -105,9 +105,9 @@ class Traits:
             return replace(self, string_roles=self.string_roles - self.parts_roles)
         return self
 
-    def plainest(self) -> "Traits":
+    def plainest(self) -> "TemplateCapabilities":
         """For a history that the template refused although it takes each piece of it."""
-        return Traits(
+        return TemplateCapabilities(
             string_roles=self.string_roles,
             parts_roles=self.parts_roles,
             empty_content=self.empty_content,
@@ -121,3 +121,7 @@ class Traits:
             needs_tool_list=self.needs_tool_list,
             bare_tools=self.bare_tools,
         )
+
+    def without_tools(self) -> "TemplateCapabilities":
+        """The same, with tools described in the system message."""
+        return replace(self, tools=False)
