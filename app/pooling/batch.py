@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import structs
 
 from app import metrics
 from app.engine.engine_request import Ending, EngineRequest, Vector
@@ -162,7 +162,7 @@ class PoolingBatch:
             return
         view, size = self.view, len(self._requests[position].prompt)
         view.vectors[position] = vector
-        view.usage = replace(
+        view.usage = structs.replace(
             view.usage,
             prompt_tokens=view.usage.prompt_tokens + size,
             cached_tokens=view.usage.cached_tokens + cached_tokens,
