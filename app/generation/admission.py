@@ -43,7 +43,7 @@ class KeyIsBusy(ApiError):
     """The key runs as many sequences as it may."""
 
 
-class Ledger:
+class SharedCounts:
     """Counts in shared memory, with a row for each thing counted and a column for each front-end.
 
     A process writes only its own column, so none needs a lock. Two processes may both see room for the
@@ -67,19 +67,19 @@ class Ledger:
 class Admission:
     """One front-end's use of the ledger."""
 
-    def __init__(self, settings: Settings, ledger: Ledger, process: int) -> None:
+    def __init__(self, settings: Settings, shared_counts: SharedCounts, process: int) -> None:
         self._settings = settings
-        self._ledger = ledger
+        self._shared = shared_counts
         self._process = process
-        self.counts = ledger.column(process)
+        self.counts = shared_counts.column(process)
         # How many requests hold each item's tensors, by the row in which they count and their name.
         self._holders = Counter[object]()
         # The bytes of large responses that each sender has yet to read.
         self._unread = Counter[Hashable]()
         # Threads count bytes too.
         self.bytes_lock = Lock()
-        self.rates = ledger.rates
-        self.outputs = Outputs(ledger.rates, process)
+        self.rates = shared_counts.rates
+        self.outputs = Outputs(shared_counts.rates, process)
 
     @property
     def front_end(self) -> int:
@@ -87,20 +87,20 @@ class Admission:
 
     @property
     def draining(self) -> bool:
-        return self._ledger.total(_DRAINING) > 0
+        return self._shared.total(_DRAINING) > 0
 
     @property
     def all_attached(self) -> bool:
         """A probe reaches one front-end and the next request another, so they are ready together."""
-        return self._ledger.total(_ATTACHED) == self._settings.api_server_count
+        return self._shared.total(_ATTACHED) == self._settings.api_server_count
 
     @property
     def sequences(self) -> int:
-        return self._ledger.total(_SEQUENCES)
+        return self._shared.total(_SEQUENCES)
 
     @property
     def preparing(self) -> int:
-        return self._ledger.total(_PREPARING)
+        return self._shared.total(_PREPARING)
 
     def note_attached(self, attached: bool) -> None:
         self.counts[_ATTACHED] += 1 if attached else -1
@@ -115,7 +115,7 @@ class Admission:
 
     def admit(self, key: Key, sequences: int) -> "Ticket":
         """Raises a 429 when the key has no room, and a 503 when the server has none."""
-        if key.max_sequences and self._ledger.total(_sequences_of(key)) + sequences > key.max_sequences:
+        if key.max_sequences and self._shared.total(_sequences_of(key)) + sequences > key.max_sequences:
             message = f"This key may run {key.max_sequences} sequences at once. Try again when some finish."
             raise KeyIsBusy(message, code="rate_limit_exceeded", status=429, retry_after=1)
         if self.sequences + sequences > self._settings.max_num_queued_reqs:
@@ -125,7 +125,7 @@ class Admission:
 
     def check_prompt_tokens(self, tokens: int) -> None:
         """A request is let in when nothing waits, however large: it could never be served otherwise."""
-        waiting = self._ledger.total(_PROMPT_TOKENS)
+        waiting = self._shared.total(_PROMPT_TOKENS)
         if waiting and waiting + tokens > self._settings.max_num_queued_tokens:
             message = "The server has too many prompts waiting. Try again."
             raise unavailable(message, "too_many_prompt_tokens", retry_after=1)
@@ -140,7 +140,7 @@ class Admission:
             (_BODY_BYTES, limit, "The server is working on too many large requests."),
             (_body_bytes_of(key), key.share_of(limit), "This key has too many large requests in flight."),
         ):
-            total = self._ledger.total(row)
+            total = self._shared.total(row)
             if held < total and total + more > room:
                 raise _no_room(reason)
 
@@ -165,7 +165,7 @@ class Admission:
         limit = self._settings.max_queued_tensor_bytes
         rooms = {_TENSOR_BYTES: limit, _tensor_bytes_of(key): key.share_of(limit)}
         new = [row for row in rooms if (row, name) not in self._holders]
-        if any(self._ledger.total(row) + size > rooms[row] for row in new):
+        if any(self._shared.total(row) + size > rooms[row] for row in new):
             message = "There are too many images and other media in flight. Try again."
             raise unavailable(message, "too_many_tensor_bytes", retry_after=1)
         for row in new:

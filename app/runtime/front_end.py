@@ -152,7 +152,7 @@ class FrontEnd:
         self._shared = shared
         self._index = index
         self._supervisor = supervisor
-        admission = Admission(settings, shared.ledger, index)
+        admission = Admission(settings, shared.shared_counts, index)
         self._service = Service(
             settings, shared.keys, admission, shared.mode, Registry(shared.adapters_folder)
         )

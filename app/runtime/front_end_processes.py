@@ -26,7 +26,7 @@ class FrontEndProcesses:
     def __init__(self, shared: Shared, supervisor_pipes: Sequence[Connection]) -> None:
         """Starts them. Raises `StartupError` if the settings let no front-end run."""
         self._shared = shared
-        self._admission = Admission(shared.settings, shared.ledger, len(supervisor_pipes))
+        self._admission = Admission(shared.settings, shared.shared_counts, len(supervisor_pipes))
         # By index: each that still runs, and the pipe on which it says why it can't.
         self._running: dict[int, tuple[BaseProcess, Connection]] = {}
         self._failure: str | None = None
@@ -103,7 +103,7 @@ class FrontEndProcesses:
         del self._running[index]
         self._failure = self._failure or reason or "A front-end process died."
         self._admission.begin_drain()
-        counts = self._shared.ledger.column(index)
+        counts = self._shared.shared_counts.column(index)
         for row in range(len(counts)):
             counts[row] = 0
         how = f"signal {-status}" if status < 0 else f"status {status}"

@@ -121,7 +121,7 @@ def _run_front_ends(
     logger.info("Listening on %s; loading the model", f"unix:{settings.uds}" if settings.uds else url)
 
     from app.engine.launch.supervisor import Supervisor
-    from app.generation.admission import Ledger
+    from app.generation.admission import SharedCounts
     from app.runtime.front_end_processes import FrontEndProcesses
     from app.runtime.shared_state import Drain, Shared
 
@@ -129,9 +129,9 @@ def _run_front_ends(
     # It is made when the first adapter is loaded.
     adapters_folder = Path(tempfile.gettempdir(), f"prefrontal-adapters-{secrets.token_hex(16)}")
     # Beside several front-ends the main process has a column of its own, in which it marks the drain.
-    ledger = Ledger(count if count == 1 else count + 1, len(keys))
+    shared_counts = SharedCounts(count if count == 1 else count + 1, len(keys))
     drain = Drain(settings.shutdown_timeout)
-    shared = Shared(settings, keys, listener, url, ledger, EngineMode(count), drain, adapters_folder)
+    shared = Shared(settings, keys, listener, url, shared_counts, EngineMode(count), drain, adapters_folder)
     supervisor_ends, front_end_ends = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
     if count == 1:
         from app.runtime.front_end import FrontEnd

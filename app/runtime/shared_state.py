@@ -9,7 +9,7 @@ from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
 
 from app.engine.mode import EngineMode
-from app.generation.admission import Admission, Ledger
+from app.generation.admission import Admission, SharedCounts
 from app.keys import Keys
 from app.logs import logger
 from app.settings import Settings
@@ -58,7 +58,7 @@ class Shared:
     keys: Keys
     listener: socket.socket
     url: str
-    ledger: Ledger
+    shared_counts: SharedCounts
     mode: EngineMode
     drain: Drain
     adapters_folder: Path

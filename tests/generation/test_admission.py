@@ -1,7 +1,7 @@
 import pytest
 
 from app.errors import ApiError
-from app.generation.admission import Admission, BodyTicket, Ledger
+from app.generation.admission import Admission, BodyTicket, SharedCounts
 from app.keys import ANONYMOUS, Key
 from app.settings import Settings
 
@@ -9,8 +9,8 @@ CAPPED = Key(index=1, name="capped", max_sequences=2)
 
 
 def test_front_ends_are_ready_only_together():
-    settings, ledger = Settings(api_server_count=2), Ledger(2, 0)
-    first, second = Admission(settings, ledger, 0), Admission(settings, ledger, 1)
+    settings, shared_counts = Settings(api_server_count=2), SharedCounts(2, 0)
+    first, second = Admission(settings, shared_counts, 0), Admission(settings, shared_counts, 1)
     first.note_attached(True)
     assert not first.all_attached
     second.note_attached(True)
@@ -22,8 +22,8 @@ def test_front_ends_are_ready_only_together():
 @pytest.fixture
 def front_ends():
     settings = Settings(api_server_count=2, max_num_queued_reqs=5, max_num_queued_tokens=100)
-    ledger = Ledger(2, 1)
-    return Admission(settings, ledger, 0), Admission(settings, ledger, 1)
+    shared_counts = SharedCounts(2, 1)
+    return Admission(settings, shared_counts, 0), Admission(settings, shared_counts, 1)
 
 
 def refusal(attempt, *arguments):
@@ -77,9 +77,9 @@ def test_a_ticket_closed_at_any_point_gives_back_everything_once(front_ends, ste
 
 
 def test_large_bodies_are_bounded_together_and_small_ones_pass():
-    settings, ledger = Settings(api_server_count=2, max_queued_body_bytes=2**20), Ledger(2, 0)
+    settings, shared_counts = Settings(api_server_count=2, max_queued_body_bytes=2**20), SharedCounts(2, 0)
     alone, large, small = (
-        BodyTicket(Admission(settings, ledger, process), ANONYMOUS) for process in (0, 1, 1)
+        BodyTicket(Admission(settings, shared_counts, process), ANONYMOUS) for process in (0, 1, 1)
     )
     alone.add(2**21)  # Past the bound, but there is no other.
     assert refusal(large.add, 2**17) == (503, "too_many_body_bytes")

@@ -4,7 +4,7 @@ import pytest
 
 from app.api.http.rate_headers import duration
 from app.errors import ApiError
-from app.generation.admission import Admission, Ledger
+from app.generation.admission import Admission, SharedCounts
 from app.generation.rates import Buckets
 from app.keys import Key
 from app.settings import Settings
@@ -22,9 +22,9 @@ def clock(monkeypatch):
 
 
 def front_ends(key):
-    ledger = Ledger(2, 1)
-    ledger.rates.set_limits({b"": key})
-    return [Admission(Settings(api_server_count=2), ledger, process) for process in (0, 1)]
+    shared_counts = SharedCounts(2, 1)
+    shared_counts.rates.set_limits({b"": key})
+    return [Admission(Settings(api_server_count=2), shared_counts, process) for process in (0, 1)]
 
 
 def retry_after(attempt, *arguments):

@@ -29,7 +29,7 @@ from app.engine.client.stats import Stats
 from app.engine.device import Device
 from app.engine.mode import EngineMode
 from app.errors import engine_lost, shutting_down
-from app.generation.admission import Admission, Ledger
+from app.generation.admission import Admission, SharedCounts
 from app.generation.model import ServedModel
 from app.generation.service import Service
 from app.grammar import Compiler
@@ -61,7 +61,7 @@ class LocalService:
         self._folder = tempfile.TemporaryDirectory()
         adapters = Registry(Path(self._folder.name, "adapters"))
         self.service = Service(
-            settings, keys, Admission(settings, Ledger(1, len(keys)), 0), EngineMode(1), adapters
+            settings, keys, Admission(settings, SharedCounts(1, len(keys)), 0), EngineMode(1), adapters
         )
         checkpoint = copy.copy(_checkpoint(model, max_model_len, options))
         checkpoint.names = settings.served_model_name or [model]

@@ -10,7 +10,7 @@ from pathlib import Path
 import h11
 
 from app.engine.mode import EngineMode
-from app.generation.admission import Admission, Ledger
+from app.generation.admission import Admission, SharedCounts
 from app.generation.service import Service
 from app.keys import load_keys
 from app.lora.registry import Registry
@@ -103,7 +103,9 @@ def new_service(**values):
     settings = Settings(port=0, **values)
     keys = load_keys(settings)
     adapters = Registry(Path(tempfile.mkdtemp(dir=_FOLDER.name), "adapters"))
-    return Service(settings, keys, Admission(settings, Ledger(1, len(keys)), 0), EngineMode(1), adapters)
+    return Service(
+        settings, keys, Admission(settings, SharedCounts(1, len(keys)), 0), EngineMode(1), adapters
+    )
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from app.engine.mode import EngineMode
-from app.generation.admission import Admission, Ledger
+from app.generation.admission import Admission, SharedCounts
 from app.generation.service import Service
 from app.keys import load_keys
 from app.lora.registry import Registry
@@ -28,7 +28,7 @@ def core():
 @pytest.mark.parametrize("keys", [[], ["sk-1"]])
 def test_the_probes_answer_before_there_is_a_model(keys, tmp_path):
     settings = Settings(api_key=keys, access_log=False)
-    admission = Admission(settings, Ledger(1, 1), 0)
+    admission = Admission(settings, SharedCounts(1, 1), 0)
     app = create_app(Service(settings, load_keys(settings), admission, EngineMode(1), Registry(tmp_path)))
     assert TestClient(app, "http://localhost").get("/health").json() == {"status": "ok"}
     with TestClient(app, "http://localhost") as client:  # This also runs the lifespan.
