@@ -19,7 +19,7 @@ class StoreFull(ApiError):
         super().__init__(message, code="store_full", status=507)
 
 
-class Limits:
+class StoreLimits:
     def __init__(self, settings: Settings, keys: Callable[[], Keys]) -> None:
         """`keys` gives the keys that hold now."""
         self.max_bytes = settings.max_store_bytes

@@ -13,7 +13,7 @@ from app.settings import Settings
 from app.store.database.database import Database
 from app.store.following import EventPoller
 from app.store.journal import Journal, Recording
-from app.store.limits import Limits
+from app.store.limits import StoreLimits
 from app.store.queries import conversations, lifecycle, responses
 from app.store.queries.recall import load_context
 from app.store.queries.space import within_limits
@@ -46,7 +46,7 @@ class Store:
 
     def __init__(self, settings: Settings, keys: Callable[[], Keys] = dict) -> None:
         """`keys` gives the keys that hold now."""
-        self._limits = Limits(settings, keys)
+        self._limits = StoreLimits(settings, keys)
         self._timeout = settings.store_timeout
         self._database = Database(settings, self._limits)
         self._journal = Journal(self._database)

@@ -8,7 +8,7 @@ from app.errors import ApiError
 from app.logs import log_failure, logger
 from app.store.database.database import Database
 from app.store.journal import Journal
-from app.store.limits import Limits
+from app.store.limits import StoreLimits
 from app.store.metrics import STORE_BYTES, STORE_KEY_USAGE, STORE_USAGE
 from app.store.queries import lifecycle, space
 from app.store.queries.survey import survey
@@ -31,7 +31,7 @@ class Maintenance:
     in a row, in each of which it could write to the database and yet the lease stood still.
     """
 
-    def __init__(self, database: Database, journal: Journal, limits: Limits) -> None:
+    def __init__(self, database: Database, journal: Journal, limits: StoreLimits) -> None:
         self._database = database
         self._journal = journal
         self._limits = limits

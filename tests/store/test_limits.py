@@ -6,7 +6,7 @@ import pytest
 
 from app.keys import Key
 from app.settings import Settings
-from app.store.limits import Limits, StoreFull
+from app.store.limits import StoreFull, StoreLimits
 from app.store.queries import space
 from app.store.records import ResponseInput, StoredContext, owner_of
 from tests.conftest import local_server
@@ -58,7 +58,7 @@ async def kept(store, owner, ids):
     ],
 )
 def test_a_keys_share(count, settings, share):
-    assert Limits(Settings(max_store_bytes=1600, **settings), lambda: keys(count)).share == share
+    assert StoreLimits(Settings(max_store_bytes=1600, **settings), lambda: keys(count)).share == share
 
 
 @in_event_loop

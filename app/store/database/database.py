@@ -20,7 +20,7 @@ from app.store.database.lane import Job, JobQueue
 from app.store.database.location import backend_for
 from app.store.database.transaction import Transaction
 from app.store.database.versions import migrate
-from app.store.limits import WITHOUT_STORE, Limits, StoreFull
+from app.store.limits import WITHOUT_STORE, StoreFull, StoreLimits
 from app.store.metrics import STORE_EVICTIONS, STORE_FAILURES
 
 Arguments = ParamSpec("Arguments")
@@ -33,7 +33,7 @@ _ERASE_PAUSE_SECONDS = 0.02
 
 
 class Database:
-    def __init__(self, settings: Settings, limits: Limits) -> None:
+    def __init__(self, settings: Settings, limits: StoreLimits) -> None:
         """Raises `StartupError` for a store that can't work. One that is only out of reach is used later."""
         assert settings.store
         self._settings = settings

@@ -57,7 +57,7 @@ def run_on_driver(connection: Connection, sql: str, *values: Mapping[str, Any]) 
         raise DBAPIError(sql, None, error, connection_invalidated=is_lost) from None
 
 
-class Slots:
+class InList:
     """The list after an IN of a `Prepared` statement, whose length is fixed. Spare places are NULL."""
 
     def __init__(self, length: int) -> None:

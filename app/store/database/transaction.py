@@ -21,7 +21,7 @@ from sqlalchemy import (
 from app.settings import Settings
 from app.store.database.backend import StoreBackend
 from app.store.database.prepared import Prepared
-from app.store.limits import Limits
+from app.store.limits import StoreLimits
 from app.store.tables import size_changes
 
 Value = TypeVar("Value")
@@ -63,7 +63,7 @@ class Transaction:
         connection: Connection,
         backend: StoreBackend,
         settings: Settings,
-        limits: Limits,
+        limits: StoreLimits,
         on_rows: Callable[[int], None],
         now: float,
     ) -> None:

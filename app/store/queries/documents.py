@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Row, bindparam, exists, select
 
 from app import work
-from app.store.database.prepared import Prepared, Slots
+from app.store.database.prepared import InList, Prepared
 from app.store.database.transaction import Transaction, in_chunks
 from app.store.records import ItemPage, Paging, StoredItem, digest_of
 from app.store.tables import conversation_items, documents, items, long_settings
@@ -16,7 +16,7 @@ _REFERRERS = (items, long_settings, conversation_items)
 _LONG_BYTES = 2**16
 _FIND = Prepared(select(documents.c.size).where(documents.c.digest == bindparam("digest")))
 _TEXTS = select(documents.c.digest, documents.c.json)
-_FEW = Slots(8)
+_FEW = InList(8)
 _FEW_TEXTS = Prepared(_TEXTS.where(documents.c.digest.in_(_FEW.parameters)))
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from sqlalchemy import Integer, Row, bindparam, exists, func, literal_column, select
 
-from app.store.database.prepared import Prepared, Slots
+from app.store.database.prepared import InList, Prepared
 from app.store.database.transaction import FEW_ROWS, Transaction, in_chunks
 from app.store.queries.documents import save_documents, size_of
 from app.store.records import StoredItem, digests_after, secret_id
@@ -23,7 +23,7 @@ from app.store.tables import items, responses
 _FIRST_DEPTH = literal_column("1", Integer).label("depth")
 _HAS_ITEM = Prepared(select(items.c.id).where(items.c.digest == bindparam("digest")))
 # Few turns add this many items.
-_TAIL = Slots(12)
+_TAIL = InList(12)
 _COUNT_IN_TAIL = Prepared(select(func.count()).where(items.c.digest.in_(_TAIL.parameters)))
 
 
