@@ -24,8 +24,7 @@ from app.prompt import (
 )
 from parsers import Family, Parser, Start, Vocabulary
 from parsers.derivation.declaration import declaration
-from parsers.derivation.search import DERIVED
-from parsers.derivation.selection import CallSupport, Selection
+from parsers.derivation.selection import DERIVED, CallSupport, Selection
 from parsers.family import EFFORTS
 
 _RULES = "Give times in UTC."

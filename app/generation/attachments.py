@@ -27,8 +27,8 @@ from app.media.media_items import (
     too_large,
 )
 from app.prompt import Conversation, MediaPart, Message, Part, TextPart, just_attached
-from app.prompt.limits import MAX_COUNTED_TOKENS
-from app.prompt.media import MEDIA_ROLES, marked
+from app.prompt.media_placeholders import MEDIA_ROLES, marked
+from app.prompt.prompt_limits import MAX_COUNTED_TOKENS
 from app.work import in_thread
 
 Result = TypeVar("Result")

@@ -11,7 +11,7 @@ from app.generation.thinking_limits import ThinkingLimits
 from app.generation.unfollowed_flags import unfollowed_flags
 from app.grammar import Compiler
 from app.prompt import PromptBuilder, load_template, select_model_family
-from app.prompt.media import Placeholders
+from app.prompt.media_placeholders import Placeholders
 from app.settings import Settings
 from app.work import checkpoint
 from logprobs import TokenText

@@ -11,7 +11,7 @@ from PIL import Image
 from app.media.library import MediaLibrary
 from app.media.media_items import MediaError, MediaFile, NeedsFiles, ProcessedMedia
 from app.prompt import Conversation, Message, Prompt, PromptBuilder, PromptError, TextPart
-from app.prompt.media import marked
+from app.prompt.media_placeholders import marked
 from app.settings import Settings
 from app.work import checkpoint
 

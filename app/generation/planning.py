@@ -19,8 +19,8 @@ from app.generation.task import Caller, Task
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
 from app.media.media_items import PlacedMedia
 from app.prompt import Conversation, Prompt, PromptError, PromptLimits, PromptTooLong
-from app.prompt.limits import MAX_COUNTED_TOKENS
-from app.prompt.tools.indexing import indexed_tools
+from app.prompt.prompt_limits import MAX_COUNTED_TOKENS
+from app.prompt.tools.tool_schemas import indexed_tools
 from app.settings import Settings
 from app.work import checkpoint
 from parsers import Family, Parser, Start

@@ -4,7 +4,7 @@ from app import metrics, work
 from app.generation.delta import Block, Delta, Transcript
 from app.generation.planning import Plan
 from app.grammar.grammar_request import ToolUse
-from app.prompt.messages import Tool
+from app.prompt.chat_messages import Tool
 from parsers import Kind
 
 

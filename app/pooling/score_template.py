@@ -6,9 +6,9 @@ from typing import Any
 
 from app.errors import ApiError
 from app.json_types import JsonObject
-from app.prompt.limits import PromptLimits, RenderLimiter
+from app.prompt.prompt_limits import PromptLimits, RenderLimiter
 from app.prompt.template.chat_template import ChatTemplate
-from app.prompt.tokens.control_tokens import Escaper
+from app.prompt.tokens.escaping import Escaper
 from app.prompt.tokens.tokenizer import PromptTokenizer
 
 _SAMPLES = ("The sample query", "The sample document")

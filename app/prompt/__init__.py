@@ -1,10 +1,7 @@
 """From a conversation to token ids. `builder.py` has the steps in order."""
 
 from app.prompt.builder import Prompt, PromptBuilder
-from app.prompt.errors import PromptError, PromptTooLong, TooMuchWork
-from app.prompt.family_selection import select_model_family
-from app.prompt.limits import PromptLimits, Side
-from app.prompt.messages import (
+from app.prompt.chat_messages import (
     Content,
     Conversation,
     HistoryCall,
@@ -17,8 +14,9 @@ from app.prompt.messages import (
     just_attached,
     text_of,
 )
-from app.prompt.template.load import load_template
-from app.prompt.template.renderer import CodeRenderer
+from app.prompt.prompt_limits import PromptError, PromptLimits, PromptTooLong, Side, TooMuchWork
+from app.prompt.template.chat_template import CodeRenderer
+from app.prompt.template.template_loading import load_template, select_model_family
 
 __all__ = [
     "CodeRenderer",

@@ -11,22 +11,28 @@ from msgspec.structs import replace
 
 from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
-from app.prompt.errors import PromptError, TooMuchWork
-from app.prompt.history.dicts import tool_dict
+from app.prompt.chat_messages import Conversation, HistoryCall, Message, count_calls, text_of
+from app.prompt.history.adapt import tool_dict
 from app.prompt.history.normalize import normalize
-from app.prompt.history.sizes import LEFT_OUT, Sizes
-from app.prompt.limits import DEFAULT_LIMITS, PromptLimits, RenderLimiter
-from app.prompt.masks import Masks
-from app.prompt.media import Placeholders
-from app.prompt.messages import Conversation, HistoryCall, Message, count_calls, text_of
+from app.prompt.media_placeholders import Placeholders
+from app.prompt.model_escapers import Masks
 from app.prompt.prefill import Ending, PrefillWriter, read_prefill
+from app.prompt.prompt_limits import (
+    DEFAULT_LIMITS,
+    LEFT_OUT,
+    PromptError,
+    PromptLimits,
+    RenderLimiter,
+    Sizes,
+    TooMuchWork,
+)
+from app.prompt.prompt_writer import Writer, call_ids
 from app.prompt.template.capabilities import TemplateCapabilities
-from app.prompt.template.load import renderers_for
-from app.prompt.template.renderer import CodeRenderer, Rendering
-from app.prompt.template.sandbox import SANDBOX
-from app.prompt.tokens.control_tokens import LONGEST_MASK, MASK, Escaper, defuse, unmask, well_formed
+from app.prompt.template.chat_template import CodeRenderer, Rendering
+from app.prompt.template.jinja_sandbox import SANDBOX
+from app.prompt.template.template_loading import renderers_for
+from app.prompt.tokens.escaping import LONGEST_MASK, MASK, Escaper, defuse, unmask, well_formed
 from app.prompt.tokens.tokenizer import tokenizer_for
-from app.prompt.writer import Writer, call_ids
 from parsers import Family, Vocabulary
 from parsers.family import Reasoning, with_calls
 

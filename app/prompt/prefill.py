@@ -13,9 +13,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from app.prompt.messages import Message, text_of
-from app.prompt.template.renderer import Rendering
-from app.prompt.tokens.control_tokens import Escaper
+from app.prompt.chat_messages import Message, text_of
+from app.prompt.template.chat_template import Rendering
+from app.prompt.tokens.escaping import Escaper
 from parsers.family import Reasoning
 
 # Clients write these tags whatever the model's own markers are.

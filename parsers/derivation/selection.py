@@ -1,17 +1,256 @@
-"""The family that a model is served with: one that reads its template back, under the operator's flags."""
+"""The family that a model is served with."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from parsers.derivation.instructions import find_lessons
-from parsers.derivation.probes import Probes, Template
-from parsers.derivation.search import DERIVED, Search
-from parsers.derivation.turns import TurnShape
+from parsers.call_ids import CallIds
+from parsers.derivation.call_instructions import find_lessons
+from parsers.derivation.derive_calls import derive_call_ids, derive_calls
+from parsers.derivation.derive_reasoning import (
+    BodyShape,
+    Cuts,
+    derive_body,
+    derive_thinking,
+    find_cuts,
+    reasoning_of,
+    with_wrappers,
+)
+from parsers.derivation.example_markup import Lesson
+from parsers.derivation.pieces import squeezed, without_start
+from parsers.derivation.sample_conversations import (
+    ANSWER,
+    EMPTY,
+    FIRST,
+    SCHEMAS,
+    THOUGHT,
+    TYPED,
+    ProbeCall,
+    ProbeReply,
+    Probes,
+    Template,
+)
+from parsers.derivation.turn_layout import TurnShape
+from parsers.families import BUILT_IN
 from parsers.families.plain import PLAIN
-from parsers.family import Family, with_calls
+from parsers.family import Family, Reasoning, with_calls
 from parsers.family_registry import choose_family, declared_families, detect_family
+from parsers.parser import Parser
+from parsers.parser_events import Outcome
+from parsers.vocabulary import SINGLE_BYTES
+
+
+@dataclass(frozen=True)
+class ReadBackCase:
+    """`reply` is as much of a reply as the template wrote. The model wrote `output` after one of `tails`."""
+
+    reply: ProbeReply
+    tails: tuple[str, ...]
+    output: str
+
+    def is_read_by(self, family: Family, *, may_repair: bool) -> bool:
+        for tail in self.tails:
+            # A template's own calls are whole, so a family that needs repairs for them is the wrong one.
+            parser = Parser(family, SINGLE_BYTES, prompt_tail=tail, tools=SCHEMAS, constrained=True)
+            parsed = parser.parse(self.output.encode())
+            if not all(call.outcome and call.outcome.is_runnable for call in parsed.calls):
+                continue
+            is_whole = all(call.outcome is Outcome.WHOLE for call in parsed.calls)
+            calls = tuple(ProbeCall(call.name or "", json.loads(call.arguments)) for call in parsed.calls)
+            read = ProbeReply(parsed.reasoning.strip(), parsed.content.strip(), calls)
+            if read == self.reply and (may_repair or is_whole):
+                return True
+        return False
+
+
+class ReadBackCases:
+    def __init__(self, turns: TurnShape) -> None:
+        self._turns = turns
+        self.texts = self._of([ProbeReply(THOUGHT, ANSWER), ProbeReply(content=ANSWER)])
+        self.simplest_calls: list[ReadBackCase] = []
+        self.calls: list[ReadBackCase] = []
+        if turns.calls:
+            simplest = ProbeCall(FIRST.name, dict(list(FIRST.arguments.items())[:1]))
+            self.simplest_calls = self._of([ProbeReply(THOUGHT, calls=(simplest,))])
+            self.calls = self._of(ProbeReply(calls=calls) for calls in (turns.calls, (TYPED,), (EMPTY,)))
+
+    def _of(self, replies: Iterable[ProbeReply]) -> list[ReadBackCase]:
+        return [sample for sample in map(self._sample, replies) if sample]
+
+    def _sample(self, reply: ProbeReply) -> ReadBackCase | None:
+        turns = self._turns
+        body = turns.body(reply)
+        if reply.content not in body or any(call.name not in body for call in reply.calls):
+            return None
+        if reply.reasoning not in body:
+            reply = ProbeReply("", reply.content, reply.calls)
+        prefill = turns.prefill_of(body)
+        if not prefill.strip():
+            # A past turn may lack what a prompt would have written, so any prompt may have gone before it.
+            return ReadBackCase(reply, tuple(turns.header + text for text in ("", *turns.prefills)), body)
+        output = without_start(body, prefill)
+        if output.strip() == reply.content:
+            # After an opener, this is a template that expects the answer's text to hold the reasoning.
+            return None
+        return ReadBackCase(reply, (turns.header + prefill,), output)
+
+
+DERIVED = "derived"
+
+
+class Search:
+    """`detected` is the family that the template's fingerprint or the model's architecture suggests."""
+
+    def __init__(self, turns: TurnShape, detected: Family | None) -> None:
+        self._turns = turns
+        self._detected = detected or PLAIN
+        self._samples = ReadBackCases(turns)
+
+    def family(self) -> Family | None:
+        found = self._with_calls()
+        if found is None:
+            without_calls = PLAIN if self._detected.has_calls else self._detected
+            found = self._fitted(without_calls, self._samples.texts)
+        return None if found is None or found is PLAIN else self._with_wrappers(found)
+
+    def taught_family(self, lesson: Lesson) -> Family | None:
+        """For turns whose calls the lesson wrote. The family has to read the prompt's own example too."""
+        example = ReadBackCase(ProbeReply(calls=(FIRST,)), ("",), lesson.filled)
+        for family in self._taught(lesson):
+            if example.is_read_by(replace(family, reasoning=None), may_repair=True):
+                return self._with_wrappers(family)
+        return None
+
+    def _taught(self, lesson: Lesson) -> Iterator[Family]:
+        detected = self._detected
+        # A prompt tells less than a declaration does, so it is enough that the two begin a call alike.
+        if detected.calls and lesson.filled.startswith(detected.calls.openers):
+            yield self._fitted(detected, self._samples.texts) or detected
+        family = self._with_calls() if self._turns.calls else None
+        if family and family.calls:
+            syntax = lesson.complete(family.calls)
+            yield family if syntax == family.calls else family.variant(DERIVED, calls=syntax)
+
+    def _with_wrappers(self, family: Family) -> Family:
+        # A family of another package is used as it was declared.
+        if family.name not in (DERIVED, *(each.name for each in BUILT_IN)):
+            return family
+        reasoning = with_wrappers(family, self._cuts, self._turns)
+        if reasoning is family.reasoning:
+            return family
+        return family.variant(DERIVED, reasoning=reasoning, reasoning_signs=())
+
+    def _with_calls(self) -> Family | None:
+        samples, detected = self._samples, self._detected
+        if not self._turns.calls:
+            # With no calls to read back, a fingerprint is all that is known of them.
+            if detected.has_calls:
+                return self._fitted(detected, samples.texts) or detected
+            return None
+        simple = [*samples.simplest_calls, *samples.texts]
+        # The machine repairs so much that a family of another format might pass, and then give the model a
+        # grammar that it doesn't know. So a declared family has to pass without repairs.
+        for family in self._declared():
+            if fitted := self._fitted(family, samples.calls + simple, may_repair=False):
+                return fitted
+        for family in self._derived():
+            if fitted := self._fitted(family, samples.calls + simple):
+                return fitted
+        # Some templates garble values, for example by leaving out a string's quotes. Their models don't, so
+        # the detected family needs only to read the simplest calls.
+        if detected.has_calls:
+            return self._fitted(detected, simple)
+        return None
+
+    def _declared(self) -> Iterator[Family]:
+        """Other packages' families, the detected one, and then those that write as the template does."""
+        detected = self._detected
+        others = [each for each in declared_families() if each.has_calls and each.name != detected.name]
+        plugged_in = [family for family in others if family not in BUILT_IN]
+        own = [detected] if detected.has_calls else []
+        if any(each.name == detected.name and each not in BUILT_IN for each in declared_families()):
+            yield from own + plugged_in
+        else:
+            yield from plugged_in + own
+        written = self._turns.body(ProbeReply(calls=self._turns.calls))
+        # In the order of detection a family comes after its variants. Here it is the better guess.
+        texts = {family: family.write_calls(self._calls) for family in reversed(others) if family in BUILT_IN}
+        alike = [family for family, text in texts.items() if squeezed(text) in squeezed(written)]
+        yield from sorted(alike, key=lambda family: texts[family] not in written)
+
+    def _derived(self) -> Iterator[Family]:
+        detected = self._detected
+        for syntax in derive_calls(self._turns, self._body):
+            family = Family(name=DERIVED, calls=syntax, call_ids=derive_call_ids(syntax))
+            texts = {squeezed(each.write_calls(self._calls)) for each in (family, detected)}
+            if detected.has_calls and len(texts) == 1:
+                # The format is the detected one after all, and it is the template that needs the repairs.
+                yield detected
+            yield family
+
+    def _fitted(
+        self, family: Family, samples: list[ReadBackCase], *, may_repair: bool = True
+    ) -> Family | None:
+        """The family, with a way to read reasoning under which it reads the samples."""
+        for reasoning in self._reasonings(family):
+            tried = replace(family, reasoning=reasoning, header=self._turns.header_before(reasoning))
+            if all(sample.is_read_by(tried, may_repair=may_repair) for sample in samples):
+                return self._with_reasoning(family, reasoning)
+        return None
+
+    def _reasonings(self, family: Family) -> Iterator[Reasoning | None]:
+        """Declared markers come before derived ones, where the template holds them."""
+        detected = self._detected.reasoning
+        declared = [family.reasoning]
+        if detected is not family.reasoning:
+            declared.insert(0, detected)
+        shown = [reasoning for reasoning in declared if reasoning and self._is_shown(reasoning)]
+        yield from shown
+        if self._derived_reasoning:
+            yield self._derived_reasoning
+        if detected and detected not in shown:
+            yield detected
+        if not shown and not self._derived_reasoning:
+            yield None
+
+    def _is_shown(self, reasoning: Reasoning) -> bool:
+        probes = self._turns.probes
+        texts = (probes.template.source, probes.turn(ProbeReply(THOUGHT, ANSWER)), *self._turns.prefills)
+        return any(reasoning.opener.strip() in text or reasoning.closer in text for text in texts)
+
+    def _with_reasoning(self, family: Family, reasoning: Reasoning | None) -> Family:
+        is_detected = family is self._detected and family is not PLAIN
+        if reasoning is family.reasoning and (is_detected or family is PLAIN):
+            return family
+        if reasoning and reasoning is self._derived_reasoning:
+            family = family.variant(DERIVED, reasoning_signs=())
+        elif family not in BUILT_IN and family.name != DERIVED:
+            return replace(family, reasoning=reasoning)
+        # A built-in family's switches and ids are those of its own templates, and this is another.
+        thinking = derive_thinking(self._turns, reasoning)
+        if family.call_ids == CallIds():
+            family = replace(family, call_ids=self._turns.probes.call_ids)
+        return replace(family, reasoning=reasoning, thinking=thinking)
+
+    @cached_property
+    def _calls(self) -> list[tuple[str, Mapping[str, Any], str]]:
+        probes = self._turns.probes
+        return [(*call, probes.call_id(call, index)) for index, call in enumerate(self._turns.calls)]
+
+    @cached_property
+    def _cuts(self) -> Cuts:
+        return find_cuts(self._turns.probes)
+
+    @cached_property
+    def _body(self) -> BodyShape | None:
+        return derive_body(self._turns, self._cuts)
+
+    @cached_property
+    def _derived_reasoning(self) -> Reasoning | None:
+        return reasoning_of(self._body, self._turns) if self._body else None
 
 
 class CallSupport(Enum):

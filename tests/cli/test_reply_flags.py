@@ -5,7 +5,7 @@ import pytest
 from app.cli.flags import parse_serve_flags
 from app.generation.unfollowed_flags import unfollowed_flags
 from app.prompt import Conversation, Message, PromptBuilder
-from app.prompt.messages import TextPart
+from app.prompt.chat_messages import TextPart
 from app.settings import Settings
 from parsers import get_family
 from tests.support.chat import CHAT, PUT, spelled, streamed, whole

@@ -99,7 +99,7 @@ def test_masking_is_bounded(hermes):
 
 
 def test_long_history_is_refused_in_linear_time(hermes, monkeypatch):
-    monkeypatch.setattr("app.prompt.writer.Writer.write", None)  # Nothing is rendered.
+    monkeypatch.setattr("app.prompt.prompt_writer.Writer.write", None)  # Nothing is rendered.
     messages = [{"role": ("user", "assistant")[at % 2], "content": "a"} for at in range(9999)]
     error = hermes.http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]
     assert error["code"] == "context_length_exceeded"
@@ -109,7 +109,7 @@ def test_long_history_is_refused_in_linear_time(hermes, monkeypatch):
 def test_a_rendering_that_is_slow_moves_to_a_thread(hermes, monkeypatch):
     body = {"messages": [user("Hi.")] * 100}
     expected = hermes.post("/v1/chat/completions/render", **body)["token_ids"]
-    monkeypatch.setattr("app.prompt.limits.MAX_SECONDS_ON_LOOP", -1)
+    monkeypatch.setattr("app.prompt.prompt_limits.MAX_SECONDS_ON_LOOP", -1)
     monkeypatch.setattr("app.generation.preparing.in_thread", threaded := AsyncMock(wraps=in_thread))
     assert hermes.post("/v1/chat/completions/render", **body)["token_ids"] == expected
     threaded.assert_called_once()
@@ -126,7 +126,7 @@ def test_a_rendering_that_is_slow_moves_to_a_thread(hermes, monkeypatch):
 def test_counting_goes_past_the_context_and_has_its_own_limit(hermes, monkeypatch, path, field):
     monkeypatch.setattr(hermes.core.model, "longest_piece", 5)
     monkeypatch.setattr("app.generation.planning.MAX_COUNTED_TOKENS", 2**18)
-    monkeypatch.setattr("app.prompt.limits.MAX_COUNTED_TOKENS", 2**18)
+    monkeypatch.setattr("app.prompt.prompt_limits.MAX_COUNTED_TOKENS", 2**18)
     counted = hermes.post(path, model="", **{field: [user(" tide" * 200_000)]})
     assert counted.get("count", counted.get("input_tokens")) > 200_000
     reply = hermes.http.post(path, json={"model": "", field: [user("\U00020000" * 200_000)]})
@@ -139,7 +139,7 @@ def test_ids_may_not_stand_for_too_much_text(hermes, monkeypatch):
     longest = max(range(len(pieces)), key=lambda token: len(pieces[token]))
     reply = hermes.http.post("/detokenize", json={"tokens": [longest] * 2**17})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tokens")
-    monkeypatch.setattr("app.prompt.limits.MAX_CHARACTERS", 1000)
+    monkeypatch.setattr("app.prompt.prompt_limits.MAX_CHARACTERS", 1000)
     for prompt, status in (([longest] * 100, 400), ([[longest] * 7] * 16, 413), ([longest] * 7, 200)):
         assert hermes.http.post("/v1/completions/render", json={"prompt": prompt}).status_code == status
 

@@ -19,7 +19,7 @@ _scopes = map(str, itertools.count())
 
 @pytest.fixture(autouse=True)
 def clock():
-    with patch("app.prompt.template.sandbox.datetime") as clock:
+    with patch("app.prompt.template.jinja_sandbox.datetime") as clock:
         clock.now.return_value = datetime(2030, 1, 1)
         yield clock
 

@@ -20,9 +20,9 @@ from app.prompt import (
     Tool,
     TooMuchWork,
 )
-from app.prompt import limits as limits_module
-from app.prompt.limits import MAX_CHARACTERS, MAX_VALUES
-from app.prompt.tokens.control_tokens import Escaper
+from app.prompt import prompt_limits as limits_module
+from app.prompt.prompt_limits import MAX_CHARACTERS, MAX_VALUES
+from app.prompt.tokens.escaping import Escaper
 from app.work import in_thread
 from parsers import get_family
 from tests.support.loaded import load

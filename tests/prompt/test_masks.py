@@ -8,7 +8,7 @@ import pytest
 from tokenizers import AddedToken, normalizers
 
 from app.prompt import Conversation, HistoryCall, Message, PromptBuilder, TextPart, Tool
-from app.prompt.media import Placeholders, marked
+from app.prompt.media_placeholders import Placeholders, marked
 from parsers import Vocabulary, get_family
 from tests.prompt.samples import ALL_TEMPLATES, noise
 from tests.prompt.tokens.test_tokenizer import BYTES, KINDS, small_tokenizer

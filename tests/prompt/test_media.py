@@ -3,7 +3,7 @@
 import pytest
 
 from app.prompt import Conversation, HistoryCall, Message, TextPart
-from app.prompt.media import Placeholders, marked
+from app.prompt.media_placeholders import Placeholders, marked
 from tests.prompt.conftest import make_builder
 from tests.support.templates import TEMPLATES
 

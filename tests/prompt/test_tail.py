@@ -1,6 +1,7 @@
 import pytest
 
-from app.prompt import tail, writer
+from app.prompt import prompt_writer as tail
+from app.prompt import prompt_writer as writer
 from tests.prompt.samples import ALL_TEMPLATES, EARLIER, chat, tool_loop
 
 

@@ -20,7 +20,7 @@ from app.api.replies.large_json import LargeJsonResponse
 from app.engine.sampling_options import TokenId
 from app.errors import ApiError
 from app.generation.task import Task
-from app.prompt.limits import MAX_CHARACTERS
+from app.prompt.prompt_limits import MAX_CHARACTERS
 from app.work import in_thread
 
 router = direct_router("Tokens")

@@ -14,8 +14,8 @@ from app.json_types import JsonObject
 from app.logs import log_request
 from app.pooling.batch import PoolingBatch
 from app.pooling.task import PoolingTask
-from app.prompt.media import with_media_named
-from app.prompt.messages import Conversation, Message, text_of
+from app.prompt.chat_messages import Conversation, Message, text_of
+from app.prompt.media_placeholders import with_media_named
 from app.settings import Settings
 from parsers import Kind
 

@@ -29,11 +29,9 @@ from itertools import chain, groupby, zip_longest
 from typing import Any
 
 from app.cache import SizedCache
-from app.prompt.errors import PromptTooLong, TooMuchWork
-from app.prompt.limits import DEFAULT_LIMITS, PromptLimits
-from app.prompt.tokens.backends import backend_for
-from app.prompt.tokens.control_tokens import MASK, MaskKind, unmask
-from app.prompt.tokens.patterns import SLICE, any_of, matches
+from app.prompt.prompt_limits import DEFAULT_LIMITS, PromptLimits, PromptTooLong, TooMuchWork
+from app.prompt.tokens.escaping import MASK, SLICE, MaskKind, any_of, matches, unmask
+from app.prompt.tokens.tokenizer_backends import backend_for
 from app.prompt.tokens.windows import WINDOW, encode_in_windows
 from app.work import checkpoint
 from parsers import Vocabulary

@@ -15,7 +15,7 @@ encoding of theirs. A run such as `aaaa` is in step only from some starts, so se
 
 from collections.abc import Callable, Iterator
 
-from app.prompt.errors import PromptError
+from app.prompt.prompt_limits import PromptError
 from app.work import checkpoint
 
 # In characters. A window that can't be joined to the next one is doubled.

@@ -6,7 +6,7 @@ import pytest
 
 from parsers import CallSyntax, Family, Parser, Reasoning, Start, Switch, get_family
 from parsers import family_registry as registry
-from parsers.derivation import search
+from parsers.derivation import selection as search
 from parsers.derivation.selection import CallSupport, family_of
 from parsers.families import BUILT_IN
 from parsers.syntax import TAUGHT

@@ -1,7 +1,7 @@
 import json
 
 from app.prompt import Tool
-from app.prompt.history.dicts import tool_dict
+from app.prompt.history.adapt import tool_dict
 from tests.prompt.samples import chat, say
 
 

@@ -6,7 +6,7 @@ import re
 import msgspec
 import pytest
 
-from app.prompt.history.results import pair_results
+from app.prompt.history.normalize import pair_results
 from tests.prompt.generators import Generator
 from tests.prompt.samples import call, chat, say
 
@@ -99,5 +99,5 @@ def test_ids_that_recur_are_told_apart_for_a_template_that_searches_the_whole_hi
 def test_the_fast_path_pairs_as_the_plain_one_does(monkeypatch):
     histories = [chat(Generator(random.Random(seed)).history()).messages for seed in range(200)]
     fast = msgspec.json.encode([pair_results(messages) for messages in histories])
-    monkeypatch.setattr("app.prompt.history.results._is_in_order", lambda turn, replies: False)
+    monkeypatch.setattr("app.prompt.history.normalize._is_in_order", lambda turn, replies: False)
     assert msgspec.json.encode([pair_results(messages) for messages in histories]) == fast

@@ -7,7 +7,7 @@ from jinja2.utils import Namespace
 
 from app.prompt import PromptError
 from app.prompt.template.chat_template import ChatTemplate
-from app.prompt.template.sandbox import SANDBOX
+from app.prompt.template.jinja_sandbox import SANDBOX
 from tests.prompt.samples import chat, say
 
 VALUES = {

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from app.prompt import Conversation, Message
-from app.prompt.tokens.control_tokens import Escaper
+from app.prompt.tokens.escaping import Escaper
 from tests.prompt.samples import TIDE, chat, noise, parts, say, tool_loop
 from tests.support.templates import SMOLLM3
 

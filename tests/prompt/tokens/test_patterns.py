@@ -1,7 +1,7 @@
 import random
 import re
 
-from app.prompt.tokens.patterns import any_of
+from app.prompt.tokens.escaping import any_of
 from tests.prompt.samples import noise
 
 

@@ -7,7 +7,7 @@ from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerFast
 
 from app.prompt import TooMuchWork
-from app.prompt.tokens.control_tokens import Escaper
+from app.prompt.tokens.escaping import Escaper
 from app.prompt.tokens.tokenizer import PromptTokenizer
 from tests.prompt.samples import FRAGMENTS, noise
 

@@ -5,9 +5,11 @@ import random
 import pytest
 
 from app.prompt import PromptError, PromptLimits, PromptTooLong
-from app.prompt.tokens import control_tokens, patterns, windows
+from app.prompt.tokens import escaping as control_tokens
+from app.prompt.tokens import escaping as patterns
 from app.prompt.tokens import tokenizer as tokenizer_module
-from app.prompt.tokens.control_tokens import Escaper, unmask
+from app.prompt.tokens import windows
+from app.prompt.tokens.escaping import Escaper, unmask
 from app.prompt.tokens.tokenizer import PromptTokenizer
 from tests.prompt.conftest import kept_tokenizer
 from tests.prompt.samples import FRAGMENTS, noise

@@ -6,7 +6,7 @@ import pytest
 
 from app.prompt import TooMuchWork
 from app.prompt.template.chat_template import ChatTemplate
-from app.prompt.tools.fitting import ToolFitter
+from app.prompt.tools.tool_fitting import ToolFitter
 from tests.prompt.samples import chat, say
 from tests.support.templates import TEMPLATES
 
@@ -167,7 +167,7 @@ def test_a_tool_is_fitted_once():
 
 
 def test_the_work_for_one_request_is_bounded_and_gives_the_same_forms_again(monkeypatch):
-    monkeypatch.setattr("app.prompt.tools.fitting._MAX_RENDERS", 20)
+    monkeypatch.setattr("app.prompt.tools.tool_fitting._MAX_RENDERS", 20)
     fitter, rendered = counting_fitter()
     tools = [tool({f"port{number}": True}) for number in range(50)]
     forms = fitter.fit(tools)

@@ -16,8 +16,8 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from app.prompt.limits import current_limiter, step
-from app.prompt.tokens.patterns import SLICE
+from app.prompt.prompt_limits import current_limiter, step
+from app.prompt.tokens.escaping import SLICE
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FIELDS = frozenset({"first", "last", "index", "index0", "length", "previtem", "nextitem"})

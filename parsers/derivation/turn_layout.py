@@ -13,7 +13,16 @@ from parsers.derivation.pieces import (
     starts_with,
     without_start,
 )
-from parsers.derivation.probes import ANSWER, FIRST, SECOND, THOUGHT, ProbeCall, ProbeReply, Probes, Setting
+from parsers.derivation.sample_conversations import (
+    ANSWER,
+    FIRST,
+    SECOND,
+    THOUGHT,
+    ProbeCall,
+    ProbeReply,
+    Probes,
+    Setting,
+)
 from parsers.family import Reasoning
 
 

@@ -7,7 +7,7 @@ import json
 
 from msgspec.structs import replace
 
-from app.prompt.messages import Message, Role, joined, text_of
+from app.prompt.chat_messages import Message, Role, joined, text_of
 from app.prompt.template.capabilities import TemplateCapabilities
 from app.work import checkpoint
 from parsers import Family

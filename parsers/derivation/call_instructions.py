@@ -10,11 +10,10 @@ from dataclasses import replace
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from parsers.derivation.examples import find_examples
-from parsers.derivation.lesson import Lesson
+from parsers.derivation.example_calls import ID_KEY, described_envelope
+from parsers.derivation.example_markup import Lesson, find_examples
 from parsers.derivation.pieces import MARKER, are_pair, closer_of, is_marker, markers, pieces, squeezed
-from parsers.derivation.probes import ANSWER, FIRST, ProbeReply, Probes
-from parsers.derivation.sketches import ID_KEY, described_envelope
+from parsers.derivation.sample_conversations import ANSWER, FIRST, ProbeReply, Probes
 
 # Markers that set a part of the prompt apart, or stand around something other than calls.
 _OTHER_MARKER = re.compile(

@@ -1,13 +1,16 @@
-"""Find the chat template to use."""
+"""Load a model's chat template, and select its family by it."""
 
 import json
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from app.prompt.errors import PromptError
-from app.prompt.template.chat_template import ChatTemplate
-from app.prompt.template.renderer import CodeAdapter, CodeRenderer, Renderer
+from app.json_types import JsonObject
+from app.prompt.prompt_limits import PromptError
+from app.prompt.template.chat_template import ChatTemplate, CodeAdapter, CodeRenderer, Renderer
+from parsers.derivation.sample_conversations import Template
+from parsers.derivation.selection import Selection, family_of
 
 
 def load_template(tokenizer: Any, override: str | None) -> str | None:
@@ -63,3 +66,27 @@ def _read(path: str) -> str:
     if not source.strip():
         raise PromptError(f"The chat template {path!r} is empty.", "chat_template")
     return source
+
+
+def select_model_family(
+    tokenizer: Any,
+    architectures: Sequence[str],
+    *,
+    template: str | None,
+    renderer: CodeRenderer | None = None,
+    default_kwargs: Mapping[str, Any] | None = None,
+    reasoning_parser: str | None = None,
+    tool_call_parser: str | None = None,
+) -> Selection:
+    """Raises `LookupError` for a parser's name that can't be followed."""
+    renderers = renderers_for(tokenizer, template, renderer)
+    if not renderers:
+        return family_of(None, architectures, reasoning_parser, tool_call_parser)
+    with_tools = renderers[0]
+
+    def render(messages: list[JsonObject], **variables: Any) -> str:
+        return with_tools.render(messages, {"documents": None, **(default_kwargs or {}), **variables}).text
+
+    named_tokens = getattr(tokenizer, "special_tokens_map", {})
+    probed = Template(render, with_tools.variables - named_tokens.keys(), template or "")
+    return family_of(probed, architectures, reasoning_parser, tool_call_parser)

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from app.json_types import JsonObject
-from app.prompt.tools.schemas import map_children, subschemas, without
+from app.prompt.tools.tool_schemas import map_children, subschemas, without
 from app.work import checkpoint
 
 _WITH_WORDS = frozenset(

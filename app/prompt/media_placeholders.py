@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from app.json_types import JsonObject
 from app.media.media_items import MODEL_MODALITIES, Modality
-from app.prompt.messages import HistoryCall, Message, TextPart, text_of
+from app.prompt.chat_messages import HistoryCall, Message, TextPart, text_of
 
 # The roles whose media a model gets.
 MEDIA_ROLES = ("user", "tool")

@@ -13,11 +13,11 @@ template looks for it, so that the template leaves the result as it is.
 import re
 from collections.abc import Collection, Sequence
 
-from app.prompt.history.calls import RESULT_TAGS
-from app.prompt.history.instructions import NOTE_TAGS
-from app.prompt.tokens.control_tokens import Escaper, MaskKind
+from app.prompt.history.adapt import NOTE_TAGS
+from app.prompt.history.past_calls import RESULT_TAGS
+from app.prompt.prompt_writer import Writer
+from app.prompt.tokens.escaping import Escaper, MaskKind
 from app.prompt.tokens.tokenizer import PromptTokenizer
-from app.prompt.writer import Writer
 from parsers import Family, Vocabulary
 from parsers.family import Reasoning
 from parsers.introspection import marker_texts

@@ -1,15 +1,24 @@
-"""The forms in which a template can be given a tool, from the client's own to the plainest.
+"""Choose each tool's form for one template.
 
 Every template prints descriptions. So what one can't render of a schema is written there, as JSON.
+
+A template that prints schemas as they are gets the tools as they came. For any other, `forms.py` offers forms
+of a tool until `coverage.py` finds one whole. That takes several prompts, and an agent sends the same tools
+with each request, so the choice is cached.
 """
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
+
+from app.cache import SizedCache
 from app.json_types import JsonObject
-from app.prompt.tools.coverage import function_tool
-from app.prompt.tools.schemas import simplified, without
+from app.prompt.prompt_limits import TooMuchWork
+from app.prompt.tools.tool_coverage import Coverage, RenderTool, function_tool, prints_schemas_as_they_are
+from app.prompt.tools.tool_schemas import encoded_within_limits, simplified, without
+from app.work import checkpoint
 from parsers.schema import json_type
 
 # These tell the model nothing that the rest of the schema doesn't.
@@ -120,3 +129,55 @@ def _noted(description: str, label: str, schema: JsonObject) -> str:
     if not schema:
         return description
     return f"{description} {label}: {json.dumps(schema, ensure_ascii=False)}".lstrip()
+
+
+# The length of the cached tools' JSON. As Python objects they take about ten times as many bytes.
+_CACHE_CHARACTERS = 2**22
+_ENTRY_OVERHEAD_CHARACTERS = 100
+# When a request's tools have taken this many prompts, the rest get their plainest form. A long prompt counts
+# as several.
+_MAX_RENDERS = 4000
+# A larger tool gets its plainest form at once. Any other takes several prompts, and a copy for each.
+_MAX_FITTED_BYTES = 2**17
+
+
+class _Choice(NamedTuple):
+    form: JsonObject
+    renders: int
+
+
+class ToolFitter:
+    """Safe to use from any thread."""
+
+    def __init__(self, render: RenderTool) -> None:
+        self._render = render
+        self.rewrites_schemas = not prints_schemas_as_they_are(render)
+        self._choices = SizedCache[_Choice](_CACHE_CHARACTERS)
+
+    def fit(self, tools: list[JsonObject], *, scope: str = "", cached_only: bool = False) -> list[JsonObject]:
+        """The cache keeps scopes apart. With `cached_only`, a new tool raises `TooMuchWork`."""
+        if not self.rewrites_schemas:
+            return tools
+        forms = []
+        # A cached choice counts too, so that the same tools always give the same prompt.
+        renders = 0
+        for tool, text in zip(tools, encoded_within_limits(tools), strict=True):
+            checkpoint()
+            if renders < _MAX_RENDERS and len(text) <= _MAX_FITTED_BYTES:
+                choice = self._choice(tool, text, scope, cached_only=cached_only)
+                renders += choice.renders
+                forms.append(choice.form)
+            else:
+                forms.append(plainest_form(tool))
+        return forms
+
+    def _choice(self, tool: JsonObject, text: bytes, scope: str, *, cached_only: bool) -> _Choice:
+        if choice := self._choices.get((scope, text)):
+            return choice
+        if cached_only:
+            raise TooMuchWork
+        coverage = Coverage(self._render, tool["function"]["name"])
+        choice = _Choice(first_whole_form(tool, coverage.is_whole), coverage.renders)
+        size = len(text) + len(msgspec.json.encode(choice.form)) + _ENTRY_OVERHEAD_CHARACTERS
+        self._choices.put((scope, text), choice, size)
+        return choice

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from parsers.derivation.pieces import MARKER, are_pair, markers
-from parsers.derivation.probes import FIRST, SCHEMAS, ProbeCall
+from parsers.derivation.sample_conversations import FIRST, SCHEMAS, ProbeCall
 
 _NAME_WORDS = re.compile(r"(?i)name|func|tool|action|method|名")
 _ARGUMENT_WORDS = re.compile(r"(?i)arg|param|input|参数")
