@@ -26,8 +26,7 @@ from app.generation.recovery import Recovery, Resumable
 from app.generation.task import Caller, Task
 from app.generation.view import GenerationView
 from app.keys import Key, Keys
-from app.lora.registry import Registry
-from app.lora.usage import AdaptersInUse, UsageBoard
+from app.lora_adapters import AdaptersInUse, Registry, UsageBoard
 from app.metrics import ADJUSTMENTS
 from app.prompt import Prompt
 from app.settings import Settings

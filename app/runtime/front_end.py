@@ -18,10 +18,9 @@ from app.api.http.connection import Connection
 from app.errors import engine_lost, shutting_down
 from app.generation.admission import Admission
 from app.generation.service import Service
-from app.http_metrics import HTTP_METRICS
 from app.logs import log_failure, set_uvicorn_level
-from app.lora.registry import Registry
-from app.metrics import LOOP_LAG
+from app.lora_adapters import Registry
+from app.metrics import HTTP_METRICS, LOOP_LAG
 from app.runtime.reloading import KeyReloader, Tls, follow_keys, poll_until
 from app.runtime.shared_state import FLUSH_SECONDS, STOP_SIGNALS, Shared
 from app.runtime.supervisor_client import SupervisorClient

@@ -27,7 +27,7 @@ from app.errors import ApiError, StartupError, one_line
 from app.generation.model import ServedModel
 from app.generation.service import Service
 from app.logs import log_failure, logger
-from app.lora.loading import Loader
+from app.lora_adapters import Loader
 from app.pooling.model import PoolingModel
 from app.prompt import PromptError
 from app.runtime import memory

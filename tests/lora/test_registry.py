@@ -3,8 +3,7 @@ import gc
 import pytest
 
 from app.engine.engine_request import LoraAdapter
-from app.lora.registry import Registry
-from app.lora.usage import AdaptersInUse, UsageBoard
+from app.lora_adapters import AdaptersInUse, Registry, UsageBoard
 
 
 def staged(registry, name):

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import Histogram, Summary
 
-from app.prometheus.observing import observe_all
+from app.metrics import observe_all
 from tests.support.plain_paths import observe_each
 
 BOUNDS = (0.5, 1, 8)

@@ -11,7 +11,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.values import MultiProcessValue
 
 import app.metrics  # noqa: F401  It turns the `_created` series off.
-from app.prometheus.page import Page, plain_text
+from app.metrics_page import Page, plain_text
 
 LABELS = ["a", "b c", 'quo"te\\', "line\nbreak\r", "é 1.0", "# ", *map(str, range(8))]
 AMOUNTS = [0, 1, 0.1, 2.5, 1e-7, 999_999, 1e6, 123_456_789.5, 1e22]
@@ -45,7 +45,7 @@ def scrape(page, left_out=(), extra=()):
 
 
 def test_with_one_process(monkeypatch):
-    monkeypatch.setattr("app.prometheus.page._OTHERS_SECONDS", 0)
+    monkeypatch.setattr("app.metrics_page._OTHERS_SECONDS", 0)
     rng, registry = random.Random(0), CollectorRegistry()
     page = Page(registry)
     assert scrape(page) == b""
@@ -59,7 +59,7 @@ def test_with_one_process(monkeypatch):
 
 
 def test_a_family_without_cells_is_up_to_a_second_old(monkeypatch):
-    monkeypatch.setattr("app.prometheus.page.time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr("app.metrics_page.time", SimpleNamespace(monotonic=lambda: now))
     registry = CollectorRegistry()
     page, shown = Page(registry), []
     Gauge("called", "", registry=registry).set_function(lambda: now)

@@ -4,7 +4,9 @@ from unittest import mock
 
 import pytest
 
-from app.store import following, journal, upkeep
+from app.store import maintenance as upkeep
+from app.store import recording as journal
+from app.store import store as following
 from tests.conftest import local_server
 from tests.support.client import KEYS
 from tests.support.postgres import Postgres

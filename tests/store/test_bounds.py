@@ -11,7 +11,7 @@ from app import work
 from app.api.replies.encoder import encode, sse
 from app.api.responses.stored import listing
 from app.errors import ApiError, unavailable
-from app.store.queries import events
+from app.store.queries import event_log as events
 from app.store.records import ContextQuery, Cursor, Paging, ResponseInput, StoredContext, StoredItem
 from tests.support.protocols import RESPONSES, comparable, fold_response, named_events, xml_call
 from tests.support.replay import say

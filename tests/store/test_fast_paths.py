@@ -7,7 +7,7 @@ import pytest
 from app.api.responses.stored.items import for_storing
 from app.api.responses.stored.resent_history import whole_history
 from app.errors import ApiError
-from app.store.database.prepared import Prepared
+from app.store.database.sql_backend import Prepared
 from app.store.records import ContextQuery, StoredContext, digests_after
 from tests.support.plain_paths import run_through_sqlalchemy
 from tests.support.protocols import RESPONSES
@@ -100,7 +100,7 @@ async def test_prepared_statements_do_what_sqlalchemy_would(new_location, monkey
 @in_event_loop
 async def test_a_chain_recalls_what_a_replica_without_a_cache_does(location, monkeypatch):
     store = open_store(location, store_timeout=60)
-    monkeypatch.setattr("app.store.recent_histories.CACHE_BYTES", 0)
+    monkeypatch.setattr("app.store.queries.stored_context.CACHE_BYTES", 0)
     plain = open_store(location, store_timeout=60)
 
     async def recalled(response_id):

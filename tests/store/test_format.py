@@ -12,10 +12,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from app.errors import ApiError, StartupError
-from app.store.database.location import backend_for
+from app.store.database.database import backend_for
 from app.store.database.versions import known_versions
-from app.store.queries import space
-from app.store.queries.events import ROW_TEXT_BYTES
+from app.store.queries import retention as space
+from app.store.queries.event_log import ROW_TEXT_BYTES
 from app.store.records import ContextQuery, Cursor
 from app.store.tables import VERSION_TABLE, schema
 from tests.conftest import local_server

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from app import work
-from app.store.database.lane import Job, JobQueue
+from app.store.database.database import Job, JobQueue
 from app.store.database.transaction import PROGRESS_ROWS
 from tests.support.stores import in_event_loop
 
@@ -34,7 +34,7 @@ async def test_work_that_stalls_is_interrupted_and_what_waits_behind_it_never_ru
 
 @in_event_loop
 async def test_in_a_known_stall_only_one_job_waits_long(monkeypatch):
-    monkeypatch.setattr("app.store.database.lane._STALLED_SECONDS", 0)
+    monkeypatch.setattr("app.store.database.database._STALLED_SECONDS", 0)
     lane, answering = JobQueue("test", 4, timeout=0.05), threading.Event()
 
     def wait(job):

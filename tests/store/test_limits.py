@@ -6,8 +6,8 @@ import pytest
 
 from app.keys import Key
 from app.settings import Settings
-from app.store.limits import StoreFull, StoreLimits
-from app.store.queries import space
+from app.store.queries import retention as space
+from app.store.quotas import StoreFull, StoreLimits
 from app.store.records import ResponseInput, StoredContext, owner_of
 from tests.conftest import local_server
 from tests.support.client import wait_until
@@ -191,8 +191,8 @@ def test_writes_count_as_requests_and_evict_nothing(small):
 
 
 def test_background_responses_that_run_far_past_a_share_end_with_what_they_have(tmp_path, monkeypatch):
-    monkeypatch.setattr("app.store.upkeep._MIN_OVERDRAFT_BYTES", 0)
-    monkeypatch.setattr("app.store.upkeep.ROUND_SECONDS", 0.02)
+    monkeypatch.setattr("app.store.maintenance._MIN_OVERDRAFT_BYTES", 0)
+    monkeypatch.setattr("app.store.maintenance.ROUND_SECONDS", 0.02)
     with local_server("--store", tmp_path / "store.db", "--max-store-bytes", 20_000) as server:
         begun = server.post(RESPONSES, input=say(" on", repeat=30_000), background=True)
         path = f"{RESPONSES}/{begun['id']}"

@@ -8,7 +8,7 @@ import pytest
 
 from app.cli.flags import parse_serve_flags
 from app.errors import StartupError
-from app.store.database.location import postgres_parameters
+from app.store.database.database import postgres_parameters
 from tests.support.postgres import PASSWORD, USER
 from tests.support.protocols import RESPONSES
 from tests.support.stores import CONVERSATIONS, in_event_loop, keep, open_store, sql

@@ -13,7 +13,7 @@ from sqlalchemy import Engine, event
 
 from app.errors import ApiError, StartupError
 from app.logs import logger
-from app.store.queries import space
+from app.store.queries import retention as space
 from tests.conftest import local_server
 from tests.support.client import wait_until
 from tests.support.postgres import PASSWORD

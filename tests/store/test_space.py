@@ -7,8 +7,8 @@ import pytest
 from sqlalchemy import Engine, event
 
 from app.errors import ApiError
-from app.store.database.prepared import Prepared
-from app.store.queries import space
+from app.store.database.sql_backend import Prepared
+from app.store.queries import retention as space
 from app.store.records import ContextQuery, Paging
 from tests.support.plain_paths import run_through_sqlalchemy
 from tests.support.stores import (

@@ -34,7 +34,7 @@ from app.generation.model import ServedModel
 from app.generation.service import Service
 from app.grammar import Compiler
 from app.keys import load_keys
-from app.lora.registry import Registry
+from app.lora_adapters import Registry
 from app.pooling.model import PoolingModel
 from app.runtime.front_end import HttpServer
 from app.settings import Settings

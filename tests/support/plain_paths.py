@@ -6,8 +6,8 @@ The tests use these to show that the two ways agree, and the benchmark to measur
 import asyncio
 from unittest.mock import patch
 
-from app.store.queries import histories
-from app.store.recent_histories import History
+from app.store.queries import stored_items as histories
+from app.store.queries.stored_context import History
 
 
 def _write_at_once(writer, frames):
@@ -75,9 +75,9 @@ FAST_PATHS = list(_REPLACEMENTS)
 # deltas, and in `tests/store` and `tests/media`, whose servers they need.
 _REPLACEMENTS |= {
     "splits": ("parsers.machine.lexer._Shortcuts.split", lambda *_: None),
-    "prepared statements": ("app.store.database.prepared.Prepared.run", run_through_sqlalchemy),
+    "prepared statements": ("app.store.database.sql_backend.Prepared.run", run_through_sqlalchemy),
     "resent history": ("app.api.responses.stored.resent_history._RUN_ITEMS", 10**9),
-    "recent histories": ("app.store.queries.recall._history", _walk_whole_history),
+    "recent histories": ("app.store.queries.stored_context._history", _walk_whole_history),
     "resent files": ("app.media.library._ResentFiles.get", lambda *_: None),
     "kept masks": ("app.engine.client.media_processor._with_kept_mask", lambda update: update),
 }

@@ -13,7 +13,7 @@ from app.engine.mode import EngineMode
 from app.generation.admission import Admission, SharedCounts
 from app.generation.service import Service
 from app.keys import load_keys
-from app.lora.registry import Registry
+from app.lora_adapters import Registry
 from app.runtime.front_end import HttpServer
 from app.runtime.serve import listening
 from app.settings import Settings

@@ -12,10 +12,9 @@ from app.api.http.errors import error_response
 from app.api.http.log_line import line_for
 from app.errors import ApiError, internal_error
 from app.generation.task import Caller
-from app.http_metrics import HTTP_METRICS
 from app.keys import ANONYMOUS
 from app.logs import log_failure, log_request
-from app.metrics import REJECTIONS
+from app.metrics import HTTP_METRICS, REJECTIONS
 from app.settings import Settings
 
 

@@ -10,7 +10,7 @@ from app.api.http.context import service_of
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
 from app.api.ops.switches import require_switch
-from app.lora.loading import Loader
+from app.lora_adapters import Loader
 from app.lora_module import AdapterName, AdapterPath, LoraModule
 
 router = direct_router("Administration")

@@ -16,7 +16,7 @@ from vllm.v1.metrics.stats import PrefillStats, PromptTokenStats, SchedulerStats
 
 from app.engine import patches
 from app.engine.engine_request import EngineRequest, Receiver, Snapshot
-from app.prometheus.observing import observe_all
+from app.metrics import observe_all
 
 
 @dataclass(slots=True)

@@ -2,11 +2,18 @@
 
 import asyncio
 import contextlib
+import contextvars
+import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Concatenate, ParamSpec, TypeVar
+from pathlib import Path
+from time import monotonic
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from urllib.parse import unquote
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
@@ -15,13 +22,183 @@ from app import work
 from app.errors import ApiError, StartupError, unavailable
 from app.logs import logger
 from app.settings import Settings
-from app.store.database.backend import Access, ErrorKind
-from app.store.database.lane import Job, JobQueue
-from app.store.database.location import backend_for
-from app.store.database.transaction import Transaction
+from app.store.database.sql_backend import Access, ErrorKind, StoreBackend
+from app.store.database.sqlite import SqliteBackend
+from app.store.database.transaction import PROGRESS_ROWS, Transaction
 from app.store.database.versions import migrate
-from app.store.limits import WITHOUT_STORE, StoreFull, StoreLimits
 from app.store.metrics import STORE_EVICTIONS, STORE_FAILURES
+from app.store.quotas import WITHOUT_STORE, StoreFull, StoreLimits
+from app.work import FairSemaphore
+
+Value = TypeVar("Value")
+
+_STALLED_SECONDS = 0.5
+_CHECK_SECONDS = 0.25
+
+
+class Job:
+    """The link between a thread's work and the task that waits for it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._interrupt: Callable[[], None] | None = None
+        self._rows = 0
+        self.abandoned = False
+        # When its clock started. None while it is in the queue.
+        self.timed_from: float | None = None
+
+    def note_rows(self, rows: int) -> None:
+        """`rows` counts from the start of the attempt, so an attempt that only repeats one gains no time."""
+        if rows >= self._rows + PROGRESS_ROWS:
+            self._rows = rows
+            self.timed_from = monotonic()
+
+    @contextlib.contextmanager
+    def interruptible_by(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        with self._lock:
+            self.check()
+            self._interrupt = interrupt
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._interrupt = None
+
+    def check(self) -> None:
+        """What a client has been told has failed must not be done later."""
+        if self.abandoned:
+            raise TimeoutError
+
+    def abandon(self) -> None:
+        with self._lock:
+            self.abandoned = True
+            if self._interrupt:
+                with contextlib.suppress(OSError):
+                    self._interrupt()
+
+
+class JobQueue:
+    """A queue with threads of its own, so that one kind of work never waits for another.
+
+    Senders take turns in it, and none has all of its places. A job runs in its request's context.
+
+    The timeout is for a database that hangs, not for a burst of requests. So the clock of a job that is
+    still in the queue starts again whenever another job succeeds.
+
+    A request that waits holds its place in admission, which requests without a store need too. So once a job
+    has timed out, and until one succeeds, only one at a time gets the whole timeout.
+    """
+
+    def __init__(self, name: str, threads: int, timeout: float) -> None:
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix=f"store-{name}")
+        # With a single thread, a second job stands ready so that the thread needn't wait for the event loop.
+        per_sender = max(threads - 1, 2)
+        self._slots = FairSemaphore(per_sender + 1, per_sender)
+        self._timeout = timeout
+        self._last_success = 0.0
+        self._is_stalled = False
+        self._waiting = 0
+
+    async def run(self, function: Callable[[Job], Value]) -> Value:
+        """Raises `TimeoutError` when it gives up."""
+        job = Job()
+        queued_at = monotonic()
+
+        def in_thread() -> Value:
+            job.timed_from = max(queued_at, self._last_success)
+            result = function(job)
+            self._last_success = monotonic()
+            self._is_stalled = False
+            return result
+
+        async def in_turn() -> Value:
+            async with self._slots.held():
+                job.check()
+                return await asyncio.wrap_future(
+                    self._threads.submit(contextvars.copy_context().run, in_thread)
+                )
+
+        future = asyncio.create_task(in_turn())
+        is_alone = not self._waiting
+        # Time in which this process stood still, as it does while a tokenizer loads, isn't the database's.
+        own_delay = 0.0
+        self._waiting += 1
+        try:
+            while not future.done():
+                timeout = self._timeout
+                if self._is_stalled and not is_alone:
+                    timeout = min(timeout, _STALLED_SECONDS)
+                since = job.timed_from or max(queued_at, self._last_success)
+                seconds_left = since + timeout + own_delay - monotonic()
+                if seconds_left <= 0:
+                    self._is_stalled = True
+                    raise TimeoutError
+                seconds = min(seconds_left, _CHECK_SECONDS)
+                due = monotonic() + seconds
+                await asyncio.wait([future], timeout=seconds)
+                own_delay += max(monotonic() - due, 0)
+            return future.result()
+        finally:
+            self._waiting -= 1
+            if future.cancel():
+                job.abandon()
+            del future  # An error's traceback leads here, and the cycle would keep the request's data.
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+_EXPECTED = "--store takes the path of an SQLite file, or postgresql://USER:PASSWORD@HOST:PORT/DATABASE."
+# SQLAlchemy's URLs may name a driver after the plus.
+_POSTGRES = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
+_SQLITE = re.compile(r"sqlite3?(\+\w+)?:///?", re.IGNORECASE)
+_NO_PATH = re.compile(
+    r"://|^postgres(ql)?:|(^|\s)(host|dbname|password)=|^(|:memory:|on|off|true|false)$", re.IGNORECASE
+)
+_QUERY = re.compile(r"\?\w+=")
+
+
+def backend_for(location: str, timeout: float) -> StoreBackend:
+    location = location.strip()
+    if scheme := _POSTGRES.match(location):
+        from app.store.database.postgres import PostgresBackend
+
+        return PostgresBackend(postgres_parameters(location[scheme.end() :]), timeout)
+    if scheme := _SQLITE.match(location):
+        location = location[scheme.end() :]
+    if _NO_PATH.search(location):
+        raise StartupError(_EXPECTED)
+    path = Path(os.path.expanduser(location)).absolute()
+    if location.endswith("/") or os.path.isdir(path):
+        raise StartupError(f"--store: {path} is a folder. Name a file, such as {path / 'responses.db'}.")
+    return SqliteBackend(path)
+
+
+def postgres_parameters(url: str) -> dict[str, Any]:
+    """libpq's parameters, from a URL without its scheme.
+
+    People paste passwords without escaping them. libpq would take the part after an `@` or a `/` for the
+    host or the database, and quote it in its errors. So the user and the password are taken out first.
+    """
+    from psycopg import ProgrammingError
+    from psycopg.conninfo import conninfo_to_dict
+
+    query = _QUERY.search(url)
+    query_start = query.start() if query else len(url)
+    credentials, _, address = url[:query_start].rpartition("@")
+    user, _, password = credentials.partition(":")
+    try:
+        parameters = conninfo_to_dict(f"postgresql://{address}{url[query_start:].replace('@', '%40')}")
+    except (ProgrammingError, UnicodeError):
+        raise StartupError(
+            "--store: the URL is malformed, or has a parameter that libpq doesn't know. "
+            "Percent-encode any special characters."
+        ) from None
+    if not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):
+        raise StartupError(f"--store: the URL's port is no number. {_EXPECTED}")
+    given = {"user": unquote(user), "password": unquote(password)}
+    return {name: value for name, value in given.items() if value} | parameters
+
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -19,8 +19,7 @@ from sqlalchemy import Connection, Table, create_engine
 from sqlalchemy.dialects.postgresql import insert
 
 from app.errors import StartupError
-from app.store.database.backend import Access, ErrorKind, StoreBackend
-from app.store.database.prepared import run_on_driver
+from app.store.database.sql_backend import Access, ErrorKind, StoreBackend, run_on_driver
 
 # Keys of advisory locks. Every release must use the same ones.
 _MIGRATION_LOCK = 0x7072_6566_0001

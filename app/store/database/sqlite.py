@@ -17,8 +17,7 @@ from sqlalchemy.exc import DBAPIError
 
 from app.errors import StartupError
 from app.logs import logger
-from app.store.database.backend import Access, ErrorKind, StoreBackend
-from app.store.database.prepared import Prepared
+from app.store.database.sql_backend import Access, ErrorKind, Prepared, StoreBackend
 
 # SQLite's own wait for a lock tries ever more rarely, so a busy front-end could shut out the others. A short
 # wait, begun again as after any conflict, gives each its turn.

@@ -19,9 +19,8 @@ from sqlalchemy import (
 )
 
 from app.settings import Settings
-from app.store.database.backend import StoreBackend
-from app.store.database.prepared import Prepared
-from app.store.limits import StoreLimits
+from app.store.database.sql_backend import Prepared, StoreBackend
+from app.store.quotas import StoreLimits
 from app.store.tables import size_changes
 
 Value = TypeVar("Value")

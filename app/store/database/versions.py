@@ -11,7 +11,7 @@ from sqlalchemy import Connection, column, inspect, select, table
 
 from app.errors import StartupError
 from app.store import migrations
-from app.store.database.backend import StoreBackend
+from app.store.database.sql_backend import StoreBackend
 from app.store.tables import PREFIX, VERSION_TABLE
 
 _SCRIPTS = Path(migrations.__file__).parent

@@ -9,7 +9,8 @@ from sqlalchemy import Row, func, select, update
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.store.database.transaction import Transaction, in_chunks
-from app.store.queries import documents, removal
+from app.store.queries import retention as removal
+from app.store.queries import stored_items as documents
 from app.store.records import ItemPage, Paging, StoredConversation, StoredItem, is_id, not_found, secret_id
 from app.store.tables import conversation_items, conversations
 

@@ -1,19 +1,44 @@
-"""Reading a stored response."""
+"""Reading and writing a stored response: its beginning, its progress and its end.
 
-from typing import Any
+An unfinished response has a lease, which the front-end that runs it keeps renewing. It can end in several
+ways at once: it finishes, a client cancels it through another replica, or its front-end is taken for dead.
+Each of these first deletes the lease, and only the one that succeeds goes on.
 
-from msgspec import Raw
-from sqlalchemy import Row, bindparam, or_, select
+A response that isn't stored may still add a turn to a conversation. While it runs, a placeholder holds its
+input, so that it is refused at its beginning if that doesn't fit. No client learns the placeholder's id.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Raw, json
+from sqlalchemy import Row, bindparam, delete, or_, select, update
 
 from app import work
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.store import tables
-from app.store.database.prepared import Prepared
-from app.store.database.transaction import Transaction
-from app.store.queries import documents
-from app.store.records import UNFINISHED, ItemPage, Paging, is_id, not_found, read_fields
-from app.store.tables import long_settings, responses
+from app.store.database.sql_backend import Prepared
+from app.store.database.transaction import ROW_BYTES, Transaction, in_chunks
+from app.store.queries import conversations
+from app.store.queries import event_log as events
+from app.store.queries import retention as removal
+from app.store.queries import stored_items as documents
+from app.store.records import (
+    CHANGING,
+    UNFINISHED,
+    ItemPage,
+    Paging,
+    ResponseInput,
+    StoredContext,
+    StoredItem,
+    is_id,
+    not_found,
+    read_fields,
+    secret_id,
+)
+from app.store.tables import leases, long_settings, responses
 
 _IS_UNFINISHED = or_(*(responses.c.status == status for status in UNFINISHED))
 _FIND = Prepared(
@@ -75,3 +100,253 @@ def _settings(tx: Transaction, row: Row[Any]) -> JsonObject:
     work.reserve(sum(size for _, size in tx.execute(query.add_columns(texts.size))))
     long = tx.execute(query.add_columns(texts.json).order_by(long_settings.c.name))
     return read_fields(row.settings) | {name: Raw(text) for name, text in long}
+
+
+# A setting whose JSON is longer than this is kept as a document, which responses share.
+_LONG_SETTING = 512
+_LOST = "The server stopped, or lost its store, before this response was finished."
+_PLACEHOLDER = "turn"
+_OUTCOME_FIELDS = CHANGING - {"status", "output"}
+
+_TAKE_LEASE = Prepared(
+    delete(leases).where(leases.c.response_id == bindparam("response_id")).returning(leases.c.renewals)
+)
+_RENEW = (
+    update(leases)
+    .where(leases.c.response_id.in_(bindparam("ids")))
+    .values(renewals=leases.c.renewals + 1)
+    .returning(leases.c.response_id)
+)
+_START = (
+    update(responses)
+    .where(responses.c.id.in_(bindparam("ids")), responses.c.status == "queued")
+    .values(status="in_progress")
+)
+_END = Prepared(
+    update(responses)
+    .where(responses.c.id == bindparam("response_id"))
+    .values(
+        {name: bindparam(name) for name in ("status", "written_at", "last_item", "output_count", "outcome")}
+    )
+    .values(size=responses.c.size + bindparam("growth"))
+)
+
+
+class Begun(NamedTuple):
+    """The columns of an unfinished response that its end builds on."""
+
+    id: str
+    owner: str
+    last_item: str | None
+    outcome: str
+
+
+def begin(tx: Transaction, owner: str, response: JsonObject, prompted: ResponseInput, frames: bytes) -> Begun:
+    if prompted.conversation_id:
+        conversations.touch(tx, owner, prompted.conversation_id)  # It must not go while its turn runs.
+    begun = Begun(response["id"], owner, _save_input(tx, owner, prompted), _outcome(response))
+    settings, long = _split_settings(response)
+    row = {
+        **begun._asdict(),
+        "status": response["status"],
+        "background": response["background"],
+        "written_at": tx.now,
+        "output_count": 0,
+        "size": len((settings + begun.outcome).encode()),
+        "settings": settings,
+    }
+    tx.insert(responses, [row])
+    long_rows = [
+        {"response_id": begun.id, "name": name, "document": documents.save_repeated(tx, owner, text)}
+        for name, text in long.items()
+    ]
+    tx.insert(long_settings, long_rows)
+    tx.insert(leases, [{"response_id": begun.id, "renewals": 0}])
+    events.append(tx, [(begun.id, events.events_in(frames))])
+    return begun
+
+
+def begin_unstored_turn(tx: Transaction, owner: str, prompted: ResponseInput) -> Begun:
+    placeholder = {"id": secret_id(_PLACEHOLDER), "status": "in_progress", "background": False}
+    return begin(
+        tx, owner, placeholder, ResponseInput(StoredContext(), prompted.input, prompted.conversation_id), b""
+    )
+
+
+def _split_settings(response: JsonObject) -> tuple[str, dict[str, bytes]]:
+    """The JSON of an object of the short settings, and that of each long one by its name."""
+    short, long = {}, {}
+    for name, value in response.items():
+        if name in CHANGING:
+            continue
+        text = json.encode(value)
+        if len(text) > _LONG_SETTING:
+            long[name] = text
+        else:
+            short[name] = Raw(text)
+    return json.encode(short).decode(), long
+
+
+def _save_input(tx: Transaction, owner: str, prompted: ResponseInput) -> str | None:
+    last = prompted.recalled.last_item
+    if last is None:
+        whole = [*prompted.recalled.earlier, *prompted.input]
+        are_copies = bool(prompted.conversation_id)
+        return documents.extend_history(tx, owner, None, whole, prompted.digests, are_copies=are_copies)
+    if not documents.has_item(tx, last):
+        message = "The previous response has just been deleted, or has expired."
+        raise ApiError(message, param="previous_response_id", code="previous_response_not_found", status=404)
+    return documents.extend_history(tx, owner, last, prompted.input)
+
+
+class Progress(NamedTuple):
+    owner: str
+    runs_of_frames: Sequence[bytes]
+
+
+def advance(tx: Transaction, progress: Mapping[str, Progress]) -> set[str]:
+    """Renew the leases of these responses, and log their frames. Returns those that are still unfinished."""
+    held: set[str] = set()
+    for chunk in in_chunks(list(progress)):
+        held.update(tx.execute(_RENEW, {"ids": chunk}).scalars())
+    writing = [response_id for response_id in held if progress[response_id].runs_of_frames]
+    runs_by_owner = defaultdict[str, list[tuple[str, Iterable[bytes]]]](list)
+    for response_id in writing:
+        owner, runs = progress[response_id]
+        runs_by_owner[owner] += [(response_id, events.events_in(frames)) for frames in runs]
+    for owner, owners_runs in runs_by_owner.items():
+        tx.owner = owner
+        events.append(tx, owners_runs)
+    for chunk in in_chunks(writing):
+        tx.execute(_START, {"ids": chunk})
+    return held
+
+
+def finish(
+    tx: Transaction, begun: Begun, response: JsonObject, prompted: ResponseInput, frames: bytes
+) -> None:
+    """Raises `ApiError` if it has been ended in another way. One that has been deleted stays deleted.
+
+    No limit holds here, since the reply has been made.
+    """
+    tx.owner = begun.owner
+    if is_placeholder := begun.id.startswith(_PLACEHOLDER):
+        tx.backend.lock_removals(tx.connection)
+    if _take_lease(tx, begun.id):
+        output = _output_items(response)
+        is_in_conversation = _add_to_conversation(tx, response, prompted, output)
+        if is_placeholder:
+            removal.remove_response(tx, begun.owner, begun.id)
+        else:
+            _end(tx, begun, response, output, are_copies=is_in_conversation)
+            events.append(tx, [(begun.id, events.events_in(frames))])
+        return
+    row = _row(tx, begun.id)
+    # With the same status, an earlier attempt was committed, though its answer was lost.
+    if is_placeholder or (row and row.status != response["status"]):
+        message = "The store was out of reach for so long that the response was given up. Try again."
+        raise ApiError(message, code="store_unavailable", status=503, retry_after=1)
+
+
+def _add_to_conversation(
+    tx: Transaction, response: JsonObject, prompted: ResponseInput, output: Sequence[StoredItem]
+) -> bool:
+    """Returns whether it did. A turn that failed or was cancelled adds nothing, so it can be sent again."""
+    if not prompted.conversation_id or response["status"] not in ("completed", "incomplete"):
+        return False
+    if not conversations.touch(tx, tx.owner, prompted.conversation_id):
+        return False
+    conversations.append(tx, tx.owner, prompted.conversation_id, [*prompted.input, *output])
+    return True
+
+
+def cancel(tx: Transaction, owner: str, response_id: str) -> None:
+    row = require(tx, owner, response_id)
+    if not row.background:
+        raise ApiError("Only a response made with background: true can be cancelled.")
+    tx.owner = owner
+    if _take_lease(tx, response_id):
+        _end_from_outside(tx, row, "cancelled", None)
+
+
+def delete_response(tx: Transaction, owner: str, response_id: str) -> None:
+    tx.backend.lock_removals(tx.connection)
+    require(tx, owner, response_id)
+    removal.remove_response(tx, owner, response_id)
+
+
+def fail_orphan(tx: Transaction, response_id: str, renewals: int) -> bool:
+    """Fail a response unless its lease has been renewed after all. Returns whether it did."""
+    tx.backend.lock_removals(tx.connection)
+    if (row := _row(tx, response_id)) is None:
+        return False
+    tx.owner = row.owner
+    if not tx.delete(leases, (leases.c.response_id == response_id) & (leases.c.renewals == renewals)):
+        return False
+    if response_id.startswith(_PLACEHOLDER):
+        removal.remove_response(tx, row.owner, response_id)
+        return False
+    _end_from_outside(tx, row, "failed", {"code": "server_error", "message": _LOST})
+    return True
+
+
+def _end_from_outside(tx: Transaction, row: Row[Any], status: str, error: JsonObject | None) -> None:
+    """Without the front-end that ran it, all that is known of its output is in the log."""
+    output = events.finished_items(tx, row.id)
+    response = json.decode(row.outcome) | {"status": status, "error": error, "output": output}
+    _end(tx, Begun(row.id, row.owner, row.last_item, row.outcome), response, _output_items(response))
+    if not row.background:
+        return
+    # OpenAI's SDK has no event for a cancelled response.
+    closing: list[JsonObject] = [{"type": "response.incomplete", "response": response}]
+    if error:
+        flat = error | {"param": None}
+        closing = [
+            {"type": "error", **flat, "error": flat | {"type": "server_error"}},
+            {"type": "response.failed", "response": response},
+        ]
+    numbered = enumerate(closing, start=events.next_number(tx, row.id))
+    lines = [json.encode(event | {"sequence_number": number}) for number, event in numbered]
+    events.append(tx, [(row.id, lines)])
+
+
+def _end(
+    tx: Transaction,
+    begun: Begun,
+    response: JsonObject,
+    output: Sequence[StoredItem],
+    *,
+    are_copies: bool = False,
+) -> None:
+    outcome = _outcome(response)
+    growth = len(outcome.encode()) - len(begun.outcome.encode())
+    tx.run(
+        _END,
+        response_id=begun.id,
+        status=response["status"],
+        written_at=tx.now,
+        last_item=documents.extend_history(tx, begun.owner, begun.last_item, output, are_copies=are_copies),
+        output_count=len(output),
+        outcome=outcome,
+        growth=growth,
+    )
+    tx.count(growth)
+
+
+def _take_lease(tx: Transaction, response_id: str) -> bool:
+    if not tx.run(_TAKE_LEASE, response_id=response_id):
+        return False
+    tx.count(-ROW_BYTES)
+    return True
+
+
+def _row(tx: Transaction, response_id: str) -> Row[Any] | None:
+    return tx.execute(select(responses).where(responses.c.id == response_id)).first()
+
+
+def _output_items(response: JsonObject) -> list[StoredItem]:
+    return [StoredItem(item["id"], json.encode(item), is_original=True) for item in response["output"]]
+
+
+def _outcome(response: JsonObject) -> str:
+    return json.encode({name: value for name, value in response.items() if name in _OUTCOME_FIELDS}).decode()

@@ -6,7 +6,7 @@ from prometheus_client import REGISTRY, CollectorRegistry
 from prometheus_fastapi_instrumentator import metrics as instrumentator
 
 from app.api.http.log_line import without_own_keys
-from app.http_metrics import HTTP_METRICS
+from app.metrics import HTTP_METRICS
 from tests.support.chat import CHAT
 from tests.support.replay import say, saying
 from tests.support.wire import line_of, without_model

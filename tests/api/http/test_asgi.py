@@ -10,7 +10,7 @@ from app.engine.mode import EngineMode
 from app.generation.admission import Admission, SharedCounts
 from app.generation.service import Service
 from app.keys import load_keys
-from app.lora.registry import Registry
+from app.lora_adapters import Registry
 from app.server import create_app
 from app.settings import Settings
 from tests.support.chat import CHAT

@@ -27,7 +27,7 @@ from app.store.records import Cursor, ResponseInput
 from app.work import in_thread
 
 if TYPE_CHECKING:
-    from app.store.journal import Recording
+    from app.store.recording import Recording
 
 _RETRY_SECONDS = 1
 

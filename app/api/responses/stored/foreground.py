@@ -19,7 +19,7 @@ from app.api.responses.stored.routing import OwnStore
 from app.errors import ApiError
 from app.generation.generation import Generation
 from app.generation.task import Task
-from app.store.limits import StoreFull
+from app.store.quotas import StoreFull
 from app.store.records import ResponseInput
 
 

@@ -10,7 +10,8 @@ from app.errors import ApiError
 from app.json_types import JsonObject
 from app.logs import log_failure
 from app.store.database.database import Database
-from app.store.queries import lifecycle, space
+from app.store.queries import responses as lifecycle
+from app.store.queries import retention as space
 from app.store.records import ResponseInput
 
 # Events are written this often, those of all responses in one transaction.
