@@ -31,7 +31,7 @@ class Task:
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     include_stop: bool = False
-    thinking: ThinkingPolicy = ThinkingPolicy()  # noqa: RUF009 (it is frozen)
+    thinking: ThinkingPolicy = field(default_factory=ThinkingPolicy)
     # Hidden reasoning comes in deltas all the same, for an encoder that writes it only into an opaque field.
     encodes_hidden_reasoning: bool = False
     tools: ToolUse | None = None
