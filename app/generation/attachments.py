@@ -14,8 +14,8 @@ from msgspec import structs
 
 from app.errors import ApiError
 from app.generation.admission import Ticket
-from app.generation.model_media import Items, ModelMedia
 from app.generation.planning import Planner, cache_salt
+from app.generation.served_model import Items, ModelMedia
 from app.generation.task import Task
 from app.media.media_items import (
     MediaError,

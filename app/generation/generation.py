@@ -15,9 +15,13 @@ from app.generation.choice import Choice
 from app.generation.constraining import constrain
 from app.generation.delta import Delta
 from app.generation.planning import Plan
-from app.generation.receivers import ChoiceReceiver, ValidatingReceiver
-from app.generation.scoring import hold_until_scored, score_prompt
-from app.generation.validation import Validation
+from app.generation.receivers import (
+    ChoiceReceiver,
+    ValidatingReceiver,
+    Validation,
+    hold_until_scored,
+    score_prompt,
+)
 from app.generation.view import GenerationView
 
 if TYPE_CHECKING:

@@ -13,8 +13,7 @@ from msgspec import structs
 from app.engine.engine_request import EngineRequest, LoraAdapter
 from app.engine.thinking_limit import ThinkingLimit
 from app.errors import ApiError
-from app.generation.model import ServedModel
-from app.generation.model_media import Items
+from app.generation.served_model import Items, ServedModel
 from app.generation.task import Caller, Task
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
 from app.media.media_items import PlacedMedia

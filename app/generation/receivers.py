@@ -1,19 +1,84 @@
-"""Takes the engine's outputs for one choice, and hands the deltas to the choice's generation."""
+"""Takes the engine's outputs for one choice, and hands the deltas to the choice's generation.
+
+They come with the first output of a prompt's first sequence, and there can be very many, so they are
+written in a thread. A reply gives them before any token, so the outputs of all the prompt's sequences are
+held until that thread is done.
+"""
 
 import asyncio
+import contextvars
 from collections import deque
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from app.engine.engine_request import Ending
+from app import metrics, work
+from app.engine.engine_request import Ending, Receiver
 from app.errors import ApiError, internal_error
 from app.generation.choice import Choice
-from app.generation.delta import Block, Delta
-from app.generation.validation import Validation
+from app.generation.delta import Block, Delta, Transcript
+from app.generation.planning import Plan
+from app.generation.task import Task
+from app.grammar.grammar_request import ToolUse
 from app.logs import log_failure
-from app.work import current_sender
-from logprobs import Rows
+from app.prompt.chat_messages import Tool
+from app.work import current_sender, in_thread
+from logprobs import Rows, TokenText, read_prompt_rows
+from parsers import Kind
+
+
+class Validation:
+    """Folds the deltas into blocks, and validates each once it has ended."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        # Jobs start from the task that reads the engine, which belongs to no request.
+        self._sender = work.current_sender()
+        self._transcript = Transcript()
+        self._passed = 0
+
+    def finished_values(self, deltas: list[Delta], finish_reason: str | None) -> list[Block]:
+        """Those that this step finishes. A cut answer and a call that can't be run are never finished."""
+        self._transcript.extend(deltas)
+        blocks = self._transcript.blocks
+        end = len(blocks)
+        if blocks and finish_reason in (None, "length") and not blocks[-1].is_runnable:
+            end -= 1
+        finished, self._passed = blocks[self._passed : end], end
+        return [block for block in finished if self._is_in_doubt(block)]
+
+    def is_strict(self, block: Block) -> bool:
+        """A forced call is held to its schema even if its tool is not strict."""
+        return block.kind is not Kind.CALL or self._use.is_strict(self._tool(block))
+
+    async def error_in(self, block: Block) -> str | None:
+        grammar_request, compiler = self._plan.grammar_request, self._plan.compiler
+        assert grammar_request
+        if block.kind is Kind.CALL:
+            error = await compiler.arguments_error(self._tool(block), block.text, self._sender)
+        else:
+            assert grammar_request.format
+            error = await compiler.answer_error(grammar_request.format, block.text, self._sender)
+        if error:
+            metrics.SCHEMA_ERRORS.labels("arguments" if block.kind is Kind.CALL else "answer").inc()
+        return error
+
+    @property
+    def _use(self) -> ToolUse:
+        assert self._plan.grammar_request and self._plan.grammar_request.use
+        return self._plan.grammar_request.use
+
+    def _tool(self, call: Block) -> Tool:
+        return next(tool for tool in self._use.tools if tool.name == call.name)
+
+    def _is_in_doubt(self, block: Block) -> bool:
+        constraint = self._plan.constraint
+        assert constraint
+        if block.kind is Kind.CALL:
+            return block.is_runnable and block.name in constraint.validated_tools
+        return block.kind is Kind.CONTENT and constraint.validates_answer
+
 
 _Output: TypeAlias = tuple[list[int], Rows | None, Ending | None]
 
@@ -169,3 +234,78 @@ class ValidatingReceiver(ChoiceReceiver):
         except Exception as failure:
             log_failure("validating a value", failure)
             self.fail(internal_error())
+
+
+def score_prompt(task: Task, token_text: TokenText, choices: Sequence[Choice], rows: Rows | None) -> None:
+    """Set `prompt_scores` on the choices of one prompt."""
+    assert task.write_scores
+    prompt = choices[0].prompt
+    entries = read_prompt_rows(rows, task.sampling.prompt_logprobs or 0)
+    if len(entries) != len(prompt.tokens):
+        raise ApiError("This engine can't score prompts.", param="prompt_logprobs")
+    scores = task.write_scores(token_text, prompt.ids, entries, prompt.text)
+    for choice in choices:
+        choice.prompt_scores = scores
+
+
+def hold_until_scored(receivers: Sequence[Receiver], score: Callable[[Rows | None], None]) -> list[Receiver]:
+    """Receivers that pass nothing on to these until `score` has run on the prompt's rows."""
+    gate = _Gate(receivers[0], score)
+    return [_HeldReceiver(gate, receiver) for receiver in receivers]
+
+
+class _Gate:
+    def __init__(self, first: Receiver, score: Callable[[Rows | None], None]) -> None:
+        self.first = first
+        self._score = score
+        # The request's, so that the thread is its sender's. The task that reads the engine has none.
+        self._context = contextvars.copy_context()
+        self.is_open = False
+        self._held: list[Callable[[], None]] = []
+
+    def start_scoring(self, rows: Rows | None) -> None:
+        self._scoring = asyncio.create_task(in_thread(self._score, rows), context=self._context)
+        self._scoring.add_done_callback(self._open)
+
+    def pass_on(self, delivery: Callable[[], None]) -> None:
+        if self.is_open:
+            delivery()
+        else:
+            self._held.append(delivery)
+
+    def _open(self, scoring: asyncio.Future[None]) -> None:
+        self.is_open = True
+        held, self._held = self._held, []
+        try:
+            scoring.result()
+            for delivery in held:
+                delivery()
+        except ApiError as error:
+            self.first.fail(error)
+        except Exception as error:
+            log_failure("scoring a prompt", error)
+            self.first.fail(internal_error())
+
+
+class _HeldReceiver:
+    def __init__(self, gate: _Gate, receiver: Receiver) -> None:
+        self.sequence_id = receiver.sequence_id
+        self._gate = gate
+        self._receiver = receiver
+        self._held_tokens: list[int] = []
+
+    def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
+        self._receiver.begin(cached_tokens, None)
+        if self._receiver is self._gate.first:
+            self._gate.start_scoring(prompt_rows)
+
+    def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
+        if not self._gate.is_open:
+            self._held_tokens += tokens
+        self._gate.pass_on(partial(self._receiver.advance, tokens, rows, ending))
+
+    def fail(self, error: ApiError) -> None:
+        self._receiver.fail(error)
+
+    def output(self) -> list[int]:
+        return self._receiver.output() if self._gate.is_open else self._held_tokens.copy()

@@ -3,8 +3,9 @@
 import contextlib
 import secrets
 from collections import ChainMap
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prometheus_client import Metric
 
@@ -13,26 +14,103 @@ from app.engine.kv_transfer import KvTransfer
 from app.engine.launch.pipe_messages import DeathReport
 from app.engine.mode import Activity, EngineMode
 from app.errors import ApiError, engine_lost, shutting_down, unavailable
-from app.generation.abilities import require_generation
 from app.generation.admission import Admission, Ticket
+from app.generation.attachments import has_media, plan_with_media, without_media
 from app.generation.choice import Choice
 from app.generation.disaggregation import check_leg, is_for_another_prompt
 from app.generation.generation import Generation
-from app.generation.model import ServedModel
 from app.generation.planning import Plan, Planner
-from app.generation.preparing import make_plans, make_prompts
-from app.generation.priority import with_keys_priority
 from app.generation.recovery import Recovery, Resumable
-from app.generation.task import Caller, Task
+from app.generation.served_model import ServedModel
+from app.generation.task import Caller, Task, with_keys_priority
 from app.generation.view import GenerationView
 from app.keys import Key, Keys
 from app.lora_adapters import AdaptersInUse, Registry, UsageBoard
 from app.metrics import ADJUSTMENTS
-from app.prompt import Prompt
+from app.prompt import Conversation, Prompt, TooMuchWork
 from app.settings import Settings
+from app.work import in_thread
 
 if TYPE_CHECKING:
     from app.engine.client.engine import Engine
+
+
+def routes_of(model: ServedModel, engine: "Engine") -> list[str]:
+    """Without their aliases. The first is the model's main one."""
+    if engine.model_task == "generate":
+        return ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+    if engine.model_task == "embed":
+        return ["/v1/embeddings", "/rerank", "/score"]
+    assert model.checkpoint.pooling
+    if len(model.checkpoint.pooling.labels) == 1:
+        return ["/rerank", "/score", "/classify"]
+    return ["/classify"]
+
+
+def require_generation(model: ServedModel, engine: "Engine") -> None:
+    if engine.model_task != "generate":
+        raise unserved_route(model, engine, "generate text")
+
+
+def unserved_route(model: ServedModel, engine: "Engine", action: str) -> ApiError:
+    routes = ", ".join(routes_of(model, engine))
+    message = f"The model {model.name!r} can't {action}. It serves {routes}."
+    return ApiError(message, param="model", code="unsupported_route")
+
+
+Result = TypeVar("Result")
+
+# Within these, a request is planned in a few milliseconds, which the event loop can afford.
+_INLINE_NEW_CHARACTERS = 2**13
+_INLINE_HISTORY_BYTES = 2**18
+_INLINE_HISTORY_MESSAGES = 256
+
+
+async def make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
+    if has_media(planner.task):
+        return await _settle_media(planner, ticket, planner.plans, must_fit=True)
+    if plans := _plan_inline(planner):
+        return plans
+    return await in_thread(planner.plans)
+
+
+async def make_prompts(planner: Planner, ticket: Ticket) -> list[Prompt]:
+    """Even if they don't fit the context."""
+    if has_media(planner.task):
+        return await _settle_media(planner, ticket, planner.prompts, must_fit=False)
+    return await in_thread(planner.prompts)
+
+
+async def _settle_media(
+    planner: Planner, ticket: Ticket, work: Callable[[], Result], *, must_fit: bool
+) -> Result:
+    """Run `work`, a method of the planner, once each media part has become an item or a note."""
+    if planner.model.media:
+        return await plan_with_media(planner, planner.model.media, ticket, work, must_fit=must_fit)
+    planner.task = await in_thread(without_media, planner.task)
+    return await in_thread(work)
+
+
+def _plan_inline(planner: Planner) -> list[Plan] | None:
+    """Plan on the event loop, or return None if the work could hold it up.
+
+    Doing without the thread saves 9% of a short request's CPU time.
+    """
+    task, body_bytes = planner.task, planner.caller.body_bytes
+    if task.prompt_count > 1:
+        return None
+    # A tool that the template has not seen may take many renderings, however short it is.
+    has_tools = isinstance(task.prompt, Conversation) and bool(task.prompt.tools)
+    with contextlib.suppress(TooMuchWork):
+        if body_bytes <= _INLINE_NEW_CHARACTERS and not has_tools:
+            return planner.plans(on_loop=True)
+        # An agent's next turn is long, but nearly all of it has been tokenized before.
+        is_history = (
+            isinstance(task.prompt, Conversation) and len(task.prompt.messages) <= _INLINE_HISTORY_MESSAGES
+        )
+        if is_history and body_bytes <= _INLINE_HISTORY_BYTES:
+            return planner.plans(max_new=_INLINE_NEW_CHARACTERS, on_loop=True)
+    return None
 
 
 class Service:

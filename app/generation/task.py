@@ -1,20 +1,52 @@
-"""A request, in terms that no protocol owns."""
+"""A request for a generation, and its caller, in terms that no protocol owns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from ipaddress import IPv6Address, IPv6Network
-from typing import Any
+from typing import Any, Literal
 
 from app.engine.engine_request import Sender
 from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
-from app.generation.thinking_policy import ThinkingPolicy
 from app.grammar import Format, ToolUse
 from app.keys import Key
 from app.prompt import Conversation, Side
 from app.settings import LogprobsScope, Settings
 from logprobs import Entry, TokenText
+
+Mode = Literal["on", "off", "model"]
+NO_LIMIT = -1
+_EFFORT_BUDGETS: dict[str, int] = {"minimal": 256, "low": 1024, "medium": 4096}
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingPolicy:
+    """None is a part that the request leaves open."""
+
+    mode: Mode | None = None
+    effort: str | None = None
+    budget: int | None = None
+    hidden: bool | None = None
+
+    def switch(self, settings: Settings) -> bool | None:
+        """What the template is told. None leaves it to the model."""
+        mode = self.mode or settings.default_thinking
+        return None if mode == "model" else mode == "on"
+
+    def token_budget(self, settings: Settings, template_reads_effort: bool) -> int | None:
+        budget = self.budget
+        if budget is None and self.effort and not template_reads_effort:
+            budget = (_EFFORT_BUDGETS | settings.effort_budgets).get(self.effort)
+        limits = (budget, settings.max_thinking_tokens)
+        return min((limit for limit in limits if limit is not None and limit != NO_LIMIT), default=None)
+
+    def answer_reserve(self, settings: Settings, max_tokens: int | None) -> int:
+        """How many of the request's tokens are kept for the answer."""
+        if max_tokens is None or self.budget is not None:
+            return 0
+        return min(max_tokens // 4, settings.answer_reserve)
+
 
 # Writes a prompt's logprobs for a protocol, from its tokens, their entries and, for a raw prompt, its text.
 ScoreWriter = Callable[[TokenText, list[int], list[Entry | None], str], Any]
@@ -123,3 +155,12 @@ def _network_of(address: str) -> str:
         return address
     # A socket that takes both versions shows every IPv4 client inside one such network.
     return str(parsed.ipv4_mapped or IPv6Network((int(parsed), 64), strict=False))
+
+
+def with_keys_priority(task: Task, key: Key) -> Task:
+    asked = task.sampling.priority
+    granted = key.granted_priority(asked)
+    if granted == asked:
+        return task
+    adjusted = {**task.adjusted, "priority": granted} if asked else task.adjusted
+    return replace(task, sampling=task.sampling.model_copy(update={"priority": granted}), adjusted=adjusted)

@@ -1,9 +1,11 @@
-"""One admitted request to a pooling model, until each of its prompts has a vector."""
+"""Runs a request to a pooling model, until each of its prompts has a vector."""
 
 import asyncio
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -11,17 +13,112 @@ import numpy as np
 from msgspec import structs
 
 from app import metrics
-from app.engine.engine_request import Ending, EngineRequest, Vector
+from app.engine.engine_request import Ending, EngineRequest, LoraAdapter, Pooling, Vector
 from app.engine.quarantine import Quarantine, quarantined
+from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.generation.admission import Ticket
+from app.generation.planning import MAX_BATCH_TOKENS, cache_salt, too_many_prompts
+from app.generation.service import Service, routes_of, unserved_route
+from app.generation.task import Caller, Task
 from app.generation.view import Usage
-from app.pooling.planning import PoolingPlanner
-from app.work import in_thread
+from app.pooling.pooling_model import PoolingModel
+from app.pooling.pooling_prompts import PairPrompt, PoolingPrompts, PoolingTask
+from app.settings import Settings
+from app.work import checkpoint, in_thread
 from logprobs import Rows
 
 if TYPE_CHECKING:
     from app.engine.client.engine import Engine
+
+
+@dataclass(slots=True)
+class PoolingPlanner:
+    """Does no I/O and changes nothing that it is given, so it may run in a thread."""
+
+    task: PoolingTask
+    caller: Caller
+    model: PoolingModel
+    max_model_len: int
+    settings: Settings
+    # A cross-encoder reads a query with each document. Any other model embeds the queries, then the inputs.
+    joins_pairs: bool
+    lora: LoraAdapter | None
+    data_parallel_rank: int | None
+
+    @property
+    def params(self) -> list[str]:
+        """For each request, the place in the body that it comes from."""
+        alone = () if self.joins_pairs else self.task.queries
+        return [each.param for each in (*alone, *self.task.inputs)]
+
+    @property
+    def adjusted(self) -> dict[str, object]:
+        if (self.task.truncate_prompt or 0) > self.max_model_len:
+            return {**self.task.adjusted, "truncate_prompt_tokens": self.max_model_len}
+        return self.task.adjusted
+
+    def requests(self) -> Iterator[EngineRequest]:
+        task, caller = self.task, self.caller
+        self._check_template_kwargs()
+        pooling, sampling = self._pooling(), Sampling(priority=task.priority)
+        salt = cache_salt(Task(prompt=(), cache_salt=task.cache_salt), caller, self.lora)
+        total = 0
+        for tokens, second_segment in self._prompts(salt or ""):
+            checkpoint()
+            # The body's limit is none here, since a query counts with each document.
+            total += len(tokens)
+            if total > MAX_BATCH_TOKENS:
+                raise too_many_prompts(f"{MAX_BATCH_TOKENS} tokens")
+            yield EngineRequest(
+                prompt=array("i", tokens),
+                n=1,
+                max_tokens=0,
+                sampling=sampling,
+                pooling=replace(pooling, second_segment=second_segment),
+                arrival=caller.arrival,
+                request_id=caller.request_id,
+                sender=caller.as_sender(),
+                cache_salt=salt,
+                lora=self.lora,
+                data_parallel_rank=self.data_parallel_rank,
+                trace_headers=caller.trace_headers,
+            )
+
+    def _prompts(self, scope: str) -> Iterator[PairPrompt]:
+        task = self.task
+        prompts = PoolingPrompts(task, self.model, self.max_model_len, self.settings, scope)
+        if not self.joins_pairs:
+            for each in (*task.queries, *task.inputs):
+                yield prompts.single(each), None
+        elif len(task.queries) == 1:
+            yield from prompts.pairs(task.queries[0], task.inputs)
+        else:
+            for query, document in zip(task.queries, task.inputs, strict=True):
+                yield from prompts.pairs(query, [document])
+
+    def _check_template_kwargs(self) -> None:
+        kwargs = self.task.score_template_kwargs
+        if self.joins_pairs and self.model.score_template:
+            self.model.score_template.check(kwargs)
+        elif kwargs:
+            param = "instruction" if "instruction" in kwargs else "chat_template_kwargs"
+            message = f"{param} needs a cross-encoder with a score template, which --chat-template sets."
+            raise ApiError(message, param=param)
+
+    def _pooling(self) -> Pooling:
+        pooling, traits = self.task.pooling, self.model.traits
+        if pooling.dimensions is None or traits.is_matryoshka:
+            return pooling
+        if pooling.dimensions == traits.embedding_size:
+            return replace(pooling, dimensions=None)
+        raise ApiError(
+            f"This model's embeddings have {traits.embedding_size} dimensions, and its configuration doesn't "
+            "say that they can be shortened. If they can (Matryoshka), start the server with "
+            """--hf-overrides '{"is_matryoshka": true}'.""",
+            param="dimensions",
+        )
+
 
 # A large batch lets the event loop turn after it has submitted this many sequences.
 _SUBMISSIONS_PER_TURN = 32
@@ -217,3 +314,41 @@ class _VectorReceiver:
 
     def output(self) -> list[int]:
         return []
+
+
+_ACTIONS = {"/v1/embeddings": "embed", "/classify": "classify", "/score": "score or rerank"}
+# A batch has this many steps' worth of sequences in the engine, which then never waits for the front-end.
+_STEPS_AHEAD = 2
+
+
+def admit(service: Service, task: PoolingTask, caller: Caller) -> PoolingBatch:
+    """The result holds its place from now on, until it ends or is closed."""
+    model, engine = service.serving()
+    lora = service.adapter_for(task.model)
+    if task.route not in routes_of(model, engine):
+        raise unserved_route(model, engine, _ACTIONS[task.route])
+    assert isinstance(model, PoolingModel)
+    joins_pairs = task.route == "/score" and engine.model_task == "classify"
+    priority = caller.key.granted_priority(task.priority)
+    if task.priority not in (0, priority):
+        task.adjusted["priority"] = priority
+    task.priority = priority
+    rank = caller.chosen_rank(engine.ranks)
+    planner = PoolingPlanner(
+        task, caller, model, engine.max_model_len, service.settings, joins_pairs, lora, rank
+    )
+    service.mode.check_takes_requests()
+    window = min(
+        len(planner.params),
+        service.admission.sequence_limit(caller.key),
+        _STEPS_AHEAD * (engine.max_num_seqs or service.settings.max_n),
+    )
+    ticket = service.admission.admit(caller.key, window)
+    batch = PoolingBatch(planner, engine, ticket, window, partial(_forget, service))
+    service.batches[batch.view.id] = batch
+    return batch
+
+
+def _forget(service: Service, batch_id: str) -> None:
+    del service.batches[batch_id]
+    service.recovery.forget(batch_id)

@@ -3,8 +3,7 @@
 import json
 import shlex
 
-from app.generation.abilities import routes_of
-from app.generation.service import Service
+from app.generation.service import Service, routes_of
 from app.logs import logger
 
 # A request to try, by the model's main route.

@@ -24,11 +24,11 @@ from app.engine.launch.pipe_messages import (
     Verdict,
 )
 from app.errors import ApiError, StartupError, one_line
-from app.generation.model import ServedModel
+from app.generation.served_model import ServedModel
 from app.generation.service import Service
 from app.logs import log_failure, logger
 from app.lora_adapters import Loader
-from app.pooling.model import PoolingModel
+from app.pooling.pooling_model import PoolingModel
 from app.prompt import PromptError
 from app.runtime import memory
 from app.runtime.banner import announce

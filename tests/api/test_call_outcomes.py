@@ -128,7 +128,7 @@ def test_a_custom_call_that_cant_be_run_has_no_input(xml, outcome):
 
 
 def test_a_long_custom_call_keeps_its_stream_alive(xml, monkeypatch):
-    monkeypatch.setattr("app.api.responses.events._MAX_QUIET_SECONDS", 0)
+    monkeypatch.setattr("app.api.responses.output_items._MAX_QUIET_SECONDS", 0)
     script = say(f"</think>{xml_call('shell', input='one two three')}")
     events = named_events(xml, RESPONSES, input=script, tools=RESPONSES_TOOLS)
     *held, last = (event["delta"] for event in events if "delta" in event)

@@ -1,7 +1,7 @@
 import pytest
 
 from app.api.fields.thinking import ThinkingFields
-from app.generation.thinking_policy import ThinkingPolicy
+from app.generation.task import ThinkingPolicy
 from tests.support.chat import CHAT
 from tests.support.replay import REPORT, read_report, saying
 

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from app.cli.flags import parse_serve_flags
-from app.generation.thinking_policy import ThinkingPolicy
+from app.generation.task import ThinkingPolicy
 from parsers import Parser, choose_family, get_family
 from parsers.family import EFFORTS
 from tests.support.loaded import load

@@ -3,7 +3,7 @@
 import pytest
 
 from app.cli.flags import parse_serve_flags
-from app.generation.unfollowed_flags import unfollowed_flags
+from app.generation.served_model import unfollowed_flags
 from app.prompt import Conversation, Message, PromptBuilder
 from app.prompt.chat_messages import TextPart
 from app.settings import Settings

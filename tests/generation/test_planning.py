@@ -110,7 +110,7 @@ def test_a_rendering_that_is_slow_moves_to_a_thread(hermes, monkeypatch):
     body = {"messages": [user("Hi.")] * 100}
     expected = hermes.post("/v1/chat/completions/render", **body)["token_ids"]
     monkeypatch.setattr("app.prompt.prompt_limits.MAX_SECONDS_ON_LOOP", -1)
-    monkeypatch.setattr("app.generation.preparing.in_thread", threaded := AsyncMock(wraps=in_thread))
+    monkeypatch.setattr("app.generation.service.in_thread", threaded := AsyncMock(wraps=in_thread))
     assert hermes.post("/v1/chat/completions/render", **body)["token_ids"] == expected
     threaded.assert_called_once()
 

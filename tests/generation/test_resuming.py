@@ -94,7 +94,7 @@ class TestExactness:
             while server.restarts == restarts or not server.core.service.ready:
                 await asyncio.sleep(0.01)
 
-        monkeypatch.setattr("app.generation.validation.Validation.error_in", after_the_restart)
+        monkeypatch.setattr("app.generation.receivers.Validation.error_in", after_the_restart)
         parameters = {"type": "object", "properties": {"n": {"type": "array", "uniqueItems": True}}}
         tool = {"type": "function", "function": {"name": "put", "strict": True, "parameters": parameters}}
         calls = [

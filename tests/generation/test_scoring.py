@@ -5,7 +5,7 @@ from unittest.mock import Mock, call
 import pytest
 
 from app.errors import ApiError
-from app.generation.scoring import hold_until_scored
+from app.generation.receivers import hold_until_scored
 
 
 async def until(condition):

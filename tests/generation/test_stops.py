@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.generation.stops import StopFilter
+from app.generation.delta_builder import StopFilter
 from parsers import Event, Kind
 
 words = st.text("ab\n", min_size=1, max_size=4)

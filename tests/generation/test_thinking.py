@@ -1,6 +1,6 @@
 import pytest
 
-from app.generation.thinking_policy import ThinkingPolicy
+from app.generation.task import ThinkingPolicy
 from app.settings import Settings
 
 

@@ -5,7 +5,7 @@ from vllm.entrypoints.pooling.classify.protocol import ClassificationResponse
 from vllm.entrypoints.pooling.scoring.protocol import RerankResponse, ScoreResponse
 from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 
-from app.pooling.truncation import cut_pair
+from app.pooling.pooling_prompts import cut_pair
 from tests.support.pooling import pooling_server, prompts, received, refusal
 from tests.support.stub_pooler import vector_for
 
@@ -171,7 +171,7 @@ def test_a_bad_request_is_refused(reranker, path, body, param, cause):
 
 
 def test_a_small_body_can_not_ask_for_any_number_of_tokens(reranker, monkeypatch):
-    monkeypatch.setattr("app.pooling.planning.MAX_BATCH_TOKENS", 1000)
+    monkeypatch.setattr("app.pooling.batch.MAX_BATCH_TOKENS", 1000)
     error = refusal(reranker, "/rerank", status=413, query="a " * 100, documents=["b"] * 10)
     assert "1000 tokens in all" in error["message"]
 

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from app.engine.mode import Activity
-from app.pooling.prompts import PoolingPrompts
+from app.pooling.pooling_prompts import PoolingPrompts
 from app.runtime.banner import announce
 from tests.support.client import KEYS, wait_until
 from tests.support.pooling import pooling_server, prompts, refusal

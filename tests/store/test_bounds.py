@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from app import work
-from app.api.replies.encoder import encode, sse
-from app.api.responses.stored import listing
+from app.api.replies.encoders import encode, sse
+from app.api.responses import listing
 from app.errors import ApiError, unavailable
 from app.store.queries import event_log as events
 from app.store.records import ContextQuery, Cursor, Paging, ResponseInput, StoredContext, StoredItem
@@ -137,7 +137,7 @@ def test_events_that_wait_for_the_end_are_the_same_events(server, monkeypatch, b
     written = say(f"Hm.</think>Dim é\u2028 it.{xml_call('dim', level=4)}", step=3)
     fields = {"input": written, "tools": [DIM], "top_logprobs": 2, "background": background}
     at_once = named_events(server, RESPONSES, **fields)
-    monkeypatch.setattr("app.api.responses.events._LONG_LOGPROBS_BYTES", 1)
+    monkeypatch.setattr("app.api.responses.output_items._LONG_LOGPROBS_BYTES", 1)
     deferred = named_events(server, RESPONSES, **fields)
     assert [(each["type"], each["sequence_number"]) for each in deferred] == [
         (each["type"], number) for number, each in enumerate(at_once)

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from app.api.responses.stored.items import for_storing
 from app.api.responses.stored.resent_history import whole_history
+from app.api.responses.stored_items import for_storing
 from app.errors import ApiError
 from app.store.database.sql_backend import Prepared
 from app.store.records import ContextQuery, StoredContext, digests_after

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from app.api.replies.encoder import sse
+from app.api.replies.encoders import sse
 from app.errors import ApiError
 from app.store.records import Cursor, ResponseInput, StoredContext
 from tests.support.stores import OWNER, eventually, in_event_loop, open_store, response_object, status_of

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from app.generation.thinking_limits import ThinkingLimits
+from app.generation.served_model import ThinkingLimits
 from parsers import Start, Vocabulary, get_family
 from tests.support.worker import MAX_DRAFTS, Worker
 

@@ -30,12 +30,12 @@ from app.engine.device import Device
 from app.engine.mode import EngineMode
 from app.errors import engine_lost, shutting_down
 from app.generation.admission import Admission, SharedCounts
-from app.generation.model import ServedModel
+from app.generation.served_model import ServedModel
 from app.generation.service import Service
 from app.grammar import Compiler
 from app.keys import load_keys
 from app.lora_adapters import Registry
-from app.pooling.model import PoolingModel
+from app.pooling.pooling_model import PoolingModel
 from app.runtime.front_end import HttpServer
 from app.settings import Settings
 from parsers import Vocabulary
@@ -69,7 +69,9 @@ class LocalService:
         self.shares_compiler = settings.chat_template in (None, XML_TEMPLATE[1])
         with (
             mock.patch.object(Vocabulary, "from_tokenizer", _vocabulary),
-            mock.patch("app.generation.model.Compiler", _compiler if self.shares_compiler else Compiler),
+            mock.patch(
+                "app.generation.served_model.Compiler", _compiler if self.shares_compiler else Compiler
+            ),
         ):
             self.model = (PoolingModel if checkpoint.pooling else ServedModel)(checkpoint, settings)
         self.stub = None

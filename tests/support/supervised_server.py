@@ -11,7 +11,7 @@ from unittest import mock
 from app.engine.launch.pipe_messages import Death, HostReport, Stage
 from app.engine.launch.supervisor import Supervisor
 from app.errors import engine_lost
-from app.generation.model import ServedModel
+from app.generation.served_model import ServedModel
 from app.runtime.supervisor_client import SupervisorClient
 from tests.support.client import wait_until
 from tests.support.local_server import LocalServer, on_loop

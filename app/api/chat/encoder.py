@@ -6,9 +6,8 @@ from msgspec import Raw
 
 from app.api.chat.request import ChatRequest
 from app.api.openai.custom_tools import input_fields
-from app.api.openai.envelope import ChunkEncoder
-from app.api.replies.encoder import LongList, outcome_mark
-from app.api.replies.frame_template import HOLE, FrameTemplate
+from app.api.replies.chunks import ChunkEncoder
+from app.api.replies.encoders import HOLE, FrameTemplate, LongList, outcome_mark
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta, Transcript
 from app.generation.view import GenerationView

@@ -14,8 +14,8 @@ from app.api.fields.history import HistoryBody
 from app.api.fields.tools import ToolMode, tool_use
 from app.api.fields.unsupported import Reported, Unsupported
 from app.api.openai.custom_tools import GRAMMAR_NOT_ENFORCED
-from app.api.openai.prompt_logprobs import prompt_logprobs
 from app.api.openai.request import GenerateRequest
+from app.api.replies.chunks import prompt_logprobs
 from app.errors import ApiError
 from app.generation.task import Task
 from app.grammar import ToolUse

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from app.api.completions.request import CompletionRequest
 from app.api.completions.scores import Columns, PromptScores
-from app.api.openai.envelope import ChunkEncoder
+from app.api.replies.chunks import ChunkEncoder
 from app.generation.choice import Choice
 from app.generation.delta import Delta, Transcript
 from app.generation.view import GenerationView

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Raw
 
-from app.api.openai.prompt_logprobs import prompt_logprobs
-from app.api.replies.encoder import LongList, encode
+from app.api.replies.chunks import prompt_logprobs
+from app.api.replies.encoders import LongList, encode
 from app.json_types import JsonObject
 from logprobs import Entry, TokenText
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationE
 from app.api import limits
 from app.api.fields.nulls import RequestObject
 from app.errors import ApiError
-from app.generation.thinking_policy import NO_LIMIT, Mode, ThinkingPolicy
+from app.generation.task import NO_LIMIT, Mode, ThinkingPolicy
 from parsers.family import EffortOrNone
 
 _MAX_INT64 = 2**63 - 1

@@ -10,10 +10,8 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from app.api.http.access_log import note_unreadable
-from app.api.http.asgi_writer import SLICE_BYTES
 from app.api.http.cycles import close_if_refused_unread, in_slices, without_chunks
-from app.api.http.frames import SOCKET_EXTENSION
-from app.api.http.socket_writer import ClientSocket
+from app.api.http.frame_writers import SLICE_BYTES, SOCKET_EXTENSION, ClientSocket
 from app.errors import ApiError
 from app.metrics import DROPPED_CLIENTS
 from app.settings import Settings

@@ -4,7 +4,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from app.api.http.asgi_writer import SLICE_BYTES
+from app.api.http.frame_writers import SLICE_BYTES
 
 
 def without_chunks(cycle: RequestResponseCycle) -> None:

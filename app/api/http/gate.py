@@ -11,7 +11,7 @@ import re
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app import work
-from app.api.http import frames
+from app.api.http import frame_writers as frames
 from app.api.http.auth import PROBES
 from app.api.http.context import context_of
 from app.api.http.errors import error_response

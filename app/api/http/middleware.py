@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.http.context import adopt_request_id, context_of, update_context
-from app.api.http.frames import SOCKET_EXTENSION
+from app.api.http.frame_writers import SOCKET_EXTENSION
 from app.errors import StartupError, one_line
 
 

@@ -7,9 +7,7 @@ from pydantic_core import from_json
 
 from app.api.fields.encoded_reasoning import encode_reasoning
 from app.api.http.errors import anthropic_error
-from app.api.replies.blocks import BlockEncoder
-from app.api.replies.encoder import sse
-from app.api.replies.frame_template import HOLE, FrameTemplate
+from app.api.replies.encoders import HOLE, BlockEncoder, FrameTemplate, sse
 from app.errors import ApiError
 from app.generation.delta import Block, Transcript
 from app.generation.view import GenerationView

@@ -18,8 +18,7 @@ from app.api.fields.unsupported import Reported, Unsupported
 from app.api.messages.history import Blocks, InputMessage, latest_effort, read_messages, tools_in
 from app.api.messages.tools import MessagesTool, MessagesToolChoice, read_tools
 from app.errors import ApiError
-from app.generation.task import Task
-from app.generation.thinking_policy import ThinkingPolicy
+from app.generation.task import Task, ThinkingPolicy
 from app.grammar import Format
 from app.json_types import JsonObject
 from app.prompt import Conversation, Message

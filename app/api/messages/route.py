@@ -8,9 +8,9 @@ from app.api.messages.encoder import MessagesEncoder
 from app.api.messages.request import CountTokensRequest, MessagesRequest
 from app.api.messages.schema import AnthropicErrorBody, MessageObject, TokenCount
 from app.api.replies.adjusted import adjusted_headers
-from app.api.replies.encoder import encode
+from app.api.replies.encoders import encode
 from app.api.replies.response import GenerationResponse
-from app.generation.abilities import require_generation
+from app.generation.service import require_generation
 
 router = direct_router("Anthropic")
 

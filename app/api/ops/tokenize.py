@@ -15,7 +15,7 @@ from app.api.http.context import context_of, service_of
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
 from app.api.replies.adjusted import adjusted_headers
-from app.api.replies.encoder import LongList, encode
+from app.api.replies.encoders import LongList, encode
 from app.api.replies.large_json import LargeJsonResponse
 from app.engine.sampling_options import TokenId
 from app.errors import ApiError

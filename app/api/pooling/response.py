@@ -9,16 +9,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from app.api.http.context import context_of, service_of
-from app.api.http.frames import watching_client
-from app.api.pooling.request import PoolingRequest
+from app.api.http.frame_writers import watching_client
+from app.api.pooling.pooling_request import PoolingRequest
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.content_log import note_admitted_batch
 from app.engine.engine_request import Vector
 from app.json_types import JsonObject
 from app.metrics import ADJUSTMENTS
-from app.pooling.admitting import admit
-from app.pooling.batch import BatchView
-from app.pooling.task import PoolingTask
+from app.pooling.batch import BatchView, admit
+from app.pooling.pooling_prompts import PoolingTask
 from app.work import in_thread
 
 # A reply that is made from more numbers than this is written in a thread.

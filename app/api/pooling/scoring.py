@@ -10,14 +10,14 @@ from app.api.fields.unsupported import Unsupported
 from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
-from app.api.pooling.pairs import PairRequest, PairText, PairTexts
+from app.api.pooling.pooling_request import PairRequest, PairText, PairTexts
 from app.api.pooling.response import Pooled, PoolingResponse
 from app.api.pooling.schema import Ranking, ScoreList
 from app.api.replies.large_json import LargeJsonResponse
 from app.errors import ApiError
 from app.json_types import JsonObject
+from app.pooling.pooling_prompts import PoolingTask
 from app.pooling.scores import scores_of
-from app.pooling.task import PoolingTask
 
 router = direct_router("Pooling")
 

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from app.api.http.context import RequestContext
-from app.api.replies.encoder import Encoder, outcome_mark
+from app.api.replies.encoders import Encoder, outcome_mark
 from app.errors import ApiError
 from app.generation.choice import Choice
 from app.generation.delta import Delta, Transcript
@@ -13,7 +13,7 @@ from app.generation.view import GenerationView
 from app.json_types import JsonObject
 from app.logs import log_request
 from app.pooling.batch import PoolingBatch
-from app.pooling.task import PoolingTask
+from app.pooling.pooling_prompts import PoolingTask
 from app.prompt.chat_messages import Conversation, Message, text_of
 from app.prompt.media_placeholders import with_media_named
 from app.settings import Settings

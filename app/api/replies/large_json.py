@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from app.api.http.context import context_of
-from app.api.replies.encoder import LongList, encode
+from app.api.replies.encoders import LongList, encode
 from app.work import in_thread
 
 _BATCH = 256

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from starlette.types import Scope, Send
 
 from app.api.replies.adjusted import adjusted_headers
-from app.api.replies.encoder import Encoder
+from app.api.replies.encoders import Encoder
 from app.errors import ApiError
 from app.generation.choice import Choice
 from app.generation.delta import Delta

@@ -7,9 +7,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from app.api.http.context import RequestContext, context_of, service_of
-from app.api.http.frames import watching_client
+from app.api.http.frame_writers import watching_client
 from app.api.replies.content_log import note_admitted
-from app.api.replies.encoder import Encoder
+from app.api.replies.encoders import Encoder
 from app.api.replies.reply import Reply
 from app.api.replies.stream import StreamedReply
 from app.api.replies.whole import WholeReply

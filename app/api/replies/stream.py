@@ -6,8 +6,8 @@ from time import monotonic
 from starlette.types import Scope, Send
 
 from app.api.http.context import context_of
-from app.api.http.frames import FrameWriter, frame_writer
-from app.api.replies.encoder import Encoder
+from app.api.http.frame_writers import FrameWriter, frame_writer
+from app.api.replies.encoders import Encoder
 from app.api.replies.reply import Commit, Outcome, Reply
 from app.errors import ApiError
 from app.generation.choice import Choice

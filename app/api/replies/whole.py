@@ -5,7 +5,7 @@ from typing import Any
 from starlette.types import Scope, Send
 
 from app.api.replies.adjusted import adjusted_headers
-from app.api.replies.encoder import Encoder, encode
+from app.api.replies.encoders import Encoder, encode
 from app.api.replies.large_json import LargeJsonResponse
 from app.api.replies.reply import Commit, Outcome, Reply
 from app.generation.choice import Choice

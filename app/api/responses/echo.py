@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Raw
 
-from app.api.replies.encoder import encode
+from app.api.replies.encoders import encode
 from app.api.responses.tools import ResponsesTool
 from app.errors import ApiError
 from app.generation.view import GenerationView

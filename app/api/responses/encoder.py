@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from itertools import chain
 
 from app.api.http.errors import openai_error
-from app.api.replies.blocks import BlockEncoder
+from app.api.replies.encoders import BlockEncoder
 from app.api.responses.echo import echo
-from app.api.responses.events import Events, ItemEvents
-from app.api.responses.output import Item
+from app.api.responses.output_items import Events, Item, ItemEvents
 from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 from app.generation.delta import Block, Transcript

@@ -7,7 +7,7 @@ from app.api.http.context import context_of, service_of
 from app.api.http.openapi import describe
 from app.api.http.routing import direct_router
 from app.api.replies.adjusted import adjusted_headers
-from app.api.replies.encoder import encode
+from app.api.replies.encoders import encode
 from app.api.replies.response import GenerationResponse
 from app.api.responses.encoder import ResponsesEncoder
 from app.api.responses.history import NO_STORE, RESEND

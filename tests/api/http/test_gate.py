@@ -163,7 +163,7 @@ def test_a_sender_that_leaves_too_much_unread_gets_no_more(server, monkeypatch):
 @pytest.mark.parametrize(("method", "size"), [("GET", 0), ("POST", 2), ("POST", 100_000)])
 def test_work_stops_when_its_client_leaves(server, monkeypatch, method, size, has_own_socket):
     if not has_own_socket:
-        monkeypatch.setattr("app.api.http.frames.socket_of", lambda scope: None)
+        monkeypatch.setattr("app.api.http.frame_writers.socket_of", lambda scope: None)
     began.clear(), ended.clear()
     with sent(server, method, "/new/endless", body=b"x" * size):
         assert began.wait(60)

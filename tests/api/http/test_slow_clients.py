@@ -9,7 +9,7 @@ import socket
 import pytest
 import trustme
 
-from app.api.http.asgi_writer import SLICE_BYTES, AsgiWriter, ReaderLimits
+from app.api.http.frame_writers import SLICE_BYTES, AsgiWriter, ReaderLimits
 from tests.support.client import trusting, wait_until
 from tests.support.local_server import on_loop
 from tests.support.replay import say

@@ -1,8 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.api.replies.encoder import sse
-from app.api.replies.frame_template import HOLE, FrameTemplate
+from app.api.replies.encoders import HOLE, FrameTemplate, sse
 
 TEXTS = st.text() | st.text('%bsd"\\\0')
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.api.replies import large_json, whole
-from app.api.replies.encoder import LongList, encode
+from app.api.replies.encoders import LongList, encode
 from app.api.replies.large_json import json_pieces
 from app.generation.delta import Delta, Transcript
 from logprobs import Entry

@@ -23,7 +23,7 @@ from app.engine.launch.engine_args import engine_arguments, engine_config
 from app.engine.plugins.logits.logit_rows import Readback
 from app.engine.processor_registry import processor_failed
 from app.engine.sampling_options import Sampling
-from app.generation.thinking_limits import ThinkingLimits
+from app.generation.served_model import ThinkingLimits
 from app.grammar import Compiler, GrammarRequest
 from logprobs import read_rows
 from parsers import Start, Vocabulary, get_family

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from app.api.http.context import context_of, service_of
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.content_log import note_admitted
-from app.api.replies.encoder import encode
+from app.api.replies.encoders import encode
 from app.api.responses.encoder import ResponsesEncoder
 from app.api.responses.request import ResponsesRequest
 from app.api.responses.stored.event_stream import StoredEventStream

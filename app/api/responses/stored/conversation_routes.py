@@ -9,13 +9,12 @@ from app.api.fields.turns import Turns
 from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
 from app.api.responses.history import InputItem, placed, read_item, tools_in
+from app.api.responses.listing import listed
 from app.api.responses.stored.conversation_requests import (
     AddItemsRequest,
     CreateConversationRequest,
     UpdateConversationRequest,
 )
-from app.api.responses.stored.items import for_storing, with_referenced
-from app.api.responses.stored.listing import listed
 from app.api.responses.stored.routing import (
     PagingQuery,
     json_response,
@@ -25,6 +24,7 @@ from app.api.responses.stored.routing import (
     recall,
 )
 from app.api.responses.stored.schema import ConversationObject, DeletedConversation, ItemList, ListedItem
+from app.api.responses.stored_items import for_storing, with_referenced
 from app.api.responses.tools import Toolbox
 from app.store.records import StoredContext, StoredConversation, StoredItem
 

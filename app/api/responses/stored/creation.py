@@ -9,11 +9,10 @@ from app.api.replies.response import GenerationResponse
 from app.api.responses.encoder import ResponsesEncoder
 from app.api.responses.request import ResponsesRequest
 from app.api.responses.stored.background import BackgroundResponse
-from app.api.responses.stored.duplicates import duplicates_in
 from app.api.responses.stored.foreground import ForegroundResponse
-from app.api.responses.stored.items import for_storing, with_referenced
 from app.api.responses.stored.resent_history import whole_history
 from app.api.responses.stored.routing import own_store, recall
+from app.api.responses.stored_items import duplicates_in, for_storing, with_referenced
 from app.errors import ApiError
 from app.generation.task import Task
 from app.store.records import ResponseInput, StoredContext

@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from app.api.http.context import context_of, service_of
 from app.api.http.errors import openai_error
-from app.api.http.frames import watching_client
-from app.api.replies.encoder import encode, sse
+from app.api.http.frame_writers import watching_client
+from app.api.replies.encoders import encode, sse
 from app.api.replies.stream import KEEP_ALIVE, STREAM_HEADERS, escape_line_separators
 from app.errors import ApiError
 from app.json_types import JsonObject

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec import json
 
 from app.api.responses.history import InputItem
-from app.api.responses.stored.items import as_stored
+from app.api.responses.stored_items import as_stored
 from app.cache import SizedCache
 from app.store.records import ITEM_MEMORY, ResponseInput, StoredContext, StoredItem, digests_after
 

@@ -9,10 +9,10 @@ from app.api import limits
 from app.api.fields.parsing import check_weight
 from app.api.http.context import context_of, service_of
 from app.api.replies.adjusted import adjusted_headers
-from app.api.replies.encoder import encode
+from app.api.replies.encoders import encode
 from app.api.responses.history import NO_STORE, InputItem
-from app.api.responses.stored.items import reasoning_named_in, references_in
-from app.api.responses.stored.listing import listed_page
+from app.api.responses.listing import listed_page
+from app.api.responses.stored_items import reasoning_named_in, references_in
 from app.errors import ApiError
 from app.store.records import ContextQuery, ItemPage, Paging, StoredContext, owner_of
 from app.work import in_thread

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from app.engine.plugins.logits import thinking_budgets as budgets
-from app.generation.thinking_limits import ThinkingLimits
+from app.generation.served_model import ThinkingLimits
 from parsers import Start, get_family
 from tests.support.loaded import load
 from tests.support.processors import seen

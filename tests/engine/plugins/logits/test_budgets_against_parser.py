@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from app.engine.plugins.logits.reasoning_tracker import GRACE, OPENING_TOKENS
-from app.generation.thinking_limits import ThinkingLimits
+from app.generation.served_model import ThinkingLimits
 from parsers import CallSyntax, Family, Parser, Reasoning, Start
 from parsers.families import BUILT_IN
 from parsers.introspection import (

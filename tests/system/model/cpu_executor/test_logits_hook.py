@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from app.generation.thinking_limits import ThinkingLimits
+from app.generation.served_model import ThinkingLimits
 from parsers import Start, Vocabulary, get_family
 from tests.support.cpu_engine import PREFILL_CHUNK, generate, in_engine, processor_seconds
 from tests.support.processors import FAILURE_TOKEN

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from app.engine.engine_request import OUTPUT_KEY
-from app.generation.thinking_limits import ThinkingLimits
+from app.generation.served_model import ThinkingLimits
 from parsers import Start, Vocabulary, get_family
 from tests.support.cpu_engine import generate, in_engine
 from tests.support.templates import SMOLLM2

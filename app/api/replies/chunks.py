@@ -1,15 +1,18 @@
-"""What the replies of chat and text completions share: ids, usage, and the end of a stream."""
+"""What the replies of chat and text completions share: ids, usage, prompt logprobs and the end of a stream."""
 
 import time
 from typing import Any
 
+from msgspec import Raw
+
 from app.api.http.errors import openai_error
 from app.api.openai.request import GenerateRequest
-from app.api.replies.encoder import Encoder, sse
+from app.api.replies.encoders import Encoder, encode, sse
 from app.errors import ApiError
 from app.generation.choice import Choice
 from app.generation.view import GenerationView
 from app.json_types import JsonObject
+from logprobs import Entry, TokenText
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -83,3 +86,20 @@ class ChunkEncoder(Encoder):
 
 def _placed(call_index: int | None, error: str) -> str:
     return error if call_index is None else f"tool_calls[{call_index}]: {error}"
+
+
+def prompt_logprobs(token_text: TokenText, entries: list[Entry | None], top: int) -> Raw:
+    """For each token of the prompt: itself and its `top` alternatives, by id. The first token has null."""
+    rows = [None if entry is None else _row(token_text, entry, top) for entry in entries]
+    return Raw(encode(rows))
+
+
+def _row(token_text: TokenText, entry: Entry, top: int) -> Raw:
+    """Encoded by itself, because one long call to the encoder would keep the GIL from the event loop."""
+    ranked = [(entry.token_id, entry.logprob, entry.rank)]
+    ranked += zip(entry.top_ids, entry.top_logprobs, range(1, top + 1), strict=False)
+    scores = {
+        token: {"logprob": logprob, "rank": rank, "decoded_token": token_text.text(token)}
+        for token, logprob, rank in ranked
+    }
+    return Raw(encode(scores))

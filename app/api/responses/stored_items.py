@@ -1,4 +1,4 @@
-"""Find the items of a request that its previous response or its conversation has already.
+"""A request's items and the store: those that it refers to, those that it repeats, and those to be saved.
 
 Some clients name a stored history and send part of it again. An id alone doesn't show that, since a client
 may give one id to different items. Nor does content alone, since a user may say "Go on." twice. So an item
@@ -11,17 +11,93 @@ is a duplicate if it makes the same prompt as a stored one, and also one of thes
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import cache
 
 from msgspec import json
 
 from app.api.fields.content import ContentReader
 from app.api.fields.turns import Turns
-from app.api.fields.values import first_string
-from app.api.responses.history import InputItem, read_item, type_of
+from app.api.fields.values import first_string, required_string
+from app.api.responses.history import InputItem, names_reasoning, placed, read_item, type_of
+from app.api.responses.output_items import ID_PREFIXES
 from app.prompt import MediaPart, Message, text_of
-from app.store.records import StoredItem
+from app.store.records import SECRET_ID, StoredContext, StoredItem, is_id, secret_id
+
+_ID_PREFIXES = ID_PREFIXES | {"function_call_output": "fco", "custom_tool_call_output": "ctco"}
+
+
+def references_in(items: Sequence[InputItem], field: str) -> dict[str, str]:
+    """The id in each `item_reference`, by its place.
+
+    Every turn passes its whole history through here, so a place is spelled only for a reference.
+    """
+    references = {}
+    for at, item in enumerate(items):
+        if type_of(item) == "item_reference":
+            where = f"{field}[{at}]"
+            references[where] = required_string(item, "id", where)
+    return references
+
+
+def reasoning_named_in(items: Sequence[InputItem], field: str, *, has_history: bool) -> dict[str, str]:
+    """The id of each reasoning item that came back without its text, by its place.
+
+    Without a chain or a conversation, the store could only find an id that this server has made.
+    """
+    return {
+        f"{field}[{at}]": item["id"] or ""
+        for at, item in enumerate(items)
+        if names_reasoning(item) and (has_history or SECRET_ID.fullmatch(item["id"] or ""))
+    }
+
+
+def with_referenced(items: list[InputItem], field: str, recalled: StoredContext) -> list[InputItem]:
+    """With the stored item in place of each reference."""
+    found = recalled.referenced
+    if not found:
+        return items
+    return [
+        found[where].decoded | {"id": found[where].id} if where in found else item
+        for item, where in placed(items, field)
+    ]
+
+
+def for_storing(
+    items: Sequence[InputItem],
+    field: str,
+    recalled: StoredContext,
+    *,
+    final_ids: bool,
+    skipped: Container[int] = (),
+) -> list[StoredItem]:
+    """An item that needs an id gets it here with `final_ids`, and otherwise when it is first written."""
+    taken = {item.id for item in recalled.earlier}
+    stored = []
+    for at, (item, where) in enumerate(placed(items, field)):
+        if at in skipped:
+            continue
+        made = as_stored(item, taken, recalled.referenced.get(where))
+        if final_ids and not made.id:
+            made = StoredItem(secret_id(made.id_prefix), made.json, is_original=True)
+        stored.append(made)
+    return stored
+
+
+def as_stored(item: InputItem, taken: set[str], referenced: StoredItem | None = None) -> StoredItem:
+    """An item is listed under its own id, if it has one that no earlier item has. Pages depend on that.
+
+    `taken` has the ids of the earlier items, and gets this one's.
+    """
+    if referenced:
+        own_id, text = referenced.id, referenced.json
+    else:
+        own_id, text = item.get("id") or "", json.encode(item)
+    if is_id(own_id) and own_id not in taken:
+        taken.add(own_id)
+        return StoredItem(own_id, text)
+    return StoredItem("", text, _ID_PREFIXES.get(type_of(item), "item"))
+
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")

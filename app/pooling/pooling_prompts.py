@@ -1,18 +1,72 @@
-"""From one input, or one pair, to token ids that fit the context."""
+"""A request to a pooling model, and the token ids of each of its inputs, cut to fit the context."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, Literal
 
+from app.engine.engine_request import Pooling
 from app.errors import ApiError
-from app.pooling.model import PoolingModel
-from app.pooling.score_template import ScoreTemplate
-from app.pooling.special_tokens import SpecialTokens
-from app.pooling.task import Input, PoolingTask
-from app.pooling.truncation import cut, cut_pair
-from app.prompt import Conversation, PromptError, PromptLimits, PromptTooLong
+from app.generation.task import ThinkingPolicy
+from app.pooling.pooling_model import PoolingModel, ScoreTemplate, SpecialTokens
+from app.prompt import Conversation, PromptError, PromptLimits, PromptTooLong, Side
 from app.settings import Settings
+
+# `/rerank` asks the same of the model as `/score` does.
+PoolingRoute = Literal["/v1/embeddings", "/classify", "/score"]
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """One thing that the client sent."""
+
+    content: str | list[int] | Conversation
+    # Its place in the request, such as `input[3]`, which an error names.
+    param: str
+    # A query or a document is cut to this many tokens before anything else is done. 0 is no limit.
+    max_tokens: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class PoolingTask:
+    route: PoolingRoute
+    inputs: Sequence[Input]
+    # For scores, the inputs are documents. There is one query for all, or one for each.
+    queries: Sequence[Input] = ()
+    model: str | None = None
+    pooling: Pooling = field(default_factory=Pooling)
+    # None adds them to a text or a pair, and not to a conversation.
+    add_special_tokens: bool | None = None
+    # Keep this many tokens of each prompt; -1 is as many as fit.
+    truncate_prompt: int | None = None
+    truncation_side: Side = "right"
+    # Whether each prompt is filled up to the context with the padding token.
+    pads: bool = False
+    thinking: ThinkingPolicy = field(default_factory=ThinkingPolicy)
+    # For the template that writes a query and a document as one prompt.
+    score_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    priority: int = 0
+    cache_salt: str | None = None
+    # As `Task.adjusted`.
+    adjusted: dict[str, object] = field(default_factory=dict)
+
+
+def cut(items: list[int], keep: int, side: Side) -> list[int]:
+    """`side` is the one that is taken away."""
+    if side == "left":
+        return items[max(len(items) - keep, 0) :]
+    return items[:keep]
+
+
+def cut_pair(first: list[int], second: list[int], keep: int, side: Side) -> tuple[list[int], list[int]]:
+    """Take from the longer of the two until `keep` tokens are left, as transformers' `longest_first` does."""
+    if len(first) + len(second) <= keep:
+        return first, second
+    for_shorter = min(len(first), len(second), keep // 2)
+    for_first = keep - for_shorter if len(first) > len(second) else for_shorter
+    return cut(first, for_first, side), cut(second, keep - for_first, side)
+
 
 # Token ids, and the positions among them that have token type 1.
 PairPrompt = tuple[list[int], tuple[int, int] | None]
