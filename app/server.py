@@ -20,7 +20,7 @@ from app.api.http.openapi import openapi_schema
 from app.api.http.rate_headers import RATE_HEADERS
 from app.api.http.routing import DirectRouting
 from app.api.messages import route as messages
-from app.api.ops import controls, info, lora, playground, render, sagemaker, status, tokenize
+from app.api.ops import controls, playground, sagemaker, status, tokenize
 from app.api.pooling import classify, embeddings, scoring
 from app.api.responses import route as responses
 from app.api.responses.stored import conversation_routes, response_routes
@@ -41,11 +41,8 @@ _ROUTERS = (
     scoring.router,
     classify.router,
     tokenize.router,
-    render.router,
     status.router,
-    info.router,
     sagemaker.router,
-    lora.router,
     controls.router,
     playground.router,
 )

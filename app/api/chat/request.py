@@ -8,10 +8,10 @@ from pydantic import Field
 from app.api import limits
 from app.api.chat.conversation import ConversationFields
 from app.api.chat.tools import ChatToolChoice, Custom
-from app.api.fields import unserved
 from app.api.fields.content import ContentReader
 from app.api.fields.history import HistoryBody
 from app.api.fields.tools import ToolMode, tool_use
+from app.api.fields.unserved import CONVERSATION_UNSUPPORTED, OPENAI_REPORTED
 from app.api.fields.unsupported import Reported, Unsupported
 from app.api.openai.custom_tools import GRAMMAR_NOT_ENFORCED
 from app.api.openai.request import GenerateRequest
@@ -27,7 +27,7 @@ _TOOLS_INSTEAD = "Use tools and tool_choice."
 
 class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
     unsupported: ClassVar[dict[str, Unsupported]] = {
-        **unserved.CONVERSATION_UNSUPPORTED,
+        **CONVERSATION_UNSUPPORTED,
         "audio": Unsupported("Only text is served."),
         "modalities": Unsupported("Only text is served.", harmless=[["text"], []]),
         "web_search_options": Unsupported("Declare a search function in tools."),
@@ -36,7 +36,7 @@ class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
         "moderation": Unsupported(),
     }
     reported: ClassVar[dict[str, Reported]] = {
-        **unserved.OPENAI_REPORTED,
+        **OPENAI_REPORTED,
         "verbosity": Reported(),
         "prediction": Reported(),
         **GenerateRequest.reported,

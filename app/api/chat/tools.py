@@ -8,7 +8,7 @@ from pydantic import ModelWrapValidatorHandler, model_validator
 from app.api import limits
 from app.api.fields.nulls import RequestObject, without_nulls
 from app.api.fields.tools import ToolMode, ToolName, tool_use
-from app.api.openai import custom_tools
+from app.api.openai.custom_tools import PARAMETERS, grammar_paragraph
 from app.errors import ApiError
 from app.grammar import ToolUse
 from app.json_types import JsonObject
@@ -42,8 +42,8 @@ class Custom(RequestObject):
     def tool(self) -> Tool:
         paragraphs = [self.description] if self.description else []
         if grammar := self.format.grammar:
-            paragraphs.append(custom_tools.grammar_paragraph(grammar.syntax, grammar.definition))
-        return Tool(self.name, "\n\n".join(paragraphs) or None, custom_tools.PARAMETERS)
+            paragraphs.append(grammar_paragraph(grammar.syntax, grammar.definition))
+        return Tool(self.name, "\n\n".join(paragraphs) or None, PARAMETERS)
 
 
 class ChatTool(RequestObject):

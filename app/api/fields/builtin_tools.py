@@ -6,7 +6,7 @@ from app.api.fields.quoting import quoted
 from app.errors import ApiError
 
 # A tool's type is one of these, often with a version after it.
-_KINDS = (
+_BUILTIN_KINDS = (
     "apply_patch",
     "bash",
     "code_execution",
@@ -27,7 +27,7 @@ _KINDS = (
 
 def left_out(tool_types: Iterable[str]) -> dict[str, object]:
     """Entries for `Task.adjusted`, which never repeats a client's own text."""
-    return {f"tools.{_kind(tool_type)}": "omitted" for tool_type in tool_types}
+    return {f"tools.{_builtin_kind(tool_type)}": "omitted" for tool_type in tool_types}
 
 
 def cannot_force(tool_type: str) -> ApiError:
@@ -35,8 +35,8 @@ def cannot_force(tool_type: str) -> ApiError:
     return ApiError(f"{message} Declare a tool of your own for it, with a schema.", param="tool_choice")
 
 
-def _kind(tool_type: str) -> str:
-    for kind in _KINDS:
+def _builtin_kind(tool_type: str) -> str:
+    for kind in _BUILTIN_KINDS:
         if tool_type.startswith(kind):
             return kind
     return "other"

@@ -19,9 +19,8 @@ from app.api import limits
 from app.api.fields import media
 from app.api.fields.parsing import too_heavy, weight_of
 from app.api.fields.quoting import quoted
-from app.api.fields.values import json_text
 from app.errors import ApiError
-from app.json_types import JsonObject
+from app.json_types import JsonObject, json_text
 from app.media.media_items import Modality, note_for
 from app.prompt import Content, MediaPart, Message, Part, TextPart, just_attached, text_of
 

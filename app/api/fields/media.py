@@ -10,8 +10,7 @@ from base64 import b64decode
 from collections.abc import Mapping
 from typing import Any
 
-from app.api.fields.values import first_string
-from app.json_types import JsonObject
+from app.json_types import JsonObject, first_string
 from app.media.media_items import Modality
 
 _MODALITY_BY_WORD: dict[str, Modality] = {

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
 from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
 from app.api import limits
@@ -63,19 +62,3 @@ def required_string(item: Mapping[str, Any], key: str, where: str) -> str:
     if not isinstance(value, str):
         raise ApiError(f"{where}.{key} is needed, as a string.", param=f"{where}.{key}")
     return value
-
-
-def json_text(value: Any) -> str:
-    """A string as it is, and any other value as JSON."""
-    if isinstance(value, str):
-        return value
-    return msgspec.json.encode(value).decode()
-
-
-def first_string(item: Mapping[str, Any], *keys: str) -> str | None:
-    """The first of these fields that has text."""
-    for key in keys:
-        value = item.get(key)
-        if value and isinstance(value, str):
-            return value
-    return None

@@ -7,13 +7,20 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, field_validator
 
 from app.api import limits
-from app.api.fields import builtin_tools, unserved
+from app.api.fields.builtin_tools import left_out
 from app.api.fields.content import ContentReader, refuse_malformed
 from app.api.fields.formats import FlatFormat
 from app.api.fields.history import HistoryBody
 from app.api.fields.nulls import RequestObject
 from app.api.fields.sampling import SamplingFields, Stops, stop_strings
 from app.api.fields.thinking import Effort, ThinkingFields, ThinkingOptions
+from app.api.fields.unserved import (
+    CHAT_ONLY,
+    CHAT_TEMPLATE,
+    CONVERSATION_UNSUPPORTED,
+    TOOL_REPORTED,
+    VLLM_REPORTED,
+)
 from app.api.fields.unsupported import Reported, Unsupported
 from app.api.messages.history import Blocks, InputMessage, latest_effort, read_messages, tools_in
 from app.api.messages.tools import MessagesTool, MessagesToolChoice, read_tools
@@ -54,7 +61,7 @@ class OutputConfig(RequestObject):
 class CountTokensRequest(ThinkingFields, HistoryBody):
     """The fields that make the prompt."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = unserved.CHAT_TEMPLATE
+    unsupported: ClassVar[dict[str, Unsupported]] = CHAT_TEMPLATE
     reported: ClassVar[dict[str, Reported]] = {
         "context_management": Reported(),
         "compaction": Reported(),
@@ -72,9 +79,9 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
         "fallbacks": Reported(),
         "fallback_credit_token": Reported(),
         "server_timeout_minutes": Reported(),
-        **unserved.TOOL_REPORTED,
-        **unserved.VLLM_REPORTED,
-        **unserved.CHAT_ONLY,
+        **TOOL_REPORTED,
+        **VLLM_REPORTED,
+        **CHAT_ONLY,
     }
 
     messages: _Messages = Field(min_length=1)
@@ -125,9 +132,9 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
         )
 
     def not_served(self) -> dict[str, object]:
-        adjusted = builtin_tools.left_out(tool.builtin_type for tool in self.all_tools if tool.builtin_type)
+        adjusted = left_out(tool.builtin_type for tool in self.all_tools if tool.builtin_type)
         if self.mcp_servers:
-            adjusted |= builtin_tools.left_out(["mcp"])
+            adjusted |= left_out(["mcp"])
         return adjusted | super().not_served()
 
     def _effort(self) -> str | None:
@@ -136,7 +143,7 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
 
 class MessagesRequest(CountTokensRequest, SamplingFields):
     unsupported: ClassVar[dict[str, Unsupported]] = {
-        **unserved.CONVERSATION_UNSUPPORTED,
+        **CONVERSATION_UNSUPPORTED,
         "container": Unsupported("This server runs no code."),
         "thread": _STATELESS,
         "resumption": _STATELESS,

@@ -6,13 +6,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from app.api import limits
-from app.api.fields import builtin_tools
+from app.api.fields.builtin_tools import cannot_force
 from app.api.fields.nulls import RequestObject
 from app.api.fields.tools import ToolMode, ToolName, tool_use
-from app.api.fields.values import json_text
 from app.errors import ApiError
 from app.grammar import ToolUse
-from app.json_types import JsonObject
+from app.json_types import JsonObject, json_text
 from app.prompt import Tool
 
 _MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -59,7 +58,7 @@ class MessagesToolChoice(RequestObject):
         any_of_none = self.type == "any" and not tools
         for tool in declared:
             if tool.builtin_type and (any_of_none or (name and tool.name == name)):
-                raise builtin_tools.cannot_force(tool.builtin_type)
+                raise cannot_force(tool.builtin_type)
         return tool_use(tools, _MODES[self.type], parallel=not self.disable_parallel_tool_use, name=name)
 
 

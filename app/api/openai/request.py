@@ -6,10 +6,10 @@ from typing import ClassVar
 from pydantic import Field
 
 from app.api import limits
-from app.api.fields import unserved
 from app.api.fields.formats import ResponseFormat, StructuredOutputs
 from app.api.fields.nulls import RequestObject
 from app.api.fields.sampling import SamplingFields, Stops, StopString, stop_strings
+from app.api.fields.unserved import OBFUSCATION, VLLM_REPORTED, VLLM_UNSUPPORTED
 from app.api.fields.unsupported import OFF, Reported, Unsupported
 from app.errors import ApiError
 from app.generation.task import Task
@@ -24,10 +24,10 @@ class StreamOptions(RequestObject):
 
 
 class GenerateRequest(SamplingFields):
-    unsupported: ClassVar[dict[str, Unsupported]] = unserved.VLLM_UNSUPPORTED
+    unsupported: ClassVar[dict[str, Unsupported]] = VLLM_UNSUPPORTED
     reported: ClassVar[dict[str, Reported]] = {
-        **unserved.VLLM_REPORTED,
-        **unserved.OBFUSCATION,
+        **VLLM_REPORTED,
+        **OBFUSCATION,
         # This is SGLang's, but trainers send it to vLLM too.
         "return_routed_experts": OFF,
     }

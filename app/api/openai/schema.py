@@ -37,7 +37,7 @@ class _Call(BaseModel):
     outcome: Literal["repaired", "cut", "broken"] | None = None
 
 
-class ToolCall(_Call):
+class FunctionToolCall(_Call):
     type: Literal["function"]
     function: CalledFunction
 
@@ -58,10 +58,10 @@ class AssistantMessage(BaseModel):
     content: str | None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall | CustomToolCall] | None = None
+    tool_calls: list[FunctionToolCall | CustomToolCall] | None = None
 
 
-class Usage(BaseModel):
+class CompletionUsage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -88,7 +88,7 @@ class _Envelope(BaseModel):
     created: int
     model: str
     system_fingerprint: str | None = None
-    usage: Usage
+    usage: CompletionUsage
 
 
 class ChatChoice(_Choice):

@@ -3,16 +3,15 @@
 from dataclasses import asdict
 from importlib.metadata import version
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from msgspec import json
 from pydantic import BaseModel, Field
 
 from app.api.http.context import service_of
 from app.api.http.openapi import failures
+from app.api.ops.status import router
 from app.json_types import JsonObject
 from app.work import in_thread
-
-router = APIRouter(tags=["Status"])
 
 
 class Versions(BaseModel):

@@ -8,12 +8,10 @@ from app.api.fields.nulls import RequestObject
 from app.api.http.body import read_body
 from app.api.http.context import service_of
 from app.api.http.openapi import describe
-from app.api.http.routing import direct_router
+from app.api.ops.controls import router
 from app.api.ops.switches import require_switch
 from app.lora_adapters import Loader
 from app.lora_module import AdapterName, AdapterPath, LoraModule
-
-router = direct_router("Administration")
 
 
 class LoadAdapterRequest(RequestObject):

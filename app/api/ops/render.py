@@ -11,9 +11,9 @@ from app.api.completions.request import CompletionRequest
 from app.api.http.body import read_body, read_resent_body, work_on_body
 from app.api.http.context import context_of, service_of
 from app.api.http.openapi import describe
-from app.api.http.routing import direct_router
 from app.api.messages.request import MessagesRequest
 from app.api.messages.schema import AnthropicErrorBody
+from app.api.ops.tokenize import router
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.large_json import LargeJsonResponse
 from app.api.responses.request import ResponsesRequest
@@ -21,8 +21,6 @@ from app.api.responses.route import unstored_task
 from app.generation.planning import Plan
 from app.generation.task import Task
 from app.json_types import JsonObject
-
-router = direct_router("Tokens")
 
 
 class Placeholder(BaseModel):
@@ -37,7 +35,7 @@ class MediaFeatures(BaseModel):
     mm_placeholders: dict[str, list[Placeholder]]
 
 
-class Rendered(BaseModel):
+class RenderedRequest(BaseModel):
     request_id: str
     model: str
     token_ids: list[int]
@@ -47,31 +45,31 @@ class Rendered(BaseModel):
     priority: int
 
 
-class RenderedPrompts(RootModel[list[Rendered]]):
+class RenderedRequests(RootModel[list[RenderedRequest]]):
     pass
 
 
-@router.post("/v1/chat/completions/render", **describe(ChatRequest, Rendered))
+@router.post("/v1/chat/completions/render", **describe(ChatRequest, RenderedRequest))
 async def render_chat_completion(request: Request) -> Response:
     body = await read_resent_body(request, ChatRequest)
     return await _render(request, await work_on_body(request, body.task))
 
 
-@router.post("/v1/completions/render", **describe(CompletionRequest, RenderedPrompts))
+@router.post("/v1/completions/render", **describe(CompletionRequest, RenderedRequests))
 async def render_completion(request: Request) -> Response:
     """A list, with an entry for each prompt."""
     body = await read_body(request, CompletionRequest)
     return await _render(request, await work_on_body(request, body.task), as_list=True)
 
 
-@router.post("/v1/responses/render", **describe(ResponsesRequest, Rendered))
+@router.post("/v1/responses/render", **describe(ResponsesRequest, RenderedRequest))
 async def render_response(request: Request) -> Response:
     """It reads what the request names in the store, and stores nothing."""
     body = await read_resent_body(request, ResponsesRequest)
     return await _render(request, await unstored_task(request, body))
 
 
-@router.post("/v1/messages/render", **describe(MessagesRequest, Rendered, error=AnthropicErrorBody))
+@router.post("/v1/messages/render", **describe(MessagesRequest, RenderedRequest, error=AnthropicErrorBody))
 async def render_message(request: Request) -> Response:
     body = await read_resent_body(request, MessagesRequest)
     return await _render(request, await work_on_body(request, body.task))

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 
 from app.api import limits
 from app.api.chat.conversation import ChatMessages, ConversationFields
-from app.api.fields import unserved
 from app.api.fields.content import ContentReader
+from app.api.fields.unserved import CHAT_TEMPLATE
 from app.api.fields.unsupported import RequestBody, Unsupported
 from app.api.http.body import read_body, work_on_body
 from app.api.http.context import context_of, service_of
@@ -29,7 +29,7 @@ router = direct_router("Tokens")
 class TokenizeRequest(ConversationFields, RequestBody):
     """A raw `prompt`, or `messages` with whatever else a chat request would say about its prompt."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = unserved.CHAT_TEMPLATE
+    unsupported: ClassVar[dict[str, Unsupported]] = CHAT_TEMPLATE
 
     prompt: str | None = None
     messages: ChatMessages = Field([])

@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field, StrictInt, ValidationInfo, model_va
 
 from app.api import limits
 from app.api.chat.conversation import ChatMessages, ConversationFields
-from app.api.fields import unserved
 from app.api.fields.content import ContentReader
+from app.api.fields.unserved import CHAT_TEMPLATE
 from app.api.fields.unsupported import RequestBody, Unsupported
 from app.api.replies.encoders import encode
 from app.engine.engine_request import Pooling
@@ -28,7 +28,7 @@ _TEXT_ONLY = Unsupported("Only text is pooled.", harmless=[{}])
 
 class PoolingRequest(RequestBody):
     unsupported: ClassVar[dict[str, Unsupported]] = {
-        **unserved.CHAT_TEMPLATE,
+        **CHAT_TEMPLATE,
         "normalize": _RENAMED,
         "activation": _RENAMED,
         "softmax": _RENAMED,

@@ -5,7 +5,8 @@ from typing import Any
 
 from app.api.fields.content import ContentReader, as_lines
 from app.api.fields.turns import Turns
-from app.api.fields.values import first_string, read_call
+from app.api.fields.values import read_call
+from app.json_types import first_string
 from app.prompt import Content
 
 # Each tool has its own names for what it was asked, and for what came of it.

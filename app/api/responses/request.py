@@ -8,13 +8,20 @@ from msgspec import Raw
 from pydantic import Field
 
 from app.api import limits
-from app.api.fields import unserved
 from app.api.fields.content import ContentReader, refuse_malformed
 from app.api.fields.formats import FlatFormat
 from app.api.fields.history import HistoryBody
 from app.api.fields.nulls import RequestObject
 from app.api.fields.sampling import SamplingFields, Stops, StopString, stop_strings
 from app.api.fields.thinking import ReasoningOptions, ThinkingFields
+from app.api.fields.unserved import (
+    CHAT_ONLY,
+    CONVERSATION_UNSUPPORTED,
+    OBFUSCATION,
+    OPENAI_REPORTED,
+    TOOL_REPORTED,
+    VLLM_REPORTED,
+)
 from app.api.fields.unsupported import OFF, Reported, Unsupported
 from app.api.responses.echo import repeated_fields
 from app.api.responses.history import InputItem, InputItems, prefill_of, read_input, tools_in
@@ -23,7 +30,7 @@ from app.generation.task import Task
 from app.grammar import Format
 from app.prompt import Conversation, Message
 
-_TOOL_REPORTED = unserved.TOOL_REPORTED | {"tools.output_schema": Reported(), "tools.async": OFF}
+_TOOL_REPORTED = TOOL_REPORTED | {"tools.output_schema": Reported(), "tools.async": OFF}
 # A response repeats its logprobs, as JSON, when it ends. A background one logs all those events too.
 _KEPT_LOGPROB_BYTES = 270
 
@@ -45,7 +52,7 @@ class NamedConversation(RequestObject):
 class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     history_field: ClassVar[str] = "input"
     unsupported: ClassVar[dict[str, Unsupported]] = {
-        **unserved.CONVERSATION_UNSUPPORTED,
+        **CONVERSATION_UNSUPPORTED,
         "previous_input_messages": Unsupported("Send the whole conversation in input.", harmless=[[]]),
         "prompt": Unsupported("This server stores no prompts. Send the text in instructions and input."),
         "moderation": Unsupported(),
@@ -55,7 +62,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         "structured_outputs": Unsupported("Use text.format, or /v1/chat/completions."),
     }
     reported: ClassVar[dict[str, Reported]] = {
-        **unserved.OPENAI_REPORTED,
+        **OPENAI_REPORTED,
         "truncation": Reported("disabled", harmless=["disabled"]),
         "context_management": Reported(),
         "text.verbosity": Reported(),
@@ -70,9 +77,9 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         **_TOOL_REPORTED,
         # The members of a namespace.
         **{f"tools.{path}": field for path, field in _TOOL_REPORTED.items()},
-        **unserved.OBFUSCATION,
-        **unserved.VLLM_REPORTED,
-        **unserved.CHAT_ONLY,
+        **OBFUSCATION,
+        **VLLM_REPORTED,
+        **CHAT_ONLY,
     }
 
     input: str | InputItems = Field([], description="May be left out beside instructions.")

@@ -18,9 +18,10 @@ from msgspec import json
 
 from app.api.fields.content import ContentReader
 from app.api.fields.turns import Turns
-from app.api.fields.values import first_string, required_string
+from app.api.fields.values import required_string
 from app.api.responses.history import InputItem, names_reasoning, placed, read_item, type_of
 from app.api.responses.output_items import ID_PREFIXES
+from app.json_types import first_string
 from app.prompt import MediaPart, Message, text_of
 from app.store.records import SECRET_ID, StoredContext, StoredItem, is_id, secret_id
 

@@ -7,11 +7,11 @@ from pydantic import AfterValidator, ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from app.api import limits
-from app.api.fields import builtin_tools
+from app.api.fields.builtin_tools import cannot_force, left_out
 from app.api.fields.nulls import RequestObject
 from app.api.fields.tools import ToolMode, ToolName, tool_use
 from app.api.fields.values import required_string
-from app.api.openai import custom_tools
+from app.api.openai.custom_tools import GRAMMAR_NOT_ENFORCED, PARAMETERS, grammar_paragraph
 from app.errors import ApiError
 from app.grammar import ToolUse
 from app.json_types import JsonObject
@@ -127,12 +127,12 @@ class Toolbox:
         listed = choice.tools or []
         names = [self._chosen(each) for each in listed if each.type in _CALLABLE]
         if listed and not names and choice.mode == "required":
-            raise builtin_tools.cannot_force(listed[0].type)
+            raise cannot_force(listed[0].type)
         return tool_use(self.tools, choice.mode or "auto", parallel=parallel, allowed=names)
 
     def _chosen(self, choice: ChosenTool) -> str:
         if choice.type not in _CALLABLE:
-            raise builtin_tools.cannot_force(choice.type)
+            raise cannot_force(choice.type)
         if choice.name is None:
             raise ApiError("tool_choice needs the tool's name, beside its type.", param="tool_choice.name")
         callee = self.callee(function_name(choice.name, choice.namespace))
@@ -150,12 +150,12 @@ class Toolbox:
         self, tool: NamespaceMember, where: str, namespace: str | None = None, preface: str | None = None
     ) -> None:
         if tool["type"] not in _CALLABLE:
-            self.adjusted |= builtin_tools.left_out([tool["type"]])
+            self.adjusted |= left_out([tool["type"]])
             return
         callee = Callee(required_string(tool, "name", where), namespace, custom=tool["type"] == "custom")
         name = function_name(callee.name, namespace)
         paragraphs = (preface, tool.get("description"), self._syntax(tool))
-        parameters = custom_tools.PARAMETERS if callee.custom else tool.get("parameters")
+        parameters = PARAMETERS if callee.custom else tool.get("parameters")
         self._tools[name] = Tool(
             name,
             description="\n\n".join(paragraph for paragraph in paragraphs if paragraph) or None,
@@ -172,5 +172,5 @@ class Toolbox:
         definition = form.get("definition")
         if not definition:
             return None
-        self.adjusted |= custom_tools.GRAMMAR_NOT_ENFORCED
-        return custom_tools.grammar_paragraph(form.get("syntax"), definition)
+        self.adjusted |= GRAMMAR_NOT_ENFORCED
+        return grammar_paragraph(form.get("syntax"), definition)
