@@ -8,7 +8,7 @@ from pydantic import ModelWrapValidatorHandler, model_validator
 from app.api import limits
 from app.api.fields.nulls import RequestObject, without_nulls
 from app.api.fields.tools import ToolMode, ToolName, tool_use
-from app.api.openai.custom_tools import PARAMETERS, grammar_paragraph
+from app.api.openai.custom_tools import CUSTOM_TOOL_PARAMETERS, grammar_paragraph
 from app.errors import ApiError
 from app.grammar import ToolUse
 from app.json_types import JsonObject
@@ -43,7 +43,7 @@ class Custom(RequestObject):
         paragraphs = [self.description] if self.description else []
         if grammar := self.format.grammar:
             paragraphs.append(grammar_paragraph(grammar.syntax, grammar.definition))
-        return Tool(self.name, "\n\n".join(paragraphs) or None, PARAMETERS)
+        return Tool(self.name, "\n\n".join(paragraphs) or None, CUSTOM_TOOL_PARAMETERS)
 
 
 class ChatTool(RequestObject):

@@ -4,7 +4,7 @@ from msgspec import DecodeError, json
 
 from parsers import Outcome
 
-PARAMETERS = {
+CUSTOM_TOOL_PARAMETERS = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
     "required": ["input"],

@@ -11,7 +11,7 @@ from app.api.fields.builtin_tools import cannot_force, left_out
 from app.api.fields.nulls import RequestObject
 from app.api.fields.tools import ToolMode, ToolName, tool_use
 from app.api.fields.values import required_string
-from app.api.openai.custom_tools import GRAMMAR_NOT_ENFORCED, PARAMETERS, grammar_paragraph
+from app.api.openai.custom_tools import CUSTOM_TOOL_PARAMETERS, GRAMMAR_NOT_ENFORCED, grammar_paragraph
 from app.errors import ApiError
 from app.grammar import ToolUse
 from app.json_types import JsonObject
@@ -155,7 +155,7 @@ class Toolbox:
         callee = Callee(required_string(tool, "name", where), namespace, custom=tool["type"] == "custom")
         name = function_name(callee.name, namespace)
         paragraphs = (preface, tool.get("description"), self._syntax(tool))
-        parameters = PARAMETERS if callee.custom else tool.get("parameters")
+        parameters = CUSTOM_TOOL_PARAMETERS if callee.custom else tool.get("parameters")
         self._tools[name] = Tool(
             name,
             description="\n\n".join(paragraph for paragraph in paragraphs if paragraph) or None,
