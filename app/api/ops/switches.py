@@ -2,7 +2,7 @@
 
 import os
 
-from starlette.requests import Request
+from fastapi import Request
 
 from app.api.http.auth import require_admin
 from app.errors import ApiError
