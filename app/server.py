@@ -12,15 +12,16 @@ from starlette.middleware.cors import CORSMiddleware
 from app.api.chat import route as chat
 from app.api.completions import route as completions
 from app.api.http.access_log import AccessLog
-from app.api.http.auth import CheckAccess
+from app.api.http.auth import RATE_HEADERS, CheckAccess
 from app.api.http.errors import error_response
 from app.api.http.gate import Gate
-from app.api.http.middleware import add_operators_middleware
 from app.api.http.openapi import openapi_schema
-from app.api.http.rate_headers import RATE_HEADERS
+from app.api.http.operator_middleware import add_operators_middleware
 from app.api.http.routing import DirectRouting
 from app.api.messages import route as messages
-from app.api.ops import controls, playground, sagemaker, status, tokenize
+from app.api.ops import admin as controls
+from app.api.ops import playground, sagemaker, status
+from app.api.ops import token_routes as tokenize
 from app.api.pooling import classify, embeddings, scoring
 from app.api.responses import route as responses
 from app.api.responses.stored import conversation_routes, response_routes

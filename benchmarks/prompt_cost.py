@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack
 
 from app.api.chat.request import ChatRequest
-from app.api.fields import resent
+from app.api.fields import resent_bodies as resent
 from benchmarks import coding_agent
 from benchmarks.workloads import agent_history
 from tests.prompt.conftest import make_builder

@@ -8,10 +8,9 @@ from pydantic import BaseModel, ValidationError
 
 from app.api import limits
 from app.api.chat.request import ChatRequest
-from app.api.fields.unsupported import RequestBody
+from app.api.fields.request_body import RequestBody
 from app.api.messages.request import MessagesRequest
-from app.api.ops.controls import ProfileRequest
-from app.api.ops.lora import LoadAdapterRequest, UnloadAdapterRequest
+from app.api.ops.admin import LoadAdapterRequest, ProfileRequest, UnloadAdapterRequest
 from app.api.ops.sagemaker import Invocation
 from app.api.responses.request import ResponsesRequest
 from app.api.responses.stored.conversation_requests import (

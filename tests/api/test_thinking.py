@@ -1,6 +1,6 @@
 import pytest
 
-from app.api.fields.thinking import ThinkingFields
+from app.api.fields.thinking_fields import ThinkingFields
 from app.generation.task import ThinkingPolicy
 from tests.support.chat import CHAT
 from tests.support.replay import REPORT, read_report, saying

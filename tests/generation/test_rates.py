@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from app.api.http.rate_headers import duration
+from app.api.http.auth import duration
 from app.errors import ApiError
 from app.generation.admission import Admission, SharedCounts
 from app.generation.rates import Buckets

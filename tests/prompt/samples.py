@@ -3,7 +3,7 @@
 import copy
 import re
 
-from app.api.chat.conversation import ConversationFields
+from app.api.chat.request import ConversationFields
 from tests.support.templates import TEMPLATES
 
 ALL_TEMPLATES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if "training" not in path.stem)

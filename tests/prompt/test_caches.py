@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from app.api.chat.request import ChatRequest
-from app.api.fields import resent
+from app.api.fields import resent_bodies as resent
 from app.prompt import PromptError
 from tests.prompt.generators import Generator
 from tests.prompt.samples import ALL_TEMPLATES, TIDE, call, chat, say

@@ -5,7 +5,7 @@ from itertools import compress
 from msgspec import Raw
 
 from app.api.chat.request import ChatRequest
-from app.api.openai.custom_tools import input_fields
+from app.api.fields.tool_fields import input_fields
 from app.api.replies.chunks import ChunkEncoder
 from app.api.replies.encoders import HOLE, FrameTemplate, LongList, outcome_mark
 from app.generation.choice import Choice

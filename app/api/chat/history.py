@@ -7,8 +7,8 @@ from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from app.api import limits
-from app.api.fields.content import ContentReader, as_lines, check_part_count
-from app.api.fields.history import KnownItems, read_history
+from app.api.fields.content_parts import ContentReader, as_lines, check_part_count
+from app.api.fields.history_builder import KnownItems, Turns, read_call, read_history
 from app.api.fields.past_reasoning import (
     first_spelling,
     is_reasoning,
@@ -16,8 +16,6 @@ from app.api.fields.past_reasoning import (
     read_blocks,
     split_reasoning,
 )
-from app.api.fields.turns import Turns
-from app.api.fields.values import read_call
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.prompt import Content, HistoryCall, Message, Part, TextPart

@@ -1,26 +1,211 @@
 """A chat completion request, and the task that it asks for."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from msgspec.structs import replace
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from app.api import limits
-from app.api.chat.conversation import ConversationFields
-from app.api.chat.tools import ChatToolChoice, Custom
-from app.api.fields.content import ContentReader
-from app.api.fields.history import HistoryBody
-from app.api.fields.tools import ToolMode, tool_use
-from app.api.fields.unserved import CONVERSATION_UNSUPPORTED, OPENAI_REPORTED
-from app.api.fields.unsupported import Reported, Unsupported
-from app.api.openai.custom_tools import GRAMMAR_NOT_ENFORCED
-from app.api.openai.request import GenerateRequest
+from app.api.chat.history import ChatInputMessage, read_messages
+from app.api.fields.content_parts import ContentReader, refuse_malformed
+from app.api.fields.generation_fields import GenerateRequest
+from app.api.fields.history_builder import HistoryBody, KnownItems
+from app.api.fields.request_body import (
+    CONVERSATION_UNSUPPORTED,
+    OPENAI_REPORTED,
+    Reported,
+    RequestObject,
+    Unsupported,
+    without_nulls,
+)
+from app.api.fields.thinking_fields import ThinkingFields
+from app.api.fields.tool_fields import (
+    CUSTOM_TOOL_PARAMETERS,
+    GRAMMAR_NOT_ENFORCED,
+    ToolMode,
+    ToolName,
+    grammar_paragraph,
+    tool_use,
+)
 from app.api.replies.chunks import prompt_logprobs
 from app.errors import ApiError
 from app.generation.task import Task
 from app.grammar import ToolUse
-from app.prompt import Tool
+from app.json_types import JsonObject
+from app.prompt import Conversation, Message, Tool, text_of
 from app.settings import LogprobsScope
+
+
+class Function(RequestObject):
+    name: ToolName
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class CustomGrammar(RequestObject):
+    syntax: str | None = None
+    definition: str
+
+
+class CustomFormat(RequestObject):
+    type: Literal["text", "grammar"] = "text"
+    grammar: CustomGrammar | None = None
+
+
+class Custom(RequestObject):
+    """A tool that takes free text."""
+
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat = CustomFormat()
+
+    def tool(self) -> Tool:
+        paragraphs = [self.description] if self.description else []
+        if grammar := self.format.grammar:
+            paragraphs.append(grammar_paragraph(grammar.syntax, grammar.definition))
+        return Tool(self.name, "\n\n".join(paragraphs) or None, CUSTOM_TOOL_PARAMETERS)
+
+
+class ChatTool(RequestObject):
+    """Has `function` or `custom`."""
+
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    _sent: JsonObject
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember_what_was_sent(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Validation loses the order of keys and the unknown ones, and a template prints both."""
+        tool = validate(data)
+        if isinstance(data, dict):
+            tool._sent = data
+        if tool.function:
+            tool.custom = None
+        return tool
+
+    def tool(self, where: str) -> Tool:
+        if self.custom:
+            return self.custom.tool()
+        function = self.function
+        if function is None:
+            raise ApiError(f"{where}.{self.type} is required.", param=f"{where}.{self.type}")
+        as_sent = without_nulls(self._sent)
+        as_sent["function"] = without_nulls(as_sent["function"])
+        if "type" not in as_sent:
+            as_sent = {"type": "function", **as_sent}
+        return Tool(function.name, function.description, function.parameters, function.strict, as_sent)
+
+
+class Named(RequestObject):
+    name: str
+
+
+class _ToolReference(RequestObject):
+    function: Named | None = None
+    custom: Named | None = None
+
+    def name(self, where: str) -> str:
+        named = self.function or self.custom
+        if named is None:
+            raise ApiError(f"{where} needs function.name or custom.name.", param=f"{where}.function")
+        return named.name
+
+
+class AllowedTool(_ToolReference):
+    type: Literal["function", "custom"] = "function"
+
+
+class AllowedTools(RequestObject):
+    mode: ToolMode = "auto"
+    tools: Annotated[list[AllowedTool], limits.at_most(limits.MAX_TOOLS)]
+
+
+class ChatToolChoice(_ToolReference):
+    """One tool, a list of them, or a mode that is written as an object."""
+
+    type: Literal["function", "custom", "allowed_tools", ToolMode] = "function"
+    allowed_tools: AllowedTools | None = None
+
+    def use(self, tools: Sequence[Tool], *, parallel: bool) -> ToolUse | None:
+        if self.type == "function" or self.type == "custom":
+            return tool_use(tools, "required", parallel=parallel, name=self.name("tool_choice"))
+        if self.type != "allowed_tools":
+            return tool_use(tools, self.type, parallel=parallel)
+        where = "tool_choice.allowed_tools"
+        if self.allowed_tools is None:
+            raise ApiError(f"{where} is required.", param=where)
+        names = [tool.name(f"{where}.tools[{at}]") for at, tool in enumerate(self.allowed_tools.tools)]
+        return tool_use(tools, self.allowed_tools.mode, parallel=parallel, allowed=names)
+
+
+ChatMessages = Annotated[
+    list[ChatInputMessage],
+    limits.at_most(limits.MAX_MESSAGES),
+    limits.members_within_limit("content", "tool_calls"),
+]
+# These mark a message as a prefill: `prefix` for DeepSeek and Mistral, `partial` for Kimi and Qwen.
+_PREFILL_KEYS = ("prefix", "partial")
+
+
+class ConversationFields(ThinkingFields):
+    messages: ChatMessages = Field(min_length=1)
+    tools: Annotated[list[ChatTool], limits.at_most(limits.MAX_TOOLS)] | None = None
+    documents: Annotated[list[JsonObject], limits.at_most(limits.MAX_PARTS)] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def conversation(
+        self, reader: ContentReader | None = None, known: KnownItems | None = None
+    ) -> Conversation:
+        reader = reader or ContentReader()
+        messages = read_messages(self.messages, reader, known)
+        prefilled = self._continues(messages[-1])
+        for at, message in enumerate(messages[:-1] if prefilled else messages):
+            if message.extra:
+                messages[at] = _closed(message, reader)
+        refuse_malformed(messages, prefilled=prefilled)
+        return Conversation(
+            messages,
+            tools=[declared.tool(f"tools[{at}]") for at, declared in enumerate(self.tools or ())],
+            template_kwargs=self.template_kwargs(),
+            documents=self.documents or (),
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=prefilled,
+            has_media=reader.has_media,
+        )
+
+    def _continues(self, final: Message) -> bool:
+        """Whether the model goes on with the final message, in place of starting a turn."""
+        if self.continue_final_message:
+            return True
+        if final.role != "assistant" or final.tool_calls:
+            return False
+        if _prefill_keys(final):
+            return True
+        # Chat UIs resend a reply that was cut in its reasoning, with no flag. A request that says how its
+        # prompt ends is taken at its word.
+        if not self.add_generation_prompt or "continue_final_message" in self.model_fields_set:
+            return False
+        return bool(final.reasoning) and not text_of(final.content)
+
+
+def _prefill_keys(message: Message) -> list[str]:
+    return [key for key in _PREFILL_KEYS if message.extra and message.extra.get(key) is True]
+
+
+def _closed(message: Message, reader: ContentReader) -> Message:
+    """Take back and report a message's claim to be a prefill. A template would leave its turn open."""
+    keys = _prefill_keys(message)
+    if not keys or not message.extra:
+        return message
+    reader.adjusted |= {f"messages.{key}": "false" for key in keys}
+    return replace(message, extra={key: value for key, value in message.extra.items() if key not in keys})
+
 
 _TOOLS_INSTEAD = "Use tools and tool_choice."
 

@@ -7,8 +7,8 @@ from app.api.chat.request import ChatRequest
 from app.api.http.body import read_resent_body, work_on_body
 from app.api.http.context import service_of
 from app.api.http.openapi import describe
+from app.api.http.reply_schemas import ChatCompletion
 from app.api.http.routing import direct_router
-from app.api.openai.schema import ChatCompletion
 from app.api.replies.response import GenerationResponse
 
 router = direct_router("OpenAI")

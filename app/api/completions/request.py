@@ -8,8 +8,8 @@ from pydantic import Field, StrictInt, field_validator
 
 from app.api import limits
 from app.api.completions.scores import write_scores
-from app.api.fields.unsupported import Reported, Unsupported
-from app.api.openai.request import GenerateRequest
+from app.api.fields.generation_fields import GenerateRequest
+from app.api.fields.request_body import Reported, Unsupported
 from app.errors import ApiError
 from app.generation.task import Task
 

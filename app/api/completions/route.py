@@ -6,8 +6,8 @@ from app.api.completions.encoder import CompletionEncoder
 from app.api.completions.request import CompletionRequest
 from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
+from app.api.http.reply_schemas import Completion
 from app.api.http.routing import direct_router
-from app.api.openai.schema import Completion
 from app.api.replies.response import GenerationResponse
 
 router = direct_router("OpenAI")

@@ -1,16 +1,36 @@
 """Read the reasoning of a past turn, in each provider's spelling.
 
+Clients keep these in saved conversations, so the format must stay readable: a mark, then the reasoning's
+UTF-8 in base64. Another format needs another mark. It is encoded, and is no secret.
+
 Gateways and SDKs send back what their provider gave them, often in several spellings at once. The turn gets
 the text once. What only another provider can read is reported, and leaves no note in the prompt: the model
 would take a note for a thought of its own.
 """
 
+from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from app.api.fields.content import ContentReader
-from app.api.fields.encoded_reasoning import decode_reasoning
+from app.api.fields.content_parts import ContentReader
 from app.prompt import Part
+
+_MARK = "prefrontal:"
+
+
+def encode_reasoning(reasoning: str) -> str:
+    return _MARK + b64encode(reasoning.encode()).decode()
+
+
+def decode_reasoning(field: object) -> str:
+    """What another provider has signed or encrypted can't be read, and counts as no reasoning."""
+    if not isinstance(field, str) or not field.startswith(_MARK):
+        return ""
+    try:
+        return b64decode(field.removeprefix(_MARK)).decode()
+    except ValueError:
+        return ""
+
 
 # The keys that may hold a block's text, by its type.
 _TEXT_KEYS = {

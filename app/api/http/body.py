@@ -6,9 +6,9 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.types import Message
 
-from app.api.fields.history import HistoryBody
+from app.api.fields.history_builder import HistoryBody
 from app.api.fields.parsing import Body, UndecodableBody, check_weight, parse
-from app.api.fields.resent import parse_resent
+from app.api.fields.resent_bodies import parse_resent
 from app.api.http.context import context_of, service_of
 from app.errors import ApiError, client_left
 from app.json_types import count_marks

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Raw
 from pydantic_core import from_json
 
-from app.api.fields.encoded_reasoning import encode_reasoning
+from app.api.fields.past_reasoning import encode_reasoning
 from app.api.http.errors import anthropic_error
 from app.api.replies.encoders import HOLE, BlockEncoder, FrameTemplate, sse
 from app.errors import ApiError

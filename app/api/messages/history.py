@@ -1,22 +1,97 @@
-"""The system prompt and messages of an Anthropic request, as the core's messages."""
+"""The system prompt, messages and tools of an Anthropic request, as the core's types."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Annotated, Any, Literal, NotRequired, Required
 
-from pydantic import ConfigDict, with_config
+from pydantic import ConfigDict, Field, model_validator, with_config
 from typing_extensions import TypedDict
 
 from app.api import limits
-from app.api.fields.content import ContentReader
-from app.api.fields.history import KnownItems, read_history
+from app.api.fields.content_parts import ContentReader
+from app.api.fields.history_builder import (
+    KnownItems,
+    Turns,
+    only_known_types,
+    read_call,
+    read_history,
+    required_string,
+)
 from app.api.fields.past_reasoning import is_reasoning, read_block
-from app.api.fields.thinking import Effort
-from app.api.fields.turns import Turns
-from app.api.fields.values import only_known_types, read_call, required_string
-from app.api.messages.tools import MessagesTool
-from app.prompt import Content, MediaPart, Message, Part, TextPart, text_of
+from app.api.fields.request_body import RequestObject
+from app.api.fields.thinking_fields import Effort
+from app.api.fields.tool_fields import ToolMode, ToolName, cannot_force, tool_use
+from app.errors import ApiError
+from app.grammar import ToolUse
+from app.json_types import JsonObject, json_text
+from app.prompt import Content, MediaPart, Message, Part, TextPart, Tool, text_of
+
+_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+
+
+class MessagesTool(RequestObject):
+    type: str | None = Field(None, description="A tool of any type but `custom` is left out.")
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: JsonObject | None = None
+    input_examples: Annotated[list[Any], limits.at_most(limits.MAX_OPTIONS)] | None = None
+    strict: bool | None = None
+
+    @property
+    def builtin_type(self) -> str | None:
+        """The type of a tool that Anthropic defines. None for one that the client defines."""
+        if self.type == "custom" or self.input_schema:
+            return None
+        return self.type
+
+
+class MessagesToolChoice(RequestObject):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_bare_mode(cls, choice: Any) -> Any:
+        """Clients that also speak OpenAI's protocols may write it as those do."""
+        if choice == "required":
+            return {"type": "any"}
+        if isinstance(choice, str):
+            return {"type": choice}
+        return choice
+
+    def use(self, declared: list[MessagesTool], tools: Sequence[Tool]) -> ToolUse | None:
+        """`tools` are those of `declared` that the model is shown."""
+        name = None
+        if self.type == "tool":
+            if self.name is None:
+                raise ApiError("tool_choice.name is needed when the type is tool.", param="tool_choice.name")
+            name = self.name
+        any_of_none = self.type == "any" and not tools
+        for tool in declared:
+            if tool.builtin_type and (any_of_none or (name and tool.name == name)):
+                raise cannot_force(tool.builtin_type)
+        return tool_use(tools, _MODES[self.type], parallel=not self.disable_parallel_tool_use, name=name)
+
+
+def read_tools(declared: list[MessagesTool]) -> list[Tool]:
+    return [_read_tool(tool, f"tools[{at}]") for at, tool in enumerate(declared) if not tool.builtin_type]
+
+
+def _read_tool(tool: MessagesTool, where: str) -> Tool:
+    if tool.name is None:
+        raise ApiError(f"{where}.name is needed, beside input_schema.", param=f"{where}.name")
+    lines = [f"Example input: {json_text(example)}" for example in tool.input_examples or ()]
+    if tool.description:
+        lines.insert(0, tool.description)
+    return Tool(
+        tool.name,
+        description="\n".join(lines) or None,
+        parameters=tool.input_schema or None,
+        strict=tool.strict or None,
+    )
+
 
 # Claude Code puts a hash in this line that changes with each request, and nothing after it would be cached.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")

@@ -7,23 +7,31 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, field_validator
 
 from app.api import limits
-from app.api.fields.builtin_tools import left_out
-from app.api.fields.content import ContentReader, refuse_malformed
-from app.api.fields.formats import FlatFormat
-from app.api.fields.history import HistoryBody
-from app.api.fields.nulls import RequestObject
-from app.api.fields.sampling import SamplingFields, Stops, stop_strings
-from app.api.fields.thinking import Effort, ThinkingFields, ThinkingOptions
-from app.api.fields.unserved import (
+from app.api.fields.content_parts import ContentReader, refuse_malformed
+from app.api.fields.generation_fields import FlatFormat, SamplingFields, Stops, stop_strings
+from app.api.fields.history_builder import HistoryBody
+from app.api.fields.request_body import (
     CHAT_ONLY,
     CHAT_TEMPLATE,
     CONVERSATION_UNSUPPORTED,
     TOOL_REPORTED,
     VLLM_REPORTED,
+    Reported,
+    RequestObject,
+    Unsupported,
 )
-from app.api.fields.unsupported import Reported, Unsupported
-from app.api.messages.history import Blocks, InputMessage, latest_effort, read_messages, tools_in
-from app.api.messages.tools import MessagesTool, MessagesToolChoice, read_tools
+from app.api.fields.thinking_fields import Effort, ThinkingFields, ThinkingOptions
+from app.api.fields.tool_fields import left_out
+from app.api.messages.history import (
+    Blocks,
+    InputMessage,
+    MessagesTool,
+    MessagesToolChoice,
+    latest_effort,
+    read_messages,
+    read_tools,
+    tools_in,
+)
 from app.errors import ApiError
 from app.generation.task import Task, ThinkingPolicy
 from app.grammar import Format

@@ -3,10 +3,10 @@ from fastapi import Request, Response
 from app.api.http.body import read_resent_body, work_on_body
 from app.api.http.context import context_of, service_of
 from app.api.http.openapi import describe
+from app.api.http.reply_schemas import AnthropicErrorBody, MessageObject, TokenCount
 from app.api.http.routing import direct_router
 from app.api.messages.encoder import MessagesEncoder
 from app.api.messages.request import CountTokensRequest, MessagesRequest
-from app.api.messages.schema import AnthropicErrorBody, MessageObject, TokenCount
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.encoders import encode
 from app.api.replies.response import GenerationResponse

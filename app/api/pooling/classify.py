@@ -4,10 +4,10 @@ from fastapi import Request, Response
 
 from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
+from app.api.http.reply_schemas import ClassificationList
 from app.api.http.routing import direct_router
 from app.api.pooling.pooling_request import InputRequest
 from app.api.pooling.response import Pooled, PoolingResponse
-from app.api.pooling.schema import ClassificationList
 from app.api.replies.large_json import LargeJsonResponse
 from app.json_types import JsonObject
 from app.pooling.pooling_prompts import PoolingTask

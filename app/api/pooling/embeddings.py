@@ -11,10 +11,10 @@ from pydantic import Field
 
 from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
+from app.api.http.reply_schemas import EmbeddingList
 from app.api.http.routing import direct_router
 from app.api.pooling.pooling_request import InputRequest
 from app.api.pooling.response import Pooled, PoolingResponse
-from app.api.pooling.schema import EmbeddingList
 from app.api.replies.large_json import LargeJsonResponse
 from app.engine.engine_request import Vector
 from app.errors import ApiError

@@ -6,10 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, StrictInt, ValidationInfo, model_validator
 
 from app.api import limits
-from app.api.chat.conversation import ChatMessages, ConversationFields
-from app.api.fields.content import ContentReader
-from app.api.fields.unserved import CHAT_TEMPLATE
-from app.api.fields.unsupported import RequestBody, Unsupported
+from app.api.chat.request import ChatMessages, ConversationFields
+from app.api.fields.content_parts import ContentReader
+from app.api.fields.request_body import CHAT_TEMPLATE, RequestBody, Unsupported
 from app.api.replies.encoders import encode
 from app.engine.engine_request import Pooling
 from app.errors import ApiError

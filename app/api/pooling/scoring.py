@@ -6,13 +6,13 @@ from typing import ClassVar
 from fastapi import Request, Response
 from pydantic import Field
 
-from app.api.fields.unsupported import Unsupported
+from app.api.fields.request_body import Unsupported
 from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
+from app.api.http.reply_schemas import Ranking, ScoreList
 from app.api.http.routing import direct_router
 from app.api.pooling.pooling_request import PairRequest, PairText, PairTexts
 from app.api.pooling.response import Pooled, PoolingResponse
-from app.api.pooling.schema import Ranking, ScoreList
 from app.api.replies.large_json import LargeJsonResponse
 from app.errors import ApiError
 from app.json_types import JsonObject

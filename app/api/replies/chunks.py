@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Raw
 
+from app.api.fields.generation_fields import GenerateRequest
 from app.api.http.errors import openai_error
-from app.api.openai.request import GenerateRequest
 from app.api.replies.encoders import Encoder, encode, sse
 from app.errors import ApiError
 from app.generation.choice import Choice

@@ -1,24 +1,84 @@
 """The input items of a Responses request, as the core's messages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from typing_extensions import TypedDict
 
 from app.api import limits
-from app.api.fields.content import ContentReader, as_lines
-from app.api.fields.history import KnownItems, read_history
-from app.api.fields.nulls import without_nulls
+from app.api.fields.content_parts import ContentReader, as_lines
+from app.api.fields.history_builder import (
+    KnownItems,
+    Turns,
+    only_known_types,
+    read_call,
+    read_history,
+    required_string,
+)
 from app.api.fields.past_reasoning import read_block, report_unread, split_reasoning
-from app.api.fields.turns import Turns
-from app.api.fields.values import only_known_types, read_call, required_string
-from app.api.responses.hosted_calls import is_hosted, read_hosted
-from app.api.responses.tools import ResponsesTool, ResponsesTools, function_name
+from app.api.fields.request_body import without_nulls
+from app.api.responses.tool_set import ResponsesTool, ResponsesTools, function_name
 from app.errors import ApiError
 from app.generation.choice import fallback_content
-from app.json_types import JsonObject
-from app.prompt import Message, text_of
+from app.json_types import JsonObject, first_string
+from app.prompt import Content, Message, text_of
+
+# Each tool has its own names for what it was asked, and for what came of it.
+_WHOLE_ARGUMENTS_KEYS = ("action", "operation", "arguments")
+_ARGUMENT_KEYS = ("actions", "queries", "code", "input", "revised_prompt")
+_RESULT_KEYS = ("output", "outputs", "result", "results")
+_FAILURES = ("failed", "incomplete")
+
+
+def is_hosted(kind: str) -> bool:
+    return kind == "program" or kind.endswith(("_call", "_output"))
+
+
+def read_hosted(kind: str, item: Mapping[str, Any], where: str, turns: Turns, reader: ContentReader) -> None:
+    call_id = first_string(item, "call_id", "id")
+    if kind.endswith("_output"):
+        turns.result(call_id, _result(kind, item, where, reader))
+        return
+    if kind == "tool_search_call":
+        # Its output item follows, and has no other way to name it.
+        call_id = first_string(item, "call_id")
+    name = first_string(item, "name") or kind.removesuffix("_call")
+    turns.call(read_call(call_id, name, reader.arguments(reader.without_bytes(_arguments(item)))))
+    # Only a call that the client runs has a `call_id`, and an output item to follow.
+    if not item.get("call_id") and kind != "tool_search_call":
+        turns.result(call_id, _result(kind, item, where, reader))
+
+
+def _arguments(item: Mapping[str, Any]) -> Any:
+    arguments = {key: item[key] for key in _ARGUMENT_KEYS if item.get(key)}
+    for key in _WHOLE_ARGUMENTS_KEYS:
+        value = item.get(key)
+        if value and isinstance(value, dict):
+            return value | arguments
+        if value and key == "arguments":
+            return value
+        if value:
+            arguments[key] = value
+    return arguments
+
+
+def _result(kind: str, item: Mapping[str, Any], where: str, reader: ContentReader) -> Content:
+    """Templates have no flag for a failure, so the text must say it."""
+    lines: list[Content] = []
+    if item.get("error"):
+        lines.append(f"Error: {reader.json(item['error'])}")
+    elif item.get("status") in _FAILURES:
+        lines.append(f"Error: the call's status is {item['status']}.")
+    for key in _RESULT_KEYS:
+        if not item.get(key):
+            continue
+        if kind == "image_generation_call":
+            lines.append(reader.left_out("image"))
+        else:
+            lines.append(reader.result(item[key], f"{where}.{key}"))
+    return as_lines(lines) or first_string(item, "status") or ""
+
 
 NO_STORE = "This server stores nothing, because it was started without --store."
 RESEND = "Send the whole conversation in input, earlier output items included."

@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec import Raw, json
 
-from app.api.fields.content import is_part
-from app.api.fields.nulls import without_nulls
+from app.api.fields.content_parts import is_part
+from app.api.fields.request_body import without_nulls
 from app.json_types import JsonObject
 from app.store.records import ItemPage, StoredItem, opener, read_fields, read_members
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Raw
 
-from app.api.fields.encoded_reasoning import encode_reasoning
-from app.api.openai.custom_tools import input_fields
+from app.api.fields.past_reasoning import encode_reasoning
+from app.api.fields.tool_fields import input_fields
 from app.api.replies.encoders import HOLE, FrameTemplate, encode, sse
 from app.api.replies.large_json import json_pieces
 from app.api.responses.request import ResponsesRequest

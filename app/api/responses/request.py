@@ -8,24 +8,25 @@ from msgspec import Raw
 from pydantic import Field
 
 from app.api import limits
-from app.api.fields.content import ContentReader, refuse_malformed
-from app.api.fields.formats import FlatFormat
-from app.api.fields.history import HistoryBody
-from app.api.fields.nulls import RequestObject
-from app.api.fields.sampling import SamplingFields, Stops, StopString, stop_strings
-from app.api.fields.thinking import ReasoningOptions, ThinkingFields
-from app.api.fields.unserved import (
+from app.api.fields.content_parts import ContentReader, refuse_malformed
+from app.api.fields.generation_fields import FlatFormat, SamplingFields, Stops, StopString, stop_strings
+from app.api.fields.history_builder import HistoryBody
+from app.api.fields.request_body import (
     CHAT_ONLY,
     CONVERSATION_UNSUPPORTED,
     OBFUSCATION,
+    OFF,
     OPENAI_REPORTED,
     TOOL_REPORTED,
     VLLM_REPORTED,
+    Reported,
+    RequestObject,
+    Unsupported,
 )
-from app.api.fields.unsupported import OFF, Reported, Unsupported
+from app.api.fields.thinking_fields import ReasoningOptions, ThinkingFields
 from app.api.responses.echo import repeated_fields
 from app.api.responses.history import InputItem, InputItems, prefill_of, read_input, tools_in
-from app.api.responses.tools import ResponsesTools, Toolbox, ToolChoice
+from app.api.responses.tool_set import ResponsesTools, Toolbox, ToolChoice
 from app.generation.task import Task
 from app.grammar import Format
 from app.prompt import Conversation, Message

@@ -5,6 +5,7 @@ from fastapi import Request, Response
 from app.api.http.body import read_resent_body, work_on_body
 from app.api.http.context import context_of, service_of
 from app.api.http.openapi import describe
+from app.api.http.reply_schemas import InputTokenCount, ResponseObject
 from app.api.http.routing import direct_router
 from app.api.replies.adjusted import adjusted_headers
 from app.api.replies.encoders import encode
@@ -12,7 +13,6 @@ from app.api.replies.response import GenerationResponse
 from app.api.responses.encoder import ResponsesEncoder
 from app.api.responses.history import NO_STORE, RESEND
 from app.api.responses.request import ResponsesRequest
-from app.api.responses.schema import InputTokenCount, ResponseObject
 from app.api.responses.stored.creation import recalled_task, respond_with_store
 from app.errors import ApiError
 from app.generation.task import Task

@@ -16,9 +16,8 @@ from functools import cache
 
 from msgspec import json
 
-from app.api.fields.content import ContentReader
-from app.api.fields.turns import Turns
-from app.api.fields.values import required_string
+from app.api.fields.content_parts import ContentReader
+from app.api.fields.history_builder import Turns, required_string
 from app.api.responses.history import InputItem, names_reasoning, placed, read_item, type_of
 from app.api.responses.output_items import ID_PREFIXES
 from app.json_types import first_string

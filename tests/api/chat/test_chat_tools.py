@@ -4,8 +4,8 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from app.api.chat.request import ChatRequest
+from app.api.fields.tool_fields import input_fields
 from app.api.messages.request import MessagesRequest
-from app.api.openai.custom_tools import input_fields
 from app.api.responses.request import ResponsesRequest
 from parsers import Outcome
 from tests.support.chat import CHAT, PUT

@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.api.fields.values import read_call
+from app.api.fields.history_builder import read_call
 from app.api.messages.request import MessagesRequest
 from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError

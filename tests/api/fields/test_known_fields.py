@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from app.api.chat.request import ChatRequest
 from app.api.completions.request import CompletionRequest
 from app.api.messages.request import CountTokensRequest, MessagesRequest
-from app.api.ops.tokenize import DetokenizeRequest, TokenizeRequest
+from app.api.ops.token_routes import DetokenizeRequest, TokenizeRequest
 from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 

@@ -3,7 +3,7 @@
 import pytest
 
 from app.api.chat.request import ChatRequest
-from app.api.fields.encoded_reasoning import encode_reasoning
+from app.api.fields.past_reasoning import encode_reasoning
 from app.api.messages.request import MessagesRequest
 from app.api.responses.request import ResponsesRequest
 from app.prompt import text_of

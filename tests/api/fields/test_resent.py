@@ -8,7 +8,7 @@ import pytest
 
 from app.api import limits
 from app.api.chat.request import ChatRequest
-from app.api.fields import resent
+from app.api.fields import resent_bodies as resent
 from app.api.fields.parsing import parse
 from app.api.messages.request import MessagesRequest
 from app.api.responses.request import ResponsesRequest

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client import REGISTRY, CollectorRegistry
 from prometheus_fastapi_instrumentator import metrics as instrumentator
 
-from app.api.http.log_line import without_own_keys
+from app.api.http.access_log import without_own_keys
 from app.metrics import HTTP_METRICS
 from tests.support.chat import CHAT
 from tests.support.replay import say, saying

@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.api.http.origins import OriginCheck
+from app.api.http.auth import OriginCheck
 from app.cli.flags import parse_serve_flags
 from tests.support.chat import CHAT
 from tests.support.replay import saying

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from app.api.http.origins import OriginCheck
+from app.api.http.auth import OriginCheck
 from app.cli.flags import parse_serve_flags
 from app.settings import Settings
 from tests.support.binaries import run

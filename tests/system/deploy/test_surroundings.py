@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from app.api.http.origins import OriginCheck
+from app.api.http.auth import OriginCheck
 from app.cli.flags import parse_serve_flags
 from tests.system.deploy.chart import (
     DIGEST,

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, StringConstraints
 
 from app.api import limits
-from app.api.fields.nulls import RequestObject
+from app.api.fields.request_body import RequestObject
 from app.api.responses.history import AnyItem
 
 _NewItems = Annotated[

@@ -4,10 +4,11 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from app.api.fields.content import ContentReader
-from app.api.fields.turns import Turns
+from app.api.fields.content_parts import ContentReader
+from app.api.fields.history_builder import Turns
 from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
+from app.api.http.reply_schemas import ConversationObject, DeletedConversation, ItemList, ListedItem
 from app.api.responses.history import InputItem, placed, read_item, tools_in
 from app.api.responses.listing import listed
 from app.api.responses.stored.conversation_requests import (
@@ -23,9 +24,8 @@ from app.api.responses.stored.routing import (
     page_response,
     recall,
 )
-from app.api.responses.stored.schema import ConversationObject, DeletedConversation, ItemList, ListedItem
 from app.api.responses.stored_items import for_storing, with_referenced
-from app.api.responses.tools import Toolbox
+from app.api.responses.tool_set import Toolbox
 from app.store.records import StoredContext, StoredConversation, StoredItem
 
 router = APIRouter(tags=["Conversations"], prefix="/v1/conversations")

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
 from app.api.http.openapi import describe
-from app.api.responses.schema import ResponseObject
+from app.api.http.reply_schemas import DeletedResponse, ItemList, ResponseObject
 from app.api.responses.stored.event_stream import StoredEventStream
 from app.api.responses.stored.routing import (
     PagingQuery,
@@ -14,7 +14,6 @@ from app.api.responses.stored.routing import (
     own_store,
     page_response,
 )
-from app.api.responses.stored.schema import DeletedResponse, ItemList
 from app.store.records import Cursor
 
 router = APIRouter(tags=["Stored responses"], prefix="/v1/responses")

@@ -7,7 +7,7 @@ import msgspec
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError, field_validator
 
 from app.api import limits
-from app.api.fields.nulls import RequestObject
+from app.api.fields.request_body import RequestObject
 from app.errors import ApiError
 from app.generation.task import NO_LIMIT, Mode, ThinkingPolicy
 from parsers.family import EffortOrNone

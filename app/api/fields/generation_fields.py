@@ -1,15 +1,67 @@
-"""`response_format` and vLLM's `structured_outputs`."""
+"""The fields that say how to generate: sampling, stop strings and output formats."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from app.api import limits
-from app.api.fields.nulls import RequestObject
-from app.api.fields.quoting import quoted
+from app.api.fields.request_body import (
+    OBFUSCATION,
+    OFF,
+    VLLM_REPORTED,
+    VLLM_UNSUPPORTED,
+    Reported,
+    RequestBody,
+    RequestObject,
+    Unsupported,
+    quoted,
+)
+from app.engine.kv_transfer import KvTransfer
+from app.engine.sampling_options import Sampling, SamplingOptions
 from app.errors import ApiError
+from app.generation.task import Task
 from app.grammar import Format
+from app.prompt import Conversation, Side
+from logprobs import PackedEntries
+
+StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
+Stops = Annotated[list[StopString], limits.at_most(limits.MAX_STOPS)]
+
+_OPTIONS = frozenset(SamplingOptions.model_fields)
+
+
+def stop_strings(given: str | list[str]) -> list[str]:
+    """Leaves out empty strings. One would match at once, and a client that sends one means none."""
+    if isinstance(given, str):
+        given = [given]
+    return [stop for stop in given if stop]
+
+
+class SamplingFields(SamplingOptions, RequestBody):
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    kv_transfer_params: KvTransfer | None = Field(
+        None, description="For a proxy that separates prefill from decode."
+    )
+
+    @property
+    def kv_transfer(self) -> KvTransfer | None:
+        """An empty object asks for nothing."""
+        given = self.kv_transfer_params
+        return given if given and given.model_fields_set else None
+
+    @property
+    def is_prefill_leg(self) -> bool:
+        """A proxy has set its limit to one token, and will throw that token away."""
+        return bool(self.kv_transfer_params and self.kv_transfer_params.do_remote_decode)
+
+    def sampling(self, logprobs: int | None = None, prompt_logprobs: int | None = None) -> Sampling:
+        given = {name: getattr(self, name) for name in _OPTIONS & self.model_fields_set}
+        return Sampling(**given, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+
 
 _Schema = dict[str, Any] | bool
 
@@ -113,3 +165,64 @@ class StructuredOutputs(RequestObject, extra="allow"):
             names = "json, json_object, regex, choice, grammar and structural_tag"
             raise ApiError(f"structured_outputs takes exactly one of {names}.", param="structured_outputs")
         return replace(given[0], compact=self.disable_any_whitespace)
+
+
+class StreamOptions(RequestObject):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerateRequest(SamplingFields):
+    unsupported: ClassVar[dict[str, Unsupported]] = VLLM_UNSUPPORTED
+    reported: ClassVar[dict[str, Reported]] = {
+        **VLLM_REPORTED,
+        **OBFUSCATION,
+        # This is SGLang's, but trainers send it to vLLM too.
+        "return_routed_experts": OFF,
+    }
+
+    n: int = Field(1, ge=1, description="Clamped to the scheduler's limit.")
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    stop: StopString | Stops = ""
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    prompt_logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = Field(None, description="Logprobs call each token token_id:N.")
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Side = "left"
+
+    def base_task(
+        self, prompt: Conversation | Sequence[str | list[int]], max_tokens: int | None, logprobs: int | None
+    ) -> Task:
+        if max_tokens is not None and self.min_tokens > max_tokens and not self.is_prefill_leg:
+            raise ApiError("min_tokens must not exceed the limit on tokens.", param="min_tokens")
+        if self.truncate_prompt_tokens == 0:
+            raise ApiError("truncate_prompt_tokens must be -1 or at least 1.", param="truncate_prompt_tokens")
+        return Task(
+            prompt=prompt,
+            model=self.model,
+            sampling=self.sampling(logprobs, self.prompt_logprobs),
+            n=self.n,
+            max_tokens=max_tokens,
+            stop=stop_strings(self.stop),
+            include_stop=self.include_stop_str_in_output,
+            format=self._format(),
+            kept_logprob_bytes=0 if self.stream else PackedEntries.BYTES_PER_LOGPROB,
+            tokens_as_ids=self.return_tokens_as_token_ids,
+            skip_special_tokens=self.skip_special_tokens,
+            truncate_prompt=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            cache_salt=self.cache_salt,
+            kv_transfer=self.kv_transfer,
+            adjusted=self.not_served(),
+        )
+
+    def _format(self) -> Format | None:
+        asked = None
+        if self.response_format:
+            asked = self.response_format.format()
+        if self.structured_outputs is None:
+            return asked
+        return self.structured_outputs.format(asked)

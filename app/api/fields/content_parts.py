@@ -16,9 +16,9 @@ from itertools import groupby
 from typing import Any
 
 from app.api import limits
-from app.api.fields import media
+from app.api.fields import media_parts as media
 from app.api.fields.parsing import too_heavy, weight_of
-from app.api.fields.quoting import quoted
+from app.api.fields.request_body import quoted
 from app.errors import ApiError
 from app.json_types import JsonObject, json_text
 from app.media.media_items import Modality, note_for

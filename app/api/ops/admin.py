@@ -1,24 +1,41 @@
-"""An operator's control of the engine: its caches, pausing, sleep and the profiler. The shapes are vLLM's."""
+"""An operator's control of the engine and of LoRA adapters, by vLLM's routes."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from app.api.fields.nulls import RequestObject
+from app.api.fields.request_body import RequestObject
 from app.api.http.auth import require_admin
 from app.api.http.body import read_body
 from app.api.http.context import service_of
 from app.api.http.openapi import describe, failures
 from app.api.limits import MAX_OPTIONS, at_most
-from app.api.ops.switches import require_switch, switched_off
 from app.engine.mode import PauseMode
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.logs import logger
+from app.lora_adapters import Loader
+from app.lora_module import AdapterName, AdapterPath, LoraModule
 
 if TYPE_CHECKING:
     from app.engine.client.engine_controls import Controls
+
+
+def require_switch(request: Request, variable: str) -> None:
+    """Raises unless the variable is on, and the caller may change the server."""
+    if os.environ.get(variable, "").strip().lower() not in ("1", "true"):
+        raise switched_off(f"{variable}=1")
+    require_admin(request)
+
+
+def switched_off(switch: str) -> ApiError:
+    return ApiError(
+        f"This route needs a server that was started with {switch}.", code="route_off", status=404
+    )
+
 
 router = APIRouter(tags=["Administration"], responses=failures())
 
@@ -137,3 +154,42 @@ def _profiler_controls(request: Request) -> "Controls":
         raise switched_off("--profiler-config")
     require_admin(request)
     return engine.controls
+
+
+class LoadAdapterRequest(RequestObject):
+    lora_name: AdapterName
+    lora_path: AdapterPath = Field(description="A folder on the server, or a Hugging Face name.")
+    load_inplace: bool = Field(False, description="Replace an adapter of the same name.")
+    is_3d_lora_weight: bool = False
+
+
+class UnloadAdapterRequest(RequestObject):
+    lora_name: AdapterName
+
+
+@router.post("/v1/load_lora_adapter", response_class=PlainTextResponse, **describe(LoadAdapterRequest, None))
+async def load_lora_adapter(request: Request) -> PlainTextResponse:
+    """When this returns, every front-end serves the adapter."""
+    loader = _loader(request)
+    body = await read_body(request, LoadAdapterRequest)
+    module = LoraModule(name=body.lora_name, path=body.lora_path, is_3d_lora_weight=body.is_3d_lora_weight)
+    await loader.load(module, may_replace=body.load_inplace)
+    return PlainTextResponse(f"Success: LoRA adapter '{module.name}' added successfully.")
+
+
+@router.post(
+    "/v1/unload_lora_adapter", response_class=PlainTextResponse, **describe(UnloadAdapterRequest, None)
+)
+async def unload_lora_adapter(request: Request) -> PlainTextResponse:
+    """Replies that have begun are finished with the adapter."""
+    loader = _loader(request)
+    body = await read_body(request, UnloadAdapterRequest)
+    await loader.unload(body.lora_name)
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
+def _loader(request: Request) -> Loader:
+    require_switch(request, "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    service = service_of(request)
+    model, engine = service.serving()
+    return Loader(service.adapters, model.checkpoint, engine)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import DecodeError, Raw, json
 
 from app.api import limits
-from app.api.fields.history import HistoryBody, KnownItems
+from app.api.fields.history_builder import HistoryBody, KnownItems
 from app.api.fields.parsing import parse, validate
 from app.cache import SizedCache, decoded_size
 from app.errors import ApiError

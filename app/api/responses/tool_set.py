@@ -7,11 +7,18 @@ from pydantic import AfterValidator, ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from app.api import limits
-from app.api.fields.builtin_tools import cannot_force, left_out
-from app.api.fields.nulls import RequestObject
-from app.api.fields.tools import ToolMode, ToolName, tool_use
-from app.api.fields.values import required_string
-from app.api.openai.custom_tools import CUSTOM_TOOL_PARAMETERS, GRAMMAR_NOT_ENFORCED, grammar_paragraph
+from app.api.fields.history_builder import required_string
+from app.api.fields.request_body import RequestObject
+from app.api.fields.tool_fields import (
+    CUSTOM_TOOL_PARAMETERS,
+    GRAMMAR_NOT_ENFORCED,
+    ToolMode,
+    ToolName,
+    cannot_force,
+    grammar_paragraph,
+    left_out,
+    tool_use,
+)
 from app.errors import ApiError
 from app.grammar import ToolUse
 from app.json_types import JsonObject

@@ -1,13 +1,22 @@
-"""Messages, built from the items or blocks in which a protocol sends a history."""
+"""Build typed messages from the items or blocks in which a protocol sends a history."""
 
+import json
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from typing import Literal
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal, TypeVar
+
+from msgspec import Raw
+from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
 from app.api import limits
-from app.api.fields.content import as_lines
+from app.api.fields.content_parts import ContentReader, as_lines
+from app.api.fields.request_body import RequestBody
 from app.errors import ApiError
 from app.generation.choice import fallback_content
 from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, TextPart
+from app.work import checkpoint
 
 _EMPTY = ("", [TextPart("")])
 
@@ -150,3 +159,117 @@ class _AssistantTurn:
                 runs.append([part])
         parts = [TextPart("".join(part.text for part in run)) if run[1:] else run[0] for run in runs]
         return Message("assistant", parts or "", "".join(self._thoughts) or None, tuple(self.calls))
+
+
+Item = TypeVar("Item")
+
+
+@dataclass(slots=True)
+class _Reading:
+    """All that has been made of a history's first `count` items."""
+
+    turns: Turns
+    reader: ContentReader
+    count: int
+
+    def copy(self) -> "_Reading":
+        return _Reading(self.turns.copy(), self.reader.copy(), self.count)
+
+
+@dataclass(slots=True)
+class KnownItems:
+    """The first items of a history, as `resent.py` keeps them for the next request. Requests share them."""
+
+    sent: list[Raw]
+    validated: list[Any]
+    marks: int
+    """The brackets and commas in their JSON."""
+    reading: _Reading | None = None
+    """It may end before they do. It is only ever copied or replaced."""
+
+
+class HistoryBody(RequestBody):
+    """A request that has a history and tools. Each protocol gives them their types."""
+
+    history_field: ClassVar[str] = "messages"
+
+    tools: Any = None
+
+    @cached_property
+    def known_items(self) -> KnownItems | None:
+        """Set by `resent.py`."""
+        return None
+
+
+def read_history(
+    items: Sequence[Item],
+    read_item: Callable[[Item, int, Turns, ContentReader], None],
+    param: str,
+    reader: ContentReader,
+    known: KnownItems | None = None,
+) -> list[Message]:
+    """`read_item` takes an item and its position. `items` must begin with the `known` ones."""
+    reading = _Reading(Turns(param), ContentReader(), 0)
+    if known and known.reading:
+        reading = known.reading.copy()
+    for at in range(reading.count, len(items)):
+        checkpoint()
+        if known and at == len(known.validated):
+            reading.count = at
+            known.reading = reading.copy()
+        read_item(items[at], at, reading.turns, reading.reader)
+    reader.add(reading.reader, param)
+    return reading.turns.finish()
+
+
+def only_known_types(is_known: Callable[[str], bool]) -> WrapValidator:
+    """Lets an item of any other `type` through as it is, since it may use our keys for other things."""
+
+    def validate(item: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(item, dict):
+            kind = item.get("type")
+            if kind and isinstance(kind, str) and not is_known(kind):
+                return item
+        return handler(item)
+
+    return WrapValidator(validate)
+
+
+def read_call(call_id: str | None, name: str, arguments: Any) -> HistoryCall:
+    """Arguments may be an object or its JSON text. A model may have written anything, so none are refused.
+
+    A text has been weighed by `ContentReader.arguments`.
+    """
+    if isinstance(arguments, dict):
+        return HistoryCall(name, arguments, call_id)
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    if text.strip() in ("", "null"):
+        return HistoryCall(name, {}, call_id)
+    try:
+        values = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, dict) or _is_too_deep(values):
+        values = {"raw_arguments": text}
+    return HistoryCall(name, values, call_id, arguments_text=text)
+
+
+def _is_too_deep(values: Any) -> bool:
+    """JSON inside a string escapes the body's limit on depth."""
+    level = [values]
+    for _ in range(limits.MAX_JSON_DEPTH):
+        members: list[Any] = []
+        for container in level:
+            members += container.values() if isinstance(container, dict) else container
+        level = [member for member in members if isinstance(member, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+def required_string(item: Mapping[str, Any], key: str, where: str) -> str:
+    """For a key that only some types of item need, which their shared model can't demand."""
+    value = item.get(key)
+    if not isinstance(value, str):
+        raise ApiError(f"{where}.{key} is needed, as a string.", param=f"{where}.{key}")
+    return value

@@ -1,0 +1,119 @@
+"""What the protocols share about tools: the choice among them, built-in tools and custom tools."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal
+
+from msgspec import DecodeError, json
+from pydantic import Field
+
+from app.api import limits
+from app.api.fields.request_body import quoted
+from app.errors import ApiError
+from app.grammar import ToolUse
+from app.prompt import Tool
+from parsers import Outcome
+
+ToolName = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
+ToolMode = Literal["auto", "none", "required"]
+
+
+def tool_use(
+    tools: Sequence[Tool],
+    mode: ToolMode,
+    *,
+    parallel: bool,
+    name: str | None = None,
+    allowed: Sequence[str] | None = None,
+) -> ToolUse | None:
+    """`name` is the tool that must be called. `allowed` narrows those that may be."""
+    if name is not None:
+        _check_declared([name], tools)
+    declared = len(tools)
+    if allowed is not None:
+        _check_declared(allowed, tools)
+        allowed_names = set(allowed)
+        tools = [tool for tool in tools if tool.name in allowed_names]
+    if tools:
+        return ToolUse(tools, mode, name, parallel, narrowed=len(tools) < declared)
+    if mode == "required":
+        raise ApiError("tool_choice requires a call, but there are no tools.", param="tool_choice")
+    return None
+
+
+def _check_declared(names: Sequence[str], tools: Sequence[Tool]) -> None:
+    declared = {tool.name for tool in tools}
+    for name in names:
+        if name not in declared:
+            message = f"tool_choice names {quoted(name)}, which is not among the tools."
+            raise ApiError(message, param="tool_choice")
+
+
+# A tool's type is one of these, often with a version after it.
+_BUILTIN_KINDS = (
+    "apply_patch",
+    "bash",
+    "code_execution",
+    "code_interpreter",
+    "computer",
+    "file_search",
+    "image_generation",
+    "local_shell",
+    "mcp",
+    "memory",
+    "shell",
+    "text_editor",
+    "tool_search",
+    "web_fetch",
+    "web_search",
+)
+
+
+def left_out(tool_types: Iterable[str]) -> dict[str, object]:
+    """Entries for `Task.adjusted`, which never repeats a client's own text."""
+    return {f"tools.{_builtin_kind(tool_type)}": "omitted" for tool_type in tool_types}
+
+
+def cannot_force(tool_type: str) -> ApiError:
+    message = f"tool_choice forces a {quoted(tool_type)} tool, which this server can't provide."
+    return ApiError(f"{message} Declare a tool of your own for it, with a schema.", param="tool_choice")
+
+
+def _builtin_kind(tool_type: str) -> str:
+    for kind in _BUILTIN_KINDS:
+        if tool_type.startswith(kind):
+            return kind
+    return "other"
+
+
+CUSTOM_TOOL_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
+    "required": ["input"],
+}
+# For `Task.adjusted`: the model is shown a custom tool's grammar, but isn't held to it.
+GRAMMAR_NOT_ENFORCED: dict[str, object] = {"tools.format": "text"}
+
+
+def grammar_paragraph(syntax: str | None, definition: str) -> str:
+    """For the tool's description."""
+    return f"The input must match this {syntax or 'lark'} grammar:\n{definition}"
+
+
+def input_fields(arguments: str, outcome: Outcome | None) -> dict[str, str]:
+    """The `input` of a call that has ended, from the function's arguments.
+
+    Half a script can't be told from a whole one, and a stream can't take text back. So no input is sent
+    before the outcome, and a call that can't be run has none: what the model wrote stands beside it.
+    """
+    if outcome and outcome.is_runnable:
+        return {"input": _free_text(arguments)}
+    return {"input": "", "partial_arguments": arguments}
+
+
+def _free_text(arguments: str) -> str:
+    """The only value, whatever its key. Any other arguments stay JSON, so that no value is dropped."""
+    try:
+        values = list(json.decode(arguments, type=dict[str, str]).values())
+    except DecodeError:
+        return arguments
+    return "".join(values) if len(values) < 2 else arguments
