@@ -1,1 +1,0 @@
-"""OpenAI's protocols: Chat Completions, Completions and Responses."""
