@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import Raw
 from pydantic import ValidatorFunctionWrapHandler, WrapValidator
@@ -31,9 +31,8 @@ class Turns:
         self._open_turn: _AssistantTurn | None = None
         self._asides: list[Part] = []
 
-    def copy(self) -> "Turns":
-        turns = Turns(self._param)
-        turns._results = self._results
+    def copy(self) -> Self:
+        turns = copy(self)
         turns._messages = self._messages.copy()
         turns._open_turn = self._open_turn.copy() if self._open_turn else None
         turns._asides = self._asides.copy()
