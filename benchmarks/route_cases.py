@@ -79,10 +79,10 @@ def writing(tokens):
 
 def history(scale, reply=10):
     """Turns of 200 tokens."""
-    turns = [
+    history = [
         {"role": role, "content": document(95)} for _ in range(90 * scale) for role in ("user", "assistant")
     ]
-    return [*turns, user(writing(reply))]
+    return [*history, user(writing(reply))]
 
 
 def _fields(path, scale, reply=10):

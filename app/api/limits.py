@@ -36,7 +36,7 @@ MAX_TOP_LOGPROBS = 2**20
 MAX_DETOKENIZED = 2**20
 
 
-def at_most(count: int) -> Any:
+def max_items(count: int) -> Any:
     """Annotates a list or a map. Without `fail_fast`, pydantic builds an error for every bad item."""
     return Field(max_length=count, fail_fast=True)
 

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from app.api import limits
 from app.api.fields.content_parts import ContentReader, as_lines, check_part_count
-from app.api.fields.history_builder import KnownItems, Turns, read_call, read_history
+from app.api.fields.history_builder import HistoryBuilder, KnownItems, read_call, read_history
 from app.api.fields.past_reasoning import (
     first_spelling,
     is_reasoning,
@@ -20,7 +20,7 @@ from app.errors import ApiError
 from app.json_types import JsonObject
 from app.prompt import Content, HistoryCall, Message, Part, TextPart
 
-_Parts = Annotated[list[JsonObject | str], limits.at_most(limits.MAX_PARTS)]
+_Parts = Annotated[list[JsonObject | str], limits.max_items(limits.MAX_PARTS)]
 # A tool's result may be any JSON. `_read_content` refuses that for the other roles.
 _Content = Annotated[str | _Parts | JsonObject | Any, Field(union_mode="left_to_right")]
 
@@ -49,7 +49,7 @@ class ChatInputMessage(TypedDict, total=False):
     thinking_blocks: Any
     reasoning_details: Any
     refusal: str | None
-    tool_calls: Annotated[list[PastCall], limits.at_most(limits.MAX_PARTS)] | None
+    tool_calls: Annotated[list[PastCall], limits.max_items(limits.MAX_PARTS)] | None
     tool_call_id: str | None
     function_call: PastFunction | None
     audio: Any
@@ -65,8 +65,8 @@ def read_messages(
     return read_history(given, _add_message, "messages", reader, known)
 
 
-def _add_message(given: ChatInputMessage, at: int, turns: Turns, reader: ContentReader) -> None:
-    turns.add(_read_message(given, f"messages[{at}]", reader))
+def _add_message(given: ChatInputMessage, at: int, history: HistoryBuilder, reader: ContentReader) -> None:
+    history.add(_read_message(given, f"messages[{at}]", reader))
 
 
 def _read_message(given: ChatInputMessage, where: str, reader: ContentReader) -> Message:

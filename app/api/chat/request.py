@@ -122,7 +122,7 @@ class AllowedTool(_ToolReference):
 
 class AllowedTools(RequestObject):
     mode: ToolMode = "auto"
-    tools: Annotated[list[AllowedTool], limits.at_most(limits.MAX_TOOLS)]
+    tools: Annotated[list[AllowedTool], limits.max_items(limits.MAX_TOOLS)]
 
 
 class ChatToolChoice(_ToolReference):
@@ -145,7 +145,7 @@ class ChatToolChoice(_ToolReference):
 
 ChatMessages = Annotated[
     list[ChatInputMessage],
-    limits.at_most(limits.MAX_MESSAGES),
+    limits.max_items(limits.MAX_MESSAGES),
     limits.members_within_limit("content", "tool_calls"),
 ]
 # These mark a message as a prefill: `prefix` for DeepSeek and Mistral, `partial` for Kimi and Qwen.
@@ -154,8 +154,8 @@ _PREFILL_KEYS = ("prefix", "partial")
 
 class ConversationFields(ThinkingFields):
     messages: ChatMessages = Field(min_length=1)
-    tools: Annotated[list[ChatTool], limits.at_most(limits.MAX_TOOLS)] | None = None
-    documents: Annotated[list[JsonObject], limits.at_most(limits.MAX_PARTS)] | None = None
+    tools: Annotated[list[ChatTool], limits.max_items(limits.MAX_TOOLS)] | None = None
+    documents: Annotated[list[JsonObject], limits.max_items(limits.MAX_PARTS)] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 

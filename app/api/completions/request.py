@@ -13,7 +13,7 @@ from app.api.fields.request_body import Reported, Unsupported
 from app.errors import ApiError
 from app.generation.task import Task
 
-Tokens = Annotated[list[StrictInt], limits.at_most(limits.MAX_PROMPT_IDS)]
+Tokens = Annotated[list[StrictInt], limits.max_items(limits.MAX_PROMPT_IDS)]
 
 
 class CompletionRequest(GenerateRequest):
@@ -30,8 +30,8 @@ class CompletionRequest(GenerateRequest):
     prompt: (
         str
         | Tokens
-        | Annotated[list[str], limits.at_most(limits.MAX_PROMPTS)]
-        | Annotated[list[Tokens], limits.at_most(limits.MAX_PROMPTS)]
+        | Annotated[list[str], limits.max_items(limits.MAX_PROMPTS)]
+        | Annotated[list[Tokens], limits.max_items(limits.MAX_PROMPTS)]
     )
     max_tokens: int = Field(16, ge=0, description="0 only scores the prompt.")
     echo: bool = False

@@ -27,7 +27,7 @@ from app.prompt import Conversation, Side
 from logprobs import PackedEntries
 
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
-Stops = Annotated[list[StopString], limits.at_most(limits.MAX_STOPS)]
+Stops = Annotated[list[StopString], limits.max_items(limits.MAX_STOPS)]
 
 _OPTIONS = frozenset(SamplingOptions.model_fields)
 

@@ -21,7 +21,7 @@ from app.work import checkpoint
 _EMPTY = ("", [TextPart("")])
 
 
-class Turns:
+class HistoryBuilder:
     """All that the assistant writes between two other messages is one turn, as it was when generated."""
 
     def __init__(self, param: str) -> None:
@@ -32,11 +32,11 @@ class Turns:
         self._asides: list[Part] = []
 
     def copy(self) -> Self:
-        turns = copy(self)
-        turns._messages = self._messages.copy()
-        turns._open_turn = self._open_turn.copy() if self._open_turn else None
-        turns._asides = self._asides.copy()
-        return turns
+        history = copy(self)
+        history._messages = self._messages.copy()
+        history._open_turn = self._open_turn.copy() if self._open_turn else None
+        history._asides = self._asides.copy()
+        return history
 
     def add(self, message: Message) -> None:
         """For chat, whose items are whole messages."""
@@ -167,12 +167,12 @@ Item = TypeVar("Item")
 class _Reading:
     """All that has been made of a history's first `count` items."""
 
-    turns: Turns
+    history: HistoryBuilder
     reader: ContentReader
     count: int
 
     def copy(self) -> "_Reading":
-        return _Reading(self.turns.copy(), self.reader.copy(), self.count)
+        return _Reading(self.history.copy(), self.reader.copy(), self.count)
 
 
 @dataclass(slots=True)
@@ -202,13 +202,13 @@ class HistoryBody(RequestBody):
 
 def read_history(
     items: Sequence[Item],
-    read_item: Callable[[Item, int, Turns, ContentReader], None],
+    read_item: Callable[[Item, int, HistoryBuilder, ContentReader], None],
     param: str,
     reader: ContentReader,
     known: KnownItems | None = None,
 ) -> list[Message]:
     """`read_item` takes an item and its position. `items` must begin with the `known` ones."""
-    reading = _Reading(Turns(param), ContentReader(), 0)
+    reading = _Reading(HistoryBuilder(param), ContentReader(), 0)
     if known and known.reading:
         reading = known.reading.copy()
     for at in range(reading.count, len(items)):
@@ -216,9 +216,9 @@ def read_history(
         if known and at == len(known.validated):
             reading.count = at
             known.reading = reading.copy()
-        read_item(items[at], at, reading.turns, reading.reader)
+        read_item(items[at], at, reading.history, reading.reader)
     reader.add(reading.reader, param)
-    return reading.turns.finish()
+    return reading.history.finish()
 
 
 def only_known_types(is_known: Callable[[str], bool]) -> WrapValidator:

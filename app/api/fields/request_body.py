@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from app.api import limits
-from app.api.limits import MAX_OPTIONS, at_most
+from app.api.limits import MAX_OPTIONS, max_items
 from app.errors import ApiError
 from app.json_types import JsonObject
 
@@ -66,7 +66,9 @@ class RequestBody(RequestObject):
     model: str | None = None
 
     # Always set by `_check_tables`, never by the client.
-    without_effect: SkipJsonSchema[Annotated[dict[str, str], at_most(MAX_OPTIONS)]] = Field({}, exclude=True)
+    without_effect: SkipJsonSchema[Annotated[dict[str, str], max_items(MAX_OPTIONS)]] = Field(
+        {}, exclude=True
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -11,8 +11,8 @@ from typing_extensions import TypedDict
 from app.api import limits
 from app.api.fields.content_parts import ContentReader
 from app.api.fields.history_builder import (
+    HistoryBuilder,
     KnownItems,
-    Turns,
     only_known_types,
     read_call,
     read_history,
@@ -35,7 +35,7 @@ class MessagesTool(RequestObject):
     name: ToolName | None = None
     description: str | None = None
     input_schema: JsonObject | None = None
-    input_examples: Annotated[list[Any], limits.at_most(limits.MAX_OPTIONS)] | None = None
+    input_examples: Annotated[list[Any], limits.max_items(limits.MAX_OPTIONS)] | None = None
     strict: bool | None = None
 
     @property
@@ -135,7 +135,7 @@ def _is_known(kind: str) -> bool:
 
 
 _Block = Annotated[InputBlock, only_known_types(_is_known)]
-Blocks = str | Annotated[list[_Block], limits.at_most(limits.MAX_PARTS)]
+Blocks = str | Annotated[list[_Block], limits.max_items(limits.MAX_PARTS)]
 
 
 class MessageOutputConfig(TypedDict, total=False):
@@ -170,26 +170,26 @@ def tools_in(messages: list[InputMessage]) -> Iterator[MessagesTool]:
 def read_messages(
     system: Blocks, messages: list[InputMessage], reader: ContentReader, known: KnownItems | None
 ) -> list[Message]:
-    opening = Turns("messages")
+    opening = HistoryBuilder("messages")
     _BlockReader(opening, reader).read_system(system, "system")
     return opening.finish() + read_history(messages, _read_message, "messages", reader, known)
 
 
-def _read_message(message: InputMessage, at: int, turns: Turns, reader: ContentReader) -> None:
+def _read_message(message: InputMessage, at: int, history: HistoryBuilder, reader: ContentReader) -> None:
     role, content, where = message["role"], message.get("content") or "", f"messages[{at}].content"
     if role == "system":
-        _BlockReader(turns, reader).read_system(content, where)
+        _BlockReader(history, reader).read_system(content, where)
     elif isinstance(content, str):
-        turns.say(role, content)
+        history.say(role, content)
     elif role == "user":
-        _BlockReader(turns, reader).read_user(content, where)
+        _BlockReader(history, reader).read_user(content, where)
     else:
-        _BlockReader(turns, reader).read_assistant(content, where)
+        _BlockReader(history, reader).read_assistant(content, where)
 
 
 class _BlockReader:
-    def __init__(self, turns: Turns, reader: ContentReader) -> None:
-        self._turns = turns
+    def __init__(self, history: HistoryBuilder, reader: ContentReader) -> None:
+        self._turns = history
         self._reader = reader
 
     def read_system(self, content: Blocks, where: str) -> None:

@@ -39,7 +39,7 @@ from app.json_types import JsonObject
 from app.prompt import Conversation, Message
 
 _Messages = Annotated[
-    list[InputMessage], limits.at_most(limits.MAX_MESSAGES), limits.members_within_limit("content")
+    list[InputMessage], limits.max_items(limits.MAX_MESSAGES), limits.members_within_limit("content")
 ]
 _STATELESS = Unsupported("Messages are not stored. Send the whole conversation in messages.")
 
@@ -95,10 +95,10 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
     messages: _Messages = Field(min_length=1)
     system: Blocks = ""
     thinking: MessagesThinking | bool | None = None
-    tools: Annotated[list[MessagesTool], limits.at_most(limits.MAX_TOOLS)] = Field([])
+    tools: Annotated[list[MessagesTool], limits.max_items(limits.MAX_TOOLS)] = Field([])
     output_config: OutputConfig = OutputConfig()
     # These are only reported.
-    mcp_servers: Annotated[list[Any], limits.at_most(limits.MAX_OPTIONS)] = Field([])
+    mcp_servers: Annotated[list[Any], limits.max_items(limits.MAX_OPTIONS)] = Field([])
     context_management: JsonObject | None = None
 
     @cached_property

@@ -12,7 +12,7 @@ from app.api.http.auth import require_admin
 from app.api.http.body import read_body
 from app.api.http.context import service_of
 from app.api.http.openapi import describe, failures
-from app.api.limits import MAX_OPTIONS, at_most
+from app.api.limits import MAX_OPTIONS, max_items
 from app.engine.mode import PauseMode
 from app.errors import ApiError
 from app.json_types import JsonObject
@@ -40,7 +40,7 @@ def switched_off(switch: str) -> ApiError:
 router = APIRouter(tags=["Administration"], responses=failures())
 
 _Steps = Annotated[int, Field(ge=0, lt=2**31)]
-_Names = Annotated[list[str], at_most(MAX_OPTIONS)]
+_Names = Annotated[list[str], max_items(MAX_OPTIONS)]
 
 
 class ProfileRequest(RequestObject):
@@ -48,7 +48,7 @@ class ProfileRequest(RequestObject):
     profile_prefix: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")
     delay_iterations: _Steps | None = None
     max_iterations: _Steps | None = None
-    profiler_kwargs: Annotated[dict[str, bool | _Steps | str | _Names], at_most(MAX_OPTIONS)] | None = None
+    profiler_kwargs: Annotated[dict[str, bool | _Steps | str | _Names], max_items(MAX_OPTIONS)] | None = None
 
 
 @router.post("/reset_prefix_cache")

@@ -72,7 +72,7 @@ class Tokenized(BaseModel):
 
 
 class DetokenizeRequest(RequestBody):
-    tokens: Annotated[list[TokenId], limits.at_most(limits.MAX_DETOKENIZED)]
+    tokens: Annotated[list[TokenId], limits.max_items(limits.MAX_DETOKENIZED)]
 
 
 class Detokenized(BaseModel):

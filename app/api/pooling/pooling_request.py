@@ -79,8 +79,8 @@ def not_text(param: str) -> ApiError:
     return ApiError(f"{param} has something other than text, and only text is pooled.", param=param)
 
 
-_Tokens = Annotated[list[StrictInt], limits.at_most(limits.MAX_PROMPT_IDS)]
-_Batch = limits.at_most(MAX_INPUTS)
+_Tokens = Annotated[list[StrictInt], limits.max_items(limits.MAX_PROMPT_IDS)]
+_Batch = limits.max_items(MAX_INPUTS)
 
 
 class InputRequest(ConversationFields, PoolingRequest):
@@ -189,7 +189,7 @@ def _count_first(given: Any, field: ValidationInfo) -> Any:
 # An object is Cohere's `{"text": ...}`, or vLLM's `{"content": [parts]}`.
 PairText = str | JsonObject
 PairTexts = Annotated[
-    PairText | Annotated[list[PairText], limits.at_most(MAX_INPUTS)], BeforeValidator(_count_first)
+    PairText | Annotated[list[PairText], limits.max_items(MAX_INPUTS)], BeforeValidator(_count_first)
 ]
 
 

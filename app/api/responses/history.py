@@ -9,8 +9,8 @@ from typing_extensions import TypedDict
 from app.api import limits
 from app.api.fields.content_parts import ContentReader, as_lines
 from app.api.fields.history_builder import (
+    HistoryBuilder,
     KnownItems,
-    Turns,
     only_known_types,
     read_call,
     read_history,
@@ -35,19 +35,21 @@ def is_hosted(kind: str) -> bool:
     return kind == "program" or kind.endswith(("_call", "_output"))
 
 
-def read_hosted(kind: str, item: Mapping[str, Any], where: str, turns: Turns, reader: ContentReader) -> None:
+def read_hosted(
+    kind: str, item: Mapping[str, Any], where: str, history: HistoryBuilder, reader: ContentReader
+) -> None:
     call_id = first_string(item, "call_id", "id")
     if kind.endswith("_output"):
-        turns.result(call_id, _result(kind, item, where, reader))
+        history.result(call_id, _result(kind, item, where, reader))
         return
     if kind == "tool_search_call":
         # Its output item follows, and has no other way to name it.
         call_id = first_string(item, "call_id")
     name = first_string(item, "name") or kind.removesuffix("_call")
-    turns.call(read_call(call_id, name, reader.arguments(reader.without_bytes(_arguments(item)))))
+    history.call(read_call(call_id, name, reader.arguments(reader.without_bytes(_arguments(item)))))
     # Only a call that the client runs has a `call_id`, and an output item to follow.
     if not item.get("call_id") and kind != "tool_search_call":
-        turns.result(call_id, _result(kind, item, where, reader))
+        history.result(call_id, _result(kind, item, where, reader))
 
 
 def _arguments(item: Mapping[str, Any]) -> Any:
@@ -83,7 +85,7 @@ def _result(kind: str, item: Mapping[str, Any], where: str, reader: ContentReade
 NO_STORE = "This server stores nothing, because it was started without --store."
 RESEND = "Send the whole conversation in input, earlier output items included."
 _UNFINISHED = ("in_progress", "incomplete")
-_Parts = str | Annotated[list[JsonObject | str], limits.at_most(limits.MAX_PARTS)] | None
+_Parts = str | Annotated[list[JsonObject | str], limits.max_items(limits.MAX_PARTS)] | None
 
 
 class InputItem(TypedDict, total=False):
@@ -123,7 +125,7 @@ AnyItem = Annotated[InputItem, only_known_types(_TYPED_ITEMS.__contains__)]
 
 InputItems = Annotated[
     list[AnyItem],
-    limits.at_most(limits.MAX_MESSAGES),
+    limits.max_items(limits.MAX_MESSAGES),
     limits.members_within_limit("content", "summary", "tools"),
 ]
 
@@ -143,8 +145,8 @@ def read_input(
 ) -> list[Message]:
     """`place` gives the place of the item at a position."""
 
-    def read_at(item: InputItem, at: int, turns: Turns, reader: ContentReader) -> None:
-        read_item(item, place(at), turns, reader)
+    def read_at(item: InputItem, at: int, history: HistoryBuilder, reader: ContentReader) -> None:
+        read_item(item, place(at), history, reader)
 
     messages = read_history(items, read_at, "input", reader, known)
     if instructions:
@@ -187,46 +189,48 @@ def tools_in(items: Sequence[InputItem]) -> Iterator[tuple[list[ResponsesTool], 
             yield item["tools"] or [], at
 
 
-def read_item(item: InputItem, where: str, turns: Turns, reader: ContentReader) -> None:
+def read_item(item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader) -> None:
     call_id = item.get("call_id")
     match type_of(item):
         case "message":
-            _read_message(item, where, turns, reader)
+            _read_message(item, where, history, reader)
         case "reasoning":
-            _read_reasoning(item, where, turns, reader)
+            _read_reasoning(item, where, history, reader)
         case "function_call":
             arguments = reader.arguments(item.get("arguments"))
-            turns.call(read_call(call_id, _called_name(item, where), arguments))
+            history.call(read_call(call_id, _called_name(item, where), arguments))
         case "custom_tool_call":
-            turns.call(read_call(call_id, _called_name(item, where), {"input": item.get("input") or ""}))
+            history.call(read_call(call_id, _called_name(item, where), {"input": item.get("input") or ""}))
         case "function_call_output" | "custom_tool_call_output":
-            turns.result(call_id, reader.result(item.get("output"), f"{where}.output"))
+            history.result(call_id, reader.result(item.get("output"), f"{where}.output"))
         case "additional_tools":
             pass  # It holds only what `tools_in` reads.
         case "tool_search_output":
-            turns.result(call_id, "The tools that were found can now be called.")
+            history.result(call_id, "The tools that were found can now be called.")
         case "item_reference":
             # With a store, the item has been put in its place.
             advice = f"{RESEND} Most clients do so with store: false."
             raise ApiError(f"{where} refers to a stored item. {NO_STORE} {advice}", param=where)
         case kind:
-            _read_untyped_item(kind, item, where, turns, reader)
+            _read_untyped_item(kind, item, where, history, reader)
 
 
-def _read_untyped_item(kind: str, item: InputItem, where: str, turns: Turns, reader: ContentReader) -> None:
+def _read_untyped_item(
+    kind: str, item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader
+) -> None:
     """An item that validation has let through as it was, so its fields may hold anything."""
     if kind == "agent_message":
         # Codex's agents write to each other with these.
-        turns.say("user", as_lines([reader.result(item.get("content"), f"{where}.content")]))
+        history.say("user", as_lines([reader.result(item.get("content"), f"{where}.content")]))
     elif is_hosted(kind):
-        read_hosted(kind, item, where, turns, reader)
+        read_hosted(kind, item, where, history, reader)
     elif item.get("role") == "assistant":
-        turns.say("assistant", reader.unknown(item))
+        history.say("assistant", reader.unknown(item))
     elif kind.startswith("input_"):
         # A part that was sent without a message around it.
-        turns.say("user", reader.parts(item, where))
+        history.say("user", reader.parts(item, where))
     else:
-        turns.aside(reader.unknown(item))
+        history.aside(reader.unknown(item))
 
 
 def type_of(item: InputItem) -> str:
@@ -238,26 +242,26 @@ def type_of(item: InputItem) -> str:
     return "message"
 
 
-def _read_message(item: InputItem, where: str, turns: Turns, reader: ContentReader) -> None:
+def _read_message(item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader) -> None:
     role = item.get("role")
     if role is None:
         raise ApiError(f"{where}.role is needed, as a string.", param=f"{where}.role")
     content = item.get("content")
     if role == "assistant" and isinstance(content, list):
         parts, reasoning = split_reasoning(content, f"{where}.content", reader)
-        turns.think(reasoning or "")
-        turns.say(role, parts)
+        history.think(reasoning or "")
+        history.say(role, parts)
     else:
-        turns.say(role, reader.content(content, f"{where}.content"))
+        history.say(role, reader.content(content, f"{where}.content"))
     if item.get("status") in _UNFINISHED:
-        turns.cut_off()
+        history.cut_off()
 
 
-def _read_reasoning(item: InputItem, where: str, turns: Turns, reader: ContentReader) -> None:
+def _read_reasoning(item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader) -> None:
     text = read_block(item, where, reader)
-    turns.think(text)
+    history.think(text)
     if text and item.get("status") in _UNFINISHED:
-        turns.cut_off()
+        history.cut_off()
     elif names_reasoning(item):
         # With a store that has it, the whole item has been put in its place.
         report_unread(reader)

@@ -33,7 +33,7 @@ class Item:
         self.summarized = block.kind is Kind.REASONING and bool(request.summary) and not self.hidden
         self._has_encrypted_content = self.hidden or "reasoning.encrypted_content" in request.include
         if block.kind is Kind.CALL:
-            self._callee = request.toolbox.callee(block.name)
+            self._callee = request.tool_set.client_tool(block.name)
             self.type = "custom_tool_call" if self._callee.custom else "function_call"
         elif block.kind is Kind.REASONING:
             self.type = "reasoning"

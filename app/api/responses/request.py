@@ -26,7 +26,7 @@ from app.api.fields.request_body import (
 from app.api.fields.thinking_fields import ReasoningOptions, ThinkingFields
 from app.api.responses.echo import repeated_fields
 from app.api.responses.history import InputItem, InputItems, prefill_of, read_input, tools_in
-from app.api.responses.tool_set import ResponsesTools, Toolbox, ToolChoice
+from app.api.responses.tool_set import ResponsesTools, ToolChoice, ToolSet
 from app.generation.task import Task
 from app.grammar import Format
 from app.prompt import Conversation, Message
@@ -93,7 +93,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     tools: ResponsesTools = Field([])
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    include: Annotated[list[str], limits.at_most(limits.MAX_OPTIONS)] = Field([])
+    include: Annotated[list[str], limits.max_items(limits.MAX_OPTIONS)] = Field([])
     top_logprobs: int = Field(0, ge=0, le=limits.MAX_TOP_LOGPROBS)
     # These need a store.
     store: bool = Field(True, description="Without --store, nothing is stored.")
@@ -101,13 +101,13 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     previous_response_id: str = ""
     named_conversation: str | NamedConversation = Field("", alias="conversation")
     # These only come back in the reply. `max_tool_calls` counts calls of built-in tools.
-    metadata: Annotated[dict[str, Any], limits.at_most(limits.MAX_OPTIONS)] = Field({})
+    metadata: Annotated[dict[str, Any], limits.max_items(limits.MAX_OPTIONS)] = Field({})
     max_tool_calls: int | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     # These are only reported.
     truncation: Literal["auto", "disabled"] = "disabled"
-    context_management: Annotated[list[Any], limits.at_most(limits.MAX_OPTIONS)] | None = None
+    context_management: Annotated[list[Any], limits.max_items(limits.MAX_OPTIONS)] | None = None
 
     # The items of the previous response or the conversation, once they are loaded.
     _earlier: Sequence[InputItem] = ()
@@ -155,13 +155,13 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         return f"conversation[{position}]"
 
     @cached_property
-    def toolbox(self) -> Toolbox:
+    def tool_set(self) -> ToolSet:
         """The tools of the request, and those that its input items add."""
-        toolbox = Toolbox()
-        toolbox.add(self.tools, "tools")
+        tool_set = ToolSet()
+        tool_set.add(self.tools, "tools")
         for tools, position in tools_in(self._all_items):
-            toolbox.add(tools, f"{self._place(position)}.tools")
-        return toolbox
+            tool_set.add(tools, f"{self._place(position)}.tools")
+        return tool_set
 
     @property
     def summary(self) -> str | None:
@@ -194,7 +194,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
             thinking=self.thinking_policy(),
             kept_logprob_bytes=_KEPT_LOGPROB_BYTES * (3 if self.background else 1),
             encodes_hidden_reasoning=True,
-            tools=self.toolbox.use(self.tool_choice, parallel=self.parallel_tool_calls),
+            tools=self.tool_set.use(self.tool_choice, parallel=self.parallel_tool_calls),
             format=self._format(),
             cache_salt=self.cache_salt,
             kv_transfer=self.kv_transfer,
@@ -212,7 +212,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         refuse_malformed(messages, prefilled=bool(prefill))
         return Conversation(
             messages,
-            tools=self.toolbox.tools,
+            tools=self.tool_set.tools,
             template_kwargs=self.template_kwargs(),
             continue_final_message=bool(prefill),
             parts_are_lines=True,
@@ -230,7 +230,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         return None
 
     def not_served(self) -> dict[str, object]:
-        adjusted = self.toolbox.adjusted | super().not_served()
+        adjusted = self.tool_set.adjusted | super().not_served()
         if self._asked_summary in ("auto", "concise"):
             adjusted["reasoning.summary"] = self.summary or "null"
         if self._duplicates:

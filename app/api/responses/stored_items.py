@@ -17,7 +17,7 @@ from functools import cache
 from msgspec import json
 
 from app.api.fields.content_parts import ContentReader
-from app.api.fields.history_builder import Turns, required_string
+from app.api.fields.history_builder import HistoryBuilder, required_string
 from app.api.responses.history import InputItem, names_reasoning, placed, read_item, type_of
 from app.api.responses.output_items import ID_PREFIXES
 from app.json_types import first_string
@@ -179,9 +179,9 @@ def _call_id(item: InputItem) -> str | None:
 
 def _meaning(item: InputItem, where: str) -> Hashable:
     """What an item puts in the prompt. A client may send it back in another shape than it was stored in."""
-    turns = Turns("input")
-    read_item(item, where, turns, ContentReader())
-    return type_of(item), json.encode(item.get("tools")), *map(_said, turns.finish())
+    history = HistoryBuilder("input")
+    read_item(item, where, history, ContentReader())
+    return type_of(item), json.encode(item.get("tools")), *map(_said, history.finish())
 
 
 def _said(message: Message) -> Hashable:

@@ -49,11 +49,11 @@ class NamespaceMember(TypedDict, total=False):
 class ResponsesTool(NamespaceMember, total=False):
     """A `function`, a `custom` tool or a `namespace` of them. Other types are left out."""
 
-    tools: Annotated[list[NamespaceMember], limits.at_most(limits.MAX_TOOLS)] | None
+    tools: Annotated[list[NamespaceMember], limits.max_items(limits.MAX_TOOLS)] | None
 
 
 ResponsesTools = Annotated[
-    list[ResponsesTool], limits.at_most(limits.MAX_TOOLS), limits.members_within_limit("tools")
+    list[ResponsesTool], limits.max_items(limits.MAX_TOOLS), limits.members_within_limit("tools")
 ]
 
 
@@ -67,7 +67,7 @@ class ResponsesToolChoice(ChosenTool):
     """One tool, a list of them with the type `allowed_tools`, or a mode that is written as an object."""
 
     mode: ToolMode | None = None
-    tools: Annotated[list[ChosenTool], limits.at_most(limits.MAX_TOOLS)] | None = None
+    tools: Annotated[list[ChosenTool], limits.max_items(limits.MAX_TOOLS)] | None = None
 
 
 def _bare_mode(choice: ToolMode | ResponsesToolChoice) -> str | ResponsesToolChoice:
@@ -79,7 +79,7 @@ def _bare_mode(choice: ToolMode | ResponsesToolChoice) -> str | ResponsesToolCho
 ToolChoice = Annotated[ToolMode | ResponsesToolChoice, AfterValidator(_bare_mode)]
 
 
-class Callee(NamedTuple):
+class ClientTool(NamedTuple):
     """A tool as the client knows it."""
 
     name: str
@@ -94,14 +94,14 @@ def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name}"
 
 
-class Toolbox:
+class ToolSet:
     """A later tool replaces an earlier one of the same name."""
 
     def __init__(self) -> None:
         self.adjusted: dict[str, object] = {}
         # Both by the name that the model is shown.
         self._tools: dict[str, Tool] = {}
-        self._callees: dict[str, Callee] = {}
+        self._client_tools: dict[str, ClientTool] = {}
         # The names that the model is shown, by the name without its namespace.
         self._shown_names: dict[str, set[str]] = {}
 
@@ -116,15 +116,15 @@ class Toolbox:
             else:
                 self._add_tool(tool, f"{where}[{at}]")
 
-    def callee(self, called: str) -> Callee:
+    def client_tool(self, called: str) -> ClientTool:
         """Prompts speak of a tool without its namespace, so models call it that way too."""
-        if called in self._callees:
-            return self._callees[called]
+        if called in self._client_tools:
+            return self._client_tools[called]
         alike = self._shown_names.get(called, ())
         if len(alike) == 1:
             (shown,) = alike
-            return self._callees[shown]
-        return Callee(called)
+            return self._client_tools[shown]
+        return ClientTool(called)
 
     def use(self, choice: ToolChoice, *, parallel: bool) -> ToolUse | None:
         if isinstance(choice, str):
@@ -142,8 +142,8 @@ class Toolbox:
             raise cannot_force(choice.type)
         if choice.name is None:
             raise ApiError("tool_choice needs the tool's name, beside its type.", param="tool_choice.name")
-        callee = self.callee(function_name(choice.name, choice.namespace))
-        return function_name(callee.name, callee.namespace)
+        client_tool = self.client_tool(function_name(choice.name, choice.namespace))
+        return function_name(client_tool.name, client_tool.namespace)
 
     def _add_namespace(self, namespace: ResponsesTool, where: str) -> None:
         name = required_string(namespace, "name", where)
@@ -159,18 +159,20 @@ class Toolbox:
         if tool["type"] not in _CALLABLE:
             self.adjusted |= left_out([tool["type"]])
             return
-        callee = Callee(required_string(tool, "name", where), namespace, custom=tool["type"] == "custom")
-        name = function_name(callee.name, namespace)
+        client_tool = ClientTool(
+            required_string(tool, "name", where), namespace, custom=tool["type"] == "custom"
+        )
+        name = function_name(client_tool.name, namespace)
         paragraphs = (preface, tool.get("description"), self._syntax(tool))
-        parameters = CUSTOM_TOOL_PARAMETERS if callee.custom else tool.get("parameters")
+        parameters = CUSTOM_TOOL_PARAMETERS if client_tool.custom else tool.get("parameters")
         self._tools[name] = Tool(
             name,
             description="\n\n".join(paragraph for paragraph in paragraphs if paragraph) or None,
             parameters=parameters or None,
             strict=tool.get("strict") or None,
         )
-        self._callees[name] = callee
-        self._shown_names.setdefault(callee.name, set()).add(name)
+        self._client_tools[name] = client_tool
+        self._shown_names.setdefault(client_tool.name, set()).add(name)
         if len(self._tools) > limits.MAX_TOOLS:
             raise ApiError(f"The limit is {limits.MAX_TOOLS} tools, in all namespaces.", param="tools")
 

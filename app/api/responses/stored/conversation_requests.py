@@ -10,12 +10,12 @@ from app.api.responses.history import AnyItem
 
 _NewItems = Annotated[
     list[AnyItem],
-    limits.at_most(limits.MAX_ADDED_ITEMS),
+    limits.max_items(limits.MAX_ADDED_ITEMS),
     limits.members_within_limit("content", "summary", "tools"),
 ]
 _Metadata = Annotated[
     dict[Annotated[str, StringConstraints(max_length=64)], Annotated[str, StringConstraints(max_length=512)]],
-    limits.at_most(16),
+    limits.max_items(16),
 ]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from app.api.fields.content_parts import ContentReader
-from app.api.fields.history_builder import Turns
+from app.api.fields.history_builder import HistoryBuilder
 from app.api.http.body import read_body, work_on_body
 from app.api.http.openapi import describe
 from app.api.http.reply_schemas import ConversationObject, DeletedConversation, ItemList, ListedItem
@@ -25,7 +25,7 @@ from app.api.responses.stored.routing import (
     recall,
 )
 from app.api.responses.stored_items import for_storing, with_referenced
-from app.api.responses.tool_set import Toolbox
+from app.api.responses.tool_set import ToolSet
 from app.store.records import StoredContext, StoredConversation, StoredItem
 
 router = APIRouter(tags=["Conversations"], prefix="/v1/conversations")
@@ -99,9 +99,9 @@ async def _new_items(request: Request, given: list[InputItem], conversation_id: 
 def _checked(given: list[InputItem], recalled: StoredContext) -> list[StoredItem]:
     """An item that no prompt can be made of is refused now. Later it would fail every response."""
     items = with_referenced(given, "items", recalled)
-    turns, reader, toolbox = Turns("items"), ContentReader(), Toolbox()
+    history, reader, tool_set = HistoryBuilder("items"), ContentReader(), ToolSet()
     for item, where in placed(items, "items"):
-        read_item(item, where, turns, reader)
+        read_item(item, where, history, reader)
     for tools, at in tools_in(items):
-        toolbox.add(tools, f"items[{at}].tools")
+        tool_set.add(tools, f"items[{at}].tools")
     return for_storing(given, "items", recalled, final_ids=True)
