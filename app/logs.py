@@ -19,7 +19,7 @@ def configure_logs(tracebacks: bool) -> None:
         each.handlers, each.propagate = [handler], False
         each.setLevel(level)
     if not tracebacks:
-        # This reaches what vLLM logs too. `app/engine/tracebacks.py` takes it to the engine's processes.
+        # This reaches what vLLM logs too. `TRACEBACKS_VARIABLE` takes it to the engine's processes.
         sys.tracebacklimit = 0
 
 

@@ -40,7 +40,6 @@ CASES = {
     "resent history": ["agent-stored"],
     "recent histories": ["agent-chained"],
     "resent files": ["ten screenshots"],
-    "kept masks": ["ten screenshots"],
 }
 _WORKLOADS = {DEFAULT: WORKLOADS, STORE: STORED, VISION: SCREENSHOTS}
 

@@ -7,3 +7,7 @@
 The modules beside them hold what those processes share. Importing one of these loads neither vLLM nor
 PyTorch, which take seconds, so the port can answer while the model loads.
 """
+
+# Set to "hidden" to keep tracebacks out of the logs of vLLM's processes, as `configure_logs` does for ours.
+# An engine or a worker is spawned, so it inherits the environment and nothing else.
+TRACEBACKS_VARIABLE = "_PREFRONTAL_TRACEBACKS"

@@ -31,24 +31,26 @@ class DeviceError(Exception):
 
 @dataclass(frozen=True)
 class Device:
+    """The device that vLLM found. `fallback` says that it is our CPU executor."""
+
     name: str
     fallback: bool
 
 
 def allow_cpu_fallback(device: DeviceChoice) -> None:
-    """Call before importing vLLM, which picks its platform once."""
+    """Tell our platform plug-in which device was chosen. Call it before importing vLLM."""
     os.environ[DEVICE_VARIABLE] = device
 
 
 def settled_device(device: DeviceChoice) -> str:
-    """What `keep_device` needs to hold other processes to the device that this one has found."""
+    """The value for `keep_device` that holds other processes to the device that this one found."""
     if device != "auto":
         return device
     return "cpu" if _on_fallback() else _ALREADY_FOUND
 
 
 def keep_device(settled: str) -> None:
-    """Processes that start from now on get the same kind of device, or fail.
+    """Make the processes that start from now on get the same kind of device, or fail.
 
     Each picks its platform anew, and vLLM takes any error of the driver for "no GPU". After a GPU's fault,
     `auto` would otherwise load the model on the CPU, and nobody would be told.
@@ -57,6 +59,7 @@ def keep_device(settled: str) -> None:
 
 
 def describe_device(device: DeviceChoice) -> Device:
+    """The device that vLLM has found. Raises `DeviceError` if there is none, or not the one chosen."""
     from vllm.platforms import current_platform
 
     if device == "cuda" and not current_platform.is_cuda_alike():
@@ -76,7 +79,10 @@ def describe_device(device: DeviceChoice) -> Device:
 
 
 def default_stall_seconds(device: Device) -> float:
-    """A step may be silent for minutes while it compiles a kernel, so it gets as long as vLLM gives it."""
+    """How long the engine may be silent before it counts as hung.
+
+    A step may take minutes while it compiles a kernel, so it gets as long as vLLM gives it.
+    """
     from vllm import envs
 
     seconds = envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS + _STALL_MARGIN_SECONDS

@@ -18,73 +18,17 @@ from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
 from logprobs import Rows
 
-CONFIG_FILE = "adapter_config.json"
+_LORA_CONFIG_FILE = "adapter_config.json"
 # In the order in which vLLM looks for them.
-WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+_LORA_WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 # The size and the time of change of each of an adapter's files.
-Stamp = list[tuple[int, int]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoraAdapter:
-    name: str
-    # Workers know an adapter by this alone, so no two ever get the same.
-    id: int
-    # The folder or the repository that the operator named.
-    source: str
-    # Where workers read it. The prefix cache keeps adapters apart by their name and this.
-    folder: str
-    stamp: Stamp
-    # Keeps its prefix-cache entries apart, where other weights may have had the same name and folder.
-    cache_salt: str = ""
-    # Which of the base model's names /v1/models gives as its parent.
-    parent: str
-    # Whether its experts' weights are fused into one tensor for each layer.
-    is_3d: bool
-    created: int
-
-    def check_files(self) -> None:
-        """A worker that has evicted an adapter reads it again inside a step, where an error is fatal."""
-        try:
-            is_intact = stamp_of(files_in(Path(self.folder))) == self.stamp
-        except OSError:
-            is_intact = False
-        if not is_intact:
-            message = f"The files of the adapter {self.name!r} are gone or have changed. Load it again."
-            raise ApiError(message, param="model", code="model_not_found", status=404)
-
-
-def files_in(folder: Path) -> list[Path]:
-    """The two files of an adapter that vLLM reads. Raises `FileNotFoundError` if either is missing."""
-    if not (folder / CONFIG_FILE).is_file():
-        raise FileNotFoundError(f"it has no {CONFIG_FILE}")
-    for name in WEIGHTS_FILES:
-        if (folder / name).is_file():
-            return [folder / CONFIG_FILE, folder / name]
-    raise FileNotFoundError(f"it has no {WEIGHTS_FILES[0]}")
-
-
-def stamp_of(files: list[Path]) -> Stamp:
-    return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]
-
+FileStamps = list[tuple[int, int]]
 
 # In vLLM's words. An engine does one of these for as long as it runs.
 ModelTask = Literal["generate", "embed", "classify"]
 # An embedding, or a value for each of a classifier's labels.
 Vector = NDArray[np.float32]
-
-
-@dataclass(frozen=True, slots=True)
-class Pooling:
-    """None leaves a value to the model's configuration."""
-
-    dimensions: int | None = None
-    # Whether an embedding is normalized, and whether a classifier's logits become probabilities.
-    use_activation: bool | None = None
-    # The first position that has token type 1, and the position after the last.
-    second_segment: tuple[int, int] | None = None
-
 
 # Names a resumed sequence's earlier output in its `extra_args`.
 OUTPUT_KEY = "prefrontal_output"
@@ -92,7 +36,7 @@ OUTPUT_KEY = "prefrontal_output"
 
 @dataclass(frozen=True, slots=True)
 class Sender:
-    """Who answers for a request that kills the engine."""
+    """The key or address that a request came from, which is blamed if the request kills the engine."""
 
     # A key's digest or, without keys, an address.
     id: bytes | str = ""
@@ -108,9 +52,54 @@ class Sender:
         return f"The key {self.key_name!r}" if self.is_key else f"The address {self.id!r}"
 
 
+@dataclass(frozen=True, slots=True)
+class Pooling:
+    """What a pooling model is asked for. None leaves a value to the model's configuration."""
+
+    dimensions: int | None = None
+    # Whether an embedding is normalized, and whether a classifier's logits become probabilities.
+    use_activation: bool | None = None
+    # The first position that has token type 1, and the position after the last.
+    second_segment: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraAdapter:
+    """A loaded LoRA adapter, as a request names it to the engine."""
+
+    name: str
+    # Workers know an adapter by this alone, so no two ever get the same.
+    id: int
+    # The folder or the repository that the operator named.
+    source: str
+    # Where workers read it. The prefix cache keeps adapters apart by their name and this.
+    folder: str
+    stamp: FileStamps
+    # Keeps its prefix-cache entries apart, where other weights may have had the same name and folder.
+    cache_salt: str = ""
+    # Which of the base model's names /v1/models gives as its parent.
+    parent: str
+    # Whether its experts' weights are fused into one tensor for each layer.
+    is_3d: bool
+    created: int
+
+    def check_files(self) -> None:
+        """Raise a 404 if the adapter's files have changed since it was loaded.
+
+        A worker that has evicted an adapter reads it again inside a step, where an error is fatal.
+        """
+        try:
+            is_intact = stamp_of(files_in(Path(self.folder))) == self.stamp
+        except OSError:
+            is_intact = False
+        if not is_intact:
+            message = f"The files of the adapter {self.name!r} are gone or have changed. Load it again."
+            raise ApiError(message, param="model", code="model_not_found", status=404)
+
+
 @dataclass(slots=True, kw_only=True)
 class EngineRequest:
-    """`n` sequences from one prompt. It is tied to no start of the engine, so any start can run it."""
+    """A request for `n` sequences from one prompt. Any launch of the engine can run it."""
 
     prompt: "array[int]"
     n: int
@@ -165,16 +154,30 @@ class Receiver(Protocol):
 
     @property
     def sequence_id(self) -> str:
-        """Unique among all front-ends: a repeated id kills the engine."""
+        """The sequence's id. It must be unique among all front-ends: a repeated id kills the engine."""
 
     def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
-        """The prompt has been prefilled. Called once, before the first `advance`."""
+        """Note that the prompt has been prefilled. Called once, before the first `advance`."""
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
-        """New tokens, with their logprobs if any were asked for. Nothing follows an `ending`."""
+        """Take new tokens, with their logprobs if any were asked for. Nothing follows an `ending`."""
 
     def fail(self, error: ApiError) -> None:
-        """The sequence can't go on. Nothing follows."""
+        """End the sequence with an error. Nothing follows."""
 
     def output(self) -> list[int]:
         """All the tokens that `advance` has been given."""
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The two files of an adapter that vLLM reads. Raises `FileNotFoundError` if either is missing."""
+    if not (folder / _LORA_CONFIG_FILE).is_file():
+        raise FileNotFoundError(f"it has no {_LORA_CONFIG_FILE}")
+    for name in _LORA_WEIGHTS_FILES:
+        if (folder / name).is_file():
+            return [folder / _LORA_CONFIG_FILE, folder / name]
+    raise FileNotFoundError(f"it has no {_LORA_WEIGHTS_FILES[0]}")
+
+
+def stamp_of(files: list[Path]) -> FileStamps:
+    return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]

@@ -1,4 +1,4 @@
-"""Hands a request's grammar to the engine. Importing this module imports neither vLLM nor PyTorch."""
+"""A request's grammar, as it travels to the engine. This module imports neither vLLM nor PyTorch."""
 
 import json
 from dataclasses import dataclass
@@ -24,8 +24,8 @@ _RESTRICTING_FIELDS = ("allowed_token_ids", "bad_words", "stop_token_ids")
 class Grammar:
     """Rules in llguidance's Lark for the whole output, reasoning included.
 
-    A sealed token matches only where a rule gives its id, never as text. The `markers` are sealed,
-    and with `special_by_id` all special tokens are. `param` is the field of the request that an error names.
+    An id-only token matches only where a rule gives its id, never as text. The `markers` are id-only, and
+    with `special_by_id` all special tokens are. `param` is the field of the request that an error names.
     """
 
     rules: str
@@ -34,7 +34,10 @@ class Grammar:
     param: str = "response_format"
 
     def dumps(self, generation_id: str = "") -> str:
-        """The engine compiles equal texts only once, so the id keeps one request's work from another's."""
+        """The text that the engine is sent.
+
+        The engine compiles equal texts only once, so the id keeps one request's work from another's.
+        """
         return f"{json.dumps([self.markers, self.special_by_id, generation_id])}\n{self.rules}"
 
     @classmethod
@@ -54,7 +57,7 @@ class Grammar:
 
 @dataclass(frozen=True)
 class Restrictions:
-    """The tokens that a request bans besides, as the engine will apply them."""
+    """The sampling fields that limit a request's tokens besides its grammar, as the engine applies them."""
 
     allowed: list[int] | None
     bad_words: list[list[int]]
@@ -74,7 +77,7 @@ def restricting_fields(sampling: "Sampling") -> list[str]:
 
 
 def configure(args: Any) -> None:
-    """Settle the engine's arguments, before its configuration is made from them."""
+    """Have the engine load our grammar backend. Call it before its configuration is made from `args`."""
     backend = args.structured_outputs_config.backend
     # All of these mean ours: it reads xgrammar's dialects, and runs them on llguidance.
     if backend not in ("auto", "xgrammar", "guidance"):
@@ -83,7 +86,10 @@ def configure(args: Any) -> None:
 
 
 def constrain(request: "EngineCoreRequest", grammar: Grammar) -> None:
-    """Comes after vLLM has checked the request, or it would compile the grammar with its own backend."""
+    """Attach the grammar to vLLM's request.
+
+    Call it after vLLM has checked the request, or vLLM would compile the grammar with its own backend.
+    """
     generation_id, _, _choice = request.request_id.rpartition("-")
     patches.set_grammar(request.sampling_params, grammar.dumps(generation_id), BACKEND)
     # A reasoning parser that vLLM picks by itself, as for gpt-oss, would hold the grammar back.

@@ -29,11 +29,11 @@ LIMITS = LLParserLimits(
 class MatcherVocabulary:
     """A vocabulary as llguidance sees it.
 
-    How can a marker match only by its id in one grammar, and as text in the next? llguidance settles that
-    for each token when it builds its tokenizer, which holds the GIL for half a second, so there is only one.
-    In it every token is text, and each added token also has a twin, past the end of the vocabulary, that
-    matches only by id. A grammar names the twins of the tokens that it seals, and its matcher puts each
-    twin in its token's place. Twins come in whole words of a mask, so that a word is moved at a time.
+    A marker must match only by its id in one grammar, and as text in the next. llguidance settles that for
+    each token when it builds its tokenizer, which holds the GIL for half a second, so there is only one. In
+    it every token is text, and each added token also has an alias, past the end of the vocabulary, that
+    matches only by id. A grammar names the aliases of its id-only tokens, and its matcher puts each alias in
+    its token's place. Aliases come in whole words of a mask, so that a word is moved at a time.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -73,9 +73,10 @@ class _Source:
 
 
 class Matcher:
-    """Its state is no more than the tokens that it has taken, so `advance` can restore it in a new one.
+    """The position of one sequence in its grammar, and the mask of the tokens that may follow.
 
-    A stop token is allowed exactly where the grammar may end.
+    Its state is no more than the tokens that it has taken, so `advance` can restore it in a new one. A stop
+    token is allowed exactly where the grammar may end.
     """
 
     def __init__(self, tokens: MatcherVocabulary, grammar: Grammar, stops: Collection[int]) -> None:
@@ -133,7 +134,7 @@ class Matcher:
         return self._inner.validate_tokens(inner)
 
     def advance(self, tokens: Sequence[int]) -> bool:
-        """Takes all of the tokens, up to a stop token, or else none."""
+        """Take all of the tokens, up to a stop token, or else none. Returns whether it took them."""
         inner = self._translated(tokens)
         if self.count_valid(tokens) < len(inner):
             return False
@@ -158,7 +159,7 @@ class Matcher:
         self.mask()
 
     def captures_in(self, text: str) -> list[tuple[str, str]]:
-        """Takes what it can of a whole output. Gives the name and the text of each capture."""
+        """Match as much of a whole output as fits, and return the name and text of each capture."""
         self._inner.try_consume_tokens([*self._tokens.tokenizer.greedy_tokenize(text), self._tokens.end])
         return [(name, value.decode(errors="replace")) for name, value in self._inner.get_captures()]
 
@@ -185,5 +186,5 @@ def mask_of(tokens: Iterable[int], words: int) -> Mask:
 
 
 def _is_text(piece: bytes) -> bool:
-    """llguidance takes the byte 0xFF, which no UTF-8 holds, for the start of a special token."""
+    """Whether llguidance can read a token as text. To it, the byte 0xFF begins a special token."""
     return bool(piece) and 0xFF not in piece

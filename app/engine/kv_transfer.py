@@ -76,13 +76,14 @@ class KvTransfer(BaseModel):
 
     @property
     def reads_remote_blocks(self) -> bool:
-        """A prefill leg does so too where the decoder sends the blocks of earlier turns back."""
+        """Whether this leg reads a peer's blocks. A prefill leg does if the decoder returns past turns."""
         return bool(self.do_remote_prefill or self.remote_block_ids)
 
     def for_engine(self) -> JsonObject:
         return self.model_dump(exclude_unset=True, exclude={"prefrontal_prompt"})
 
     def check_for(self, connectors: Sequence[str]) -> None:
+        """Raise a 400 unless the object has all that these connectors need."""
         if not connectors:
             raise ApiError(f"{FIELD} needs a server that was started with --kv-transfer-config.", param=FIELD)
         if not self.reads_remote_blocks:
@@ -98,12 +99,12 @@ class KvTransfer(BaseModel):
 
 
 def prompt_digest(tokens: "array[int]", *others: object) -> str:
-    """Covers all that a prompt's KV blocks depend on. `others` must be written alike on both servers."""
+    """A hash of all that a prompt's KV blocks depend on. `others` must be written alike on both servers."""
     return hashlib.sha256(tokens.tobytes() + repr(others).encode()).hexdigest()[:32]
 
 
 def connector_names(config: Any) -> list[str]:
-    """From vLLM's `KVTransferConfig`, or None. A `MultiConnector` stands for those that it holds."""
+    """The connectors in vLLM's `KVTransferConfig`, if any, with the members of a `MultiConnector`."""
     if config is None or not config.kv_connector:
         return []
     members = config.kv_connector_extra_config.get("connectors", ())

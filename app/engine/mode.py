@@ -1,4 +1,4 @@
-"""What the operator has told the engine to do. The call reaches one front-end, and all must know of it."""
+"""Whether the operator has paused the engine or put it to sleep, as all front-ends must know it."""
 
 import contextlib
 import time
@@ -19,6 +19,8 @@ PauseMode = Literal["abort", "wait", "keep"]
 
 
 class Activity(IntEnum):
+    """What the engine does with requests. A higher value is a deeper stop."""
+
     RUNNING = 0
     # Paused with `mode=keep`: new requests wait in the engine's queue.
     HOLDING = 1
@@ -28,7 +30,10 @@ class Activity(IntEnum):
 
 
 class EngineMode:
-    """In shared memory. Times are on the monotonic clock, which all processes of a machine share."""
+    """The engine's `Activity` and the operator's running calls, in memory that all front-ends share.
+
+    Times are on the monotonic clock, which all processes of a machine share.
+    """
 
     def __init__(self, front_ends: int) -> None:
         self._activity = RawValue("i", Activity.RUNNING)
@@ -55,6 +60,7 @@ class EngineMode:
             raise self.error()
 
     def error(self) -> ApiError:
+        """The 503 for a request that the present activity refuses or has ended."""
         if self.activity is Activity.ASLEEP:
             return unavailable("The engine is asleep. Try again when it is awake.", "engine_asleep")
         return unavailable("The engine is paused. Try again when it is resumed.", "engine_paused")
@@ -65,7 +71,7 @@ class EngineMode:
 
     @contextlib.contextmanager
     def calling(self, front_end: int) -> Iterator[None]:
-        """The engine does an operator's call in its step loop, and is silent meanwhile."""
+        """Mark an operator's call as running. The engine does it in its step loop, silent meanwhile."""
         self._own_calls += 1
         self._busy_until[front_end] = time.monotonic() + CALL_SECONDS
         try:
@@ -76,4 +82,5 @@ class EngineMode:
                 self._busy_until[front_end] = time.monotonic()
 
     def explains_silence(self, since: float) -> bool:
+        """Whether an operator's call has been running at any time after `since`."""
         return bool(max(self._busy_until) > since)

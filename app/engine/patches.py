@@ -26,7 +26,7 @@ TARGETS = (
     "vllm.engine.arg_utils:AsyncEngineArgs.reasoning_parser_plugin",
     # startup_threads
     "vllm.v1.engine.utils:_configure_uniproc_startup_threads",
-    # on_grammar_manager, and its caller, who adds to the manager's `backends` and replaces its `executor`
+    # on_grammar_manager, and its caller, which adds to the manager's `backends` and replaces its `executor`
     "vllm.v1.core.sched.scheduler:Scheduler.__init__",
     "vllm.v1.structured_output:StructuredOutputManager._get_backend",
     "vllm.v1.structured_output:StructuredOutputManager.accept_tokens",
@@ -34,7 +34,7 @@ TARGETS = (
     "vllm.v1.core.sched.scheduler:Scheduler.schedule",
     # on_compiled_grammar
     "vllm.v1.structured_output:StructuredOutputManager._create_grammar",
-    # on_new_request, and its caller, who appends to the request's output
+    # on_new_request, and its caller, which appends to the request's output
     "vllm.v1.request:Request.from_engine_core_request",
     "vllm.v1.request:Request.append_output_token_ids",
     # on_added_lora
@@ -61,6 +61,7 @@ ABORT_FRONT_END = "abort_front_end"
 
 
 def check_targets(targets: tuple[str, ...]) -> None:
+    """Raise `StartupError` unless the installed vLLM has each of these."""
     for target in targets:
         try:
             resolve_name(target)
@@ -94,7 +95,7 @@ def list_all_flags(parser_class: type[Any]) -> None:
 
 
 def on_model_config(fit: Callable[[Any, Any], None]) -> None:
-    """`fit` gets the engine's arguments and the model's configuration, before the rest is made from them."""
+    """Call `fit` with the engine's arguments and the model's configuration, before the rest is made."""
     from vllm.engine.arg_utils import EngineArgs
 
     create = EngineArgs.create_model_config
@@ -123,9 +124,10 @@ def startup_threads(executor_class: type[Any]) -> AbstractContextManager[None]:
 
 
 def on_grammar_manager(install: Callable[[Any], Callable[[list[Any]], list[Any]] | None]) -> None:
-    """vLLM has no registry of grammar backends. Its `StructuredOutputManager` imports our module while it is
-    being built, so `install` gets it from the scheduler, which is built next. It may give a function for
-    `_on_schedule`.
+    """Call `install` with the scheduler's `StructuredOutputManager`, once that is built.
+
+    vLLM has no registry of grammar backends. The manager imports our module while it is being built, so
+    `install` gets it from the scheduler, which is built next. It may return a function for `_on_schedule`.
     """
     from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -142,7 +144,7 @@ def on_grammar_manager(install: Callable[[Any], Callable[[list[Any]], list[Any]]
 
 
 def _on_schedule(scheduler: Any, choose: Callable[[list[Any]], list[Any]]) -> None:
-    """Before each step, `choose` gets the running requests, and gives those that are to sit the step out."""
+    """Call `choose` with the running requests before each step. Those that it returns sit the step out."""
     from vllm.sampling_params import SamplingParams
     from vllm.v1.request import Request
 
@@ -162,8 +164,9 @@ def _on_schedule(scheduler: Any, choose: Callable[[list[Any]], list[Any]]) -> No
 
 
 def on_compiled_grammar(manager: Any, prepare: Callable[[Any, Any], None]) -> None:
-    """`prepare` gets each request and its grammar, in the thread that compiled it. If it raises, that request
-    fails and no other.
+    """Call `prepare` with each request and its grammar, in the thread that compiled it.
+
+    If it raises, that request fails and no other.
     """
     create = manager._create_grammar
 
@@ -176,8 +179,9 @@ def on_compiled_grammar(manager: Any, prepare: Callable[[Any, Any], None]) -> No
 
 
 def on_new_request(prepare: Callable[[Any], None]) -> None:
-    """`prepare` gets each of the scheduler's requests as it is made, before its grammar is compiled. If it
-    raises, that request fails and no other.
+    """Call `prepare` with each of the scheduler's requests as it is made, before its grammar is compiled.
+
+    If it raises, that request fails and no other.
     """
     from vllm.sampling_params import SamplingParams
     from vllm.v1.request import Request
@@ -196,8 +200,9 @@ def on_new_request(prepare: Callable[[Any], None]) -> None:
 
 
 def on_added_lora(check: Callable[[Any, int], None]) -> None:
-    """`check` gets the executor and the id of each adapter that a front-end has had its workers load.
-    If it raises, that call fails.
+    """Call `check` with the executor and the id of each adapter that its workers have loaded.
+
+    If it raises, the front-end's call to load the adapter fails.
     """
     from vllm.v1.executor.abstract import Executor
 
@@ -223,7 +228,7 @@ def allow_aborting_front_ends() -> None:
 
 
 def hide_grammars_in_logs() -> None:
-    """When a step fails, vLLM logs the sampling parameters of its new requests."""
+    """Keep grammars out of the sampling parameters that vLLM logs when a step fails."""
     from vllm.sampling_params import StructuredOutputsParams
 
     StructuredOutputsParams.__repr__ = lambda _: "<a grammar>"
@@ -247,7 +252,7 @@ def lora_weights_for(manager: Any, adapter: Any, layer: str) -> Any:
 
 
 def set_grammar(params: Any, grammar: str, backend: str) -> None:
-    """Add to finished `SamplingParams`. Only vLLM's own check of a grammar would name its backend."""
+    """Add a grammar to finished `SamplingParams`. Only vLLM's own check of it would name its backend."""
     from vllm.sampling_params import StructuredOutputsParams
 
     params.structured_outputs = StructuredOutputsParams(grammar=grammar)
@@ -255,7 +260,7 @@ def set_grammar(params: Any, grammar: str, backend: str) -> None:
 
 
 def add_stop_token(params: Any, token: int) -> None:
-    """Add to finished `SamplingParams`. The scheduler reads a set that only `__post_init__` derives."""
+    """Add a stop token to finished `SamplingParams`. Only `__post_init__` derives the scheduler's set."""
     params.stop_token_ids = [*(params.stop_token_ids or ()), token]
     params.__post_init__()
 
@@ -280,7 +285,7 @@ def prometheus_logger_with(gauge: type[Any]) -> type[Any]:
 
 
 def process_items(processor: Any, inputs: Any, timing: Any) -> Any:
-    """The first half of a multimodal processor's `apply`: it makes the tensors, and needs no prompt."""
+    """Run the first half of a multimodal processor's `apply`, which makes the tensors without a prompt."""
     return processor._cached_apply_hf_processor(inputs, timing)
 
 

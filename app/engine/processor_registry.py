@@ -1,4 +1,4 @@
-"""The front-end's side of the operator's processors."""
+"""The operator's logits processors as a front-end sees them: which are loaded, and a request's choice."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -24,8 +24,10 @@ Chosen = Mapping[str, str]
 
 
 class Processors:
+    """The logits processors that --logits-processor names."""
+
     def __init__(self, specs: Sequence[str] = ()) -> None:
-        """Raises ValueError, in one line, for a spec that can't be loaded."""
+        """Load each of `specs`. Raises `ValueError`, in one line, for one that can't be loaded."""
         from app.processors.processor_catalog import load_processors  # It brings PyTorch along.
 
         self._specs = list(specs)
@@ -71,8 +73,9 @@ class Processors:
     def attach(
         params: "SamplingParams", chosen: Chosen, request_id: str, failure_token: int, drawn_seed: int = 0
     ) -> None:
-        """A worker can tell the scheduler nothing but tokens, so a failure is a stop on `failure_token`.
+        """Add the chosen processors to a sequence's parameters.
 
+        A worker can tell the scheduler nothing but tokens, so a failure is a stop on `failure_token`.
         Processors get `drawn_seed` if the parameters have no seed.
         """
         if not chosen:
@@ -96,7 +99,7 @@ class Processors:
 
 
 def processor_failed(output: "EngineCoreOutput", failure_token: int) -> bool:
-    """Ask only about a request that chose a processor: for any other the token is an ordinary one."""
+    """Whether a processor's failure ended the sequence. Valid only for a request that chose a processor."""
     return output.finish_reason is not None and failure_token in output.new_token_ids[-1:]
 
 

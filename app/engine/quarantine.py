@@ -11,7 +11,7 @@ QUARANTINE_SECONDS = 3600
 
 
 def request_hash(request: EngineRequest) -> bytes:
-    """Covers what the engine computes with. A request's id, protocol and streaming are left out."""
+    """A hash of what the engine computes with. A request's id, protocol and streaming are left out."""
     rest = (
         # A refusal must not tell one key what another has sent.
         request.sender.cache_owner,
@@ -27,7 +27,7 @@ def request_hash(request: EngineRequest) -> bytes:
 
 
 def quarantined() -> ApiError:
-    """A 400, because SDKs retry every 5xx."""
+    """The error for a quarantined request. It is a 400, because SDKs retry every 5xx."""
     message = (
         "This request makes the engine crash or hang, so it is refused for "
         f"{QUARANTINE_SECONDS // 60} minutes. Change its prompt or its parameters."
@@ -36,10 +36,12 @@ def quarantined() -> ApiError:
 
 
 class Quarantine:
+    """The requests and the senders that one front-end refuses for now."""
+
     def __init__(self) -> None:
-        # When the request with each fingerprint is let in again.
+        # When the request with each hash is let in again.
         self._until: dict[bytes, float] = {}
-        # Likewise for senders, and the lengths of the holds whose clocks have yet to start.
+        # Likewise for senders, and the lengths of the hold-offs whose clocks have yet to start.
         self._held_until: dict[Sender, float] = {}
         self._coming_holds: dict[Sender, float] = {}
 
@@ -47,16 +49,18 @@ class Quarantine:
         self._until[culprit] = time.monotonic() + QUARANTINE_SECONDS
 
     def hold_off(self, sender: Sender, seconds: float) -> None:
-        """Refuse `sender` until `seconds` after `start_holds`. A restart could outlast the whole hold."""
+        """Refuse `sender` until `seconds` after `start_holds`, since a restart could outlast the hold-off."""
         self._coming_holds[sender] = seconds
 
     def start_holds(self) -> None:
+        """Start the clocks of the new hold-offs, now that the engine serves again."""
         now = time.monotonic()
         self._held_until = {sender: until for sender, until in self._held_until.items() if until > now}
         self._held_until |= {sender: now + seconds for sender, seconds in self._coming_holds.items()}
         self._coming_holds = {}
 
     def holds(self, request: EngineRequest) -> bool:
+        """Whether `request` is quarantined."""
         if not self._until:
             return False
         now = time.monotonic()

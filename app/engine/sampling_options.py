@@ -1,5 +1,8 @@
-"""The sampling fields. They are declared here alone: the protocols inherit them, and the engine's
-parameters are made from whatever is declared."""
+"""The sampling fields.
+
+They are declared here alone: the protocols inherit them, and the engine's parameters are made from whatever
+is declared.
+"""
 
 from typing import Annotated, Any
 
@@ -26,6 +29,8 @@ _BadWord = Annotated[str, Field(max_length=MAX_BAD_WORD_LENGTH)]
 
 
 class ProcessorChoice(BaseModel):
+    """A logits processor that a request turns on, with its arguments."""
+
     name: str = Field(max_length=_MAX_PROCESSOR_NAME_LENGTH)
     args: dict[str, Any] | None = None
 
@@ -65,7 +70,7 @@ class SamplingOptions(BaseModel):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _count_first(cls, biases: Any) -> Any:
-        """Pydantic counts a map's items only after it has validated them all."""
+        """Refuse too many biases at once. Pydantic counts a map's items only after validating them all."""
         if isinstance(biases, dict) and len(biases) > MAX_LISTED_TOKENS:
             raise ValueError(f"The limit is {MAX_LISTED_TOKENS} tokens")
         return biases

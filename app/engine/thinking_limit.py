@@ -26,7 +26,7 @@ class ReasoningFormat(msgspec.Struct, frozen=True):
     closer: list[int]
 
     def pack(self) -> str:
-        """Each limited request carries this text, and a worker unpacks it the first time that it sees it."""
+        """The format as text. Each limited request carries it, and a worker unpacks it only once."""
         return base64.b64encode(zlib.compress(msgspec.msgpack.encode(self), level=9)).decode()
 
     @classmethod
@@ -36,6 +36,8 @@ class ReasoningFormat(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class ThinkingLimit:
+    """When a request's reasoning must close, and the tokens that close it."""
+
     packed_format: str
     opener: Sequence[int]
     lead_in: Sequence[int]
@@ -58,6 +60,7 @@ class WorkerLimit(NamedTuple):
 
 
 def limit_thinking(params: "SamplingParams", limit: ThinkingLimit) -> None:
+    """Add the limit to a sequence's parameters. The lead-in is left out if it doesn't fit."""
     if limit.budget is None and limit.close_by is None:
         return
     budget, close_by = _clamped(limit.budget), _clamped(limit.close_by)

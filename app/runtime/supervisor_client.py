@@ -42,8 +42,8 @@ Send = Callable[[ToSupervisor], None]
 class EngineLink:
     """Its methods are for the event loop."""
 
-    def __init__(self, service: Service, start: int, send: Send, on_serving: Callable[[], None]) -> None:
-        self.start = start
+    def __init__(self, service: Service, launch: int, send: Send, on_serving: Callable[[], None]) -> None:
+        self.launch = launch
         self.may_hold_trials = asyncio.Event()
         self.may_serve = asyncio.Event()
         self._service = service
@@ -91,7 +91,7 @@ class EngineLink:
         await self._service.recovery.try_suspects(
             engine, on_trial=lambda: self._send(TrialBegins(engine.max_trial_seconds))
         )
-        self._send(TrialsOver(self.start))
+        self._send(TrialsOver(self.launch))
         await self.may_serve.wait()
         self._service.attach(model, engine)
         self._on_serving()
@@ -106,7 +106,7 @@ class EngineLink:
 
     def _on_lost(self, reason: str, was_killed: bool) -> None:
         if self._leaving is None:
-            self._send(FailureReport(self.start, reason, Death.KILLED if was_killed else Death.FAILED))
+            self._send(FailureReport(self.launch, reason, Death.KILLED if was_killed else Death.FAILED))
             self.leave()
 
     async def _report_death(self) -> None:
@@ -165,8 +165,8 @@ class SupervisorClient(threading.Thread):
             self._on_loop(self._link.abort_front_end, message.front_end)
 
     def _follow(self, message: Notice) -> None:
-        if self._link is None or self._link.start != message.start:
-            self._link = EngineLink(self._service, message.start, self._send, self._on_serving)
+        if self._link is None or self._link.launch != message.launch:
+            self._link = EngineLink(self._service, message.launch, self._send, self._on_serving)
         match message.stage:
             case Stage.CONFIGURED:
                 self._config = pickle.loads(message.payload)
@@ -202,7 +202,7 @@ class SupervisorClient(threading.Thread):
             engine = self._connector.connect(config, pickle.loads(addresses))
         except Exception as error:
             log_failure("connecting to the engine", error)
-            self._send(FailureReport(link.start, "The engine could not be reached."))
+            self._send(FailureReport(link.launch, "The engine could not be reached."))
         else:
             self._on_loop(link.join, self._model, engine)
 

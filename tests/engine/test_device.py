@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from app.engine import tracebacks
+from app.engine import TRACEBACKS_VARIABLE
 from app.engine.device import Device, default_stall_seconds
 
 
@@ -20,8 +20,7 @@ def test_a_silent_engine_gets_longer_than_vllm_gives_a_step(monkeypatch, vllm_se
 
 @pytest.mark.parametrize("are_logged", [False, True])
 def test_a_new_process_that_loads_our_plug_in_follows_the_setting_for_tracebacks(monkeypatch, are_logged):
-    monkeypatch.setenv(tracebacks._VARIABLE, "")  # So that it is restored.
-    tracebacks.pass_on(are_logged=are_logged)
+    monkeypatch.setenv(TRACEBACKS_VARIABLE, "logged" if are_logged else "hidden")
     code = "import app.engine.plugins.cpu.plugin; 1 / 0"
     log = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "ZeroDivisionError" in log and ("Traceback" in log) == are_logged

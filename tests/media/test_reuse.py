@@ -195,19 +195,6 @@ def test_a_reply_resumes_with_its_images():
         assert (server.restarts, shades(server), server.core.stub.tensors_received) == (1, [10, 20], 2)
 
 
-def test_a_kept_mask_is_the_one_that_vllm_would_make(vision, processor):
-    def placed():
-        (feature,) = last_request(vision).mm_features
-        return last_ids(vision), feature.mm_position.offset, feature.mm_position.is_embed.tolist()
-
-    with without("kept masks"):
-        ask(vision, 111)
-    expected = placed()
-    for _ in range(2):
-        ask(vision, 112)
-        assert placed() == expected
-
-
 def test_a_resent_data_url_is_decoded_once_and_gives_the_same_file(vision, web):
     library = vision.core.model.media.library
     first, second = data_url(plain(113)), data_url(plain(114))

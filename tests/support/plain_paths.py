@@ -79,7 +79,6 @@ _REPLACEMENTS |= {
     "resent history": ("app.api.responses.stored.resent_history._RUN_ITEMS", 10**9),
     "recent histories": ("app.store.queries.stored_context._history", _walk_whole_history),
     "resent files": ("app.media.library._ResentFiles.get", lambda *_: None),
-    "kept masks": ("app.engine.client.media_processor._with_kept_mask", lambda update: update),
 }
 
 

@@ -25,7 +25,26 @@ from app.settings import Settings
 from parsers import Vocabulary
 
 
+@dataclass(frozen=True)
+class PoolingModelInfo:
+    """What the routes need to know of a pooling model."""
+
+    embedding_size: int
+    # Whether it was trained so that the beginning of an embedding is one too.
+    is_matryoshka: bool
+    # A classifier's, by position. One with a single label is a cross-encoder.
+    labels: list[str | None]
+    lowercases: bool
+    # Whether a query and a document are two segments. A language model reads them as one text.
+    separates_pairs: bool
+    has_token_types: bool
+    # Set if sentence-transformers writes its pairs with a chat template: the variables that it gives it.
+    score_template_kwargs: dict[str, Any] | None
+
+
 class LoraSupport:
+    """What the engine's configuration allows of LoRA adapters."""
+
     def __init__(self, config: VllmConfig) -> None:
         self._config = config.lora_config
         # How many adapters one batch can hold.
@@ -48,46 +67,13 @@ class LoraSupport:
         return Path(get_adapter_absolute_path(source))
 
     def check_config(self, folder: Path) -> None:
-        """Raises if vLLM has no support for this kind of adapter, or its rank is too high."""
+        """Raise if vLLM has no support for this kind of adapter, or its rank is too high."""
         PEFTHelper.from_local_dir(str(folder), None).validate_legal(self._config)
 
 
-def lora_request(adapter: LoraAdapter) -> LoRARequest:
-    return LoRARequest(adapter.name, adapter.id, adapter.folder, is_3d_lora_weight=adapter.is_3d)
-
-
-@dataclass(frozen=True)
-class PoolingModelInfo:
-    embedding_size: int
-    # Whether it was trained so that the beginning of an embedding is one too.
-    is_matryoshka: bool
-    # A classifier's, by position. One with a single label is a cross-encoder.
-    labels: list[str | None]
-    lowercases: bool
-    # Whether a query and a document are two segments. A language model reads them as one text.
-    separates_pairs: bool
-    has_token_types: bool
-    # Set if sentence-transformers writes its pairs with a chat template: the variables that it gives it.
-    score_template_kwargs: dict[str, Any] | None
-
-
-def _pooling_model_info(model: ModelConfig) -> PoolingModelInfo | None:
-    """None for a model that generates."""
-    if model.runner_type != "pooling":
-        return None
-    config = model.hf_config
-    return PoolingModelInfo(
-        embedding_size=model.embedding_size,
-        is_matryoshka=model.is_matryoshka,
-        labels=[config.id2label.get(index) for index in range(config.num_labels)],
-        lowercases=(model.encoder_config or {}).get("do_lower_case", False),
-        separates_pairs=model.use_sep_token,
-        has_token_types=(getattr(config, "type_vocab_size", None) or 0) > 1,
-        score_template_kwargs=get_sentence_transformers_chat_template_kwargs(model.model, model.revision),
-    )
-
-
 class Checkpoint:
+    """The served model's tokenizer, sizes, defaults and abilities. A front-end makes it once."""
+
     def __init__(self, config: VllmConfig, settings: Settings, device: Device) -> None:
         model = config.model_config
         self.renderer = _load_renderer(config)
@@ -123,16 +109,17 @@ class Checkpoint:
             self._load_media_processor(config, settings)
 
     def processor_template(self) -> str | None:
-        """Some models that take media keep their chat template with their processor, not their tokenizer."""
+        """The chat template that a model which takes media keeps with its processor, if any."""
         if not self.renderer.model_config.is_multimodal_model:
             return None
         return resolve_chat_template(self.tokenizer, None, None, model_config=self.renderer.model_config)
 
     def code_renderer(self, vocabulary: Vocabulary) -> VllmRenderer | None:
+        """The model's own rendering code, if it has that in place of a chat template."""
         return code_renderer(self.renderer, vocabulary)
 
     def _load_media_processor(self, config: VllmConfig, settings: Settings) -> None:
-        # It measures the encoder's room by processing the largest items, so all starts share this one.
+        # It measures the encoder's room by processing the largest items, so all launches share this one.
         self.input_processor = InputProcessor(config, self.renderer)
         model = config.model_config
         if model.runner_type != "generate" or model.is_encoder_decoder:
@@ -149,11 +136,33 @@ class Checkpoint:
             self.media_processor = processor
 
 
-def _load_renderer(config: VllmConfig) -> Any:
-    """A call that truncates or pads changes the tokenizer, so vLLM lends each call a copy of its own.
+def lora_request(adapter: LoraAdapter) -> LoRARequest:
+    """vLLM's form of an adapter."""
+    return LoRARequest(adapter.name, adapter.id, adapter.folder, is_3d_lora_weight=adapter.is_3d)
 
-    Only a processor of media or a model's own rendering code may make such calls here. Other models do
-    without the two copies, which for 128,000 tokens take 190 MiB.
+
+def _pooling_model_info(model: ModelConfig) -> PoolingModelInfo | None:
+    """The description of a pooling model, or None for a model that generates."""
+    if model.runner_type != "pooling":
+        return None
+    config = model.hf_config
+    return PoolingModelInfo(
+        embedding_size=model.embedding_size,
+        is_matryoshka=model.is_matryoshka,
+        labels=[config.id2label.get(index) for index in range(config.num_labels)],
+        lowercases=(model.encoder_config or {}).get("do_lower_case", False),
+        separates_pairs=model.use_sep_token,
+        has_token_types=(getattr(config, "type_vocab_size", None) or 0) > 1,
+        score_template_kwargs=get_sentence_transformers_chat_template_kwargs(model.model, model.revision),
+    )
+
+
+def _load_renderer(config: VllmConfig) -> Any:
+    """vLLM's renderer, with spare copies of the tokenizer only where they may be needed.
+
+    A call that truncates or pads changes the tokenizer, so vLLM lends each call a copy of its own. Only a
+    processor of media or a model's own rendering code may make such calls here. Other models do without the
+    two copies, which for 128,000 tokens take 190 MiB.
     """
     mode, *_ = tokenizer_args_from_config(config.model_config)
     if mode == "hf" and not config.model_config.is_multimodal_model:
@@ -162,7 +171,7 @@ def _load_renderer(config: VllmConfig) -> Any:
 
 
 def _sampling_values(defaults: dict[str, Any]) -> dict[str, Any]:
-    """Typed as the engine decodes them: a config file may say 1 for 1.0, or 20.0 for 20."""
+    """The model's default sampling values, typed as the engine decodes them: a file may say 1 for 1.0."""
     values: dict[str, Any] = {}
     for name in defaults.keys() & SamplingOptions.model_fields.keys():
         values[name] = int(defaults[name]) if name == "top_k" else float(defaults[name])

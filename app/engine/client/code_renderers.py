@@ -27,7 +27,7 @@ _FORMATS = {
 
 
 class VllmRenderer:
-    """An `app.prompt.CodeRenderer`."""
+    """One of vLLM's renderers, as an `app.prompt.CodeRenderer`."""
 
     def __init__(self, renderer: Any, vocabulary: Vocabulary) -> None:
         self._renderer = renderer

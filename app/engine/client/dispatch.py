@@ -62,16 +62,17 @@ class Dispatcher:
                 self.abandoned.append(sequence)
 
     def drop(self, sequence_id: str) -> None:
-        """The engine is gone, and the sequence won't resume. Its receiver is not told."""
+        """Count a sequence as failed, without telling its receiver. Its engine is gone."""
         if sequence := self.sequences.get(sequence_id):
             self._retire(sequence, FinishReason.ERROR)
 
     def deliver_all_merged(self) -> None:
-        """For when `deliver` has been cancelled half-way."""
+        """Deliver the merged tokens that are left when `deliver` is cancelled half-way."""
         for sequence in list(self._merged):
             self._deliver_merged(sequence)
 
     async def deliver(self, steps: list[EngineCoreOutputs]) -> None:
+        """Pass the outputs of all the steps that were waiting to their receivers."""
         self._has_backlog = len(steps) >= _BACKLOG_STEPS
         for step in steps:
             # The engine's input thread sends such a refusal by itself, and it is no step of the scheduler.
@@ -108,7 +109,7 @@ class Dispatcher:
                 self._give_up(sequence, error)
 
     def _deliver_unusual(self, sequence: SequenceState, output: EngineCoreOutput, *, is_first: bool) -> None:
-        """A sequence's first or last output, or any during a backlog."""
+        """Deliver a sequence's first or last output, or any during a backlog."""
         if self._has_backlog:
             if not is_first and output.finish_reason is None and output.new_logprobs is None:
                 self._merged.setdefault(sequence, []).extend(output.new_token_ids)
@@ -167,7 +168,7 @@ class Dispatcher:
         return None
 
     def _give_up(self, sequence: SequenceState, error: Exception) -> None:
-        """A fault in our own code fails the one request that met it."""
+        """Fail the one sequence whose delivery met a fault in our own code."""
         log_failure("delivering a token", error)
         self.end(sequence.id, finished=False)
         sequence.receiver.fail(internal_error())

@@ -5,7 +5,6 @@ import contextlib
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -33,39 +32,16 @@ from logprobs import Rows
 
 # An engine that exits takes its unsent outputs with it, so the fatal step may lie a little past the last
 # token that arrived: a few steps of a slow engine, or a few milliseconds of a fast one.
-_MIN_STEPS = 4
-_MIN_SECONDS = 0.05
-
-
-class TrialReceiver:
-    """Discards the output."""
-
-    def __init__(self, sequence_id: str) -> None:
-        self.sequence_id = sequence_id
-        self.has_run_enough = asyncio.Event()
-        self._steps = 0
-        self._began = 0.0
-
-    def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
-        self._began = monotonic()
-
-    def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
-        self._steps += 1
-        if ending or (self._steps >= _MIN_STEPS and monotonic() - self._began >= _MIN_SECONDS):
-            self.has_run_enough.set()
-
-    def fail(self, error: ApiError) -> None:
-        self.has_run_enough.set()
-
-    def output(self) -> list[int]:
-        return []
-
+_MIN_TRIAL_STEPS = 4
+_MIN_TRIAL_SECONDS = 0.05
 
 _PROBE_SECONDS = 2
 _DRAIN_SECONDS = 2
 
 
 class Engine:
+    """A front-end's client of one launch of the engine. After a restart, `Connector` makes a new one."""
+
     def __init__(
         self, client: AsyncMPClient, checkpoint: Checkpoint, inputs: Inputs, stats: Stats, mode: EngineMode
     ) -> None:
@@ -97,8 +73,10 @@ class Engine:
         return self._is_lost or self._client.resources.engine_dead
 
     def start(self, stall_seconds: float, on_lost: Callable[[str, bool], None]) -> None:
-        """Begin to read the engine. If it dies or is silent for `stall_seconds`, `on_lost` is told why, and
-        whether a signal is known to be the cause.
+        """Begin to read the engine, and to probe it.
+
+        If it dies or is silent for `stall_seconds`, `on_lost` is told why, and whether a signal is known to
+        be the cause.
         """
         self._stall_seconds = stall_seconds
         self._on_lost = on_lost
@@ -106,18 +84,21 @@ class Engine:
         self.spawn(self._probe())
 
     async def learn_task(self) -> None:
-        """Comes after `start`, and before any request. Raises `StartupError` if the task is not served."""
+        """Ask a pooling model's engine for its task, after `start` and before any request.
+
+        Raises `StartupError` if the task is not served.
+        """
         if isinstance(self._inputs, PoolingInputs):
             self.model_task = self._inputs.choose_task(await self._client.get_supported_tasks_async())
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """The work is cancelled when the engine is lost. If it raises, the engine counts as lost."""
+        """Run `work` until it ends or the engine is lost. If it raises, the engine counts as lost."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
 
     async def drain(self) -> None:
-        """The engine is lost. Stop talking to it, and deliver what it had sent."""
+        """Stop talking to a lost engine, and deliver what it had sent."""
         self._stop_sending()
         assert self._fast_path
         with contextlib.suppress(TimeoutError):  # Under data parallelism, other engines may still be sending.
@@ -145,9 +126,9 @@ class Engine:
         # They are listed before anything is awaited, so that `end` can reach them meanwhile.
         sequences = self._dispatcher.sequences
         ids = [receiver.sequence_id for receiver in receivers]
-        siblings, first_engine = ParentRequest(request.n), self._client.engine_ranks_managed[0]
+        parent, first_engine = ParentRequest(request.n), self._client.engine_ranks_managed[0]
         for index, receiver in enumerate(receivers):
-            sequence = SequenceState(receiver.sequence_id, request, receiver, siblings, first_engine, index)
+            sequence = SequenceState(receiver.sequence_id, request, receiver, parent, first_engine, index)
             sequences[sequence.id] = sequence
         try:
             core_requests = await self._translate(request, ids)
@@ -172,7 +153,7 @@ class Engine:
     async def run_trial(self, snapshot: Snapshot) -> None:
         """Run a copy of a sequence for a few steps. Never returns if the engine dies of it."""
         copy = replace(snapshot, id=f"{snapshot.id}-trial")
-        receiver, first_engine = TrialReceiver(copy.id), self._client.engine_ranks_managed[0]
+        receiver, first_engine = _TrialReceiver(copy.id), self._client.engine_ranks_managed[0]
         sequence = SequenceState(copy.id, copy.request, receiver, ParentRequest(1), first_engine, copy.index)
         self._stats.mute(True)
         self._dispatcher.sequences[copy.id] = sequence
@@ -187,7 +168,7 @@ class Engine:
 
     @property
     def max_trial_seconds(self) -> float:
-        """`run_trial` may wait out the stall timeout, and the probe may then do so again."""
+        """The longest that a trial takes: `run_trial` and then the probe may each wait out a stall."""
         return 2 * self._stall_seconds + _PROBE_SECONDS
 
     async def abort_front_end(self, index: int) -> None:
@@ -198,12 +179,13 @@ class Engine:
                 await asyncio.sleep(_PROBE_SECONDS)
 
     def snapshots(self) -> list[Snapshot]:
-        """Of all that the engine may have been working on when it was lost."""
+        """A snapshot of each sequence that the engine may have been working on when it was lost."""
         dispatcher = self._dispatcher
         sequences = (*dispatcher.abandoned, *dispatcher.sequences.values())
         return [sequence.snapshot() for sequence in sequences]
 
     async def restrictions(self, request: EngineRequest) -> Restrictions:
+        """The limits on the request's tokens, as the engine would apply them."""
         (core_request,) = await self._translate(request, ["unsent"])
         return Restrictions.of(core_request)
 
@@ -216,7 +198,7 @@ class Engine:
         self._dispatcher.drop(sequence_id)
 
     def release_blocks(self, transfer: KvTransfer) -> None:
-        """A decode leg won't read its peer's blocks, which would stay pinned until their lease ends."""
+        """Tell the peer to free blocks that a decode leg won't read. They would stay pinned for a while."""
         if not self._is_lost:
             self.spawn(self._client.add_request_async(releasing_request(transfer)))
 
@@ -246,7 +228,7 @@ class Engine:
             await self._client.add_request_async(core_request)
 
     def _resend_soon(self, sequence: SequenceState) -> None:
-        """The engine lacks tensors that it was thought to have. See `sent_tensors.py`."""
+        """Send a sequence again, whose tensors the engine was thought to have. See `SentTensors`."""
         if not self._is_lost:
             self.spawn(self._resend(sequence))
 
@@ -264,7 +246,7 @@ class Engine:
             task.cancel()
 
     def _abort_soon(self, sequence_id: str) -> None:
-        """All the aborts of one turn of the event loop go to the engine in one message."""
+        """Queue an abort. Those of one turn of the event loop go to the engine in one message."""
         if not self._unsent_aborts and not self._is_lost:
             self.spawn(self._send_aborts())
         self._unsent_aborts.append(sequence_id)
@@ -274,7 +256,7 @@ class Engine:
         await self._client.abort_requests_async(ids)
 
     async def _ping(self) -> None:
-        """A utility call passes the engine's input thread and its step loop, so it finds either hung."""
+        """Make a utility call. It passes the engine's input thread and step loop, so it finds either hung."""
         await self._client.call_utility_all_async("is_scheduler_paused")
 
     async def _probe(self) -> None:
@@ -320,6 +302,8 @@ class Engine:
 
 
 class Connector:
+    """Connects a front-end to each new launch of the engine."""
+
     def __init__(
         self, checkpoint: Checkpoint, pieces: Sequence[bytes], index: int, count: int, mode: EngineMode
     ) -> None:
@@ -331,7 +315,7 @@ class Connector:
         self._stats: Stats | None = None
 
     def connect(self, config: VllmConfig, addresses: dict[str, Any]) -> Engine:
-        """Blocks until the engine has said what it settled on, such as the context length that fits."""
+        """Connect, and block until the engine has said what it settled on, such as the context length."""
         client = EngineCoreClient.make_async_mp_client(
             config, Executor.get_class(config), True, addresses, self._count, self._index
         )
@@ -339,3 +323,28 @@ class Connector:
         inputs_class = PoolingInputs if self._checkpoint.pooling else Inputs
         inputs = inputs_class(config, self._checkpoint, self._pieces)
         return Engine(client, self._checkpoint, inputs, self._stats, self._mode)
+
+
+class _TrialReceiver:
+    """Discards the output of a trial: a copy of a sequence that runs alone, to see if it kills the engine."""
+
+    def __init__(self, sequence_id: str) -> None:
+        self.sequence_id = sequence_id
+        self.has_run_enough = asyncio.Event()
+        self._steps = 0
+        self._began = 0.0
+
+    def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
+        self._began = time.monotonic()
+
+    def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
+        self._steps += 1
+        seconds = time.monotonic() - self._began
+        if ending or (self._steps >= _MIN_TRIAL_STEPS and seconds >= _MIN_TRIAL_SECONDS):
+            self.has_run_enough.set()
+
+    def fail(self, error: ApiError) -> None:
+        self.has_run_enough.set()
+
+    def output(self) -> list[int]:
+        return []

@@ -1,4 +1,4 @@
-"""An operator's calls to one start of the engine. Each goes to all its data-parallel ranks."""
+"""An operator's calls to one launch of the engine: adapters, the prefix cache, pausing and profiling."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,7 +14,10 @@ from app.json_types import JsonObject
 
 
 class Controls:
-    """Its methods raise `CallRefused` with the engine's reason, or a 503 if the engine is lost meanwhile."""
+    """Makes the calls, each to all data-parallel ranks.
+
+    Its methods raise `CallRefused` with the engine's reason, or a 503 if the engine is lost meanwhile.
+    """
 
     def __init__(self, client: AsyncMPClient, mode: EngineMode) -> None:
         self._client = client
@@ -36,7 +39,7 @@ class Controls:
         await self._call("remove_lora", adapter.id)
 
     async def reset_prefix_cache(self, *, running_too: bool, external_too: bool) -> bool:
-        """Returns false if blocks are still held."""
+        """Empty the prefix cache. Returns false if blocks are still held."""
         return all(await self._call("reset_prefix_cache", running_too, external_too))
 
     async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
@@ -56,7 +59,7 @@ class Controls:
             await self._stop(max(activity, self._mode.activity), "sleep", level, mode, reset_connector)
 
     async def wake_up(self, tags: Sequence[str] | None) -> bool:
-        """Returns whether all of it is awake."""
+        """Wake the parts that `tags` names, or all. Returns whether the whole engine is awake."""
         is_awake = all(await self._call("wake_up", tags))
         if is_awake:
             self._mode.set(Activity.RUNNING)
@@ -71,7 +74,10 @@ class Controls:
         await self._call("profile", False)
 
     async def _stop(self, activity: Activity, method: str, *arguments: Any) -> None:
-        """The mode is set first, so that no front-end lets a request in, or is surprised by an abort."""
+        """Make a call that stops the scheduler.
+
+        The mode is set first, so that no front-end lets a request in, or is surprised by an abort.
+        """
         before = self._mode.activity
         self._mode.set(activity)
         try:

@@ -1,10 +1,4 @@
-"""Turns our requests into vLLM's, and refuses whatever would bring the engine down.
-
-vLLM then samples from a row in which nothing is possible, and returns token 0 as if the model had chosen it.
-Only `allowed_token_ids` leaves few enough tokens for that. Two things can take the rest away: `min_tokens`
-forbids the stop tokens for a while, and a bad word forbids its last token wherever the output ends in its
-other tokens. So the only outputs to try are the empty one and each bad word without its last token.
-"""
+"""Turns our requests into vLLM's, and refuses whatever would bring the engine down."""
 
 import copy
 import secrets
@@ -39,39 +33,6 @@ from app.errors import ApiError, StartupError, engine_lost
 
 _TokenIds = tuple[int, ...]
 
-
-def check_no_dead_end(params: SamplingParams) -> None:
-    """`params` have been through vLLM's input processor, which tokenizes the bad words."""
-    if not params.allowed_token_ids:
-        return
-    allowed = set(params.allowed_token_ids)
-    bad_words = [tuple(word) for word in params.bad_words_token_ids or ()]
-    for output in sorted({(), *(word[:-1] for word in bad_words)}, key=len):
-        left = allowed - {word[-1] for word in bad_words if _ends_with(output, word[:-1])}
-        cause = "bad_words"
-        if left and len(output) < params.min_tokens:
-            left -= params.all_stop_token_ids
-            cause = "min_tokens"
-        if not left and _can_go_on_from(output, params, allowed, bad_words):
-            where = f"after the tokens {list(output)}" if output else "to begin with"
-            message = f"allowed_token_ids and {cause} leave no token {where}. Allow more tokens."
-            raise ApiError(message, param="allowed_token_ids")
-
-
-def _ends_with(output: _TokenIds, ending: _TokenIds) -> bool:
-    return len(ending) <= len(output) and output[len(output) - len(ending) :] == ending
-
-
-def _can_go_on_from(
-    output: _TokenIds, params: SamplingParams, allowed: set[int], bad_words: Sequence[_TokenIds]
-) -> bool:
-    """Whether a sequence can write `output` and still need another token."""
-    if len(output) >= params.max_tokens or not allowed.issuperset(output):
-        return False
-    beginnings = [output[:end] for end in range(1, len(output) + 1)]
-    return not any(_ends_with(beginning, word) for beginning in beginnings for word in bad_words)
-
-
 # The sampling fields that `core_requests` sets for each sequence. All others go to `SamplingParams`
 # under their own names.
 _SET_PER_SEQUENCE = {"seed", "priority", "logits_processors"}
@@ -81,13 +42,13 @@ _PROTOTYPES_KEPT = 1024
 
 
 class Inputs:
-    """Safe to use from any thread.
+    """Makes vLLM's requests for a model that generates. Safe to use from any thread.
 
-    vLLM checks a request, and fills in its end tokens, in `InputProcessor.process_inputs`. That walks
-    over the prompt in Python, and repeats work that is the same for every request with equal sampling
-    values. So it is given a prompt of one token, and its result is kept as a prototype for those values.
-    Each sequence is a copy of the prototype with its own prompt, id, seed and limits.
-    This saves 10% of a short request's CPU time, and 23% of an agent's.
+    vLLM checks a request, and fills in its end tokens, in `InputProcessor.process_inputs`. That walks over
+    the prompt in Python, and repeats work that is the same for every request with equal sampling values. So
+    it is given a prompt of one token, and its result is kept as a prototype for those values. Each sequence
+    is a copy of the prototype with its own prompt, id, seed and limits. This saves 10% of a short request's
+    CPU time, and 23% of an agent's.
     """
 
     def __init__(self, config: VllmConfig, checkpoint: Checkpoint, pieces: Sequence[bytes]) -> None:
@@ -140,7 +101,7 @@ class Inputs:
     def resumed_request(self, snapshot: Snapshot) -> EngineCoreRequest:
         """vLLM's request for the rest of a sequence. `plugins/restore.py` is the engine's side of it."""
         if len(snapshot.request.prompt) + len(snapshot.output) >= self._max_model_len:
-            raise engine_lost()  # Under --max-model-len auto, a new start may fit less than the last.
+            raise engine_lost()  # Under --max-model-len auto, a new launch may fit less than the last.
         (core_request,) = self.core_requests(snapshot.request, [snapshot.id], snapshot.index)
         if snapshot.output:
             params = core_request.sampling_params
@@ -158,7 +119,7 @@ class Inputs:
         return features
 
     def _check_prompt(self, tokens: Any) -> None:
-        """The checks that vLLM would have made, had it seen the real prompt."""
+        """Make the checks that vLLM would have made, had it seen the real prompt."""
         if not 0 < len(tokens) < self._max_model_len or tokens.max() >= self._checkpoint.vocab_size:
             message = "The prompt is empty, too long, or has a token that the model lacks."
             raise ApiError(message, param="prompt")
@@ -182,7 +143,7 @@ class Inputs:
             params = self._params(request, chosen)
             processed = self._processor.process_inputs("", tokens_input(prompt), params, ("generate",))
             _check_decodable(processed.sampling_params)
-            check_no_dead_end(processed.sampling_params)
+            _check_no_dead_end(processed.sampling_params)
         except (VLLMValidationError, ValueError, msgspec.ValidationError) as error:
             message = str(error.args[0]) if error.args else str(error)
             raise ApiError(message[:500], param=getattr(error, "parameter", None)) from None
@@ -250,54 +211,16 @@ class Inputs:
             raise ApiError(str(error), param="logits_processors") from None
 
 
-def releasing_request(transfer: KvTransfer) -> EngineCoreRequest:
-    """A request that the engine ends as it arrives. Its connector then tells the peer to free the blocks."""
-    return EngineCoreRequest(
-        request_id=f"release-{secrets.token_hex(16)}",
-        prompt_token_ids=[0],
-        mm_features=None,
-        sampling_params=SamplingParams(max_tokens=1, extra_args={KV_TRANSFER: transfer.for_engine()}),
-        pooling_params=None,
-        arrival_time=time.time(),
-        lora_request=None,
-        cache_salt=None,
-        data_parallel_rank=None,
-        abort_immediately=True,
-    )
-
-
-def child_seed(seed: int | None, index: int) -> int | None:
-    """`seed + index`, wrapped to 64 signed bits. It steps over -1, which the engine reads as no seed."""
-    if seed is None or seed == _NO_SEED:
-        return None
-    shifted = seed + index
-    if seed < _NO_SEED <= shifted:
-        shifted += 1
-    return (shifted + 2**63) % 2**64 - 2**63
-
-
-def _skip_scoring(params: SamplingParams) -> None:
-    params.prompt_logprobs = None
-    params.skip_reading_prefix_cache = False
-
-
-def _check_decodable(params: SamplingParams) -> None:
-    """A request that the engine can't decode kills its input thread, silently."""
-    if len(params.all_stop_token_ids) > MAX_STOP_TOKENS:
-        message = f"stop_token_ids and the model's own end tokens must be at most {MAX_STOP_TOKENS} in all."
-        raise ApiError(message, param="stop_token_ids")
-    # Plain numbers were typed and checked on the way in. Containers are tried as the engine will try them.
-    if params.logit_bias or params.allowed_token_ids or params.bad_words:
-        MsgpackDecoder(SamplingParams).decode(MsgpackEncoder().encode(params))
-
-
 class PoolingInputs(Inputs):
-    """A task that the model lacks kills the engine, so no request names one. All get the engine's own."""
+    """Makes vLLM's requests for a pooling model.
+
+    A task that the model lacks kills the engine, so no request names one. All get the engine's own.
+    """
 
     _task: ModelTask
 
     def choose_task(self, supported: Sequence[str]) -> ModelTask:
-        """Comes before any request, with what the engine's workers say that they can do."""
+        """Settle the task from those that the engine's workers support. Call it before any request."""
         model = self._processor.model_config
         # A model that has this combined task can also embed, which vLLM would rank lower.
         single = tuple(task for task in supported if task != "embed&token_classify")
@@ -336,9 +259,9 @@ class PoolingInputs(Inputs):
         return [core_request]
 
     def resumed_request(self, snapshot: Snapshot) -> EngineCoreRequest:
-        """An unfinished sequence has no output, so it begins again."""
+        """vLLM's request for an unfinished sequence, which has no output and so begins again."""
         if len(snapshot.request.prompt) > self._max_model_len:
-            raise engine_lost()  # Under --max-model-len auto, a new start may fit less than the last.
+            raise engine_lost()  # Under --max-model-len auto, a new launch may fit less than the last.
         (core_request,) = self.core_requests(snapshot.request, [snapshot.id])
         return core_request
 
@@ -353,3 +276,85 @@ class PoolingInputs(Inputs):
         except VLLMValidationError as error:
             raise ApiError(str(error.args[0])[:500], param="dimensions") from None
         return params
+
+
+def releasing_request(transfer: KvTransfer) -> EngineCoreRequest:
+    """A request that the engine ends as it arrives. Its connector then tells the peer to free the blocks."""
+    return EngineCoreRequest(
+        request_id=f"release-{secrets.token_hex(16)}",
+        prompt_token_ids=[0],
+        mm_features=None,
+        sampling_params=SamplingParams(max_tokens=1, extra_args={KV_TRANSFER: transfer.for_engine()}),
+        pooling_params=None,
+        arrival_time=time.time(),
+        lora_request=None,
+        cache_salt=None,
+        data_parallel_rank=None,
+        abort_immediately=True,
+    )
+
+
+def child_seed(seed: int | None, index: int) -> int | None:
+    """`seed + index`, wrapped to 64 signed bits. It steps over -1, which the engine reads as no seed."""
+    if seed is None or seed == _NO_SEED:
+        return None
+    shifted = seed + index
+    if seed < _NO_SEED <= shifted:
+        shifted += 1
+    return (shifted + 2**63) % 2**64 - 2**63
+
+
+def _skip_scoring(params: SamplingParams) -> None:
+    params.prompt_logprobs = None
+    params.skip_reading_prefix_cache = False
+
+
+def _check_decodable(params: SamplingParams) -> None:
+    """Refuse parameters that the engine can't decode, which would silently kill its input thread."""
+    if len(params.all_stop_token_ids) > MAX_STOP_TOKENS:
+        message = f"stop_token_ids and the model's own end tokens must be at most {MAX_STOP_TOKENS} in all."
+        raise ApiError(message, param="stop_token_ids")
+    # Plain numbers were typed and checked on the way in. Containers are tried as the engine will try them.
+    if params.logit_bias or params.allowed_token_ids or params.bad_words:
+        MsgpackDecoder(SamplingParams).decode(MsgpackEncoder().encode(params))
+
+
+def _check_no_dead_end(params: SamplingParams) -> None:
+    """Refuse sampling fields that together can rule out every token.
+
+    vLLM would sample from a row in which nothing is possible, and return token 0 as if the model had chosen
+    it. Only `allowed_token_ids` leaves few enough tokens for that. Two things can take the rest away:
+    `min_tokens` forbids the stop tokens for a while, and a bad word forbids its last token wherever the
+    output ends in its other tokens. So the only outputs to try are the empty one and each bad word without
+    its last token.
+
+    `params` have been through vLLM's input processor, which tokenizes the bad words.
+    """
+    if not params.allowed_token_ids:
+        return
+    allowed = set(params.allowed_token_ids)
+    bad_words = [tuple(word) for word in params.bad_words_token_ids or ()]
+    for output in sorted({(), *(word[:-1] for word in bad_words)}, key=len):
+        left = allowed - {word[-1] for word in bad_words if _ends_with(output, word[:-1])}
+        cause = "bad_words"
+        if left and len(output) < params.min_tokens:
+            left -= params.all_stop_token_ids
+            cause = "min_tokens"
+        if not left and _can_go_on_from(output, params, allowed, bad_words):
+            where = f"after the tokens {list(output)}" if output else "to begin with"
+            message = f"allowed_token_ids and {cause} leave no token {where}. Allow more tokens."
+            raise ApiError(message, param="allowed_token_ids")
+
+
+def _ends_with(output: _TokenIds, ending: _TokenIds) -> bool:
+    return len(ending) <= len(output) and output[len(output) - len(ending) :] == ending
+
+
+def _can_go_on_from(
+    output: _TokenIds, params: SamplingParams, allowed: set[int], bad_words: Sequence[_TokenIds]
+) -> bool:
+    """Whether a sequence can write `output` and still need another token."""
+    if len(output) >= params.max_tokens or not allowed.issuperset(output):
+        return False
+    beginnings = [output[:end] for end in range(1, len(output) + 1)]
+    return not any(_ends_with(beginning, word) for beginning in beginnings for word in bad_words)

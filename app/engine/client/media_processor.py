@@ -1,19 +1,14 @@
-"""vLLM's multimodal processor, driven in two steps.
+"""vLLM's multimodal processor, driven in two steps, with the decoders before it and the sending after.
 
 vLLM gives its processor a prompt with one placeholder for each item, and all the items, decoded. The
 processor makes tensors of each item, and replaces its placeholder by as many tokens as the encoder will fill.
 
-Here `process` does the first half for one item alone. So a failure is known to be that item's, and the
-result can be kept under the hash of the file. `expand` does the second half for a prompt: it names the items
-by their hashes, and gives the processor a cache that holds just those.
+Here `process` does the first half for one item alone. So a failure is known to be that item's, and the result
+can be kept under the hash of the file. `expand` does the second half for a prompt: it names the items by
+their hashes, and gives the processor a cache that holds just those.
 
 `process` must have one thread to itself: some processors use numba, which aborts if it is entered twice.
 `expand` makes no tensors and changes nothing, so any number of threads may run it meanwhile.
-
-With one front-end, the engine keeps the tensors that it is sent, up to --mm-processor-cache-gb, and a request
-may name them by their hash alone. This remembers what has been sent, in a cache of the same size. The two can
-differ. The engine then refuses the request before it does anything else with it, and names what it lacks.
-That sequence is sent again with all its tensors, which can't fail in the same way.
 """
 
 import hashlib
@@ -41,6 +36,7 @@ from vllm.utils.torch_utils import set_default_torch_num_threads
 from vllm.v1.engine import EngineCoreRequest
 
 from app.engine import patches
+from app.errors import one_line
 from app.media.decoders import Decoder, Load, check_aspect_ratio, decode_image
 from app.media.media_items import (
     MODEL_MODALITIES,
@@ -66,8 +62,225 @@ _CLIP_SECONDS = 120
 _CLIP_COPIES = 3
 _CLIP_BASE_BYTES = 2**31
 
+_UNTIMED = TimingContext(enabled=False)
+# Kimi K2.5 and its like have one modality for images and for pieces of video.
+_CHUNK = "vision_chunk"
+# A field up to this size describes the item, as a grid does, and a prompt may depend on it.
+_MAX_OUTLINE_FIELD_BYTES = 2**12
 
-def decoders_for(config: ModelConfig, info: Any, max_pixels: int) -> dict[Modality, Decoder]:
+
+class _ProcessedItem(NamedTuple):
+    hash: str
+    tensors: Any
+    prompt_updates: Sequence[Any]
+
+
+class MediaProcessor:
+    """An `app.media.library.Processor`."""
+
+    def __init__(self, config: VllmConfig, processor: Any, encoder_tokens: int, max_pixels: int) -> None:
+        model, options = config.model_config, config.model_config.get_multimodal_config()
+        self._processor = processor
+        self._model_class = get_model_cls(model)
+        self.decoders = _decoders_for(model, processor.info, max_pixels)
+        allowed = processor.info.allowed_mm_limits
+        self._modalities: dict[Modality, str] = {modality: modality for modality in MODEL_MODALITIES}
+        if _CHUNK in allowed:
+            self._modalities["image"] = _CHUNK
+        # The most items in a prompt, for each modality that the model takes.
+        self.limits = {
+            modality: allowed[name] for modality, name in self._modalities.items() if allowed.get(name)
+        }
+        self.identity = repr((model.model, options.mm_processor_kwargs, options.media_io_kwargs)).encode()
+        self.cache_bytes = int(options.mm_processor_cache_gb * 2**30)
+        # The scheduler would keep an item that is larger waiting for ever.
+        self._encoder_tokens = encoder_tokens
+        self._encodes_all_at_once = not config.scheduler_config.enable_chunked_prefill
+
+    def placeholder(self, modality: Modality, number: int) -> str | None:
+        """What stands for the item with this number, from 1, if the model's code knows."""
+        return self._model_class.get_placeholder_str(modality, number)
+
+    def process(self, file: MediaFile, load: Load) -> ProcessedMedia:
+        """Decode one file, and make its tensors. Raises `MediaError` about the item."""
+        modality = self._modalities[file.modality]
+        try:
+            with set_default_torch_num_threads():
+                decoded = load()
+                inputs = self._inputs([], [file], [self._as_item(file, decoded)], [file.digest])
+                made = patches.process_items(self._processor, inputs, _UNTIMED)
+            updates = made.prompt_updates[modality][0]
+            result = _ProcessedItem(made.hashes[modality][0], made.kwargs[modality][0], updates)
+            tokens = _encoder_tokens(result.prompt_updates[0].content)
+        except MediaError:
+            raise
+        # Each model has its own demands, such as on an image's proportions, and its own exceptions.
+        except Exception as error:
+            _check_memory(error)
+            raise MediaError(f"is refused by the model's processor: {_reason(error)}") from None
+        if tokens > self._encoder_tokens:
+            raise too_large(
+                f"takes {tokens} tokens, and the model's encoder has room for {self._encoder_tokens}."
+            )
+        for field in result.tensors.values():
+            if isinstance(field.data, torch.Tensor):
+                field.data = field.data.contiguous()  # Otherwise each sending would copy it.
+        tensor_bytes = MultiModalCache.get_item_size(result.tensors)
+        return ProcessedMedia(
+            file.digest, tokens, tensor_bytes, _decoded_bytes(file.modality, decoded), result
+        )
+
+    def outline(self, item: ProcessedMedia) -> ProcessedMedia:
+        fields = {
+            name: replace(field, data=None)
+            for name, field in item.result.tensors.items()
+            if MultiModalCache.get_leaf_size(field) > _MAX_OUTLINE_FIELD_BYTES
+        }
+        tensors = MultiModalKwargsItem({**item.result.tensors, **fields})
+        return replace(item, result=item.result._replace(tensors=tensors))
+
+    def expand(
+        self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]
+    ) -> tuple["array[int]", list[PlacedMedia]]:
+        """Replace each item's placeholder in a prompt by the tokens that the encoder will fill.
+
+        `items` are in the order of their placeholders. Raises `MediaError` about the prompt as a whole. After
+        `NeedsFiles`, call it again on the thread of `process`, with each item's `decoded`.
+        """
+        has_files = any(item.decoded is not None for _, item in items)
+        try:
+            expanded = self._together(tokens, items) if has_files else self._from_cache(tokens, items)
+        except NeedsFiles:
+            raise
+        except Exception as error:
+            _check_memory(error)
+            raise MediaError(f"The model's processor refuses this prompt: {_reason(error)}") from None
+        placed = _placed(expanded)
+        self._check_encoder_room(placed)
+        return array("i", expanded["prompt_token_ids"]), placed
+
+    def _from_cache(self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]) -> Any:
+        files = [file for file, _ in items]
+        inputs = self._inputs(tokens.tolist(), files, [None] * len(files), [file.digest for file in files])
+        inputs.cache = cache = _KnownItems([processed.result for _, processed in items])
+        try:
+            return self._processor.apply(inputs, _UNTIMED)
+        except Exception:
+            if cache.was_asked:
+                raise
+            raise NeedsFiles from None
+
+    def _together(self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]) -> Any:
+        """Process all the items at once, for a processor that uses no cache.
+
+        DeepSeek-VL2's tiles, for one, depend on the number of items.
+        """
+        files = [file for file, _ in items]
+        company = hashlib.sha256("".join(file.digest for file in files).encode()).hexdigest()
+        names = [f"{file.digest}-{company}" for file in files]
+        decoded = [self._as_item(file, item.decoded) for file, item in items]
+        with set_default_torch_num_threads():
+            return self._processor.apply(self._inputs(tokens.tolist(), files, decoded, names), _UNTIMED)
+
+    def _as_item(self, file: MediaFile, decoded: Any) -> Any:
+        if self._modalities[file.modality] == _CHUNK:
+            return {"type": "image", "image": decoded, "uuid": None}
+        return decoded
+
+    def _inputs(
+        self, prompt: list[int], files: Sequence[MediaFile], decoded: Sequence[Any], names: Sequence[str]
+    ) -> Any:
+        data, uuids = defaultdict(list), defaultdict(list)
+        for file, value, name in zip(files, decoded, names, strict=True):
+            data[self._modalities[file.modality]].append(value)
+            uuids[self._modalities[file.modality]].append(name)
+        return ProcessorInputs(prompt, self._processor.info.parse_mm_data(dict(data)), dict(uuids))
+
+    def _check_encoder_room(self, placed: Sequence[PlacedMedia]) -> None:
+        """Refuse media that the encoder can't hold. vLLM's `InputProcessor` never sees our prompts."""
+        sizes = {item.hash: item.feature.mm_position.get_num_embeds() for item in placed}.values()
+        needed = sum(sizes) if self._encodes_all_at_once else max(sizes, default=0)
+        if needed > self._encoder_tokens:
+            room = f"the model's encoder has room for {self._encoder_tokens}"
+            raise MediaError(f"The media take {needed} tokens at once, and {room}.")
+
+
+class _KnownItems(BaseMultiModalProcessorCache):
+    """A cache of one prompt's items. Unlike vLLM's, it can't lose one while the prompt is being made."""
+
+    def __init__(self, results: Sequence[_ProcessedItem]) -> None:
+        self._items = {result.hash: (result.tensors, result.prompt_updates) for result in results}
+        self.was_asked = False
+
+    def is_cached_item(self, mm_hash: str) -> bool:
+        self.was_asked = True
+        return mm_hash in self._items
+
+    def get_and_update_item(self, mm_item: Any, mm_hash: str) -> Any:
+        return self._items[mm_hash]
+
+    def _nothing_to_do(self, *args: Any, **options: Any) -> None:
+        pass
+
+    touch_sender_cache_item = clear_cache = make_stats = _nothing_to_do
+
+
+def _encoder_tokens(replacement: Any) -> int:
+    if replacement.is_embed is None:
+        return len(replacement.full)
+    return int(replacement.is_embed(replacement.full).sum())
+
+
+def _placed(expanded: Any) -> list[PlacedMedia]:
+    """The items of an expanded prompt, in their order there, which the scheduler relies on."""
+    placed = []
+    for modality, positions in expanded["mm_placeholders"].items():
+        hashes, tensors = expanded["mm_hashes"][modality], expanded["mm_kwargs"][modality]
+        for position, item_hash, data in zip(positions, hashes, tensors, strict=True):
+            feature = MultiModalFeatureSpec(data, modality, item_hash, position, mm_hash=item_hash)
+            placed.append(PlacedMedia(modality, item_hash, position.offset, position.length, feature))
+    return sorted(placed, key=lambda item: item.offset)
+
+
+class SentTensors:
+    """Remembers which tensors a launch of the engine has been sent, so that each is sent only once.
+
+    With one front-end, the engine keeps the tensors that it is sent, up to --mm-processor-cache-gb, and a
+    request may name them by their hash alone. This is a cache of the same size, but the two can differ. The
+    engine then refuses the request before it does anything else with it, and names what it lacks. That
+    sequence is sent again with all its tensors, which can't fail in the same way.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        # The size of each item, by its hash.
+        self._sizes = LRUCache[str, int](capacity, getsizeof=lambda size: size)
+
+    def without_known(self, request: EngineCoreRequest) -> EngineCoreRequest:
+        """The request without the tensors that the engine has. It must be the next one that is sent."""
+        # The engine marks all that a request names as used, before it takes in anything new.
+        for feature in request.mm_features:
+            self._sizes.get(feature.mm_hash)
+        features = []
+        for feature in request.mm_features:
+            if feature.mm_hash in self._sizes:
+                features.append(replace(feature, data=None))
+                continue
+            features.append(feature)
+            size = MultiModalCache.get_item_size(feature.data)
+            if 0 < size <= self._sizes.maxsize:
+                self._sizes[feature.mm_hash] = size
+        return msgspec.structs.replace(request, mm_features=features)
+
+
+def engine_cache_bytes(config: VllmConfig) -> int:
+    """The size of the engine's cache of tensors. It is 0 with several front-ends or data parallelism."""
+    if engine_receiver_cache_from_config(config) is None:
+        return 0
+    return int(config.model_config.get_multimodal_config().mm_processor_cache_gb * 2**30)
+
+
+def _decoders_for(config: ModelConfig, info: Any, max_pixels: int) -> dict[Modality, Decoder]:
+    """A decoder for each modality, set up by --media-io-kwargs, with the limits of its sandbox."""
     multimodal = config.get_multimodal_config()
     options = multimodal.media_io_kwargs
     background = tuple(ImageMediaIO(**options.get("image", {})).rgba_background_color)
@@ -89,26 +302,6 @@ def decoders_for(config: ModelConfig, info: Any, max_pixels: int) -> dict[Modali
         "audio": Decoder(decode_audio, for_clips, allows_torch=True),
         "video": Decoder(decode_video, for_clips, allows_torch=True, is_on_gpu=is_on_gpu),
     }
-
-
-def decoded_bytes(modality: Modality, decoded: Any) -> int:
-    """Pillow takes four bytes for a pixel. Audio and video are an array and what describes it."""
-    return 4 * decoded.width * decoded.height if modality == "image" else decoded[0].nbytes
-
-
-def brief(error: Exception) -> str:
-    """Another library's message, fit for a client."""
-    return " ".join(str(error).split())[:300] or type(error).__name__
-
-
-def check_memory(error: Exception) -> None:
-    """Raise a 503 if `error` says that this process is short of memory, which is not the item's fault."""
-    # On the CPU, PyTorch raises a plain `RuntimeError`. Both vLLM and transformers wrap what they catch.
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(cause):
-            raise out_of_memory() from None
-        cause = cause.__cause__
 
 
 def _limits(cpu_seconds: int, memory_bytes: int) -> SandboxLimits:
@@ -141,224 +334,24 @@ def _decoded(modality: Modality, reader: Any, data: bytes) -> Any:
         raise
     # Each of the libraries behind vLLM's decoders has exceptions of its own.
     except Exception as error:
-        raise MediaError(f"could not be decoded as {modality}: {brief(error)}") from None
+        raise MediaError(f"could not be decoded as {modality}: {_reason(error)}") from None
 
 
-_UNTIMED = TimingContext(enabled=False)
-# Kimi K2.5 and its like have one modality for images and for pieces of video.
-_CHUNK = "vision_chunk"
-# A field up to this size describes the item, as a grid does, and a prompt may depend on it.
-_MAX_OUTLINE_FIELD_BYTES = 2**12
+def _decoded_bytes(modality: Modality, decoded: Any) -> int:
+    """The memory of a decoded item. Pillow takes four bytes for a pixel, and a clip is an array."""
+    return 4 * decoded.width * decoded.height if modality == "image" else decoded[0].nbytes
 
 
-class _Result(NamedTuple):
-    hash: str
-    tensors: Any
-    prompt_updates: Sequence[Any]
+def _reason(error: Exception) -> str:
+    """Another library's message, fit for a client."""
+    return one_line(error)[:300] or type(error).__name__
 
 
-class MediaProcessor:
-    """An `app.media.library.Processor`."""
-
-    def __init__(self, config: VllmConfig, processor: Any, encoder_tokens: int, max_pixels: int) -> None:
-        model, options = config.model_config, config.model_config.get_multimodal_config()
-        self._processor = processor
-        self._model_class = get_model_cls(model)
-        self.decoders = decoders_for(model, processor.info, max_pixels)
-        allowed = processor.info.allowed_mm_limits
-        self._modalities: dict[Modality, str] = {modality: modality for modality in MODEL_MODALITIES}
-        if _CHUNK in allowed:
-            self._modalities["image"] = _CHUNK
-        # The most items in a prompt, for each medium that the model takes.
-        self.limits = {
-            modality: allowed[name] for modality, name in self._modalities.items() if allowed.get(name)
-        }
-        self.identity = repr((model.model, options.mm_processor_kwargs, options.media_io_kwargs)).encode()
-        self.cache_bytes = int(options.mm_processor_cache_gb * 2**30)
-        # The scheduler would keep an item that is larger waiting for ever.
-        self._encoder_tokens = encoder_tokens
-        self._encodes_all_at_once = not config.scheduler_config.enable_chunked_prefill
-
-    def placeholder(self, modality: Modality, number: int) -> str | None:
-        """What stands for the item with this number, from 1, if the model's code knows."""
-        return self._model_class.get_placeholder_str(modality, number)
-
-    def process(self, file: MediaFile, load: Load) -> ProcessedMedia:
-        modality = self._modalities[file.modality]
-        try:
-            with set_default_torch_num_threads():
-                decoded = load()
-                inputs = self._inputs([], [file], [self._as_item(file, decoded)], [file.digest])
-                made = patches.process_items(self._processor, inputs, _UNTIMED)
-            updates = [_with_kept_mask(update) for update in made.prompt_updates[modality][0]]
-            result = _Result(made.hashes[modality][0], made.kwargs[modality][0], updates)
-            tokens = _encoder_tokens(result.prompt_updates[0].content)
-        except MediaError:
-            raise
-        # Each model has its own demands, such as on an image's proportions, and its own exceptions.
-        except Exception as error:
-            check_memory(error)
-            raise MediaError(f"is refused by the model's processor: {brief(error)}") from None
-        if tokens > self._encoder_tokens:
-            raise too_large(
-                f"takes {tokens} tokens, and the model's encoder has room for {self._encoder_tokens}."
-            )
-        for field in result.tensors.values():
-            if isinstance(field.data, torch.Tensor):
-                field.data = field.data.contiguous()  # Otherwise each sending would copy it.
-        tensor_bytes = MultiModalCache.get_item_size(result.tensors)
-        return ProcessedMedia(
-            file.digest, tokens, tensor_bytes, decoded_bytes(file.modality, decoded), result
-        )
-
-    def outline(self, item: ProcessedMedia) -> ProcessedMedia:
-        fields = {
-            name: replace(field, data=None)
-            for name, field in item.result.tensors.items()
-            if MultiModalCache.get_leaf_size(field) > _MAX_OUTLINE_FIELD_BYTES
-        }
-        tensors = MultiModalKwargsItem({**item.result.tensors, **fields})
-        return replace(item, result=item.result._replace(tensors=tensors))
-
-    def expand(
-        self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]
-    ) -> tuple["array[int]", list[PlacedMedia]]:
-        """`items` are in the order of their placeholders. Raises `MediaError` about the prompt as a whole.
-
-        After `NeedsFiles`, call it again on the thread of `process`, with each item's `decoded`.
-        """
-        has_files = any(item.decoded is not None for _, item in items)
-        try:
-            expanded = self._together(tokens, items) if has_files else self._from_cache(tokens, items)
-        except NeedsFiles:
-            raise
-        except Exception as error:
-            check_memory(error)
-            raise MediaError(f"The model's processor refuses this prompt: {brief(error)}") from None
-        placed = _placed(expanded)
-        self._check_encoder_room(placed)
-        return array("i", expanded["prompt_token_ids"]), placed
-
-    def _from_cache(self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]) -> Any:
-        files = [file for file, _ in items]
-        inputs = self._inputs(tokens.tolist(), files, [None] * len(files), [file.digest for file in files])
-        inputs.cache = cache = _KnownItems([processed.result for _, processed in items])
-        try:
-            return self._processor.apply(inputs, _UNTIMED)
-        except Exception:
-            if cache.was_asked:
-                raise
-            raise NeedsFiles from None
-
-    def _together(self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]) -> Any:
-        """For a processor that uses no cache. DeepSeek-VL2's tiles depend on the number of items."""
-        files = [file for file, _ in items]
-        company = hashlib.sha256("".join(file.digest for file in files).encode()).hexdigest()
-        names = [f"{file.digest}-{company}" for file in files]
-        decoded = [self._as_item(file, item.decoded) for file, item in items]
-        with set_default_torch_num_threads():
-            return self._processor.apply(self._inputs(tokens.tolist(), files, decoded, names), _UNTIMED)
-
-    def _as_item(self, file: MediaFile, decoded: Any) -> Any:
-        if self._modalities[file.modality] == _CHUNK:
-            return {"type": "image", "image": decoded, "uuid": None}
-        return decoded
-
-    def _inputs(
-        self, prompt: list[int], files: Sequence[MediaFile], decoded: Sequence[Any], names: Sequence[str]
-    ) -> Any:
-        data, uuids = defaultdict(list), defaultdict(list)
-        for file, value, name in zip(files, decoded, names, strict=True):
-            data[self._modalities[file.modality]].append(value)
-            uuids[self._modalities[file.modality]].append(name)
-        return ProcessorInputs(prompt, self._processor.info.parse_mm_data(dict(data)), dict(uuids))
-
-    def _check_encoder_room(self, placed: Sequence[PlacedMedia]) -> None:
-        """vLLM's `InputProcessor` would check this, but it never sees our prompts."""
-        sizes = {item.hash: item.feature.mm_position.get_num_embeds() for item in placed}.values()
-        needed = sum(sizes) if self._encodes_all_at_once else max(sizes, default=0)
-        if needed > self._encoder_tokens:
-            room = f"the model's encoder has room for {self._encoder_tokens}"
-            raise MediaError(f"The media take {needed} tokens at once, and {room}.")
-
-
-class _KnownItems(BaseMultiModalProcessorCache):
-    """The items of one prompt. Unlike vLLM's caches, it can't lose one while the prompt is being made."""
-
-    def __init__(self, results: Sequence[_Result]) -> None:
-        self._items = {result.hash: (result.tensors, result.prompt_updates) for result in results}
-        self.was_asked = False
-
-    def is_cached_item(self, mm_hash: str) -> bool:
-        self.was_asked = True
-        return mm_hash in self._items
-
-    def get_and_update_item(self, mm_item: Any, mm_hash: str) -> Any:
-        return self._items[mm_hash]
-
-    def _nothing_to_do(self, *args: Any, **options: Any) -> None:
-        pass
-
-    touch_sender_cache_item = clear_cache = make_stats = _nothing_to_do
-
-
-def _with_kept_mask(update: Any) -> Any:
-    """vLLM would work out for each prompt anew which of an item's tokens the encoder fills.
-
-    Fast path: this saves 14% of the CPU time of a turn that resends ten screenshots.
-    """
-    content = update.content
-    if content.is_embed is None:
-        return update
-    mask = content.is_embed(content.full)
-
-    def is_embed(tokens: list[int]) -> Any:
-        return mask if tokens == content.full else content.is_embed(tokens)
-
-    return update.with_content(replace(content, is_embed=is_embed))
-
-
-def _encoder_tokens(replacement: Any) -> int:
-    if replacement.is_embed is None:
-        return len(replacement.full)
-    return int(replacement.is_embed(replacement.full).sum())
-
-
-def _placed(expanded: Any) -> list[PlacedMedia]:
-    """In the order of the prompt, which the scheduler relies on."""
-    placed = []
-    for modality, positions in expanded["mm_placeholders"].items():
-        hashes, tensors = expanded["mm_hashes"][modality], expanded["mm_kwargs"][modality]
-        for position, item_hash, data in zip(positions, hashes, tensors, strict=True):
-            feature = MultiModalFeatureSpec(data, modality, item_hash, position, mm_hash=item_hash)
-            placed.append(PlacedMedia(modality, item_hash, position.offset, position.length, feature))
-    return sorted(placed, key=lambda item: item.offset)
-
-
-def engine_cache_bytes(config: VllmConfig) -> int:
-    """0 for an engine that keeps no tensors: one with several front-ends, or under data parallelism."""
-    if engine_receiver_cache_from_config(config) is None:
-        return 0
-    return int(config.model_config.get_multimodal_config().mm_processor_cache_gb * 2**30)
-
-
-class SentTensors:
-    def __init__(self, capacity: int) -> None:
-        # The size of each item, by its hash.
-        self._sizes = LRUCache[str, int](capacity, getsizeof=lambda size: size)
-
-    def without_known(self, request: EngineCoreRequest) -> EngineCoreRequest:
-        """The request as it should be sent. It must be the next one that is."""
-        # The engine marks all that a request names as used, before it takes in anything new.
-        for feature in request.mm_features:
-            self._sizes.get(feature.mm_hash)
-        features = []
-        for feature in request.mm_features:
-            if feature.mm_hash in self._sizes:
-                features.append(replace(feature, data=None))
-                continue
-            features.append(feature)
-            size = MultiModalCache.get_item_size(feature.data)
-            if 0 < size <= self._sizes.maxsize:
-                self._sizes[feature.mm_hash] = size
-        return msgspec.structs.replace(request, mm_features=features)
+def _check_memory(error: Exception) -> None:
+    """Raise a 503 if `error` says that this process is short of memory, which is not the item's fault."""
+    # On the CPU, PyTorch raises a plain `RuntimeError`. Both vLLM and transformers wrap what they catch.
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(cause):
+            raise out_of_memory() from None
+        cause = cause.__cause__

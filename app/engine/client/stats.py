@@ -1,4 +1,7 @@
-"""What a front-end records of each sequence and step, for vLLM's metrics and traces."""
+"""What a front-end records of each sequence and step, for vLLM's metrics and traces.
+
+The figures go to vLLM's own Prometheus logger, so that its metrics keep their names, labels and buckets.
+"""
 
 import asyncio
 import time
@@ -18,10 +21,15 @@ from app.engine import patches
 from app.engine.engine_request import EngineRequest, Receiver, Snapshot
 from app.metrics import observe_all
 
+# A scrape flushes the process that answers it. It can't flush other front-ends, so those flush often.
+_FLUSH_SECONDS = 1.0
+_SHARED_FLUSH_SECONDS = 0.05
+_BEFORE_ANY_STEP = 1e-9
+
 
 @dataclass(slots=True)
 class ParentRequest:
-    """Shared by the `n` sequences of one request, for the metrics that describe them together."""
+    """What the `n` sequences of one request share, for the metrics that describe them together."""
 
     unfinished: int
     max_tokens: int = 0
@@ -29,10 +37,12 @@ class ParentRequest:
 
 @dataclass(slots=True, eq=False)
 class SequenceState:
+    """A sequence that is in the engine, with its counts and times. It moves on to the next launch."""
+
     id: str
     request: EngineRequest
     receiver: Receiver
-    siblings: ParentRequest
+    parent: ParentRequest
     # Which engine runs it, under data parallelism.
     engine_index: int
     # Which of the request's `n` it is.
@@ -75,45 +85,8 @@ class SequenceState:
 
     @property
     def computed_tokens(self) -> int:
-        """Those of the prompt that were not in the cache."""
+        """How many of the prompt's tokens were not in the cache."""
         return len(self.request.prompt) - self.cached_tokens
-
-
-class Tracer:
-    def __init__(self, endpoint: str) -> None:
-        init_tracer("vllm.llm_engine", endpoint)
-
-    def record(self, sequence: SequenceState) -> None:
-        request = sequence.request
-        attributes = {
-            SpanAttributes.GEN_AI_REQUEST_ID: request.request_id,
-            SpanAttributes.GEN_AI_REQUEST_N: request.n,
-            SpanAttributes.GEN_AI_REQUEST_MAX_TOKENS: request.max_tokens,
-            SpanAttributes.GEN_AI_REQUEST_TOP_P: request.sampling.top_p,
-            SpanAttributes.GEN_AI_REQUEST_TEMPERATURE: request.sampling.temperature,
-            SpanAttributes.GEN_AI_USAGE_PROMPT_TOKENS: len(request.prompt),
-            SpanAttributes.GEN_AI_USAGE_COMPLETION_TOKENS: sequence.tokens,
-            SpanAttributes.GEN_AI_LATENCY_E2E: sequence.latency,
-            SpanAttributes.GEN_AI_LATENCY_TIME_TO_FIRST_TOKEN: sequence.first_token_latency,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_QUEUE: sequence.queue_time,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_PREFILL: sequence.prefill_time,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_DECODE: sequence.decode_time,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_INFERENCE: sequence.prefill_time
-            + sequence.decode_time,
-        }
-        instrument_manual(
-            span_name="llm_request",
-            start_time=int(request.arrival * 1e9),
-            attributes={name: value for name, value in attributes.items() if value is not None},
-            context=extract_trace_context(request.trace_headers),
-            kind=SpanKind.SERVER,
-        )
-
-
-# A scrape flushes the process that answers it. It can't flush other front-ends, so those flush often.
-_FLUSH_SECONDS = 1.0
-_SHARED_FLUSH_SECONDS = 0.05
-_BEFORE_ANY_STEP = 1e-9
 
 
 class StepRecord(Struct):
@@ -131,21 +104,8 @@ class StepRecord(Struct):
 _Note = TypeVar("_Note", StepRecord, SequenceState)
 
 
-class _StepGauge(Gauge):
-    """A gauge whose value is dated by the engine's step, not by the moment at which it is set.
-
-    Each step's figures go to one front-end, and a scrape takes the newest value among all front-ends.
-    That must be the latest step's, whichever process happened to flush last.
-    """
-
-    step_time = _BEFORE_ANY_STEP
-
-    def set(self, value: float) -> None:
-        self._value.set(float(value), timestamp=_StepGauge.step_time)
-
-
 class Stats:
-    """Made once, so that counters run on through the engine's restarts.
+    """Collects a front-end's figures for vLLM's metrics. It is made once, so counters outlive restarts.
 
     The `note_` methods run as tokens pass, and only write things down. `flush` later records many steps
     together, with warm processor caches, which saves 9% of a chat token's CPU time.
@@ -162,7 +122,7 @@ class Stats:
         self._timer: asyncio.TimerHandle | None = None
         self._is_muted = False
         endpoint = config.observability_config.otlp_traces_endpoint
-        self._tracer = Tracer(endpoint) if endpoint else None
+        self._tracer = _Tracer(endpoint) if endpoint else None
 
     def note_output(self, sequence: SequenceState, output: EngineCoreOutput, step: StepRecord) -> None:
         count = len(output.new_token_ids)
@@ -197,12 +157,12 @@ class Stats:
         self._steps, self._begun, self._finished = [], [], []
 
     def mute(self, is_muted: bool) -> None:
-        """What is noted while it is muted is not recorded."""
+        """Stop or resume recording. What is noted meanwhile, as in a trial, is discarded."""
         self.flush()
         self._is_muted = is_muted
 
     def clear_gauges(self) -> None:
-        """An engine that is gone runs nothing, and has nothing waiting."""
+        """Set the scheduler's gauges to zero, for an engine that is gone."""
         self.flush()
         _StepGauge.step_time = _BEFORE_ANY_STEP
         for engine in self._engines:
@@ -263,13 +223,13 @@ class Stats:
     def _record_finished(self, engine: int, finished: list[SequenceState]) -> None:
         log = self._logger
         # Each of these stands for its request, in the metrics that describe a request's sequences together.
-        last_siblings = []
+        last_of_request = []
         for sequence in finished:
-            siblings = sequence.siblings
-            siblings.unfinished -= 1
-            siblings.max_tokens_generated = max(siblings.max_tokens_generated, sequence.tokens)
-            if not siblings.unfinished:
-                last_siblings.append(sequence)
+            parent = sequence.parent
+            parent.unfinished -= 1
+            parent.max_tokens_generated = max(parent.max_tokens_generated, sequence.tokens)
+            if not parent.unfinished:
+                last_of_request.append(sequence)
         for histogram, values in (
             (log.histogram_e2e_time_request, [each.latency for each in finished]),
             (log.histogram_queue_time_request, [each.queue_time for each in finished]),
@@ -282,13 +242,59 @@ class Stats:
             (log.histogram_prefill_kv_computed_request, [each.computed_tokens for each in finished]),
             (log.histogram_num_generation_tokens_request, [each.tokens for each in finished]),
             (log.histogram_max_tokens_request, [each.request.max_tokens for each in finished]),
-            (log.histogram_n_request, [each.request.n for each in last_siblings]),
+            (log.histogram_n_request, [each.request.n for each in last_of_request]),
             (
                 log.histogram_max_num_generation_tokens_request,
-                [each.siblings.max_tokens_generated for each in last_siblings],
+                [each.parent.max_tokens_generated for each in last_of_request],
             ),
         ):
             observe_all(histogram[engine], values)
+
+
+class _StepGauge(Gauge):
+    """A gauge whose value is dated by the engine's step, not by the moment at which it is set.
+
+    Each step's figures go to one front-end, and a scrape takes the newest value among all front-ends.
+    That must be the latest step's, whichever process happened to flush last.
+    """
+
+    step_time = _BEFORE_ANY_STEP
+
+    def set(self, value: float) -> None:
+        self._value.set(float(value), timestamp=_StepGauge.step_time)
+
+
+class _Tracer:
+    """Writes the `llm_request` span of vLLM's front-end, under the client's `traceparent`."""
+
+    def __init__(self, endpoint: str) -> None:
+        init_tracer("vllm.llm_engine", endpoint)
+
+    def record(self, sequence: SequenceState) -> None:
+        request = sequence.request
+        attributes = {
+            SpanAttributes.GEN_AI_REQUEST_ID: request.request_id,
+            SpanAttributes.GEN_AI_REQUEST_N: request.n,
+            SpanAttributes.GEN_AI_REQUEST_MAX_TOKENS: request.max_tokens,
+            SpanAttributes.GEN_AI_REQUEST_TOP_P: request.sampling.top_p,
+            SpanAttributes.GEN_AI_REQUEST_TEMPERATURE: request.sampling.temperature,
+            SpanAttributes.GEN_AI_USAGE_PROMPT_TOKENS: len(request.prompt),
+            SpanAttributes.GEN_AI_USAGE_COMPLETION_TOKENS: sequence.tokens,
+            SpanAttributes.GEN_AI_LATENCY_E2E: sequence.latency,
+            SpanAttributes.GEN_AI_LATENCY_TIME_TO_FIRST_TOKEN: sequence.first_token_latency,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_QUEUE: sequence.queue_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_PREFILL: sequence.prefill_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_DECODE: sequence.decode_time,
+            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_INFERENCE: sequence.prefill_time
+            + sequence.decode_time,
+        }
+        instrument_manual(
+            span_name="llm_request",
+            start_time=int(request.arrival * 1e9),
+            attributes={name: value for name, value in attributes.items() if value is not None},
+            context=extract_trace_context(request.trace_headers),
+            kind=SpanKind.SERVER,
+        )
 
 
 def _by_engine(notes: list[_Note]) -> Iterable[tuple[int, list[_Note]]]:

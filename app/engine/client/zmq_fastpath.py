@@ -34,12 +34,14 @@ _POLLIN = int(zmq.POLLIN)
 _NOBLOCK = int(zmq.NOBLOCK)
 _MORE = int(zmq.SNDMORE)
 # Copying an image's tensors would hold up every stream. ZMQ keeps a larger frame alive until it is sent.
-_LARGEST_COPIED = 2**18
+_MAX_COPIED_BYTES = 2**18
 # From numpy's name for a type to `memoryview`'s.
 _FORMATS: dict[str, Any] = {"<i4": "i", "<i8": "q", "<f4": "f", "<f8": "d"}
 
 
 class ZmqFastPath:
+    """Stands in for the sockets, the decoder and the queue of vLLM's client."""
+
     def __init__(
         self,
         client: AsyncMPClient,
@@ -63,7 +65,7 @@ class ZmqFastPath:
         self._loop.add_reader(self._descriptor, self._wake)
 
     def close(self) -> None:
-        """Call before the client closes its sockets, which these only borrow."""
+        """Stop reading. Call it before the client closes its sockets, which these only borrow."""
         self._closed = True
         self._loop.remove_reader(self._descriptor)
 
@@ -75,7 +77,7 @@ class ZmqFastPath:
         await self._deliver(steps)
 
     def put_nowait(self, step: EngineCoreOutputs | Exception) -> None:
-        """vLLM's task calls this with each step, or with the exception that ends the task."""
+        """Take a step from vLLM's task, or the exception that ends the task."""
         if isinstance(step, Exception):
             self._has_failed = True
             self._on_failure(step)
@@ -110,12 +112,12 @@ class ZmqFastPath:
             self._sleeper.set_result(None)
 
     async def _send(self, frames: tuple[Any, ...], copy: bool) -> None:
-        """vLLM sets no limit on this socket's queue, so a send never has to wait."""
+        """Send a message at once. vLLM sets no limit on this socket's queue, so it never has to wait."""
         if self._closed:
             raise ConnectionError("The engine is gone.")
         for frame in frames[:-1]:
-            self._inputs.send(frame, _NOBLOCK | _MORE, len(frame) < _LARGEST_COPIED)
-        self._inputs.send(frames[-1], _NOBLOCK, len(frames[-1]) < _LARGEST_COPIED)
+            self._inputs.send(frame, _NOBLOCK | _MORE, len(frame) < _MAX_COPIED_BYTES)
+        self._inputs.send(frames[-1], _NOBLOCK, len(frames[-1]) < _MAX_COPIED_BYTES)
 
 
 class _Array(Struct, array_like=True, gc=False):
@@ -141,9 +143,10 @@ class _Step(EngineCoreOutputs):
 
 
 class _StepDecoder(MsgpackDecoder):
-    """vLLM's decoder makes three ndarrays for each output with logprobs, in six calls back into Python.
+    """Decodes a step, and leaves its logprobs as bytes.
 
-    Doing without them saves 13% of the CPU time of a token with logprobs.
+    vLLM's decoder makes three ndarrays for each output with logprobs, in six calls back into Python. Doing
+    without them saves 13% of the CPU time of a token with logprobs.
     """
 
     def __init__(self) -> None:

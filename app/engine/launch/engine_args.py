@@ -20,7 +20,83 @@ from app.settings import Settings
 _OFFSET_POSITIONS = frozenset({"camembert", "roberta", "xlm-roberta"})
 
 
-def fit_to_pooling(args: EngineArgs, model: ModelConfig) -> None:
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message}. See prefrontal serve --help.")
+
+
+def engine_help() -> str:
+    parser = AsyncEngineArgs.add_cli_args(_Parser(prog="prefrontal serve MODEL"))
+    patches.list_all_flags(_Parser)
+    return parser.format_help()
+
+
+def engine_arguments(settings: Settings, flags: list[str]) -> Namespace:
+    """Parse the engine's flags, fit them to the device, and add our plug-ins. Raises `StartupError`."""
+    try:
+        return _fitted_arguments(settings, flags)
+    except (DeviceError, ValueError) as error:
+        raise StartupError(str(error)) from error
+
+
+def _fitted_arguments(settings: Settings, flags: list[str]) -> Namespace:
+    device = describe_device(settings.device)  # Without a device, vLLM can't even list its flags.
+    patches.check_targets(patches.TARGETS)
+    if device.fallback:
+        patches.check_targets(patches.CPU_TARGETS)
+    parser = AsyncEngineArgs.add_cli_args(_Parser())
+    parser.add_argument("model_tag", nargs="?", default=settings.model)
+    args = parser.parse_args(flags)
+    if args.model_tag is None:
+        raise StartupError("Name a model: prefrontal serve MODEL")
+    if settings.lora_modules and not args.enable_lora:
+        raise StartupError("--lora-modules needs --enable-lora.")
+    args.model = args.model_tag
+    # Offline, vLLM would name the model after its folder in the cache.
+    args.served_model_name = settings.served_model_name or [args.model]
+    fit_to_device(args)
+    Processors(settings.logits_processor).configure(args)
+    grammar.configure(args)
+    patches.on_model_config(_fit_to_pooling)
+    return args
+
+
+def engine_config(args: Namespace, front_ends: int) -> VllmConfig:
+    """vLLM's configuration for these arguments. It reads the model's, which may take a download."""
+    try:
+        engine_args = AsyncEngineArgs.from_cli_args(args)
+        patches.set_front_end_count(engine_args, front_ends)
+        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    except Exception as error:
+        raise StartupError(_explain(args.model, error)) from error
+    if config.model_config.runner_type not in ("generate", "pooling"):
+        raise StartupError(f"{args.model} is not a model that generates text or pools it.")
+    return config
+
+
+def _explain(model: str, error: BaseException) -> str:
+    if _is_missing_model(error):
+        return (
+            f"The model {model!r} is not a folder with a config.json here, and the Hugging Face Hub did not "
+            "supply it. Check the name and the network, and HF_TOKEN if it is private or gated."
+        )
+    reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    return f"Can't load {model!r}: {one_line(reason)}"
+
+
+def _is_missing_model(error: BaseException) -> bool:
+    if "Invalid repository ID or local directory" in str(error):
+        return True
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, HfHubHTTPError | HFValidationError | LocalEntryNotFoundError):
+            return True
+        cause = cause.__cause__ or cause.__context__
+    return False
+
+
+def _fit_to_pooling(args: EngineArgs, model: ModelConfig) -> None:
+    """Fit the arguments to a pooling model, once vLLM has read the model's configuration."""
     if model.runner_type != "pooling":
         return
     _refuse_unserved(args, model)
@@ -57,82 +133,12 @@ def _refuse_unserved(args: EngineArgs, model: ModelConfig) -> None:
 
 
 def _leave_out_spare_positions(model: ModelConfig) -> None:
-    """vLLM may take the whole table for the context, and then a prompt that fills it kills the engine."""
+    """Shorten the context to the positions that the model can use.
+
+    vLLM may take the whole table for the context, and then a prompt that fills it kills the engine.
+    """
     config = model.hf_config
     is_absolute = getattr(config, "position_embedding_type", "absolute") == "absolute"
     if config.model_type in _OFFSET_POSITIONS and is_absolute:
         positions = config.max_position_embeddings - config.pad_token_id - 1
         model.max_model_len = min(model.max_model_len, positions)
-
-
-class _Parser(FlexibleArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(f"{message}. See prefrontal serve --help.")
-
-
-def engine_help() -> str:
-    parser = AsyncEngineArgs.add_cli_args(_Parser(prog="prefrontal serve MODEL"))
-    patches.list_all_flags(_Parser)
-    return parser.format_help()
-
-
-def engine_arguments(settings: Settings, flags: list[str]) -> Namespace:
-    try:
-        return _fitted_arguments(settings, flags)
-    except (DeviceError, ValueError) as error:
-        raise StartupError(str(error)) from error
-
-
-def _fitted_arguments(settings: Settings, flags: list[str]) -> Namespace:
-    device = describe_device(settings.device)  # Without a device, vLLM can't even list its flags.
-    patches.check_targets(patches.TARGETS)
-    if device.fallback:
-        patches.check_targets(patches.CPU_TARGETS)
-    parser = AsyncEngineArgs.add_cli_args(_Parser())
-    parser.add_argument("model_tag", nargs="?", default=settings.model)
-    args = parser.parse_args(flags)
-    if args.model_tag is None:
-        raise StartupError("Name a model: prefrontal serve MODEL")
-    if settings.lora_modules and not args.enable_lora:
-        raise StartupError("--lora-modules needs --enable-lora.")
-    args.model = args.model_tag
-    # Offline, vLLM would name the model after its folder in the cache.
-    args.served_model_name = settings.served_model_name or [args.model]
-    fit_to_device(args)
-    Processors(settings.logits_processor).configure(args)
-    grammar.configure(args)
-    patches.on_model_config(fit_to_pooling)
-    return args
-
-
-def engine_config(args: Namespace, front_ends: int) -> VllmConfig:
-    try:
-        engine_args = AsyncEngineArgs.from_cli_args(args)
-        patches.set_front_end_count(engine_args, front_ends)
-        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    except Exception as error:
-        raise StartupError(_explain(args.model, error)) from error
-    if config.model_config.runner_type not in ("generate", "pooling"):
-        raise StartupError(f"{args.model} is not a model that generates text or pools it.")
-    return config
-
-
-def _explain(model: str, error: BaseException) -> str:
-    if _is_missing_model(error):
-        return (
-            f"The model {model!r} is not a folder with a config.json here, and the Hugging Face Hub did not "
-            "supply it. Check the name and the network, and HF_TOKEN if it is private or gated."
-        )
-    reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-    return f"Can't load {model!r}: {one_line(reason)}"
-
-
-def _is_missing_model(error: BaseException) -> bool:
-    if "Invalid repository ID or local directory" in str(error):
-        return True
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, HfHubHTTPError | HFValidationError | LocalEntryNotFoundError):
-            return True
-        cause = cause.__cause__ or cause.__context__
-    return False

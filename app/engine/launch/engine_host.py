@@ -1,6 +1,6 @@
 """The process that reads vLLM's flags, and then runs the only engine or launches and watches several.
 
-Each start of the engine gets a new one.
+Each launch of the engine gets a new one.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from app.settings import Settings
 
 
 def run_host(settings: Settings, flags: list[str], supervisor: Connection) -> None:
+    """Run one launch of the engine, and report each of its stages to the supervisor."""
     configure_logs(settings.log_tracebacks)
     with _reporting_failure(settings, supervisor):
         if settings.headless:
@@ -65,7 +66,7 @@ def _run_engines(settings: Settings, flags: list[str], supervisor: Connection) -
     if can_run_here(config):
         _run_here(settings, config, listeners, supervisor)
     else:
-        _launch(config, listeners, supervisor)
+        _run_as_children(config, listeners, supervisor)
 
 
 def _run_here(settings: Settings, config: Any, listeners: Any, supervisor: Connection) -> None:
@@ -90,7 +91,7 @@ def _run_here(settings: Settings, config: Any, listeners: Any, supervisor: Conne
         supervisor.send(HostReport(Stage.DOWN, reason=ENGINE_EXITED))  # vLLM has logged why.
 
 
-def _launch(config: Any, listeners: Any, supervisor: Connection) -> None:
+def _run_as_children(config: Any, listeners: Any, supervisor: Connection) -> None:
     from vllm.v1.engine.utils import launch_core_engines
     from vllm.v1.executor import Executor
 
@@ -117,7 +118,7 @@ def _ready_report(listeners: Any, stats_address: str | None) -> HostReport:
 
 
 def _watch(launch: Any, supervisor: Connection) -> None:
-    """Returns when an engine has exited, or when SIGTERM has come and all have been stopped."""
+    """Wait until an engine has exited, or until SIGTERM has come and all have been stopped."""
     try:
         if launch.engine_manager is None:
             signal.pause()  # Every engine is on another node, and the front-ends' probes watch those.
@@ -153,5 +154,5 @@ def _run_headless(settings: Settings, flags: list[str]) -> None:
 
 
 def _packed(value: Any) -> bytes:
-    """Unlike the ordinary pickler, this one can carry a socket to another process."""
+    """Pickle `value` for another process. Unlike the ordinary pickler, this one can carry a socket."""
     return bytes(ForkingPickler.dumps(value))

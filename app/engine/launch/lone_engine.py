@@ -1,9 +1,9 @@
 """Runs a server's only engine in the host's own process.
 
 vLLM's launcher would spawn a process for it, which would import vLLM once more while the host sat idle with
-its own copy. Without that process a server needs 0.6 GB less, and a start takes 9 s less CPU time.
+its own copy. Without that process a server needs 0.6 GB less, and a launch takes 9 s less CPU time.
 
-The host is itself spawned for each start, so the engine still has a fresh interpreter that has not
+The host is itself spawned for each launch, so the engine still has a fresh interpreter that has not
 initialised CUDA, and nothing is forked. That interpreter has made the configuration too, as it has wherever
 vLLM's `LLM` class runs an engine. Workers, if there are several, are started by the engine in vLLM's way.
 """
@@ -42,7 +42,7 @@ def _is_one_local_engine(config: VllmConfig) -> bool:
 
 
 def _needs_new_process(config: VllmConfig) -> bool:
-    """Some settings take effect only as a process starts, or before it first uses its device."""
+    """Whether a setting takes effect only as a process starts, or before it first uses its device."""
     # Our CPU platform needs no such setting. Some of vLLM's set variables such as LD_PRELOAD for a child.
     has_no_device = current_platform.is_out_of_tree() and current_platform.device_type == "cpu"
     if not current_platform.is_cuda() and not has_no_device:
@@ -55,7 +55,10 @@ def _needs_new_process(config: VllmConfig) -> bool:
 
 
 class LoneEngine:
-    """The engine takes the main thread, for its signals. So another thread must be in `await_loading`."""
+    """vLLM's engine core, run in this process.
+
+    It takes the main thread, for its signals. So another thread must be in `await_loading`.
+    """
 
     def __init__(self, config: VllmConfig, addresses: EngineZmqAddresses) -> None:
         self._config = config
@@ -63,7 +66,7 @@ class LoneEngine:
         self._handshake_address = get_open_zmq_ipc_path()
 
     def run(self) -> None:
-        """Never returns: it raises what the engine fails with, or `SystemExit` after SIGTERM."""
+        """Run the engine. It ends by raising what the engine fails with, or `SystemExit` on SIGTERM."""
         multiprocessing.current_process().name = "EngineCore"  # For vLLM's log lines.
         executor_class = Executor.get_class(self._config)
         with patches.startup_threads(executor_class):

@@ -1,10 +1,11 @@
 """What the engine host, the supervisor and the front-ends tell each other, over pipes.
 
-    host ---HostReport---> supervisor ---Notice, Verdict, FrontEndGone---------------> each front-end
-                           supervisor <--Complaint, TrialBegins, TrialsOver, Losses--- any front-end
+    host --HostReport--> supervisor --Notice, Verdict, FrontEndGone------------------------> each front-end
+                         supervisor <--FailureReport, TrialBegins, TrialsOver, DeathReport-- any front-end
 
-The engine's starts are numbered from 0, so that news of one start is never taken for news of the next.
-Each start ends in the same way: a notice that it is down, every front-end's losses, and a verdict.
+A launch is one lifetime of the engine. Launches are numbered from 0, so that news of one is never taken for
+news of the next. Each ends in the same way: a notice that it is down, a `DeathReport` from every front-end,
+and a verdict.
 """
 
 import signal
@@ -17,7 +18,7 @@ ENGINE_EXITED = "The engine exited."
 
 
 class Stage(Enum):
-    """How far one start of the engine has come."""
+    """How far one launch of the engine has come."""
 
     # vLLM has read the flags. The payload is its configuration, with which a front-end loads the tokenizer
     # while the engine loads the weights.
@@ -32,7 +33,7 @@ class Stage(Enum):
 
 
 class Death(Enum):
-    """How a start ended."""
+    """How a launch ended."""
 
     # It raised, exited or hung.
     FAILED = auto()
@@ -43,31 +44,35 @@ class Death(Enum):
 
     @staticmethod
     def of_exit(status: int | None) -> "Death":
-        """An engine answers SIGTERM by exiting cleanly."""
+        """The kind of death for an exit status. An engine answers SIGTERM by exiting cleanly."""
         return Death.KILLED if status in (0, -signal.SIGKILL, -signal.SIGTERM) else Death.FAILED
 
 
 class HostReport(NamedTuple):
+    """The host's news that its launch has reached a stage."""
+
     stage: Stage
     # A pickle for each front-end. The supervisor passes them on unread, so it needs no vLLM.
     payloads: tuple[bytes, ...] = ()
     # Why it is down.
     reason: str = ""
     death: Death = Death.FAILED
-    # With the configuration: the device that later starts must have too.
+    # With the configuration: the device that later launches must have too.
     device: str = ""
 
 
 class Notice(NamedTuple):
+    """The supervisor's news for a front-end that a launch has reached a stage."""
+
     stage: Stage
-    start: int
+    launch: int
     payload: bytes = b""
 
 
 class FailureReport(NamedTuple):
-    """A front-end has lost this start of the engine, or with no start, can't go on at all."""
+    """A front-end has lost this launch of the engine or, with no launch, can't go on at all."""
 
-    start: int | None
+    launch: int | None
     reason: str
     death: Death = Death.FAILED
 
@@ -79,12 +84,16 @@ class FrontEndGone(NamedTuple):
 
 
 class TrialBegins(NamedTuple):
+    """A front-end is about to run a suspect alone."""
+
     # The longest that it can take to pass, or to find the engine hung.
     max_seconds: float
 
 
 class TrialsOver(NamedTuple):
-    start: int
+    """A front-end has tried all its suspects, and the next may have the engine."""
+
+    launch: int
 
 
 class InterruptedSequence(NamedTuple):
@@ -98,7 +107,7 @@ class InterruptedSequence(NamedTuple):
 
 
 class RequestOnTrial(NamedTuple):
-    """The request that has the engine to itself."""
+    """The suspect request that has the engine to itself."""
 
     request_hash: bytes
     sender: Sender
@@ -113,7 +122,7 @@ class DeathReport(NamedTuple):
 
 
 class HoldOff(NamedTuple):
-    """A sender's new requests are to be refused."""
+    """The decision to refuse a sender's new requests for a time."""
 
     sender: Sender
     seconds: float
@@ -122,13 +131,13 @@ class HoldOff(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """What the supervisor makes of the losses of all front-ends."""
+    """What the supervisor decides after a death, from the reports of all front-ends."""
 
     # The ids of the sequences that must have a trial.
     suspects: frozenset[str] = frozenset()
-    # Whether the casualties that don't resume must have one too. Only their front-end knows which they are.
+    # Whether sequences that don't resume must have one too. Only their front-end knows which they are.
     suspects_unresumed: bool = False
-    # The fingerprint of the request that killed the engine.
+    # The hash of the request that killed the engine.
     culprit: bytes | None = None
     hold: HoldOff | None = None
     # The request on trial killed the engine, and must do so once more before that counts.

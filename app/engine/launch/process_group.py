@@ -1,9 +1,4 @@
-"""One launch of the engine, as a process group that can't outlive the server or leave anything behind.
-
-Python does that already: its resource tracker, a process of its own, is told of each segment and semaphore,
-and removes those that are left when its pipe closes. But children share their parent's tracker, and the
-server's lives on. So each start of the engine gets one of its own, outside the group that is killed.
-"""
+"""One launch of the engine, as a process group that can't outlive the server or leave anything behind."""
 
 import contextlib
 import multiprocessing
@@ -20,36 +15,13 @@ from multiprocessing.util import get_temp_dir
 
 import psutil
 
-from app.engine import tracebacks
+from app.engine import TRACEBACKS_VARIABLE
 from app.engine.launch.engine_host import run_host
 from app.engine.launch.pipe_messages import Death
 from app.settings import Settings
 
 _TRACK = "import sys; from multiprocessing.resource_tracker import main; main(int(sys.argv[1]))"
 _TRACKER_EXIT_SECONDS = 5
-
-
-def start_tracker() -> tuple[subprocess.Popen[bytes], Connection]:
-    """It cleans up and exits when every copy of the returned end of its pipe has been closed."""
-    reading, writing = multiprocessing.Pipe(duplex=False)
-    with reading:
-        # It would warn of each thing that it removes.
-        command = [sys.executable, "-W", "ignore", "-c", _TRACK, str(reading.fileno())]
-        return subprocess.Popen(command, pass_fds=[reading.fileno()], process_group=0), writing
-
-
-def use_tracker(pipe: Connection) -> None:
-    """For this process and its children. `multiprocessing` hands a tracker to a child in the same way."""
-    resource_tracker._resource_tracker._fd = os.dup(pipe.fileno())  # type: ignore[attr-defined]
-
-
-def await_tracker(tracker: subprocess.Popen[bytes]) -> None:
-    try:
-        tracker.wait(_TRACKER_EXIT_SECONDS)
-    except subprocess.TimeoutExpired:  # A process that has left the group holds the pipe.
-        tracker.kill()
-        tracker.wait()
-
 
 # A server that gets SIGKILL can't stop its engine, which would go on holding the GPU. So the group's leader
 # is a shell that does nothing but read a pipe from the server. The pipe closes however the server ends. The
@@ -59,6 +31,8 @@ _EXIT_SECONDS = 30
 
 
 class EngineGroup:
+    """Starts the engine host in a new process group, and ends that group."""
+
     def __init__(self, settings: Settings, flags: list[str]) -> None:
         self._sockets = tempfile.mkdtemp(prefix="prefrontal-")
         self._switch = subprocess.Popen(
@@ -67,7 +41,7 @@ class EngineGroup:
         context = multiprocessing.get_context("spawn")
         self.reports, theirs = context.Pipe(duplex=False)
         os.environ["VLLM_RPC_BASE_PATH"] = self._sockets
-        tracebacks.pass_on(are_logged=settings.log_tracebacks)
+        os.environ[TRACEBACKS_VARIABLE] = "logged" if settings.log_tracebacks else "hidden"
         self._tracker, to_tracker = start_tracker()
         self._host = context.Process(
             target=_run_in_group,
@@ -82,7 +56,7 @@ class EngineGroup:
         return self._host.is_alive()
 
     def host_death(self) -> Death:
-        """For a host that has died or closed its pipe. It may have been running the engine itself."""
+        """How the host died, once it has exited or closed its pipe. It may have been the engine itself."""
         self._host.join(_EXIT_SECONDS)
         return Death.of_exit(self._host.exitcode)
 
@@ -91,7 +65,7 @@ class EngineGroup:
         return psutil.STATUS_STOPPED in _statuses(self._switch.pid)
 
     def end(self, grace_seconds: float) -> None:
-        """Return once no process of the group is left to hold the GPU."""
+        """Kill the group, and return once none of its processes is left to hold the GPU."""
         group = self._switch.pid
         if grace_seconds:
             self._host.terminate()
@@ -124,9 +98,10 @@ def _run_in_group(
 
 
 def _make_temp_folder() -> None:
-    """`multiprocessing` makes one folder for a process and its children, which a kill would leave behind.
+    """Make the temporary folder of `multiprocessing` now, inside the one that goes with the group.
 
-    So it is made now, inside the one that goes with the group. TMPDIR stays, since compilers cache there.
+    It serves a process and its children, and a kill would leave it behind. TMPDIR stays, since compilers
+    cache there.
     """
     tempfile.tempdir = os.environ["VLLM_RPC_BASE_PATH"]
     get_temp_dir()
@@ -140,3 +115,30 @@ def _statuses(group: int) -> set[str]:
             if os.getpgid(pid) == group:
                 statuses.add(psutil.Process(pid).status())
     return statuses
+
+
+def start_tracker() -> tuple[subprocess.Popen[bytes], Connection]:
+    """Start a process that removes the shared memory which a killed engine leaves in /dev/shm.
+
+    It is Python's resource tracker, which is told of each segment and semaphore, and removes those that are
+    left when every copy of the returned pipe has been closed. Children would share the server's tracker,
+    which lives on. So each launch gets one of its own, outside the group that is killed.
+    """
+    reading, writing = multiprocessing.Pipe(duplex=False)
+    with reading:
+        # It would warn of each thing that it removes.
+        command = [sys.executable, "-W", "ignore", "-c", _TRACK, str(reading.fileno())]
+        return subprocess.Popen(command, pass_fds=[reading.fileno()], process_group=0), writing
+
+
+def use_tracker(pipe: Connection) -> None:
+    """Make this process and its children report to a tracker, in the way that `multiprocessing` does."""
+    resource_tracker._resource_tracker._fd = os.dup(pipe.fileno())  # type: ignore[attr-defined]
+
+
+def await_tracker(tracker: subprocess.Popen[bytes]) -> None:
+    try:
+        tracker.wait(_TRACKER_EXIT_SECONDS)
+    except subprocess.TimeoutExpired:  # A process that has left the group holds the pipe.
+        tracker.kill()
+        tracker.wait()

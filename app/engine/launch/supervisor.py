@@ -1,11 +1,4 @@
-"""Starts the engine, restarts it when it dies or stalls, and tells each front-end where it is.
-
-After a GPU fault a driver may hang, and engines on other nodes may never come back. `/health` stays 200
-meanwhile, so only the server's exit makes anything replace it.
-
-Starts that fail share one deadline. A search for a culprit has bounds of its own, on each trial and on
-their number, so the clock starts anew after each trial.
-"""
+"""Starts the engine, restarts it when it dies or stalls, and tells each front-end where it is."""
 
 import contextlib
 import itertools
@@ -39,20 +32,36 @@ from app.logs import log_failure, logger
 from app.metrics import ENGINE_RESTARTS, HELD_OFF_SENDERS, QUARANTINED_REQUESTS
 from app.settings import Settings
 
-# Of the first start's time. That has the same work to do, and often downloads and compiles besides.
-_MULTIPLE = 3
-_MIN_SECONDS = 120
+# Of the first launch's time. That has the same work to do, and often downloads and compiles besides.
+_DEADLINE_MULTIPLE = 3
+_MIN_DEADLINE_SECONDS = 120
+
+# An engine that served this long has ended a run of failures.
+_STABLE_SECONDS = 60
+_FIRST_BACK_OFF = 1
+_MAX_BACK_OFF = 30
+_PROGRESS_SECONDS = 20
+_STOP_SECONDS = 5
+# A process that is stuck in a driver outlives SIGKILL, and the server must exit all the same.
+_MAX_STOP_SECONDS = 40
 
 
 class RestartDeadline:
-    """Made as the first start begins. Its methods are for the supervisor's thread."""
+    """Bounds the time from the engine's death until it serves again.
+
+    After a GPU fault a driver may hang, and engines on other nodes may never come back. `/health` stays 200
+    meanwhile, so only the server's exit makes anything replace it.
+
+    Launches that fail share one deadline. A search for a culprit has bounds of its own, on each trial and on
+    their number, so the clock starts anew after each trial. Its methods are for the supervisor's thread.
+    """
 
     def __init__(self, timeout: float | None, on_overdue: Callable[[float], None]) -> None:
-        """`on_overdue` gets the timeout, in another thread."""
+        """Begin to time the first launch. `on_overdue` gets the timeout, in another thread."""
         self._given_timeout = timeout
         self._on_overdue = on_overdue
         self._first_began = time.monotonic()
-        # 0 until the first start is over.
+        # 0 until the first launch is over.
         self._timeout = 0.0
         # Set during a restart.
         self._timer: Timer | None = None
@@ -80,7 +89,7 @@ class RestartDeadline:
         self._expire_in(max_seconds + self._timeout)
 
     def end_trial(self) -> None:
-        """Does nothing unless a trial has begun."""
+        """Start the clock anew, if a trial has begun."""
         if self._is_in_trial:
             self._is_in_trial = False
             self._expire_in(self._timeout)
@@ -93,7 +102,9 @@ class RestartDeadline:
     def _settle_timeout(self) -> None:
         if self._timeout:
             return
-        drawn = max(math.ceil(_MULTIPLE * (time.monotonic() - self._first_began)), _MIN_SECONDS)
+        drawn = max(
+            math.ceil(_DEADLINE_MULTIPLE * (time.monotonic() - self._first_began)), _MIN_DEADLINE_SECONDS
+        )
         self._timeout = self._given_timeout or drawn
         logger.info(
             "If a restart of the engine takes over %g s, the server exits (--engine-restart-timeout)",
@@ -109,26 +120,29 @@ class RestartDeadline:
 
 
 class FrontEnds:
-    """For one start of the engine. A front-end that has ended has a closed pipe, and is not waited for."""
+    """The supervisor's side of its pipes to the front-ends, for one launch of the engine.
 
-    def __init__(self, pipes: list[Connection], start: int, deadline: RestartDeadline) -> None:
+    A front-end that has ended has a closed pipe, and is not waited for.
+    """
+
+    def __init__(self, pipes: list[Connection], launch: int, deadline: RestartDeadline) -> None:
         self._pipes = pipes
         self.serving_since: float | None = None
-        self._start = start
+        self._launch = launch
         self._deadline = deadline
         self._is_down = False
         self._awaiting_trials = list(pipes)
         self._holding_trials: Connection | None = None
-        self._losses: dict[Connection, DeathReport] = {}
+        self._death_reports: dict[Connection, DeathReport] = {}
 
     @property
     def open_pipes(self) -> list[Connection]:
         return [pipe for pipe in self._pipes if not pipe.closed]
 
     def pass_on(self, stage: Stage, payloads: Sequence[bytes]) -> None:
-        """Each front-end gets its own payload."""
+        """Tell the front-ends of a stage, each with its own payload."""
         for pipe, payload in zip(self._pipes, payloads, strict=True):
-            _send(pipe, Notice(stage, self._start, payload))
+            _send(pipe, Notice(stage, self._launch, payload))
         if stage is Stage.READY:
             self._next_trials()
 
@@ -136,45 +150,45 @@ class FrontEnds:
         for pipe in self._pipes:
             _send(pipe, message)
 
-    def hear(self, pipe: Connection) -> FailureReport | None:
-        """Read one message. Returns it if its front-end has lost this start of the engine."""
+    def receive(self, pipe: Connection) -> FailureReport | None:
+        """Read one message. Returns it if its front-end has lost this launch of the engine."""
         try:
             message: ToSupervisor = pipe.recv()
         except (EOFError, OSError):
             return self._note_gone(pipe)
         if isinstance(message, DeathReport):
-            self._losses[pipe] = message
+            self._death_reports[pipe] = message
         elif isinstance(message, TrialBegins):
             self._deadline.begin_trial(message.max_seconds)
         elif isinstance(message, TrialsOver):
             self._deadline.end_trial()
             self._next_trials()
-        elif message.start is None:
+        elif message.launch is None:
             raise StartupError(message.reason)
-        elif message.start == self._start:
+        elif message.launch == self._launch:
             return message
         return None
 
     def tell_down(self) -> None:
         self._is_down = True
-        self.tell_all(Notice(Stage.DOWN, self._start))
+        self.tell_all(Notice(Stage.DOWN, self._launch))
 
-    def losses(self, stopping: threading.Event) -> list[DeathReport]:
+    def death_reports(self, stopping: threading.Event) -> list[DeathReport]:
         """Wait for every front-end's answer to `tell_down`."""
-        while any(pipe not in self._losses for pipe in self.open_pipes) and not stopping.is_set():
+        while any(pipe not in self._death_reports for pipe in self.open_pipes) and not stopping.is_set():
             readable = wait(self.open_pipes, timeout=0.1)
             for pipe in self.open_pipes:
                 if pipe in readable:
-                    self.hear(pipe)
-        return list(self._losses.values())
+                    self.receive(pipe)
+        return list(self._death_reports.values())
 
     def _note_gone(self, pipe: Connection) -> FailureReport | None:
         pipe.close()
         self.tell_all(FrontEndGone(self._pipes.index(pipe)))
         if pipe is not self._holding_trials:
             return None
-        # Its suspect may still be in the engine, and would get another front-end's convicted.
-        return FailureReport(self._start, "A front-end ended during its trials.", Death.FROZEN)
+        # Its suspect may still be in the engine, and would get another front-end's blamed.
+        return FailureReport(self._launch, "A front-end ended during its trials.", Death.FROZEN)
 
     def _next_trials(self) -> None:
         if self._is_down:
@@ -182,29 +196,16 @@ class FrontEnds:
         self._awaiting_trials = [pipe for pipe in self._awaiting_trials if not pipe.closed]
         self._holding_trials = self._awaiting_trials.pop(0) if self._awaiting_trials else None
         if self._holding_trials:
-            _send(self._holding_trials, Notice(Stage.TRIALS, self._start))
+            _send(self._holding_trials, Notice(Stage.TRIALS, self._launch))
         else:
             self.serving_since = time.monotonic()
             self._deadline.note_serving()
-            self.tell_all(Notice(Stage.SERVING, self._start))
-
-
-def _send(pipe: Connection, message: ToFrontEnd) -> None:
-    with contextlib.suppress(OSError):  # A front-end that has died is noticed on reading.
-        pipe.send(message)
-
-
-# An engine that served this long has ended a run of failures.
-_STABLE_SECONDS = 60
-_FIRST_BACK_OFF = 1
-_LONGEST_BACK_OFF = 30
-_PROGRESS_SECONDS = 20
-_STOP_SECONDS = 5
-# A process that is stuck in a driver outlives SIGKILL, and the server must exit all the same.
-_MAX_STOP_SECONDS = 40
+            self.tell_all(Notice(Stage.SERVING, self._launch))
 
 
 class Supervisor(threading.Thread):
+    """The thread that keeps an engine running, and calls `give_up` when it can't."""
+
     def __init__(
         self, settings: Settings, flags: list[str], front_ends: list[Connection], give_up: Callable[[], None]
     ) -> None:
@@ -218,7 +219,7 @@ class Supervisor(threading.Thread):
         self._stopping = threading.Event()
         self._blame = Blame()
         self._deadline = RestartDeadline(settings.engine_restart_timeout, self._on_overdue)
-        # Of the latest start.
+        # Of the latest launch.
         self._is_loaded = False
         self._was_stable = False
         # What a restart is waiting for.
@@ -244,7 +245,7 @@ class Supervisor(threading.Thread):
         self._give_up()
 
     def _on_overdue(self, seconds: float) -> None:
-        """Called from the deadline's thread, since this one may be what hangs."""
+        """Give up on a restart. This runs in the deadline's thread, since the supervisor's may be hung."""
         if not self._stopping.is_set():
             self._stopping.set()
             self._fail(
@@ -254,23 +255,23 @@ class Supervisor(threading.Thread):
 
     def _keep_running(self) -> None:
         failures = 0
-        for start in itertools.count():
-            front_ends = FrontEnds(self._pipes, start, self._deadline)
+        for launch in itertools.count():
+            front_ends = FrontEnds(self._pipes, launch, self._deadline)
             reason, death = self._run_once(front_ends)
             self._phase = "waiting for the front-ends to let go of it"
-            losses = front_ends.losses(self._stopping)
+            death_reports = front_ends.death_reports(self._stopping)
             if self._stopping.is_set():
                 return
             # Headless engines are never known to have loaded or to serve, so they are not restarted here.
-            if start == 0 and not self._is_loaded:
+            if launch == 0 and not self._is_loaded:
                 raise StartupError(reason)
             if self._was_stable:
                 failures = 0
             failures += 1
             is_last_restart = failures == self._settings.max_engine_restarts
-            verdict = self._blame.judge(losses, death, suspect_all=is_last_restart)
+            verdict = self._blame.judge(death_reports, death, suspect_all=is_last_restart)
             front_ends.tell_all(verdict)
-            _report(verdict)
+            _log_verdict(verdict)
             if verdict.culprit:
                 failures = 0  # The engine is sound: it had just run a harmless request.
             if failures > self._settings.max_engine_restarts and not verdict.is_retrial:
@@ -283,7 +284,7 @@ class Supervisor(threading.Thread):
             ENGINE_RESTARTS.inc()
 
     def _run_once(self, front_ends: FrontEnds) -> tuple[str, Death]:
-        """Returns why and how this start of the engine ended."""
+        """Run one launch of the engine. Returns why and how it ended."""
         self._is_loaded = False
         self._phase = "loading the model or waiting for other nodes"
         group = EngineGroup(self._settings, self._flags)
@@ -302,7 +303,7 @@ class Supervisor(threading.Thread):
             group.end(_STOP_SECONDS if may_stop_itself else 0)
 
     def _watch(self, group: EngineGroup, front_ends: FrontEnds) -> tuple[str, Death]:
-        """Relay messages until this start of the engine is over."""
+        """Relay messages until this launch of the engine is over."""
         began = last_progress_line = time.monotonic()
         while not self._stopping.is_set():
             # Forked engines inherit the host's pipe and keep it open, so its death has to be polled for.
@@ -311,19 +312,19 @@ class Supervisor(threading.Thread):
             readable = wait([group.reports, *front_ends.open_pipes], timeout=0.1 if host_is_alive else 0)
             if not host_is_alive and not readable:
                 return ENGINE_EXITED, group.host_death()
-            if group.reports in readable and (end := self._hear_host(group, front_ends)):
+            if group.reports in readable and (end := self._receive_from_host(group, front_ends)):
                 return end
             for pipe in front_ends.open_pipes:
-                if pipe in readable and (complaint := front_ends.hear(pipe)):
-                    return complaint.reason, complaint.death
+                if pipe in readable and (failure := front_ends.receive(pipe)):
+                    return failure.reason, failure.death
             is_loading = not self._is_loaded and not self._settings.headless
             if is_loading and time.monotonic() > last_progress_line + _PROGRESS_SECONDS:
                 last_progress_line = time.monotonic()
                 logger.info("Still loading the model (%d s)", last_progress_line - began)
         return "The server is stopping.", Death.KILLED
 
-    def _hear_host(self, group: EngineGroup, front_ends: FrontEnds) -> tuple[str, Death] | None:
-        """Returns why and how, if the engine is down."""
+    def _receive_from_host(self, group: EngineGroup, front_ends: FrontEnds) -> tuple[str, Death] | None:
+        """Read one report. If the engine is down, returns why and how."""
         try:
             report: HostReport = group.reports.recv()
         except EOFError:
@@ -339,7 +340,12 @@ class Supervisor(threading.Thread):
         return None
 
 
-def _report(verdict: Verdict) -> None:
+def _send(pipe: Connection, message: ToFrontEnd) -> None:
+    with contextlib.suppress(OSError):  # A front-end that has died is noticed on reading.
+        pipe.send(message)
+
+
+def _log_verdict(verdict: Verdict) -> None:
     if verdict.is_retrial:
         logger.warning("A suspect killed the engine, and is tried again before its sender is held off.")
     if verdict.culprit:
@@ -351,7 +357,7 @@ def _report(verdict: Verdict) -> None:
 
 
 def _back_off(failures: int) -> float:
-    """Replies are waiting, and the old engine has let go of its GPU, so the first restart is immediate."""
+    """The seconds before a restart. The first is immediate: replies are waiting, and the GPU is free."""
     if failures <= 1:
         return 0
-    return min(_FIRST_BACK_OFF * 2 ** (failures - 2), _LONGEST_BACK_OFF)
+    return min(_FIRST_BACK_OFF * 2 ** (failures - 2), _MAX_BACK_OFF)

@@ -1,6 +1,10 @@
 """Runs inside vLLM's own processes: the engine core and its workers."""
 
-from app.engine import tracebacks
+import os
+import sys
+
+from app.engine import TRACEBACKS_VARIABLE
 
 # Each of those processes imports this package while it picks its platform, long before it has a request.
-tracebacks.inherit()
+if os.environ.get(TRACEBACKS_VARIABLE) == "hidden":
+    sys.tracebacklimit = 0

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.engine.client.inputs import check_no_dead_end
+from app.engine.client.inputs import _check_no_dead_end
 from app.errors import ApiError
 
 STOP = 0
@@ -41,7 +41,7 @@ def test_a_request_is_refused_just_when_some_output_gets_stuck(allowed, bad_word
         all_stop_token_ids={STOP},
     )
     try:
-        check_no_dead_end(params)
+        _check_no_dead_end(params)
     except ApiError:
         assert gets_stuck(params)
     else:

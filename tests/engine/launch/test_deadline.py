@@ -31,11 +31,11 @@ def clock(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("given", "first_start", "timeout"), [(None, 10, 120), (None, 400, 1200), (7, 400, 7)]
+    ("given", "first_launch", "timeout"), [(None, 10, 120), (None, 400, 1200), (7, 400, 7)]
 )
-def test_it_is_drawn_from_the_first_start_and_logged_once(clock, given, first_start, timeout):
+def test_the_deadline_is_drawn_from_the_first_launch_and_logged_once(clock, given, first_launch, timeout):
     deadline = RestartDeadline(given, None)
-    clock.now = first_start
+    clock.now = first_launch
     with mock.patch("app.engine.launch.supervisor.logger") as logger:
         for death in (5000, 9000):
             deadline.note_serving()

@@ -22,7 +22,7 @@ def test_front_ends_hold_trials_one_at_a_time_and_serve_together():
     assert heard(theirs) == [[Stage.READY, Stage.TRIALS], [Stage.READY]]
     for index, expected in enumerate([[[], [Stage.TRIALS]], [[Stage.SERVING]] * 2]):
         theirs[index].send(TrialsOver(0))
-        front_ends.hear(ours[index])
+        front_ends.receive(ours[index])
         assert heard(theirs) == expected
 
 
@@ -33,7 +33,7 @@ def test_nobody_is_told_to_serve_an_engine_that_is_down():
     front_ends.tell_down()
     theirs.send(TrialsOver(0))
     theirs.send(DeathReport())
-    assert front_ends.losses(threading.Event()) == [DeathReport()]
+    assert front_ends.death_reports(threading.Event()) == [DeathReport()]
     assert heard([theirs]) == [[Stage.READY, Stage.TRIALS, Stage.DOWN]]
 
 
@@ -43,13 +43,13 @@ def test_a_front_end_that_has_died_is_named_to_the_others_and_never_waited_for()
     theirs[0].close()
     front_ends.tell_down()
     theirs[1].send(DeathReport())
-    assert front_ends.losses(threading.Event()) == [DeathReport()]
+    assert front_ends.death_reports(threading.Event()) == [DeathReport()]
     assert (theirs[1].recv().stage, theirs[1].recv()) == (Stage.DOWN, FrontEndGone(0))
 
     front_ends = FrontEnds(list(ours), 1, mock.Mock())
     front_ends.pass_on(Stage.READY, [b"", b""])
     theirs[1].send(TrialsOver(1))
-    front_ends.hear(ours[1])
+    front_ends.receive(ours[1])
     assert heard(theirs[1:]) == [[Stage.READY, Stage.TRIALS, Stage.SERVING]]
 
 
@@ -58,4 +58,4 @@ def test_one_that_dies_in_its_trials_ends_the_start_and_nobody_is_blamed():
     front_ends = FrontEnds(list(ours), 0, mock.Mock())
     front_ends.pass_on(Stage.READY, [b"", b""])
     theirs[0].close()
-    assert front_ends.hear(ours[0]).death is Death.FROZEN
+    assert front_ends.receive(ours[0]).death is Death.FROZEN

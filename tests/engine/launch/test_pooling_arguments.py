@@ -7,7 +7,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu.sample.logits_processor import build_custom_logits_processors
 
 from app.engine.device import Device
-from app.engine.launch.engine_args import fit_to_pooling
+from app.engine.launch.engine_args import _fit_to_pooling
 from app.engine.processor_registry import LOGITS_HOOK, Processors
 from app.errors import StartupError
 from tests.support.processors import SPECS
@@ -36,7 +36,7 @@ def fitted(monkeypatch):
             "is_chunked_prefill_supported": can_split,
         }
         model = SimpleNamespace(**fields | changes)
-        fit_to_pooling(args, model)
+        _fit_to_pooling(args, model)
         return args, model
 
     return fit

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.cpu_engine import PREFILL_CHUNK, generate, in_engine
 from tests.support.templates import SMOLLM2
 
-# An engine of their own takes a minute to start. `tests/system/model/smollm2` checks the executor through a server.
+# Their own engine takes a minute to start. `tests/system/model/smollm2` checks the executor through a server.
 pytestmark = pytest.mark.slow
 
 STORY = "The lighthouse keeper climbed the stairs, lit the lamp and wrote the weather in his book. "
