@@ -32,7 +32,7 @@ class ParentRequest:
     """What the `n` sequences of one request share, for the metrics that describe them together."""
 
     unfinished: int
-    max_tokens: int = 0
+    max_tokens_generated: int = 0
 
 
 @dataclass(slots=True, eq=False)
