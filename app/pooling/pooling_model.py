@@ -41,8 +41,8 @@ class ScoreTemplate:
         self._default_kwargs = default_kwargs
         self._open_variables = self._template.variables - {"messages", *named_tokens}
         # A document comes from anywhere, and with a control token it could write its own verdict.
-        masked_tokens = [] if trust_control_tokens else list(tokenizer.special)
-        self._mask = Escaper(masked_tokens, self._template.erased)
+        escaped_tokens = [] if trust_control_tokens else list(tokenizer.special)
+        self._escaper = Escaper(escaped_tokens, self._template.erased)
         self._takes_parts = not self._shows_samples(as_parts=False)
         self._shows_pairs = self._shows_samples(as_parts=self._takes_parts)
 
@@ -57,9 +57,9 @@ class ScoreTemplate:
     def tokens(self, query: str, document: str, kwargs: Mapping[str, Any], limits: PromptLimits) -> list[int]:
         """Raises `PromptError` for what is far too long. It cuts nothing, whatever `limits` allow."""
         with RenderLimiter(limits, len(query) + len(document), None).running():
-            messages = _messages(self._mask.text(query), self._mask.text(document), self._takes_parts)
+            messages = _messages(self._escaper.text(query), self._escaper.text(document), self._takes_parts)
             try:
-                text = self._render(messages, self._mask.json(kwargs))
+                text = self._render(messages, self._escaper.json(kwargs))
             except Exception as error:  # A template is a program, and a client's variables can break it.
                 message = f"The score template failed: {str(error)[:200]}"
                 raise ApiError(message, param="chat_template_kwargs") from None

@@ -15,23 +15,30 @@ from app.prompt.chat_messages import Conversation, HistoryCall, Message, count_c
 from app.prompt.history.adapt import tool_dict
 from app.prompt.history.normalize import normalize
 from app.prompt.media_placeholders import Placeholders
-from app.prompt.model_escapers import Masks
-from app.prompt.prefill import Ending, PrefillWriter, read_prefill
+from app.prompt.model_escapers import ModelEscapers
+from app.prompt.prefill import PrefillWriter, PromptEnding, read_prefill
 from app.prompt.prompt_limits import (
     DEFAULT_LIMITS,
     LEFT_OUT,
+    ConversationSizes,
     PromptError,
     PromptLimits,
     RenderLimiter,
-    Sizes,
     TooMuchWork,
 )
-from app.prompt.prompt_writer import Writer, call_ids
+from app.prompt.prompt_writer import PromptWriter, call_ids
 from app.prompt.template.capabilities import TemplateCapabilities
 from app.prompt.template.chat_template import CodeRenderer, Rendering
 from app.prompt.template.jinja_sandbox import SANDBOX
 from app.prompt.template.template_loading import renderers_for
-from app.prompt.tokens.escaping import LONGEST_MASK, MASK, Escaper, defuse, unmask, well_formed
+from app.prompt.tokens.escaping import (
+    ESCAPE_PREFIX,
+    MAX_ESCAPE_LENGTH,
+    Escaper,
+    unescape,
+    well_formed,
+    with_zero_width_spaces,
+)
 from app.prompt.tokens.tokenizer import tokenizer_for
 from parsers import Family, Vocabulary
 from parsers.family import Reasoning, with_calls
@@ -119,7 +126,9 @@ class PromptBuilder:
         _check_kwargs(self._default_kwargs, _RESERVED_KWARGS)
 
         renderers = renderers_for(tokenizer, template, renderer)
-        self._writers = [Writer(each, family, self._default_kwargs, content_format) for each in renderers]
+        self._writers = [
+            PromptWriter(each, family, self._default_kwargs, content_format) for each in renderers
+        ]
         self.reads_effort = any(writer.thinking.reads_effort for writer in self._writers)
 
         self._vocabulary = vocabulary
@@ -128,15 +137,15 @@ class PromptBuilder:
             spellings = placeholders.spellings(vocabulary.added)
             for writer in self._writers:
                 writer.learn_media(placeholders, vocabulary.added)
-        masks = partial(Masks, self._tokenizer, vocabulary, family, self._writers, spellings)
-        self._masks = masks(is_trusting=trust_control_tokens)
+        escapers = partial(ModelEscapers, self._tokenizer, vocabulary, family, self._writers, spellings)
+        self._escapers = escapers(is_trusting=trust_control_tokens)
         # A renderer that tokenizes never sees a prefill's reasoning, so it can't keep that as text.
-        self._own_mask = None
+        self._prefill_escaper = None
         if any(each.writes_ids for each in renderers):
-            self._own_mask = Escaper(self._tokenizer.special)
-            usual, self._masks = self._masks, masks(is_trusting=True)
+            self._prefill_escaper = Escaper(self._tokenizer.special)
+            usual, self._escapers = self._escapers, escapers(is_trusting=True)
             if self._lets_through(usual.control_tokens):
-                self._masks = usual
+                self._escapers = usual
 
         self._closer = (family.reasoning or Reasoning()).closer.strip()
         self._exchange_tokens = {writer: writer.exchange_tokens(self._count) for writer in self._writers}
@@ -154,7 +163,7 @@ class PromptBuilder:
     @property
     def control_tokens(self) -> Set[int]:
         """The special tokens and the markers, which a tool's result never holds."""
-        return self._masks.control_tokens
+        return self._escapers.control_tokens
 
     @property
     def fits_tools(self) -> bool:
@@ -164,7 +173,7 @@ class PromptBuilder:
     @property
     def cut_markers(self) -> set[str]:
         """The markers at which that template would cut a message."""
-        return {marker for markers in self._writers[0].cuts.values() for marker in markers}
+        return {marker for markers in self._writers[0].cut_markers.values() for marker in markers}
 
     def thinking_variables(self, thinking: bool | None, effort: str | None = None) -> JsonObject:
         return dict(self._writers[0].thinking.variables(thinking, effort))
@@ -187,13 +196,13 @@ class PromptBuilder:
         writer = self._writer_for(conversation)
         if writer.renderer.writes_ids and max_new < math.inf:
             raise TooMuchWork
-        sizes = Sizes(conversation, self._closer)
+        sizes = ConversationSizes(conversation, self._closer)
         if on_loop and sizes.total > _MAX_CHARACTERS_ON_LOOP:
             raise TooMuchWork
         conversation = sizes.within(limits, self._exchange_tokens[writer])
         variables = writer.thinking.variables(thinking, effort)
         render = partial(self._render, writer, variables, scope=scope, cached_only=max_new < math.inf)
-        with self._meter(writer, sizes, limits, conversation.param, on_loop=on_loop).running():
+        with self._limiter(writer, sizes, limits, conversation.param, on_loop=on_loop).running():
             if conversation.continue_final_message:
                 rendering = self._continue(writer, conversation, render, scope)
             else:
@@ -203,8 +212,8 @@ class PromptBuilder:
             raise PromptError("The chat template made an empty prompt of these messages.", conversation.param)
         prompt = Prompt(
             tokens,
-            unmask(text),
-            tail=(self._own_mask or self._masks.for_text).unmask_for_parser(rendering.tail or ""),
+            unescape(text),
+            tail=(self._prefill_escaper or self._escapers.for_text).unescape_for_parser(rendering.tail or ""),
             past_calls=count_calls(conversation.messages),
             past_call_ids=call_ids(conversation.messages) | rendering.call_ids,
         )
@@ -231,35 +240,41 @@ class PromptBuilder:
     def _count(self, text: str, limits: PromptLimits = DEFAULT_LIMITS) -> int:
         return len(self._tokenizer.encode_raw(well_formed(text), add_special_tokens=False, limits=limits))
 
-    def _meter(
-        self, writer: Writer, sizes: Sizes, limits: PromptLimits, param: str, *, on_loop: bool
+    def _limiter(
+        self,
+        writer: PromptWriter,
+        sizes: ConversationSizes,
+        limits: PromptLimits,
+        param: str,
+        *,
+        on_loop: bool,
     ) -> RenderLimiter:
-        meter = RenderLimiter(limits, min(sizes.total, limits.max_characters), param, on_loop=on_loop)
+        limiter = RenderLimiter(limits, min(sizes.total, limits.max_characters), param, on_loop=on_loop)
         if not limits.cut and not on_loop:
             count = partial(self._count, limits=limits)
             check_fit = partial(sizes.check_tokens, count, limits, self._exchange_tokens[writer])
             if writer.renderer.writes_ids and sizes.shown > _MAX_UNCOUNTED_CHARACTERS:
                 check_fit()
             else:
-                meter.check_fit = check_fit
-        return meter
+                limiter.check_fit = check_fit
+        return limiter
 
     def _tokenized(
-        self, rendering: Rendering, sizes: Sizes, limits: PromptLimits, max_new: float, scope: str
+        self, rendering: Rendering, sizes: ConversationSizes, limits: PromptLimits, max_new: float, scope: str
     ) -> tuple[str, "array[int]"]:
         """The text, still masked, and its tokens. With `limits.cut`, a start or an end may be missing."""
-        text, markers = rendering.text, self._masks.markers
+        text, markers = rendering.text, self._escapers.markers
         has_hole = sizes.total > limits.max_characters and LEFT_OUT in text
         if has_hole and (not limits.cut or rendering.ids is not None):
             raise limits.too_many_characters(sizes.total)
         if rendering.ids is not None:
-            if MASK in text:
-                return text, self._tokenizer.without_masks(rendering.ids, self._vocabulary, markers)
+            if ESCAPE_PREFIX in text:
+                return text, self._tokenizer.without_escapes(rendering.ids, self._vocabulary, markers)
             return text, array("i", rendering.ids)
         if has_hole:
             text = text.rpartition(LEFT_OUT)[2] if limits.cut == "left" else text.partition(LEFT_OUT)[0]
         if limits.cut and limits.fitting_characters < limits.max_characters:
-            text = limits.fitted(text, extra=text.count(MASK) * LONGEST_MASK)
+            text = limits.fitted(text, extra=text.count(ESCAPE_PREFIX) * MAX_ESCAPE_LENGTH)
         tokens = self._tokenizer.encode(text, max_new, scope, limits=limits, markers=markers)
         if has_hole and len(tokens) < limits.keep:
             raise limits.too_many_characters(sizes.total)
@@ -284,30 +299,30 @@ class PromptBuilder:
         self, prompt: Prompt, rendering: Rendering, limits: PromptLimits, scope: str
     ) -> None:
         prompt.item_order = rendering.item_order
-        if MASK not in rendering.text:
+        if ESCAPE_PREFIX not in rendering.text:
             return
-        masks = self._masks
+        escapers = self._escapers
         spaced_tokens = self._tokenizer.encode(
-            defuse(rendering.text), scope=scope, limits=limits, markers=masks.markers
+            with_zero_width_spaces(rendering.text), scope=scope, limits=limits, markers=escapers.markers
         )
-        if any(prompt.text.count(text) > rendering.text.count(text) for text in masks.plain_placeholders):
+        if any(prompt.text.count(text) > rendering.text.count(text) for text in escapers.plain_placeholders):
             prompt.tokens = spaced_tokens
         else:
             prompt.spaced_tokens = spaced_tokens
 
-    def _writer_for(self, conversation: Conversation) -> Writer:
+    def _writer_for(self, conversation: Conversation) -> PromptWriter:
         if not self._writers:
             raise PromptError(_NO_TEMPLATE, conversation.param)
         if conversation.tools:
             return self._writers[0]
         return self._writers[-1]
 
-    def _mask_for(self, conversation: Conversation) -> Escaper:
-        return self._masks.for_media if conversation.has_media else self._masks.for_text
+    def _escaper_for(self, conversation: Conversation) -> Escaper:
+        return self._escapers.for_media if conversation.has_media else self._escapers.for_text
 
     def _continue(
         self,
-        writer: Writer,
+        writer: PromptWriter,
         conversation: Conversation,
         render: Callable[[Conversation], Rendering],
         scope: str,
@@ -330,8 +345,8 @@ class PromptBuilder:
         # Some templates begin the assistant's turn only after another role's.
         if earlier and earlier[-1].role == "assistant" and not self._has_header(rendering):
             rendering = render(replace(asked, messages=[*earlier, _NO_QUESTION]))
-        mask = self._own_mask or self._mask_for(conversation)
-        ending = self._prefill_writers[writer].ending(rendering.tail or "", prefill, mask)
+        escaper = self._prefill_escaper or self._escaper_for(conversation)
+        ending = self._prefill_writers[writer].ending(rendering.tail or "", prefill, escaper)
         ids = rendering.ids and self._ids_with_ending(rendering.ids, ending, scope)
         text = rendering.text.removesuffix(ending.removed) + ending.added
         return rendering._replace(text=text, tail=ending.tail, ids=ids)
@@ -339,7 +354,7 @@ class PromptBuilder:
     def _has_header(self, rendering: Rendering) -> bool:
         return self._family.header in (rendering.tail or "")
 
-    def _ids_with_ending(self, ids: list[int], ending: Ending, scope: str) -> list[int]:
+    def _ids_with_ending(self, ids: list[int], ending: PromptEnding, scope: str) -> list[int]:
         """For a renderer that tokenizes. A token that reaches into the removed text is made anew."""
         end, dropped, removed = len(ids), b"", ending.removed.encode()
         while len(dropped) < len(removed):
@@ -348,7 +363,7 @@ class PromptBuilder:
         text = dropped.removesuffix(removed).decode(errors="replace") + ending.added
         return [*ids[:end], *self._tokenizer.encode_continuation(text, scope)]
 
-    def _sample(self, writer: Writer, messages: list[Message], thinking: bool) -> Rendering:
+    def _sample(self, writer: PromptWriter, messages: list[Message], thinking: bool) -> Rendering:
         conversation = Conversation(messages, continue_final_message=messages[-1].role == "assistant")
         try:
             return self._render(writer, writer.thinking.variables(thinking, None), conversation)
@@ -357,7 +372,7 @@ class PromptBuilder:
 
     def _render(
         self,
-        writer: Writer,
+        writer: PromptWriter,
         thinking: JsonObject,
         conversation: Conversation,
         *,
@@ -369,14 +384,14 @@ class PromptBuilder:
             raise PromptError(message, "documents")
         _check_kwargs(conversation.template_kwargs, self._reserved_kwargs)
         opens_turn = conversation.add_generation_prompt and not conversation.continue_final_message
-        mask = self._mask_for(conversation)
+        escaper = self._escaper_for(conversation)
         try:
-            messages = normalize(conversation, mask, self._family)
-            tools = [mask.json(tool_dict(tool)) for tool in conversation.tools]
+            messages = normalize(conversation, escaper, self._family)
+            tools = [escaper.json(tool_dict(tool)) for tool in conversation.tools]
             variables = {
                 **self._default_kwargs,
-                **mask.json(conversation.template_kwargs),
-                "documents": mask.json(conversation.documents) or None,
+                **escaper.json(conversation.template_kwargs),
+                "documents": escaper.json(conversation.documents) or None,
                 "add_generation_prompt": opens_turn,
                 **thinking,
             }

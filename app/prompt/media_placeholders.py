@@ -125,7 +125,7 @@ def find_media_forms(
     for modality in placeholders.media:
         for role in MEDIA_ROLES:
             forms = MediaForms({(role, modality)}, lambda *_: None)
-            prompts = [render(_probe(role, modality, items), forms) for items in range(3)]
+            prompts = [render(_sample_messages(role, modality, items), forms) for items in range(3)]
             if _gains_signs(prompts, signs) and "type" not in _between_words(prompts[2]):
                 as_parts.add((role, modality))
                 learned.setdefault(modality, _between_words(prompts[2]).strip())
@@ -134,7 +134,7 @@ def find_media_forms(
     )
 
 
-def _probe(role: str, modality: Modality, items: int) -> list[Message]:
+def _sample_messages(role: str, modality: Modality, items: int) -> list[Message]:
     """Two turns of this role. The last has an item if `items` is 1, and both have one if it is 2."""
     before, after = map(TextPart, _WORDS)
     plain, with_item = [before, after], [before, marked(modality, 0), after]

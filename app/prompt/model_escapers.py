@@ -15,8 +15,8 @@ from collections.abc import Collection, Sequence
 
 from app.prompt.history.adapt import NOTE_TAGS
 from app.prompt.history.past_calls import RESULT_TAGS
-from app.prompt.prompt_writer import Writer
-from app.prompt.tokens.escaping import Escaper, MaskKind
+from app.prompt.prompt_writer import PromptWriter
+from app.prompt.tokens.escaping import EscapeKind, Escaper
 from app.prompt.tokens.tokenizer import PromptTokenizer
 from parsers import Family, Vocabulary
 from parsers.family import Reasoning
@@ -29,7 +29,7 @@ _TAG = re.compile(r"<\S+>|\[\S+\]|◁\S+▷")
 _BARRED_TAG = re.compile(r"<[|｜].+[|｜]>")
 
 
-class Masks:
+class ModelEscapers:
     """One model's masks, and what its tokenizer needs for them.
 
     `placeholders` are the texts that stand for media. With `is_trusting`, nothing is masked.
@@ -40,7 +40,7 @@ class Masks:
         tokenizer: PromptTokenizer,
         vocabulary: Vocabulary,
         family: Family,
-        writers: Sequence[Writer],
+        writers: Sequence[PromptWriter],
         placeholders: Collection[str],
         *,
         is_trusting: bool,
@@ -56,17 +56,17 @@ class Masks:
         erased = [text for writer in writers for text in writer.renderer.erased]
         disguises = self.markers.disguises if self.markers else None
 
-        def mask_of(texts: set[str]) -> Escaper:
-            mask = Escaper(texts, erased)
+        def escaper_of(texts: set[str]) -> Escaper:
+            escaper = Escaper(texts, erased)
             if markers:
-                mask.for_results = Escaper(texts | markers, erased, MaskKind.MARKERS, disguises)
-            return mask
+                escaper.for_results = Escaper(texts | markers, erased, EscapeKind.MARKERS, disguises)
+            return escaper
 
-        self.for_text = mask_of(special)
-        self.for_media = mask_of(special | self.plain_placeholders) if placeholders else self.for_text
+        self.for_text = escaper_of(special)
+        self.for_media = escaper_of(special | self.plain_placeholders) if placeholders else self.for_text
 
 
-def find_markers(writers: Sequence[Writer], family: Family, vocabulary: Vocabulary) -> set[str]:
+def find_markers(writers: Sequence[PromptWriter], family: Family, vocabulary: Vocabulary) -> set[str]:
     """Those that are no special tokens."""
     blocks = [Reasoning(), family.reasoning or Reasoning()]
     sought = [text for block in blocks for text in (*block.openers, block.closer)]

@@ -24,7 +24,7 @@ _USUAL = Reasoning()
 _BEFORE_QUOTE = tuple(" `'\"“‘(")
 
 # Renders some messages with thinking on or off, and continues a final answer. Empty if the template refuses.
-Sample = Callable[[list[Message], bool], Rendering]
+RenderSample = Callable[[list[Message], bool], Rendering]
 
 
 class Prefill(NamedTuple):
@@ -76,7 +76,7 @@ def _without_opener(text: str, block: Reasoning) -> Prefill | None:
     return Prefill("", reasoning, closer, answer)
 
 
-class Ending(NamedTuple):
+class PromptEnding(NamedTuple):
     """How a prefill changes the end of a prompt."""
 
     removed: str
@@ -88,7 +88,7 @@ class Ending(NamedTuple):
 class PrefillWriter:
     """For one template, of a family whose reasoning is `block`."""
 
-    def __init__(self, block: Reasoning, header: str, sample: Sample) -> None:
+    def __init__(self, block: Reasoning, header: str, sample: RenderSample) -> None:
         self._header = header
         openers = "|".join(map(re.escape, block.openers))
         self._opener = re.compile(f"(?:{openers})\n?")
@@ -96,7 +96,7 @@ class PrefillWriter:
         self._marker = re.compile(f"{openers}|{closers}")
         self._usual_lead, self._usual_opener = self._find_opening(sample) or ("", block.opener)
 
-    def ending(self, tail: str, prefill: Prefill, mask: Escaper) -> Ending:
+    def ending(self, tail: str, prefill: Prefill, escaper: Escaper) -> PromptEnding:
         """`tail` is the generation prompt. The prefill's markers become the model's own tokens."""
         kept, removed = self._split(tail)
         if self._opener.fullmatch(removed):
@@ -104,17 +104,17 @@ class PrefillWriter:
         else:
             lead, opener = "" if kept.endswith(self._usual_lead) else self._usual_lead, self._usual_opener
         opener = prefill.opener or opener
-        reasoning, rest = mask.text(prefill.reasoning), prefill.closer + mask.text(prefill.answer)
+        reasoning, rest = escaper.text(prefill.reasoning), prefill.closer + escaper.text(prefill.answer)
         # The parser reads a tail by its spelling, and must not take a quoted marker for the reasoning's end.
         turn = (self._header or kept) + opener + self._marker.sub("\ufffd", reasoning) + rest
-        return Ending(removed, lead + opener + reasoning + rest, turn)
+        return PromptEnding(removed, lead + opener + reasoning + rest, turn)
 
     def _split(self, tail: str) -> tuple[str, str]:
         """A generation prompt's header, and what it has written of the reasoning's block."""
         header = self._marker.split(tail, maxsplit=1)[0]
         return header, tail.removeprefix(header)
 
-    def _find_opening(self, sample: Sample) -> tuple[str, str] | None:
+    def _find_opening(self, sample: RenderSample) -> tuple[str, str] | None:
         """What the template writes between the header and the opener, and the opener with any newline."""
         question = Message("user", "quoin")
         asked = sample([question], True)

@@ -4,7 +4,7 @@ Sizes are checked from the cheapest to the dearest: the raw texts (`history/size
 template's output as it is written, and the tokens as they are made. Each step stops at the first excess.
 
 A template is a program, and many are quadratic in the messages, so no size bounds their time. They run under
-a `RenderLimiter`, on which each round of their loops is a `step`.
+a `RenderLimiter`, on which each round of their loops is a `count_step`.
 
 Only what every template shows can prove that a prompt won't fit the context. Most templates leave out past
 reasoning, and any may skip a key that it doesn't know. Those texts only count towards the limit on all
@@ -148,7 +148,7 @@ class RenderLimiter:
         # A quarter more than the texts may have, for the template's own text and the masks.
         self.max_output = limits.max_characters * 5 // 4
         self.steps = 0
-        self._room_for_masks = self.max_output - characters
+        self._room_for_escapes = self.max_output - characters
         self._limits = limits
         self._param = param
         self._on_loop = on_loop
@@ -157,13 +157,13 @@ class RenderLimiter:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        token = _METER.set(self)
+        token = _LIMITER.set(self)
         try:
             yield
         except _Stopped as stopped:
             raise stopped.error from None
         finally:
-            _METER.reset(token)
+            _LIMITER.reset(token)
 
     def check(self) -> None:
         checkpoint()
@@ -181,9 +181,9 @@ class RenderLimiter:
             except PromptError as error:
                 raise _Stopped(error) from None
 
-    def add_masks(self, characters: int) -> None:
-        self._room_for_masks -= characters
-        if self._room_for_masks < 0:
+    def add_escapes(self, characters: int) -> None:
+        self._room_for_escapes -= characters
+        if self._room_for_escapes < 0:
             self.overflow()
 
     def overflow(self) -> NoReturn:
@@ -191,17 +191,17 @@ class RenderLimiter:
         raise _Stopped(PromptTooLong(f"more than {limit} characters, with its markup and escapes"))
 
 
-_METER = ContextVar[RenderLimiter | None]("meter", default=None)
+_LIMITER = ContextVar[RenderLimiter | None]("meter", default=None)
 # None for the probes at start-up.
-current_limiter = _METER.get
+current_limiter = _LIMITER.get
 
 
-def step(*_: object) -> None:
+def count_step(*_: object) -> None:
     """Count a small piece of work, and stop the prompt if its time is up or its client has left."""
-    if meter := _METER.get():
-        meter.steps += 1
-        if not meter.steps % _STEPS_PER_CHECK:
-            meter.check()
+    if limiter := _LIMITER.get():
+        limiter.steps += 1
+        if not limiter.steps % _STEPS_PER_CHECK:
+            limiter.check()
 
 
 # Random, so that no client can type it.
@@ -210,7 +210,7 @@ LEFT_OUT = f"L{secrets.token_hex(10)}"
 _KEPT_INSTRUCTIONS = 2**16
 
 
-class Sizes:
+class ConversationSizes:
     """A conversation's size in characters. `closer` ends the reasoning in an assistant's text."""
 
     def __init__(self, conversation: Conversation, closer: str) -> None:

@@ -20,16 +20,16 @@ from msgspec.structs import replace
 
 from app.json_types import JsonObject
 from app.prompt.chat_messages import INSTRUCTION_ROLES, Conversation, HistoryCall, Message, TextPart
-from app.prompt.history.adapt import message_dicts, repair
+from app.prompt.history.adapt import adapt_history, message_dicts
 from app.prompt.history.normalize import normalize
 from app.prompt.media_placeholders import MediaForms, Placeholders, find_media_forms, item_order
 from app.prompt.prompt_limits import PromptError
 from app.prompt.template.capabilities import TemplateCapabilities
-from app.prompt.template.capability_detection import Prober
+from app.prompt.template.capability_detection import CapabilityDetector
 from app.prompt.template.chat_template import ChatTemplate, Renderer, Rendering
-from app.prompt.template.cut_markers import Cuts, find_cuts, hide_quotes
+from app.prompt.template.cut_markers import CutMarkers, escape_cut_markers, find_cut_markers
 from app.prompt.template.thinking_variables import ThinkingVariables
-from app.prompt.tokens.escaping import Escaper, unmask, well_formed
+from app.prompt.tokens.escaping import Escaper, unescape, well_formed
 from app.prompt.tools.tool_fitting import ToolFitter
 from parsers import Family
 from parsers.family import Reasoning
@@ -114,31 +114,31 @@ def _shared_ending(first: str, second: str) -> str:
 # Random, so that no client can type it.
 _MESSAGE_END = f"C{secrets.token_hex(10)}"
 _MAX_REASON_LENGTH = 500
-_NO_MASK = Escaper([])
+_NO_ESCAPER = Escaper([])
 
 
 def call_ids(messages: Iterable[Message]) -> set[str]:
     return {call.id for message in messages for call in message.tool_calls if call.id}
 
 
-class Writer:
+class PromptWriter:
     def __init__(self, renderer: Renderer, family: Family, defaults: JsonObject, content_format: str) -> None:
         self.renderer = renderer
         self._family = family
-        prober = Prober(renderer, family, defaults)
-        self.capabilities = prober.capabilities().preferring(content_format)
-        self.thinking = ThinkingVariables(prober.sample_prompt, renderer.variables, family)
-        self._reports_tail = prober.reports_tail()
-        self.tool_fitter = ToolFitter(prober.tool_prompt)
-        self._probe_variables = {**defaults, "documents": None, "add_generation_prompt": True}
-        self._probe_variables |= self.thinking.variables(True, None)
-        self.cuts = self._find_cuts()
+        detector = CapabilityDetector(renderer, family, defaults)
+        self.capabilities = detector.capabilities().preferring(content_format)
+        self.thinking = ThinkingVariables(detector.sample_prompt, renderer.variables, family)
+        self._reports_tail = detector.reports_tail()
+        self.tool_fitter = ToolFitter(detector.tool_prompt)
+        self._sample_variables = {**defaults, "documents": None, "add_generation_prompt": True}
+        self._sample_variables |= self.thinking.variables(True, None)
+        self.cut_markers = self._find_cut_markers()
         self.media_forms: MediaForms | None = None
 
     def learn_media(self, placeholders: Placeholders, added_tokens: Collection[str]) -> None:
         """For a model that takes media."""
         if isinstance(self.renderer, ChatTemplate):
-            self.media_forms = find_media_forms(placeholders, added_tokens, self._render_probe)
+            self.media_forms = find_media_forms(placeholders, added_tokens, self._render_sample)
         else:
             # vLLM's renderers would try to load a media part themselves.
             self.media_forms = MediaForms((), placeholders.spell)
@@ -146,7 +146,7 @@ class Writer:
     def exchange_tokens(self, count: Callable[[str], int]) -> int:
         """The fewest tokens that a past question and its answer take, beside their texts."""
         question, answer = Message("user", "a"), Message("assistant", "a")
-        two, three = (count(self._render_probe([question, answer] * past + [question])) for past in (2, 3))
+        two, three = (count(self._render_sample([question, answer] * past + [question])) for past in (2, 3))
         return max(three - two - 4, 0) if two else 0
 
     def own_texts(self) -> list[str]:
@@ -156,24 +156,24 @@ class Writer:
         turn = [Message("user", "a"), *step, Message("assistant", "a", "a")]
         # A template may put a marker together, as from `'<|' + role + '|>'`.
         samples = [[Message("system", "a"), *turn, *turn[:end]] for end in (1, 3)]
-        return [*(self.renderer.texts or ()), *map(self._render_probe, samples)]
+        return [*(self.renderer.texts or ()), *map(self._render_sample, samples)]
 
-    def _find_cuts(self) -> Cuts:
+    def _find_cut_markers(self) -> CutMarkers:
         # A renderer that tokenizes would tokenize the masks.
         if self.renderer.writes_ids:
             return {}
         block = self._family.reasoning or Reasoning()
         candidates = [*self.renderer.searched, block.opener.strip(), block.closer.strip()]
-        return find_cuts(candidates, self.renderer.erased, self._render_probe)
+        return find_cut_markers(candidates, self.renderer.erased, self._render_sample)
 
-    def _render_probe(self, messages: list[Message], media_forms: MediaForms | None = None) -> str:
+    def _render_sample(self, messages: list[Message], media_forms: MediaForms | None = None) -> str:
         """The prompt, or "" when the template refuses."""
-        messages = normalize(Conversation(messages), _NO_MASK, self._family)
-        repaired, _ = repair(messages, [], self.capabilities, self._family)
-        attempt = self._attempt(self.capabilities, [], self._probe_variables)
+        messages = normalize(Conversation(messages), _NO_ESCAPER, self._family)
+        adapted, _ = adapt_history(messages, [], self.capabilities, self._family)
+        attempt = self._attempt(self.capabilities, [], self._sample_variables)
         attempt.media_forms = media_forms
         try:
-            return unmask(attempt.render(repaired).text)
+            return unescape(attempt.render(adapted).text)
         except Exception:
             return ""
 
@@ -192,31 +192,31 @@ class Writer:
         `scope` and `cached_only` are as for `ToolFitter.fit`.
         """
         failures: list[str] = []
-        for capabilities in self._traits_to_try(tools):
+        for capabilities in self._capabilities_to_try(tools):
             fitted = tools
             if capabilities.tools:
                 fitted = self.tool_fitter.fit(tools, scope=scope, cached_only=cached_only)
-            repaired, shown_tools = repair(messages, fitted, capabilities, self._family)
-            repaired = hide_quotes(repaired, self.cuts, self._family)
+            adapted, shown_tools = adapt_history(messages, fitted, capabilities, self._family)
+            adapted = escape_cut_markers(adapted, self.cut_markers, self._family)
             attempt = self._attempt(capabilities, shown_tools, variables)
             if conversation.has_media:
                 attempt.media_forms = self.media_forms
             try:
-                rendering = self._finish(attempt, repaired, conversation)
+                rendering = self._finish(attempt, adapted, conversation)
             except PromptError:
                 raise
             # A template is a program, and any exception may come out of it.
             except Exception as error:
                 failures.append(str(error) or type(error).__name__)
                 continue
-            order = item_order(repaired) if conversation.has_media else ()
-            # Calls that were written as text are only in `messages`, and renewed ids only in `repaired`.
-            ids = call_ids([*messages, *repaired])
+            order = item_order(adapted) if conversation.has_media else ()
+            # Calls that were written as text are only in `messages`, and renewed ids only in `adapted`.
+            ids = call_ids([*messages, *adapted])
             return rendering._replace(item_order=order, call_ids=ids)
-        reason = well_formed(unmask(failures[0]))[:_MAX_REASON_LENGTH]
+        reason = well_formed(unescape(failures[0]))[:_MAX_REASON_LENGTH]
         raise PromptError(f"The chat template can't render this request: {reason}", conversation.param)
 
-    def _traits_to_try(self, tools: list[JsonObject]) -> Iterator[TemplateCapabilities]:
+    def _capabilities_to_try(self, tools: list[JsonObject]) -> Iterator[TemplateCapabilities]:
         """Probes can't try every history and every schema, so what is refused gets further tries."""
         yield self.capabilities
         yield self.capabilities.plainest()

@@ -11,9 +11,9 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from parsers.derivation.example_calls import ID_KEY, described_envelope
-from parsers.derivation.example_markup import Lesson, find_examples
+from parsers.derivation.example_markup import DescribedSyntax, find_examples
 from parsers.derivation.pieces import MARKER, are_pair, closer_of, is_marker, markers, pieces, squeezed
-from parsers.derivation.sample_conversations import ANSWER, FIRST, ProbeReply, Probes
+from parsers.derivation.sample_conversations import ANSWER, FIRST, SampleRenderer, SampleReply
 
 # Markers that set a part of the prompt apart, or stand around something other than calls.
 _OTHER_MARKER = re.compile(
@@ -40,17 +40,17 @@ class _Sentence(NamedTuple):
     markers: list[str]
 
 
-def find_lessons(probes: Probes) -> list[Lesson]:
+def find_described_syntaxes(renderer: SampleRenderer) -> list[DescribedSyntax]:
     """The ways to read what the prompt teaches. They differ only in how a second call follows the first."""
-    prompt = _Prompt(probes)
+    prompt = _Prompt(renderer)
     examples = list(find_examples(prompt.text, prompt.is_markup))
-    taught = [list(map(prompt.in_section, ways)) for ways in examples if ways and ways[0].is_marked]
-    if not taught and all(examples):
-        taught = [[lesson] for lesson in prompt.instructed([ways[0] for ways in examples])]
-    if len({squeezed(ways[0].write([FIRST])) for ways in taught}) != 1:
+    found = [list(map(prompt.in_section, ways)) for ways in examples if ways and ways[0].is_marked]
+    if not found and all(examples):
+        found = [[described] for described in prompt.instructed([ways[0] for ways in examples])]
+    if len({squeezed(ways[0].write([FIRST])) for ways in found}) != 1:
         return []
     has_empty_list = bool(_NO_CALL.search(prompt.text))
-    ways = max(taught, key=lambda ways: bool(ways[0].separator))
+    ways = max(found, key=lambda ways: bool(ways[0].separator))
     id_keys = tuple(sorted(set(re.findall(rf"""["']({ID_KEY.pattern})["']""", prompt.text)) - {"id"}))
     return [
         replace(each, has_empty_list=has_empty_list and each.opener.endswith("["), id_keys=id_keys)
@@ -59,9 +59,9 @@ def find_lessons(probes: Probes) -> list[Lesson]:
 
 
 class _Prompt:
-    def __init__(self, probes: Probes) -> None:
-        self.text = probes.prompt_with_tools()
-        of_turns = _markers_of_turns(probes)
+    def __init__(self, renderer: SampleRenderer) -> None:
+        self.text = renderer.prompt_with_tools()
+        of_turns = _markers_of_turns(renderer)
         before_tools, _, after_tools = self.text.partition(FIRST.name)
         around_tools = [*markers(before_tools)[-1:], *markers(after_tools)[:1]]
         is_listed_in_pair = len(around_tools) == 2 and are_pair(*around_tools)
@@ -72,31 +72,33 @@ class _Prompt:
     def is_markup(self, text: str) -> bool:
         return is_marker(text) and text not in self._foreign and not _OTHER_MARKER.search(text)
 
-    def instructed(self, examples: list[Lesson]) -> list[Lesson]:
+    def instructed(self, examples: list[DescribedSyntax]) -> list[DescribedSyntax]:
         """Examples that have no markers, within those that a sentence asks for. A sentence may do alone."""
-        lessons = []
+        readings = []
         for at, sentence in enumerate(self._sentences):
             if not _is_of_calls(sentence):
                 continue
             if around := _asked_for(sentence, self._sentences[at + 1 : at + _NEARBY]):
-                lessons += [_told(each, *around, sentence) for each in examples or _described(sentence)]
-            elif not all(any(marker in each.filled for each in lessons) for marker in sentence.markers):
+                readings += [_told(each, *around, sentence) for each in examples or _from_words(sentence)]
+            elif not all(any(marker in each.filled for each in readings) for marker in sentence.markers):
                 return []
-        return lessons or examples
+        return readings or examples
 
-    def in_section(self, lesson: Lesson) -> Lesson:
+    def in_section(self, described: DescribedSyntax) -> DescribedSyntax:
         """An example of one call, within a pair of markers that only a sentence puts around them all."""
-        if lesson.opener:
-            return lesson
-        named = [marker for each in self._sentences for marker in each.markers if marker not in lesson.source]
+        if described.opener:
+            return described
+        named = [
+            marker for each in self._sentences for marker in each.markers if marker not in described.source
+        ]
         for sentence in filter(_is_of_calls, self._sentences):
             if not (_COMES_FIRST.search(sentence.words) or _AROUND.search(sentence.words)):
                 continue
             for opener, closer in pairwise(dict.fromkeys(named)):
                 if opener in sentence.markers and are_pair(opener, closer):
-                    repeating = replace(lesson, separator=lesson.separator or "\n")
+                    repeating = replace(described, separator=described.separator or "\n")
                     return _told(repeating, f"{opener}\n", f"\n{closer}", sentence)
-        return lesson
+        return described
 
     def _sentence(self, text: str) -> _Sentence:
         return _Sentence(
@@ -104,13 +106,13 @@ class _Prompt:
         )
 
 
-def _markers_of_turns(probes: Probes) -> set[str]:
+def _markers_of_turns(renderer: SampleRenderer) -> set[str]:
     """Those that begin a prompt, and those between one turn's text and the next."""
-    beginning = takewhile(is_marker, (piece[0] for piece in pieces(probes.prompt_with_tools())))
-    answer = ProbeReply(content=ANSWER)
-    header = markers(probes.turn(answer).partition(ANSWER)[0])[-2:]
+    beginning = takewhile(is_marker, (piece[0] for piece in pieces(renderer.prompt_with_tools())))
+    answer = SampleReply(content=ANSWER)
+    header = markers(renderer.turn(answer).partition(ANSWER)[0])[-2:]
     endings = "".join(
-        turn.partition(ANSWER)[2] for turn in (probes.turn(answer), probes.earlier_turn(answer))
+        turn.partition(ANSWER)[2] for turn in (renderer.turn(answer), renderer.earlier_turn(answer))
     )
     return {*beginning, *header, *markers(endings)}
 
@@ -135,18 +137,20 @@ def _asked_for(sentence: _Sentence, following: list[_Sentence]) -> tuple[str, st
     return None
 
 
-def _described(sentence: _Sentence) -> list[Lesson]:
+def _from_words(sentence: _Sentence) -> list[DescribedSyntax]:
     """JSON is the only notation that words can name."""
     is_list = re.search(r"(?i)\b(?:list|array)\b|列表", sentence.words)
     has_members = re.search(r"(?i)name.*(?:argument|parameter)|名.*参数", sentence.words)
     if "json" not in sentence.words.lower() or not (is_list or has_members):
         return []
-    sketch = described_envelope(re.findall(r"""["'`](\w+)["'`]""", sentence.words))
+    example_call = described_envelope(re.findall(r"""["'`](\w+)["'`]""", sentence.words))
     if is_list:
-        return [Lesson(sketch, f"[{sketch.filled}]", opener="[", separator=", ", closer="]")]
-    return [Lesson(sketch, sketch.filled)]
+        return [
+            DescribedSyntax(example_call, f"[{example_call.filled}]", opener="[", separator=", ", closer="]")
+        ]
+    return [DescribedSyntax(example_call, example_call.filled)]
 
 
-def _told(lesson: Lesson, before: str, after: str, sentence: _Sentence) -> Lesson:
-    source = f"{sentence.text}\n{lesson.source}".strip()
-    return replace(lesson.within(before, after), source=source, filled=before + lesson.filled + after)
+def _told(described: DescribedSyntax, before: str, after: str, sentence: _Sentence) -> DescribedSyntax:
+    source = f"{sentence.text}\n{described.source}".strip()
+    return replace(described.within(before, after), source=source, filled=before + described.filled + after)

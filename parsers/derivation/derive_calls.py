@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from parsers.call_ids import CallIds
-from parsers.derivation.derive_reasoning import BodyShape
+from parsers.derivation.derive_reasoning import BodyLayout
 from parsers.derivation.pieces import (
     between,
     first_piece,
@@ -23,14 +23,21 @@ from parsers.derivation.pieces import (
     without_end,
     without_start,
 )
-from parsers.derivation.sample_conversations import EMPTY, NUMBER_KEY, TEXT_KEY, TYPED, ProbeCall, ProbeReply
-from parsers.derivation.turn_layout import TurnShape
+from parsers.derivation.sample_conversations import (
+    EMPTY,
+    NUMBER_KEY,
+    TEXT_KEY,
+    TYPED,
+    SampleCall,
+    SampleReply,
+)
+from parsers.derivation.turn_layout import TurnLayout
 from parsers.machine.table_builder import has_envelope
 from parsers.schema.keywords import json_type
 from parsers.syntax import BareKeys, CallSyntax, Elements, Json, Keywords, Tagged
 
 
-class Core(NamedTuple):
+class CallSpan(NamedTuple):
     """The span of a call from its name to the end of its arguments, and the syntax within that span."""
 
     start: int
@@ -41,7 +48,7 @@ class Core(NamedTuple):
 class RenderedCall:
     """A text that holds a call with two string arguments. `typed` holds one with every type of value."""
 
-    def __init__(self, text: str, call: ProbeCall, typed: str) -> None:
+    def __init__(self, text: str, call: SampleCall, typed: str) -> None:
         self.text = text
         self.typed = typed
         self.name = call.name
@@ -51,17 +58,19 @@ class RenderedCall:
         self.key_start = text.find(self.key)
         self.values_end = text.find(last_value) + len(last_value)
 
-    def core(self, start: int, end: int, arguments: Json | Keywords | BareKeys | Tagged | Elements) -> Core:
+    def span(
+        self, start: int, end: int, arguments: Json | Keywords | BareKeys | Tagged | Elements
+    ) -> CallSpan:
         """For arguments that span from `start` to `end`."""
         after_name = self.text[self.name_end : start].replace(self.name, "{name}")
-        return Core(self.name_start, end, CallSyntax(after_name=after_name, arguments=arguments))
+        return CallSpan(self.name_start, end, CallSyntax(after_name=after_name, arguments=arguments))
 
     def end_of(self, closer: str) -> int:
         """Where the first `closer` after the last value ends."""
         return self.text.find(closer, self.values_end) + len(closer)
 
 
-def _envelope(call: RenderedCall) -> Core | None:
+def _envelope(call: RenderedCall) -> CallSpan | None:
     """The name and the arguments are members of one JSON object."""
     text = call.text
     name = re.search(rf"""["'](\w+)["']\s*:\s*["']{call.name}["']""", text)
@@ -89,7 +98,7 @@ def _envelope(call: RenderedCall) -> Core | None:
         # A call can stream only once it has a name, so it is written name first.
         before_name, after_name = f'{{"{name[1]}": "', f'", "{arguments[1]}": '
         syntax = replace(syntax, before_name=before_name, after_name=after_name, after_arguments="}")
-    return Core(start, end, syntax)
+    return CallSpan(start, end, syntax)
 
 
 def _closing_brace(text: str, start: int) -> int:
@@ -101,24 +110,24 @@ def _closing_brace(text: str, start: int) -> int:
     return -1
 
 
-def _object(call: RenderedCall) -> Core | None:
+def _object(call: RenderedCall) -> CallSpan | None:
     opening = re.search(rf"""\{{\s*(["']?){call.key}\1\s*:\s*(\S+){call.value}""", call.text)
     if not opening:
         return None
     quote = opening[2]
     if quote in ('"', "'"):
-        return call.core(opening.start(), call.end_of("}"), Json())
-    return call.core(opening.start(), call.end_of("}"), BareKeys(quote))
+        return call.span(opening.start(), call.end_of("}"), Json())
+    return call.span(opening.start(), call.end_of("}"), BareKeys(quote))
 
 
-def _keywords(call: RenderedCall) -> Core | None:
+def _keywords(call: RenderedCall) -> CallSpan | None:
     opening = re.search(rf"\(\s*{call.key}\s*=", call.text)
     if not opening:
         return None
-    return call.core(opening.start(), call.end_of(")"), Keywords())
+    return call.span(opening.start(), call.end_of(")"), Keywords())
 
 
-def _elements(call: RenderedCall) -> Core | None:
+def _elements(call: RenderedCall) -> CallSpan | None:
     element = re.search(rf"<{call.key}>{call.value}(\S*)</{call.key}>", call.text)
     if not element:
         return None
@@ -126,10 +135,10 @@ def _elements(call: RenderedCall) -> Core | None:
     list_key, items = next((key, value) for key, value in TYPED.arguments.items() if isinstance(value, list))
     if item := re.search(rf"<(\w+)>{items[0]}", call.typed.partition(f"<{list_key}>")[2]):
         style = replace(style, item=item[1])
-    return call.core(element.start() - len(style.prefix), call.end_of(f"</{call.last_key}>"), style)
+    return call.span(element.start() - len(style.prefix), call.end_of(f"</{call.last_key}>"), style)
 
 
-def _tagged(call: RenderedCall) -> Core | None:
+def _tagged(call: RenderedCall) -> CallSpan | None:
     """What stands before both keys opens a parameter, and what stands after both values closes one."""
     head = call.text[call.name_end : call.key_start]
     joint = between(call.text, call.value, call.last_key)
@@ -151,7 +160,7 @@ def _tagged(call: RenderedCall) -> Core | None:
     if call.text.startswith(style.separator, end):
         end += len(style.separator)
     style = _with_wrapper(_with_types(_with_quotes(style, call.typed), call.typed), call.typed)
-    return call.core(call.key_start - len(before_key), end, style)
+    return call.span(call.key_start - len(before_key), end, style)
 
 
 def _with_quotes(style: Tagged, typed: str) -> Tagged:
@@ -194,7 +203,7 @@ def _with_types(style: Tagged, typed: str) -> Tagged:
 
 
 # The more particular ones come first.
-NOTATIONS: tuple[Callable[[RenderedCall], Core | None], ...] = (
+NOTATIONS: tuple[Callable[[RenderedCall], CallSpan | None], ...] = (
     _envelope,
     _object,
     _keywords,
@@ -208,26 +217,26 @@ _PUNCTUATION = " \n[{(\"'"
 _COUNTERS = {("0", "1"): "{index}", ("1", "2"): "{number}"}
 
 
-def derive_calls(turns: TurnShape, shape: BodyShape | None) -> Iterator[CallSyntax]:
+def derive_calls(layout: TurnLayout, body_layout: BodyLayout | None) -> Iterator[CallSyntax]:
     """One syntax for each notation that the calls might be in."""
-    body = turns.body(ProbeReply(calls=turns.calls))
-    typed = turns.body(ProbeReply(calls=(TYPED,)))
-    if shape:
-        body = shape.strip(body)
-    for index, call in enumerate(turns.calls):
+    body = layout.body(SampleReply(calls=layout.calls))
+    typed = layout.body(SampleReply(calls=(TYPED,)))
+    if body_layout:
+        body = body_layout.strip(body)
+    for index, call in enumerate(layout.calls):
         # An id that holds the name is derived as a name with text around it.
-        if call.name not in (call_id := turns.probes.call_id(call, index)):
+        if call.name not in (call_id := layout.renderer.call_id(call, index)):
             body = body.replace(call_id, "{id}")
     for notation in NOTATIONS:
-        cores = [core for call in turns.calls if (core := notation(RenderedCall(body, call, typed)))]
-        if not cores or len(cores) < len(turns.calls):
+        spans = [span for call in layout.calls if (span := notation(RenderedCall(body, call, typed)))]
+        if not spans or len(spans) < len(layout.calls):
             continue
-        syntax = _around_two(body, *cores) if len(cores) == 2 else _around_one(body, cores[0])
-        if shape and shape.has_messages:
-            syntax = _as_messages(syntax, body[: cores[0].start], shape)
+        syntax = _around_two(body, *spans) if len(spans) == 2 else _around_one(body, spans[0])
+        if body_layout and body_layout.has_messages:
+            syntax = _as_messages(syntax, body[: spans[0].start], body_layout)
         else:
             syntax = _with_opener(syntax)
-        syntax = _with_other_spellings(_with_closer(syntax), turns)
+        syntax = _with_other_spellings(_with_closer(syntax), layout)
         # A call that ends with its own opener is a typing error in the template, and not the model's way.
         if syntax.closer and syntax.closer == syntax.opener and is_marker(syntax.closer):
             continue
@@ -236,7 +245,7 @@ def derive_calls(turns: TurnShape, shape: BodyShape | None) -> Iterator[CallSynt
             yield replace(syntax, arguments=replace(style, by_schema=True))
 
 
-def _around_two(body: str, first: Core, second: Core) -> CallSyntax:
+def _around_two(body: str, first: CallSpan, second: CallSpan) -> CallSyntax:
     lead, middle = _counted(body[: first.start].lstrip(), body[first.end : second.start])
     trail = body[second.end :]
     opener = shared_end(lead, middle)
@@ -254,12 +263,12 @@ def _around_two(body: str, first: Core, second: Core) -> CallSyntax:
     )
 
 
-def _around_one(body: str, core: Core) -> CallSyntax:
+def _around_one(body: str, span: CallSpan) -> CallSyntax:
     """For a template that writes only one call in a turn."""
-    lead, trail = body[: core.start].lstrip(), body[core.end :]
+    lead, trail = body[: span.start].lstrip(), body[span.end :]
     if lead.rstrip().endswith("["):
-        return replace(core.syntax, section_opener=lead, separator=", ", section_closer=trail)
-    return replace(core.syntax, opener=lead, closer=trail, separator="\n")
+        return replace(span.syntax, section_opener=lead, separator=", ", section_closer=trail)
+    return replace(span.syntax, opener=lead, closer=trail, separator="\n")
 
 
 def _counted(first: str, second: str) -> tuple[str, str]:
@@ -277,9 +286,9 @@ def _counted(first: str, second: str) -> tuple[str, str]:
     )
 
 
-def _as_messages(syntax: CallSyntax, lead: str, shape: BodyShape) -> CallSyntax:
+def _as_messages(syntax: CallSyntax, lead: str, body_layout: BodyLayout) -> CallSyntax:
     """A call that is a message has no opener: its head stands where any message says what it holds."""
-    syntax = replace(syntax, separator=shape.closer)
+    syntax = replace(syntax, separator=body_layout.closer)
     if has_envelope(syntax):
         return syntax
     return replace(syntax, opener="", before_name=lead.lstrip("\n"))
@@ -315,17 +324,17 @@ def _with_closer(syntax: CallSyntax) -> CallSyntax:
     return replace(syntax, after_arguments=syntax.after_arguments + text.removesuffix(closer), closer=closer)
 
 
-def _with_other_spellings(syntax: CallSyntax, turns: TurnShape) -> CallSyntax:
+def _with_other_spellings(syntax: CallSyntax, layout: TurnLayout) -> CallSyntax:
     also: dict[str, tuple[str, ...]] = {}
     marker = syntax.section_opener.rstrip().removesuffix("[").rstrip()
     if marker and marker != syntax.section_opener.rstrip():
         # Models put whitespace before the bracket of a list, or leave the bracket out.
         also["section_opener"] = (f"{marker}\n[", marker)
-    after_name = turns.body(ProbeReply(calls=(EMPTY,))).partition(EMPTY.name)[2]
+    after_name = layout.body(SampleReply(calls=(EMPTY,))).partition(EMPTY.name)[2]
     if not (has_envelope(syntax) or "{" in syntax.after_name or starts_with(after_name, syntax.after_name)):
         # A call with no arguments lacks the markup that leads to them.
         also["after_name"] = (shared_start(syntax.after_name, after_name),)
-    if (ending := turns.ending_of_calls) not in turns.ending:
+    if (ending := layout.ending_of_calls) not in layout.ending:
         # This is most likely a token that stops the model. In case it is markup, it is read as that too.
         also["section_closer"] = (f"{syntax.section_closer}\n{ending}",)
     return replace(syntax, also=also)

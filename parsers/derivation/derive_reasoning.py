@@ -23,8 +23,8 @@ from parsers.derivation.pieces import (
     without_end,
     without_start,
 )
-from parsers.derivation.sample_conversations import ANSWER, FIRST, THOUGHT, ProbeReply, Probes
-from parsers.derivation.turn_layout import TurnShape
+from parsers.derivation.sample_conversations import ANSWER, FIRST, THOUGHT, SampleRenderer, SampleReply
+from parsers.derivation.turn_layout import TurnLayout
 from parsers.family import Family, Reasoning, Switch, Thinking
 from parsers.machine import table
 from parsers.machine.markers import END, GAP, WORD, Ahead, Either, Marker, literals, loose, maybe
@@ -35,24 +35,24 @@ from parsers.parser_events import Start
 _MAX_MARKERS = 64
 
 
-class Cuts(NamedTuple):
+class AnswerCuts(NamedTuple):
     # The markers up to which a past answer is dropped.
     leads: tuple[str, ...] = ()
     # Those of them that open the answer, each with its closer.
     wrappers: tuple[tuple[str, str], ...] = ()
 
 
-def find_cuts(probes: Probes) -> Cuts:
-    candidates = list(dict.fromkeys(found[0] for found in MARKER.finditer(probes.template.source)))
+def find_answer_cuts(renderer: SampleRenderer) -> AnswerCuts:
+    candidates = list(dict.fromkeys(found[0] for found in MARKER.finditer(renderer.template.source)))
     del candidates[_MAX_MARKERS:]
 
     def keeps_only_answer(*texts: str) -> bool:
-        turn = probes.earlier_turn(ProbeReply(content="\n".join(texts)))
+        turn = renderer.earlier_turn(SampleReply(content="\n".join(texts)))
         return ANSWER in turn and THOUGHT not in turn
 
     # Most templates cut nothing, which one rendering shows.
-    if THOUGHT in probes.earlier_turn(ProbeReply(content="\n".join([THOUGHT, *candidates * 2, ANSWER]))):
-        return Cuts()
+    if THOUGHT in renderer.earlier_turn(SampleReply(content="\n".join([THOUGHT, *candidates * 2, ANSWER]))):
+        return AnswerCuts()
     wrappers = [
         (opener, closer)
         for at, opener in enumerate(candidates)
@@ -61,23 +61,23 @@ def find_cuts(probes: Probes) -> Cuts:
         if keeps_only_answer(THOUGHT, opener, ANSWER, closer, THOUGHT)
     ]
     leads = [marker for marker in candidates if keeps_only_answer(THOUGHT, marker, ANSWER)]
-    return Cuts(tuple(dict.fromkeys([*leads, *(opener for opener, _ in wrappers)])), tuple(wrappers))
+    return AnswerCuts(tuple(dict.fromkeys([*leads, *(opener for opener, _ in wrappers)])), tuple(wrappers))
 
 
-def with_wrappers(family: Family, cuts: Cuts, turns: TurnShape) -> Reasoning | None:
+def with_wrappers(family: Family, cuts: AnswerCuts, layout: TurnLayout) -> Reasoning | None:
     """The family's reasoning, with rules for the cuts that it doesn't know."""
     reasoning = family.reasoning
     if reasoning is None or not cuts.leads:
         return reasoning
     markers = tuple(rule.marker for rules in reasoning.rules.values() for rule in rules)
-    known = " ".join([reasoning.opener, reasoning.closer, *literals(markers), turns.header, turns.ending])
+    known = " ".join([reasoning.opener, reasoning.closer, *literals(markers), layout.header, layout.ending])
     leads = [Rule((lead, maybe("\n")), table.ANSWER) for lead in cuts.leads if lead not in known]
     later_leads = [Rule((GAP, rule.marker), table.ANSWER) for rule in leads]
     # An answer may quote its closer, so that counts only where the answer ends.
     followers: list[Marker] = [END, *map(Ahead, family.calls.openers if family.calls else ())]
     closers = [closer for _, closer in cuts.wrappers if closer not in known]
     endings = [Rule((GAP, closer, GAP, each), table.ANSWER) for closer in closers for each in followers]
-    block = turns.default_prefill.strip()
+    block = layout.default_prefill.strip()
     block_ends = [] if block in cuts.leads else _ends_of_block(block, reasoning, cuts)
     added = {REASONING: [*block_ends, *leads], table.ANSWER: [*later_leads, *endings], CONTENT: endings}
     if not any(added.values()):
@@ -91,7 +91,7 @@ def with_wrappers(family: Family, cuts: Cuts, turns: TurnShape) -> Reasoning | N
     return replace(reasoning, rules=rules)
 
 
-def _ends_of_block(block: str, reasoning: Reasoning, cuts: Cuts) -> list[Rule]:
+def _ends_of_block(block: str, reasoning: Reasoning, cuts: AnswerCuts) -> list[Rule]:
     """For a block that prompts open, if it isn't the usual one. The reasoning may go on in that one."""
     closer, opener = closer_of(block), reasoning.opener.strip()
     if not closer or are_pair(block, reasoning.closer.strip()):
@@ -106,7 +106,7 @@ def _ends_of_block(block: str, reasoning: Reasoning, cuts: Cuts) -> list[Rule]:
 
 
 @dataclass(frozen=True)
-class BodyShape:
+class BodyLayout:
     """A body is `opener REASONING closer answer_opener ANSWER answer_closer CALLS`.
 
     Some models write each of the three as a message of its own. Their closer then holds the turn's header.
@@ -125,23 +125,23 @@ class BodyShape:
         return text
 
 
-def derive_body(turns: TurnShape, cuts: Cuts) -> BodyShape | None:
-    block = _written_block(turns) or _prefilled_block(turns) or _removed_block(turns, cuts)
+def derive_body(layout: TurnLayout, cuts: AnswerCuts) -> BodyLayout | None:
+    block = _written_block(layout) or _prefilled_block(layout) or _removed_block(layout, cuts)
     if block is None or not block.opener.strip() or not block.closer.strip():
         return None
     block = replace(block, opener=_trimmed(block.opener), closer=block.closer.strip())
-    replies = [ProbeReply(THOUGHT, ANSWER), ProbeReply(content=ANSWER)]
-    if turns.calls:
-        replies.append(ProbeReply(content=ANSWER, calls=(FIRST,)))
+    replies = [SampleReply(THOUGHT, ANSWER), SampleReply(content=ANSWER)]
+    if layout.calls:
+        replies.append(SampleReply(content=ANSWER, calls=(FIRST,)))
     openers: dict[str, None] = {}
-    for body in map(turns.body, replies):
+    for body in map(layout.body, replies):
         lead, found, _ = body.partition(ANSWER)
         lead = lead.rpartition(THOUGHT)[2]
         # Text beside calls may stand after them, or where reasoning does.
         if found and FIRST.name not in lead and lead.strip() != block.opener.strip():
             openers[_trimmed(block.strip(lead))] = None
     answer_openers = tuple(text for text in openers if text.strip())
-    return replace(block, answer_openers=answer_openers, answer_closer=_answer_closer(turns, answer_openers))
+    return replace(block, answer_openers=answer_openers, answer_closer=_answer_closer(layout, answer_openers))
 
 
 def _trimmed(text: str) -> str:
@@ -151,142 +151,144 @@ def _trimmed(text: str) -> str:
     return text.strip()
 
 
-def _answer_closer(turns: TurnShape, answer_openers: tuple[str, ...]) -> str:
-    closer = turns.body(ProbeReply(content=ANSWER)).partition(ANSWER)[2].strip()
+def _answer_closer(layout: TurnLayout, answer_openers: tuple[str, ...]) -> str:
+    closer = layout.body(SampleReply(content=ANSWER)).partition(ANSWER)[2].strip()
     # With no calls to compare it with, all that follows an answer was taken for the ending.
     for opener in answer_openers:
-        if not closer and starts_with(turns.ending, closer_of(opener)):
+        if not closer and starts_with(layout.ending, closer_of(opener)):
             closer = closer_of(opener)
     return closer
 
 
-def _written_block(turns: TurnShape) -> BodyShape | None:
+def _written_block(layout: TurnLayout) -> BodyLayout | None:
     """The template writes past reasoning. Its closer is what follows it both before an answer and a call."""
-    answered = turns.body(ProbeReply(THOUGHT, ANSWER))
-    called = turns.body(ProbeReply(THOUGHT, calls=turns.calls[:1])) if turns.calls else ""
+    answered = layout.body(SampleReply(THOUGHT, ANSWER))
+    called = layout.body(SampleReply(THOUGHT, calls=layout.calls[:1])) if layout.calls else ""
     bodies = [body for body in (answered, called) if THOUGHT in body]
     if not bodies:
         return None
     opener = bodies[0].partition(THOUGHT)[0]
     follows = [re.split(f"{ANSWER}|{FIRST.name}", body.partition(THOUGHT)[2])[0] for body in bodies]
-    if next_message := re.search(pattern(turns.header) or "(?!)", follows[0]):
-        return BodyShape(opener, follows[0][: next_message.end()], has_messages=True)
+    if next_message := re.search(pattern(layout.header) or "(?!)", follows[0]):
+        return BodyLayout(opener, follows[0][: next_message.end()], has_messages=True)
     closer = shared_start(follows[0], follows[-1])
     # With one rendering there is nothing to compare. The first marker has to do, if it is one.
     if len(bodies) == 1 and is_marker(first_piece(closer)):
         closer = first_piece(closer)
     if not opener.strip():
-        opener = _opener_in_prompt(turns, closer)
-    return BodyShape(opener, closer)
+        opener = _opener_in_prompt(layout, closer)
+    return BodyLayout(opener, closer)
 
 
-def _opener_in_prompt(turns: TurnShape, closer: str) -> str:
+def _opener_in_prompt(layout: TurnLayout, closer: str) -> str:
     """For a past turn that has no opener of its own: a prefill is one, or else the header ends with one."""
-    for prefill in turns.prefills:
+    for prefill in layout.prefills:
         if prefill.strip() and not shared_start(prefill, closer):
             return prefill
     # An opener such as `<|open|>think<|sep|>` has as many markers as its closer.
-    found = [piece for piece in pieces(turns.header) if is_marker(piece[0])]
+    found = [piece for piece in pieces(layout.header) if is_marker(piece[0])]
     count = max(len(markers(closer)), 1)
     if len(found) < count:
         return ""
-    return turns.header[found[-count].start() :]
+    return layout.header[found[-count].start() :]
 
 
-def _prefilled_block(turns: TurnShape) -> BodyShape | None:
+def _prefilled_block(layout: TurnLayout) -> BodyLayout | None:
     """The template writes no past reasoning, but its prompts open a block, or close one to turn it off."""
-    prefills = [text.strip() for text in turns.prefills]
-    past = turns.body(ProbeReply(content=ANSWER)).partition(ANSWER)[0].strip()
-    before_question = turns.probes.earlier_turn(ProbeReply(content=ANSWER)).partition(ANSWER)[2]
+    prefills = [text.strip() for text in layout.prefills]
+    past = layout.body(SampleReply(content=ANSWER)).partition(ANSWER)[0].strip()
+    before_question = layout.renderer.earlier_turn(SampleReply(content=ANSWER)).partition(ANSWER)[2]
     for text in (*prefills, past):
         found = markers(text)
         if len(found) != 2 or not (text.startswith(found[0]) and text.endswith(found[1])):
             continue
         if closer_of(found[0]) == found[1] and found[0] not in before_question:
-            return BodyShape(found[0], found[1])
+            return BodyLayout(found[0], found[1])
         if text in prefills and len(set(prefills)) > 1:
-            return BodyShape(without_end(text, found[1]), found[1])
+            return BodyLayout(without_end(text, found[1]), found[1])
     # Past answers begin with a lone closer.
     if is_marker(past) and (opener_of(past) or (past in prefills and len(set(prefills)) > 1)):
-        return _with_opener(turns, past)
+        return _with_opener(layout, past)
     return None
 
 
-def _removed_block(turns: TurnShape, cuts: Cuts) -> BodyShape | None:
+def _removed_block(layout: TurnLayout, cuts: AnswerCuts) -> BodyLayout | None:
     """Templates drop the reasoning from a past answer's text, which shows its closer."""
     if closers := [lead for lead in cuts.leads if lead not in dict(cuts.wrappers)]:
-        return _with_opener(turns, next(filter(opener_of, closers), closers[0]))
+        return _with_opener(layout, next(filter(opener_of, closers), closers[0]))
     # The last resort is a prefill that is an opening tag.
-    for prefill in turns.prefills:
+    for prefill in layout.prefills:
         if closer := closer_of(prefill.strip()):
-            return BodyShape(prefill, closer)
+            return BodyLayout(prefill, closer)
     return None
 
 
-def _with_opener(turns: TurnShape, closer: str) -> BodyShape:
+def _with_opener(layout: TurnLayout, closer: str) -> BodyLayout:
     if opener := opener_of(closer):
-        return BodyShape(opener, closer)
+        return BodyLayout(opener, closer)
     # The header's last marker is an opener only where a prompt closes the block straight after it.
-    if any(prefill.strip() for prefill in turns.prefills):
-        return BodyShape(_opener_in_prompt(turns, closer), closer)
-    return BodyShape("", closer)
+    if any(prefill.strip() for prefill in layout.prefills):
+        return BodyLayout(_opener_in_prompt(layout, closer), closer)
+    return BodyLayout("", closer)
 
 
-def reasoning_of(shape: BodyShape, turns: TurnShape) -> Reasoning:
-    if shape.has_messages:
-        return _messages(shape, turns)
+def reasoning_of(body_layout: BodyLayout, layout: TurnLayout) -> Reasoning:
+    if body_layout.has_messages:
+        return _messages(body_layout, layout)
     rules: dict[str, list[Rule]] = {START: [], REASONING: [], table.ANSWER: [], CONTENT: []}
-    if shape.opener != shape.opener.strip():
-        rules[START].append(Rule(shape.opener.strip(), REASONING))
-    if "\n" in shape.closer:
-        rules[REASONING].append(Rule(_marker(shape.closer), table.ANSWER))
-    past = turns.body(ProbeReply(content=ANSWER))
-    left_to_choose = shape.opener not in turns.header and not all(map(str.strip, turns.prefills))
-    if left_to_choose and starts_with(past, shape.closer):
+    if body_layout.opener != body_layout.opener.strip():
+        rules[START].append(Rule(body_layout.opener.strip(), REASONING))
+    if "\n" in body_layout.closer:
+        rules[REASONING].append(Rule(_marker(body_layout.closer), table.ANSWER))
+    past = layout.body(SampleReply(content=ANSWER))
+    left_to_choose = body_layout.opener not in layout.header and not all(map(str.strip, layout.prefills))
+    if left_to_choose and starts_with(past, body_layout.closer):
         # The model skips its reasoning with a lone closer.
-        rules[START].append(Rule(_marker(shape.closer), table.ANSWER))
-    rules[table.ANSWER] += [Rule(_marker(opener), table.ANSWER) for opener in shape.answer_openers]
-    if shape.answer_closer:
-        endings = [Rule(_marker(shape.answer_closer), table.ANSWER), *_written_ending(turns)]
+        rules[START].append(Rule(_marker(body_layout.closer), table.ANSWER))
+    rules[table.ANSWER] += [Rule(_marker(opener), table.ANSWER) for opener in body_layout.answer_openers]
+    if body_layout.answer_closer:
+        endings = [Rule(_marker(body_layout.answer_closer), table.ANSWER), *_written_ending(layout)]
         rules[table.ANSWER] += endings
         rules[CONTENT] += endings
     # A prefill may also lead straight to the answer, or open a block of another name.
-    others = [text.strip() for text in turns.prefills if shape.opener.strip() not in text]
-    others = [text for text in others if text and shape.closer not in text]
-    answer_openers = [text for text in others if starts_with(past, text) or text in shape.closer]
+    others = [text.strip() for text in layout.prefills if body_layout.opener.strip() not in text]
+    others = [text for text in others if text and body_layout.closer not in text]
+    answer_openers = [text for text in others if starts_with(past, text) or text in body_layout.closer]
     other_openers = [text for text in others if text not in answer_openers and closer_of(text)]
     rules[REASONING] += [Rule(closer_of(opener), table.ANSWER) for opener in other_openers]
     return Reasoning(
-        shape.opener,
-        shape.closer,
+        body_layout.opener,
+        body_layout.closer,
         answer_openers=tuple(answer_openers),
         rules={state: tuple(found) for state, found in rules.items() if found},
         other_openers=tuple(other_openers),
     )
 
 
-def _written_ending(turns: TurnShape) -> list[Rule]:
+def _written_ending(layout: TurnLayout) -> list[Rule]:
     """The last marker of an ending stops the model, which writes the rest."""
-    ending = without_end(turns.ending, turns.header)
+    ending = without_end(layout.ending, layout.header)
     written = without_end(ending, "".join(markers(ending)[-1:]))
     if not written.strip():
         return []
     return [Rule((_marker(written), GAP, END), table.ANSWER)]
 
 
-def _messages(shape: BodyShape, turns: TurnShape) -> Reasoning:
+def _messages(body_layout: BodyLayout, layout: TurnLayout) -> Reasoning:
     """A message ends with a marker, and the next begins with the header and says what it holds."""
-    boundary = [text for text in (without_end(shape.closer, turns.header), turns.header) if text.strip()]
+    boundary = [
+        text for text in (without_end(body_layout.closer, layout.header), layout.header) if text.strip()
+    ]
     ends = tuple(Rule(_marker(text), START) for text in boundary)
     begins = (
-        Rule(_marker(shape.opener), REASONING),
-        *(Rule(_marker(opener), CONTENT) for opener in shape.answer_openers),
+        Rule(_marker(body_layout.opener), REASONING),
+        *(Rule(_marker(opener), CONTENT) for opener in body_layout.answer_openers),
     )
-    closer = shape.closer + "".join(shape.answer_openers[:1])
+    closer = body_layout.closer + "".join(body_layout.answer_openers[:1])
     return Reasoning(
-        shape.opener,
+        body_layout.opener,
         closer,
-        answer_openers=shape.answer_openers,
+        answer_openers=body_layout.answer_openers,
         rules={START: (*ends, *begins), REASONING: ends, table.ANSWER: (*ends, *begins), CONTENT: ends},
     )
 
@@ -301,23 +303,23 @@ def _marker(text: str) -> Marker:
 _ORDER = (Start.CLOSED, Start.UNDECIDED, Start.OPEN)
 
 
-def derive_thinking(turns: TurnShape, reasoning: Reasoning | None) -> Thinking:
+def derive_thinking(layout: TurnLayout, reasoning: Reasoning | None) -> Thinking:
     """The usual switches stay, since one that changes only the system prompt doesn't show here."""
     usual = Thinking()
     if reasoning is None:
         return usual
-    header = turns.header_before(reasoning)
-    unset = _ORDER.index(read_tail(turns.header + turns.default_prefill, reasoning, header).start)
+    header = layout.header_before(reasoning)
+    unset = _ORDER.index(read_tail(layout.header + layout.default_prefill, reasoning, header).start)
     levels: dict[str, list[tuple[object, int]]] = {}
-    for (variable, value), prefill in turns.settings:
-        opening = read_tail(turns.header + prefill, reasoning, header)
+    for (variable, value), prefill in layout.settings:
+        opening = read_tail(layout.header + prefill, reasoning, header)
         if not opening.continued:
             levels.setdefault(variable, []).append((value, _ORDER.index(opening.start)))
     switches = [switch for variable in levels if (switch := _switch(variable, levels[variable], unset))]
     if not switches or any(switch in usual.switches for switch in switches):
         return usual
     # Other variables may overrule the switch in special cases. The template mentions those less.
-    found = max(switches, key=lambda switch: turns.probes.template.source.count(switch.variable))
+    found = max(switches, key=lambda switch: layout.renderer.template.source.count(switch.variable))
     return Thinking((found, *(switch for switch in usual.switches if switch.variable != found.variable)))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from parsers.derivation.pieces import MARKER, are_pair, markers
-from parsers.derivation.sample_conversations import FIRST, SCHEMAS, ProbeCall
+from parsers.derivation.sample_conversations import FIRST, SCHEMAS, SampleCall
 
 _NAME_WORDS = re.compile(r"(?i)name|func|tool|action|method|名")
 _ARGUMENT_WORDS = re.compile(r"(?i)arg|param|input|参数")
@@ -53,12 +53,12 @@ _LONGEST_JOINT = 80
 
 
 @dataclass(frozen=True)
-class Sketch:
+class ExampleCall:
     """`write` spells a call in the sketch's way. `filled` is the sketch's own text, as a call to `FIRST`."""
 
     start: int
     end: int
-    write: Callable[[ProbeCall], str]
+    write: Callable[[SampleCall], str]
     filled: str
     # It is a call even with no markup around it.
     stands_alone: bool = False
@@ -67,30 +67,30 @@ class Sketch:
     has_python_quotes: bool = False
 
 
-def find_sketches(prompt: str) -> list[Sketch]:
+def find_example_calls(prompt: str) -> list[ExampleCall]:
     """In their order. None holds another, or is part of the list of tools."""
     found = [*_envelopes(prompt), *_keywords(prompt), *_named(prompt)]
-    sketches: list[Sketch] = []
-    for sketch in sorted(found, key=lambda each: (each.start, -each.end)):
-        is_listed = any(name in prompt[sketch.start : sketch.end] for name in SCHEMAS)
-        if not is_listed and not (sketches and sketch.start < sketches[-1].end):
-            sketches.append(sketch)
-    return sketches
+    example_calls: list[ExampleCall] = []
+    for example_call in sorted(found, key=lambda each: (each.start, -each.end)):
+        is_listed = any(name in prompt[example_call.start : example_call.end] for name in SCHEMAS)
+        if not is_listed and not (example_calls and example_call.start < example_calls[-1].end):
+            example_calls.append(example_call)
+    return example_calls
 
 
-def described_envelope(keys: list[str]) -> Sketch:
+def described_envelope(keys: list[str]) -> ExampleCall:
     """A JSON object that only words describe. Its keys are among these, or else the usual ones."""
     arguments_key = next(filter(_ARGUMENT_WORDS.search, keys), "arguments")
     name_key = next((key for key in keys if _NAME_WORDS.search(key) and key != arguments_key), "name")
     write = _envelope_writer(name_key, arguments_key)
-    return Sketch(0, 0, write, write(FIRST), stands_alone=True)
+    return ExampleCall(0, 0, write, write(FIRST), stands_alone=True)
 
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _envelope_writer(name_key: str, arguments_key: str) -> Callable[[ProbeCall], str]:
+def _envelope_writer(name_key: str, arguments_key: str) -> Callable[[SampleCall], str]:
     """The name comes first, whatever the sketch has, since a call can stream only once it has one."""
     return lambda call: _json({name_key: call.name, arguments_key: call.arguments})
 
@@ -112,7 +112,7 @@ def _objects(text: str) -> Iterator[tuple[int, int, dict[str, slice]]]:
             open_objects[-1][1].append(found)
 
 
-def _envelopes(text: str) -> Iterator[Sketch]:
+def _envelopes(text: str) -> Iterator[ExampleCall]:
     """Objects of two members, of which one is a tool's name and the other its arguments."""
     for start, end, members in _objects(text):
         keys = [key for key in members if key != "type" and not ID_KEY.fullmatch(key)]
@@ -132,7 +132,7 @@ def _envelopes(text: str) -> Iterator[Sketch]:
                     )
                 write = _envelope_writer(name_key, arguments_key)
                 span = _with_outer_braces(text, start, end)
-                yield Sketch(*span, write, filled, stands_alone=True, has_python_quotes=spell is repr)
+                yield ExampleCall(*span, write, filled, stands_alone=True, has_python_quotes=spell is repr)
                 break
 
 
@@ -157,15 +157,15 @@ def _with_outer_braces(text: str, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-def _keywords(text: str) -> Iterator[Sketch]:
-    def write(call: ProbeCall) -> str:
+def _keywords(text: str) -> Iterator[ExampleCall]:
+    def write(call: SampleCall) -> str:
         return f"{call.name}({', '.join(f'{key}={_json(value)}' for key, value in call.arguments.items())})"
 
     for found in _KEYWORDS.finditer(text):
-        yield Sketch(found.start(), found.end(), write, write(FIRST))
+        yield ExampleCall(found.start(), found.end(), write, write(FIRST))
 
 
-def _named(text: str) -> Iterator[Sketch]:
+def _named(text: str) -> Iterator[ExampleCall]:
     """A placeholder for the name, markup, and then a JSON object or tagged parameters."""
     object_ends = {start: end for start, end, _ in _objects(text)}
     for name in _NAME.finditer(text):
@@ -179,18 +179,20 @@ def _named(text: str) -> Iterator[Sketch]:
             if arguments := _tagged(text, at) or _object(text, at, object_ends):
                 end, spell = arguments
                 write = _named_writer(text[start : name.start()], text[name.end() : at], spell)
-                yield Sketch(start, end, write, write(FIRST), stands_alone=bool(tag), is_unmarked=False)
+                yield ExampleCall(start, end, write, write(FIRST), stands_alone=bool(tag), is_unmarked=False)
                 break
             if not (piece := _JOINT.match(text, at)):
                 break
             at = piece.end()
 
 
-def _named_writer(before: str, after: str, spell: Callable[[ProbeCall], str]) -> Callable[[ProbeCall], str]:
+def _named_writer(before: str, after: str, spell: Callable[[SampleCall], str]) -> Callable[[SampleCall], str]:
     return lambda call: before + call.name + after + spell(call)
 
 
-def _object(text: str, at: int, object_ends: dict[int, int]) -> tuple[int, Callable[[ProbeCall], str]] | None:
+def _object(
+    text: str, at: int, object_ends: dict[int, int]
+) -> tuple[int, Callable[[SampleCall], str]] | None:
     placeholder = _ARGUMENTS.match(text, at)
     is_tag = placeholder and MARKER.fullmatch(placeholder[0]) and _leads_to_arguments(text, placeholder.end())
     end = placeholder.end() if placeholder and not is_tag else object_ends.get(at)
@@ -212,7 +214,7 @@ def _is_parameter(found: re.Match[str]) -> bool:
     return not MARKER.fullmatch(opener) or any(are_pair(opener, closer) for closer in closers)
 
 
-def _tagged(text: str, at: int) -> tuple[int, Callable[[ProbeCall], str]] | None:
+def _tagged(text: str, at: int) -> tuple[int, Callable[[SampleCall], str]] | None:
     first = next((found for form in _PARAMETERS if (found := form.match(text, at))), None)
     if not first or not _is_parameter(first):
         return None
@@ -225,7 +227,7 @@ def _tagged(text: str, at: int) -> tuple[int, Callable[[ProbeCall], str]] | None
     while found := more.match(text, end):
         end = found.end()
 
-    def spell(call: ProbeCall) -> str:
+    def spell(call: SampleCall) -> str:
         values = {key: each if isinstance(each, str) else _json(each) for key, each in call.arguments.items()}
         return separator.join(
             first["before"] + key + first["after"] + value + first["closer"] for key, value in values.items()

@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from parsers.derivation.example_calls import ELLIPSIS, Sketch, find_sketches
+from parsers.derivation.example_calls import ELLIPSIS, ExampleCall, find_example_calls
 from parsers.derivation.pieces import MARKER, are_pair, closer_of, markers, opener_of
-from parsers.derivation.sample_conversations import ProbeCall
+from parsers.derivation.sample_conversations import SampleCall
 from parsers.syntax import CallSyntax, Json
 
 FENCE = "```"
 
 
 @dataclass(frozen=True)
-class Lesson:
+class DescribedSyntax:
     """Calls are `opener CALL separator CALL ... closer`, and each CALL is `lead SKETCH trail`."""
 
-    sketch: Sketch
+    example_call: ExampleCall
     # The prompt's example with its placeholders filled in, as a call to `FIRST`.
     filled: str
     # The prompt's own words.
@@ -41,21 +41,23 @@ class Lesson:
 
     @property
     def is_marked(self) -> bool:
-        return bool((self.opener + self.lead).strip("[ \n")) or not (self.sketch.is_unmarked or self.fence)
+        return bool((self.opener + self.lead).strip("[ \n")) or not (
+            self.example_call.is_unmarked or self.fence
+        )
 
-    def within(self, before: str, after: str) -> "Lesson":
+    def within(self, before: str, after: str) -> "DescribedSyntax":
         """With more markup, which stands around the section once calls repeat, and else around each call."""
-        lesson = self
+        described = self
         if self.fence:
             before, after = f"{before}{self.fence}\n", f"\n{FENCE}{after}"
-            lesson = replace(self, fence="")
+            described = replace(self, fence="")
         if self.separator:
-            return replace(lesson, opener=before + self.opener, closer=self.closer + after)
-        return replace(lesson, lead=before + self.lead, trail=self.trail + after)
+            return replace(described, opener=before + self.opener, closer=self.closer + after)
+        return replace(described, lead=before + self.lead, trail=self.trail + after)
 
-    def write(self, calls: Sequence[ProbeCall]) -> str:
+    def write(self, calls: Sequence[SampleCall]) -> str:
         """Without the fence, which `complete` adds to the syntax."""
-        written = [self.lead + self.sketch.write(call) + self.trail for call in calls]
+        written = [self.lead + self.example_call.write(call) + self.trail for call in calls]
         return self.opener + (self.separator or "\n").join(written) + self.closer
 
     def complete(self, syntax: CallSyntax) -> CallSyntax:
@@ -64,7 +66,7 @@ class Lesson:
             syntax = _fenced(syntax, self.fence)
         if isinstance(style := syntax.arguments, Json) and style.envelope:
             ignored_keys = self.id_keys or style.ignored_keys
-            style = replace(style, ignored_keys=ignored_keys, python=self.sketch.has_python_quotes)
+            style = replace(style, ignored_keys=ignored_keys, python=self.example_call.has_python_quotes)
             syntax = replace(syntax, arguments=style)
         also = dict(syntax.also)
         if self.opener.startswith("{"):
@@ -118,35 +120,39 @@ class _Piece(NamedTuple):
     gap: str = ""
 
 
-def find_examples(prompt: str, is_markup: Callable[[str], bool]) -> Iterator[list[Lesson]]:
+def find_examples(prompt: str, is_markup: Callable[[str], bool]) -> Iterator[list[DescribedSyntax]]:
     """The ways to read each example, of which there are none if its markup can't be accounted for."""
-    sketches = find_sketches(prompt)
+    example_calls = find_example_calls(prompt)
     end = 0
-    for sketch in sketches:
-        if sketch.start >= end:
-            example = _Example(prompt, sketch, sketches, is_markup)
+    for example_call in example_calls:
+        if example_call.start >= end:
+            example = _Example(prompt, example_call, example_calls, is_markup)
             end = example.end
-            if example.start < sketch.start or sketch.stands_alone:
+            if example.start < example_call.start or example_call.stands_alone:
                 yield example.readings()
 
 
 class _Example:
     def __init__(
-        self, prompt: str, sketch: Sketch, sketches: list[Sketch], is_markup: Callable[[str], bool]
+        self,
+        prompt: str,
+        example_call: ExampleCall,
+        example_calls: list[ExampleCall],
+        is_markup: Callable[[str], bool],
     ) -> None:
         self._prompt = prompt
-        self._sketches = sketches
+        self._example_calls = example_calls
         self._is_markup = is_markup
-        self.start, self.end = sketch.start, sketch.end
-        self._lesson = Lesson(sketch, sketch.filled)
+        self.start, self.end = example_call.start, example_call.end
+        self._described = DescribedSyntax(example_call, example_call.filled)
         # A pair of markers stands around the call.
         self._is_closed = False
         # With a second pair around the first, and no sign of whether each call repeats it: as a section.
-        self._sectioned: Lesson | None = None
+        self._sectioned: DescribedSyntax | None = None
         while self._repeat() or self._balance() or self._grow():
             pass
 
-    def readings(self) -> list[Lesson]:
+    def readings(self) -> list[DescribedSyntax]:
         before, after = self._before(), self._after()
         if after.text in ("]", "}") or _INSIDE_JSON.search(self._preceding()):
             return []
@@ -155,8 +161,8 @@ class _Example:
         if not self._is_closed and (touches_marker or has_stray_closer):
             return []
         source = self._prompt[self.start : self.end]
-        lessons = filter(None, (self._lesson, self._sectioned))
-        return [replace(lesson, source=source, filled=self._lesson.filled) for lesson in lessons]
+        readings = filter(None, (self._described, self._sectioned))
+        return [replace(described, source=source, filled=self._described.filled) for described in readings]
 
     def _preceding(self) -> str:
         return self._prompt[max(self.start - _WINDOW, 0) : self.start]
@@ -174,21 +180,21 @@ class _Example:
 
     def _repeat(self) -> bool:
         """Passes a further call, or the dots that stand for further ones."""
-        lesson, prompt = self._lesson, self._prompt
-        if lesson.opener or lesson.fence:
+        described, prompt = self._described, self._prompt
+        if described.opener or described.fence:
             return False
         if more := _DOTS.match(prompt, self.end) or _SHORTENED_CALL.match(prompt, self.end):
             sign, self.end = more["sign"], more.end()
-        elif sketch := next((each for each in self._sketches if each.start >= self.end), None):
-            lead = prompt[self.end : sketch.start]
-            sign = lead.removesuffix(lesson.lead).strip()
-            is_alike = lead.endswith(lesson.lead) and prompt.startswith(lesson.trail, sketch.end)
+        elif example_call := next((each for each in self._example_calls if each.start >= self.end), None):
+            lead = prompt[self.end : example_call.start]
+            sign = lead.removesuffix(described.lead).strip()
+            is_alike = lead.endswith(described.lead) and prompt.startswith(described.trail, example_call.end)
             if not is_alike or sign not in ("", ",", ";"):
                 return False
-            self.end = sketch.end + len(lesson.trail)
+            self.end = example_call.end + len(described.trail)
         else:
             return False
-        self._lesson = replace(lesson, separator=lesson.separator or (f"{sign} " if sign else "\n"))
+        self._described = replace(described, separator=described.separator or (f"{sign} " if sign else "\n"))
         self._sectioned = None
         return True
 
@@ -211,7 +217,7 @@ class _Example:
     def _grow(self) -> bool:
         before, after = self._before(), self._after()
         if before.text.endswith("[") and after.text == "]":
-            self._lesson = replace(self._lesson, separator=", ")
+            self._described = replace(self._described, separator=", ")
             return self._take(before, after, written=(before.text, "]"))
         if before.text.startswith("{") and after.text == "}":
             return self._take(before, after, written=("".join(before.text.split()) + " ", "}"))
@@ -223,17 +229,17 @@ class _Example:
             before = _Piece(markers(word[0])[0], word[0].removeprefix(markers(word[0])[0]))
         if self._is_markup(before.text):
             return self._take_markers(before, after)
-        prefix = None if self._is_closed or self._lesson.fence else _PREFIX.search(self._preceding())
+        prefix = None if self._is_closed or self._described.fence else _PREFIX.search(self._preceding())
         return prefix is not None and self._take(_Piece(prefix[0]), _Piece())
 
     def _take_fence(self, before: _Piece, after: _Piece) -> bool:
         if before.text.removeprefix(FENCE).lower() not in _LANGUAGES:
             return self._take(before, after)
         # Around markers, a fence only quotes the example.
-        if markers(self._lesson.filled) or self._lesson.fence:
+        if markers(self._described.filled) or self._described.fence:
             return False
         self._take(before, after, written=("", ""))
-        self._lesson = replace(self._lesson, fence=before.text)
+        self._described = replace(self._described, fence=before.text)
         return True
 
     def _take_markers(self, before: _Piece, after: _Piece) -> bool:
@@ -246,9 +252,9 @@ class _Example:
         if not is_pair and further and are_pair(further[0], after.text):
             return self._take(before, _Piece())
         if self._is_markup(after.text) and (is_pair or not (self._is_closed or is_opener)):
-            if self._is_closed and not self._lesson.separator:
+            if self._is_closed and not self._described.separator:
                 section = (before.text + before.gap, after.gap + after.text)
-                self._sectioned = replace(self._lesson, separator="\n").within(*section)
+                self._sectioned = replace(self._described, separator="\n").within(*section)
             self._is_closed = True
             return self._take(before, after)
         return not (before.gap and self._is_closed) and self._take(before, _Piece())
@@ -258,8 +264,8 @@ class _Example:
         left, right = before.text + before.gap, after.gap + after.text
         self.start -= len(left)
         self.end += len(right)
-        lesson = self._lesson.within(*(written or (left, right)))
-        self._lesson = replace(lesson, filled=left + lesson.filled + right)
+        described = self._described.within(*(written or (left, right)))
+        self._described = replace(described, filled=left + described.filled + right)
         return True
 
 

@@ -17,16 +17,16 @@ from parsers.schema.keywords import json_type
 QUESTION, FOLLOW_UP, THOUGHT, ANSWER = "quoin", "wyvern", "sphygmic", "zarf"
 
 
-class ProbeCall(NamedTuple):
+class SampleCall(NamedTuple):
     name: str
     arguments: Mapping[str, Any]
 
 
 # Keys are in alphabetical order, as some templates sort them.
-FIRST = ProbeCall("moorage", {"berth": "jetty", "cleat": "kedge"})
-SECOND = ProbeCall("reefing", {"davit": "luffs", "fluke": "oakum"})
+FIRST = SampleCall("moorage", {"berth": "jetty", "cleat": "kedge"})
+SECOND = SampleCall("reefing", {"davit": "luffs", "fluke": "oakum"})
 TEXT_KEY, NUMBER_KEY = "abeam", "bight"
-TYPED = ProbeCall(
+TYPED = SampleCall(
     "sounding",
     {
         TEXT_KEY: "São Tomé & <b>\n  two lines",
@@ -38,7 +38,7 @@ TYPED = ProbeCall(
         "gunwale": "42",
     },
 )
-EMPTY = ProbeCall("tacking", {})
+EMPTY = SampleCall("tacking", {})
 
 
 def schema_of(value: Any) -> dict[str, Any]:
@@ -77,10 +77,10 @@ class Template:
 
 
 @dataclass(frozen=True)
-class ProbeReply:
+class SampleReply:
     reasoning: str = ""
     content: str = ""
-    calls: tuple[ProbeCall, ...] = ()
+    calls: tuple[SampleCall, ...] = ()
 
 
 class Setting(NamedTuple):
@@ -101,14 +101,14 @@ class _Shape:
     needs_reasoning: bool = False
     arguments_as_text: bool = False
     # Writes calls into the text of a turn, for a template that doesn't write them.
-    write_calls: Callable[[Sequence[ProbeCall]], str] | None = None
+    write_calls: Callable[[Sequence[SampleCall]], str] | None = None
     no_content: Mapping[str, Any] = field(default_factory=lambda: _BLANKS[0])
     call_ids: CallIds = field(default_factory=CallIds)
     # Some templates write past reasoning only while thinking is on.
     variables: Mapping[str, object] = field(default_factory=dict)
 
 
-class Probes:
+class SampleRenderer:
     """Every rendering is cut to what follows the user's question, and is empty if the template refuses.
 
     `id_forms` are the forms of call ids to try, the likeliest first.
@@ -130,14 +130,14 @@ class Probes:
     def reasoning_key(self) -> str:
         return self._shape.reasoning_key
 
-    def writing_calls(self, write: Callable[[Sequence[ProbeCall]], str]) -> "Probes":
+    def writing_calls(self, write: Callable[[Sequence[SampleCall]], str]) -> "SampleRenderer":
         """Probes of the same template, whose turns hold their calls as text."""
-        probes = copy(self)
-        probes._shape = replace(self._shape, write_calls=write)
-        probes.writes_calls = probes._shows_call(probes.turn(ProbeReply(calls=(FIRST,))))
-        return probes
+        renderer = copy(self)
+        renderer._shape = replace(self._shape, write_calls=write)
+        renderer.writes_calls = renderer._shows_call(renderer.turn(SampleReply(calls=(FIRST,))))
+        return renderer
 
-    def call_id(self, call: ProbeCall, index: int) -> str:
+    def call_id(self, call: SampleCall, index: int) -> str:
         return self.call_ids.repair("", call.name, index)
 
     def prompt(self, variables: Mapping[str, object] | None = None) -> str:
@@ -147,10 +147,10 @@ class Probes:
         """The question with no generation prompt."""
         return self._render([])
 
-    def turn(self, reply: ProbeReply) -> str:
+    def turn(self, reply: SampleReply) -> str:
         return self._render([self._message(reply)], **self._shape.variables)
 
-    def earlier_turn(self, reply: ProbeReply) -> str:
+    def earlier_turn(self, reply: SampleReply) -> str:
         """A turn that the user has answered, up to that answer."""
         messages = [self._message(reply), {"role": "user", "content": self._content(FOLLOW_UP)}]
         return self._render(messages, **self._shape.variables).partition(FOLLOW_UP)[0]
@@ -182,10 +182,12 @@ class Probes:
             return [{"type": "text", "text": text}]
         return text
 
-    def _message(self, reply: ProbeReply) -> dict[str, Any]:
+    def _message(self, reply: SampleReply) -> dict[str, Any]:
         shape = self._shape
         if reply.calls and shape.write_calls:
-            reply = ProbeReply(reply.reasoning, f"{reply.content}\n{shape.write_calls(reply.calls)}".lstrip())
+            reply = SampleReply(
+                reply.reasoning, f"{reply.content}\n{shape.write_calls(reply.calls)}".lstrip()
+            )
         message: dict[str, Any] = {"role": "assistant", **shape.no_content}
         if reply.content:
             message["content"] = self._content(reply.content)
@@ -198,7 +200,7 @@ class Probes:
             message["tool_calls"] = [self._call(call, index) for index, call in enumerate(reply.calls)]
         return message
 
-    def _call(self, call: ProbeCall, index: int) -> dict[str, Any]:
+    def _call(self, call: SampleCall, index: int) -> dict[str, Any]:
         function: dict[str, Any] = call._asdict()
         if self._shape.arguments_as_text:
             function["arguments"] = json.dumps(call.arguments, ensure_ascii=False)
@@ -211,7 +213,7 @@ class Probes:
             self._shape = _Shape(tools, content_as_parts=as_parts, variables=on)
             if QUESTION in self._whole([], add_generation_prompt=True):
                 break
-        if not self.turn(ProbeReply(content=ANSWER)):
+        if not self.turn(SampleReply(content=ANSWER)):
             self._shape = replace(self._shape, needs_reasoning=True)
 
     def _fit_calls(self, id_forms: Sequence[CallIds]) -> bool:
@@ -221,7 +223,7 @@ class Probes:
             sizes = []
             for as_text, blank in product((False, True), _BLANKS):
                 self._shape = replace(plain, call_ids=call_ids, arguments_as_text=as_text, no_content=blank)
-                text = self.turn(ProbeReply(calls=(FIRST,)))
+                text = self.turn(SampleReply(calls=(FIRST,)))
                 if self._shows_call(text):
                     # A dict that is printed has Python's quotes, and text that is encoded has escaped ones.
                     garbled = any(f"{key}{quote}" in text for key in FIRST.arguments for quote in "'\\")
@@ -245,7 +247,7 @@ class Probes:
         ]
         for shape in shapes:
             self._shape = shape
-            text = self.turn(ProbeReply(THOUGHT, ANSWER)) + self.turn(ProbeReply(THOUGHT, calls=(FIRST,)))
+            text = self.turn(SampleReply(THOUGHT, ANSWER)) + self.turn(SampleReply(THOUGHT, calls=(FIRST,)))
             if THOUGHT in text and not re.search(f"['\"]{THOUGHT}", text):
                 return
         for key in _message_keys(self.template.source):
@@ -256,10 +258,13 @@ class Probes:
 
     def _shows_reasoning(self, key: str) -> bool:
         """A key holds reasoning if its name says so, or if it fills a block of its own before the answer."""
-        turns = (self.turn(ProbeReply(THOUGHT, ANSWER)), self.turn(ProbeReply(THOUGHT, calls=(FIRST,))))
+        renderings = (
+            self.turn(SampleReply(THOUGHT, ANSWER)),
+            self.turn(SampleReply(THOUGHT, calls=(FIRST,))),
+        )
         if _OF_REASONING.search(key):
-            return any(THOUGHT in turn for turn in turns)
-        before, _, after = turns[0].partition(THOUGHT)
+            return any(THOUGHT in turn for turn in renderings)
+        before, _, after = renderings[0].partition(THOUGHT)
         around = [*markers(before)[-1:], *markers(after.rpartition(ANSWER)[0])[:1]]
         return len(around) == 2 and are_pair(*around) and around[1] not in self.question() + self.prompt()
 

@@ -8,18 +8,18 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from parsers.call_ids import CallIds
-from parsers.derivation.call_instructions import find_lessons
+from parsers.derivation.call_instructions import find_described_syntaxes
 from parsers.derivation.derive_calls import derive_call_ids, derive_calls
 from parsers.derivation.derive_reasoning import (
-    BodyShape,
-    Cuts,
+    AnswerCuts,
+    BodyLayout,
     derive_body,
     derive_thinking,
-    find_cuts,
+    find_answer_cuts,
     reasoning_of,
     with_wrappers,
 )
-from parsers.derivation.example_markup import Lesson
+from parsers.derivation.example_markup import DescribedSyntax
 from parsers.derivation.pieces import squeezed, without_start
 from parsers.derivation.sample_conversations import (
     ANSWER,
@@ -28,12 +28,12 @@ from parsers.derivation.sample_conversations import (
     SCHEMAS,
     THOUGHT,
     TYPED,
-    ProbeCall,
-    ProbeReply,
-    Probes,
+    SampleCall,
+    SampleRenderer,
+    SampleReply,
     Template,
 )
-from parsers.derivation.turn_layout import TurnShape
+from parsers.derivation.turn_layout import TurnLayout
 from parsers.families import BUILT_IN
 from parsers.families.plain import PLAIN
 from parsers.family import Family, Reasoning, with_calls
@@ -47,7 +47,7 @@ from parsers.vocabulary import SINGLE_BYTES
 class ReadBackCase:
     """`reply` is as much of a reply as the template wrote. The model wrote `output` after one of `tails`."""
 
-    reply: ProbeReply
+    reply: SampleReply
     tails: tuple[str, ...]
     output: str
 
@@ -59,105 +59,105 @@ class ReadBackCase:
             if not all(call.outcome and call.outcome.is_runnable for call in parsed.calls):
                 continue
             is_whole = all(call.outcome is Outcome.WHOLE for call in parsed.calls)
-            calls = tuple(ProbeCall(call.name or "", json.loads(call.arguments)) for call in parsed.calls)
-            read = ProbeReply(parsed.reasoning.strip(), parsed.content.strip(), calls)
+            calls = tuple(SampleCall(call.name or "", json.loads(call.arguments)) for call in parsed.calls)
+            read = SampleReply(parsed.reasoning.strip(), parsed.content.strip(), calls)
             if read == self.reply and (may_repair or is_whole):
                 return True
         return False
 
 
 class ReadBackCases:
-    def __init__(self, turns: TurnShape) -> None:
-        self._turns = turns
-        self.texts = self._of([ProbeReply(THOUGHT, ANSWER), ProbeReply(content=ANSWER)])
+    def __init__(self, layout: TurnLayout) -> None:
+        self._layout = layout
+        self.texts = self._of([SampleReply(THOUGHT, ANSWER), SampleReply(content=ANSWER)])
         self.simplest_calls: list[ReadBackCase] = []
         self.calls: list[ReadBackCase] = []
-        if turns.calls:
-            simplest = ProbeCall(FIRST.name, dict(list(FIRST.arguments.items())[:1]))
-            self.simplest_calls = self._of([ProbeReply(THOUGHT, calls=(simplest,))])
-            self.calls = self._of(ProbeReply(calls=calls) for calls in (turns.calls, (TYPED,), (EMPTY,)))
+        if layout.calls:
+            simplest = SampleCall(FIRST.name, dict(list(FIRST.arguments.items())[:1]))
+            self.simplest_calls = self._of([SampleReply(THOUGHT, calls=(simplest,))])
+            self.calls = self._of(SampleReply(calls=calls) for calls in (layout.calls, (TYPED,), (EMPTY,)))
 
-    def _of(self, replies: Iterable[ProbeReply]) -> list[ReadBackCase]:
-        return [sample for sample in map(self._sample, replies) if sample]
+    def _of(self, replies: Iterable[SampleReply]) -> list[ReadBackCase]:
+        return [case for case in map(self._case, replies) if case]
 
-    def _sample(self, reply: ProbeReply) -> ReadBackCase | None:
-        turns = self._turns
-        body = turns.body(reply)
+    def _case(self, reply: SampleReply) -> ReadBackCase | None:
+        layout = self._layout
+        body = layout.body(reply)
         if reply.content not in body or any(call.name not in body for call in reply.calls):
             return None
         if reply.reasoning not in body:
-            reply = ProbeReply("", reply.content, reply.calls)
-        prefill = turns.prefill_of(body)
+            reply = SampleReply("", reply.content, reply.calls)
+        prefill = layout.prefill_of(body)
         if not prefill.strip():
             # A past turn may lack what a prompt would have written, so any prompt may have gone before it.
-            return ReadBackCase(reply, tuple(turns.header + text for text in ("", *turns.prefills)), body)
+            return ReadBackCase(reply, tuple(layout.header + text for text in ("", *layout.prefills)), body)
         output = without_start(body, prefill)
         if output.strip() == reply.content:
             # After an opener, this is a template that expects the answer's text to hold the reasoning.
             return None
-        return ReadBackCase(reply, (turns.header + prefill,), output)
+        return ReadBackCase(reply, (layout.header + prefill,), output)
 
 
 DERIVED = "derived"
 
 
-class Search:
+class _Search:
     """`detected` is the family that the template's fingerprint or the model's architecture suggests."""
 
-    def __init__(self, turns: TurnShape, detected: Family | None) -> None:
-        self._turns = turns
+    def __init__(self, layout: TurnLayout, detected: Family | None) -> None:
+        self._layout = layout
         self._detected = detected or PLAIN
-        self._samples = ReadBackCases(turns)
+        self._cases = ReadBackCases(layout)
 
     def family(self) -> Family | None:
         found = self._with_calls()
         if found is None:
             without_calls = PLAIN if self._detected.has_calls else self._detected
-            found = self._fitted(without_calls, self._samples.texts)
+            found = self._fitted(without_calls, self._cases.texts)
         return None if found is None or found is PLAIN else self._with_wrappers(found)
 
-    def taught_family(self, lesson: Lesson) -> Family | None:
+    def described_family(self, described: DescribedSyntax) -> Family | None:
         """For turns whose calls the lesson wrote. The family has to read the prompt's own example too."""
-        example = ReadBackCase(ProbeReply(calls=(FIRST,)), ("",), lesson.filled)
-        for family in self._taught(lesson):
+        example = ReadBackCase(SampleReply(calls=(FIRST,)), ("",), described.filled)
+        for family in self._described_families(described):
             if example.is_read_by(replace(family, reasoning=None), may_repair=True):
                 return self._with_wrappers(family)
         return None
 
-    def _taught(self, lesson: Lesson) -> Iterator[Family]:
+    def _described_families(self, described: DescribedSyntax) -> Iterator[Family]:
         detected = self._detected
         # A prompt tells less than a declaration does, so it is enough that the two begin a call alike.
-        if detected.calls and lesson.filled.startswith(detected.calls.openers):
-            yield self._fitted(detected, self._samples.texts) or detected
-        family = self._with_calls() if self._turns.calls else None
+        if detected.calls and described.filled.startswith(detected.calls.openers):
+            yield self._fitted(detected, self._cases.texts) or detected
+        family = self._with_calls() if self._layout.calls else None
         if family and family.calls:
-            syntax = lesson.complete(family.calls)
+            syntax = described.complete(family.calls)
             yield family if syntax == family.calls else family.variant(DERIVED, calls=syntax)
 
     def _with_wrappers(self, family: Family) -> Family:
         # A family of another package is used as it was declared.
         if family.name not in (DERIVED, *(each.name for each in BUILT_IN)):
             return family
-        reasoning = with_wrappers(family, self._cuts, self._turns)
+        reasoning = with_wrappers(family, self._cuts, self._layout)
         if reasoning is family.reasoning:
             return family
         return family.variant(DERIVED, reasoning=reasoning, reasoning_signs=())
 
     def _with_calls(self) -> Family | None:
-        samples, detected = self._samples, self._detected
-        if not self._turns.calls:
+        cases, detected = self._cases, self._detected
+        if not self._layout.calls:
             # With no calls to read back, a fingerprint is all that is known of them.
             if detected.has_calls:
-                return self._fitted(detected, samples.texts) or detected
+                return self._fitted(detected, cases.texts) or detected
             return None
-        simple = [*samples.simplest_calls, *samples.texts]
+        simple = [*cases.simplest_calls, *cases.texts]
         # The machine repairs so much that a family of another format might pass, and then give the model a
         # grammar that it doesn't know. So a declared family has to pass without repairs.
         for family in self._declared():
-            if fitted := self._fitted(family, samples.calls + simple, may_repair=False):
+            if fitted := self._fitted(family, cases.calls + simple, may_repair=False):
                 return fitted
         for family in self._derived():
-            if fitted := self._fitted(family, samples.calls + simple):
+            if fitted := self._fitted(family, cases.calls + simple):
                 return fitted
         # Some templates garble values, for example by leaving out a string's quotes. Their models don't, so
         # the detected family needs only to read the simplest calls.
@@ -175,7 +175,7 @@ class Search:
             yield from own + plugged_in
         else:
             yield from plugged_in + own
-        written = self._turns.body(ProbeReply(calls=self._turns.calls))
+        written = self._layout.body(SampleReply(calls=self._layout.calls))
         # In the order of detection a family comes after its variants. Here it is the better guess.
         texts = {family: family.write_calls(self._calls) for family in reversed(others) if family in BUILT_IN}
         alike = [family for family, text in texts.items() if squeezed(text) in squeezed(written)]
@@ -183,7 +183,7 @@ class Search:
 
     def _derived(self) -> Iterator[Family]:
         detected = self._detected
-        for syntax in derive_calls(self._turns, self._body):
+        for syntax in derive_calls(self._layout, self._body):
             family = Family(name=DERIVED, calls=syntax, call_ids=derive_call_ids(syntax))
             texts = {squeezed(each.write_calls(self._calls)) for each in (family, detected)}
             if detected.has_calls and len(texts) == 1:
@@ -191,13 +191,11 @@ class Search:
                 yield detected
             yield family
 
-    def _fitted(
-        self, family: Family, samples: list[ReadBackCase], *, may_repair: bool = True
-    ) -> Family | None:
+    def _fitted(self, family: Family, cases: list[ReadBackCase], *, may_repair: bool = True) -> Family | None:
         """The family, with a way to read reasoning under which it reads the samples."""
         for reasoning in self._reasonings(family):
-            tried = replace(family, reasoning=reasoning, header=self._turns.header_before(reasoning))
-            if all(sample.is_read_by(tried, may_repair=may_repair) for sample in samples):
+            tried = replace(family, reasoning=reasoning, header=self._layout.header_before(reasoning))
+            if all(case.is_read_by(tried, may_repair=may_repair) for case in cases):
                 return self._with_reasoning(family, reasoning)
         return None
 
@@ -217,8 +215,12 @@ class Search:
             yield None
 
     def _is_shown(self, reasoning: Reasoning) -> bool:
-        probes = self._turns.probes
-        texts = (probes.template.source, probes.turn(ProbeReply(THOUGHT, ANSWER)), *self._turns.prefills)
+        renderer = self._layout.renderer
+        texts = (
+            renderer.template.source,
+            renderer.turn(SampleReply(THOUGHT, ANSWER)),
+            *self._layout.prefills,
+        )
         return any(reasoning.opener.strip() in text or reasoning.closer in text for text in texts)
 
     def _with_reasoning(self, family: Family, reasoning: Reasoning | None) -> Family:
@@ -230,27 +232,27 @@ class Search:
         elif family not in BUILT_IN and family.name != DERIVED:
             return replace(family, reasoning=reasoning)
         # A built-in family's switches and ids are those of its own templates, and this is another.
-        thinking = derive_thinking(self._turns, reasoning)
+        thinking = derive_thinking(self._layout, reasoning)
         if family.call_ids == CallIds():
-            family = replace(family, call_ids=self._turns.probes.call_ids)
+            family = replace(family, call_ids=self._layout.renderer.call_ids)
         return replace(family, reasoning=reasoning, thinking=thinking)
 
     @cached_property
     def _calls(self) -> list[tuple[str, Mapping[str, Any], str]]:
-        probes = self._turns.probes
-        return [(*call, probes.call_id(call, index)) for index, call in enumerate(self._turns.calls)]
+        renderer = self._layout.renderer
+        return [(*call, renderer.call_id(call, index)) for index, call in enumerate(self._layout.calls)]
 
     @cached_property
-    def _cuts(self) -> Cuts:
-        return find_cuts(self._turns.probes)
+    def _cuts(self) -> AnswerCuts:
+        return find_answer_cuts(self._layout.renderer)
 
     @cached_property
-    def _body(self) -> BodyShape | None:
-        return derive_body(self._turns, self._cuts)
+    def _body(self) -> BodyLayout | None:
+        return derive_body(self._layout, self._cuts)
 
     @cached_property
     def _derived_reasoning(self) -> Reasoning | None:
-        return reasoning_of(self._body, self._turns) if self._body else None
+        return reasoning_of(self._body, self._layout) if self._body else None
 
 
 class CallSupport(Enum):
@@ -281,40 +283,41 @@ def family_of(
 ) -> Selection:
     """Raises `LookupError` for a flag that can't be followed."""
     found = detect_family(template.source if template else None, architectures)
-    turns, lesson = None, ""
+    layout, described = None, ""
     if template:
         id_forms = [family.call_ids for family in (found or PLAIN, PLAIN, *declared_families())]
-        turns = TurnShape(Probes(template, list(dict.fromkeys(id_forms))))
+        layout = TurnLayout(SampleRenderer(template, list(dict.fromkeys(id_forms))))
         # Code that writes prompts is chosen by the model's architecture, as its family was.
         if template.source or found is None:
-            found, lesson = _search(turns, found)
+            found, described = _search(layout, found)
     family = choose_family(found, reasoning_parser, tool_call_parser)
     is_overridden = family is not (found or PLAIN)
-    if turns:
-        header = turns.header_before(family.reasoning)
-        family = replace(family, header=header, reasoning_key=turns.probes.reasoning_key)
+    if layout:
+        header = layout.header_before(family.reasoning)
+        family = replace(family, header=header, reasoning_key=layout.renderer.reasoning_key)
     if family.has_calls:
         if found is None or family.calls != found.calls:
-            lesson = ""
-        is_unchecked = bool(turns and not turns.calls and not lesson)
-        return Selection(family, CallSupport.KNOWN, found, is_overridden, lesson, is_unchecked)
-    if turns and (turns.calls or turns.probes.lists_tools()):
+            described = ""
+        is_unchecked = bool(layout and not layout.calls and not described)
+        return Selection(family, CallSupport.KNOWN, found, is_overridden, described, is_unchecked)
+    if layout and (layout.calls or layout.renderer.lists_tools()):
         return Selection(family, CallSupport.UNREAD, found, is_overridden)
     return Selection(with_calls(family), CallSupport.TAUGHT, found, is_overridden)
 
 
-def _search(turns: TurnShape, detected: Family | None) -> tuple[Family | None, str]:
+def _search(layout: TurnLayout, detected: Family | None) -> tuple[Family | None, str]:
     """What a prompt teaches counts where no past call shows better, and for more than a fingerprint does."""
-    probes = turns.probes
-    taught: Family | None = None
-    lessons = find_lessons(probes) if probes.lists_tools() and not turns.calls else []
+    renderer = layout.renderer
+    found_syntax: Family | None = None
+    readings = find_described_syntaxes(renderer) if renderer.lists_tools() and not layout.calls else []
     # Where an example leaves open how calls repeat, a declared family knows. Else the last way reads both.
-    for lesson in lessons:
-        taught = (
-            Search(TurnShape(probes.writing_calls(lesson.write)), detected).taught_family(lesson) or taught
+    for described in readings:
+        found_syntax = (
+            _Search(TurnLayout(renderer.writing_calls(described.write)), detected).described_family(described)
+            or found_syntax
         )
-        if taught and taught.name != DERIVED:
+        if found_syntax and found_syntax.name != DERIVED:
             break
-    if taught:
-        return taught, lessons[0].source
-    return Search(turns, detected).family(), ""
+    if found_syntax:
+        return found_syntax, readings[0].source
+    return _Search(layout, detected).family(), ""

@@ -18,25 +18,25 @@ from parsers.derivation.sample_conversations import (
     FIRST,
     SECOND,
     THOUGHT,
-    ProbeCall,
-    ProbeReply,
-    Probes,
+    SampleCall,
+    SampleRenderer,
+    SampleReply,
     Setting,
 )
 from parsers.family import Reasoning
 
 
-class TurnShape:
+class TurnLayout:
     """A turn is `header BODY ending`. A generation prompt is `header PREFILL`, and starts the body.
 
     The header is what generation prompts and past turns all begin with. Where they all open a reasoning
     block, it takes in the opener too. The ending is most often what an answer and calls both end with.
     """
 
-    def __init__(self, probes: Probes) -> None:
-        self.probes = probes
-        self._prompt = probes.prompt()
-        prompts = [(each, probes.prompt({each.variable: each.value})) for each in probes.settings]
+    def __init__(self, renderer: SampleRenderer) -> None:
+        self.renderer = renderer
+        self._prompt = renderer.prompt()
+        prompts = [(each, renderer.prompt({each.variable: each.value})) for each in renderer.settings]
         self.header = self._find_header([prompt for _, prompt in prompts])
         self.default_prefill = self._after_header(self._prompt)
         self.settings: list[tuple[Setting, str]] = [
@@ -46,15 +46,15 @@ class TurnShape:
         ]
         self.prefills = list(dict.fromkeys([self.default_prefill, *(text for _, text in self.settings)]))
         # As many calls as the template writes in one turn.
-        self.calls: tuple[ProbeCall, ...] = ()
-        if probes.writes_calls:
+        self.calls: tuple[SampleCall, ...] = ()
+        if renderer.writes_calls:
             self.calls = (FIRST, SECOND)
-            if SECOND.name not in probes.turn(ProbeReply(calls=self.calls)):
+            if SECOND.name not in renderer.turn(SampleReply(calls=self.calls)):
                 self.calls = (FIRST,)
         self.ending, self.ending_of_calls = self._find_endings()
 
-    def body(self, reply: ProbeReply) -> str:
-        text = self._after_header(self.probes.turn(reply))
+    def body(self, reply: SampleReply) -> str:
+        text = self._after_header(self.renderer.turn(reply))
         words = [reply.reasoning, reply.content, *(call.name for call in reply.calls)]
         last_word = max(text.rfind(word) if word else 0 for word in words)
         ending = self.ending
@@ -83,13 +83,13 @@ class TurnShape:
 
     def _added_by_prompt(self) -> str:
         """What follows the user's turn. Some templates write the header as part of that turn."""
-        return without_start(self._prompt, shared_start(self._prompt, self.probes.question()))
+        return without_start(self._prompt, shared_start(self._prompt, self.renderer.question()))
 
     def _find_header(self, prompts: list[str]) -> str:
-        answer = ProbeReply(content=ANSWER)
-        turns = [self.probes.turn(answer), self.probes.earlier_turn(answer)]
-        turns.append(self.probes.turn(ProbeReply(THOUGHT, ANSWER)))
-        starts = [re.split(f"{THOUGHT}|{ANSWER}", turn)[0] for turn in turns if ANSWER in turn]
+        answer = SampleReply(content=ANSWER)
+        renderings = [self.renderer.turn(answer), self.renderer.earlier_turn(answer)]
+        renderings.append(self.renderer.turn(SampleReply(THOUGHT, ANSWER)))
+        starts = [re.split(f"{THOUGHT}|{ANSWER}", turn)[0] for turn in renderings if ANSWER in turn]
         header = self._added_by_prompt()
         if not header.strip() or not all(first_piece(header) in start for start in starts):
             header = self._prompt
@@ -105,24 +105,24 @@ class TurnShape:
 
     def _find_endings(self) -> tuple[str, str]:
         """The endings of an answer and of calls."""
-        answer = ProbeReply(content=ANSWER)
-        before_answer, _, after_answer = self._after_header(self.probes.turn(answer)).partition(ANSWER)
+        answer = SampleReply(content=ANSWER)
+        before_answer, _, after_answer = self._after_header(self.renderer.turn(answer)).partition(ANSWER)
         after_answer = after_answer.strip()
         if not self.calls:
             return after_answer, ""
         *_, last_value = self.calls[-1].arguments.values()
-        turn, _, after_calls = self.probes.turn(ProbeReply(calls=self.calls)).rpartition(last_value)
+        turn, _, after_calls = self.renderer.turn(SampleReply(calls=self.calls)).rpartition(last_value)
         if shared := shared_end(after_answer, after_calls).strip():
             # What else follows an answer closes it, unless nothing has opened it.
             return (shared if before_answer.strip() else after_answer), shared
         if not after_answer:
             # Some templates end an answer only once another turn follows it.
-            ending = "".join(markers(self.probes.earlier_turn(answer).partition(ANSWER)[2])[:1])
+            ending = "".join(markers(self.renderer.earlier_turn(answer).partition(ANSWER)[2])[:1])
             return ending, ending
         ending = "".join(markers(after_answer)[-1:]) or after_answer
         # Others end calls with a token of their own, which asks for the results. It closes no single call.
         last = "".join(piece[0] for piece in pieces(after_calls)[-1:])
-        with_text = self.probes.turn(ProbeReply(content=ANSWER, calls=self.calls)).rstrip()
+        with_text = self.renderer.turn(SampleReply(content=ANSWER, calls=self.calls)).rstrip()
         if is_marker(last) and last not in turn and with_text.endswith(last):
             return ending, last
         return ending, ending

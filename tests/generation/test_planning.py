@@ -99,7 +99,7 @@ def test_masking_is_bounded(hermes):
 
 
 def test_long_history_is_refused_in_linear_time(hermes, monkeypatch):
-    monkeypatch.setattr("app.prompt.prompt_writer.Writer.write", None)  # Nothing is rendered.
+    monkeypatch.setattr("app.prompt.prompt_writer.PromptWriter.write", None)  # Nothing is rendered.
     messages = [{"role": ("user", "assistant")[at % 2], "content": "a"} for at in range(9999)]
     error = hermes.http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]
     assert error["code"] == "context_length_exceeded"

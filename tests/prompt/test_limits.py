@@ -69,10 +69,10 @@ def test_the_raw_length_is_refused_before_anything_is_copied(builder_for, tokens
 
 
 def test_masking_is_bounded():
-    mask = Escaper(["<|im_end|>"], erased=["/think"])
+    escaper = Escaper(["<|im_end|>"], erased=["/think"])
     for text in ("<" * 100_000 + "<|im_/thinkend|>", "</" * 100_000 + "<|im_/thinkend|>"):
-        assert len(mask.text(text)) == len(text) + 20
-    assert len(mask.text("<|im_end|>" * 1000)) == 30_000
+        assert len(escaper.text(text)) == len(text) + 20
+    assert len(escaper.text("<|im_end|>" * 1000)) == 30_000
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def _note(instructions: Message) -> Message:
     return Message("user", "\n".join([NOTE_TAGS[0], text_of(instructions.content), NOTE_TAGS[1]]))
 
 
-def repair(
+def adapt_history(
     messages: list[Message], tools: list[JsonObject], capabilities: TemplateCapabilities, family: Family
 ) -> tuple[list[Message], list[JsonObject]]:
     """The messages and the tools to give the template."""

@@ -47,7 +47,7 @@ def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[list[Message], lis
 
 
 @dataclass(slots=True)
-class _Slot:
+class _CallEntry:
     """A call, and the results found for it."""
 
     call: HistoryCall
@@ -70,34 +70,34 @@ class _Pairing:
             self._calls_seen += len(calls)
             paired = turn + replies
         else:
-            slots = self._slots(calls)
-            rest = self._place_without_id(self._place_by_id(replies, slots), slots)
-            paired = _with_results(turn, slots) + [self._labelled_if_late(reply) for reply in rest]
+            entries = self._entries(calls)
+            rest = self._place_without_id(self._place_by_id(replies, entries), entries)
+            paired = _with_results(turn, entries) + [self._labelled_if_late(reply) for reply in rest]
         self._earlier_names.update({call.id: call.name for call in calls if call.id})
         return paired
 
-    def _slots(self, calls: list[HistoryCall]) -> list[_Slot]:
+    def _entries(self, calls: list[HistoryCall]) -> list[_CallEntry]:
         given_ids = {call.id for call in calls}
         used_ids = set()
-        slots = []
+        entries = []
         for call in calls:
-            slot = _Slot(call, call.id, [])
+            entry = _CallEntry(call, call.id, [])
             if not call.id or call.id in used_ids:
                 new_id = f"call_{self._calls_seen}"
                 while new_id in given_ids:
                     new_id += "x"
-                slot.call = replace(call, id=new_id)
+                entry.call = replace(call, id=new_id)
             used_ids.add(call.id)
-            slots.append(slot)
+            entries.append(entry)
             self._calls_seen += 1
-        return slots
+        return entries
 
-    def _place_by_id(self, replies: list[Message], slots: list[_Slot]) -> list[Message]:
+    def _place_by_id(self, replies: list[Message], entries: list[_CallEntry]) -> list[Message]:
         """Calls that share an id take its results in turn. Returns the replies that are left."""
-        by_id = defaultdict[str | None, deque[_Slot]](deque)
-        for slot in slots:
-            if slot.given_id:
-                by_id[slot.given_id].append(slot)
+        by_id = defaultdict[str | None, deque[_CallEntry]](deque)
+        for entry in entries:
+            if entry.given_id:
+                by_id[entry.given_id].append(entry)
         rest = []
         for reply in replies:
             if reply.role == "tool" and (waiting := by_id.get(reply.call_id)):
@@ -108,24 +108,24 @@ class _Pairing:
                 rest.append(reply)
         return rest
 
-    def _place_without_id(self, replies: list[Message], slots: list[_Slot]) -> list[Message]:
+    def _place_without_id(self, replies: list[Message], entries: list[_CallEntry]) -> list[Message]:
         """Where a result or a call has no id, the first open call is answered: of the tool named, if any."""
         if not replies:
             return replies
-        in_order = deque(slots)
-        without_id = deque(slot for slot in slots if not slot.given_id)
-        by_name = defaultdict[str | None, deque[_Slot]](deque)
-        for each in slots:
+        in_order = deque(entries)
+        without_id = deque(entry for entry in entries if not entry.given_id)
+        by_name = defaultdict[str | None, deque[_CallEntry]](deque)
+        for each in entries:
             by_name[each.call.name].append(each)
         rest = []
         for reply in replies:
-            slot = None
+            entry = None
             if reply.role == "tool" and not reply.call_id:
-                slot = _first_open(by_name[reply.name]) or _first_open(in_order)
+                entry = _first_open(by_name[reply.name]) or _first_open(in_order)
             elif reply.role == "tool" and reply.call_id not in self._earlier_names:
-                slot = _first_open(without_id)
-            if slot:
-                slot.results.append(reply)
+                entry = _first_open(without_id)
+            if entry:
+                entry.results.append(reply)
             else:
                 rest.append(reply)
         return rest
@@ -150,15 +150,15 @@ def _is_in_order(turn: list[Message], replies: list[Message]) -> bool:
     return answered == ids and all(reply.role == "tool" for reply in replies[: len(ids)])
 
 
-def _first_open(slots: deque[_Slot]) -> _Slot | None:
-    while slots:
-        slot = slots.popleft()
-        if not slot.results:
-            return slot
+def _first_open(entries: deque[_CallEntry]) -> _CallEntry | None:
+    while entries:
+        entry = entries.popleft()
+        if not entry.results:
+            return entry
     return None
 
 
-def _with_results(turn: list[Message], slots: list[_Slot]) -> list[Message]:
+def _with_results(turn: list[Message], entries: list[_CallEntry]) -> list[Message]:
     """A message's results come before the next message with calls, or else at the end."""
     placed: list[Message] = []
     results: list[Message] = []
@@ -167,11 +167,11 @@ def _with_results(turn: list[Message], slots: list[_Slot]) -> list[Message]:
         if not message.tool_calls:
             placed.append(message)
             continue
-        own = slots[start : start + len(message.tool_calls)]
+        own = entries[start : start + len(message.tool_calls)]
         start += len(own)
         placed += results
-        placed.append(replace(message, tool_calls=[slot.call for slot in own]))
-        results = [replace(result, call_id=slot.call.id) for slot in own for result in slot.results]
+        placed.append(replace(message, tool_calls=[entry.call for entry in own]))
+        results = [replace(result, call_id=entry.call.id) for entry in own for result in entry.results]
     return placed + results
 
 
@@ -179,12 +179,12 @@ def _with_results(turn: list[Message], slots: list[_Slot]) -> list[Message]:
 _RESULTS_KEY = "tool_responses"
 
 
-def normalize(conversation: Conversation, mask: Escaper, family: Family) -> list[Message]:
+def normalize(conversation: Conversation, escaper: Escaper, family: Family) -> list[Message]:
     """Afterwards every string is masked, and every call has an id that suits the family.
 
     A result follows its call and repeats its id.
     """
-    normalizer = _Normalizer(mask, family, parts_are_lines=conversation.parts_are_lines)
+    normalizer = _Normalizer(escaper, family, parts_are_lines=conversation.parts_are_lines)
     paired = pair_results(conversation.messages)
     normalized: list[Message] = []
     for start in range(0, len(paired), 64):
@@ -196,8 +196,8 @@ def normalize(conversation: Conversation, mask: Escaper, family: Family) -> list
 class _Normalizer:
     """Takes the messages of one conversation, in order."""
 
-    def __init__(self, mask: Escaper, family: Family, *, parts_are_lines: bool) -> None:
-        self._mask = mask
+    def __init__(self, escaper: Escaper, family: Family, *, parts_are_lines: bool) -> None:
+        self._escaper = escaper
         self._family = family
         self._parts_are_lines = parts_are_lines
         self._calls_seen = 0
@@ -205,43 +205,43 @@ class _Normalizer:
         self._ids: dict[str | None, str] = {}
 
     def message(self, message: Message) -> Message:
-        mask = self._mask.for_results if message.role == "tool" else self._mask
+        escaper = self._escaper.for_results if message.role == "tool" else self._escaper
         content = message.content
-        content = mask.text(content) if isinstance(content, str) else self._parts(content, mask)
+        content = escaper.text(content) if isinstance(content, str) else self._parts(content, escaper)
         if content is not message.content:
             message = replace(message, content=content)
         if message.reasoning:
-            message = replace(message, reasoning=mask.text(message.reasoning))
+            message = replace(message, reasoning=escaper.text(message.reasoning))
         if message.extra:
-            extra = mask.json(message.extra)
+            extra = escaper.json(message.extra)
             if results := message.extra.get(_RESULTS_KEY):
-                extra = extra | {_RESULTS_KEY: mask.for_results.json(results)}
+                extra = extra | {_RESULTS_KEY: escaper.for_results.json(results)}
             message = replace(message, extra=extra)
         if message.name:
-            message = replace(message, name=self._mask.text(message.name))
+            message = replace(message, name=self._escaper.text(message.name))
         if message.tool_calls:
             message = replace(message, tool_calls=[self._call(call) for call in message.tool_calls])
         if message.call_id:
             return replace(
-                message, call_id=self._ids.get(message.call_id) or self._mask.text(message.call_id)
+                message, call_id=self._ids.get(message.call_id) or self._escaper.text(message.call_id)
             )
         return message
 
-    def _parts(self, content: list[Part] | None, mask: Escaper) -> Content | None:
+    def _parts(self, content: list[Part] | None, escaper: Escaper) -> Content | None:
         if content is None:
             return None
         if self._parts_are_lines:
-            return mask.text(text_of(content))
-        return [TextPart(mask.text(part.text)) for part in content]
+            return escaper.text(text_of(content))
+        return [TextPart(escaper.text(part.text)) for part in content]
 
     def _call(self, call: HistoryCall) -> HistoryCall:
         index = self._calls_seen
         self._calls_seen += 1
-        call_id = self._mask.text(self._family.repair_call_id(call.id or "", call.name, index))
+        call_id = self._escaper.text(self._family.repair_call_id(call.id or "", call.name, index))
         self._ids[call.id] = call_id
         return HistoryCall(
-            name=self._mask.text(call.name),
-            arguments=self._mask.json(call.arguments),
+            name=self._escaper.text(call.name),
+            arguments=self._escaper.json(call.arguments),
             id=call_id,
-            arguments_text=call.arguments_text and self._mask.text(call.arguments_text),
+            arguments_text=call.arguments_text and self._escaper.text(call.arguments_text),
         )

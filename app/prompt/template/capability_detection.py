@@ -123,7 +123,7 @@ def parts(texts: Sequence[str]) -> list[JsonObject]:
     return [{"type": "text", "text": text} for text in texts]
 
 
-class Prober(ProbeRunner):
+class CapabilityDetector(ProbeRunner):
     def capabilities(self) -> TemplateCapabilities:
         capabilities = TemplateCapabilities(
             string_roles=frozenset(SETTINGS) - self._parts_only_roles,
@@ -133,11 +133,11 @@ class Prober(ProbeRunner):
             needs_tool_list=self._variables["tools"] == [],
         )
         capabilities = self._with_empty_content(capabilities)
-        capabilities = self._with_role_traits(capabilities)
-        capabilities = self._with_tool_traits(capabilities)
-        capabilities = self._with_call_traits(capabilities)
-        capabilities = self._with_reasoning_traits(capabilities)
-        return self._with_step_traits(capabilities)
+        capabilities = self._with_role_capabilities(capabilities)
+        capabilities = self._with_tool_capabilities(capabilities)
+        capabilities = self._with_call_capabilities(capabilities)
+        capabilities = self._with_reasoning_capabilities(capabilities)
+        return self._with_step_capabilities(capabilities)
 
     def sample_prompt(self, variables: JsonObject) -> str:
         """The prompt for one question, or "" when the template refuses these variables."""
@@ -222,7 +222,7 @@ class Prober(ProbeRunner):
 
     # Roles and tools
 
-    def _with_role_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
+    def _with_role_capabilities(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         # A template that prints any role it is given has not shown that its model knows this one.
         echoed = self._render(turns(UNKNOWN_ROLE, "user")).lower().replace(UNKNOWN_ROLE, "developer")
         knows_developer = echoed != self._render(turns("developer", "user")).lower()
@@ -242,7 +242,7 @@ class Prober(ProbeRunner):
             orphan_results=self._takes("user", "assistant", "tool", "tool", "assistant"),
         )
 
-    def _with_tool_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
+    def _with_tool_capabilities(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         openings = [roles for roles in (["user"], ["system", "user"]) if self._takes(*roles)]
         return replace(
             capabilities,
@@ -269,7 +269,7 @@ class Prober(ProbeRunner):
             )
         return [*turns("user"), {"role": "assistant", "tool_calls": calls, **fields}, *results]
 
-    def _with_call_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
+    def _with_call_capabilities(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         """The first form of arguments and of blank content that gives a sound prompt is the template's."""
         for form in (ArgumentForm.OBJECT, ArgumentForm.TEXT):
             for blank in BLANK_CONTENTS:
@@ -346,7 +346,7 @@ class Prober(ProbeRunner):
         second["id"] = results[1]["tool_call_id"] = first["id"]
         return self._render(steps) == expected
 
-    def _with_step_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
+    def _with_step_capabilities(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         """What may stand before and after a step."""
         system = {"role": "system", "content": TURN_WORDS[1]}
         user = {"role": "user", "content": TURN_WORDS[2]}
@@ -374,7 +374,7 @@ class Prober(ProbeRunner):
 
     # Past reasoning
 
-    def _with_reasoning_traits(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
+    def _with_reasoning_capabilities(self, capabilities: TemplateCapabilities) -> TemplateCapabilities:
         reasoned = turns("user", "assistant", "user")
         reasoned[1] |= self._any_reasoning
         return replace(

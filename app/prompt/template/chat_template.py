@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from jinja2 import TemplateSyntaxError, meta, nodes
 
 from app.json_types import JsonObject
-from app.prompt.prompt_limits import PromptError, current_limiter, step
+from app.prompt.prompt_limits import PromptError, count_step, current_limiter
 from app.prompt.template.jinja_sandbox import SANDBOX
 
 _MANY_MESSAGES = 2048
@@ -79,16 +79,16 @@ class CodeAdapter:
         self.writes_ids = code.writes_ids
 
     def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
-        meter, profiler = current_limiter(), sys.getprofile()
+        limiter, profiler = current_limiter(), sys.getprofile()
         # Its loops count no steps. Its calls can, but that makes it several times slower.
-        if meter and len(messages) > _MANY_MESSAGES:
-            sys.setprofile(step)
+        if limiter and len(messages) > _MANY_MESSAGES:
+            sys.setprofile(count_step)
         try:
             text, ids = self._code.render(messages, variables)
         finally:
             sys.setprofile(profiler)
-        if meter and len(text) > meter.max_output:
-            meter.overflow()
+        if limiter and len(text) > limiter.max_output:
+            limiter.overflow()
         return Rendering(text, ids=ids)
 
 
@@ -123,15 +123,15 @@ class ChatTemplate:
             raise PromptError(message, "chat_template") from None
 
     def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
-        meter = current_limiter()
-        room = meter.max_output if meter else sys.maxsize
+        limiter = current_limiter()
+        room = limiter.max_output if limiter else sys.maxsize
         pieces = []
         context = self._template.new_context({**self._special_tokens, **variables, "messages": messages})
         for piece in self._template.root_render_func(context):
             pieces.append(piece)
             room -= len(piece)
-            if room < 0 and meter:
-                meter.overflow()
+            if room < 0 and limiter:
+                limiter.overflow()
         if not self._marks_tail:
             return Rendering("".join(pieces))
         # The mark is printed by a statement of its own, so it is a piece.
@@ -146,9 +146,9 @@ def _count_steps(tree: nodes.Template) -> None:
     """Make each round of a loop, and each call of a macro, a step on the prompt's meter."""
     for node in list(tree.find_all((nodes.For, nodes.Macro))):
         # Jinja would run a filter on a constant just once, when it compiles the template.
-        step = nodes.Filter(nodes.EnvironmentAttribute("sandboxed"), "step", [], [], None, None)
+        count_step = nodes.Filter(nodes.EnvironmentAttribute("sandboxed"), "step", [], [], None, None)
         assert isinstance(node, nodes.For | nodes.Macro)
-        node.body.insert(0, nodes.ExprStmt(step).set_lineno(node.lineno))
+        node.body.insert(0, nodes.ExprStmt(count_step).set_lineno(node.lineno))
 
 
 def _constant_texts(tree: nodes.Template) -> Iterator[str]:

@@ -18,7 +18,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from app.prompt.chat_messages import HistoryCall, Message, TextPart, text_of
-from app.prompt.tokens.escaping import hide
+from app.prompt.tokens.escaping import escape_markers
 from parsers import Family
 from parsers.family import Reasoning
 
@@ -30,7 +30,7 @@ _CALL = HistoryCall("moor", {"berth": "jetty"}, "call_0")
 RenderHistory = Callable[[list[Message]], str]
 
 
-def find_cuts(
+def find_cut_markers(
     candidates: Iterable[str], erased: Sequence[str], render: RenderHistory
 ) -> dict[str, list[str]]:
     """`erased` are the strings that the template takes out on purpose, such as a switch for thinking."""
@@ -42,21 +42,21 @@ def find_cuts(
     pieces = [_WORD, *(f" {marker} {_WORD}" for marker in kept)]
 
     def pieces_shown(place: str, hidden: Sequence[str]) -> int:
-        prompt = render(_conversation(place, hide(text, hidden)))
+        prompt = render(_conversation(place, escape_markers(text, hidden)))
         return sum(map(prompt.count, pieces))
 
-    cuts = {place: _cuts_in(markers, partial(pieces_shown, place)) for place in _PLACES}
-    return {place: found for place, found in cuts.items() if found}
+    cut_markers = {place: _cutting(markers, partial(pieces_shown, place)) for place in _PLACES}
+    return {place: found for place, found in cut_markers.items() if found}
 
 
-def _cuts_in(markers: list[str], pieces_shown: Callable[[Sequence[str]], int]) -> list[str]:
-    most = pieces_shown(markers)
-    if pieces_shown(()) >= most:
+def _cutting(markers: list[str], pieces_shown: Callable[[Sequence[str]], int]) -> list[str]:
+    max_shown = pieces_shown(markers)
+    if pieces_shown(()) >= max_shown:
         return []
     hidden = markers
     for marker in markers:
         others = [each for each in hidden if each != marker]
-        if pieces_shown(others) >= most:
+        if pieces_shown(others) >= max_shown:
             hidden = others
     return hidden
 
@@ -73,20 +73,20 @@ def _conversation(place: str, text: str) -> list[Message]:
 
 
 # The markers at which a template loses text: in the content of each role, and under "reasoning".
-Cuts = Mapping[str, Sequence[str]]
+CutMarkers = Mapping[str, Sequence[str]]
 
 
-def hide_quotes(messages: list[Message], cuts: Cuts, family: Family) -> list[Message]:
-    if not cuts:
+def escape_cut_markers(messages: list[Message], cut_markers: CutMarkers, family: Family) -> list[Message]:
+    if not cut_markers:
         return messages
     block = family.reasoning or Reasoning()
-    return [_without_cuts(message, cuts, block) for message in messages]
+    return [_escaped_message(message, cut_markers, block) for message in messages]
 
 
-def _without_cuts(message: Message, cuts: Cuts, block: Reasoning) -> Message:
-    if message.reasoning and "reasoning" in cuts:
-        message = replace(message, reasoning=hide(message.reasoning, cuts["reasoning"]))
-    markers = cuts.get(message.role)
+def _escaped_message(message: Message, cut_markers: CutMarkers, block: Reasoning) -> Message:
+    if message.reasoning and "reasoning" in cut_markers:
+        message = replace(message, reasoning=escape_markers(message.reasoning, cut_markers["reasoning"]))
+    markers = cut_markers.get(message.role)
     if not markers or not message.content:
         return message
     said = text_of(message.content)
@@ -95,7 +95,7 @@ def _without_cuts(message: Message, cuts: Cuts, block: Reasoning) -> Message:
     if isinstance(message.content, str):
         return replace(message, content=_first_text(message.content, message, markers, block))
     first, *later = [part.text for part in message.content]
-    texts = [_first_text(first, message, markers, block), *(hide(text, markers) for text in later)]
+    texts = [_first_text(first, message, markers, block), *(escape_markers(text, markers) for text in later)]
     return replace(message, content=[TextPart(text) for text in texts])
 
 
@@ -104,5 +104,5 @@ def _first_text(text: str, message: Message, markers: Sequence[str], block: Reas
     if message.role == "assistant" and opener and text.lstrip().startswith(opener):
         reasoning, closed, answer = text.partition(closer)
         if closed:
-            return reasoning + closer + hide(answer, markers)
-    return hide(text, markers)
+            return reasoning + closer + escape_markers(answer, markers)
+    return escape_markers(text, markers)

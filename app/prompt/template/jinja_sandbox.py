@@ -16,7 +16,7 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from app.prompt.prompt_limits import current_limiter, step
+from app.prompt.prompt_limits import count_step, current_limiter
 from app.prompt.tokens.escaping import SLICE
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -130,12 +130,12 @@ def _to_json(
 
 def _long_string_to_json(text: str, ensure_ascii: bool) -> str:
     """Escapes can make it twelve times as long, so it is written in slices, as far as there is room."""
-    pieces, size, meter = [], 0, current_limiter()
+    pieces, size, limiter = [], 0, current_limiter()
     for start in range(0, len(text), SLICE):
         pieces.append(json.dumps(text[start : start + SLICE], ensure_ascii=ensure_ascii)[1:-1])
         size += len(pieces[-1])
-        if meter and size > meter.max_output:
-            meter.overflow()
+        if limiter and size > limiter.max_output:
+            limiter.overflow()
     return "".join(['"', *pieces, '"'])
 
 
@@ -149,5 +149,5 @@ def _strftime_now(format: str) -> str:
 
 SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 SANDBOX.filters["tojson"] = _to_json
-SANDBOX.filters["step"] = step
+SANDBOX.filters["step"] = count_step
 SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)

@@ -88,5 +88,5 @@ def select_model_family(
         return with_tools.render(messages, {"documents": None, **(default_kwargs or {}), **variables}).text
 
     named_tokens = getattr(tokenizer, "special_tokens_map", {})
-    probed = Template(render, with_tools.variables - named_tokens.keys(), template or "")
-    return family_of(probed, architectures, reasoning_parser, tool_call_parser)
+    renderable = Template(render, with_tools.variables - named_tokens.keys(), template or "")
+    return family_of(renderable, architectures, reasoning_parser, tool_call_parser)

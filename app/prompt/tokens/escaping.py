@@ -27,7 +27,7 @@ from typing import Any
 
 from msgspec.json import encode as encode_json
 
-from app.prompt.prompt_limits import current_limiter, step
+from app.prompt.prompt_limits import count_step, current_limiter
 from app.work import checkpoint
 
 # The characters that one call may search: 5 ms at worst.
@@ -76,10 +76,10 @@ def matches(pattern: re.Pattern[str], text: str, reach: int) -> Iterator[re.Matc
             yield match
 
 
-MASK = "".join(secrets.choice("123456789") for _ in range(18))
+ESCAPE_PREFIX = "".join(secrets.choice("123456789") for _ in range(18))
 
 
-class MaskKind(StrEnum):
+class EscapeKind(StrEnum):
     """What a mask hides its character from. Each kind also does what those before it do."""
 
     TEMPLATE = "0"
@@ -90,8 +90,8 @@ class MaskKind(StrEnum):
 # Printable ASCII has a code of two digits. Any other character has `_WIDE` and then its code point.
 _NO_CHARACTER, _WIDE = "98", "99"
 _CODE = f"{_WIDE}[0-9]{{7}}|[0-9]{{2}}"
-LONGEST_MASK = len(MASK) + 10
-_MASKED = re.compile(f"{MASK}([012])({_CODE})")
+MAX_ESCAPE_LENGTH = len(ESCAPE_PREFIX) + 10
+_ESCAPE = re.compile(f"{ESCAPE_PREFIX}([012])({_CODE})")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # How many erased words may lie one inside another, each coming to light when the one in it has gone.
 _MAX_NESTING = 16
@@ -105,50 +105,50 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def unmask(text: str, *, keep: MaskKind | None = None) -> str:
+def unescape(text: str, *, keep: EscapeKind | None = None) -> str:
     """There are few different masks, and replacing each throughout is quick and makes only one copy."""
     start = 0
-    while (start := text.find(MASK, start)) >= 0:
-        mask = _MASKED.match(text, start)
-        if mask and mask[1] != keep:
-            text = text.replace(mask[0], _hidden(mask[2]))
+    while (start := text.find(ESCAPE_PREFIX, start)) >= 0:
+        escape = _ESCAPE.match(text, start)
+        if escape and escape[1] != keep:
+            text = text.replace(escape[0], _character_of(escape[2]))
         else:
-            start += len(MASK)
+            start += len(ESCAPE_PREFIX)
     return text
 
 
-def defuse(text: str) -> str:
+def with_zero_width_spaces(text: str) -> str:
     """Put a zero-width space after each mask, so that what it hides spells no token even once unmasked."""
     return _rewritten(
         text,
-        _MASKED,
-        LONGEST_MASK,
-        lambda mask: mask[0] if mask[1] == MaskKind.TEMPLATE else f"{mask[0]}\u200b",
+        _ESCAPE,
+        MAX_ESCAPE_LENGTH,
+        lambda escape: escape[0] if escape[1] == EscapeKind.TEMPLATE else f"{escape[0]}\u200b",
     )
 
 
-def hide(text: str, markers: Iterable[str]) -> str:
+def escape_markers(text: str, markers: Iterable[str]) -> str:
     """Mask these markers, so that a template doesn't find them."""
     for marker in markers:
         if count := text.count(marker):
-            mask = _mask(MaskKind.TEMPLATE, marker[0])
-            if meter := current_limiter():
-                meter.add_masks(count * (len(mask) - 1))
-            text = text.replace(marker, mask + marker[1:])
+            escape = _escape_for(EscapeKind.TEMPLATE, marker[0])
+            if limiter := current_limiter():
+                limiter.add_escapes(count * (len(escape) - 1))
+            text = text.replace(marker, escape + marker[1:])
     return text
 
 
 @lru_cache(maxsize=1024)
-def _mask(kind: MaskKind, character: str) -> str:
+def _escape_for(kind: EscapeKind, character: str) -> str:
     if not character:
-        return MASK + kind + _NO_CHARACTER
+        return ESCAPE_PREFIX + kind + _NO_CHARACTER
     if " " <= character <= "~":
-        return f"{MASK}{kind}{ord(character) - 32:02}"
-    return f"{MASK}{kind}{_WIDE}{ord(character):07}"
+        return f"{ESCAPE_PREFIX}{kind}{ord(character) - 32:02}"
+    return f"{ESCAPE_PREFIX}{kind}{_WIDE}{ord(character):07}"
 
 
 @lru_cache(maxsize=1024)
-def _hidden(code: str) -> str:
+def _character_of(code: str) -> str:
     if code == _NO_CHARACTER:
         return ""
     return chr(int(code[2:]) if code[2:] else int(code) + 32)
@@ -196,7 +196,7 @@ class Escaper:
         self,
         tokens: Collection[str],
         erased: Sequence[str] = (),
-        kind: MaskKind = MaskKind.SPECIAL_TOKENS,
+        kind: EscapeKind = EscapeKind.SPECIAL_TOKENS,
         disguises: Callable[[str], bool] | None = None,
     ) -> None:
         self._erased = erased
@@ -219,12 +219,12 @@ class Escaper:
         if not text.isascii():
             text = well_formed(text)
         if self._disguises and self._disguises(text):
-            return self._gap_after(self._mask_tokens(text))
+            return self._gap_after(self._escape_tokens(text))
         # Fast path: a text without an opener has nothing to mask. Not searching it saves 0.30 ms of the
         # 6.5 ms of an agent's request that is read anew (5%).
         for opener in self._openers:
             if opener in text:
-                return self._mask_tokens(text)
+                return self._escape_tokens(text)
         return text
 
     def json(self, value: Any) -> Any:
@@ -234,51 +234,51 @@ class Escaper:
         try:
             encoded = encode_json(value)
         except (TypeError, UnicodeEncodeError):
-            return self._mask_strings(value)
+            return self._escape_strings(value)
         for opener in self._encoded_openers:
             if opener in encoded:
-                return self._mask_strings(value)
-        return self._mask_strings(value) if self._disguises else value
+                return self._escape_strings(value)
+        return self._escape_strings(value) if self._disguises else value
 
-    def unmask_for_parser(self, text: str) -> str:
+    def unescape_for_parser(self, text: str) -> str:
         """The parser reads a prompt's tail by its spelling, so a typed token's opener becomes U+FFFD."""
 
-        def restore(masked: re.Match[str]) -> str:
-            character = _hidden(masked[2])
-            following = text[masked.end() : masked.end() + self._longest]
+        def restore(escape: re.Match[str]) -> str:
+            character = _character_of(escape[2])
+            following = text[escape.end() : escape.end() + self._longest]
             if character and self._token.match(character + following):
                 return "\ufffd"
             return character
 
-        return _rewritten(text, _MASKED, LONGEST_MASK, restore)
+        return _rewritten(text, _ESCAPE, MAX_ESCAPE_LENGTH, restore)
 
-    def _mask_strings(self, value: Any) -> Any:
+    def _escape_strings(self, value: Any) -> Any:
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, list | tuple):
-            step()
-            return [self._mask_strings(item) for item in value]
+            count_step()
+            return [self._escape_strings(item) for item in value]
         if isinstance(value, dict | Mapping):
-            step()
-            return {self._mask_strings(key): self._mask_strings(item) for key, item in value.items()}
+            count_step()
+            return {self._escape_strings(key): self._escape_strings(item) for key, item in value.items()}
         return value
 
-    def _mask_tokens(self, text: str) -> str:
-        text = _rewritten(text, self._token, self._longest, self._masked)
+    def _escape_tokens(self, text: str) -> str:
+        text = _rewritten(text, self._token, self._longest, self._escaped_opener)
         if self._forms_token_once_erased(text):
-            text = _rewritten(text, self._before_erased, self._reach, self._masked)
+            text = _rewritten(text, self._before_erased, self._reach, self._escaped_opener)
         return self._gap_after(text) if self._ends_in_beginning(text) else text
 
-    def _masked(self, opener: re.Match[str]) -> str:
-        mask = _mask(self._kind, opener[0])
-        if meter := current_limiter():
-            meter.add_masks(len(mask) - 1)
-        return mask
+    def _escaped_opener(self, opener: re.Match[str]) -> str:
+        escape = _escape_for(self._kind, opener[0])
+        if limiter := current_limiter():
+            limiter.add_escapes(len(escape) - 1)
+        return escape
 
     def _gap_after(self, text: str) -> str:
         """The gap goes before any white space at the end, which the template may trim."""
         end = len(text.rstrip())
-        return text[:end] + _mask(self._kind, "") + text[end:]
+        return text[:end] + _escape_for(self._kind, "") + text[end:]
 
     def _ends_in_beginning(self, text: str) -> bool:
         end = len(text.rstrip())

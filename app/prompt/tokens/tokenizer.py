@@ -30,7 +30,7 @@ from typing import Any
 
 from app.cache import SizedCache
 from app.prompt.prompt_limits import DEFAULT_LIMITS, PromptLimits, PromptTooLong, TooMuchWork
-from app.prompt.tokens.escaping import MASK, SLICE, MaskKind, any_of, matches, unmask
+from app.prompt.tokens.escaping import ESCAPE_PREFIX, SLICE, EscapeKind, any_of, matches, unescape
 from app.prompt.tokens.tokenizer_backends import backend_for
 from app.prompt.tokens.windows import WINDOW, encode_in_windows
 from app.work import checkpoint
@@ -49,7 +49,7 @@ _WHITE_SPACE = (
 )
 
 
-_MARKER_MASK = MASK + MaskKind.MARKERS
+_MARKER_ESCAPE = ESCAPE_PREFIX + EscapeKind.MARKERS
 
 
 class _Splitter:
@@ -68,15 +68,15 @@ class _Splitter:
         """
         before = ""
         for pieces in self._runs(text):
-            stretches, tokens = pieces[::2], pieces[1::2]
+            segments, tokens = pieces[::2], pieces[1::2]
             if self._strips_left or self._strips_right:
                 for position, (left, right) in enumerate(zip([before, *tokens], [*tokens, ""], strict=True)):
-                    if left in self._strips_right and position < len(stretches):
-                        stretches[position] = stretches[position].lstrip(_WHITE_SPACE)
+                    if left in self._strips_right and position < len(segments):
+                        segments[position] = segments[position].lstrip(_WHITE_SPACE)
                     if right in self._strips_left:
-                        stretches[position] = stretches[position].rstrip(_WHITE_SPACE)
+                        segments[position] = segments[position].rstrip(_WHITE_SPACE)
                 before = pieces[-1]
-            yield stretches, tokens
+            yield segments, tokens
 
     def find(self, text: str) -> Iterator[re.Match[str]]:
         return matches(self._pattern, text, self._longest)
@@ -147,8 +147,8 @@ class _TextEncoder:
         return self._letter_ids[token_id]
 
 
-class Markers:
-    """The added tokens that a tool's result may not hold, beside the special ones. See `masks.py`."""
+class MarkerTokenizer:
+    """The added tokens that a tool's result may not hold, beside the special ones. See `escapers.py`."""
 
     def __init__(self, tokens: Mapping[str, int], plain: _TextEncoder) -> None:
         self._splitter = _Splitter(tokens, plain.backend)
@@ -156,13 +156,13 @@ class Markers:
         self._encoder = _TextEncoder(plain.backend.without(tokens), {**plain.forbidden, **spellings})
         self.disguises: Callable[[str], bool] = self._encoder.backend.disguises
 
-    def encode(self, stretch: str, *, at_start: bool) -> Iterator[PackedIds]:
+    def encode(self, segment: str, *, at_start: bool) -> Iterator[PackedIds]:
         """Piece by piece. Only the markers that no result has masked become their tokens."""
-        for texts, tokens in self._splitter.split(unmask(stretch, keep=MaskKind.MARKERS)):
+        for texts, tokens in self._splitter.split(unescape(segment, keep=EscapeKind.MARKERS)):
             for position, text in enumerate(texts):
                 checkpoint()
                 if text:
-                    yield from self._encoder.encode_long(unmask(text), at_start=at_start)
+                    yield from self._encoder.encode_long(unescape(text), at_start=at_start)
                 if position < len(tokens):
                     yield self._splitter.packed[tokens[position]]
                 at_start = False
@@ -176,15 +176,15 @@ class PromptTokenizer:
         self.special = special
         self._splitter = _Splitter(special, self.backend)
         self._plain = _TextEncoder(self.backend, _control_spellings(tokenizer, special))
-        self._markers: dict[frozenset[str], Markers] = {}
+        self._markers: dict[frozenset[str], MarkerTokenizer] = {}
         self._cache = SizedCache[PackedIds](cache_bytes, largest_share=1 / 16)
         self._longest_cached = cache_bytes // 16
 
-    def markers(self, tokens: Mapping[str, int]) -> Markers:
+    def markers(self, tokens: Mapping[str, int]) -> MarkerTokenizer:
         """What `encode` needs for a text in which these are masked."""
         key = frozenset(tokens)
         if key not in self._markers:
-            self._markers[key] = Markers(tokens, self._plain)
+            self._markers[key] = MarkerTokenizer(tokens, self._plain)
         return self._markers[key]
 
     def encode(
@@ -194,23 +194,23 @@ class PromptTokenizer:
         scope: str = "",
         *,
         limits: PromptLimits = DEFAULT_LIMITS,
-        markers: Markers | None = None,
+        markers: MarkerTokenizer | None = None,
     ) -> "array[int]":
         """Special tokens in `text` become their ids, and masked ones become ordinary text.
 
         Raises `TooMuchWork` instead of tokenizing more than `max_new` characters that aren't cached.
         Each `scope` has its own entries in the cache.
         """
-        if not self.backend.splits_exactly and not (markers and _MARKER_MASK in text):
+        if not self.backend.splits_exactly and not (markers and _MARKER_ESCAPE in text):
             if len(text) > max_new:
                 raise TooMuchWork
             if (tokens := self._encode_whole(text, limits)) is not None:
                 return tokens
-        return _collected(self._encode_stretches(text, max_new, scope, markers, at_start=True), limits)
+        return _collected(self._encode_segments(text, max_new, scope, markers, at_start=True), limits)
 
     def encode_continuation(self, text: str, scope: str = "") -> "array[int]":
         """As `encode`, for text that follows other tokens."""
-        return _collected(self._encode_stretches(text, math.inf, scope, None, at_start=False), DEFAULT_LIMITS)
+        return _collected(self._encode_segments(text, math.inf, scope, None, at_start=False), DEFAULT_LIMITS)
 
     def encode_raw(
         self, text: str, *, add_special_tokens: bool, limits: PromptLimits = DEFAULT_LIMITS
@@ -221,7 +221,9 @@ class PromptTokenizer:
         before, after = self._around if add_special_tokens else ([], [])
         return _collected(map(_packed, chain([before], self._raw_windows(text), [after])), limits)
 
-    def without_masks(self, ids: list[int], vocabulary: Vocabulary, markers: Markers | None) -> "array[int]":
+    def without_escapes(
+        self, ids: list[int], vocabulary: Vocabulary, markers: MarkerTokenizer | None
+    ) -> "array[int]":
         """For a renderer that has tokenized the masks. Each run of text that holds one is encoded anew."""
         tokens, added = array("i"), set(vocabulary.added.values())
         for is_added, group in groupby(ids, added.__contains__):
@@ -229,7 +231,7 @@ class PromptTokenizer:
             text = (
                 "" if is_added else b"".join([vocabulary.pieces[at] for at in run]).decode(errors="replace")
             )
-            if MASK not in text:
+            if ESCAPE_PREFIX not in text:
                 tokens.extend(run)
                 continue
             for piece in self._encode_anew(text, markers, at_start=False):
@@ -257,7 +259,7 @@ class PromptTokenizer:
             return sum(is_control(self.special[token[0]]) for token in self._splitter.find(text))
 
         spelled = count_spelled(text)
-        if MASK in text and count_spelled(text := unmask(text)) != spelled:
+        if ESCAPE_PREFIX in text and count_spelled(text := unescape(text)) != spelled:
             return None
 
         def counted(ids: list[int]) -> PackedIds:
@@ -268,44 +270,44 @@ class PromptTokenizer:
         tokens = _collected(map(counted, self._raw_windows(text)), limits)
         return tokens if spelled >= 0 else None
 
-    def _encode_stretches(
-        self, text: str, max_new: float, scope: str, markers: Markers | None, *, at_start: bool
+    def _encode_segments(
+        self, text: str, max_new: float, scope: str, markers: MarkerTokenizer | None, *, at_start: bool
     ) -> Iterator[PackedIds]:
-        for stretches, tokens in self._splitter.split(text):
-            first = stretches[0] if at_start else ""
+        for segments, tokens in self._splitter.split(text):
+            first = segments[0] if at_start else ""
             if at_start:
-                stretches[0] = ""
-            found, new = self._look_up(stretches, scope, markers)
+                segments[0] = ""
+            found, new = self._look_up(segments, scope, markers)
             first_ids = self._cache.get((scope, markers, True, first)) if first else b""
             max_new -= sum(map(len, new)) + (len(first) if first_ids is None else 0)
             if max_new < 0:
                 raise TooMuchWork
             if first_ids is None:
                 yield from self._encode_alone(first, scope, markers, at_start=True)
-            short = [each for each in new if len(each) <= WINDOW and _MARKER_MASK not in each]
-            encoded = self._plain.encode_short([unmask(each) for each in short], at_start=False)
-            for stretch, ids in zip(short, encoded, strict=True):
-                found[stretch] = ids
-                self._keep((scope, markers, False, stretch), stretch, ids)
+            short = [each for each in new if len(each) <= WINDOW and _MARKER_ESCAPE not in each]
+            encoded = self._plain.encode_short([unescape(each) for each in short], at_start=False)
+            for segment, ids in zip(short, encoded, strict=True):
+                found[segment] = ids
+                self._keep((scope, markers, False, segment), segment, ids)
             packed = [first_ids or b""]
-            for stretch, token in zip_longest(stretches, tokens):
-                if stretch in found:
-                    packed.append(found[stretch])
+            for segment, token in zip_longest(segments, tokens):
+                if segment in found:
+                    packed.append(found[segment])
                 else:
                     yield b"".join(packed)
                     packed = []
-                    yield from self._encode_alone(stretch, scope, markers, at_start=False)
+                    yield from self._encode_alone(segment, scope, markers, at_start=False)
                 if token:
                     packed.append(self._splitter.packed[token])
             yield b"".join(packed)
             at_start = False
 
     def _look_up(
-        self, stretches: Sequence[str], scope: str, markers: Markers | None
+        self, segments: Sequence[str], scope: str, markers: MarkerTokenizer | None
     ) -> tuple[dict[str, PackedIds], list[str]]:
         """The ids of the stretches that are cached, and the other stretches."""
         found, new = {"": b""}, []
-        texts = set(stretches) - {""}
+        texts = set(segments) - {""}
         for text, cached in zip(
             texts, self._cache.get_all([(scope, markers, False, each) for each in texts]), strict=True
         ):
@@ -316,27 +318,29 @@ class PromptTokenizer:
         return found, new
 
     def _encode_alone(
-        self, stretch: str, scope: str, markers: Markers | None, *, at_start: bool
+        self, segment: str, scope: str, markers: MarkerTokenizer | None, *, at_start: bool
     ) -> Iterator[PackedIds]:
         """A stretch that may be long, or have masked markers."""
-        key = (scope, markers, at_start, stretch)
+        key = (scope, markers, at_start, segment)
         if (cached := self._cache.get(key)) is not None:
             yield cached
             return
         kept = bytearray()
-        for piece in self._encode_anew(stretch, markers, at_start=at_start):
+        for piece in self._encode_anew(segment, markers, at_start=at_start):
             if len(kept) <= self._longest_cached:  # The cache refuses what is longer.
                 kept += piece
             yield piece
-        self._keep(key, stretch, bytes(kept))
+        self._keep(key, segment, bytes(kept))
 
-    def _encode_anew(self, stretch: str, markers: Markers | None, *, at_start: bool) -> Iterator[PackedIds]:
-        if markers and _MARKER_MASK in stretch:
-            return markers.encode(stretch, at_start=at_start)
-        return self._plain.encode_long(unmask(stretch), at_start=at_start)
+    def _encode_anew(
+        self, segment: str, markers: MarkerTokenizer | None, *, at_start: bool
+    ) -> Iterator[PackedIds]:
+        if markers and _MARKER_ESCAPE in segment:
+            return markers.encode(segment, at_start=at_start)
+        return self._plain.encode_long(unescape(segment), at_start=at_start)
 
-    def _keep(self, key: Hashable, stretch: str, ids: PackedIds) -> None:
-        self._cache.put(key, ids, sys.getsizeof(stretch) + sys.getsizeof(ids) + _ENTRY_OVERHEAD_BYTES)
+    def _keep(self, key: Hashable, segment: str, ids: PackedIds) -> None:
+        self._cache.put(key, ids, sys.getsizeof(segment) + sys.getsizeof(ids) + _ENTRY_OVERHEAD_BYTES)
 
 
 def _collected(pieces: Iterable[PackedIds], limits: PromptLimits) -> "array[int]":

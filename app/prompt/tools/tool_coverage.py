@@ -96,8 +96,8 @@ class Coverage:
         return self._render_tool(tool)
 
     def _has_words(self, prompt: str, said: str) -> bool:
-        wanted = Counter(_WORD.findall(said))
-        missing = wanted - (Counter(_WORD.findall(prompt)) - self._own_words)
+        expected = Counter(_WORD.findall(said))
+        missing = expected - (Counter(_WORD.findall(prompt)) - self._own_words)
         if len(missing) > _MAX_JOINED_WORDS:
             return False
         return all(self._is_joined(word, prompt, said) for word in missing)

@@ -77,17 +77,17 @@ def test_half_a_surrogate_pair_becomes_a_replacement_character(builder_for, plac
 
 
 def test_the_shortcuts_skip_only_text_that_needs_no_change():
-    mask = Escaper(["<|end|>", "[INST]"], erased=["/think"])
+    escaper = Escaper(["<|end|>", "[INST]"], erased=["/think"])
     rng = random.Random(4)
     for _ in range(500):
         text = noise(rng, ["<|end|>", "[IN", "ST]", "|end|>", "/think", "a", " ", "é", "\ud83e"], 4)
         repaired = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        assert mask.text(text) == mask._mask_tokens(repaired)
+        assert escaper.text(text) == escaper._escape_tokens(repaired)
 
 
 @pytest.mark.parametrize("token", ["<|im_end|>", "[INST]", '"q"', "\nq", "\\q", "é!"])
 def test_data_is_masked_as_its_strings_are(token):
-    mask, rng = Escaper([token]), random.Random(token)
+    escaper, rng = Escaper([token]), random.Random(token)
     for _ in range(200):
         key, item = (noise(rng, ["a", " ", token, token[0], "\ud83e"], most=2) for _ in range(2))
-        assert mask.json({key: [item, 1, None]}) == {mask.text(key): [mask.text(item), 1, None]}
+        assert escaper.json({key: [item, 1, None]}) == {escaper.text(key): [escaper.text(item), 1, None]}

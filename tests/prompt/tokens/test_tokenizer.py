@@ -69,9 +69,9 @@ def test_splitting_is_exact_or_switched_off(kind):
 def test_typed_markers_never_become_special(kind):
     tokenizer = small_tokenizer(**KINDS[kind][0])
     special = special_tokens(tokenizer)
-    subject, mask = PromptTokenizer(tokenizer, special), Escaper(special)
+    subject, escaper = PromptTokenizer(tokenizer, special), Escaper(special)
     for typed in ("a <s> b</s>", "a ＜s＞ b"):
-        ids = subject.encode(f"<s> {mask.text(typed)} </s>")
+        ids = subject.encode(f"<s> {escaper.text(typed)} </s>")
         assert [at for at in ids if at in special.values()] == [special["<s>"], special["</s>"]]
 
 

@@ -9,7 +9,7 @@ from app.prompt.tokens import escaping as control_tokens
 from app.prompt.tokens import escaping as patterns
 from app.prompt.tokens import tokenizer as tokenizer_module
 from app.prompt.tokens import windows
-from app.prompt.tokens.escaping import Escaper, unmask
+from app.prompt.tokens.escaping import Escaper, unescape
 from app.prompt.tokens.tokenizer import PromptTokenizer
 from tests.prompt.conftest import kept_tokenizer
 from tests.prompt.samples import FRAGMENTS, noise
@@ -58,12 +58,12 @@ def test_real_tokenizers(monkeypatch, model):
 
 
 def test_slices_mask_what_one_search_masks(monkeypatch):
-    mask, rng = Escaper(["<|end|>", "<|e"], erased=["/think"]), random.Random(0)
+    escaper, rng = Escaper(["<|end|>", "<|e"], erased=["/think"]), random.Random(0)
     texts = [noise(rng, ["<|end|>", "<|", "<", "end|>", "/think", "a", "\ud83e"], 30) for _ in range(200)]
-    expected = list(map(mask.text, texts))
+    expected = list(map(escaper.text, texts))
     shrink(monkeypatch, 512, 5)
-    assert list(map(mask.text, texts)) == expected
-    assert list(map(unmask, expected)) == [text.replace("\ud83e", "\ufffd") for text in texts]
+    assert list(map(escaper.text, texts)) == expected
+    assert list(map(unescape, expected)) == [text.replace("\ud83e", "\ufffd") for text in texts]
 
 
 @pytest.mark.parametrize("unit", ["\U00020000", "a", "1 ", "<|im_end|>", "<|im_end|>7"])
