@@ -1,8 +1,7 @@
-"""Runs work on a client's input in a process of its own, so that a crash, or too much time or memory, costs
-only that request.
+"""Runs work on a client's input in a process of its own, where a crash or an overrun costs only that request.
 
-Starting Python for each job would take a second. So one template process builds an object once, and forks
-for each call of one of its methods. The template never reads a job, and nothing of a job outlives it.
+Starting Python for each job would take a second. So a fork server builds an object once, and forks for each
+call of one of its methods. The fork server never reads a job, and nothing of a job outlives it.
 """
 
 import asyncio
@@ -36,15 +35,16 @@ from app.work import FairSemaphore
 STACK_BYTES = 2**22
 _MAX_RECURSION = 5000
 
-# The template must stay one thread, since it forks. Unless it is barred, xgrammar's loader imports PyTorch.
+# A process that forks must have only one thread.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+# Unless it is barred, xgrammar's loader imports PyTorch.
 _BAR_TORCH = "import sys; sys.modules['torch'] = None; "
 _PROGRAM = f"from {__name__} import serve; serve()"
 
 # How a job ended, and its value.
-_Outcome = tuple[str, Any]
-_OVERRUN: _Outcome = "overrun", None
-_CROWDED_OUT: _Outcome = "crowded out", None
+_JobResult = tuple[str, Any]
+_OVERRUN: _JobResult = "overrun", None
+_BUSY: _JobResult = "busy", None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +52,11 @@ class SandboxLimits:
     """What one job may take, and how many run at once."""
 
     cpu_seconds: int
-    # Address space, on top of the template's.
+    # Address space, on top of the fork server's.
     memory_bytes: int
     max_jobs: int
     max_jobs_per_sender: int
-    # A job that sleeps, or gets no CPU, never reaches `cpu_seconds`. Its wait for a slot does not count.
+    # A job that sleeps, or gets no CPU, never reaches `cpu_seconds`. Its wait in the queue does not count.
     wall_seconds: float = 60
 
 
@@ -65,9 +65,9 @@ class Overrun(Exception):
 
 
 class Sandbox:
-    """Calls the methods of `factory(*arguments)`. The template ends when this process does.
+    """Calls the methods of `factory(*arguments)`, each in a forked process with limits.
 
-    A `lazy` one starts its template for the first job.
+    The fork server ends when this process does. If `lazy`, it starts with the first job.
     """
 
     def __init__(
@@ -78,12 +78,12 @@ class Sandbox:
         allows_torch: bool = False,
         lazy: bool = False,
     ) -> None:
-        self._recipe = pickle.dumps((factory, arguments, limits))
+        self._setup = pickle.dumps((factory, arguments, limits))
         self._program = _PROGRAM if allows_torch else _BAR_TORCH + _PROGRAM
         self._limits = limits
-        self.slots = FairSemaphore(limits.max_jobs, limits.max_jobs_per_sender)
+        self.semaphore = FairSemaphore(limits.max_jobs, limits.max_jobs_per_sender)
         self._threads = ThreadPoolExecutor(limits.max_jobs, thread_name_prefix="sandbox")
-        self._template: subprocess.Popen[bytes] | None = None
+        self._fork_server: subprocess.Popen[bytes] | None = None
         self._starting: Future[None] | None = None
         if not lazy:
             self._start()
@@ -92,21 +92,21 @@ class Sandbox:
         self._stop()
         self._control, theirs = socket.socketpair()
         with theirs:
-            self._template = subprocess.Popen(
+            self._fork_server = subprocess.Popen(
                 [sys.executable, "-P", "-c", self._program],
                 stdin=theirs.fileno(),
                 env=os.environ | _ENVIRONMENT,
                 # A Ctrl-C is for the server, which may still have requests to finish.
                 start_new_session=True,
             )
-        self._control.sendall(self._recipe)
+        self._control.sendall(self._setup)
         if not self._control.recv(1):
             raise RuntimeError("The sandbox's process failed to start.")
 
     def _stop(self) -> None:
-        if self._template:
+        if self._fork_server:
             self._control.close()
-            self._template.wait()
+            self._fork_server.wait()
 
     def close(self) -> None:
         if self._starting:
@@ -115,16 +115,16 @@ class Sandbox:
         self._stop()
 
     async def call(self, method: str, *arguments: Any, sender: Hashable = None) -> Any:
-        """Run a job when it is the turn of `sender`, or else of the current request's sender."""
-        async with self.slots.held(sender):
+        """Wait for the turn of `sender`, or else of the current request's sender, and run a job."""
+        async with self.semaphore.held(sender):
             return await self.run(method, *arguments)
 
     async def run(self, method: str, *arguments: Any) -> Any:
-        """Run a job for a caller that holds one of `slots`. To cancel this kills the job.
+        """Run a job for a caller that already holds `semaphore`. To cancel this kills the job.
 
         Raises `Overrun`, the method's own `ApiError`, or a 503 if the machine had no room or time for it.
         """
-        await self._revive()
+        await self._ensure_fork_server()
         ours, theirs = socket.socketpair()
         with ours, theirs:
             exchange = asyncio.get_running_loop().run_in_executor(
@@ -136,28 +136,28 @@ class Sandbox:
                 if is_late := not exchange.done():
                     ours.shutdown(socket.SHUT_RDWR)  # This ends the job, and wakes the thread.
                     await asyncio.gather(exchange, return_exceptions=True)
-        outcome, value = _CROWDED_OUT if is_late else exchange.result()
-        if outcome == "crowded out":
+        kind, value = _BUSY if is_late else exchange.result()
+        if kind == "busy":
             raise unavailable("The server is too busy to handle this request. Try again.", "sandbox_busy")
-        if outcome == "overrun":
+        if kind == "overrun":
             raise Overrun
-        if outcome == "refused":
+        if kind == "refused":
             message, param, code, status = value
             raise ApiError(message, param=param, code=code, status=status)
-        if outcome == "failed":
+        if kind == "failed":
             raise RuntimeError(f"A job failed in the sandbox:\n{value}")
         return value
 
-    async def _revive(self) -> None:
-        """Start a template if none runs. No job can end one, but the kernel may, when memory runs out."""
+    async def _ensure_fork_server(self) -> None:
+        """Start a fork server if none runs. No job can end one, but the kernel may, when memory runs out."""
         if not self._starting or self._starting.done():
-            if self._template and self._template.poll() is None:
+            if self._fork_server and self._fork_server.poll() is None:
                 return
             self._starting = self._threads.submit(self._start)
         await asyncio.shield(asyncio.wrap_future(self._starting))
 
-    def _exchange(self, ours: socket.socket, theirs: socket.socket, job: object) -> _Outcome:
-        """Send the job and read its outcome, in a thread.
+    def _exchange(self, ours: socket.socket, theirs: socket.socket, job: object) -> _JobResult:
+        """Send the job and read its result, in a thread.
 
         Both are pickled through the socket, frame by frame. So neither is ever held twice, and the GIL is
         given up after each frame.
@@ -169,13 +169,13 @@ class Sandbox:
                 _send(ours, job)
             with ours.makefile("rb") as stream:
                 if stream.peek(1)[:1] not in (b"", pickle.PROTO):
-                    return _OVERRUN  # These are the last words of `faulthandler`.
+                    return _OVERRUN  # `faulthandler` wrote this as the job died.
                 return pickle.load(stream)
         except RecursionError:
             return _OVERRUN
         except (OSError, EOFError, pickle.UnpicklingError):
-            # It ended without a word: it could not be forked, or the kernel killed it for want of memory.
-            return _CROWDED_OUT
+            # It ended with no reply: it could not be forked, or the kernel killed it for want of memory.
+            return _BUSY
 
 
 def _send(connection: socket.socket, value: object) -> None:
@@ -183,13 +183,13 @@ def _send(connection: socket.socket, value: object) -> None:
 
 
 def serve() -> None:
-    """The template process."""
+    """Be the fork server: build the worker, then fork for each job's socket that arrives on stdin."""
     control = socket.socket(fileno=sys.stdin.fileno())
     factory, arguments, limits = pickle.load(control.makefile("rb"))
     worker = factory(*arguments)
     trim_heap()
     max_memory = psutil.Process().memory_info().vms + limits.memory_bytes
-    # A job is short, and a collection would touch, and so copy, every page of the template.
+    # A job is short, and a collection would touch, and so copy, every page of the fork server.
     gc.disable()
     signal.signal(signal.SIGCHLD, _reap)
     control.send(b"r")
@@ -199,7 +199,7 @@ def serve() -> None:
                 try:
                     connection = socket.socket(fileno=descriptors[0])
                     _confine(connection, limits.cpu_seconds, max_memory)
-                    _work(worker, connection)
+                    _run_job(worker, connection)
                 finally:
                     os._exit(0)
         os.close(descriptors[0])
@@ -208,13 +208,14 @@ def serve() -> None:
 
 
 def _reap(*_: object) -> None:
-    """With SIGCHLD ignored the kernel would do this, but the jobs' CPU time would then count for nobody."""
+    """Collect ended jobs. If SIGCHLD were ignored instead, their CPU time would count for no process."""
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
 
 
 def _confine(connection: socket.socket, cpu_seconds: int, max_memory: int) -> None:
+    """Put a job's limits on this process, and cut it off from the server's standard streams."""
     # A job that crashes or runs out of CPU time says so as it dies. One that is killed from outside can't.
     faulthandler.enable(connection, all_threads=False)
     faulthandler.register(signal.SIGXCPU, connection, all_threads=False, chain=True)
@@ -234,8 +235,9 @@ def _confine(connection: socket.socket, cpu_seconds: int, max_memory: int) -> No
     sys.setrecursionlimit(_MAX_RECURSION)
 
 
-def _work(worker: Any, connection: socket.socket) -> None:
-    outcome: _Outcome
+def _run_job(worker: Any, connection: socket.socket) -> None:
+    """Read a job from the connection, run it, and send back how it ended."""
+    result: _JobResult
     try:
         method, arguments = pickle.load(connection.makefile("rb"))
         # The caller has no more to say, so the next event is that it hangs up. SIGIO then ends this process,
@@ -244,15 +246,15 @@ def _work(worker: Any, connection: socket.socket) -> None:
         fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
         if select.select([connection], [], [], 0)[0]:
             return
-        outcome = "done", getattr(worker, method)(*arguments)
+        result = "done", getattr(worker, method)(*arguments)
     except ApiError as error:
-        outcome = "refused", (error.message, error.param, error.code, error.status)
+        result = "refused", (error.message, error.param, error.code, error.status)
     except (MemoryError, RecursionError):
-        outcome = _OVERRUN
+        result = _OVERRUN
     except Exception as error:
         # This goes to the log, so it leaves out the message, which may quote the client.
-        outcome = "failed", "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
+        result = "failed", "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
     except BaseException:  # A panic in Rust.
-        outcome = _OVERRUN
+        result = _OVERRUN
     fcntl.fcntl(connection, fcntl.F_SETFL, 0)
-    _send(connection, outcome)
+    _send(connection, result)

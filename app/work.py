@@ -31,7 +31,7 @@ class Memory(Protocol):
     """One request's part of `--max-queued-body-bytes`."""
 
     def add(self, size: int) -> None:
-        """Raises a 503 if there is no room."""
+        """Count `size` more bytes. Raises a 503 if there is no room."""
 
     def remove(self, size: int | None = None) -> None:
         """Give back `size` bytes, or else all."""
@@ -39,6 +39,8 @@ class Memory(Protocol):
 
 @dataclass(slots=True)
 class Work:
+    """The request that the current task or thread works for: its sender, and its share of memory."""
+
     # The key or, on a server without keys, the address.
     sender: Hashable
     memory: Memory
@@ -71,7 +73,7 @@ def reserve(size: int) -> None:
 
 @contextmanager
 def reserved(size: int) -> Iterator[None]:
-    """As `reserve`, for memory that is free again after the block."""
+    """Count `size` bytes until the block ends. Raises a 503 if there is no room."""
     reserve(size)
     try:
         yield
@@ -93,7 +95,7 @@ def checkpoint() -> None:
 
 
 class FairSemaphore:
-    """A semaphore whose next free slot goes to the waiting sender that holds the fewest.
+    """A semaphore whose next free permit goes to the waiting sender that holds the fewest.
 
     No sender holds more than `per_sender`, so some are left for a sender that has yet to come.
     """
@@ -107,7 +109,7 @@ class FairSemaphore:
 
     @asynccontextmanager
     async def held(self, sender: Hashable = None) -> AsyncIterator[None]:
-        """Hold a slot for `sender`, or else for the sender of the current request."""
+        """Hold a permit for `sender`, or else for the sender of the current request."""
         if sender is None:
             sender = current_sender()
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -140,15 +142,15 @@ class FairSemaphore:
 
 
 _pool = ThreadPoolExecutor(thread_name_prefix="work", max_workers=4 * _THREADS)
-_slots = WeakKeyDictionary[asyncio.AbstractEventLoop, FairSemaphore]()
+_semaphores = WeakKeyDictionary[asyncio.AbstractEventLoop, FairSemaphore]()
 
 
 async def in_thread(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """Run `function` in a thread, when it is this sender's turn. `in_executor` says how it is cancelled."""
     loop = asyncio.get_running_loop()
-    if loop not in _slots:
-        _slots[loop] = FairSemaphore(_THREADS, _THREADS_PER_SENDER)
-    async with _slots[loop].held():
+    if loop not in _semaphores:
+        _semaphores[loop] = FairSemaphore(_THREADS, _THREADS_PER_SENDER)
+    async with _semaphores[loop].held():
         return await in_executor(_pool, function, *arguments)
 
 

@@ -18,7 +18,7 @@ import uvloop
 
 from benchmarks import cost
 from benchmarks.launch import Launch
-from benchmarks.setups import DEFAULT, STORE, VISION
+from benchmarks.setups import DEFAULT, STORE
 from benchmarks.workloads import SCREENSHOTS, STORED, WORKLOADS
 
 # The workloads on which each one should show.
@@ -39,9 +39,8 @@ CASES = {
     "prepared statements": ["agent-stored"],
     "resent history": ["agent-stored"],
     "recent histories": ["agent-chained"],
-    "resent files": ["ten screenshots"],
 }
-_WORKLOADS = {DEFAULT: WORKLOADS, STORE: STORED, VISION: SCREENSHOTS}
+_WORKLOADS = {DEFAULT: WORKLOADS, STORE: STORED}
 
 
 class Switchable:

@@ -52,9 +52,9 @@ def test_a_fault_of_ours_is_reported_without_the_clients_text(sandbox):
     assert text not in str(fault.value)
 
 
-def test_the_template_is_started_again_if_it_is_killed(sandbox):
-    sandbox._template.kill()
-    sandbox._template.wait()
+def test_the_fork_server_is_started_again_if_it_is_killed(sandbox):
+    sandbox._fork_server.kill()
+    sandbox._fork_server.wait()
     assert asyncio.run(sandbox.call("greet", "Brest"))[0] == "Hello, Brest"
 
 
@@ -66,7 +66,7 @@ def test_one_senders_queue_holds_up_no_other_sender(sandbox):
         assert not any(job.done() for job in jobs)
 
     asyncio.run(crowd())
-    wait_until(lambda: not psutil.Process(sandbox._template.pid).children())
+    wait_until(lambda: not psutil.Process(sandbox._fork_server.pid).children())
     assert asyncio.run(sandbox.call("greet", "Brest", sender="a"))
 
 
@@ -75,7 +75,7 @@ def test_a_job_that_gets_no_cpu_time_is_ended_and_is_not_blamed(sandbox, monkeyp
     with pytest.raises(ApiError) as refusal:
         asyncio.run(sandbox.call("sleep"))
     assert refusal.value.status == 503
-    wait_until(lambda: not psutil.Process(sandbox._template.pid).children())
+    wait_until(lambda: not psutil.Process(sandbox._fork_server.pid).children())
 
 
 def test_a_job_for_which_no_process_can_be_made_is_not_blamed():
@@ -84,7 +84,7 @@ def test_a_job_for_which_no_process_can_be_made_is_not_blamed():
         with pytest.raises(ApiError) as refusal:
             asyncio.run(sandbox.call("anything"))
         assert refusal.value.status == 503
-        assert sandbox._template.poll() is None
+        assert sandbox._fork_server.poll() is None
 
 
 def test_large_jobs_and_results_pass_whole(sandbox):
@@ -106,7 +106,7 @@ def test_a_job_that_is_killed_from_outside_is_not_blamed(sandbox):
 
 def test_a_lazy_start_outlives_the_job_that_asked_for_it():
     sandbox = Sandbox(Jobs, "Hello", limits=LIMITS, lazy=True)
-    assert sandbox._template is None
+    assert sandbox._fork_server is None
 
     async def leave_and_return():
         first = asyncio.create_task(sandbox.call("sleep"))

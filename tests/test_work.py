@@ -8,13 +8,13 @@ from app.work import FairSemaphore, checkpoint, in_thread
 
 
 def served_order(senders, count, per_sender):
-    """The order in which these senders' jobs get a slot, when all arrive at once."""
+    """The order in which these senders' jobs get a permit, when all arrive at once."""
 
     async def run():
-        slots, order = FairSemaphore(count, per_sender), []
+        semaphore, order = FairSemaphore(count, per_sender), []
 
         async def job(sender):
-            async with slots.held(sender):
+            async with semaphore.held(sender):
                 order.append(sender)
                 await asyncio.sleep(0)
 
@@ -28,21 +28,21 @@ def test_a_long_queue_is_only_its_senders():
     assert served_order("aaaaaabbc", 1, 1) == "aabcabaaa"
 
 
-def test_a_slot_is_left_for_a_sender_that_comes_later():
+def test_a_permit_is_left_for_a_sender_that_comes_later():
     assert served_order("aaaab", 3, 2).startswith("aab")
 
 
 @pytest.mark.parametrize("turns", [1, 2, 3])
-def test_a_cancelled_waiter_loses_no_slot(turns):
+def test_a_cancelled_waiter_loses_no_permit(turns):
     async def run():
-        slots = FairSemaphore(1, 1)
+        semaphore = FairSemaphore(1, 1)
 
         async def job():
-            async with slots.held("a"):
+            async with semaphore.held("a"):
                 await asyncio.sleep(0)
 
         first, second = asyncio.create_task(job()), asyncio.create_task(job())
-        for _ in range(turns):  # It still waits, has just been given the slot, or holds it.
+        for _ in range(turns):  # It still waits, has just been given the permit, or holds it.
             await asyncio.sleep(0)
         second.cancel()
         await asyncio.gather(first, second, return_exceptions=True)

@@ -119,7 +119,7 @@ class _Room:
     media: ModelMedia
     files: Sequence[MediaFile | MediaError]
     max_tokens: int
-    # Without one, the items are only measured: the same ones are taken, but as outlines.
+    # Without one, the items are only measured: the same ones are taken, but without their tensors.
     ticket: Ticket | None
     _taken: int = 0
     _tokens: int = 0
@@ -137,7 +137,7 @@ class _Room:
             return file
         if self._no_room:
             return self._no_room
-        get = self.media.library.processed if self.ticket else self.media.library.outline
+        get = self.media.library.processed if self.ticket else self.media.library.without_tensors
         item = self._held.get(file.digest) or await get(file)
         if isinstance(item, MediaError):
             return item
@@ -200,14 +200,14 @@ class _Attachments:
 
     def leave_out(self, part: MediaPart, why: MediaError) -> None:
         if id(part) in self._just_attached:
-            raise ApiError(f"{part.param} {why.complaint}", param=part.param)
+            raise ApiError(f"{part.param} {why.message}", param=part.param)
         self._stand_ins[id(part)] = TextPart(note_for(part.modality, why.reason))
         self._task.adjusted[f"history.{part.modality}"] = "omitted"
 
     def leave_out_all(self, why: MediaError) -> None:
         """The processor has taken each item, but refuses the prompt that has them."""
         if not self._just_attached.isdisjoint(map(id, self._shown)):
-            raise ApiError(why.complaint, param=self._conversation.param)
+            raise ApiError(why.message, param=self._conversation.param)
         for part in self._shown:
             self.leave_out(part, why)
         self._shown, self.items = [], []

@@ -96,7 +96,7 @@ class Compiler:
         if key not in self._recent:
             # The request's body is no longer counted, but what was made of it waits here.
             with work.reserved(size * _MEMORY_PER_JOB_BYTE):
-                async with self._sandbox.slots.held():
+                async with self._sandbox.semaphore.held():
                     # Of many requests with one new schema, those that had to wait find it done.
                     if key not in self._recent:
                         self._recent[key] = await self._sandbox.run(method, *arguments)

@@ -21,45 +21,6 @@ Decode = Callable[[bytes], Any]
 # Gives a file's pixels or samples, on the processor's thread.
 Load = Callable[[], Any]
 
-
-class Decoder:
-    """One medium's way of decoding. Its sandbox starts with the first file."""
-
-    def __init__(
-        self, decode: Decode, limits: SandboxLimits, *, allows_torch: bool = False, is_on_gpu: bool = False
-    ) -> None:
-        self._decode = decode
-        self._sandbox = Sandbox(_Worker, decode, limits=limits, allows_torch=allows_torch, lazy=True)
-        # Frames on the GPU can't leave their process, and vLLM sets memory aside for only this one.
-        self._is_on_gpu = is_on_gpu
-        # An item holds one until it has been processed, so these bound the decoded items in memory too.
-        self.slots = self._sandbox.slots
-
-    async def decode(self, file: MediaFile) -> Load:
-        """For a holder of one of `slots`. Raises `MediaError` if the file is at fault, or else a 503."""
-        if self._is_on_gpu:
-            return partial(self._decode, file.data)
-        try:
-            decoded = await self._sandbox.run("decode", file.data)
-        except Overrun:
-            raise too_large("takes too much time or memory to decode.") from None
-        if isinstance(decoded, MediaError):
-            raise MediaError(decoded.complaint, decoded.reason)
-        return lambda: decoded
-
-
-class _Worker:
-    def __init__(self, decode: Decode) -> None:
-        self._decode = decode
-        Image.init()  # Otherwise each job would import Pillow's formats.
-
-    def decode(self, data: bytes) -> Any:
-        try:
-            return self._decode(data)
-        except MediaError as error:
-            return error
-
-
 Colour = tuple[int, int, int]
 
 # Qwen-VL's own limit. A processor that scales the short side up to a fixed length makes a thin image huge.
@@ -74,9 +35,52 @@ _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 
 
+class Decoder:
+    """Decodes the files of one modality, in a sandbox that starts with the first file."""
+
+    def __init__(
+        self, decode: Decode, limits: SandboxLimits, *, allows_torch: bool = False, is_on_gpu: bool = False
+    ) -> None:
+        self._decode = decode
+        self._sandbox = Sandbox(_Worker, decode, limits=limits, allows_torch=allows_torch, lazy=True)
+        # Frames on the GPU can't leave their process, and vLLM sets memory aside for only this one.
+        self._is_on_gpu = is_on_gpu
+        # An item holds it until it has been processed, so it bounds the decoded items in memory too.
+        self.semaphore = self._sandbox.semaphore
+
+    async def decode(self, file: MediaFile) -> Load:
+        """Decode a file, with `semaphore` held. Raises `MediaError` for a bad file, or else a 503."""
+        if self._is_on_gpu:
+            return partial(self._decode, file.data)
+        try:
+            decoded = await self._sandbox.run("decode", file.data)
+        except Overrun:
+            raise too_large("takes too much time or memory to decode.") from None
+        if isinstance(decoded, MediaError):
+            raise MediaError(decoded.message, decoded.reason)
+        return lambda: decoded
+
+
+class _Worker:
+    """A decoder's part in the sandbox, out of which a `MediaError` can be returned but not raised."""
+
+    def __init__(self, decode: Decode) -> None:
+        self._decode = decode
+        Image.init()  # Otherwise each job would import Pillow's formats.
+
+    def decode(self, data: bytes) -> Any:
+        try:
+            return self._decode(data)
+        except MediaError as error:
+            return error
+
+
 def decode_image(data: bytes, max_pixels: int, background: Colour = (255, 255, 255)) -> Image.Image:
-    """Upright, in RGB, and without its metadata. Of an animation, the first frame."""
-    image = _load(data, max_pixels)
+    """Decode an image as a browser would show it: upright, in RGB, and without its metadata.
+
+    Of an animation, this gives the first frame. For a client's file it must run in a `Decoder`.
+    """
+    image = _open_image(data, max_pixels)
     # Damaged metadata raise all kinds of errors, and viewers show the picture all the same.
     with suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
@@ -99,7 +103,7 @@ def check_aspect_ratio(width: int, height: int) -> None:
         raise MediaError(f"has {width} by {height} pixels, and {limit}.", "it is too thin")
 
 
-def _load(data: bytes, max_pixels: int) -> Image.Image:
+def _open_image(data: bytes, max_pixels: int) -> Image.Image:
     try:
         image = Image.open(BytesIO(data), formats=_FORMATS)
         if image.width * image.height > max_pixels:  # So far only the header has been read.
@@ -122,7 +126,7 @@ def _load(data: bytes, max_pixels: int) -> Image.Image:
 
 
 def _check_scans(data: bytes) -> None:
-    """Refuse at once what would only run into the time limit. Thumbnails and what follows don't count."""
+    """Refuse a JPEG with too many scans, which would only run into the time limit. Thumbnails don't count."""
     scans = position = 0
     while (marker := _JPEG_MARKER.search(data, position)) and marker[0] != _END_OF_IMAGE:
         scans += marker[0] == _START_OF_SCAN
@@ -132,5 +136,5 @@ def _check_scans(data: bytes) -> None:
 
 
 def _converted(image: Image.Image, mode: str) -> Image.Image:
-    """`convert` would copy an image that has the mode already."""
+    """The image in this mode. `convert` would copy one that has the mode already."""
     return image if image.mode == mode else image.convert(mode)

@@ -1,7 +1,7 @@
-"""A front-end's media: read an item's bytes, hash them, and have them processed unless they have been.
+"""A front-end's media: reads an item's bytes, hashes them, and has them processed unless they have been.
 
-An agent sends all its screenshots again on every turn. For one that is known, at most its base64 is decoded
-and its bytes are hashed. It waits for nothing that new items wait for: a place among the few that are being
+An agent sends all its screenshots again on every turn. For one that is known, only its base64 is decoded and
+its bytes are hashed. It waits for nothing that new items wait for: a place among the few that are being
 decoded, and then the processor's thread. Senders take turns at both.
 """
 
@@ -19,18 +19,17 @@ from app.cache import SizedCache
 from app.heap import trim_heap
 from app.media.decoders import Decoder, Load
 from app.media.media_items import MediaError, MediaFile, Modality, ProcessedMedia, too_large
-from app.media.sources import Sources
+from app.media.sources import MediaSources
 from app.settings import Settings
 from app.work import FairSemaphore, checkpoint, in_executor, in_thread
 
 Result = TypeVar("Result")
-Item = tuple[MediaFile, ProcessedMedia]
+_FileAndItem = tuple[MediaFile, ProcessedMedia]
 
 # What an entry counts as beyond its tensors. It also bounds the number of failures that are remembered.
 _ENTRY_BYTES = 2**15
-_RESENT_BYTES = 64 * 2**20
-_OUTLINE_BYTES = 128 * 2**20
-_OUTLINE_BYTES_PER_TOKEN = 40
+_METADATA_BYTES = 128 * 2**20
+_METADATA_BYTES_PER_TOKEN = 40
 # Making larger tensors leaves holes in the heap, which the next item doesn't fit, so many would add up.
 _TRIMMED_BYTES = 2**24
 _UNUSED_TENSOR_BYTES = 128 * 2**20
@@ -38,12 +37,12 @@ _UNUSED_TENSOR_BYTES = 128 * 2**20
 _MAX_TOGETHER_BYTES = 2**31
 
 
-class Processor(Protocol):
-    """The model's own processor."""
+class ModelProcessor(Protocol):
+    """The model's own multimodal processor."""
 
     @property
     def identity(self) -> bytes:
-        """Stands for the model and its options."""
+        """Bytes that stand for the model and its options in a file's hash."""
 
     @property
     def cache_bytes(self) -> int: ...
@@ -54,7 +53,7 @@ class Processor(Protocol):
     def process(self, file: MediaFile, load: Load) -> ProcessedMedia:
         """Process what `load` returns. Raises `MediaError`. Only one thread may ever call this."""
 
-    def outline(self, item: ProcessedMedia) -> ProcessedMedia: ...
+    def without_tensors(self, item: ProcessedMedia) -> ProcessedMedia: ...
 
 
 @dataclass(slots=True)
@@ -65,85 +64,62 @@ class _Job:
     waiters: int = 0
 
 
-class _ResentFiles:
-    """The files of data URLs, by the identity of the string, which the requests of one conversation share.
-
-    Hashing a string would take as long as decoding it. An entry holds its string, so no other gets that id.
-
-    Fast path: this saves 5% of the CPU time of a turn that resends ten screenshots.
-    """
-
-    def __init__(self) -> None:
-        self._entries = SizedCache[tuple[str, MediaFile]](_RESENT_BYTES, largest_share=1 / 4)
-
-    def get(self, modality: Modality, source: str, scope: str) -> MediaFile | None:
-        entry = self._entries.get((modality, id(source), scope))
-        return entry[1] if entry else None
-
-    def put(self, source: str, scope: str, file: MediaFile) -> None:
-        size = _ENTRY_BYTES + len(source) + len(scope) + len(file.data)
-        self._entries.put((file.modality, id(source), scope), (source, file), size)
-
-
 class MediaLibrary:
-    """It outlives the engine."""
+    """Reads, processes and caches the media of one front-end. It outlives an engine's restart."""
 
-    def __init__(self, processor: Processor, settings: Settings) -> None:
+    def __init__(self, processor: ModelProcessor, settings: Settings) -> None:
         self._processor = processor
-        self._sources = Sources(settings)
-        self._resent = _ResentFiles()
+        self._sources = MediaSources(settings)
         self._tensors = SizedCache[ProcessedMedia](processor.cache_bytes)
         # New tensors wait here until a request needs them, so counting can't fill or flush the cache.
         self._unused = SizedCache[ProcessedMedia](min(processor.cache_bytes, _UNUSED_TENSOR_BYTES))
-        self._outlines = SizedCache[ProcessedMedia | MediaError](min(processor.cache_bytes, _OUTLINE_BYTES))
+        # Items without their tensors, and the errors of broken files.
+        self._metadata = SizedCache[ProcessedMedia | MediaError](min(processor.cache_bytes, _METADATA_BYTES))
         self._jobs: dict[str, _Job] = {}
         self._thread = ThreadPoolExecutor(1, "media")
-        self._turn = FairSemaphore(1, 1)
+        self._thread_semaphore = FairSemaphore(1, 1)
 
     async def read(self, items: Sequence[tuple[Modality, str]], scope: str) -> list[MediaFile | MediaError]:
-        """The file of each medium and source. Equal files of different `scope` share nothing."""
-        known = [self._resent.get(modality, source, scope) for modality, source in items]
-        if all(known):
-            return list(filter(None, known))
+        """Read and hash each source's file. Equal files of different `scope` share nothing."""
+        if not items:  # Then there is no need to wait for a thread.
+            return []
         fetched = await self._sources.fetch([source for _, source in items])
 
         def file_of(modality: Modality, source: str) -> MediaFile | MediaError:
             checkpoint()
-            is_fetched = bool(fetched) and source in fetched
             try:
-                data = fetched[source] if is_fetched else self._sources.decode(source)
+                # To look a data URL up in an empty dict would still hash all of it.
+                data = fetched[source] if fetched and source in fetched else self._sources.decode(source)
             except MediaError as error:
                 return error
             if isinstance(data, MediaError):
                 return data
             hasher = blake3(self._processor.identity + f"{modality} {scope}\n".encode())
-            file = MediaFile(modality, data, hasher.update(data).hexdigest())
-            if not is_fetched:  # What a URL points to may change.
-                self._resent.put(source, scope, file)
-            return file
+            return MediaFile(modality, data, hasher.update(data).hexdigest())
 
-        pairs = zip(known, items, strict=True)
-        return await in_thread(lambda: [file or file_of(*item) for file, item in pairs])
+        return await in_thread(lambda: [file_of(*item) for item in items])
 
     async def processed(self, file: MediaFile) -> ProcessedMedia | MediaError:
         """The item with its tensors. Each waits its own turn, so a request with many holds up no other."""
         if known := self._tensors.get(file.digest):
             return known
-        if isinstance(failure := self._outlines.get(file.digest), MediaError):
+        if isinstance(failure := self._metadata.get(file.digest), MediaError):
             return failure
-        item = self._unused.get(file.digest) or await self._join(file)
+        item = self._unused.get(file.digest) or await self._wait_for_job(file)
         if isinstance(item, ProcessedMedia):
             self._tensors.put(file.digest, item, _ENTRY_BYTES + item.tensor_bytes)
         return item
 
-    async def outline(self, file: MediaFile) -> ProcessedMedia | MediaError:
+    async def without_tensors(self, file: MediaFile) -> ProcessedMedia | MediaError:
         """The item without its tensors, for a prompt that won't run."""
-        if known := self._outlines.get(file.digest):
+        if known := self._metadata.get(file.digest):
             return known
-        item = self._tensors.get(file.digest) or await self._join(file)
-        return item if isinstance(item, MediaError) else self._processor.outline(item)
+        item = self._tensors.get(file.digest) or await self._wait_for_job(file)
+        return item if isinstance(item, MediaError) else self._processor.without_tensors(item)
 
-    async def together(self, items: Sequence[Item], work: Callable[[list[Item]], Result]) -> Result:
+    async def together(
+        self, items: Sequence[_FileAndItem], work: Callable[[list[_FileAndItem]], Result]
+    ) -> Result:
         """Decode all `items` again, and give them to `work` on the processor's thread. For `NeedsFiles`."""
         decoders, loads = self._processor.decoders, list[Load]()
         size = sum(item.tensor_bytes + item.decoded_bytes for _, item in items)
@@ -155,13 +131,14 @@ class MediaLibrary:
             pairs = zip(items, loads, strict=True)
             return work([(file, replace(item, decoded=load())) for (file, item), load in pairs])
 
-        async with AsyncExitStack() as slots:
+        async with AsyncExitStack() as stack:
             for modality in sorted({file.modality for file, _ in items}):
-                await slots.enter_async_context(decoders[modality].slots.held())
+                await stack.enter_async_context(decoders[modality].semaphore.held())
             loads += [await decoders[file.modality].decode(file) for file, _ in items]
             return await self._on_thread(load_and_work)
 
-    async def _join(self, file: MediaFile) -> ProcessedMedia | MediaError:
+    async def _wait_for_job(self, file: MediaFile) -> ProcessedMedia | MediaError:
+        """Wait for the job that processes this file, and start one if none runs."""
         if file.digest not in self._jobs:
             self._jobs[file.digest] = _Job(asyncio.create_task(self._decode_and_process(file)))
         job = self._jobs[file.digest]
@@ -177,11 +154,11 @@ class MediaLibrary:
     async def _decode_and_process(self, file: MediaFile) -> ProcessedMedia | MediaError:
         decoder = self._processor.decoders[file.modality]
         try:
-            async with decoder.slots.held():
+            async with decoder.semaphore.held():
                 return await self._on_thread(partial(self._process, file, await decoder.decode(file)))
         except MediaError as error:
-            failure = MediaError(error.complaint, error.reason)  # The traceback would keep the file.
-            self._outlines.put(file.digest, failure, _ENTRY_BYTES)
+            failure = MediaError(error.message, error.reason)  # The traceback would keep the file.
+            self._metadata.put(file.digest, failure, _ENTRY_BYTES)
             return failure
 
     def _process(self, file: MediaFile, load: Load) -> ProcessedMedia:
@@ -190,12 +167,12 @@ class MediaLibrary:
         item = self._processor.process(file, load)
         if item.tensor_bytes > _TRIMMED_BYTES:
             trim_heap()
-        outline_bytes = _ENTRY_BYTES + _OUTLINE_BYTES_PER_TOKEN * item.tokens
-        self._outlines.put(file.digest, self._processor.outline(item), outline_bytes)
+        metadata_bytes = _ENTRY_BYTES + _METADATA_BYTES_PER_TOKEN * item.tokens
+        self._metadata.put(file.digest, self._processor.without_tensors(item), metadata_bytes)
         self._unused.put(file.digest, item, _ENTRY_BYTES + item.tensor_bytes)
         return item
 
     async def _on_thread(self, work: Callable[[], Result]) -> Result:
         """Run `work` on the processor's thread, when it is this sender's turn."""
-        async with self._turn.held():
+        async with self._thread_semaphore.held():
             return await in_executor(self._thread, work)

@@ -1,12 +1,13 @@
-"""A media item at each stage of its way, and the failure that can end that way."""
+"""The types of a media item at each stage, from a file's bytes to its place in a prompt, and its errors."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from app.errors import ApiError, unavailable
 
-# `data` is encoded or encrypted bytes of no known kind. No model takes that, or a `file`.
+# The kinds of attachment. `data` is encoded or encrypted bytes of no known kind.
 Modality = Literal["image", "audio", "video", "file", "data"]
+# Those that a model may take.
 MODEL_MODALITIES: tuple[Modality, ...] = ("image", "audio", "video")
 
 _SUBJECTS: dict[Modality, str] = {
@@ -18,42 +19,9 @@ _SUBJECTS: dict[Modality, str] = {
 }
 
 
-def note_for(modality: Modality, reason: str = "") -> str:
-    """What the model reads in place of something that it doesn't get."""
-    if reason:
-        return f"[{_SUBJECTS[modality]} was left out: {reason}.]"
-    return f"[{_SUBJECTS[modality]} was left out.]"
-
-
-class MediaError(Exception):
-    """An item can't be given to the model.
-
-    `complaint` is for the client, and goes on from the item's place, as in "input[0] is not an image".
-    `reason` is for the note. It is the same on every turn, so that the prompt is too.
-    """
-
-    def __init__(self, complaint: str, reason: str = "it could not be read") -> None:
-        super().__init__(complaint)
-        self.complaint = complaint
-        self.reason = reason
-
-
-def too_large(complaint: str) -> MediaError:
-    return MediaError(complaint, "it is too large")
-
-
-def out_of_memory() -> ApiError:
-    """Unlike a `MediaError`, this is not the item's fault, so it is never remembered."""
-    return unavailable("The server has no memory for this media now. Try again.", "out_of_memory")
-
-
-class NeedsFiles(Exception):
-    """The processor takes no item from a cache for this prompt. It must see all of them, decoded."""
-
-
 @dataclass(frozen=True, slots=True)
 class MediaFile:
-    """An item's bytes, as a client saved them."""
+    """An item's bytes, still in the file format in which the client sent them."""
 
     modality: Modality
     data: bytes = field(repr=False)
@@ -65,7 +33,7 @@ class MediaFile:
 class ProcessedMedia:
     """What the model's processor has made of a file. It is shared between requests, and never changed.
 
-    Its outline is the same without the tensors. That is enough to make a prompt and count it.
+    A copy without the tensors is enough to make a prompt and count its tokens.
     """
 
     digest: str
@@ -90,3 +58,36 @@ class PlacedMedia:
     length: int
     # vLLM's `MultiModalFeatureSpec`, with the tensors.
     feature: Any = field(repr=False)
+
+
+class MediaError(Exception):
+    """An item can't be given to the model.
+
+    `message` is for the client, and goes on from the item's place, as in "input[0] is not an image".
+    `reason` is for the note. It is the same on every turn, so that the prompt is too.
+    """
+
+    def __init__(self, message: str, reason: str = "it could not be read") -> None:
+        super().__init__(message)
+        self.message = message
+        self.reason = reason
+
+
+class NeedsFiles(Exception):
+    """The processor takes no item from a cache for this prompt. It must see all of them, decoded."""
+
+
+def too_large(message: str) -> MediaError:
+    return MediaError(message, "it is too large")
+
+
+def out_of_memory() -> ApiError:
+    """A 503 for a lack of memory. Unlike a `MediaError` it is not the item's fault, so it is never cached."""
+    return unavailable("The server has no memory for this media now. Try again.", "out_of_memory")
+
+
+def note_for(modality: Modality, reason: str = "") -> str:
+    """What the model reads in place of something that it doesn't get."""
+    if reason:
+        return f"[{_SUBJECTS[modality]} was left out: {reason}.]"
+    return f"[{_SUBJECTS[modality]} was left out.]"

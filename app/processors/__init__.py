@@ -1,4 +1,4 @@
-"""Write logits processors that requests choose by name. Nothing here imports vLLM."""
+"""The public interface for logits processors that requests choose by name. Nothing here imports vLLM."""
 
 from app.processors.interface import Arguments, Batch, Row, batched, per_request
 

@@ -1,4 +1,4 @@
-"""What a processor is given. docs/processors.md has the guarantees."""
+"""What a logits processor is given, and the decorators that make one. See docs/processors.md."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 
 A = TypeVar("A", bound=BaseModel)
+# Stands where a tensor of token ids has no token.
 PADDING = -1
 
 
@@ -51,6 +52,8 @@ class Batch(Generic[A]):
 
 @dataclass(frozen=True)
 class Processor:
+    """A decorated function, with the model of its arguments."""
+
     function: Callable[[Any], object]
     arguments: type[BaseModel]
     is_batched: bool
@@ -79,7 +82,7 @@ def _checked(arguments: type[A]) -> type[A]:
 
 
 def upload(values: Any, device: torch.device) -> torch.Tensor:
-    """A list or a numpy array as a tensor on the device."""
+    """Copy a list or a numpy array to the device, without waiting for it."""
     tensor = torch.as_tensor(values)
     if device.type == "cuda":
         tensor = tensor.pin_memory()  # A copy from other memory would wait for the device.

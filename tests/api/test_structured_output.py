@@ -144,7 +144,7 @@ def test_jobs_take_their_senders_turn_and_a_key_finds_no_grammar_of_anothers(key
     jobs, run = [], Sandbox.run
 
     async def noted(sandbox, method, *arguments):
-        (sender,) = sandbox.slots._held.elements()  # One job at a time, though there are two choices.
+        (sender,) = sandbox.semaphore._held.elements()  # One job at a time, though there are two choices.
         jobs.append((method, sender))
         return await run(sandbox, method, *arguments)
 

@@ -63,8 +63,8 @@ def post(server, body, key="ada", path=Chat.path):
     return server.http.post(path, json=body, headers={"authorization": f"Bearer {KEYS[key]}"})
 
 
-def template_of(processor):
-    return psutil.Process(processor.decoders["image"]._sandbox._template.pid)
+def fork_server_of(processor):
+    return psutil.Process(processor.decoders["image"]._sandbox._fork_server.pid)
 
 
 def running_job(processor):
@@ -72,7 +72,7 @@ def running_job(processor):
 
     def busy():
         with suppress(psutil.NoSuchProcess):
-            return [job for job in template_of(processor).children() if job.cpu_times().user > 0.05]
+            return [job for job in fork_server_of(processor).children() if job.cpu_times().user > 0.05]
 
     return wait_until(busy)[0]
 
@@ -121,17 +121,17 @@ def test_metadata_stay_in_the_sandbox(tight_decoder):
 
 
 @pytest.mark.parametrize(
-    ("data", "complaint", "note"),
+    ("data", "message", "note"),
     [
         (lambda: saved(Image.new("1", (1, 1_200_000))), "1 by 1200000 pixels", "it is too thin"),
         (lambda: jpeg_with_scans(206, 64), "more than 100 scans", "it could not be read"),
     ],
 )
-def test_a_costly_image_is_refused_when_new_and_a_note_when_old(vision, processor, data, complaint, note):
+def test_a_costly_image_is_refused_when_new_and_a_note_when_old(vision, processor, data, message, note):
     part = chat_image(data())
     with mock.patch.object(processor, "process") as process:
         refused = Chat().send(vision, user(part))
-        assert refused.status_code == 400 and complaint in refused.text
+        assert refused.status_code == 400 and message in refused.text
         assert (
             Chat().send(vision, *in_the_past(part)).headers["x-request-adjusted"] == "history.image=omitted"
         )
@@ -144,7 +144,7 @@ def test_decoding_holds_up_no_other_image_and_stops_when_its_client_leaves(
 ):
     """Each case's job also shows that an earlier leaving was not remembered as the file's fault."""
     ask(vision, 10, 12)
-    spent = template_of(processor).cpu_times().children_user
+    spent = fork_server_of(processor).cpu_times().children_user
     with vision.open_stream(path, **asking(slow_jpeg)):
         job = running_job(processor)
         job.suspend()
@@ -153,7 +153,7 @@ def test_decoding_holds_up_no_other_image_and_stops_when_its_client_leaves(
         finally:
             job.resume()
     wait_until(lambda: not job.is_running())
-    assert template_of(processor).cpu_times().children_user - spent < 2
+    assert fork_server_of(processor).cpu_times().children_user - spent < 2
 
 
 def test_a_job_that_the_kernel_kills_is_not_the_files_fault(vision, processor, slow_jpeg):

@@ -25,7 +25,7 @@ def allows(entries, host, address):
         hosts.check_host(host)
         hosts.check_address(host, address)
     except MediaError as error:
-        assert "--allowed-media-domains" in error.complaint
+        assert "--allowed-media-domains" in error.message
         return False
     return True
 

@@ -97,7 +97,7 @@ def declaring(width, height):
 
 
 @pytest.mark.parametrize(
-    ("data", "complaint"),
+    ("data", "message"),
     [
         (b"", "not a PNG"),
         (b"<svg xmlns='http://www.w3.org/2000/svg'/>", "not a PNG"),
@@ -111,8 +111,8 @@ def declaring(width, height):
     ],
     ids=range(9),
 )
-def test_a_refusal_names_the_cause(data, complaint):
-    with pytest.raises(MediaError, match=complaint):
+def test_a_refusal_names_the_cause(data, message):
+    with pytest.raises(MediaError, match=message):
         decode_image(data, 10**4)
 
 

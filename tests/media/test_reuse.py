@@ -21,7 +21,6 @@ from tests.media.support import (
 from tests.support.client import KEYS, wait_until
 from tests.support.local_server import on_loop
 from tests.support.pictures import chat_image, data_url, plain, text, user
-from tests.support.plain_paths import without
 from tests.support.replay import say
 from tests.support.supervised_server import SupervisedServer
 
@@ -195,7 +194,7 @@ def test_a_reply_resumes_with_its_images():
         assert (server.restarts, shades(server), server.core.stub.tensors_received) == (1, [10, 20], 2)
 
 
-def test_a_resent_data_url_is_decoded_once_and_gives_the_same_file(vision, web):
+def test_a_file_is_known_by_its_bytes_and_its_scope(vision, web):
     library = vision.core.model.media.library
     first, second = data_url(plain(113)), data_url(plain(114))
     url = f"{web.url}/changing"
@@ -203,12 +202,9 @@ def test_a_resent_data_url_is_decoded_once_and_gives_the_same_file(vision, web):
     def read(*sources, scope="a"):
         return on_loop(library.read([("image", source) for source in sources], scope))
 
-    with without("resent files"):
-        expected = read(data_url(plain(113)), data_url(plain(114)))
-    with mock.patch.object(library._sources, "decode", wraps=library._sources.decode) as decode:
-        assert read(first) == expected[:1]
-        assert read(first, second) == read(first, second) == expected
-        assert decode.call_count == 2
+    expected = read(data_url(plain(113)), data_url(plain(114)))
+    assert read(first) == expected[:1]
+    assert read(first, second) == expected
     assert read(first, scope="b")[0].digest != expected[0].digest
     for grey, file in zip((113, 114), expected, strict=True):
         web.pages["/changing"] = plain(grey)

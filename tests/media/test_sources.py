@@ -15,7 +15,7 @@ import trustme
 
 from app.errors import StartupError
 from app.media.media_items import MediaError
-from app.media.sources import Sources
+from app.media.sources import MediaSources
 from app.settings import Settings
 from tests.media.support import WebServer
 
@@ -24,12 +24,12 @@ ENCODED = base64.b64encode(DATA).decode()
 
 
 def fetch_all(urls, **settings):
-    results = asyncio.run(Sources(Settings(**settings)).fetch(urls))
-    return [each.complaint if isinstance(each, MediaError) else each for each in results.values()]
+    results = asyncio.run(MediaSources(Settings(**settings)).fetch(urls))
+    return [each.message if isinstance(each, MediaError) else each for each in results.values()]
 
 
 def fetch(url, hosts="127.0.0.1", **settings):
-    """The bytes, or the complaint."""
+    """The bytes, or the message."""
     (result,) = fetch_all([url], allowed_media_domains=hosts, **settings)
     return result
 
@@ -60,22 +60,22 @@ def resolved(monkeypatch):
     ],
 )
 def test_base64_as_clients_write_it(source, monkeypatch):
-    assert Sources(Settings()).decode(source) == DATA
+    assert MediaSources(Settings()).decode(source) == DATA
     for letters in range(3, 12):
         monkeypatch.setattr("app.media.sources._SLICE_LETTERS", letters)
-        assert Sources(Settings()).decode(source) == DATA
+        assert MediaSources(Settings()).decode(source) == DATA
 
 
 def test_a_large_file_is_decoded_in_slices():
     """One call on all of it would keep the event loop from the interpreter's lock."""
     data = DATA * 50_000
     with mock.patch("pybase64.b64decode", wraps=pybase64.b64decode) as decode:
-        assert Sources(Settings()).decode(base64.b64encode(data).decode()) == data
+        assert MediaSources(Settings()).decode(base64.b64encode(data).decode()) == data
     assert max(len(call.args[0]) for call in decode.call_args_list) <= 2**20
 
 
 @pytest.mark.parametrize(
-    ("source", "complaint"),
+    ("source", "message"),
     [
         (f"data:image/png;base64,b'{ENCODED}'", "base64 is not valid"),
         ("data:image/png;base64,ñ", "base64 is not valid"),
@@ -85,9 +85,9 @@ def test_a_large_file_is_decoded_in_slices():
         (base64.b64encode(DATA + b"!").decode(), "--max-media-bytes"),
     ],
 )
-def test_what_is_no_data(source, complaint):
-    with pytest.raises(MediaError, match=complaint):
-        Sources(Settings(max_media_bytes=len(DATA))).decode(source)
+def test_what_is_no_data(source, message):
+    with pytest.raises(MediaError, match=message):
+        MediaSources(Settings(max_media_bytes=len(DATA))).decode(source)
 
 
 def test_files_are_read_only_inside_the_folder(tmp_path):
@@ -117,7 +117,7 @@ def test_files_are_read_only_inside_the_folder(tmp_path):
     assert "--max-media-bytes" in read("inside/ñ.png", max_media_bytes=len(DATA) - 1)
     assert "no --allowed-local-media-path" in fetch(secret.as_uri())
     with pytest.raises(StartupError, match="not a folder"):
-        Sources(Settings(allowed_local_media_path=str(secret)))
+        MediaSources(Settings(allowed_local_media_path=str(secret)))
 
 
 def test_nothing_is_fetched_by_default(web, resolved):

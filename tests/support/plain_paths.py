@@ -78,7 +78,6 @@ _REPLACEMENTS |= {
     "prepared statements": ("app.store.database.sql_backend.Prepared.run", run_through_sqlalchemy),
     "resent history": ("app.api.responses.stored.resent_history._RUN_ITEMS", 10**9),
     "recent histories": ("app.store.queries.stored_context._history", _walk_whole_history),
-    "resent files": ("app.media.library._ResentFiles.get", lambda *_: None),
 }
 
 

@@ -53,7 +53,7 @@ class Jobs:
 
 
 class Unforkable:
-    """Makes the template's `fork` fail, as at a limit on processes."""
+    """Makes the fork server's `fork` fail, as at a limit on processes."""
 
     def __init__(self):
         def fork():

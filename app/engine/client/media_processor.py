@@ -66,7 +66,7 @@ _UNTIMED = TimingContext(enabled=False)
 # Kimi K2.5 and its like have one modality for images and for pieces of video.
 _CHUNK = "vision_chunk"
 # A field up to this size describes the item, as a grid does, and a prompt may depend on it.
-_MAX_OUTLINE_FIELD_BYTES = 2**12
+_MAX_METADATA_FIELD_BYTES = 2**12
 
 
 class _ProcessedItem(NamedTuple):
@@ -76,7 +76,7 @@ class _ProcessedItem(NamedTuple):
 
 
 class MediaProcessor:
-    """An `app.media.library.Processor`."""
+    """An `app.media.library.ModelProcessor`."""
 
     def __init__(self, config: VllmConfig, processor: Any, encoder_tokens: int, max_pixels: int) -> None:
         model, options = config.model_config, config.model_config.get_multimodal_config()
@@ -130,11 +130,11 @@ class MediaProcessor:
             file.digest, tokens, tensor_bytes, _decoded_bytes(file.modality, decoded), result
         )
 
-    def outline(self, item: ProcessedMedia) -> ProcessedMedia:
+    def without_tensors(self, item: ProcessedMedia) -> ProcessedMedia:
         fields = {
             name: replace(field, data=None)
             for name, field in item.result.tensors.items()
-            if MultiModalCache.get_leaf_size(field) > _MAX_OUTLINE_FIELD_BYTES
+            if MultiModalCache.get_leaf_size(field) > _MAX_METADATA_FIELD_BYTES
         }
         tensors = MultiModalKwargsItem({**item.result.tensors, **fields})
         return replace(item, result=item.result._replace(tensors=tensors))
