@@ -5,11 +5,11 @@ derive their own rules from its table, and this module is their one way to it.
 """
 
 from parsers.family import Family
-from parsers.machine.lexer import program_for, table_of
-from parsers.machine.markers import END, GAP, Ahead, Capture, Either, Marker, Run, literals
+from parsers.machine.lexer import program_for
+from parsers.machine.markers import END, GAP, Ahead, Capture, Either, Marker, Run
 from parsers.machine.reasoning_automaton import Place, ReasoningAutomaton, reasoning_automaton
 from parsers.machine.table import ANSWER, CONTENT, REASONING, START, Do, If, Rule
-from parsers.machine.table_builder import has_envelope, text_states
+from parsers.machine.table_builder import has_envelope, marker_texts, text_states
 from parsers.vocabulary import Vocabulary
 
 __all__ = [
@@ -37,13 +37,9 @@ __all__ = [
 ]
 
 
-def marker_texts(family: Family) -> set[str]:
-    """The fixed texts that the family's markers are made of."""
-    rules = [rule for state in table_of(family, calls=True).values() for rule in state.rules]
-    return {text for rule in rules for text in literals(rule.marker)}
-
-
 def marker_tokens(family: Family, vocabulary: Vocabulary) -> tuple[int, ...]:
     """The tokens that are markers, or parts of markers. Their text in other tokens is no marker."""
-    # With no special token skipped, the scanner masks exactly these.
-    return tuple(sorted(program_for(family, vocabulary, calls=False, skip_special=False).scanner.masks))
+    # With no special token skipped, exactly these have a sentinel.
+    return tuple(
+        sorted(program_for(family, vocabulary, calls=False, skip_special=False).scanner.sentinel_texts)
+    )

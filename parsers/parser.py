@@ -201,14 +201,14 @@ class Parser:
     def _lex(self, token_id: int) -> Sequence[Event]:
         if self._carried:
             self._hand_over_carried()
-        mask = self._scanner.masks.get(token_id)
-        if mask is None:
+        sentinel_text = self._scanner.sentinel_texts.get(token_id)
+        if sentinel_text is None:
             data = self._bytes + self._scanner.piece(token_id)
             text, used = utf_8_decode(data, "replace", False)
             self._bytes = data[used:]
         else:
             self._advance(self._bytes.decode(errors="replace"))
-            text, self._bytes = mask, b""
+            text, self._bytes = sentinel_text, b""
         if self.start is not Start.CLOSED or not self._machine.has_answered:
             # A token reaches into a character that it only begins, and one with no text into the next.
             length = len(text)
@@ -241,12 +241,12 @@ class Parser:
     def _count_reasoning(self) -> None:
         """A token counts if any of its text lies inside the block."""
         tokens, machine = self._uncounted, self._machine
-        for start, end in machine.reasoned:
+        for start, end in machine.reasoning_spans:
             while tokens and tokens[0][0] < end:
                 _, token_end = tokens.popleft()
                 if token_end > start:
                     self.reasoning_tokens += 1
-        machine.reasoned.clear()
+        machine.reasoning_spans.clear()
         undecided = machine.undecided
         while tokens and tokens[0][1] <= undecided:
             tokens.popleft()

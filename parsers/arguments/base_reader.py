@@ -1,4 +1,4 @@
-"""What all argument readers share: their interface, the JSON that they write, and the mistakes that they note."""
+"""What argument readers share: their interface, the mistakes that they note, and the JSON that they write."""
 
 import json
 from collections.abc import Callable
@@ -10,6 +10,46 @@ from typing import Any, NamedTuple, TypeAlias
 Shortcut: TypeAlias = Callable[[str], str | None]
 
 
+# In a call that can't be run, the member that has the text which was not read as arguments.
+UNREAD_KEY = "$unread"
+
+
+class ArgumentReader:
+    """Reads one value as its text arrives, and appends strict JSON to `out`."""
+
+    done = False  # The value is whole, and the text that follows is not its own.
+
+    def __init__(self, out: list[str]) -> None:
+        self.out = out
+
+    @property
+    def quoted(self) -> bool:
+        """Whether it is inside a string that has escapes, where no marker counts."""
+        return False
+
+    @property
+    def shortcut(self) -> Shortcut | None:
+        """What turns a token's text into JSON, while the reader is in a string and holds nothing back."""
+        return None
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether a text or a container is open, so that ending it here might shorten it."""
+        return True
+
+    def write(self, text: str) -> int:
+        """Read `text`, and return how much was read. That is all of it unless the reader is now done."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End the value, and make its JSON whole."""
+        raise NotImplementedError
+
+    def cut(self) -> None:
+        """Release what is held as the start of a JSON value, and close nothing: the output was cut off."""
+        raise NotImplementedError
+
+
 class Quoting(NamedTuple):
     """How a string with faulty quotes was written."""
 
@@ -18,7 +58,7 @@ class Quoting(NamedTuple):
 
 
 @dataclass(slots=True)
-class Slips:
+class Mistakes:
     """The mistakes in one call, by what they leave to guess. `machine/audit.py` checks the guesses."""
 
     # There is a mistake of any kind.
@@ -34,8 +74,9 @@ class Slips:
     # Bare values that lack their closer, each with the markup that was dropped in its place.
     unclosed: dict[str, str] = field(default_factory=dict)
 
-    def note(self, is_slip: bool = True) -> None:
-        self.found |= is_slip
+    def note(self, is_mistake: bool = True) -> None:
+        """Note a mistake that leaves nothing to guess."""
+        self.found |= is_mistake
 
     def guess_structure(self) -> None:
         self.found = self.in_structure = True
@@ -53,54 +94,11 @@ class Slips:
         self.unclosed[text] = dropped
 
     def give_up(self) -> None:
+        """Note a mistake that breaks the call."""
         self.found = self.fatal = True
 
 
-class Reader:
-    """Appends strict JSON to `out` as text arrives."""
-
-    done = False  # The value is whole, and the text that follows is not its own.
-
-    def __init__(self, out: list[str]) -> None:
-        self.out = out
-
-    @property
-    def quoted(self) -> bool:
-        """Inside a string that has escapes, where no marker counts."""
-        return False
-
-    @property
-    def shortcut(self) -> Shortcut | None:
-        """Set while the reader is in a string and holds nothing back."""
-        return None
-
-    @property
-    def may_go_on(self) -> bool:
-        """Whether a text or a container is open, so that ending it here might shorten it."""
-        return True
-
-    def write(self, text: str) -> int:
-        """Returns how much of `text` was read, which is all of it unless the reader is now done."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """The value is over: make it whole."""
-        raise NotImplementedError
-
-    def cut(self) -> None:
-        """The output was cut off: release what is held, as the start of a JSON value, and close nothing."""
-        raise NotImplementedError
-
-
-def escape(text: str) -> str:
-    return encode_basestring(text)[1:-1]
-
-
-# In a call that can't be run, the member that has the text which was not read as arguments.
-UNREAD_KEY = "$unread"
-
-
-class Members:
+class ContainerWriter:
     """Writes the brackets and keys of an object or an array, whose values others write."""
 
     def __init__(self, out: list[str], *, array: bool = False) -> None:
@@ -127,8 +125,8 @@ class Members:
         self.out.append(self._brackets[1])
 
 
-class Arguments(Members):
-    """The object of one call. `out` keeps all of its JSON, and `take` gives what may be sent.
+class ArgumentsWriter(ContainerWriter):
+    """Writes the object of one call's arguments. `out` keeps all its JSON, and `take` gives what may be sent.
 
     A key is held until it is whole. From a key that comes a second time, everything is held until the call
     ends, so that a mere repetition can be left out. The last brace comes only if the call may be run.
@@ -136,7 +134,7 @@ class Arguments(Members):
 
     def __init__(self) -> None:
         super().__init__([])
-        self.slips = Slips()
+        self.mistakes = Mistakes()
         self.keys: set[str] = set()
         self.last_key: str | None = None
         # Text that stands where arguments were due, and is not yet among them.
@@ -156,7 +154,7 @@ class Arguments(Members):
         super().add(key)
 
     def begin_key(self) -> None:
-        """A reader is about to write a key itself, after any comma."""
+        """Hold what follows: a reader is about to write a key itself, after any comma."""
         self._key_start = len(self.out)
 
     def end_key(self) -> None:
@@ -166,6 +164,7 @@ class Arguments(Members):
         self.count += 1
 
     def take(self) -> str:
+        """The JSON that may be sent and has not been yet."""
         end = self._repetition or self._key_start or len(self.out)
         text, self._sent = "".join(self.out[self._sent : end]), end
         return text
@@ -204,10 +203,15 @@ class Arguments(Members):
 
     def _note_key(self, key: str, start: int) -> None:
         if key in self.keys and self._repetition is None:
-            self.slips.note()
+            self.mistakes.note()
             self._repetition = start
         self.keys.add(key)
         self.last_key = key
+
+
+def escape(text: str) -> str:
+    """The text as it stands inside a JSON string."""
+    return encode_basestring(text)[1:-1]
 
 
 class _Ambiguous(Exception):

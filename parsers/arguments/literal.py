@@ -1,10 +1,10 @@
-"""One JSON or Python value, however it is miswritten. Valid JSON passes through unchanged.
+"""Reads one JSON or Python value, however it is miswritten. Valid JSON passes through unchanged.
 
 What has been streamed can't be taken back, so the reader writes only what stays right whatever follows. It
 keeps the open containers on a stack, and knows what must come next. Where the model writes something else,
 the reader supplies what is missing or drops what is stray. A comma is written only once an item follows it,
-and a bare word only once it is whole. Whatever the text, the result is JSON, and `Slips` says how much of it
-is a guess.
+and a bare word only once it is whole. Whatever the text, the result is JSON, and `Mistakes` says how much of
+it is a guess.
 """
 
 import json
@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from json.encoder import encode_basestring
 
-from parsers.arguments.base_reader import Arguments, Reader, Shortcut, Slips, escape
-from parsers.arguments.scalars import LITERALS, String, number, unfinished_value
+from parsers.arguments.base_reader import ArgumentReader, ArgumentsWriter, Mistakes, Shortcut, escape
+from parsers.arguments.scalars import LITERALS, StringReader, number, unfinished_value
 
 # Deeper brackets are read as text, since JSON libraries refuse deep nesting.
-DEEPEST = 100
+MAX_DEPTH = 100
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _BRACKET = re.compile(r"[(\[{]")
 _SPACE = re.compile(r"[ \t\r\n]+")
@@ -51,22 +51,26 @@ class _Container:
     empty: bool = True
 
 
-class Literal(Reader):
-    """`python` admits Python's literals and `bare_keys` unquoted keys. Either is repaired otherwise."""
+class LiteralReader(ArgumentReader):
+    """Reads a value of any type.
+
+    `python` admits Python's literals, and `bare_keys` unquoted keys. Otherwise both are read, but as
+    mistakes.
+    """
 
     def __init__(
-        self, out: list[str], slips: Slips, *, python: bool = False, bare_keys: bool = False
+        self, out: list[str], mistakes: Mistakes, *, python: bool = False, bare_keys: bool = False
     ) -> None:
         super().__init__(out)
-        self._slips = slips
+        self._mistakes = mistakes
         self._bare_keys = bare_keys
         self._python = python
         self._stack: list[_Container] = []
         # The object whose members these are, after `enter`.
-        self._arguments: Arguments | None = None
+        self._arguments: ArgumentsWriter | None = None
         self._next = _Next.VALUE
         self._is_key = False
-        self._string: String | None = None
+        self._string: StringReader | None = None
         self._string_start = 0  # Its place in `out`.
         self._lacks_opening_quote = False
         self._word: list[str] | None = None
@@ -113,7 +117,7 @@ class Literal(Reader):
     def begins_object(self, character: str) -> bool:
         return character == "{" or (character == "(" and self._python)
 
-    def enter(self, opener: str, arguments: Arguments) -> None:
+    def enter(self, opener: str, arguments: ArgumentsWriter) -> None:
         """Read further members of `arguments`, which writes its own braces."""
         arguments.open()
         self._arguments = arguments
@@ -142,9 +146,9 @@ class Literal(Reader):
             self._end_quoted("", has_end=False, is_guess=True)
         elif self._word is not None:
             text, self._word = "".join(self._word), None
-            self._slips.guess_string(text, "", has_end=True)
+            self._mistakes.guess_string(text, "", has_end=True)
             if self._after_word:
-                self._slips.give_up()  # The string may have begun with that word.
+                self._mistakes.give_up()  # The string may have begun with that word.
             self.out.append(encode_basestring(text))
             self._end_item()
         else:
@@ -162,7 +166,7 @@ class Literal(Reader):
             self._raw = True
 
     def supply_opening_quote(self) -> None:
-        """The string that has just begun had none."""
+        """Note that the string which has just begun had no opening quote."""
         self._lacks_opening_quote = True
 
     def close(self) -> None:
@@ -170,9 +174,9 @@ class Literal(Reader):
             self.end_string()
         self._end_scalar()
         if not self.done and not self._stack:
-            self._fill()
+            self._fill_missing_value()
         while self._stack:
-            self._slips.guess_structure()
+            self._mistakes.guess_structure()
             self._pop()
 
     def cut(self) -> None:
@@ -182,6 +186,7 @@ class Literal(Reader):
             self.out.append('"' + escape(text) if self._is_key else unfinished_value(text))
 
     def _read(self, text: str, final: bool) -> int:
+        """Read as much of `text` as can be decided, and return how much. If `final`, no more will come."""
         at = 0
         while at < len(text) and not self.done:
             if self._string:
@@ -198,6 +203,7 @@ class Literal(Reader):
         return at
 
     def _step(self, text: str, at: int, final: bool) -> int:
+        """Read what stands at `at` between words and strings, and return where to read on."""
         if space := _SPACE.match(text, at):
             self._space = (self._space + space[0])[:64]
             return space.end()
@@ -209,7 +215,7 @@ class Literal(Reader):
             elif not final:
                 return at
         if self._next is _Next.COLON and self._after_word and text[at] == '"':
-            self._slips.guess_structure()  # The key lacks its opening quote.
+            self._mistakes.guess_structure()  # The key lacks its opening quote.
             return at + 1
         if opening := (_PYTHON_QUOTE if self._python else _QUOTE).match(text, at):
             self._open_string(opening[0])
@@ -221,11 +227,11 @@ class Literal(Reader):
         if character in "{[" or (character == "(" and self._python):
             self._open(character)
         elif character in "}]" or (character == ")" and self._python):
-            self._shut(character)
+            self._close_container(character)
         elif character == ",":
             self._comma()
         elif self._next is _Next.COLON and character in ":=":
-            self._slips.note(character == "=" and not self._python)
+            self._mistakes.note(character == "=" and not self._python)
             self._put(":")
             self._after_word = False
             self._next = _Next.VALUE
@@ -240,7 +246,7 @@ class Literal(Reader):
         return _QUOTED_KEY.match(text, at) or (_BARE_KEY.match(text, at) if self._bare_keys else None)
 
     def _close_lists_before(self, key: str) -> None:
-        self._slips.move_key(key)
+        self._mistakes.move_key(key)
         while not self._stack[-1].is_object:
             self._pop()
 
@@ -252,9 +258,9 @@ class Literal(Reader):
         """Write the punctuation that a key or a value needs before it."""
         self._is_key = self._wants_key()
         if self._next in (_Next.COLON, _Next.COMMA):
-            self._slips.guess_structure()
+            self._mistakes.guess_structure()
             if self._after_word:
-                self._slips.give_up()  # Nothing shows that the word ended there.
+                self._mistakes.give_up()  # Nothing shows that the word ended there.
         if self._is_key and self._arguments and len(self._stack) == 1:
             self._arguments.begin_key()
         if self._next is _Next.COLON:
@@ -276,33 +282,33 @@ class Literal(Reader):
         self._is_key = False
         self.done = not self._stack
 
-    def _fill(self) -> None:
+    def _fill_missing_value(self) -> None:
         """Keep the JSON valid where a key has no value. No call with such an invented one is run."""
         if self._next in (_Next.COLON, _Next.VALUE):
-            self._slips.give_up()
+            self._mistakes.give_up()
             self._begin_item()
             self.out.append("null")
             self._end_item()
 
     def _comma(self) -> None:
-        self._slips.note(self._next is _Next.ITEM)
-        self._fill()
+        self._mistakes.note(self._next is _Next.ITEM)
+        self._fill_missing_value()
         self._next = _Next.ITEM
 
     def _open(self, opener: str) -> None:
         if self._wants_key():
             is_doubled = opener == "{" and self._stack[-1].empty
             is_next_item = opener == "{" and len(self._stack) > 1 and not self._stack[-2].is_object
-            self._slips.guess_structure()
+            self._mistakes.guess_structure()
             if is_doubled:
                 return
             if not is_next_item:
-                self._slips.give_up()
+                self._mistakes.give_up()
                 return
             self._pop()
         self._begin_item()
-        if len(self._stack) == DEEPEST:
-            self._slips.give_up()
+        if len(self._stack) == MAX_DEPTH:
+            self._mistakes.give_up()
             self._word = [opener]
             return
         is_object = opener == "{"
@@ -311,20 +317,20 @@ class Literal(Reader):
         self.out.append(beginning)
         self._next = _Next.ITEM
 
-    def _shut(self, closer: str) -> None:
+    def _close_container(self, closer: str) -> None:
         """Close the nearest container that `closer` fits, and any left open inside it."""
         if not any(container.closer == closer for container in reversed(self._stack)):
-            self._slips.guess_structure()
+            self._mistakes.guess_structure()
             if not self._stack:
-                self._fill()
+                self._fill_missing_value()
             return
         while self._pop() != closer:
-            self._slips.guess_structure()
+            self._mistakes.guess_structure()
 
     def _pop(self) -> str:
-        self._fill()
+        self._fill_missing_value()
         container = self._stack.pop()
-        self._slips.note(self._next is _Next.ITEM and not container.empty and not self._python)
+        self._mistakes.note(self._next is _Next.ITEM and not container.empty and not self._python)
         self._put(container.ending)
         self._end_item()
         return container.closer
@@ -337,10 +343,10 @@ class Literal(Reader):
     def _end_quoted(self, quote: str, *, has_end: bool, is_guess: bool) -> None:
         self.out.append('"')
         if is_guess and self._is_key:
-            self._slips.give_up()
+            self._mistakes.give_up()
         elif is_guess:
             text = json.loads("".join(self.out[self._string_start :]))
-            self._slips.guess_string(text, quote, has_end=has_end)
+            self._mistakes.guess_string(text, quote, has_end=has_end)
         self._string = None
         self._raw = self._lacks_opening_quote = False
         self._end_item()
@@ -354,12 +360,12 @@ class Literal(Reader):
             followers = ",}])"
         else:
             followers = ",}]"
-        self._slips.note(quote == "'" and not self._python)
-        self._string = String(self.out, quote, followers, python=self._python, raw=quote != opening)
+        self._mistakes.note(quote == "'" and not self._python)
+        self._string = StringReader(self.out, quote, followers, python=self._python, raw=quote != opening)
 
-    def _read_string(self, string: String, text: str, at: int, final: bool) -> int:
+    def _read_string(self, string: StringReader, text: str, at: int, final: bool) -> int:
         at = string.read(text, at, final=final)
-        self._slips.note(string.has_bad_escapes)
+        self._mistakes.note(string.has_bad_escapes)
         if string.done:
             self._end_quoted(string.quote, has_end=True, is_guess=string.holds_own_quote)
         # Whitespace after a lone string may have been held with its quote, so it always goes with it.
@@ -380,13 +386,13 @@ class Literal(Reader):
         text = "".join(word).rstrip(" \t\r")
         value = None if self._is_key else LITERALS.get(text) or number(text)
         if self._is_key:
-            self._slips.note(not self._bare_keys)
+            self._mistakes.note(not self._bare_keys)
             if _BRACKET.search(text):
-                self._slips.give_up()
+                self._mistakes.give_up()
         elif value is None:
-            self._slips.guess_string(text, "", has_end=False)
+            self._mistakes.guess_string(text, "", has_end=False)
         else:
-            self._slips.note(value != text and not self._python)
+            self._mistakes.note(value != text and not self._python)
         self.out.append(value or encode_basestring(text))
         self._word = None
         self._end_item()

@@ -7,49 +7,39 @@ that has such calls in its prompt may write its next one in the same way.
 import json
 import re
 
-from parsers.arguments.base_reader import Arguments, Reader, Shortcut, Slips
-from parsers.arguments.literal import Literal
-from parsers.arguments.scalars import LITERALS, LONGEST
-from parsers.arguments.tagged_values import BareValue
+from parsers.arguments.base_reader import ArgumentReader, ArgumentsWriter, Mistakes, Shortcut
+from parsers.arguments.literal import LiteralReader
+from parsers.arguments.scalars import LITERALS, MAX_SCALAR_LENGTH
+from parsers.arguments.tagged_values import BareValueReader
 from parsers.schema import Schema
 
-
-class RawText(Reader):
-    """Holds text until the call's markup ends it. Only the whole of it shows what it is."""
-
-    def __init__(self, arguments: Arguments) -> None:
-        super().__init__(arguments.out)
-        self._arguments = arguments
-        self._parts: list[str] = []
-
-    def write(self, text: str) -> int:
-        self._parts.append(text)
-        return len(text)
-
-    def close(self) -> None:
-        self._arguments.slips.note()
-        self._arguments.raw_texts.append("".join(self._parts))
-
-    cut = close
+_RUN_ON = re.compile(rf"({'|'.join(LITERALS)}|-?[0-9]{{1,32}}(?:\.[0-9]{{1,32}})?)([^\W\d]\w{{0,64}})")
+_LAST_KEY = re.compile(r",\s*([^\W\d][\w-]*)\s*\Z")
+_BRACKET_OR_EQUALS = re.compile(r"[()\[\]=]")
+_DEPTHS = {"(": 1, "[": 1, ")": -1, "]": -1, "=": 0}
 
 
-class ObjectReader(Reader):
+class ObjectReader(ArgumentReader):
     """Adds the members of the object that the model writes next. Anything else is kept as a raw text.
 
-    `value_starts` are the characters with which that is read as one JSON value, and None is any.
-    Otherwise it runs on until the call's markup ends it.
+    A raw text that begins with one of `value_starts` (with anything, if that is None) is read as one JSON
+    value. Any other runs on until the call's markup ends it.
     """
 
     def __init__(
-        self, arguments: Arguments, literal: Literal | None = None, *, value_starts: str | None = ""
+        self,
+        arguments: ArgumentsWriter,
+        literal: LiteralReader | None = None,
+        *,
+        value_starts: str | None = "",
     ) -> None:
         super().__init__(arguments.out)
         self._arguments = arguments
         self._value_starts = value_starts
-        self.literal = literal or Literal(arguments.out, arguments.slips)
+        self.literal = literal or LiteralReader(arguments.out, arguments.mistakes)
         self.begun = False
         self.is_raw = False
-        self._inner: Reader = self.literal
+        self._inner: ArgumentReader = self.literal
         self._space: list[str] = []
         # The JSON of a value that is no object.
         self._other: list[str] | None = None
@@ -88,7 +78,7 @@ class ObjectReader(Reader):
         self.done = self.literal.done
 
     def close(self) -> None:
-        self._arguments.slips.note(not self.begun)
+        self._arguments.mistakes.note(not self.begun)
         if self.begun:
             self._inner.close()
             self._keep_other()
@@ -106,27 +96,45 @@ class ObjectReader(Reader):
             self._other = self.literal.out = []
         else:
             self.is_raw = True
-            self._inner = RawText(self._arguments)
+            self._inner = RawTextReader(self._arguments)
             self._inner.write("".join(self._space))
         return 0
 
     def _keep_other(self) -> None:
         if self._other is not None:
-            self._arguments.slips.note()
+            self._arguments.mistakes.note()
             self._arguments.raw_texts.append("".join(self._other))
 
 
-_RUN_ON = re.compile(rf"({'|'.join(LITERALS)}|-?[0-9]{{1,32}}(?:\.[0-9]{{1,32}})?)([^\W\d]\w{{0,64}})")
-_LAST_KEY = re.compile(r",\s*([^\W\d][\w-]*)\s*\Z")
-_BRACKET_OR_EQUALS = re.compile(r"[()\[\]=]")
-_DEPTHS = {"(": 1, "[": 1, ")": -1, "]": -1, "=": 0}
+class RawTextReader(ArgumentReader):
+    """Holds text until the call's markup ends it. Only the whole of it shows what it is."""
+
+    def __init__(self, arguments: ArgumentsWriter) -> None:
+        super().__init__(arguments.out)
+        self._arguments = arguments
+        self._parts: list[str] = []
+
+    def write(self, text: str) -> int:
+        self._parts.append(text)
+        return len(text)
+
+    def close(self) -> None:
+        self._arguments.mistakes.note()
+        self._arguments.raw_texts.append("".join(self._parts))
+
+    cut = close
 
 
-class LiteralBySchema(Literal):
-    """Reads an object. Its keys are held until they are whole, and so are values that may change type."""
+class SchemaTypedReader(LiteralReader):
+    """Reads an object whose own spelling can't be trusted, so that the tool's schema has to settle it.
 
-    def __init__(self, out: list[str], slips: Slips, schema: Schema, *, python: bool) -> None:
-        super().__init__(out, slips, python=python, bare_keys=True)
+    Some templates write past calls carelessly: they quote every value or none, or leave out the commas. A
+    model that has such calls in its prompt may write its next one in the same way. So keys are held until
+    they are whole, and so are values that may change type.
+    """
+
+    def __init__(self, out: list[str], mistakes: Mistakes, schema: Schema, *, python: bool) -> None:
+        super().__init__(out, mistakes, python=python, bare_keys=True)
         self._schema = schema
         self._member = schema
         self._begins_string = False
@@ -166,17 +174,17 @@ class LiteralBySchema(Literal):
         if self._member.types - {"null"} == {"string"}:
             return self._read_unquoted(word, text, at)
         # In `days=3port="Brest"` a value has run on into the next key.
-        equals = text.find("=", at, at + LONGEST)
-        if equals >= 0 and len(word) <= LONGEST:
+        equals = text.find("=", at, at + MAX_SCALAR_LENGTH)
+        if equals >= 0 and len(word) <= MAX_SCALAR_LENGTH:
             found = _RUN_ON.fullmatch("".join(word) + text[at:equals])
             if found and self._schema.declares(found[2]):
-                self._slips.guess_structure()
+                self._mistakes.guess_structure()
                 self._end_before_key(found[1], found[2])
                 return equals
         return super()._read_word(word, text, at)
 
     def _read_unquoted(self, word: list[str], text: str, at: int) -> int:
-        """A string without quotes ends before `, KEY=`, or at a bracket that it didn't open itself."""
+        """Read a string without quotes. It ends before `, KEY=`, or at a bracket that it didn't open."""
         found = _BRACKET_OR_EQUALS.search(text, at)
         end = found.start() if found else len(text)
         if end > at:
@@ -194,11 +202,11 @@ class LiteralBySchema(Literal):
         return found.end()
 
     def _without_lone_quote(self, text: str) -> str:
-        """Its opening quote was left out. Then a backslash may or may not begin an escape."""
+        """The text without a closing quote whose opening one was left out."""
         if not text.endswith(("'", '"')):
             return text
         if "\\" in text:
-            self._slips.give_up()
+            self._mistakes.give_up()  # The backslash may or may not begin an escape.
         return text[:-1] if text.count(text[-1]) == 1 else text
 
     def _end_before_key(self, value: str, key: str) -> None:
@@ -225,7 +233,7 @@ class LiteralBySchema(Literal):
         super()._end_item()
 
     def _typed(self, written: str) -> list[str]:
-        """A string where the schema admits none, or a number where it wants one, is a bare value."""
+        """The JSON of a value, retyped if it is quoted and can't be a string, or unquoted and must be one."""
         types = self._member.types
         if written.startswith('"'):
             if "string" in types:
@@ -235,7 +243,7 @@ class LiteralBySchema(Literal):
             text = written
         else:
             return [written]
-        value = BareValue([], self._slips, types, self._member.lists)
+        value = BareValueReader([], self._mistakes, types, self._member.lists)
         value.write(text)
         value.close()
         return value.out
@@ -247,4 +255,4 @@ class LiteralBySchema(Literal):
 
 
 def _last_key(word: list[str]) -> re.Match[str] | None:
-    return _LAST_KEY.search("".join(word[-LONGEST:])[-LONGEST:])
+    return _LAST_KEY.search("".join(word[-MAX_SCALAR_LENGTH:])[-MAX_SCALAR_LENGTH:])

@@ -15,34 +15,13 @@ LITERALS = {
     "None": "null",
 }
 # Longer numbers overflow a float, and JSON libraries refuse them.
-LONGEST = 300
+MAX_SCALAR_LENGTH = 300
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_START = re.compile(r"-?((0|[1-9][0-9]*)(\.|(\.[0-9]+)?([eE][+-]?[0-9]*)?))?")
-_LOOSE = re.compile(r"[+-]?((0|[1-9](_?[0-9])*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_NUMBER_START = re.compile(r"-?((0|[1-9][0-9]*)(\.|(\.[0-9]+)?([eE][+-]?[0-9]*)?))?")
+_LOOSE_NUMBER = re.compile(r"[+-]?((0|[1-9](_?[0-9])*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
-
-def number(text: str) -> str | None:
-    """`text` as a JSON number, if it is a finite one. A leading zero marks a code, not a number."""
-    if len(text) > LONGEST or not _LOOSE.fullmatch(text) or not math.isfinite(float(text)):
-        return None
-    if _JSON_NUMBER.fullmatch(text):
-        return text
-    if set(text) & set(".eE"):
-        return repr(float(text))
-    return repr(int(text))
-
-
-def unfinished_value(text: str) -> str:
-    """The start of a JSON value for a word that was cut off: itself if it can be, or else an open string."""
-    word = text.strip()
-    may_be_literal = any(literal.startswith(word) for literal in LITERALS.values())
-    if may_be_literal or (len(word) <= LONGEST and _START.fullmatch(word)):
-        return word
-    return '"' + escape(text)
-
-
-_ORDINARY = re.compile(r"""[^"'\\\x00-\x1f]+""")
-_STRICT = re.compile(r"""(?:[^"\\\x00-\x1f]|\\["\\/bfnrt])+""")
+_ORDINARY_RUN = re.compile(r"""[^"'\\\x00-\x1f]+""")
+_VALID_JSON_RUN = re.compile(r"""(?:[^"\\\x00-\x1f]|\\["\\/bfnrt])+""")
 _SPACE = re.compile(r"[ \t\r\n]{0,64}")
 _HEX = "[0-9a-fA-F]"
 _JSON_ESCAPE = re.compile(
@@ -57,27 +36,11 @@ _NEXT_KEY = re.compile(r"(\w{1,64})(=|\Z)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def without_surrogates(text: str) -> str:
-    return _SURROGATE.sub("\ufffd", text)
+class StringReader:
+    """Reads the rest of a string after its opening `quote`. The caller writes the quotes of the JSON.
 
-
-def _ordinary(text: str) -> str | None:
-    if _ORDINARY.fullmatch(text):
-        return text
-    return None
-
-
-def _strict(text: str) -> str | None:
-    if _STRICT.fullmatch(text):
-        return text
-    return None
-
-
-class String:
-    """The rest of a string after its opening `quote`. The caller writes the quotes of the JSON.
-
-    Where `followers` are given, a quote ends the string only before one of them, so that a quote
-    which the model forgot to escape stays text.
+    Where `followers` are given, a quote ends the string only before one of them, so that a quote which the
+    model forgot to escape stays text.
     """
 
     done = False
@@ -92,8 +55,8 @@ class String:
         self._followers = followers
         self._python = python or quote[0] == "'"
         self._raw = raw
-        self._run = _ORDINARY if self._python else _STRICT
-        self.shortcut: Shortcut = _ordinary if self._python else _strict
+        self._run = _ORDINARY_RUN if self._python else _VALID_JSON_RUN
+        self.shortcut: Shortcut = _if_ordinary if self._python else _if_valid_json
 
     def read(self, text: str, at: int, *, final: bool) -> int:
         """Read from `at`, and return where it stopped: at the end, or before text that is still undecided."""
@@ -107,13 +70,13 @@ class String:
                 after = self._quote(text, at, final)
             else:
                 self.has_bad_escapes |= not self._python
-                after = self._literal(text, at, 1)
+                after = self._as_text(text, at, 1)
             if after == at:
                 break
             at = after
         return at
 
-    def _literal(self, text: str, at: int, length: int) -> int:
+    def _as_text(self, text: str, at: int, length: int) -> int:
         self._out.append(escape(text[at : at + length]))
         return at + length
 
@@ -122,7 +85,7 @@ class String:
         if not text.startswith(self.quote, at):
             if not final and self.quote.startswith(text[at:after]):
                 return at  # It may yet become a triple quote.
-            return self._literal(text, at, 1)
+            return self._as_text(text, at, 1)
         if self._followers and len(self.quote) == 1:
             space = _SPACE.match(text, after)
             assert space
@@ -137,7 +100,7 @@ class String:
             begins_item = is_key or (space[0] and following == self.quote)
             if following not in self._followers + " \t\r\n" and not begins_item:
                 self.holds_own_quote = True
-                return self._literal(text, at, 1)
+                return self._as_text(text, at, 1)
         self.done = True
         return after
 
@@ -145,7 +108,7 @@ class String:
         if not final and _UNFINISHED_ESCAPE.match(text, at):
             return at
         if self._raw:
-            return self._literal(text, at, 2)
+            return self._as_text(text, at, 2)
         if found := _JSON_ESCAPE.match(text, at):
             self._out.append(found[0])
             return found.end()
@@ -157,5 +120,41 @@ class String:
             self._out.append("\ufffd")
             return found.end()
         if text.startswith("\\'", at):
-            return self._literal(text, at + 1, 1)
-        return self._literal(text, at, 1)
+            return self._as_text(text, at + 1, 1)
+        return self._as_text(text, at, 1)
+
+
+def number(text: str) -> str | None:
+    """The JSON for `text`, if it is a finite number. A leading zero marks a code, not a number."""
+    if len(text) > MAX_SCALAR_LENGTH or not _LOOSE_NUMBER.fullmatch(text) or not math.isfinite(float(text)):
+        return None
+    if _JSON_NUMBER.fullmatch(text):
+        return text
+    if set(text) & set(".eE"):
+        return repr(float(text))
+    return repr(int(text))
+
+
+def unfinished_value(text: str) -> str:
+    """The start of a JSON value for a word that was cut off: itself if it can be, or else an open string."""
+    word = text.strip()
+    may_be_literal = any(literal.startswith(word) for literal in LITERALS.values())
+    if may_be_literal or (len(word) <= MAX_SCALAR_LENGTH and _NUMBER_START.fullmatch(word)):
+        return word
+    return '"' + escape(text)
+
+
+def without_surrogates(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def _if_ordinary(text: str) -> str | None:
+    if _ORDINARY_RUN.fullmatch(text):
+        return text
+    return None
+
+
+def _if_valid_json(text: str) -> str | None:
+    if _VALID_JSON_RUN.fullmatch(text):
+        return text
+    return None

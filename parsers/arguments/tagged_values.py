@@ -6,9 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from parsers.arguments.base_reader import UNREAD_KEY, Arguments, Members, Reader, Shortcut, Slips, escape
-from parsers.arguments.literal import DEEPEST, Literal
-from parsers.arguments.scalars import LITERALS, LONGEST, number, unfinished_value
+from parsers.arguments.base_reader import (
+    UNREAD_KEY,
+    ArgumentReader,
+    ArgumentsWriter,
+    ContainerWriter,
+    Mistakes,
+    Shortcut,
+    escape,
+)
+from parsers.arguments.literal import MAX_DEPTH, LiteralReader
+from parsers.arguments.scalars import LITERALS, MAX_SCALAR_LENGTH, number, unfinished_value
 from parsers.schema import Schema
 
 # Among the types, this one admits a quoted JSON string.
@@ -17,17 +25,21 @@ _OPENERS = {"{": "object", "[": "array", "(": "array", '"': QUOTED}
 _NUMBER_SO_FAR = re.compile(r"[+-]?[0-9_]*\.?[0-9]*([eE][+-]?[0-9]*)?")
 
 
-class BareValue(Reader):
-    """Streams as a string from the moment that it can be nothing else.
+_MAX_ORPHAN_LENGTH = 2048
 
-    `is_listed` tells the strings that a schema enumerates, which stay strings whatever they look like.
+
+class BareValueReader(ArgumentReader):
+    """Reads a value that stands as bare text, and may have any of the JSON `types`.
+
+    It streams as a string from the moment that it can be nothing else. `is_listed` tells the strings that a
+    schema enumerates, which stay strings whatever they look like.
     """
 
     def __init__(
-        self, out: list[str], slips: Slips, types: frozenset[str], is_listed: Callable[[str], bool]
+        self, out: list[str], mistakes: Mistakes, types: frozenset[str], is_listed: Callable[[str], bool]
     ) -> None:
         super().__init__(out)
-        self._slips = slips
+        self._mistakes = mistakes
         self._types = types
         self._is_listed = is_listed
         self._held: list[str] | None = []
@@ -71,7 +83,9 @@ class BareValue(Reader):
         if not self._is_container:
             so_far = "".join(self._held)
             self._is_container = _OPENERS.get(so_far.lstrip()[:1]) in self._types
-            if not self._is_container and (len(so_far) > LONGEST or not self._may_be_scalar(so_far.strip())):
+            if not self._is_container and (
+                len(so_far) > MAX_SCALAR_LENGTH or not self._may_be_scalar(so_far.strip())
+            ):
                 self._stream(so_far)
         return len(text)
 
@@ -105,6 +119,7 @@ class BareValue(Reader):
         return "boolean" in self._types
 
     def _typed(self, text: str) -> str | None:
+        """The JSON for `text` as a value that is no string, if the types admit one."""
         if self._is_container:
             return _container(text) or self._repaired_container(text)
         if (literal := LITERALS.get(text)) and self._admits(literal):
@@ -117,20 +132,20 @@ class BareValue(Reader):
         return None
 
     def _repaired_container(self, text: str) -> str | None:
-        """A container whose only faults are brackets and commas, where the value can't be a string."""
+        """The JSON of a container whose only faults are brackets and commas, where it can't be a string."""
         if "string" in self._types:
             return None
-        slips = Slips()
-        reader = Literal([], slips, python=True)
+        mistakes = Mistakes()
+        reader = LiteralReader([], mistakes, python=True)
         rest = text[reader.write(text) :]
         reader.close()
-        if slips.fatal or slips.misquoted or not (slips.in_structure or rest.endswith(("]", "}"))):
+        if mistakes.fatal or mistakes.misquoted or not (mistakes.in_structure or rest.endswith(("]", "}"))):
             return None
         if rest.strip("]} \n"):
-            self._slips.give_up()
+            self._mistakes.give_up()
             return None
-        self._slips.guess_structure()
-        self._slips.moved_keys |= slips.moved_keys
+        self._mistakes.guess_structure()
+        self._mistakes.moved_keys |= mistakes.moved_keys
         return "".join(reader.out)
 
 
@@ -149,17 +164,14 @@ def _integer(value: str) -> str | None:
 
 
 def _container(text: str) -> str | None:
-    """Templates write containers as JSON or as Python."""
-    slips = Slips()
-    reader = Literal([], slips, python=True)
+    """The JSON of a faultless container, which templates write as JSON or as Python."""
+    mistakes = Mistakes()
+    reader = LiteralReader([], mistakes, python=True)
     # The comma shows that a closing quote is one.
     read = reader.write(text + ",")
-    if reader.done and not slips.found and read == len(text):
+    if reader.done and not mistakes.found and read == len(text):
         return "".join(reader.out)
     return None
-
-
-_LONGEST_ORPHAN = 2048
 
 
 @dataclass(slots=True)
@@ -167,21 +179,23 @@ class _Element:
     tag: str
     schema: Schema
     # An element is a container or a leaf, and neither while it holds only whitespace.
-    members: Members | None = None
-    leaf: BareValue | None = None
+    members: ContainerWriter | None = None
+    leaf: BareValueReader | None = None
     is_array: bool = False
     # It is next to a missing closer. If it stays empty, its opener may be that closer, misspelled.
     is_doubtful: bool = False
     space: list[str] = field(default_factory=list)
 
 
-class ElementReader(Reader):
-    def __init__(self, arguments: Arguments, schema: Schema, item: str) -> None:
+class ElementReader(ArgumentReader):
+    """Reads arguments that are written as nested elements, typed by the schema at every level."""
+
+    def __init__(self, arguments: ArgumentsWriter, schema: Schema, item: str) -> None:
         super().__init__(arguments.out)
-        self._slips = arguments.slips
+        self._mistakes = arguments.mistakes
         self._item = item
         self.orphan = ""  # Text between elements, while it is held.
-        self._last_leaf: BareValue | None = None
+        self._last_leaf: BareValueReader | None = None
         self._stack = [_Element("", schema, arguments)]
 
     @property
@@ -213,13 +227,13 @@ class ElementReader(Reader):
         self._close_before(tag)
         follows_unclosed = len(self._stack) < depth
         element = self._stack[-1]
-        if element.leaf or len(self._stack) >= DEEPEST:
-            self._slips.guess_structure()
+        if element.leaf or len(self._stack) >= MAX_DEPTH:
+            self._mistakes.guess_structure()
             self.write(marker)
         elif tag == element.tag and not element.members and not self._may_hold(element, tag):
-            self._slips.guess_structure()  # The opener is doubled.
+            self._mistakes.guess_structure()  # The opener is doubled.
             if len(self._stack) > 2 and self._stack[-3].is_array and self._stack[-2].tag == tag:
-                self._slips.give_up()  # Or it begins the next list, and the last one lacks its closer.
+                self._mistakes.give_up()  # Or it begins the next list, and the last one lacks its closer.
         else:
             self._push(tag)
             self._stack[-1].is_doubtful = follows_unclosed
@@ -231,7 +245,7 @@ class ElementReader(Reader):
                 self._pop_unclosed()
             self._pop()
             return
-        self._slips.guess_structure()
+        self._mistakes.guess_structure()
         if self.orphan:
             self._adopt(tag)
             self._pop_unclosed()
@@ -259,17 +273,19 @@ class ElementReader(Reader):
         return element.schema.types <= {"array", "object"} and text.lstrip()[0] not in "[{("
 
     def _hold(self, text: str) -> None:
-        """Text between elements may be one that lacks its opener, and then its closer will name it."""
-        self._slips.guess_structure()
+        """Hold text that stands between elements. It may be one that lacks its opener, which its closer
+        names.
+        """
+        self._mistakes.guess_structure()
         self.orphan = (self.orphan + text).lstrip()
-        if len(self.orphan) > _LONGEST_ORPHAN:
+        if len(self.orphan) > _MAX_ORPHAN_LENGTH:
             self._adopt(UNREAD_KEY)
 
     def _adopt(self, tag: str) -> None:
         """Give the text that is held to a new element. No call is run with text that belongs to none."""
         text, self.orphan = self.orphan, ""
         if tag == UNREAD_KEY and self._stack[-1].members:
-            self._slips.give_up()
+            self._mistakes.give_up()
         if tag != UNREAD_KEY or self._stack[-1].members:
             self._push(tag)
         self._make_leaf(self._stack[-1]).write(text)
@@ -281,7 +297,7 @@ class ElementReader(Reader):
         return "object" in types or ("array" in types and tag == self._item)
 
     def _close_before(self, tag: str) -> None:
-        """Text and lists can't hold a member of an object around them, so their closers were left out."""
+        """Close the open texts and lists if `tag` belongs to a container around them: they can't hold it."""
         for depth in reversed(range(len(self._stack))):
             element = self._stack[depth]
             if element.schema.declares(tag) or (element.is_array and tag == self._item):
@@ -302,32 +318,35 @@ class ElementReader(Reader):
         if not parent.members:
             kinds = parent.schema.types & {"array", "object"}
             parent.is_array = kinds == {"array"} or (kinds != {"object"} and tag == self._item)
-            parent.members = Members(self.out, array=parent.is_array)
+            parent.members = ContainerWriter(self.out, array=parent.is_array)
         schema = parent.schema.item(parent.members.count) if parent.is_array else parent.schema.member(tag)
         parent.members.add(tag)
         self._stack.append(_Element(tag, schema))
 
-    def _make_leaf(self, element: _Element) -> BareValue:
-        element.leaf = self._last_leaf = BareValue(
-            self.out, self._slips, element.schema.types, element.schema.lists
+    def _make_leaf(self, element: _Element) -> BareValueReader:
+        element.leaf = self._last_leaf = BareValueReader(
+            self.out, self._mistakes, element.schema.types, element.schema.lists
         )
         element.leaf.write("".join(element.space))
         return element.leaf
 
     def _pop_unclosed(self) -> None:
-        """Items have one name at every depth, so the closer that is lacking may be the last text's."""
+        """Close an element that lacks its closer.
+
+        Items have one name at every depth, so the closer that is lacking may instead be the last text's.
+        """
         self._stack[-1].is_doubtful = True
         self._pop()
-        self._slips.guess_structure()
+        self._mistakes.guess_structure()
         if self._last_leaf and (text := self._last_leaf.string) is not None:
-            self._slips.guess_end(text)
+            self._mistakes.guess_end(text)
         self._last_leaf = None
 
     def _pop(self) -> None:
         element = self._stack.pop()
         types = element.schema.types
         if element.is_doubtful and not (element.members or element.leaf):
-            self._slips.give_up()
+            self._mistakes.give_up()
         if element.members:
             element.members.close()
         elif not element.leaf and "string" not in types and types & {"array", "object"}:

@@ -1,13 +1,13 @@
 """The audit of a finished call: whether its arguments are certainly those that the model meant.
 
 Readers and repairs work while the call streams, on the little that they can see ahead. So they only propose a
-reading, and note in `Slips` what they had to guess. Here the whole call is known, and it may be run only if:
+reading, and note their guesses in `Mistakes`. Here the whole call is known, and it may be run only if:
 
 1. Every character is accounted for. Text that stands in no value is the whole of the tool's only string
    parameter, and nothing was invented.
 2. No key has two values.
-3. The schema confirms what was guessed. A call with a slip has its required parameters, and where brackets or
-   separators were guessed, every key and container is where the schema has it, and could be nowhere else.
+3. The schema confirms what was guessed. A call with a mistake has its required parameters, and where brackets
+   or separators were guessed, every key and container is where the schema has it, and could be nowhere else.
 4. No string holds more or less than its own text. One whose end was guessed shows no sign of markup, of
    another member, or of a pair of quotes or brackets that was cut in two.
 
@@ -21,11 +21,11 @@ from collections.abc import Iterator, Set
 from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
-from parsers.arguments.base_reader import Arguments, Quoting, Slips
+from parsers.arguments.base_reader import ArgumentsWriter, Mistakes, Quoting
 from parsers.arguments.object_reader import ObjectReader
 from parsers.arguments.scalars import LITERALS, number, without_surrogates
 from parsers.machine.markers import Either, Marker, whole
-from parsers.machine.repairs.markup_pieces import NEAR_CLOSER, NEVER, Markup, one_of
+from parsers.machine.repairs.markup_pieces import NEAR_CLOSER, NEVER, MarkupPieces, one_of
 from parsers.schema import Schema, TooCostly
 from parsers.syntax import CallSyntax, Elements, Tagged
 
@@ -61,17 +61,18 @@ class _Object(NamedTuple):
     outer: "_Object | None"
 
     def lacks(self, key: str) -> bool:
+        """Whether this object or one around it declares the key and has no value for it."""
         if self.schema.declares(key) and key not in self.members:
             return True
         return self.outer is not None and self.outer.lacks(key)
 
 
 class Audit:
-    """For the calls of one syntax. Without `repairs` a grammar kept the markup whole, so none is sought."""
+    """Audits the calls of one syntax. Without `repairs`, a grammar kept the markup whole."""
 
     def __init__(self, syntax: CallSyntax, *, repairs: bool) -> None:
         self._syntax = syntax
-        style, markup = syntax.arguments, Markup(syntax)
+        style, markup = syntax.arguments, MarkupPieces(syntax)
         self._tagged = style if isinstance(style, Tagged) else None
         self._checks_bare_values = repairs and isinstance(style, Tagged | Elements)
         self._parameter_lead = ""
@@ -86,7 +87,7 @@ class Audit:
             one_of({*markup.openers, *markup.head_tags, markup.lead(syntax.before_name)} - {""})
         )
 
-    def confirmed(self, arguments: Arguments, schema: Schema) -> dict[str, Any] | None:
+    def confirmed(self, arguments: ArgumentsWriter, schema: Schema) -> dict[str, Any] | None:
         """The arguments, or None if the call is broken. Raw text that has a place among them is put there."""
         try:
             with schema.limited(_MAX_SCHEMA_STEPS):
@@ -94,25 +95,25 @@ class Audit:
         except TooCostly:
             return None
 
-    def _confirmed(self, arguments: Arguments, schema: Schema) -> dict[str, Any] | None:
-        slips = arguments.slips
-        if len(arguments.raw_texts) == 1 and not slips.fatal:
+    def _confirmed(self, arguments: ArgumentsWriter, schema: Schema) -> dict[str, Any] | None:
+        mistakes = arguments.mistakes
+        if len(arguments.raw_texts) == 1 and not mistakes.fatal:
             self._place_raw_text(arguments, schema)
-        if slips.fatal or arguments.raw_texts or (value := arguments.value()) is None:
+        if mistakes.fatal or arguments.raw_texts or (value := arguments.value()) is None:
             return None
-        if slips.found and not schema.required <= value.keys():
+        if mistakes.found and not schema.required <= value.keys():
             return None
-        if slips.in_structure and not _structure_is_certain(value, schema, slips.moved_keys):
+        if mistakes.in_structure and not _structure_is_certain(value, schema, mistakes.moved_keys):
             return None
-        if (slips.found or self._checks_bare_values) and self._has_suspect_string(value, slips):
+        if (mistakes.found or self._checks_bare_values) and self._has_suspect_string(value, mistakes):
             strings = _strings(value, schema, _Object(value, schema, None))
-            if any(self._is_in_doubt(text, around, slips) for text, around in strings):
+            if any(self._is_in_doubt(text, around, mistakes) for text, around in strings):
                 return None
         return value
 
-    def is_prose(self, text: str, slips: Slips, *, truncated: bool) -> bool:
+    def is_prose(self, text: str, mistakes: Mistakes, *, truncated: bool) -> bool:
         """Whether text after a call that has no closer is prose, and not more of its arguments."""
-        if slips.in_structure or slips.fatal:
+        if mistakes.in_structure or mistakes.fatal:
             return False
         start = text.lstrip(", \t\r\n")
         member = _MEMBER.match(start)
@@ -121,8 +122,8 @@ class Audit:
         # What was cut off may be the start of the next call.
         return truncated or not (start.startswith("{") or _closes_unopened(text) or self._holds_markup(text))
 
-    def _place_raw_text(self, arguments: Arguments, schema: Schema) -> None:
-        """Leaves the text among the raw ones if it is neither an object nor the tool's only string."""
+    def _place_raw_text(self, arguments: ArgumentsWriter, schema: Schema) -> None:
+        """Move the call's raw text into its arguments, if it is an object or the tool's only string."""
         written = self._unframed(arguments.raw_texts[0])
         text = _decoded(written)
         fenced = _FENCED.fullmatch(text.strip())
@@ -131,10 +132,10 @@ class Audit:
             reader = ObjectReader(arguments)
             rest = inner[reader.write(inner) :]
             if not reader.done and reader.may_go_on:
-                arguments.slips.give_up()
+                arguments.mistakes.give_up()
             reader.close()
             if rest.strip():
-                arguments.slips.guess_structure()
+                arguments.mistakes.guess_structure()
             arguments.raw_texts[:] = [rest] if rest.strip(" \t\r\n}") else []
         elif inner in _NO_ARGUMENTS:
             arguments.raw_texts.clear()
@@ -146,6 +147,7 @@ class Audit:
                 arguments.out.append(encode_basestring(text))
 
     def _unframed(self, text: str) -> str:
+        """Raw text without the whitespace that the syntax puts around arguments."""
         after_name = self._syntax.after_name
         if "}" in self._syntax.after_arguments:
             return text.strip()
@@ -166,24 +168,26 @@ class Audit:
         has_member = any(each["quote"] and schema.declares(each["key"]) for each in _MEMBER.finditer(body))
         return not (has_member and body.rstrip("`\n").endswith("}"))
 
-    def _has_suspect_string(self, value: dict[str, Any], slips: Slips) -> bool:
+    def _has_suspect_string(self, value: dict[str, Any], mistakes: Mistakes) -> bool:
         """Whether `_is_in_doubt` may hold for any. If none is suspect, the schema needn't be read."""
         return any(
-            text in slips.misquoted or text in slips.unclosed or self._has_own_markup(text)
+            text in mistakes.misquoted or text in mistakes.unclosed or self._has_own_markup(text)
             for text, _ in _strings(value, _NO_SCHEMA, _Object(value, _NO_SCHEMA, None))
         )
 
     def _has_own_markup(self, text: str) -> bool:
         return self._checks_bare_values and self._own_markup.search(text) is not None
 
-    def _is_in_doubt(self, text: str, around: _Object, slips: Slips) -> bool:
-        if text in slips.misquoted:
-            return self._is_misread_string(text, slips.misquoted[text], around)
-        if text in slips.unclosed:
-            return self._is_misread_bare_value(text, slips.unclosed[text], around)
-        return self._has_own_markup(text) and self._has_swallowed_markup(text, around, slips)
+    def _is_in_doubt(self, text: str, around: _Object, mistakes: Mistakes) -> bool:
+        """Whether a string may hold more or less than the model meant."""
+        if text in mistakes.misquoted:
+            return self._is_misread_string(text, mistakes.misquoted[text], around)
+        if text in mistakes.unclosed:
+            return self._is_misread_bare_value(text, mistakes.unclosed[text], around)
+        return self._has_own_markup(text) and self._has_swallowed_markup(text, around, mistakes)
 
     def _is_misread_string(self, text: str, quoting: Quoting, around: _Object) -> bool:
+        """Whether a string with faulty quotes may have been ended at the wrong place."""
         paired = _LONE_QUOTES.sub("", text) if quoting.has_end else text
         if len(quoting.quote) == 1 and text.count(quoting.quote) % 2 and paired.count(quoting.quote) % 2:
             return True
@@ -199,7 +203,10 @@ class Audit:
         return is_two_values or not _is_balanced(text) or self._holds_markup(text)
 
     def _is_misread_bare_value(self, text: str, dropped: str, around: _Object) -> bool:
-        """For a value that lacks its closer. Only the closer of an element that it opened is its own."""
+        """Whether a value that lacks its closer may have been ended at the wrong place.
+
+        `dropped` is the markup that ended it. The closer of an element that the value opened is its own text.
+        """
         opened = set(_ELEMENT_OPENER.findall(text))
         if self._holds_markup(text) or opened & set(_ELEMENT_CLOSER.findall(dropped)):
             return True
@@ -208,9 +215,9 @@ class Audit:
         last = _LAST_TAG.search(text.rstrip()[-_NEAR:])
         return last is not None and not opened & set(_ELEMENT_CLOSER.findall(last[0]))
 
-    def _has_swallowed_markup(self, text: str, around: _Object, slips: Slips) -> bool:
-        """For a value that has markup and its own closer. It quotes that markup, if nothing is amiss."""
-        if slips.found or not around.schema.required <= around.members.keys():
+    def _has_swallowed_markup(self, text: str, around: _Object, mistakes: Mistakes) -> bool:
+        """Whether the markup in a properly closed value may be the call's own, and not just quoted."""
+        if mistakes.found or not around.schema.required <= around.members.keys():
             return True
         for tag in self._own_markup.finditer(text):
             if any(map(around.lacks, _KEY_IN_MARKUP.findall(text, tag.start(), tag.end() + _NEAR))):
@@ -227,7 +234,7 @@ class Audit:
         return has_ended and any(key not in around.members for key in around.schema.declared_keys())
 
     def _holds_markup(self, text: str) -> bool:
-        """Whether it has the family's markup, or a near miss of it that closes no element of the text's."""
+        """Whether the text has the family's markup, or a near miss of it that closes none of its elements."""
         if self._own_markup.search(text):
             return True
         near_misses = set(self._near_miss.findall(text))
@@ -253,7 +260,7 @@ def _strings(value: Any, schema: Schema, around: _Object) -> Iterator[tuple[str,
 
 
 def _structure_is_certain(arguments: dict[str, Any], schema: Schema, moved_keys: Set[str]) -> bool:
-    """An object within the arguments may have any keys if it declares none. They themselves may not."""
+    """Whether the schema confirms guessed brackets. Only a nested object may have undeclared keys."""
     return all(map(schema.declares, arguments)) and _fits(arguments, schema, moved_keys)
 
 
@@ -344,7 +351,10 @@ def _holds_member(text: str, around: _Object, *, is_quoted: bool) -> bool:
 
 
 def _closes_unopened(text: str) -> bool:
-    """Lists and smileys have lone parentheses, so only one that ends the text counts."""
+    """Whether the text closes a bracket that it didn't open.
+
+    Lists and smileys have lone parentheses, so only one that ends the text counts.
+    """
     if text.rstrip().endswith(")") and text.count(")") > text.count("(") and "=" in text:
         return True
     return text.count("}") > text.count("{") or text.count("]") > text.count("[")

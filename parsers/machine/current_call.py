@@ -1,11 +1,11 @@
-"""One call, while it is being read."""
+"""The call that the machine is reading: it does the rules' actions, and decides the call's outcome."""
 
 import re
 
-from parsers.arguments.base_reader import Arguments, Reader
-from parsers.arguments.literal import Literal
-from parsers.arguments.object_reader import LiteralBySchema, ObjectReader, RawText
-from parsers.arguments.tagged_values import QUOTED, BareValue, ElementReader
+from parsers.arguments.base_reader import ArgumentReader, ArgumentsWriter
+from parsers.arguments.literal import LiteralReader
+from parsers.arguments.object_reader import ObjectReader, RawTextReader, SchemaTypedReader
+from parsers.arguments.tagged_values import QUOTED, BareValueReader, ElementReader
 from parsers.declared_tools import Tools
 from parsers.machine.lexer import Program
 from parsers.machine.table import Do, Rule
@@ -18,23 +18,25 @@ _STRING = frozenset({"string"})
 _JSON = frozenset({"integer", "number", "boolean", "null", "object", "array", QUOTED})
 
 
-class Call:
+class CurrentCall:
+    """One call's name, id and arguments so far, and the reader of the value that is open."""
+
     def __init__(self, program: Program, tools: Tools, start: int) -> None:
         assert program.syntax and program.audit
         self._audit = program.audit
         self._syntax = syntax = program.syntax
         self._style = syntax.arguments
         self._tools = tools
-        self._unmask = program.scanner.unmask
+        self._plain_text = program.scanner.plain_text
         self._has_object = False
-        self._whole = False  # The model has closed an object of arguments.
-        self._ended = False
+        self._object_is_closed = False  # The model has closed an object of arguments.
+        self._arguments_ended = False
         self._lacks_ending = bool(syntax.after_arguments.strip()) and not has_envelope(syntax)
-        self.arguments = Arguments()
-        self.slips = self.arguments.slips
+        self.arguments = ArgumentsWriter()
+        self.mistakes = self.arguments.mistakes
         self.name: str | None = None
         self.id: str | None = None
-        self.reader: Reader | None = None
+        self.reader: ArgumentReader | None = None
         # Where the part of the body that no event covers yet begins.
         self.cursor = start
 
@@ -49,25 +51,26 @@ class Call:
     @property
     def reads_raw_text(self) -> bool:
         reader = self.reader
-        return isinstance(reader, RawText) or (isinstance(reader, ObjectReader) and reader.is_raw)
+        return isinstance(reader, RawTextReader) or (isinstance(reader, ObjectReader) and reader.is_raw)
 
     def set_name(self, written: str, call_id: str | None) -> None:
+        """Name the call after the declared tool that `written` means. Any other spelling is a mistake."""
         self.name = self._tools.meant_by(written.strip(), self._syntax.before_name)
         if self.name == written.strip():
             self.id = call_id or self.id
         else:
-            self.slips.note()
+            self.mistakes.note()
 
     def act(self, action: Do, rule: Rule, found: re.Match[str] | None) -> None:
         """Do one of a rule's actions. `found` is the rule's marker, and None where the rule has none."""
         if action is Do.READ_ARGUMENTS:
             self._read_arguments()
         elif action is Do.END_VALUE:
-            self._end_value(self._unmask(found[0]) if found and rule.mends else None)
+            self._end_value(self._plain_text(found[0]) if found and rule.mends else None)
         elif action is Do.END_ARGUMENTS:
             self._end_arguments(is_guess=rule.mends)
         elif action is Do.GUESS:
-            self.slips.guess_structure()
+            self.mistakes.guess_structure()
         elif action is Do.NOTE_ENDING:
             self._note_ending()
         elif found and isinstance(self.reader, ObjectReader):
@@ -76,30 +79,30 @@ class Call:
             self._act_on_marker(action, found)
 
     def read_raw_text(self, start: str) -> None:
-        """What follows stands where arguments were due, and begins with `start`."""
-        self.reader = RawText(self.arguments)
-        self.reader.write(self._unmask(start))
+        """Read what follows as raw text in place of arguments. It begins with `start`."""
+        self.reader = RawTextReader(self.arguments)
+        self.reader.write(self._plain_text(start))
 
     def claim(self, leftover: str, *, is_last: bool, truncated: bool) -> bool:
-        """Take text that follows the arguments, unless it is prose. The call is broken if it does."""
-        text = self._unmask(leftover)
+        """Take text that follows the arguments, unless it is prose. Taking it breaks the call."""
+        text = self._plain_text(leftover)
         # A closer that may be left out is a stop token, so it does follow the last text.
         is_enclosed = is_last and not truncated and self._syntax.closer and closer_is_optional(self._syntax)
-        if not is_enclosed and self._audit.is_prose(text, self.slips, truncated=truncated):
+        if not is_enclosed and self._audit.is_prose(text, self.mistakes, truncated=truncated):
             return False
-        self.slips.give_up()
+        self.mistakes.give_up()
         self.arguments.raw_texts.append(text)
         return True
 
     def stop(self) -> None:
-        """The model has ended its output in the call."""
+        """Note that the model has ended its output in the call."""
         syntax = self._syntax
         ends_with_output = closer_is_optional(syntax) and not syntax.section_closer
-        self.slips.note(not ends_with_output)
+        self.mistakes.note(not ends_with_output)
         is_ended_text = self.reads_raw_text and ends_with_output and not syntax.after_arguments
         if self.reader and self.reader.may_go_on and not is_ended_text:
-            self.slips.give_up()
-        if not self._ended:
+            self.mistakes.give_up()
+        if not self._arguments_ended:
             self._end_arguments(is_guess=True)
 
     def end(self) -> Outcome:
@@ -108,17 +111,17 @@ class Call:
         if self._lacks_ending:
             self._misplace_ending()
         value = self._audit.confirmed(self.arguments, self.schema)
-        if self.slips.found and not self.is_declared:
+        if self.mistakes.found and not self.is_declared:
             value = None  # The name may be part of the damage, and there is no schema to check it by.
         if value is None:
             self.arguments.leave_open()
             return Outcome.BROKEN
         self.arguments.close_as(value)
-        return Outcome.REPAIRED if self.slips.found else Outcome.WHOLE
+        return Outcome.REPAIRED if self.mistakes.found else Outcome.WHOLE
 
     def cut(self) -> Outcome:
-        """A limit has ended the output. The call is cut unless the model had ended its arguments."""
-        if not self.reader and (self._whole or self._ended):
+        """End the call where a limit ended the output. It is cut unless its arguments were complete."""
+        if not self.reader and (self._object_is_closed or self._arguments_ended):
             self._lacks_ending = False
             return self.end()
         if self.reader:
@@ -129,7 +132,7 @@ class Call:
     def _act_in_object(self, reader: ObjectReader, action: Do, found: re.Match[str]) -> None:
         fields = found.groupdict()
         if reader.is_raw:
-            reader.write(self._unmask(found[0]))
+            reader.write(self._plain_text(found[0]))
         elif action is Do.TOGGLE_STRING:
             reader.toggle_string()
         elif action is Do.OPEN_OBJECT:
@@ -138,12 +141,13 @@ class Call:
             reader.write(":")
             reader.toggle_string()
             reader.literal.supply_opening_quote()
-            reader.write(self._unmask(fields["text"]))
+            reader.write(self._plain_text(fields["text"]))
         elif action is Do.END_STRING:
             self._end_string(reader, fields.get("brackets") or "", fields.get("comma") or "")
 
     def _end_string(self, reader: ObjectReader, brackets: str, comma: str) -> None:
-        """The last of the brackets close what is open. Any others are the string's own, as in `a[0]`."""
+        """End a string that lacks its closing quote, at the right place among the `brackets` after it."""
+        # The last of the brackets close what is open. Any others are the string's own, as in `a[0]`.
         closing = reader.literal.depth - 1
         if not comma:
             after = self._syntax.after_arguments + self._syntax.section_closer
@@ -154,22 +158,22 @@ class Call:
         reader.write(brackets[own:] + comma)
 
     def _act_on_marker(self, action: Do, found: re.Match[str]) -> None:
-        unmask = self._unmask
+        plain_text = self._plain_text
         match action, self.reader:
             case Do.SET_ID, _:
                 self.id = found["id"]
             case Do.READ_JSON_VALUE, _:
-                self.slips.move_key(key := unmask(found["key"]))
+                self.mistakes.move_key(key := plain_text(found["key"]))
                 self.arguments.add(key)
-                self.reader = Literal(self.arguments.out, self.slips)
+                self.reader = LiteralReader(self.arguments.out, self.mistakes)
             case Do.READ_BARE_VALUE, _:
                 self._read_bare_value(found["key"], found.groupdict().get("type"))
             case Do.READ_OBJECT, _:
                 self._read_object(ObjectReader(self.arguments, value_starts=None))
             case Do.OPEN_ELEMENT, ElementReader() as reader:
-                reader.open_element(found["key"].strip(), unmask(found[0]))
+                reader.open_element(found["key"].strip(), plain_text(found[0]))
             case Do.CLOSE_ELEMENT, ElementReader() as reader:
-                reader.close_element(found["key"].strip(), unmask(found[0]))
+                reader.close_element(found["key"].strip(), plain_text(found[0]))
 
     def _read_arguments(self) -> None:
         style, out = self._style, self.arguments.out
@@ -177,9 +181,11 @@ class Call:
             self.reader = ElementReader(self.arguments, self.schema, style.item)
             return
         python = isinstance(style, Keywords) or (isinstance(style, Json) and style.python)
-        literal = Literal(out, self.slips, python=python, bare_keys=isinstance(style, Keywords | BareKeys))
+        literal = LiteralReader(
+            out, self.mistakes, python=python, bare_keys=isinstance(style, Keywords | BareKeys)
+        )
         if isinstance(style, Keywords | BareKeys) and style.by_schema:
-            literal = LiteralBySchema(out, self.slips, self.schema, python=python)
+            literal = SchemaTypedReader(out, self.mistakes, self.schema, python=python)
         value_starts: str | None = ""
         if "}" in self._syntax.after_arguments:
             # In an outer object, a string is a value. So is anything that the name has yet to follow.
@@ -188,7 +194,7 @@ class Call:
 
     def _read_object(self, reader: ObjectReader) -> None:
         if self._has_object:
-            self.slips.give_up()  # It may add to the first one, or replace it.
+            self.mistakes.give_up()  # It may add to the first one, or replace it.
         self.reader, self._has_object = reader, True
 
     def _read_bare_value(self, key: str, stated_type: str | None) -> None:
@@ -199,32 +205,32 @@ class Call:
             key = key.replace(entity, character)
         self.arguments.add(key)
         if style.quotes_strings:
-            self.reader = BareValue(out, self.slips, _JSON, lambda _: False)
+            self.reader = BareValueReader(out, self.mistakes, _JSON, lambda _: False)
         elif stated_type is None:
             schema = self.schema.member(key)
-            self.reader = BareValue(out, self.slips, schema.types, schema.lists)
+            self.reader = BareValueReader(out, self.mistakes, schema.types, schema.lists)
         else:
             types = _STRING if stated_type == style.types.get("string") else _JSON
-            self.reader = BareValue(out, self.slips, types, lambda _: False)
+            self.reader = BareValueReader(out, self.mistakes, types, lambda _: False)
 
     def _end_value(self, marker: str | None) -> None:
-        """`marker` is what ends a bare value, if that is not simply its closer."""
+        """Close the open reader. `marker` is what ends a bare value, if that is not simply its closer."""
         reader, self.reader = self.reader, None
         if reader is None:
             return
-        self._whole = reader.done and isinstance(reader, ObjectReader)
+        self._object_is_closed = reader.done and isinstance(reader, ObjectReader)
         reader.close()
-        if isinstance(reader, BareValue) and isinstance(self._style, Tagged) and marker is not None:
+        if isinstance(reader, BareValueReader) and isinstance(self._style, Tagged) and marker is not None:
             is_closed = marker.strip() == self._style.closer
             if not is_closed and (text := reader.string) is not None:
-                self.slips.guess_end(text, marker)
+                self.mistakes.guess_end(text, marker)
 
     def _end_arguments(self, *, is_guess: bool) -> None:
-        self.slips.note(is_guess)
+        self.mistakes.note(is_guess)
         if is_guess and not isinstance(self._style, Tagged | Elements):
-            self.slips.guess_structure()
+            self.mistakes.guess_structure()
         self._end_value("")
-        self._ended = True
+        self._arguments_ended = True
 
     def _note_ending(self) -> None:
         if not self._lacks_ending:
@@ -232,7 +238,7 @@ class Call:
         self._lacks_ending = False
 
     def _misplace_ending(self) -> None:
-        """`after_arguments` is missing or doubled. If it is a brace, another may be the one at fault."""
-        self.slips.note()
+        """Note that `after_arguments` is missing or doubled. If it is a brace, another may be at fault."""
+        self.mistakes.note()
         if "}" in self._syntax.after_arguments:
-            self.slips.guess_structure()
+            self.mistakes.guess_structure()

@@ -1,4 +1,8 @@
-"""Markers: short patterns of bounded length that can tell when they need more text."""
+"""Markers: short patterns of bounded length that can tell when they need more text.
+
+A marker is a text, which stands for itself, a tuple of markers in a row, or one of the classes below.
+`("<use", GAP, NAME, maybe("/"), ">")` reads `<use tide>` and `<use tide/>`, and captures `tide` as `name`.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -29,19 +33,23 @@ class Run:
 
 @dataclass(frozen=True)
 class Capture:
+    """A marker whose text is kept under `field`, for the conditions and actions of its rule."""
+
     field: str
     marker: "Marker" = ()
 
 
 @dataclass(frozen=True)
 class Ahead:
-    """Must follow, but is left for the next state to read."""
+    """A marker that must follow, but is left for the next state to read."""
 
     marker: "Marker"
 
 
 @dataclass(frozen=True, init=False)
 class Either:
+    """The first of the options that fits."""
+
     options: tuple["Marker", ...]
 
     def __init__(self, *options: "Marker") -> None:
@@ -57,10 +65,10 @@ class Repeat:
 
 
 class _End:
-    """The end of the output."""
+    """The type of `END`, the marker for the end of the output."""
 
     def __reduce__(self) -> str:
-        """There is only one, even in a family that was pickled."""
+        """Unpickle as `END` itself, so that a family from another process has the same one."""
         return "END"
 
 
@@ -68,6 +76,7 @@ Marker: TypeAlias = str | Run | Capture | Ahead | Either | Repeat | _End | tuple
 
 
 def maybe(*marker: Marker) -> Either:
+    """The markers in a row, or nothing."""
     return Either(marker, ())
 
 
@@ -88,7 +97,7 @@ BODY = Capture("body")
 
 
 def loose(text: str) -> Marker:
-    """Read what a template writes as `text`, with any whitespace for its newlines and at its edges."""
+    """The marker for what a template writes as `text`, with any whitespace for its newlines."""
     if not text.strip():
         return ()
     parts: list[Marker] = []
@@ -98,6 +107,7 @@ def loose(text: str) -> Marker:
 
 
 def literals(marker: Marker) -> Iterator[str]:
+    """The fixed texts in a marker."""
     match marker:
         case str():
             yield marker
@@ -148,6 +158,7 @@ def unfinished(marker: Marker, spell: Callable[[str], str]) -> str:
 
 
 def _prefix(marker: Marker, spell: Callable[[str], str], *, is_last: bool) -> str:
+    """A regular expression for the marker, or for a start of it and then the end of the text."""
     match marker:
         case str():
             return _text_prefix(spell(marker))
@@ -171,7 +182,7 @@ def _prefix(marker: Marker, spell: Callable[[str], str], *, is_last: bool) -> st
 
 
 def _text_prefix(text: str) -> str:
-    """All of the text, or a start of it and then the end."""
+    """A regular expression for all of the text, or for a start of it and then the end."""
     if not text:
         return ""
     starts = ""

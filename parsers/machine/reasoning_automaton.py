@@ -1,14 +1,10 @@
-"""Where reasoning begins and ends, as a finite automaton.
+"""Where reasoning begins and ends, derived from a family's table as a finite automaton.
 
-A symbol is a byte of ordinary text, a token that is a marker, or a special token that the parser skips.
-
-The machine waits at a marker that is undecided, and rewinds after a call that fails its trial. An automaton
-can do neither, so this reader keeps all possibilities open side by side. A `Reading` holds the markers that
-are under way, in the order in which the machine would try them, and the state in which it is if none of them
-comes true. When one becomes whole, it replaces that state and ends the markers that rank below it.
-
-A call whose head names it ends the reasoning at once. A JSON envelope may give its name after its arguments,
-so there a second `Reading` goes through the envelope, while the first goes on as if it were text.
+The thinking budget runs on a GPU, where the parser can't. A finite automaton can: it is one table, with a row
+for each state and a column for each kind of symbol. A symbol is a byte of ordinary text, a token that is a
+marker, or a special token that the parser skips. `_MarkerChains` turns markers into chains of nodes, and
+`_Stepper` follows the table's rules along them. `reasoning_automaton` lists every position that the stepper
+can come to, and merges those that can't be told apart.
 """
 
 import re
@@ -21,39 +17,157 @@ from typing import NamedTuple
 import msgspec
 
 from parsers.family import Family
-from parsers.machine.lexer import Scanner, program_for, table_of
+from parsers.machine.lexer import Scanner, program_for
 from parsers.machine.markers import Ahead, Capture, Either, Marker, Run
 from parsers.machine.table import REASONING, START, Do, Rule, Table
-from parsers.machine.table_builder import ENVELOPE, VALUE
+from parsers.machine.table_builder import ENVELOPE, VALUE, table_of
 from parsers.vocabulary import Vocabulary
 
-SKIPPED = 256
+# The symbol of a special token that the parser skips. Those below it are bytes.
+_SKIPPED = 256
 # The symbol of a marker's token is its id plus this.
-FIRST_TOKEN = 257
+_FIRST_TOKEN = 257
 _WHITESPACE = frozenset(byte for byte in range(128) if chr(byte).isspace())
+
+# These two stand for all the states that are not followed.
+_ENDED = "the reasoning has ended"
+_NO_CALL = "the envelope is no call"
+
+_SPACE = frozenset({*b" \t\r\n", _SKIPPED})
+_QUOTES, _OPENERS, _CLOSERS = frozenset(b"\"'"), frozenset(b"{["), frozenset(b"}]")
+_FOLLOWERS = frozenset(b",}]")
+_WORD_ENDS = _FOLLOWERS | frozenset(b'"\n')
+# An envelope whose values nest more deeply is taken for a call.
+_MAX_DEPTH = 5
+
+
+class Place(IntEnum):
+    """Where an output stands, after any of its tokens."""
+
+    OUTSIDE = 0  # Not in the reasoning: before it, between two blocks of it, or past it.
+    REASONING = 1
+    # In the reasoning, unless a marker that is under way becomes whole. Any other text would settle that.
+    UNDECIDED = 2
+    # In a JSON object that will be a call if it comes to a name.
+    ENVELOPE = 3
+
+
+class ReasoningAutomaton(msgspec.Struct, frozen=True):
+    """The automaton as plain data, for another process. States and columns are numbered from 0."""
+
+    # For each state, the next one in each column.
+    transitions: list[list[int]]
+    # The column of each byte of ordinary text, of each marker's token, and of all other special tokens.
+    byte_columns: list[int]
+    token_columns: dict[int, int]
+    special_column: int
+    # For each state: where the output stands, and whether the token that led there held no reasoning.
+    places: list[Place]
+    before_text: list[bool]
+    # The state if the prompt leaves the block to the model, or leaves it open, and the state that is final.
+    undecided_start: int
+    open_start: int
+    ended: int
+
+
+def reasoning_automaton(family: Family, vocabulary: Vocabulary, *, calls: bool) -> ReasoningAutomaton:
+    """The automaton of a family that reasons. `calls` says whether tools are declared."""
+    scanner = program_for(family, vocabulary, calls=calls, skip_special=True).scanner
+    chains = _MarkerChains(scanner)
+    stepper = _Stepper(table_of(family, calls=calls), chains)
+
+    marker_tokens = sorted(scanner.marker_tokens.values())
+    symbols = [*range(_FIRST_TOKEN), *(_FIRST_TOKEN + token for token in marker_tokens)]
+    sets = list(chains.symbol_sets)
+    columns = _numbered(tuple(symbol in each for each in sets) for symbol in symbols)
+    examples = [symbols[columns.index(column)] for column in range(max(columns) + 1)]
+
+    positions = [_Position(_Reading(state)) for state in (START, REASONING, _ENDED)]
+    numbers = {position: number for number, position in enumerate(positions)}
+    transitions = []
+    for position in positions:  # The list grows until no position is new.
+        row = []
+        for symbol in examples:
+            following = stepper.step(position, symbol)
+            if following not in numbers:
+                numbers[following] = len(positions)
+                positions.append(following)
+            row.append(numbers[following])
+        transitions.append(row)
+
+    labels = [(_place(position), _is_before_text(position)) for position in positions]
+    states = _merged(transitions, labels)
+    kept = [states.index(state) for state in range(max(states) + 1)]
+    return ReasoningAutomaton(
+        transitions=[[states[following] for following in transitions[number]] for number in kept],
+        byte_columns=columns[:_SKIPPED],
+        token_columns=dict(zip(marker_tokens, columns[_FIRST_TOKEN:], strict=True)),
+        special_column=columns[_SKIPPED],
+        places=[labels[number][0] for number in kept],
+        before_text=[labels[number][1] for number in kept],
+        undecided_start=states[0],
+        open_start=states[1],
+        ended=states[2],
+    )
+
+
+def _place(position: "_Position") -> Place:
+    if position.text.state != REASONING:
+        return Place.OUTSIDE
+    if position.envelope:
+        return Place.ENVELOPE
+    if position.text.under_way:
+        return Place.UNDECIDED
+    return Place.REASONING
+
+
+def _is_before_text(position: "_Position") -> bool:
+    text = position.text
+    if text.state == REASONING:
+        return not text.has_text
+    return text.state == START or bool(text.under_way)
+
+
+def _merged(transitions: list[list[int]], labels: Iterable[Hashable]) -> list[int]:
+    """A group for each state, by Moore's algorithm: one for each label, split where members part ways."""
+    groups = _numbered(labels)
+    while True:
+        split = _numbered(
+            (group, *[groups[following] for following in row])
+            for group, row in zip(groups, transitions, strict=True)
+        )
+        if split == groups:
+            return groups
+        groups = split
+
+
+def _numbered(values: Iterable[Hashable]) -> list[int]:
+    """A number for each value, the same for equal ones, counting from 0."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(value, len(numbers)) for value in values]
 
 
 @dataclass(eq=False)
-class PatternNode:
+class _Node:
     symbols: frozenset[int]
     # What may come after the symbol, in the order of preference. A rule means that its marker is whole.
-    following: "list[PatternNode | Rule]"
+    following: "list[_Node | Rule]"
 
 
-class Patterns:
+class _MarkerChains:
+    """Turns markers into chains of nodes, each of which takes one symbol."""
+
     def __init__(self, scanner: Scanner) -> None:
         self._scanner = scanner
         # Symbols that are in just the same of these sets are alike to every marker.
         self.symbol_sets: set[frozenset[int]] = set()
 
-    def first_nodes(self, rule: Rule, *, look_ahead: bool) -> list[PatternNode]:
-        """With `look_ahead`, what must follow the marker counts as part of it. Without, it is not checked."""
+    def first_nodes(self, rule: Rule, *, look_ahead: bool) -> list[_Node]:
+        """The nodes that can begin a rule's marker. Only with `look_ahead` is an `Ahead` checked."""
         chain = self._chain(rule.marker, [rule], look_ahead=look_ahead)
-        return [node for node in chain if isinstance(node, PatternNode)]
+        return [node for node in chain if isinstance(node, _Node)]
 
-    def _chain(
-        self, marker: Marker, after: list[PatternNode | Rule], *, look_ahead: bool
-    ) -> list[PatternNode | Rule]:
+    def _chain(self, marker: Marker, after: list[_Node | Rule], *, look_ahead: bool) -> list[_Node | Rule]:
         """The ways to begin the marker, each linked so that it leads to `after`."""
         match marker:
             case str():
@@ -75,19 +189,19 @@ class Patterns:
                 return after
         return []  # The end of the output, which never comes while a token is being sampled.
 
-    def _text(self, text: str, after: list[PatternNode | Rule]) -> list[PatternNode | Rule]:
+    def _text(self, text: str, after: list[_Node | Rule]) -> list[_Node | Rule]:
         symbols: list[int] = []
         for part in self._scanner.split(text):
             if isinstance(part, int):
-                symbols.append(FIRST_TOKEN + part)
+                symbols.append(_FIRST_TOKEN + part)
             else:
                 symbols += part.encode()
         for symbol in reversed(symbols):
             after = [self._node(frozenset({symbol}), after)]
         return after
 
-    def _run(self, run: Run, after: list[PatternNode | Rule]) -> list[PatternNode | Rule]:
-        """A run's limit is not counted, since that would take a state for each length."""
+    def _run(self, run: Run, after: list[_Node | Rule]) -> list[_Node | Rule]:
+        """The ways to begin a run. Its limit is not counted, which would take a state for each length."""
         node = self._node(_bytes_of(run.characters), after)
         # A run takes all that it can, so what follows it begins with something else.
         ended = [self._without(each, node.symbols) for each in after]
@@ -97,22 +211,22 @@ class Patterns:
             return [node]
         return [node, *ended]
 
-    def _name(self, run: Run, after: list[PatternNode | Rule]) -> list[PatternNode | Rule]:
-        """The machine takes a call for text if its name is only whitespace."""
+    def _name(self, run: Run, after: list[_Node | Rule]) -> list[_Node | Rule]:
+        """The ways to begin a call's name. The machine takes a call for text if that is only whitespace."""
         symbols = _bytes_of(run.characters)
         first = self._node(symbols - _WHITESPACE, self._run(replace(run, required=False), after))
         space = self._node(symbols & _WHITESPACE, [])
         space.following = [space, first]
         return [space, first]
 
-    def _without(self, following: PatternNode | Rule, symbols: frozenset[int]) -> PatternNode | Rule:
+    def _without(self, following: _Node | Rule, symbols: frozenset[int]) -> _Node | Rule:
         if isinstance(following, Rule) or following.symbols.isdisjoint(symbols):
             return following
         return self._node(following.symbols - symbols, following.following)
 
-    def _node(self, symbols: frozenset[int], following: list[PatternNode | Rule]) -> PatternNode:
+    def _node(self, symbols: frozenset[int], following: list[_Node | Rule]) -> _Node:
         self.symbol_sets.add(symbols)
-        return PatternNode(symbols, following)
+        return _Node(symbols, following)
 
 
 @cache
@@ -125,19 +239,7 @@ def _bytes_of(characters: str) -> frozenset[int]:
     return frozenset(found)
 
 
-# These two stand for all the states that are not followed.
-ENDED = "the reasoning has ended"
-NO_CALL = "the envelope is no call"
-
-_SPACE = frozenset({*b" \t\r\n", SKIPPED})
-_QUOTES, _OPENERS, _CLOSERS = frozenset(b"\"'"), frozenset(b"{["), frozenset(b"}]")
-_FOLLOWERS = frozenset(b",}]")
-_WORD_ENDS = _FOLLOWERS | frozenset(b'"\n')
-# An envelope whose values nest more deeply is taken for a call.
-_DEEPEST = 5
-
-
-class _In(Enum):
+class _ValuePart(Enum):
     PUNCTUATION = auto()
     WORD = auto()
     STRING = auto()
@@ -151,80 +253,92 @@ class _Value(NamedTuple):
     """How far a JSON value has come. Only its end matters."""
 
     depth: int = 0
-    part: _In = _In.PUNCTUATION
+    part: _ValuePart = _ValuePart.PUNCTUATION
     quote: int | None = None
 
 
-class Reading(NamedTuple):
+class _Reading(NamedTuple):
     state: str
-    under_way: tuple[PatternNode, ...] = ()
+    under_way: tuple[_Node, ...] = ()
     has_text: bool = False  # The state has had text since its marker.
     value: _Value = _Value()
 
 
-class Position(NamedTuple):
-    text: Reading
-    envelope: Reading | None = None
+class _Position(NamedTuple):
+    text: _Reading
+    envelope: _Reading | None = None
 
 
-_END = Position(Reading(ENDED))
-_NO_CALL = Reading(NO_CALL)
+_END_POSITION = _Position(_Reading(_ENDED))
+_NO_CALL_READING = _Reading(_NO_CALL)
 
 
-class BoundaryReader:
-    def __init__(self, table: Table, patterns: Patterns) -> None:
+class _Stepper:
+    """Follows a table one symbol at a time, as far as the end of the reasoning, and never goes back.
+
+    The machine waits at a marker that is undecided, and rewinds after a call that it rejects. An automaton
+    can do neither, so all possibilities stay open side by side. A `_Reading` holds the markers that are under
+    way, in the order in which the machine would try them, and the state in which it is if none of them comes
+    true. When one becomes whole, it replaces that state and ends the markers that rank below it.
+
+    A call whose head names it ends the reasoning at once. A JSON envelope may give its name after its
+    arguments, so there a second `_Reading` goes through the envelope, while the first goes on as if it were
+    text.
+    """
+
+    def __init__(self, table: Table, chains: _MarkerChains) -> None:
         followed = [START, REASONING]
         if ENVELOPE in table:
             followed += [ENVELOPE, VALUE]
-            patterns.symbol_sets.update(frozenset({byte}) for byte in b"\"'\\{[}],:\n")
-        patterns.symbol_sets.add(_SPACE)
-        self._first: dict[str, list[PatternNode]] = {ENDED: [], NO_CALL: []}
+            chains.symbol_sets.update(frozenset({byte}) for byte in b"\"'\\{[}],:\n")
+        chains.symbol_sets.add(_SPACE)
+        self._first: dict[str, list[_Node]] = {_ENDED: [], _NO_CALL: []}
         for name in followed:
             # What a rule looks ahead to in an envelope is read by the envelope's own states.
             self._first[name] = [
                 node
                 for rule in table[name].rules
-                for node in patterns.first_nodes(rule, look_ahead=rule.to not in (ENVELOPE, VALUE))
+                for node in chains.first_nodes(rule, look_ahead=rule.to not in (ENVELOPE, VALUE))
             ]
-        self._steps: dict[tuple[Reading, int], tuple[Reading, bool]] = {}
+        self._steps: dict[tuple[_Reading, int], tuple[_Reading, bool]] = {}
 
-    def step(self, position: Position, symbol: int) -> Position:
+    def step(self, position: _Position, symbol: int) -> _Position:
         text, begins_envelope = self._step(position.text, symbol)
         envelope = position.envelope
         if envelope:
             envelope, _ = self._step(envelope, symbol)
-        if envelope == _NO_CALL:
+        if envelope == _NO_CALL_READING:
             envelope = None
         # If the envelope is a call, the reasoning has ended too, so one ending is enough.
-        if text.state == ENDED and not text.under_way:
-            return _END
-        if envelope and envelope.state == ENDED:
-            return _END
-        if begins_envelope and (not envelope or envelope.state == NO_CALL):
-            envelope = Reading(ENVELOPE)
-        return Position(text, envelope)
+        if text.state == _ENDED and not text.under_way:
+            return _END_POSITION
+        if envelope and envelope.state == _ENDED:
+            return _END_POSITION
+        if begins_envelope and (not envelope or envelope.state == _NO_CALL):
+            envelope = _Reading(ENVELOPE)
+        return _Position(text, envelope)
 
-    def _step(self, reading: Reading, symbol: int) -> tuple[Reading, bool]:
+    def _step(self, reading: _Reading, symbol: int) -> tuple[_Reading, bool]:
         """The next reading, and whether the head of an envelope has become whole."""
         if (reading, symbol) not in self._steps:
             self._steps[reading, symbol] = self._match(reading, symbol)
         return self._steps[reading, symbol]
 
-    def _match(self, reading: Reading, symbol: int) -> tuple[Reading, bool]:
+    def _match(self, reading: _Reading, symbol: int) -> tuple[_Reading, bool]:
         if _ends_item(reading.value, symbol):
             return self._step(_after_item(reading.value.depth)._replace(under_way=reading.under_way), symbol)
         candidates = list(reading.under_way)
-        if reading.value.part not in (_In.STRING, _In.ESCAPE):
+        if reading.value.part not in (_ValuePart.STRING, _ValuePart.ESCAPE):
             candidates += self._first[reading.state]
-        under_way: dict[PatternNode, None] = {}
+        under_way: dict[_Node, None] = {}
         begins_envelope = False
         for following in (each for node in candidates if symbol in node.symbols for each in node.following):
-            if isinstance(following, PatternNode):
+            if isinstance(following, _Node):
                 under_way[following] = None
             elif Do.BEGIN_CALL in following.do and following.to == ENVELOPE:
                 begins_envelope = True
             else:
-                return Reading(_destination(following), tuple(under_way)), begins_envelope
+                return _Reading(_destination(following), tuple(under_way)), begins_envelope
         as_text = _as_text(reading, symbol)._replace(under_way=tuple(under_way))
         if not reading.has_text and any(symbol in node.symbols for node in reading.under_way):
             # The marker that led here has a longer form, which this symbol continues.
@@ -234,174 +348,70 @@ class BoundaryReader:
 
 def _destination(rule: Rule) -> str:
     if Do.NAME_CALL in rule.do:
-        return ENDED
+        return _ENDED
     if rule.to in (START, REASONING, ENVELOPE, VALUE):
         return rule.to
     if Do.END_ARGUMENTS in rule.do:
-        return NO_CALL
-    return ENDED
+        return _NO_CALL
+    return _ENDED
 
 
-def _as_text(reading: Reading, symbol: int) -> Reading:
+def _as_text(reading: _Reading, symbol: int) -> _Reading:
     """Where the symbol leads if it belongs to no marker."""
     if reading.state == REASONING:
-        return Reading(REASONING, has_text=True)
+        return _Reading(REASONING, has_text=True)
     if reading.state == VALUE:
         return _in_value(reading.value, symbol)
-    if symbol in _SPACE or reading.state in (ENDED, NO_CALL):
-        return Reading(reading.state)
+    if symbol in _SPACE or reading.state in (_ENDED, _NO_CALL):
+        return _Reading(reading.state)
     if reading.state == START:
-        return Reading(ENDED)
-    return _NO_CALL
+        return _Reading(_ENDED)
+    return _NO_CALL_READING
 
 
 def _ends_item(value: _Value, symbol: int) -> bool:
     """Whether the symbol shows that a word or a string ended before it."""
     is_colon_of_member = symbol == ord(":") and value.depth > 0
-    if value.part is _In.WORD:
+    if value.part is _ValuePart.WORD:
         return symbol in _WORD_ENDS or is_colon_of_member
-    if value.part is _In.QUOTE_SPACE and symbol == value.quote:
+    if value.part is _ValuePart.QUOTE_SPACE and symbol == value.quote:
         return True
-    return value.part in (_In.QUOTE, _In.QUOTE_SPACE) and (symbol in _FOLLOWERS or is_colon_of_member)
+    return value.part in (_ValuePart.QUOTE, _ValuePart.QUOTE_SPACE) and (
+        symbol in _FOLLOWERS or is_colon_of_member
+    )
 
 
-def _in_value(value: _Value, symbol: int) -> Reading:
+def _in_value(value: _Value, symbol: int) -> _Reading:
     if value.quote is not None:
-        return Reading(VALUE, value=value._replace(part=_in_string(value, symbol)))
-    if value.part is _In.WORD or symbol in _SPACE or symbol == ord(":"):
-        return Reading(VALUE, value=value)
+        return _Reading(VALUE, value=value._replace(part=_in_string(value, symbol)))
+    if value.part is _ValuePart.WORD or symbol in _SPACE or symbol == ord(":"):
+        return _Reading(VALUE, value=value)
     if symbol in _QUOTES:
-        return Reading(VALUE, value=_Value(value.depth, _In.STRING, symbol))
+        return _Reading(VALUE, value=_Value(value.depth, _ValuePart.STRING, symbol))
     if symbol in _OPENERS:
-        if value.depth == _DEEPEST:
-            return Reading(ENDED)
-        return Reading(VALUE, value=_Value(value.depth + 1))
+        if value.depth == _MAX_DEPTH:
+            return _Reading(_ENDED)
+        return _Reading(VALUE, value=_Value(value.depth + 1))
     if symbol in _CLOSERS:
         return _after_item(value.depth - 1)
     if symbol == ord(","):
         return _after_item(value.depth)
-    return Reading(VALUE, value=_Value(value.depth, _In.WORD))
+    return _Reading(VALUE, value=_Value(value.depth, _ValuePart.WORD))
 
 
-def _in_string(value: _Value, symbol: int) -> _In:
-    if value.part is _In.ESCAPE:
-        return _In.STRING
+def _in_string(value: _Value, symbol: int) -> _ValuePart:
+    if value.part is _ValuePart.ESCAPE:
+        return _ValuePart.STRING
     if symbol == value.quote:
-        return _In.QUOTE
+        return _ValuePart.QUOTE
     if symbol == ord("\\"):
-        return _In.ESCAPE
-    if symbol in _SPACE and value.part is not _In.STRING:
-        return _In.QUOTE_SPACE
-    return _In.STRING
+        return _ValuePart.ESCAPE
+    if symbol in _SPACE and value.part is not _ValuePart.STRING:
+        return _ValuePart.QUOTE_SPACE
+    return _ValuePart.STRING
 
 
-def _after_item(depth: int) -> Reading:
+def _after_item(depth: int) -> _Reading:
     if depth <= 0:
-        return Reading(ENVELOPE)
-    return Reading(VALUE, value=_Value(depth))
-
-
-class Place(IntEnum):
-    """Where an output stands, after any of its tokens."""
-
-    OUTSIDE = 0  # Not in the reasoning: before it, between two blocks of it, or past it.
-    REASONING = 1
-    # In the reasoning, unless a marker that is under way becomes whole. Any other text would settle that.
-    UNDECIDED = 2
-    # In a JSON object that will be a call if it comes to a name.
-    ENVELOPE = 3
-
-
-class ReasoningAutomaton(msgspec.Struct, frozen=True):
-    """Plain data, which can be sent to another process. States and columns are numbered from 0."""
-
-    # For each state, the next one in each column.
-    transitions: list[list[int]]
-    # The column of each byte of ordinary text, of each marker's token, and of all other special tokens.
-    byte_columns: list[int]
-    token_columns: dict[int, int]
-    special_column: int
-    # For each state: where the output stands, and whether the token that led there held no reasoning.
-    places: list[Place]
-    before_text: list[bool]
-    # The state if the prompt leaves the block to the model, or leaves it open, and the state that is final.
-    undecided_start: int
-    open_start: int
-    ended: int
-
-
-def reasoning_automaton(family: Family, vocabulary: Vocabulary, *, calls: bool) -> ReasoningAutomaton:
-    """For a family that reasons. `calls` says whether tools are declared."""
-    scanner = program_for(family, vocabulary, calls=calls, skip_special=True).scanner
-    patterns = Patterns(scanner)
-    reader = BoundaryReader(table_of(family, calls=calls), patterns)
-
-    marker_tokens = sorted(scanner.marker_tokens.values())
-    symbols = [*range(FIRST_TOKEN), *(FIRST_TOKEN + token for token in marker_tokens)]
-    sets = list(patterns.symbol_sets)
-    columns = _numbered(tuple(symbol in each for each in sets) for symbol in symbols)
-    examples = [symbols[columns.index(column)] for column in range(max(columns) + 1)]
-
-    positions = [Position(Reading(state)) for state in (START, REASONING, ENDED)]
-    numbers = {position: number for number, position in enumerate(positions)}
-    transitions = []
-    for position in positions:  # The list grows until no position is new.
-        row = []
-        for symbol in examples:
-            following = reader.step(position, symbol)
-            if following not in numbers:
-                numbers[following] = len(positions)
-                positions.append(following)
-            row.append(numbers[following])
-        transitions.append(row)
-
-    labels = [(_place(position), _is_before_text(position)) for position in positions]
-    states = _merged(transitions, labels)
-    kept = [states.index(state) for state in range(max(states) + 1)]
-    return ReasoningAutomaton(
-        transitions=[[states[following] for following in transitions[number]] for number in kept],
-        byte_columns=columns[:SKIPPED],
-        token_columns=dict(zip(marker_tokens, columns[FIRST_TOKEN:], strict=True)),
-        special_column=columns[SKIPPED],
-        places=[labels[number][0] for number in kept],
-        before_text=[labels[number][1] for number in kept],
-        undecided_start=states[0],
-        open_start=states[1],
-        ended=states[2],
-    )
-
-
-def _place(position: Position) -> Place:
-    if position.text.state != REASONING:
-        return Place.OUTSIDE
-    if position.envelope:
-        return Place.ENVELOPE
-    if position.text.under_way:
-        return Place.UNDECIDED
-    return Place.REASONING
-
-
-def _is_before_text(position: Position) -> bool:
-    text = position.text
-    if text.state == REASONING:
-        return not text.has_text
-    return text.state == START or bool(text.under_way)
-
-
-def _merged(transitions: list[list[int]], labels: Iterable[Hashable]) -> list[int]:
-    """Moore's algorithm: begin with a group for each label, and split groups whose members part ways."""
-    groups = _numbered(labels)
-    while True:
-        split = _numbered(
-            (group, *[groups[following] for following in row])
-            for group, row in zip(groups, transitions, strict=True)
-        )
-        if split == groups:
-            return groups
-        groups = split
-
-
-def _numbered(values: Iterable[Hashable]) -> list[int]:
-    """A number for each value, the same for equal ones, counting from 0."""
-    numbers: dict[Hashable, int] = {}
-    return [numbers.setdefault(value, len(numbers)) for value in values]
+        return _Reading(ENVELOPE)
+    return _Reading(VALUE, value=_Value(depth))

@@ -38,10 +38,10 @@ class Do(Enum):
     # The rest are for repairs.
     SKIP = auto()  # Passes a piece of a damaged head. A head has only so many.
     TRUST = auto()  # The family's own markup shows that a call with no opener is meant as one.
-    NOTE_NAME = auto()  # As NAME_CALL, but the call stays on trial.
+    NOTE_NAME = auto()  # As NAME_CALL, but the call stays tentative.
     END_HEAD = auto()  # The head is well formed, so raw text may follow it.
-    PROVE_CALL = auto()
-    FAIL_TRIAL = auto()
+    PROVE_CALL = auto()  # The tentative call is a call, unless it must also end in a certain way.
+    REJECT_CALL = auto()  # The tentative call is text.
     READ_OBJECT = auto()  # As READ_ARGUMENTS, for JSON or keywords in a family that writes neither.
     OPEN_OBJECT = auto()  # Supplies the brace before the first key.
     OPEN_STRING = auto()  # Supplies the quote before `text`.
@@ -53,7 +53,7 @@ class Do(Enum):
 
 
 class If(Enum):
-    """What must hold for a marker to count."""
+    """What must hold, of the name or key that a marker has captured, for the marker to count."""
 
     DECLARED = auto()  # The name is that of a declared tool.
     CLOSED = auto()  # As DECLARED, and the call must go on to its closer.
@@ -71,14 +71,14 @@ class If(Enum):
 
 
 class When(Enum):
-    """What must be so for a repair to be tried. Unlike an `If`, it doesn't depend on the marker."""
+    """What must hold of the call for a repair to be tried, whatever its marker captures."""
 
     UNANSWERED = auto()  # There has been no content and no call.
     NAMED = auto()  # The call has its name.
-    AFTER_HEAD = auto()  # The call is on trial, and what follows its well-formed head may be raw text.
+    AFTER_HEAD = auto()  # The call is tentative, and what follows its well-formed head may be raw text.
     RAW = auto()  # Raw text is being read in place of an object.
     NOT_RAW = auto()
-    ALONE = auto()  # The call is on trial, and counts only if nothing follows it.
+    ALONE = auto()  # The call is tentative, and counts only if nothing follows it.
     NO_OBJECT = auto()  # The call has its name, and its object of arguments has not begun.
     IN_STRING = auto()  # A string is open. In a quoted one, only such rules are tried.
     NO_ELEMENT = auto()  # There is text that stands in no element.
@@ -91,6 +91,8 @@ class When(Enum):
 
 @dataclass(frozen=True)
 class Rule:
+    """Where `marker` matches and both conditions hold: drop it, `do` the actions and go `to` that state."""
+
     marker: Marker
     to: str
     do: tuple[Do, ...] = ()
@@ -102,6 +104,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class State:
+    """What becomes of text in one state, and the rules that lead on. The first rule that matches wins."""
+
     text: Text
     rules: tuple[Rule, ...] = ()
     # Followed when a gap meets other text, or when the argument reader has read a whole value.

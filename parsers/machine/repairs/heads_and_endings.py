@@ -36,8 +36,8 @@ from parsers.machine.repairs.markup_pieces import (
     FENCE,
     JUNK_CLOSER,
     NEAR_VALUE_CLOSER,
-    Draft,
-    Markup,
+    MarkupPieces,
+    TableEditor,
     one_of,
     redirected,
     repair,
@@ -54,8 +54,8 @@ from parsers.machine.table_builder import (
     closer_is_optional,
     envelope_start,
     has_envelope,
+    name_and_follower,
     name_key,
-    named,
     parameter_head,
     spellings,
 )
@@ -73,19 +73,19 @@ _LANGUAGE = (Run("[A-Za-z_]", 16), Ahead(Either(Run(r"\s", 1), "{")))
 _JSON_OBJECT = ("{", GAP, Either(QUOTE, "}"))
 
 
-def repair_heads(draft: Draft, markup: Markup) -> None:
+def repair_heads(table: TableEditor, markup: MarkupPieces) -> None:
     if isinstance(markup.syntax.arguments, Tagged | Elements):
         for name in (ANSWER, CONTENT, BETWEEN):
-            draft.set_rules(name, *map(_waiting_for_arguments, draft.states[name].rules))
+            table.set_rules(name, *map(_waiting_for_arguments, table.states[name].rules))
     tagged = [*_name_on_a_line(markup), *_begun_by_a_tag(markup)]
-    draft.append(CONTENT, *tagged)
-    draft.append(ANSWER, *tagged, *_begun_by_no_tag(markup))
+    table.append(CONTENT, *tagged)
+    table.append(ANSWER, *tagged, *_begun_by_no_tag(markup))
     # A list of JSON objects goes on.
     start = envelope_start(markup.syntax, envelope_style(markup))
-    draft.append(BETWEEN, repair((maybe(",", GAP), BODY, start), ENVELOPE, Do.BEGIN_CALL, only=If.DECLARED))
-    draft.states[HEAD] = State(Text.GAP, _before_name(markup), _NO_CALL)
-    draft.states[NAMED] = State(Text.GAP, _after_name(markup), _NO_CALL)
-    draft.states[RAW] = State(Text.VALUE, _in_raw_text(markup))
+    table.append(BETWEEN, repair((maybe(",", GAP), BODY, start), ENVELOPE, Do.BEGIN_CALL, only=If.DECLARED))
+    table.states[HEAD] = State(Text.GAP, _before_name(markup), _NO_CALL)
+    table.states[NAMED] = State(Text.GAP, _after_name(markup), _NO_CALL)
+    table.states[RAW] = State(Text.VALUE, _in_raw_text(markup))
 
 
 def _waiting_for_arguments(rule: Rule) -> Rule:
@@ -95,7 +95,7 @@ def _waiting_for_arguments(rule: Rule) -> Rule:
     return replace(rule, to=NAMED, do=(Do.BEGIN_CALL, Do.NOTE_NAME, Do.END_HEAD))
 
 
-def _name_on_a_line(markup: Markup) -> list[Rule]:
+def _name_on_a_line(markup: MarkupPieces) -> list[Rule]:
     """Where only the arguments mark the end of a name, a newline does so before raw text."""
     syntax = markup.syntax
     if syntax.after_name.strip() or not (opener := spellings(syntax, "opener")):
@@ -104,26 +104,26 @@ def _name_on_a_line(markup: Markup) -> list[Rule]:
     return [repair(head, NAMED, Do.BEGIN_CALL, Do.NOTE_NAME, Do.END_HEAD, only=If.DECLARED)]
 
 
-def _in_raw_text(markup: Markup) -> tuple[Rule, ...]:
+def _in_raw_text(markup: MarkupPieces) -> tuple[Rule, ...]:
     closed = Ahead((markup.ending, markup.is_over))
     return (
         repair(closed, CLOSING, Do.PROVE_CALL, Do.END_ARGUMENTS),
-        repair(Ahead(Either(markup.ending, one_of(markup.openers | _leads(markup)))), ANSWER, Do.FAIL_TRIAL),
+        repair(Ahead(Either(markup.ending, one_of(markup.openers | _leads(markup)))), ANSWER, Do.REJECT_CALL),
     )
 
 
-def _leads(markup: Markup) -> set[str]:
+def _leads(markup: MarkupPieces) -> set[str]:
     return {markup.lead(markup.syntax.before_name)} - {""}
 
 
-def _begun_by_a_tag(markup: Markup) -> list[Rule]:
+def _begun_by_a_tag(markup: MarkupPieces) -> list[Rule]:
     tag = Either(one_of(markup.call_tags | _leads(markup)), markup.misnamed(()), markup.near_opener)
     # A parameter's tag begins no call itself, or the value after it could be taken for a name.
     stray = one_of([*markup.parameter_tags - markup.call_tags, *markup.quote])
     return [repair((maybe(stray, GAP), tag, BODY), HEAD, Do.BEGIN_CALL, only=If.DECLARED)]
 
 
-def _begun_by_no_tag(markup: Markup) -> list[Rule]:
+def _begun_by_no_tag(markup: MarkupPieces) -> list[Rule]:
     syntax = markup.syntax
     start = envelope_start(syntax, envelope_style(markup))
     rules = [
@@ -137,7 +137,7 @@ def _begun_by_no_tag(markup: Markup) -> list[Rule]:
     return [*rules, repair((BODY, NAME), NAMED, Do.BEGIN_CALL, Do.NOTE_NAME, only=If.BARE_NAME)]
 
 
-def _skipped(markup: Markup, state: str) -> list[Rule]:
+def _skipped(markup: MarkupPieces, state: str) -> list[Rule]:
     words = _SIGNS | _leads(markup)
     if not has_envelope(markup.syntax):
         words |= markup.head_pieces - {"{"}
@@ -145,12 +145,12 @@ def _skipped(markup: Markup, state: str) -> list[Rule]:
     return [repair(tag, state, Do.SKIP, Do.TRUST), repair(one_of(words), state, Do.SKIP)]
 
 
-def _before_name(markup: Markup) -> tuple[Rule, ...]:
+def _before_name(markup: MarkupPieces) -> tuple[Rule, ...]:
     style = envelope_style(markup)
     tag, word = _skipped(markup, HEAD)
     return (
         repair(envelope_start(markup.syntax, style), ENVELOPE),
-        repair(Ahead(named(style)), ENVELOPE),
+        repair(Ahead(name_and_follower(style)), ENVELOPE),
         repair(NAME, NAMED, Do.NOTE_NAME, only=If.DECLARED),
         tag,
         word,
@@ -158,7 +158,7 @@ def _before_name(markup: Markup) -> tuple[Rule, ...]:
     )
 
 
-def _after_name(markup: Markup) -> tuple[Rule, ...]:
+def _after_name(markup: MarkupPieces) -> tuple[Rule, ...]:
     syntax = markup.syntax
     own, foreign = _first_arguments(markup)
     # The name stands before an envelope that has it too.
@@ -193,7 +193,7 @@ def _after_name(markup: Markup) -> tuple[Rule, ...]:
     return (*rules, repair(Ahead(ANY_CHARACTER), RAW, Do.READ_RAW, when=When.AFTER_HEAD))
 
 
-def _early_closer(markup: Markup) -> Rule:
+def _early_closer(markup: MarkupPieces) -> Rule:
     """A closer is stray if arguments follow it, unless they are those of a call that has lost its name."""
     marker = (one_of(markup.closers), Ahead((markup.strays, GAP, _start_of_arguments(markup))))
     if isinstance(markup.syntax.arguments, Tagged | Elements):
@@ -201,7 +201,7 @@ def _early_closer(markup: Markup) -> Rule:
     return repair(marker, NAMED, Do.SKIP)
 
 
-def _start_of_arguments(markup: Markup) -> Marker:
+def _start_of_arguments(markup: MarkupPieces) -> Marker:
     match style := markup.syntax.arguments:
         case Tagged():
             return parameter_head(style)
@@ -214,7 +214,7 @@ def _start_of_arguments(markup: Markup) -> Marker:
     return _JSON_OBJECT
 
 
-def _first_arguments(markup: Markup) -> tuple[list[Rule], list[Rule]]:
+def _first_arguments(markup: MarkupPieces) -> tuple[list[Rule], list[Rule]]:
     """The rules for arguments in the family's own notation, and for those in another."""
     style = markup.syntax.arguments
     start = Ahead(_start_of_arguments(markup))
@@ -246,7 +246,7 @@ _CONTROL_TAG = Either(
 )
 
 
-def repair_endings(draft: Draft, markup: Markup) -> None:
+def repair_endings(table: TableEditor, markup: MarkupPieces) -> None:
     closer = Either(markup.ending, markup.misnamed("/"), markup.near_closer)
     # Before text these may be its start, so they are markup only before more markup or the end.
     loose_ends: Marker = Either(
@@ -261,13 +261,13 @@ def repair_endings(draft: Draft, markup: Markup) -> None:
     doubtful = Either(one_of([*markup.tags, *markup.quote]), loose_ends)
     before_closer = (Either(doubtful, FENCE), Ahead((GAP, Either(closer, JUNK_CLOSER, END))))
 
-    draft.prepend(CLOSING, repair(Either(markup.tag, closer, FENCE, _BRACKET), CLOSING, when=When.ALONE))
+    table.prepend(CLOSING, repair(Either(markup.tag, closer, FENCE, _BRACKET), CLOSING, when=When.ALONE))
     if markup.syntax.closer:
-        draft.append(CLOSING, repair(before_closer, CLOSING))
-    between = draft.states[BETWEEN]
-    draft.states[BETWEEN] = State(Text.GAP, redirected(between.rules, ANSWER, AFTER), Rule((), AFTER))
+        table.append(CLOSING, repair(before_closer, CLOSING))
+    between = table.states[BETWEEN]
+    table.states[BETWEEN] = State(Text.GAP, redirected(between.rules, ANSWER, AFTER), Rule((), AFTER))
     stray = (maybe(doubtful, GAP), closer)
-    draft.states[AFTER] = State(
+    table.states[AFTER] = State(
         Text.GAP,
         (
             Rule(stray, AFTER),
@@ -276,21 +276,21 @@ def repair_endings(draft: Draft, markup: Markup) -> None:
         ),
         Rule((), ANSWER),
     )
-    _hold_leftover(draft, markup)
+    _hold_leftover(table, markup)
 
 
-def _hold_leftover(draft: Draft, markup: Markup) -> None:
+def _hold_leftover(table: TableEditor, markup: MarkupPieces) -> None:
     """A call ends without its closer only before what the states after it know as markup."""
     syntax = markup.syntax
     lacks_closer = not closer_is_optional(syntax)
 
     def exits_by(state: str) -> list[Rule]:
-        rules = filter(_is_markup, draft.states[state].rules)
+        rules = filter(_is_markup, table.states[state].rules)
         return [_ending_before(rule, BETWEEN, lacks_closer=lacks_closer) for rule in rules]
 
     # A bracket that ends a list of calls may instead be one that the arguments still lack.
     more_arguments = Ahead((Run(r"[\]})]", 16), GAP, ",", GAP, Run(r"[\w\"'{\[]", 1)))
-    strays = [replace(rule, to=CLOSING, mends=True) for rule in draft.states[AFTER].rules]
+    strays = [replace(rule, to=CLOSING, mends=True) for rule in table.states[AFTER].rules]
     exits = [
         repair(more_arguments, LEFTOVER, when=When.GUESSED),
         *exits_by(BETWEEN),
@@ -302,12 +302,12 @@ def _hold_leftover(draft: Draft, markup: Markup) -> None:
         # The next call has lost its opener.
         next_name = Rule((NAME, GAP, Either(markup.tag, "{")), BETWEEN, only=If.BARE_NAME)
         exits.append(_ending_before(next_name, BETWEEN, lacks_closer=False))
-    draft.states[CLOSING] = State(
-        Text.GAP, (*draft.states[CLOSING].rules, *exits), Rule((), LEFTOVER, mends=lacks_closer)
+    table.states[CLOSING] = State(
+        Text.GAP, (*table.states[CLOSING].rules, *exits), Rule((), LEFTOVER, mends=lacks_closer)
     )
-    rules = [_ending_before(rule, CONTENT, lacks_closer=False) for rule in draft.states[CONTENT].rules]
+    rules = [_ending_before(rule, CONTENT, lacks_closer=False) for rule in table.states[CONTENT].rules]
     closed = Rule(Ahead(markup.ending), CLOSING, (Do.GIVE_UP,))
-    draft.states[LEFTOVER] = State(Text.LEFTOVER, (closed, *rules))
+    table.states[LEFTOVER] = State(Text.LEFTOVER, (closed, *rules))
 
 
 def _is_markup(rule: Rule) -> bool:

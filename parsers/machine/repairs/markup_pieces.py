@@ -87,7 +87,7 @@ def _near(tags: Iterable[str]) -> Marker:
     return Either(*options) if options else NEVER
 
 
-class Markup:
+class MarkupPieces:
     """A tag is any text that is markup by itself, such as `</function>`, `[ARGS]` or a whole closer."""
 
     def __init__(self, syntax: CallSyntax) -> None:
@@ -186,7 +186,7 @@ class Markup:
         return text
 
 
-class Draft:
+class TableEditor:
     """Of the rules that match at one place the first wins, so a repair goes before or after a state's own."""
 
     def __init__(self, table: Table) -> None:

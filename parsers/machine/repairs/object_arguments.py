@@ -1,4 +1,4 @@
-"""Arguments that are one object: JSON, keywords or bare keys. `Literal` repairs their punctuation.
+"""Arguments that are one object: JSON, keywords or bare keys. `LiteralReader` repairs their punctuation.
 
 What it can't see is markup: a tag in the middle of the object, or the call's own end inside a string that
 lacks its closing quote. A rule ends a string only before text that no valid call could hold there.
@@ -23,7 +23,7 @@ from parsers.machine.markers import (
     loose,
     maybe,
 )
-from parsers.machine.repairs.markup_pieces import FENCE, Draft, Markup, one_of, redirected, repair
+from parsers.machine.repairs.markup_pieces import FENCE, MarkupPieces, TableEditor, one_of, redirected, repair
 from parsers.machine.table import Do, If, Rule, State, Text, When
 from parsers.machine.table_builder import (
     ARGUMENTS,
@@ -34,9 +34,9 @@ from parsers.machine.table_builder import (
     arguments_key,
     envelope_states,
     has_envelope,
-    interruption,
+    interrupting_rules,
+    name_and_follower,
     name_key,
-    named,
     spellings,
 )
 from parsers.syntax import BareKeys, Json, Keywords
@@ -52,41 +52,41 @@ _COMMA = Capture("comma", ",")
 _FOLLOWER = Run(r"[,}\]]", 1)
 _NO_FOLLOWER = Run(r"[^,}\]:\s\udffd]", 1)
 # How long a string without its opening quote may be. It is held until its closing one.
-_LONGEST_UNOPENED = 2048
+_MAX_UNOPENED_LENGTH = 2048
 
 
-def envelope_style(markup: Markup) -> Json:
+def envelope_style(markup: MarkupPieces) -> Json:
     if isinstance(style := markup.syntax.arguments, Json) and style.envelope:
         return style
     return Json(envelope=True)
 
 
-def repair_objects(draft: Draft, markup: Markup) -> None:
+def repair_objects(table: TableEditor, markup: MarkupPieces) -> None:
     syntax, style = markup.syntax, markup.syntax.arguments
-    ends = interruption(syntax, "after_arguments", "opener", "section_closer")
-    draft.states[OBJECT] = State(Text.VALUE, ends, Rule((), CLOSING, (Do.END_ARGUMENTS,)))
+    ends = interrupting_rules(syntax, "after_arguments", "opener", "section_closer")
+    table.states[OBJECT] = State(Text.VALUE, ends, Rule((), CLOSING, (Do.END_ARGUMENTS,)))
     if has_envelope(syntax):
-        _repair_json(draft, markup, VALUE)
+        _repair_json(table, markup, VALUE)
     else:
-        _add_envelope(draft, markup)
+        _add_envelope(table, markup)
     if isinstance(style, BareKeys):
-        _repair_bare_keys(draft, markup, style.quote)
+        _repair_bare_keys(table, markup, style.quote)
     elif isinstance(style, Keywords):
         brackets = Capture("brackets", Run(r"[}\])]", 16))
-        draft.prepend(
+        table.prepend(
             ARGUMENTS, _stray_tag(markup, ARGUMENTS), _string_at_end(brackets, markup.rest_is_markup)
         )
     elif isinstance(style, Json) and not style.envelope:
-        _repair_json(draft, markup, ARGUMENTS)
-    _repair_envelope(draft, markup)
+        _repair_json(table, markup, ARGUMENTS)
+    _repair_envelope(table, markup)
 
 
-def _add_envelope(draft: Draft, markup: Markup) -> None:
+def _add_envelope(table: TableEditor, markup: MarkupPieces) -> None:
     """Any model may write `{"name": ..., "arguments": ...}` in place of its own notation."""
     states = envelope_states(markup.syntax, envelope_style(markup))
-    draft.states[MEMBER] = states[VALUE]
-    draft.states[ENVELOPE] = states[ENVELOPE]
-    draft.set_rules(ENVELOPE, *map(_as_json, states[ENVELOPE].rules))
+    table.states[MEMBER] = states[VALUE]
+    table.states[ENVELOPE] = states[ENVELOPE]
+    table.set_rules(ENVELOPE, *map(_as_json, states[ENVELOPE].rules))
 
 
 def _as_json(rule: Rule) -> Rule:
@@ -97,29 +97,34 @@ def _as_json(rule: Rule) -> Rule:
     return replace(rule, to=MEMBER)
 
 
-def _repair_envelope(draft: Draft, markup: Markup) -> None:
-    members = draft.states[ENVELOPE].rules
+def _repair_envelope(table: TableEditor, markup: MarkupPieces) -> None:
+    members = table.states[ENVELOPE].rules
     arguments = next(rule for rule in members if rule.marker == arguments_key(envelope_style(markup)))
     key = one_of([envelope_style(markup).arguments_key, "arguments", "parameters"])
     unquoted = (maybe(QUOTE), key, maybe(QUOTE), GAP, maybe(COLON), GAP, Ahead("{"))
-    draft.append(
+    table.append(
         ENVELOPE,
-        repair(Ahead(("{", GAP, named(envelope_style(markup)))), CLOSING, Do.END_ARGUMENTS, when=When.NAMED),
+        repair(
+            Ahead(("{", GAP, name_and_follower(envelope_style(markup)))),
+            CLOSING,
+            Do.END_ARGUMENTS,
+            when=When.NAMED,
+        ),
         repair(Either(unquoted, Ahead(("{", GAP, QUOTE))), arguments.to, *arguments.do, when=When.NAMED),
         repair((markup.tag, Ahead((GAP, Either(",", "}", QUOTE)))), ENVELOPE, when=When.NAMED),
         repair(QUOTE, ENVELOPE, Do.GUESS, when=When.NAMED),
     )
     name_again = (name_key(envelope_style(markup)), QUOTE, NAME, QUOTE)
-    draft.prepend(ENVELOPE, repair(name_again, ENVELOPE, only=If.SAME_NAME, when=When.NAMED))
+    table.prepend(ENVELOPE, repair(name_again, ENVELOPE, only=If.SAME_NAME, when=When.NAMED))
 
 
-def _stray_tag(markup: Markup, state: str) -> Rule:
+def _stray_tag(markup: MarkupPieces, state: str) -> Rule:
     """A tag is stray if the object goes on after it."""
     goes_on = Either(Run(r"[,:}\])\"']", 1), *markup.quote)
     return repair((markup.tag, Ahead((GAP, goes_on))), state, when=When.NOT_RAW)
 
 
-def _before_object(markup: Markup, state: str) -> Rule:
+def _before_object(markup: MarkupPieces, state: str) -> Rule:
     """Also takes the rest of a head that has a piece twice."""
     piece = one_of(markup.tags | {piece for piece in markup.head_pieces if not set(piece) & set('{"')})
     first = (piece, Repeat((GAP, piece), 4), Ahead((GAP, "{")))
@@ -130,12 +135,12 @@ def _string_at_end(brackets: Marker, following: Marker) -> Rule:
     return repair((brackets, Ahead(following)), CLOSING, Do.END_STRING, Do.END_ARGUMENTS, when=When.IN_STRING)
 
 
-def _repair_json(draft: Draft, markup: Markup, state: str) -> None:
+def _repair_json(table: TableEditor, markup: MarkupPieces, state: str) -> None:
     # In valid JSON no letter follows a quote that stands in a string, so this is the next call's first key.
     next_call = (GAP, markup.tag, Run('[^"\\\\\\udffd]', 256, required=False), '"', Run(r"\w", 1))
     fence = maybe(GAP, "``", FENCE)
     first_key = (QUOTE, Run(r"[\w.\-]", 64), QUOTE, GAP, ":")
-    draft.prepend(
+    table.prepend(
         state,
         _before_object(markup, state),
         _stray_tag(markup, state),
@@ -144,14 +149,14 @@ def _repair_json(draft: Draft, markup: Markup, state: str) -> None:
     )
     if "}" in markup.syntax.after_arguments:
         is_last = Ahead((GAP, Either(markup.ending, (maybe("]"), markup.is_over))))
-        draft.prepend(state, repair(("}", is_last), CLOSING, Do.END_ARGUMENTS, when=When.RAW))
+        table.prepend(state, repair(("}", is_last), CLOSING, Do.END_ARGUMENTS, when=When.RAW))
     # A comma in a string has to wait for the token after it, which may begin the next key. That is slow for
     # prose and code, so after the first comma that is only text, reading goes on in a state without the rule.
     in_prose = f"{state} with commas"
-    own = draft.states[state]
-    draft.states[in_prose] = replace(own, rules=redirected(own.rules, state, in_prose))
+    own = table.states[state]
+    table.states[in_prose] = replace(own, rules=redirected(own.rules, state, in_prose))
     next_key = Ahead((GAP, '"', _KEY, '"', GAP, ":"))
-    draft.append(
+    table.append(
         state,
         repair(
             (maybe(_BRACKETS), _COMMA, next_key),
@@ -164,7 +169,7 @@ def _repair_json(draft: Draft, markup: Markup, state: str) -> None:
     )
 
 
-def _repair_bare_keys(draft: Draft, markup: Markup, quote: str) -> None:
+def _repair_bare_keys(table: TableEditor, markup: MarkupPieces, quote: str) -> None:
     """A quote that ends a string is followed by punctuation, and one that begins a string seldom is."""
     syntax = markup.syntax
     opening = (quote, _NO_FOLLOWER)
@@ -174,14 +179,14 @@ def _repair_bare_keys(draft: Draft, markup: Markup, quote: str) -> None:
     call_ends = Either((closers, markup.rest_is_markup), (maybe(closers), GAP, next_call))
 
     first = f"[^\\s\"'\\[\\]{{}},0-9\\-{re.escape(quote[0])}{_MARKERS}]"
-    rest = Run(f"[^{re.escape(quote[0])}{_MARKERS}]", _LONGEST_UNOPENED, required=False)
+    rest = Run(f"[^{re.escape(quote[0])}{_MARKERS}]", _MAX_UNOPENED_LENGTH, required=False)
     unopened = (
         COLON,
         BLANKS,
         Capture("text", (Run(first, 1), rest)),
         Ahead((quote, maybe(quote), GAP, _FOLLOWER)),
     )
-    draft.prepend(
+    table.prepend(
         ARGUMENTS,
         _before_object(markup, ARGUMENTS),
         _stray_tag(markup, ARGUMENTS),
@@ -193,7 +198,7 @@ def _repair_bare_keys(draft: Draft, markup: Markup, quote: str) -> None:
 
     next_item = (maybe(_BRACKETS), _COMMA)
     unquoted = Run(r"[\w.+\-,:\[\]{}]", 256)
-    draft.append(
+    table.append(
         STRING,
         _string_at_end(maybe(_BRACKETS), call_ends),
         _string_at_end(_BRACKETS, (GAP, END)),

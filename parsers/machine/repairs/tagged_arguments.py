@@ -30,8 +30,8 @@ from parsers.machine.repairs.markup_pieces import (
     NEAR_PARAMETER_LEAD,
     NEAR_VALUE_CLOSER,
     NEVER,
-    Draft,
-    Markup,
+    MarkupPieces,
+    TableEditor,
     one_of,
     repair,
     tags_in,
@@ -60,7 +60,7 @@ _OWN_CLOSER = ("</", _KEY, ">")
 _WORDS = (Run(r"[^\s<\ud800-\udfff]", 1), Run(r"[^<\ud800-\udfff]", 256, required=False))
 
 
-def damaged_parameter(markup: Markup, style: Tagged) -> Marker:
+def damaged_parameter(markup: MarkupPieces, style: Tagged) -> Marker:
     """A key among whatever is left of the markup around it. It takes everything up to the value."""
     pieces = {markup.lead(style.before_key), "=", ":", '"', "'", "name="}
     pieces |= {word + "=" for word in re.findall(r"\s(\w+)=", style.before_key)}
@@ -91,13 +91,13 @@ def damaged_parameter(markup: Markup, style: Tagged) -> Marker:
     return (before, _KEY, Ahead(delimiter), *after, maybe(style.padding))
 
 
-def repair_parameters(draft: Draft, markup: Markup, style: Tagged) -> None:
+def repair_parameters(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
     for name in (PARAMETERS, VALUE):
-        draft.set_rules(name, *map(_opening, draft.states[name].rules))
-    _among_parameters(draft, markup, style)
-    _at_start_of_value(draft, markup, style)
-    _in_value(draft, markup, style)
-    _in_own_tag(draft, markup, style)
+        table.set_rules(name, *map(_opening, table.states[name].rules))
+    _among_parameters(table, markup, style)
+    _at_start_of_value(table, markup, style)
+    _in_value(table, markup, style)
+    _in_own_tag(table, markup, style)
 
 
 def _opening(rule: Rule) -> Rule:
@@ -106,10 +106,10 @@ def _opening(rule: Rule) -> Rule:
     return rule
 
 
-def _among_parameters(draft: Draft, markup: Markup, style: Tagged) -> None:
-    whole, *others = draft.states[PARAMETERS].rules
+def _among_parameters(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
+    whole, *others = table.states[PARAMETERS].rules
     stray = Either(one_of(markup.parameter_tags), JUNK_CLOSER, _near_closer(style))
-    draft.set_rules(
+    table.set_rules(
         PARAMETERS,
         whole,
         repair(
@@ -123,16 +123,16 @@ def _among_parameters(draft: Draft, markup: Markup, style: Tagged) -> None:
         repair(Ahead(ANY_CHARACTER), UNREAD, Do.READ_RAW),
     )
     ends = Ahead(Either(markup.ending, uncaptured(markup.next_call)))
-    draft.states[UNREAD] = State(Text.VALUE, (Rule(ends, CLOSING, (Do.END_ARGUMENTS,)),))
+    table.states[UNREAD] = State(Text.VALUE, (Rule(ends, CLOSING, (Do.END_ARGUMENTS,)),))
 
 
 def _near_closer(style: Tagged) -> Marker:
     return Either(NEAR_VALUE_CLOSER, style.closer.removesuffix(">"))
 
 
-def _at_start_of_value(draft: Draft, markup: Markup, style: Tagged) -> None:
+def _at_start_of_value(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
     padding, space = maybe(style.padding), _space(style)
-    closed = draft.states[VALUE].rules[0]
+    closed = table.states[VALUE].rules[0]
     stray = (space, markup.tag, space)
     no_closer = Either(parameter_head(style), (markup.ending, markup.is_over))
     rules = [
@@ -148,7 +148,7 @@ def _at_start_of_value(draft: Draft, markup: Markup, style: Tagged) -> None:
         rules.append(repair((tags[-1], padding), OPENED))
     elif style.padding:
         rules.append(repair((style.after_key[-1:], style.padding), OPENED))
-    draft.states[OPENED] = State(Text.VALUE, (*rules, Rule(Ahead(ANY_CHARACTER), VALUE)))
+    table.states[OPENED] = State(Text.VALUE, (*rules, Rule(Ahead(ANY_CHARACTER), VALUE)))
 
 
 def _space(style: Tagged) -> Marker:
@@ -156,11 +156,11 @@ def _space(style: Tagged) -> Marker:
     return (maybe(style.padding), maybe(style.separator))
 
 
-def _in_value(draft: Draft, markup: Markup, style: Tagged) -> None:
+def _in_value(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
     space, strays = _space(style), markup.strays
     keyed = parameter_head(style)
     head = uncaptured(keyed)
-    closed, call_closed, *_ = draft.states[VALUE].rules
+    closed, call_closed, *_ = table.states[VALUE].rules
     goes_on = Ahead((GAP, Either(head, markup.ending, END)))
     call_ends = spellings(markup.syntax, "after_arguments") or spellings(markup.syntax, "closer") or END
     # Before a closer, only the padding is framing.
@@ -174,7 +174,7 @@ def _in_value(draft: Draft, markup: Markup, style: Tagged) -> None:
 
     # In prose, a space or a quote follows a tag that is only being spoken of.
     begins_parameter = (keyed, Either(style.padding or NEVER, Run("[^\\s\"'`\\udffd]", 1)))
-    draft.set_rules(
+    table.set_rules(
         VALUE,
         closed,
         end_value(style.padding, style.closer, maybe(style.separator), style.closer, goes_on),
@@ -202,10 +202,10 @@ def _in_value(draft: Draft, markup: Markup, style: Tagged) -> None:
     quoting = [closed, call_closed]
     if style.padding:
         quoting.append(end_value(style.padding, Ahead((keyed, style.padding)), only=If.MISSING_KEY))
-    draft.states[QUOTING] = State(Text.VALUE, tuple(quoting))
+    table.states[QUOTING] = State(Text.VALUE, tuple(quoting))
 
 
-def _in_own_tag(draft: Draft, markup: Markup, style: Tagged) -> None:
+def _in_own_tag(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
     padding = maybe(style.padding)
     following = Either(uncaptured(parameter_head(style)), uncaptured(OWN_TAG), markup.ending, END)
     goes_on = Ahead((GAP, following))
@@ -214,19 +214,19 @@ def _in_own_tag(draft: Draft, markup: Markup, style: Tagged) -> None:
         Rule((padding, style.closer, goes_on), PARAMETERS, (Do.END_VALUE,)),
         repair((_space(style), Ahead((markup.ending, markup.is_over))), PARAMETERS, Do.END_VALUE),
     )
-    draft.states[IN_OWN_TAG] = State(Text.VALUE, rules)
+    table.states[IN_OWN_TAG] = State(Text.VALUE, rules)
 
 
 _ELEMENT_NAME = Run(r"[\w.\-]", 256)
 _ELEMENT_KEY = Capture("key", _ELEMENT_NAME)
 
 
-def repair_elements(draft: Draft, markup: Markup, style: Elements) -> None:
+def repair_elements(table: TableEditor, markup: MarkupPieces, style: Elements) -> None:
     opener, closer = style.prefix + "<", style.prefix + "</"
     next_call = uncaptured(markup.next_call)
     text = Run(r"[^\s<\]\ud800-\udfff]", 1)
     wrapper = one_of(markup.openers | markup.closers)
-    draft.prepend(
+    table.prepend(
         ARGUMENTS,
         repair(Ahead(next_call), CLOSING, Do.END_ARGUMENTS),
         repair(
@@ -246,5 +246,5 @@ def repair_elements(draft: Draft, markup: Markup, style: Elements) -> None:
         ),
     )
     # The prefix may begin with a bracket, which must not be taken for a stray one.
-    closed, *others = draft.states[CLOSING].rules
-    draft.set_rules(CLOSING, closed, repair(Ahead(opener), BETWEEN, Do.END_CALL), *others)
+    closed, *others = table.states[CLOSING].rules
+    table.set_rules(CLOSING, closed, repair(Ahead(opener), BETWEEN, Do.END_CALL), *others)

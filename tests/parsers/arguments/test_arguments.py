@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parsers.arguments.base_reader import Slips
-from parsers.arguments.literal import Literal
+from parsers.arguments.base_reader import Mistakes
+from parsers.arguments.literal import LiteralReader
 from tests.parsers import generated
 from tests.parsers.harness import examples, read, strict_json
 
@@ -22,13 +22,13 @@ def repair(text, python=False):
     """Reads whole and character by character."""
     results = set()
     for pieces in ([text], text):
-        slips = Slips()
-        reader = Literal([], slips, python=python)
+        mistakes = Mistakes()
+        reader = LiteralReader([], mistakes, python=python)
         for piece in pieces:
             if not reader.done:
                 reader.write(piece)
         reader.close()
-        results.add(("".join(reader.out), slips.found))
+        results.add(("".join(reader.out), mistakes.found))
     (result,) = results
     return result
 

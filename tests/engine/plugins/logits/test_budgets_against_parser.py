@@ -137,9 +137,9 @@ def chances(parser, case):
             held.clear()
         elif position >= due:
             held.append(position)
-            if not machine._text and not machine._trial:
+            if not machine._text and not machine._tentative:
                 return held
-            if position >= due + GRACE and not machine._trial:
+            if position >= due + GRACE and not machine._tentative:
                 allowed.append(position)
         if token is not None:
             counted = parser.reasoning_tokens
