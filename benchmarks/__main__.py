@@ -6,10 +6,11 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks import schedule
 from benchmarks.plot import draw
 from benchmarks.report import report
 from benchmarks.results import SERVERS, Results, describe_setting
+from benchmarks.runner import Runner
+from benchmarks.schedule import SECTIONS
 from benchmarks.setups import DEFAULT
 from benchmarks.workloads import STORED, WORKLOADS
 
@@ -31,7 +32,7 @@ def main():
 def _parse_flags():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     flag = parser.add_argument
-    selectable = {"sections": schedule.SECTIONS, "servers": SERVERS, "workloads": WORKLOADS | STORED}
+    selectable = {"sections": SECTIONS, "servers": SERVERS, "workloads": WORKLOADS | STORED}
     for name, choices in selectable.items():
         words = list(choices)
         flag(f"--{name}", nargs="+", choices=words, default=words, metavar="NAME", help=", ".join(words))
@@ -44,7 +45,7 @@ def _parse_flags():
     flag("--svg", type=Path, metavar="FILE", help="write the plot here")
     flag("--redraw", type=Path, nargs="+", metavar="FILE", help="measure nothing; report these JSON files")
     if parser.parse_args().attach:  # The other sections need a server that was started for them.
-        parser.set_defaults(sections=[name for name, setup in schedule.SECTIONS.items() if setup is DEFAULT])
+        parser.set_defaults(sections=[name for name, setup in SECTIONS.items() if setup is DEFAULT])
     options = parser.parse_args()
     options.rounds = options.rounds or (1 if options.quick else 3)
     return options
@@ -56,8 +57,6 @@ def _address(text):
 
 
 def _measure(options):
-    from benchmarks.runner import Runner  # Slow to import, and --redraw needs none of it.
-
     results = Results(describe_setting(options.quick))
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))

@@ -71,10 +71,10 @@ def _tool(name, parameters):
     return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
 
 
-TOOLS = [_tool(name, signature.split()) for name, signature in _SIGNATURES.items()]
+AGENT_TOOLS = [_tool(name, signature.split()) for name, signature in _SIGNATURES.items()]
 
 
-def messages(conversation, steps, script):
+def coding_messages(conversation, steps, script):
     """Each request extends the one before by a step. Every result ends with the replay engine's script."""
     task = f"Ticket {conversation}: the areas of some shapes come out wrong. Find the cause and mend it."
     history = [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": task}]

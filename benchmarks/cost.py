@@ -8,16 +8,16 @@ from dataclasses import replace
 from benchmarks.protocols import Chained
 
 
-async def measure(server, workload, quick):
+async def measure_cost(server, workload, quick):
     """Every request counts, a conversation's first too."""
-    return await _send(server, workload.protocol, await _prepare(server, workload, quick))
+    return await _send_conversations(server, workload.protocol, await _prepare(server, workload, quick))
 
 
 async def measure_turns(server, workload, quick):
     """The figures are of a conversation's later turns. Its first request, which is all new, is set apart."""
     conversations = await _prepare(server, workload, quick)
-    first = await _send(server, workload.protocol, [bodies[:1] for bodies in conversations])
-    later = await _send(server, workload.protocol, [bodies[1:] for bodies in conversations])
+    first = await _send_conversations(server, workload.protocol, [bodies[:1] for bodies in conversations])
+    later = await _send_conversations(server, workload.protocol, [bodies[1:] for bodies in conversations])
     return later | {"first_cpu_ms": first["cpu_ms_per_request"]}
 
 
@@ -33,7 +33,7 @@ async def _prepare(server, workload, quick):
     return conversations
 
 
-async def _send(server, protocol, conversations):
+async def _send_conversations(server, protocol, conversations):
     async def client(bodies):
         replies = []
         for body in bodies:
@@ -45,10 +45,12 @@ async def _send(server, protocol, conversations):
     cpu, clock = server.frontend_cpu(), time.perf_counter()
     replies = await asyncio.gather(*map(client, conversations))
     cpu, wall = server.frontend_cpu() - cpu, time.perf_counter() - clock
-    return figures([reply.events() for own in replies for reply in own], protocol, cpu) | {"wall_s": wall}
+    return _cost_figures([reply.events() for own in replies for reply in own], protocol, cpu) | {
+        "wall_s": wall
+    }
 
 
-def figures(streams, protocol, cpu_seconds):
+def _cost_figures(streams, protocol, cpu_seconds):
     usages = list(map(protocol.usage, streams))
     tokens = sum(usage.output_tokens for usage in usages)
     return {

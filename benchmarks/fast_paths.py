@@ -16,7 +16,7 @@ from statistics import geometric_mean
 
 import uvloop
 
-from benchmarks import cost
+from benchmarks.cost import measure_cost, measure_turns
 from benchmarks.launch import Launch
 from benchmarks.setups import DEFAULT, STORE
 from benchmarks.workloads import SCREENSHOTS, STORED, WORKLOADS
@@ -64,7 +64,7 @@ class Switchable:
 
 
 async def _ratio(fast, plain, workload):
-    measure = cost.measure_turns if workload in SCREENSHOTS.values() else cost.measure
+    measure = measure_turns if workload in SCREENSHOTS.values() else measure_cost
     both = await asyncio.gather(*(measure(each, workload, quick=False) for each in (fast, plain)))
     return both[0]["cpu_us_per_token"] / both[1]["cpu_us_per_token"]
 

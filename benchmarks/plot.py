@@ -3,7 +3,7 @@
 from html import escape
 
 from benchmarks.results import REFERENCE, SERVERS
-from benchmarks.targets import AGAINST_REFERENCE
+from benchmarks.workloads import SAME_IN_CHAT, WORKLOADS
 
 _COLOURS = {"prefrontal": "#0b6bcb", "vllm-rs": "#e08a1e", "vllm": "#aab2bb"}
 _INK, _FAINT = "#1f2328", "#59636e"
@@ -13,9 +13,11 @@ _PIXELS_PER_UNIT, _LONGEST = 190, 3
 
 
 def draw(results):
-    """None when there is nothing to compare."""
+    """An SVG bar chart of each workload's CPU time, relative to vllm-rs. None with nothing to compare."""
     servers = results.servers("cost")
-    workloads = [name for name in AGAINST_REFERENCE if results.relative_cost(name, REFERENCE)]
+    workloads = [
+        name for name in WORKLOADS if name not in SAME_IN_CHAT and results.relative_cost(name, REFERENCE)
+    ]
     if not workloads:
         return None
     pitch = len(servers) * _BAR + _GAP

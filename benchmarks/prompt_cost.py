@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from app.api.chat.request import ChatRequest
 from app.api.fields import resent_bodies as resent
-from benchmarks import coding_agent
+from benchmarks.coding_agent import AGENT_TOOLS, coding_messages
 from benchmarks.workloads import agent_history
 from tests.prompt.conftest import make_builder
 from tests.support.plain_paths import without
@@ -24,7 +24,7 @@ def dialogue(conversation, turns):
 
 
 def tool_loop(conversation, steps):
-    return {"messages": coding_agent.messages(conversation, steps, ""), "tools": coding_agent.TOOLS}
+    return {"messages": coding_messages(conversation, steps, ""), "tools": AGENT_TOOLS}
 
 
 # How a request is made, and the turns or steps that the first one has.

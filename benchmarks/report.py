@@ -1,12 +1,10 @@
 """The results as Markdown tables."""
 
-from benchmarks import targets
-from benchmarks.restart import STAGES
+from benchmarks.restart import RESTART_STAGES
 from benchmarks.results import OURS, REFERENCE, SERVERS, cost_figure, ratio
-from benchmarks.workloads import HISTORIES
+from benchmarks.workloads import HISTORIES, SAME_IN_CHAT
 
 _UNITS = {"cpu_us_per_token": "µs a token", "cpu_ms_per_request": "ms a request"}
-_LENGTH_TOLERANCE = 0.2
 _MISSING = {"error": "failed", "not_served": "not served", "skipped": "skipped"}
 
 
@@ -48,14 +46,14 @@ def _cost(results):
     compared = OURS in servers and REFERENCE in servers
     rows = []
     for workload in results.cases("cost"):
-        if workload in targets.AGAINST_CHAT:
+        if workload in SAME_IN_CHAT:
             continue
         row = _cost_row(results, "cost", workload)
         if compared:
-            row += _beside_target(results.relative_cost(workload, OURS), targets.AGAINST_REFERENCE[workload])
+            row.append(_number(results.relative_cost(workload, OURS), 2))
         rows.append(row)
     if rows:
-        yield _table(_cost_head(servers) + (["Prefrontal / vllm-rs", "At most"] if compared else []), rows)
+        yield _table(_cost_head(servers) + (["Prefrontal / vllm-rs"] if compared else []), rows)
     yield from _against_chat(results, "cost")
     yield "Medians, with frames per token in brackets. Under 1, the server merged tokens and did less work."
 
@@ -69,17 +67,17 @@ def _against_chat(results, section):
     """The workloads in other protocols, each after the one in Chat that it is compared with."""
     servers, cases = results.servers(section), results.cases(section)
     rows = {}
-    for workload, (base, target) in targets.AGAINST_CHAT.items():
+    for workload, base in SAME_IN_CHAT.items():
         if workload not in cases:
             continue
         if base in cases:
-            rows[base] = [*_cost_row(results, section, base), "", ""]
+            rows[base] = [*_cost_row(results, section, base), ""]
         costs = (
             results.median(section, each, _ours(servers), cost_figure(each)) for each in (workload, base)
         )
-        rows[workload] = _cost_row(results, section, workload) + _beside_target(ratio(*costs), target)
+        rows[workload] = [*_cost_row(results, section, workload), _number(ratio(*costs), 2)]
     if rows:
-        yield _table([*_cost_head(servers), "Prefrontal / its Chat", "At most"], rows.values())
+        yield _table([*_cost_head(servers), "Prefrontal / its Chat"], rows.values())
 
 
 def _cost_head(servers):
@@ -101,10 +99,9 @@ def _history(results):
             [_cell(results, "history", case, server, figure) for case in HISTORIES]
             for figure in ("cpu_ms_per_request", "first_cpu_ms")
         )
-        target = targets.HISTORY_GROWTH if server == _ours(results.servers("history")) else None
-        rows.append([_name(server), *firsts, *turns, *_beside_target(ratio(long, short), target)])
+        rows.append([_name(server), *firsts, *turns, _number(ratio(long, short), 2)])
     head = [f"{what} at {case}" for what in ("First request", "Later turn") for case in HISTORIES]
-    yield _table(["Server", *head, "Growth of a later turn", "At most"], rows)
+    yield _table(["Server", *head, "Growth of a later turn"], rows)
     yield "ms of CPU a request, by the tokens in its history."
 
 
@@ -154,9 +151,8 @@ def _length(results):
         short, long = (results.median("length", cases[at], server, "cpu_us_per_token") for at in (0, -1))
         growth = ratio(long, short) if len(cases) > 1 else None
         costs = [_with_frames(results, "length", case, server, "cpu_us_per_token") for case in cases]
-        verdict = _verdict(growth, 1 - _LENGTH_TOLERANCE, 1 + _LENGTH_TOLERANCE)
-        rows.append([_name(server), *costs, _number(growth, 2), verdict])
-    yield _table(["Server", *(f"{case} tokens" for case in cases), "Ratio", "Within 20%"], rows)
+        rows.append([_name(server), *costs, _number(growth, 2)])
+    yield _table(["Server", *(f"{case} tokens" for case in cases), "Ratio"], rows)
     yield "µs a token, with frames per token in brackets."
 
 
@@ -168,9 +164,9 @@ def _screenshots(results):
             _cell(results, "screenshots", case, server, each)
             for each in ("first_cpu_ms", "cpu_ms_per_request")
         ]
-        relative = _against_python(results, "screenshots", server, "cpu_ms_per_request", targets.SCREENSHOTS)
-        rows.append([_name(server), *costs, *relative])
-    yield _table(["Server", "First request", "Later turn", "Later turn / vllm serve", "At most"], rows)
+        relative = _against_python(results, "screenshots", server, "cpu_ms_per_request")
+        rows.append([_name(server), *costs, relative])
+    yield _table(["Server", "First request", "Later turn", "Later turn / vllm serve"], rows)
     yield "ms of CPU a request. In the first, all ten are new. vllm-rs can't serve this model's images."
 
 
@@ -196,13 +192,11 @@ def _metrics(results):
     rows, servers = [], results.servers("metrics")
     for case in results.cases("metrics"):
         for server in servers:
-            share = results.median("metrics", case, server, "percent_of_core")
-            _, verdict = _beside_target(share, targets.POLLING if server == _ours(servers) else None)
             figures = [
                 _cell(results, "metrics", case, server, each) for each in ("page_kib", "percent_of_core")
             ]
-            rows.append([case, _name(server), *figures, verdict])
-    yield _table(["Load", "Server", "KiB a page", "% of a core", "At most"], rows)
+            rows.append([case, _name(server), *figures])
+    yield _table(["Load", "Server", "KiB a page", "% of a core"], rows)
 
 
 def _idle(results):
@@ -212,15 +206,15 @@ def _idle(results):
         sizes = [
             _cell(results, "idle", case, server, each, 0) for each in ("frontend_mb", "engine_mb", "pss_mb")
         ]
-        relative = _against_python(results, "idle", server, "pss_mb", targets.IDLE_MEMORY)
-        rows.append([_name(server), *sizes, *relative])
-    yield _table(["Server", "Front-end", "Engine", "All", "All / vllm serve", "At most"], rows)
+        relative = _against_python(results, "idle", server, "pss_mb")
+        rows.append([_name(server), *sizes, relative])
+    yield _table(["Server", "Front-end", "Engine", "All", "All / vllm serve"], rows)
     yield "MB of PSS, with one server at a time and a spawned engine."
 
 
 def _restart(results):
     (case,) = results.cases("restart")
-    columns = {"pause_s": "Without a token"} | STAGES
+    columns = {"pause_s": "Without a token"} | RESTART_STAGES
     rows = [
         [_name(server), *(_cell(results, "restart", case, server, figure, 2) for figure in columns)]
         for server in results.servers("restart")
@@ -229,11 +223,11 @@ def _restart(results):
     yield "Seconds. The stages follow the kill, one after the other."
 
 
-def _against_python(results, section, server, figure, target):
-    """A figure relative to that of `vllm serve`, and for Prefrontal the verdict."""
+def _against_python(results, section, server, figure):
+    """A figure relative to that of `vllm serve`."""
     (case,) = results.cases(section)
     relative = ratio(*(results.median(section, case, each, figure) for each in (server, "vllm")))
-    return _beside_target(relative, target if server == _ours(results.servers(section)) else None)
+    return _number(relative, 2)
 
 
 def _missing(run, outcome):
@@ -263,22 +257,12 @@ def _why_missing(results, section, case, server):
 
 
 def _ours(servers):
-    """A server that was attached is held to Prefrontal's targets."""
+    """The name of our server in this run. One that was attached counts as Prefrontal."""
     return "attached" if "attached" in servers else OURS
-
-
-def _beside_target(value, target):
-    return [_number(value, 2), "" if target is None else f"{target}: {_verdict(value, 0, target)}"]
 
 
 def _cores(figure):
     return ", ".join(figure(f"{party}_cores", 2) for party in ("frontend", "engine", "generator"))
-
-
-def _verdict(value, least, most):
-    if value is None:
-        return "–"
-    return "met" if least <= value <= most else "**missed**"
 
 
 def _number(value, digits):

@@ -38,9 +38,9 @@ class Results:
 
     def save(self, path):
         """An interrupted write leaves the earlier figures."""
-        draft = path.with_name(f"{path.name}.draft")
-        draft.write_text(json.dumps(_rounded(asdict(self)), indent=1) + "\n")
-        draft.replace(path)
+        partial = path.with_name(f"{path.name}.partial")
+        partial.write_text(json.dumps(_rounded(asdict(self)), indent=1) + "\n")
+        partial.replace(path)
 
     def select(self, **wanted):
         return [run for run in self.runs if wanted.items() <= run.items()]

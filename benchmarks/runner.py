@@ -10,12 +10,12 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import schedule
 from benchmarks.client import NotServed
 from benchmarks.launch import Launch, attach
 from benchmarks.results import OURS
+from benchmarks.schedule import phases, plan
 
-_START_SECONDS = 300
+_LAUNCH_SECONDS = 300
 _MEASUREMENT_SECONDS = 150
 _ANSWER_SECONDS = 20
 # For stopping the last servers.
@@ -31,7 +31,7 @@ class Runner:
     def run(self):
         options = self._options
         names = ["attached"] if options.attach else list(dict.fromkeys(options.servers))
-        for setup, together, sections in schedule.phases(options.sections, options.workloads, names):
+        for setup, together, sections in phases(options.sections, options.workloads, names):
             with ExitStack() as stack:
                 servers = self._start(setup, together, stack) if self._seconds_left() else {}
                 self._measure(sections, together, servers)
@@ -57,7 +57,7 @@ class Runner:
                 record(name, error=_describe(error))
         for name, launch in launches.items():
             try:
-                seconds = min(began + _START_SECONDS - time.monotonic(), self._seconds_left())
+                seconds = min(began + _LAUNCH_SECONDS - time.monotonic(), self._seconds_left())
                 servers[name] = launch.wait_ready(seconds)
                 record(name, figures={"cpu_s": sum(servers[name].cpu_with_ended_children())})
             except Exception as error:
@@ -68,7 +68,7 @@ class Runner:
 
     def _measure(self, sections, names, servers):
         options, lacking = self._options, set()
-        for each in schedule.plan(sections, options.workloads, names, options.rounds, options.slow_rounds):
+        for each in plan(sections, options.workloads, names, options.rounds, options.slow_rounds):
             place = {"section": each.section, "case": each.case, "server": each.server}
             if tuple(place.values()) in lacking:
                 continue

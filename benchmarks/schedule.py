@@ -4,9 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import cost, latency, memory, polling, restart, strict, throughput
+from benchmarks.cost import measure_cost, measure_turns
+from benchmarks.latency import LATENCY_CASES, measure_latency
+from benchmarks.memory import measure_idle_memory, measure_stream_memory
+from benchmarks.polling import POLLED_STREAMS, measure_polling
+from benchmarks.restart import measure_restart
 from benchmarks.results import OURS
 from benchmarks.setups import ALONE, DEFAULT, STORE, VISION
+from benchmarks.strict import TOOL_COUNTS, measure_strict_tools
+from benchmarks.throughput import measure_throughput
 from benchmarks.workloads import HISTORIES, LENGTHS, SCREENSHOTS, STORED, WORKLOADS
 
 # In the order in which they run, each with the servers that it needs. The defaults come last, so that their
@@ -39,20 +45,20 @@ class Measurement:
 
 def _cases(section, workloads):
     return {
-        "memory": {"open streams": memory.measure},
-        "cost": _each(cost.measure, WORKLOADS, workloads),
-        "store": _each(cost.measure, STORED, workloads),
-        "history": _each(cost.measure_turns, HISTORIES, HISTORIES),
-        "length": _each(cost.measure, LENGTHS, LENGTHS),
-        "screenshots": _each(cost.measure_turns, SCREENSHOTS, SCREENSHOTS),
-        "strict": {name: partial(strict.measure, tool_count=n) for name, n in strict.CASES.items()},
-        "metrics": {f"{polling.STREAMS} streams": polling.measure},
-        "idle": {"all processes": memory.measure_idle},
-        "restart": {"engine killed": restart.measure},
+        "memory": {"open streams": measure_stream_memory},
+        "cost": _each(measure_cost, WORKLOADS, workloads),
+        "store": _each(measure_cost, STORED, workloads),
+        "history": _each(measure_turns, HISTORIES, HISTORIES),
+        "length": _each(measure_cost, LENGTHS, LENGTHS),
+        "screenshots": _each(measure_turns, SCREENSHOTS, SCREENSHOTS),
+        "strict": {name: partial(measure_strict_tools, tool_count=n) for name, n in TOOL_COUNTS.items()},
+        "metrics": {f"{POLLED_STREAMS} streams": measure_polling},
+        "idle": {"all processes": measure_idle_memory},
+        "restart": {"engine killed": measure_restart},
         "latency": {
-            name: partial(latency.measure, long_prompt_tokens=n) for name, n in latency.CASES.items()
+            name: partial(measure_latency, long_prompt_tokens=n) for name, n in LATENCY_CASES.items()
         },
-        "throughput": {"one token a step": throughput.measure},
+        "throughput": {"one token a step": measure_throughput},
     }[section]
 
 
@@ -103,7 +109,7 @@ def _is_repeated(section, case):
 
 
 def _can_wait(measurement):
-    """These take a peer long, and no target rests on them."""
+    """Whether it goes last, as one that takes a peer long and matters least."""
     if measurement.section == "length":
         return measurement.server in ("vllm", "vllm-rs")
     return measurement.server == "vllm" and (

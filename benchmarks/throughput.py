@@ -11,25 +11,25 @@ _BUSY = 0.85  # of a core, or of the machine
 _NEARLY_ALL = 0.95
 
 
-async def measure(server, quick):
-    trials = []
+async def measure_throughput(server, quick):
+    levels = []
     for _ in range(3 if quick else 8):
-        if not (streams := next_streams(trials)):
+        if not (streams := next_streams(levels)):
             break
-        trials.append(await _trial(server, streams, seconds=1 if quick else 2))
-    return summarize(trials) | {"trials": trials}
+        levels.append(await _measure_level(server, streams, seconds=1 if quick else 2))
+    return summarize(levels) | {"trials": levels}
 
 
-def next_streams(trials):
+def next_streams(levels):
     """Doubles until something gives way, then halves the gap down to 7%. None ends the search."""
-    good = max((trial["streams"] for trial in trials if not trial["limit"]), default=0)
-    bad = min((trial["streams"] for trial in trials if trial["limit"]), default=None)
+    good = max((level["streams"] for level in levels if not level["limit"]), default=0)
+    bad = min((level["streams"] for level in levels if level["limit"]), default=None)
     if bad is None:
         return None if good == MAX_STREAMS else min(MAX_STREAMS, 2 * good or FIRST_STREAMS)
     return (good + bad) // 2 if bad - good > max(4, 0.07 * bad) else None
 
 
-async def _trial(server, streams, seconds):
+async def _measure_level(server, streams, seconds):
     with Load(server) as load:
         await load.begin(streams, seconds)
         window = await load.watch(seconds)
@@ -37,7 +37,7 @@ async def _trial(server, streams, seconds):
     held = [traces[stream] for stream in load.held]
     window = window.while_open(held)
     middle = (window.start + window.end) / 2
-    trial = {
+    level = {
         "streams": streams,
         "engine_tokens_per_s": window.rate(trace.left for trace in held),
         "tokens_per_s": window.rate(trace.received for trace in held),
@@ -45,7 +45,7 @@ async def _trial(server, streams, seconds):
         "late_delay_ms": _median_delay_ms(held, Window(middle, window.end)),
         **window.cores(),
     }
-    return trial | {"limit": find_limit(trial, len(os.sched_getaffinity(0)))}
+    return level | {"limit": find_limit(level, len(os.sched_getaffinity(0)))}
 
 
 def _median_delay_ms(traces, window):
@@ -53,34 +53,34 @@ def _median_delay_ms(traces, window):
     return statistics.median(delays) * 1e3 if delays else None
 
 
-def kept_up(trial):
+def kept_up(level):
     """Tokens arrive as fast as the engine writes them, each in its own frame, at most two steps late."""
     return (
-        trial["tokens_per_s"] >= _NEARLY_ALL * trial["engine_tokens_per_s"]
-        and trial["frames_per_token"] >= _NEARLY_ALL
-        and trial["late_delay_ms"] is not None
-        and trial["late_delay_ms"] <= 2 * STEP_MS
+        level["tokens_per_s"] >= _NEARLY_ALL * level["engine_tokens_per_s"]
+        and level["frames_per_token"] >= _NEARLY_ALL
+        and level["late_delay_ms"] is not None
+        and level["late_delay_ms"] <= 2 * STEP_MS
     )
 
 
-def find_limit(trial, cores):
+def find_limit(level, cores):
     """Who gave way, if anyone."""
-    if kept_up(trial):
-        asked = trial["streams"] * 1000 / STEP_MS
-        return "engine" if trial["engine_tokens_per_s"] < _NEARLY_ALL * asked else None
-    if trial["generator_cores"] >= _BUSY:
+    if kept_up(level):
+        asked = level["streams"] * 1000 / STEP_MS
+        return "engine" if level["engine_tokens_per_s"] < _NEARLY_ALL * asked else None
+    if level["generator_cores"] >= _BUSY:
         return "load generator"
-    used = trial["frontend_cores"] + trial["engine_cores"] + trial["generator_cores"]
-    if trial["frontend_cores"] < _BUSY and used >= _BUSY * cores:
+    used = level["frontend_cores"] + level["engine_cores"] + level["generator_cores"]
+    if level["frontend_cores"] < _BUSY and used >= _BUSY * cores:
         return "shared cores"
-    return "front-end" if trial["frontend_cores"] >= _BUSY else "unclear"
+    return "front-end" if level["frontend_cores"] >= _BUSY else "unclear"
 
 
-def summarize(trials):
-    """The fastest trial that kept up, and who gave way next."""
-    failed = sorted((trial for trial in trials if trial["limit"]), key=lambda trial: trial["streams"])
+def summarize(levels):
+    """The highest load level that kept up, and who gave way next."""
+    failed = sorted((level for level in levels if level["limit"]), key=lambda level: level["streams"])
     limit = failed[0]["limit"] if failed else "none found"
-    best = max(filter(kept_up, trials), key=lambda trial: trial["tokens_per_s"], default=None)
+    best = max(filter(kept_up, levels), key=lambda level: level["tokens_per_s"], default=None)
     if best is None:
         return {"limit": limit}
     implied = best["tokens_per_s"] / best["frontend_cores"] if best["frontend_cores"] else None

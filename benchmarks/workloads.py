@@ -6,8 +6,9 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from benchmarks import coding_agent, screenshots
+from benchmarks.coding_agent import AGENT_TOOLS, coding_messages
 from benchmarks.protocols import Chained, Chat, Messages, Responses
+from benchmarks.screenshots import _SCREENSHOT_COUNT, screenshot_messages
 
 PROSE = "The harbour pilot checked the tide table twice before she answered the radio. "
 CODE = 'def area(shape):\n    return shape["width"] * shape["height"]\n\n'
@@ -109,9 +110,7 @@ WORKLOADS = {
     "agent": _AGENT,
     "agent-responses": replace(_AGENT, protocol=Responses),
     "agent-messages": replace(_AGENT, protocol=Messages),
-    "agent-tools": replace(
-        _AGENT, history_turns=46, messages=coding_agent.messages, fields={"tools": coding_agent.TOOLS}
-    ),
+    "agent-tools": replace(_AGENT, history_turns=46, messages=coding_messages, fields={"tools": AGENT_TOOLS}),
 }
 # For a server with a store. Chat stores nothing, and is what the others are compared with.
 STORED = {
@@ -121,6 +120,10 @@ STORED = {
     "agent-stored": replace(_AGENT, protocol=Responses, fields={"store": True}),
     "agent-chained": replace(_AGENT, protocol=Chained, fields={"store": True}),
 }
+# For each workload in another protocol, the one in Chat that is otherwise the same.
+SAME_IN_CHAT = {
+    name: name.partition("-")[0] for name, each in (WORKLOADS | STORED).items() if each.protocol is not Chat
+}
 # One client, since an engine step has room for only one of the long prompts.
 HISTORIES = {
     "18,000": replace(_AGENT, clients=1, requests=13),
@@ -128,7 +131,7 @@ HISTORIES = {
 }
 SCREENSHOTS = {
     "ten screenshots": replace(
-        _AGENT, clients=1, requests=21, history_turns=screenshots.COUNT, messages=screenshots.messages
+        _AGENT, clients=1, requests=21, history_turns=_SCREENSHOT_COUNT, messages=screenshot_messages
     )
 }
 # Few streams and quick steps, so that 10,000 tokens take 20 seconds and no server has to merge any.

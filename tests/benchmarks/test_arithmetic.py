@@ -2,10 +2,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import schedule, throughput
 from benchmarks.plot import draw
 from benchmarks.report import report
 from benchmarks.results import Results, describe_setting
+from benchmarks.schedule import plan
+from benchmarks.throughput import MAX_STREAMS, find_limit, next_streams, summarize
 from benchmarks.timing import Trace, Window, frames_per_token, percentile, times_of
 
 
@@ -31,7 +32,7 @@ def test_added_latency_leaves_out_the_engine():
     assert frames_per_token([trace], window) == 0.75
 
 
-def trial(streams=200, **changes):
+def level(streams=200, **changes):
     rates = {"engine_tokens_per_s": streams * 50, "tokens_per_s": streams * 50}
     cores = {"frontend_cores": 0.5, "engine_cores": 0.2, "generator_cores": 0.2}
     return {"streams": streams, "frames_per_token": 1, "late_delay_ms": 5} | rates | cores | changes
@@ -53,24 +54,24 @@ def trial(streams=200, **changes):
     ],
 )
 def test_the_limit_is_put_on_whoever_gave_way(changes, limit):
-    assert throughput.find_limit(trial(**changes), cores=2) == limit
+    assert find_limit(level(**changes), cores=2) == limit
 
 
 @pytest.mark.parametrize("capacity", [20, 90, 700, 5000])
 def test_the_search_closes_in_on_the_capacity(capacity):
-    trials = []
-    while streams := throughput.next_streams(trials):
+    levels = []
+    while streams := next_streams(levels):
         behind = {"frames_per_token": 0.5, "limit": "front-end"}
-        trials.append(trial(streams, **(behind if streams > capacity else {"limit": None})))
-    best = throughput.summarize(trials)
-    assert 0.9 * min(capacity, throughput.MAX_STREAMS) <= best["streams"] <= capacity
-    assert best["limit"] == ("front-end" if capacity < throughput.MAX_STREAMS else "none found")
+        levels.append(level(streams, **(behind if streams > capacity else {"limit": None})))
+    best = summarize(levels)
+    assert 0.9 * min(capacity, MAX_STREAMS) <= best["streams"] <= capacity
+    assert best["limit"] == ("front-end" if capacity < MAX_STREAMS else "none found")
     assert best["tokens_per_cpu_s"] == 2 * best["tokens_per_s"]
 
 
 def test_servers_alternate_and_slow_cases_run_less():
-    plan = schedule.plan(["cost"], ["chat", "long-tool"], ["prefrontal", "vllm-rs"], rounds=2, slow_rounds=1)
-    assert [(each.case, each.server) for each in plan] == [
+    planned = plan(["cost"], ["chat", "long-tool"], ["prefrontal", "vllm-rs"], rounds=2, slow_rounds=1)
+    assert [(each.case, each.server) for each in planned] == [
         ("chat", "prefrontal"),
         ("chat", "vllm-rs"),
         ("long-tool", "prefrontal"),
@@ -90,6 +91,6 @@ def test_saved_figures_give_medians_ratios_and_failures(tmp_path):
     Results(describe_setting(quick=False), runs).save(tmp_path / "figures.json")
     results = Results.load(tmp_path / "figures.json")
     text = report(results)
-    assert "| 40.0 (1.00) | 50.0 (1.00) | failed | 3, 1, 0 | 0.80 | 0.7: **missed** |" in text
+    assert "| 40.0 (1.00) | 50.0 (1.00) | failed | 3, 1, 0 | 0.80 |" in text
     assert "- vllm serve, cost, chat: it refused" in text
     assert "0.80×" in ElementTree.fromstring(draw(results)).itertext()

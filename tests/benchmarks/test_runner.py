@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import runner, schedule
+from benchmarks import runner
 from benchmarks.client import BenchError, NotServed
 from benchmarks.report import report
 from benchmarks.restart import stages
@@ -70,8 +70,8 @@ def run(monkeypatch, tmp_path):
         runner.Runner(options, Results(describe_setting(quick=False))).run()
         return Results.load(options.json)
 
-    cases = schedule._cases
-    monkeypatch.setattr(schedule, "_cases", lambda *given: dict.fromkeys(cases(*given), StandIn.measure))
+    cases = runner._cases
+    monkeypatch.setattr(runner, "_cases", lambda *given: dict.fromkeys(cases(*given), StandIn.measure))
     monkeypatch.setattr(runner, "gc", SimpleNamespace(collect=int, disable=int, enable=int))
     return run
 
@@ -94,8 +94,8 @@ def test_a_failing_peer_costs_only_its_own_figures(run, fault, outcomes):
 
 
 def test_what_there_is_no_time_for_is_reported_as_skipped(run):
-    results = run(None, sections=schedule.SECTIONS, minutes=0)
-    assert {each["section"] for each in results.runs} == set(schedule.SECTIONS)
+    results = run(None, sections=runner.SECTIONS, minutes=0)
+    assert {each["section"] for each in results.runs} == set(runner.SECTIONS)
     assert "- Prefrontal, cost, chat: the time was up" in report(results)
 
 
