@@ -6,12 +6,10 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks.plot import draw
-from benchmarks.report import report
+from benchmarks.report import draw, report
 from benchmarks.results import SERVERS, Results, describe_setting
-from benchmarks.runner import Runner
-from benchmarks.schedule import SECTIONS
-from benchmarks.setups import DEFAULT
+from benchmarks.runner import SECTIONS, Runner
+from benchmarks.servers import DEFAULT
 from benchmarks.workloads import STORED, WORKLOADS
 
 

@@ -16,9 +16,8 @@ from statistics import geometric_mean
 
 import uvloop
 
-from benchmarks.cost import measure_cost, measure_turns
-from benchmarks.launch import Launch
-from benchmarks.setups import DEFAULT, STORE
+from benchmarks.cpu_and_memory import measure_cost, measure_turns
+from benchmarks.servers import DEFAULT, STORE, Launch
 from benchmarks.workloads import SCREENSHOTS, STORED, WORKLOADS
 
 # The workloads on which each one should show.

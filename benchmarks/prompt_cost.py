@@ -7,8 +7,7 @@ from contextlib import ExitStack
 
 from app.api.chat.request import ChatRequest
 from app.api.fields import resent_bodies as resent
-from benchmarks.coding_agent import AGENT_TOOLS, coding_messages
-from benchmarks.workloads import agent_history
+from benchmarks.workloads import AGENT_TOOLS, agent_history, coding_messages
 from tests.prompt.conftest import make_builder
 from tests.support.plain_paths import without
 from tests.support.templates import SMOLLM3

@@ -18,10 +18,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks import route_cases
-from benchmarks.launch import Launch
 from benchmarks.route_cases import Request, Sender
-from benchmarks.server import Server, cpu_seconds
-from benchmarks.setups import STORE, VISION
+from benchmarks.servers import STORE, VISION, Launch, Server, cpu_seconds
 from benchmarks.workloads import chat_body, say
 from tests.support import server as real
 from tests.support.templates import CROSS_ENCODER, EMBEDDER

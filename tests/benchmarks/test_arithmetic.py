@@ -2,12 +2,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.plot import draw
-from benchmarks.report import report
+from benchmarks.load import Trace, Window, frames_per_token, percentile, times_of
+from benchmarks.report import draw, report
 from benchmarks.results import Results, describe_setting
-from benchmarks.schedule import plan
-from benchmarks.throughput import MAX_STREAMS, find_limit, next_streams, summarize
-from benchmarks.timing import Trace, Window, frames_per_token, percentile, times_of
+from benchmarks.runner import plan
+from benchmarks.timings import MAX_STREAMS, find_limit, next_streams, summarize
 
 
 def test_a_token_arrives_with_the_read_that_completes_it():

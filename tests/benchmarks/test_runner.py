@@ -7,8 +7,8 @@ import pytest
 from benchmarks import runner
 from benchmarks.client import BenchError, NotServed
 from benchmarks.report import report
-from benchmarks.restart import stages
 from benchmarks.results import SERVERS, Results, describe_setting
+from benchmarks.timings import stages
 from benchmarks.workloads import STORED, WORKLOADS
 
 
