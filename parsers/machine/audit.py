@@ -75,16 +75,16 @@ class Audit:
         style, markup = syntax.arguments, MarkupPieces(syntax)
         self._tagged = style if isinstance(style, Tagged) else None
         self._checks_bare_values = repairs and isinstance(style, Tagged | Elements)
-        self._parameter_lead = ""
-        own = {*markup.tags, *markup.quote, markup.lead(syntax.before_name)}
+        self._parameter_start = ""
+        own = {*markup.tags, *markup.quotes, markup.tag_start(syntax.before_name)}
         if isinstance(style, Tagged):
-            self._parameter_lead = markup.lead(style.before_key) or style.before_key.strip()
+            self._parameter_start = markup.tag_start(style.before_key) or style.before_key.strip()
         elif isinstance(style, Elements):
             own.add(style.prefix)
-        self._own_markup = _pattern(one_of({*own, self._parameter_lead} - {""}))
+        self._own_markup = _pattern(one_of({*own, self._parameter_start} - {""}))
         self._near_miss = _pattern(Either(NEAR_CLOSER, markup.near_closer) if repairs else NEVER)
         self._call_opener = _pattern(
-            one_of({*markup.openers, *markup.head_tags, markup.lead(syntax.before_name)} - {""})
+            one_of({*markup.openers, *markup.head_tags, markup.tag_start(syntax.before_name)} - {""})
         )
 
     def confirmed(self, arguments: ArgumentsWriter, schema: Schema) -> dict[str, Any] | None:
@@ -224,13 +224,13 @@ class Audit:
                 return True
         if not (style := self._tagged):
             return False
-        lead, closer = self._parameter_lead, style.closer
-        last_head = text.rfind(lead)
+        start, closer = self._parameter_start, style.closer
+        last_head = text.rfind(start)
         if last_head > text.rfind(closer) and self._call_opener.search(text, 0, last_head):
             return True  # It ended at a closer that belongs to a call inside it.
         # Its own closer may be an earlier one, after which a parameter has lost its head.
         before, laid_out, rest = text.partition(style.padding + closer + style.separator)
-        has_ended = bool(style.separator and laid_out and rest.strip()) and lead not in before
+        has_ended = bool(style.separator and laid_out and rest.strip()) and start not in before
         return has_ended and any(key not in around.members for key in around.schema.declared_keys())
 
     def _holds_markup(self, text: str) -> bool:

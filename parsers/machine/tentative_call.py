@@ -25,7 +25,7 @@ from parsers.arguments.tagged_values import BareValueReader, ElementReader
 from parsers.declared_tools import Tools
 from parsers.machine.current_call import CurrentCall
 from parsers.machine.lexer import Lexer
-from parsers.machine.repairs.heads_and_endings import NAMED, RAW
+from parsers.machine.repairs.heads_and_endings import AFTER_NAME, RAW_TEXT
 from parsers.machine.table import Do, If, Rule, When
 from parsers.machine.table_builder import CLOSING
 
@@ -71,7 +71,7 @@ class TentativeCall:
         """Whether it is a call if the output ends in this state."""
         if self.must_stand_alone:
             return state.name == CLOSING and not truncated
-        return (state.name == NAMED or (state.name == RAW and truncated)) and not self.is_repair
+        return (state.name == AFTER_NAME or (state.name == RAW_TEXT and truncated)) and not self.is_repair
 
     def act(self, action: Do, call: CurrentCall, found: re.Match[str] | None, end: int) -> bool:
         """Do one of `TENTATIVE_ACTIONS`, and return whether it proves the call. May raise `NotACall`."""

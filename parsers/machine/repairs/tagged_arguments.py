@@ -1,10 +1,12 @@
-"""Repairs of arguments that stand between tags.
+"""Repairs of tagged parameters and nested elements, whose tags are left out, doubled or misplaced.
 
 A bare value has no escapes, so a tag in it may be a mistake or may be the value's own text, as in source code
 about these formats. Three things tell them apart. A tag is text if the value's own closer follows it in a
 call that is otherwise whole. A tag that no repair explains shows that the value is about markup, and the rest
-of it is read in `QUOTING`, with next to no repairs. And a damaged parameter counts only if the call still
-lacks it.
+of it is read in `_QUOTED_MARKUP`, with next to no repairs. And a damaged parameter counts only if the call
+still lacks it.
+
+A parameter's *head* is all that stands before its value, such as `<parameter=port>`.
 """
 
 import re
@@ -26,10 +28,11 @@ from parsers.machine.markers import (
 )
 from parsers.machine.repairs.markup_pieces import (
     ANY_CHARACTER,
-    JUNK_CLOSER,
-    NEAR_PARAMETER_LEAD,
+    ANY_XML_CLOSER,
+    NEAR_PARAMETER_START,
     NEAR_VALUE_CLOSER,
     NEVER,
+    PLAIN_KEY,
     MarkupPieces,
     TableEditor,
     one_of,
@@ -48,203 +51,215 @@ from parsers.machine.table_builder import (
 )
 from parsers.syntax import Elements, Tagged
 
-OPENED = "opened"  # Before the first character of a value.
-QUOTING = "quoting"  # In a value that holds markup as text.
-IN_OWN_TAG = "in own tag"  # In a value that is written as `<KEY>VALUE</KEY>`.
-UNREAD = "unread"  # In text that stands in no parameter, and the rest of its call.
+_VALUE_START = "value start"  # Before the first character of a value.
+_QUOTED_MARKUP = "quoted markup"  # In a value that holds markup as text.
+_KEY_ELEMENT = "key element"  # In a value that is written as `<KEY>VALUE</KEY>`.
+_UNREAD = "unread"  # In text that stands in no parameter, and the rest of its call.
 
 _KEY = Capture("key", Run(r"[\w.\-$]", 256))
-OWN_TAG = ("<", _KEY, ">")
-_OWN_CLOSER = ("</", _KEY, ">")
+KEY_AS_TAG = ("<", _KEY, ">")
+_KEY_AS_CLOSER = ("</", _KEY, ">")
 # The start of a value, up to where markup may begin.
-_WORDS = (Run(r"[^\s<\ud800-\udfff]", 1), Run(r"[^<\ud800-\udfff]", 256, required=False))
-
-
-def damaged_parameter(markup: MarkupPieces, style: Tagged) -> Marker:
-    """A key among whatever is left of the markup around it. It takes everything up to the value."""
-    pieces = {markup.lead(style.before_key), "=", ":", '"', "'", "name="}
-    pieces |= {word + "=" for word in re.findall(r"\s(\w+)=", style.before_key)}
-    pieces |= {word + " " for word in re.findall(r">(\w+) ", style.before_key)}
-    misspelled = maybe(NEAR_PARAMETER_LEAD, BLANKS, Ahead(Either("=", "name", "key")))
-    before = (misspelled, Repeat((Either(markup.tag, one_of(pieces - {""})), GAP), 8))
-
-    start, _, end = style.after_key.partition("{type}")
-    after: list[Marker] = [maybe(QUOTE)]
-    if style.types:
-        attribute = start.strip("\"' ").removesuffix("=")
-        stated = Capture("type", one_of(style.types.values()))
-        after += [maybe(BLANKS, attribute, maybe("="), maybe(QUOTE), stated, maybe(QUOTE))]
-        start = end
-    signs = [piece for piece in markup.pieces(start) if piece != '"']
-    after += [maybe(sign) for sign in signs]
-    if tags := tags_in(start):
-        own = (GAP, one_of(tags))
-        after.append(
-            Either(
-                (markup.strays, GAP, tags[-1]),
-                (Repeat(own, 2), maybe(start.partition(tags[0])[2].partition(tags[-1])[0])),
-            )
-        )
-    delimiter = Either(
-        QUOTE, (GAP, one_of(markup.tags if tags else ())), *signs, *filter(None, [style.padding])
-    )
-    return (before, _KEY, Ahead(delimiter), *after, maybe(style.padding))
+_VALUE_TEXT = (Run(r"[^\s<\ud800-\udfff]", 1), Run(r"[^<\ud800-\udfff]", 256, required=False))
 
 
 def repair_parameters(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
-    for name in (PARAMETERS, VALUE):
-        table.set_rules(name, *map(_opening, table.states[name].rules))
-    _among_parameters(table, markup, style)
-    _at_start_of_value(table, markup, style)
-    _in_value(table, markup, style)
-    _in_own_tag(table, markup, style)
+    """Add the rules for tagged parameters: among them, at the start of a value, and within one."""
+    for state in (PARAMETERS, VALUE):
+        table.set_rules(state, *map(_through_value_start, table.rules(state)))
+    _repair_among_parameters(table, markup, style)
+    _repair_start_of_value(table, markup, style)
+    _repair_end_of_value(table, markup, style)
+    _add_key_element(table, markup, style)
 
 
-def _opening(rule: Rule) -> Rule:
+def _through_value_start(rule: Rule) -> Rule:
     if Do.READ_BARE_VALUE in rule.do:
-        return replace(rule, to=OPENED)
+        return replace(rule, to=_VALUE_START)
     return rule
 
 
-def _among_parameters(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
-    whole, *others = table.states[PARAMETERS].rules
-    stray = Either(one_of(markup.parameter_tags), JUNK_CLOSER, _near_closer(style))
+def _repair_among_parameters(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
+    """Add the rules for where a parameter's head is due. Text that none of them explains is kept unread."""
+    well_formed_head, *endings = table.rules(PARAMETERS)
+    tag_before_head = (markup.any_tag, Ahead((markup.stray_tags, GAP, parameter_head(style))))
+    stray_tag = Either(one_of(markup.parameter_tags), ANY_XML_CLOSER, _near_value_closer(style))
     table.set_rules(
         PARAMETERS,
-        whole,
-        repair(
-            (markup.tag, Ahead((markup.strays, GAP, parameter_head(style)))), PARAMETERS, only=If.MISSING_KEY
-        ),
-        repair((OWN_TAG, maybe(style.padding)), IN_OWN_TAG, Do.READ_BARE_VALUE, only=If.MISSING_KEY),
-        repair(damaged_parameter(markup, style), OPENED, Do.READ_BARE_VALUE, only=If.MISSING_KEY),
-        *others,
-        repair(Ahead(markup.is_over), CLOSING, Do.END_ARGUMENTS),
-        repair(stray, PARAMETERS),
-        repair(Ahead(ANY_CHARACTER), UNREAD, Do.READ_RAW),
+        well_formed_head,
+        repair(tag_before_head, PARAMETERS, only=If.MISSING_KEY),
+        repair((KEY_AS_TAG, maybe(style.padding)), _KEY_ELEMENT, Do.READ_BARE_VALUE, only=If.MISSING_KEY),
+        repair(damaged_parameter_head(markup, style), _VALUE_START, Do.READ_BARE_VALUE, only=If.MISSING_KEY),
+        *endings,
+        repair(Ahead(markup.call_is_over), CLOSING, Do.END_ARGUMENTS),
+        repair(stray_tag, PARAMETERS),
+        repair(Ahead(ANY_CHARACTER), _UNREAD, Do.READ_RAW),
     )
-    ends = Ahead(Either(markup.ending, uncaptured(markup.next_call)))
-    table.states[UNREAD] = State(Text.VALUE, (Rule(ends, CLOSING, (Do.END_ARGUMENTS,)),))
+    call_ends = Ahead(Either(markup.any_closer, uncaptured(markup.next_call)))
+    table.states[_UNREAD] = State(Text.VALUE, (Rule(call_ends, CLOSING, (Do.END_ARGUMENTS,)),))
 
 
-def _near_closer(style: Tagged) -> Marker:
-    return Either(NEAR_VALUE_CLOSER, style.closer.removesuffix(">"))
+def damaged_parameter_head(markup: MarkupPieces, style: Tagged) -> Marker:
+    """The marker for a key among whatever is left of the markup around it, up to the value."""
+    after_key, _, after_type = style.after_key.partition("{type}")
+    stated_type: Marker = ()
+    if style.types:
+        attribute = after_key.strip("\"' ").removesuffix("=")
+        type_name = Capture("type", one_of(style.types.values()))
+        stated_type = maybe(BLANKS, attribute, maybe("="), maybe(QUOTE), type_name, maybe(QUOTE))
+    ending = after_type if style.types else after_key
+    signs = [sign for sign in markup.words_and_signs(ending) if sign != '"']
+    # Something must show where the key ends.
+    tag = (GAP, one_of(markup.tags if tags_in(ending) else ()))
+    key_ends = Ahead(Either(QUOTE, tag, *signs, *filter(None, [style.padding])))
+    return (
+        _pieces_before_key(markup, style),
+        _KEY,
+        key_ends,
+        maybe(QUOTE),
+        stated_type,
+        *map(maybe, signs),
+        _tags_before_value(markup, ending),
+        maybe(style.padding),
+    )
 
 
-def _at_start_of_value(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
-    padding, space = maybe(style.padding), _space(style)
-    closed = table.states[VALUE].rules[0]
-    stray = (space, markup.tag, space)
-    no_closer = Either(parameter_head(style), (markup.ending, markup.is_over))
+def _pieces_before_key(markup: MarkupPieces, style: Tagged) -> Marker:
+    """The marker for tags and pieces of `before_key` in any order, perhaps after a misspelled start."""
+    pieces = {markup.tag_start(style.before_key), "=", ":", '"', "'", "name="}
+    pieces |= {word + "=" for word in re.findall(r"\s(\w+)=", style.before_key)}
+    pieces |= {word + " " for word in re.findall(r">(\w+) ", style.before_key)}
+    misspelled = maybe(NEAR_PARAMETER_START, BLANKS, Ahead(Either("=", "name", "key")))
+    return (misspelled, Repeat((Either(markup.any_tag, one_of(pieces - {""})), GAP), 8))
+
+
+def _tags_before_value(markup: MarkupPieces, ending: str) -> Marker:
+    """The marker for what is left of the tags in the `ending` of a head, such as `</arg_key><arg_value>`."""
+    if not (tags := tags_in(ending)):
+        return ()
+    between_tags = ending.partition(tags[0])[2].partition(tags[-1])[0]
+    up_to_last_tag = (markup.stray_tags, GAP, tags[-1])
+    without_last_tag = (Repeat((GAP, one_of(tags)), 2), maybe(between_tags))
+    return Either(up_to_last_tag, without_last_tag)
+
+
+def _repair_start_of_value(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
+    """Add the state that drops stray markup between a parameter's head and the text of its value."""
+    padding, space = maybe(style.padding), _space_around_tag(style)
+    well_formed_closer = table.rules(VALUE)[0]
+    head_again = (GAP, parameter_head(style), padding)
+    # The closer stands before the text, and none follows it.
+    next_markup = Either(parameter_head(style), (markup.any_closer, markup.call_is_over))
+    early_closer = (space, style.closer, space, Ahead((_VALUE_TEXT, next_markup)))
+    stray_tag = (space, markup.any_tag, space)
     rules = [
-        Rule(Ahead(closed.marker), VALUE),
-        repair((GAP, parameter_head(style), padding), OPENED, only=If.SAME_KEY),
-        repair((space, style.closer, space, Ahead((_WORDS, no_closer))), OPENED),
-        repair((stray, Ahead(Either(_WORDS, markup.tag))), OPENED, when=When.TYPED),
-        repair((stray, Ahead(_WORDS)), OPENED, when=When.REPAIRED),
+        Rule(Ahead(well_formed_closer.marker), VALUE),  # The value is empty.
+        repair(head_again, _VALUE_START, only=If.SAME_KEY),
+        repair(early_closer, _VALUE_START),
+        # A string may begin with a tag, so there one is stray only in a call that has another mistake.
+        repair((stray_tag, Ahead(Either(_VALUE_TEXT, markup.any_tag))), _VALUE_START, when=When.TYPED),
+        repair((stray_tag, Ahead(_VALUE_TEXT)), _VALUE_START, when=When.REPAIRED),
     ]
     if tags := tags_in(style.after_key):
         # The last tag before the value is doubled, unless it is all of the value.
         rules.append(Rule(Ahead((tags[-1], padding, style.closer)), VALUE))
-        rules.append(repair((tags[-1], padding), OPENED))
+        rules.append(repair((tags[-1], padding), _VALUE_START))
     elif style.padding:
-        rules.append(repair((style.after_key[-1:], style.padding), OPENED))
-    table.states[OPENED] = State(Text.VALUE, (*rules, Rule(Ahead(ANY_CHARACTER), VALUE)))
+        # The head's last character is doubled, on a line of its own.
+        rules.append(repair((style.after_key[-1:], style.padding), _VALUE_START))
+    table.states[_VALUE_START] = State(Text.VALUE, (*rules, Rule(Ahead(ANY_CHARACTER), VALUE)))
 
 
-def _space(style: Tagged) -> Marker:
-    """What the syntax has around a tag, and leaves behind when the tag goes missing."""
+def _repair_end_of_value(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
+    """Add the rules that decide, of each piece of markup in a value, whether it ends the value or is text."""
+    syntax, padding, space = markup.syntax, maybe(style.padding), _space_around_tag(style)
+    well_formed_closer, end_of_call, *_ = table.rules(VALUE)
+    head_with_key = parameter_head(style)
+    head = uncaptured(head_with_key)
+    other_tag = one_of(markup.tags - {style.closer})
+    # Before the value's own closer, only the padding is framing.
+    tag = Either((padding, style.closer), (space, other_tag))
+
+    call_goes_on = Ahead((GAP, Either(head, markup.any_closer, END)))
+    doubled_closer = (style.padding, style.closer, maybe(style.separator), style.closer, call_goes_on)
+    after_arguments = spellings(syntax, "after_arguments") or spellings(syntax, "closer") or END
+    tags_then_own_closer = (tag, markup.stray_tags, GAP, style.closer, GAP, Either(head, after_arguments))
+    tag_in_place_of_closer = (tag, Ahead(Either(markup.call_is_over, (markup.stray_tags, GAP, head))))
+    # What only resembles a closer stands for the value's own, and so is text if that follows.
+    no_closer_follows = Ahead(Either((GAP, head), markup.call_is_over_after(other_tag)))
+    own_closer = (Either(padding, (space, other_tag)), style.closer)
+    damaged_heads = (KEY_AS_TAG, damaged_parameter_head(markup, style))
+    # In prose, a space or a quote follows a tag that is only being spoken of.
+    next_parameter = (head_with_key, Either(style.padding or NEVER, Run("[^\\s\"'`\\udffd]", 1)))
+    any_markup = Ahead(Either(markup.any_tag, head))
+    table.set_rules(
+        VALUE,
+        well_formed_closer,
+        _end_value(doubled_closer),
+        Rule(Ahead(tags_then_own_closer), _QUOTED_MARKUP, when=When.VERBATIM),
+        _end_value(tag_in_place_of_closer),
+        _end_value(padding, _near_value_closer(style), no_closer_follows),
+        _end_value(space, markup.near_closer, no_closer_follows),
+        _end_value(padding, _KEY_AS_CLOSER, no_closer_follows, only=If.SAME_KEY),
+        *(_end_value(own_closer, Ahead((GAP, damaged)), only=If.MISSING_KEY) for damaged in damaged_heads),
+        _end_value(style.padding, space, Ahead(next_parameter), only=If.MISSING_KEY),
+        end_of_call,
+        _end_value(space, any_markup, when=When.TYPED),
+        Rule(any_markup, _QUOTED_MARKUP),
+    )
+
+    rules = [well_formed_closer, end_of_call]
+    if style.padding:
+        head_on_its_line = (style.padding, Ahead((head_with_key, style.padding)))
+        rules.append(_end_value(head_on_its_line, only=If.MISSING_KEY))
+    table.states[_QUOTED_MARKUP] = State(Text.VALUE, tuple(rules))
+
+
+def _add_key_element(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
+    """Add the state for the value after `<port>`, which ends at `</port>`, the usual closer or the call's."""
+    padding = maybe(style.padding)
+    following = Either(uncaptured(parameter_head(style)), uncaptured(KEY_AS_TAG), markup.any_closer, END)
+    call_goes_on = Ahead((GAP, following))
+    rules = (
+        Rule((padding, _KEY_AS_CLOSER, call_goes_on), PARAMETERS, (Do.END_VALUE,), If.SAME_KEY),
+        Rule((padding, style.closer, call_goes_on), PARAMETERS, (Do.END_VALUE,)),
+        _end_value(_space_around_tag(style), Ahead((markup.any_closer, markup.call_is_over))),
+    )
+    table.states[_KEY_ELEMENT] = State(Text.VALUE, rules)
+
+
+def _end_value(*marker: Marker, only: If | None = None, when: When | None = None) -> Rule:
+    return repair(marker, PARAMETERS, Do.END_VALUE, only=only, when=when)
+
+
+def _near_value_closer(style: Tagged) -> Marker:
+    return Either(NEAR_VALUE_CLOSER, style.closer.removesuffix(">"))
+
+
+def _space_around_tag(style: Tagged) -> Marker:
+    """The marker for what the syntax has around a tag, and leaves behind when the tag goes missing."""
     return (maybe(style.padding), maybe(style.separator))
 
 
-def _in_value(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
-    space, strays = _space(style), markup.strays
-    keyed = parameter_head(style)
-    head = uncaptured(keyed)
-    closed, call_closed, *_ = table.states[VALUE].rules
-    goes_on = Ahead((GAP, Either(head, markup.ending, END)))
-    call_ends = spellings(markup.syntax, "after_arguments") or spellings(markup.syntax, "closer") or END
-    # Before a closer, only the padding is framing.
-    stray = one_of(markup.tags - {style.closer})
-    tag = Either((maybe(style.padding), style.closer), (space, stray))
-    # What only resembles a closer stands for the value's own, and so is text if that follows.
-    lacks_closer = Ahead(Either((GAP, head), markup.only_markup_is_left(stray)))
-
-    def end_value(*marker: Marker, only: If | None = None, when: When | None = None) -> Rule:
-        return repair(marker, PARAMETERS, Do.END_VALUE, only=only, when=when)
-
-    # In prose, a space or a quote follows a tag that is only being spoken of.
-    begins_parameter = (keyed, Either(style.padding or NEVER, Run("[^\\s\"'`\\udffd]", 1)))
-    table.set_rules(
-        VALUE,
-        closed,
-        end_value(style.padding, style.closer, maybe(style.separator), style.closer, goes_on),
-        Rule(
-            Ahead((tag, strays, GAP, style.closer, GAP, Either(head, call_ends))), QUOTING, when=When.VERBATIM
-        ),
-        end_value(tag, Ahead(Either(markup.is_over, (strays, GAP, head)))),
-        end_value(maybe(style.padding), _near_closer(style), lacks_closer),
-        end_value(space, markup.near_closer, lacks_closer),
-        end_value(maybe(style.padding), _OWN_CLOSER, lacks_closer, only=If.SAME_KEY),
-        *(
-            end_value(
-                Either(maybe(style.padding), (space, stray)),
-                style.closer,
-                Ahead((GAP, next_head)),
-                only=If.MISSING_KEY,
-            )
-            for next_head in (OWN_TAG, damaged_parameter(markup, style))
-        ),
-        end_value(style.padding, space, Ahead(begins_parameter), only=If.MISSING_KEY),
-        call_closed,
-        end_value(space, Ahead(Either(markup.tag, head)), when=When.TYPED),
-        Rule(Ahead(Either(markup.tag, head)), QUOTING),
-    )
-    quoting = [closed, call_closed]
-    if style.padding:
-        quoting.append(end_value(style.padding, Ahead((keyed, style.padding)), only=If.MISSING_KEY))
-    table.states[QUOTING] = State(Text.VALUE, tuple(quoting))
-
-
-def _in_own_tag(table: TableEditor, markup: MarkupPieces, style: Tagged) -> None:
-    padding = maybe(style.padding)
-    following = Either(uncaptured(parameter_head(style)), uncaptured(OWN_TAG), markup.ending, END)
-    goes_on = Ahead((GAP, following))
-    rules = (
-        Rule((padding, _OWN_CLOSER, goes_on), PARAMETERS, (Do.END_VALUE,), If.SAME_KEY),
-        Rule((padding, style.closer, goes_on), PARAMETERS, (Do.END_VALUE,)),
-        repair((_space(style), Ahead((markup.ending, markup.is_over))), PARAMETERS, Do.END_VALUE),
-    )
-    table.states[IN_OWN_TAG] = State(Text.VALUE, rules)
-
-
-_ELEMENT_NAME = Run(r"[\w.\-]", 256)
-_ELEMENT_KEY = Capture("key", _ELEMENT_NAME)
-
-
 def repair_elements(table: TableEditor, markup: MarkupPieces, style: Elements) -> None:
-    opener, closer = style.prefix + "<", style.prefix + "</"
-    next_call = uncaptured(markup.next_call)
-    text = Run(r"[^\s<\]\ud800-\udfff]", 1)
-    wrapper = one_of(markup.openers | markup.closers)
+    """Add the rules for misplaced tags among nested elements. `ElementReader` repairs the missing ones."""
+    opener, closer, key = style.prefix + "<", style.prefix + "</", Capture("key", PLAIN_KEY)
+    call_tag_before_element = (
+        one_of(markup.openers | markup.closers),
+        Ahead((GAP, opener, maybe("/"), key, ">")),
+    )
+    call_opener_before_closer = (one_of(markup.openers), Ahead((GAP, markup.any_closer)))
+    # As in `Brest<port></port>` and `<port></port>Brest`.
+    tags_after_text = (opener, PLAIN_KEY, ">", closer, key, ">")
+    tags_before_text = (opener, key, ">", closer, PLAIN_KEY, ">", Ahead(Run(r"[^\s<\]\ud800-\udfff]", 1)))
     table.prepend(
         ARGUMENTS,
-        repair(Ahead(next_call), CLOSING, Do.END_ARGUMENTS),
-        repair(
-            (wrapper, Ahead((GAP, opener, maybe("/"), _ELEMENT_KEY, ">"))), ARGUMENTS, only=If.DECLARED_KEY
-        ),
-        repair((one_of(markup.openers), Ahead((GAP, markup.ending))), ARGUMENTS),
-        # The opener stands after the element's text.
-        repair(
-            (opener, _ELEMENT_NAME, ">", closer, _ELEMENT_KEY, ">"),
-            ARGUMENTS,
-            Do.CLOSE_ELEMENT,
-            when=When.NO_ELEMENT,
-        ),
-        # The closer stands before the element's text.
-        repair(
-            (opener, _ELEMENT_KEY, ">", closer, _ELEMENT_NAME, ">", Ahead(text)), ARGUMENTS, Do.OPEN_ELEMENT
-        ),
+        repair(Ahead(uncaptured(markup.next_call)), CLOSING, Do.END_ARGUMENTS),
+        repair(call_tag_before_element, ARGUMENTS, only=If.DECLARED_KEY),
+        repair(call_opener_before_closer, ARGUMENTS),
+        repair(tags_after_text, ARGUMENTS, Do.CLOSE_ELEMENT, when=When.NO_ELEMENT),
+        repair(tags_before_text, ARGUMENTS, Do.OPEN_ELEMENT),
     )
     # The prefix may begin with a bracket, which must not be taken for a stray one.
-    closed, *others = table.states[CLOSING].rules
-    table.set_rules(CLOSING, closed, repair(Ahead(opener), BETWEEN, Do.END_CALL), *others)
+    well_formed_closer, *others = table.rules(CLOSING)
+    table.set_rules(CLOSING, well_formed_closer, repair(Ahead(opener), BETWEEN, Do.END_CALL), *others)
