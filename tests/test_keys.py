@@ -1,8 +1,7 @@
 import pytest
 
 from app.errors import StartupError
-from app.keys import KeyRegistry, find_key, load_keys
-from app.keys.file import is_cut_short
+from app.keys import KeyRegistry, find_key, is_half_written, load_keys
 from app.settings import Settings
 
 
@@ -54,11 +53,11 @@ def test_without_priorities_a_client_chooses_its_own(tmp_path):
 
 
 def test_a_revoked_keys_index_is_kept_for_it_until_no_other_is_left(tmp_path, monkeypatch):
-    monkeypatch.setattr("app.keys.roster.SPARE_KEYS", 1)
-    roster = KeyRegistry(Settings(api_key_file="keys"), from_file(tmp_path, b"a\nb"))
+    monkeypatch.setattr("app.keys.SPARE_KEYS", 1)
+    registry = KeyRegistry(Settings(api_key_file="keys"), from_file(tmp_path, b"a\nb"))
 
     def indexes(data):
-        return [key.index for key in roster.keys_for(data).values()]
+        return [key.index for key in registry.keys_for(data).values()]
 
     assert [indexes(data) for data in (b"c\nb", b"b\na", b"d\nb\na")] == [[3, 2], [2, 1], [3, 2, 1]]
     with pytest.raises(StartupError, match="restart"):
@@ -77,7 +76,7 @@ def test_a_revoked_keys_index_is_kept_for_it_until_no_other_is_left(tmp_path, mo
     ],
 )
 def test_a_last_line_without_a_line_break(earlier, data, is_cut):
-    assert is_cut_short(data, earlier) == is_cut
+    assert is_half_written(data, earlier) == is_cut
 
 
 def owners(keys):

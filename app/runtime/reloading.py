@@ -13,8 +13,7 @@ from typing import Any
 
 from app.errors import ApiError, StartupError
 from app.generation.service import Service
-from app.keys import KeyRegistry, Keys
-from app.keys.file import is_cut_short
+from app.keys import KeyRegistry, Keys, is_half_written
 from app.logs import log_failure, logger
 from app.settings import Settings
 
@@ -83,7 +82,7 @@ class KeyReloader:
         self._service = service
         self._path = path
         self._other_front_ends = other_front_ends
-        self._roster = KeyRegistry(service.settings, service.keys)
+        self._registry = KeyRegistry(service.settings, service.keys)
         self._file: WatchedFiles | None = None
         self._last_good = b""
         self._has_warned_of_priorities = False
@@ -99,11 +98,11 @@ class KeyReloader:
 
     def _reload(self, contents: Sequence[bytes]) -> None:
         (data,) = contents
-        if is_cut_short(data, self._last_good):
+        if is_half_written(data, self._last_good):
             raise StartupError(
                 f"{self._path} ends in the middle of a line. If it is whole, add a line break."
             )
-        earlier, keys = self._service.keys, self._roster.keys_for(data)
+        earlier, keys = self._service.keys, self._registry.keys_for(data)
         self._last_good = data
         if keys == earlier:
             return

@@ -13,8 +13,7 @@ from app.store.database.database import Database
 from app.store.database.transaction import Transaction
 from app.store.database.versions import check_version
 from app.store.metrics import STORE_BYTES, STORE_KEY_USAGE, STORE_USAGE
-from app.store.queries import responses as lifecycle
-from app.store.queries import retention as space
+from app.store.queries import responses, retention
 from app.store.queries.retention import older
 from app.store.quotas import StoreLimits
 from app.store.recording import Journal
@@ -98,11 +97,11 @@ class Maintenance:
         self._sightings = Counter({lease: self._sightings[lease] + 1 for lease in of_others})
         if self._sightings or found.unfolded > _MAX_SIZE_CHANGES:
             # This is also the proof that the database can be written.
-            await self._database.write(space.fold_size_changes)
+            await self._database.write(retention.fold_size_changes)
         await self._fail_orphans()
         if found.needs_tidying:
             deadline = monotonic() + ROUND_SECONDS
-            while await self._database.write(space.tidy) and monotonic() < deadline:
+            while await self._database.write(retention.tidy) and monotonic() < deadline:
                 pass
         await self._database.erase()
 
@@ -134,6 +133,6 @@ class Maintenance:
         failed = 0
         for (response_id, renewals), rounds in self._sightings.items():
             if rounds > _ROUNDS_TO_ORPHAN:
-                failed += await self._database.write(lifecycle.fail_orphan, response_id, renewals)
+                failed += await self._database.write(responses.fail_orphan, response_id, renewals)
         if failed:
             logger.warning("Marked %d stored responses as failed, since no server was writing them", failed)

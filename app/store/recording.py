@@ -10,8 +10,7 @@ from app.errors import ApiError
 from app.json_types import JsonObject
 from app.logs import log_failure
 from app.store.database.database import Database
-from app.store.queries import responses as lifecycle
-from app.store.queries import retention as space
+from app.store.queries import responses, retention
 from app.store.records import ResponseInput
 
 # Events are written this often, those of all responses in one transaction.
@@ -55,16 +54,16 @@ class Journal:
                 log_failure("writing events to the store", error)
 
     async def _write(self, renews_all: bool) -> None:
-        progress: dict[str, lifecycle.Progress] = {}
+        progress: dict[str, responses.Progress] = {}
         room = _WRITE_BYTES
         for recording in self.recordings.values():
             runs = recording.unwritten(room)
             room -= sum(map(len, runs))
             if runs or renews_all:
-                progress[recording.id] = lifecycle.Progress(recording.owner, runs)
+                progress[recording.id] = responses.Progress(recording.owner, runs)
         if not progress:
             return
-        unfinished = await self.database.write_ahead_of_others(partial(lifecycle.advance, progress=progress))
+        unfinished = await self.database.write_ahead_of_others(partial(responses.advance, progress=progress))
         for response_id, written in progress.items():
             if response_id not in unfinished:
                 self.note_ended_elsewhere(response_id)
@@ -85,7 +84,7 @@ class Recording:
         self._database = journal.database
         self.owner = owner
         self._prompted = prompted
-        self._begun: lifecycle.Begun | None = None
+        self._begun: responses.Begun | None = None
         self._frames: list[bytes] = []
         # A run keeps its bounds once it is cut, because a write that seems to fail may have been committed.
         self._runs: list[bytes] = []
@@ -96,14 +95,14 @@ class Recording:
 
     async def begin(self, response: JsonObject, frames: bytes = b"") -> None:
         """Raises `StoreFull` if its input doesn't fit."""
-        await self._begin(lifecycle.begin, response, self._prompted, frames)
+        await self._begin(responses.begin, response, self._prompted, frames)
 
     async def begin_unstored_turn(self) -> None:
         """The same for a response that only its conversation will keep."""
-        await self._begin(lifecycle.begin_unstored_turn, self._prompted)
+        await self._begin(responses.begin_unstored_turn, self._prompted)
 
-    async def _begin(self, query: Callable[..., lifecycle.Begun], *args: object) -> None:
-        self._begun = await self._database.write(space.within_limits(query), self.owner, *args)
+    async def _begin(self, query: Callable[..., responses.Begun], *args: object) -> None:
+        self._begun = await self._database.write(retention.within_limits(query), self.owner, *args)
         self.id = self._begun.id
         self._journal.enter(self)
 
@@ -132,7 +131,7 @@ class Recording:
         while self.is_running and (self._frames or self._runs):
             await asyncio.sleep(WRITE_SECONDS / 4)
         assert self._begun
-        await self._database.write(lifecycle.finish, self._begun, response, self._prompted, frames)
+        await self._database.write(responses.finish, self._begun, response, self._prompted, frames)
         self.release()
 
     async def discard(self) -> None:
@@ -140,7 +139,7 @@ class Recording:
         if self.is_running:
             self.release()
             with contextlib.suppress(ApiError):
-                await self._database.write(lifecycle.delete_response, self.owner, self.id)
+                await self._database.write(responses.delete_response, self.owner, self.id)
 
     def release(self) -> None:
         """Stop renewing its lease. If it is unfinished, it is failed in time. Safe to repeat."""

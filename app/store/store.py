@@ -22,9 +22,7 @@ from app.logs import log_failure
 from app.settings import Settings
 from app.store.database.database import Database
 from app.store.maintenance import Maintenance
-from app.store.queries import conversations, responses
-from app.store.queries import event_log as events
-from app.store.queries import responses as lifecycle
+from app.store.queries import conversations, event_log, responses
 from app.store.queries.retention import within_limits
 from app.store.queries.stored_context import RecentHistories, load_context
 from app.store.quotas import StoreLimits
@@ -45,7 +43,7 @@ from app.store.records import (
 POLL_SECONDS = 0.1
 _CATCHING_UP_ROWS = 8
 # As rows, as one text and as frames.
-_CATCHING_UP_MEMORY = 3 * _CATCHING_UP_ROWS * events.ROW_TEXT_BYTES
+_CATCHING_UP_MEMORY = 3 * _CATCHING_UP_ROWS * event_log.ROW_TEXT_BYTES
 
 
 class EventPoller:
@@ -70,7 +68,7 @@ class EventPoller:
                 yield page
 
     async def _catch_up(self, cursor: Cursor) -> NewEvents:
-        if found := await self._database.read(events.read_after, [cursor], _CATCHING_UP_ROWS):
+        if found := await self._database.read(event_log.read_after, [cursor], _CATCHING_UP_ROWS):
             return found[cursor]
         raise not_found("response", cursor.response_id)
 
@@ -99,7 +97,7 @@ class EventPoller:
 
     async def _poll(self, cursors: list[Cursor]) -> tuple[dict[Cursor, NewEvents], ApiError | None]:
         try:
-            return await self._database.read(events.read_after, cursors, 1), None
+            return await self._database.read(event_log.read_after, cursors, 1), None
         except ApiError as error:
             return {}, error
         except Exception as error:
@@ -183,11 +181,11 @@ class Store:
                     raise shutting_down()
 
     async def cancel_response(self, owner: str, response_id: str) -> None:
-        await self._database.write(lifecycle.cancel, owner, response_id)
+        await self._database.write(responses.cancel, owner, response_id)
         self._journal.note_ended_elsewhere(response_id)
 
     async def delete_response(self, owner: str, response_id: str) -> None:
-        await self._database.write(lifecycle.delete_response, owner, response_id)
+        await self._database.write(responses.delete_response, owner, response_id)
         self._journal.note_ended_elsewhere(response_id)
         await self._database.erase(_ERASE_SECONDS)
 

@@ -4,9 +4,7 @@ from unittest import mock
 
 import pytest
 
-from app.store import maintenance as upkeep
-from app.store import recording as journal
-from app.store import store as following
+from app.store import maintenance, recording, store
 from tests.conftest import local_server
 from tests.support.client import KEYS
 from tests.support.postgres import Postgres
@@ -18,10 +16,10 @@ from tests.support.templates import XML_TEMPLATE
 def _quick_intervals():
     """A lease then runs out in 1.6 s, in which it is renewed some 15 times."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(following, "POLL_SECONDS", 0.01)
-        patch.setattr(journal, "WRITE_SECONDS", 0.02)
-        patch.setattr(journal, "RENEW_SECONDS", 0.1)
-        patch.setattr(upkeep, "ROUND_SECONDS", 0.2)
+        patch.setattr(store, "POLL_SECONDS", 0.01)
+        patch.setattr(recording, "WRITE_SECONDS", 0.02)
+        patch.setattr(recording, "RENEW_SECONDS", 0.1)
+        patch.setattr(maintenance, "ROUND_SECONDS", 0.2)
         yield
 
 

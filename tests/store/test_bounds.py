@@ -11,7 +11,7 @@ from app import work
 from app.api.replies.encoders import encode, sse
 from app.api.responses import listing
 from app.errors import ApiError, unavailable
-from app.store.queries import event_log as events
+from app.store.queries import event_log
 from app.store.records import ContextQuery, Cursor, Paging, ResponseInput, StoredContext, StoredItem
 from tests.support.protocols import RESPONSES, comparable, fold_response, named_events, xml_call
 from tests.support.replay import say
@@ -101,7 +101,7 @@ async def test_a_follower_gets_any_log_in_small_pages(location, room, rows):
             text = b""
             async with aclosing(store.events(Cursor(response["id"], after))) as pages:
                 async for page in pages:
-                    assert len(page.text) <= rows * (events.ROW_TEXT_BYTES + 1)
+                    assert len(page.text) <= rows * (event_log.ROW_TEXT_BYTES + 1)
                     text += page.text + (b"" if page.reached.part else b"\n")
             assert list(map(json.loads, text.splitlines())) == sent[after + 1 :]
 
@@ -115,7 +115,7 @@ def test_long_events_and_settings_reach_a_follower_whole(server):
     fields = {"top_logprobs": 5, "tools": [DIM | {"note": "é\u2028" * 100_000}], "background": True}
     sent = named_events(server, RESPONSES, input=say("Hm.</think>" + "é\u2028 " * 150, step=50), **fields)
     response = fold_response(sent)
-    assert len(encode(response["output"])) > 2 * events.ROW_TEXT_BYTES
+    assert len(encode(response["output"])) > 2 * event_log.ROW_TEXT_BYTES
     assert response == stored(server, response["id"]) and sent == resumed(server, response["id"])
     assert "\u2028" not in server.http.get(f"{RESPONSES}/{response['id']}?stream=true").text
     server.post(RESPONSES, input=SHORT, previous_response_id=response["id"])
@@ -125,7 +125,7 @@ def test_a_stream_that_loses_the_store_inside_an_event_is_broken_off(server, mon
     def fail(*_):
         raise unavailable("It is away.", "store_unavailable")
 
-    monkeypatch.setattr(events, "_read_parts", fail)
+    monkeypatch.setattr(event_log, "_read_parts", fail)
     with pytest.raises(httpx.RemoteProtocolError):
         named_events(
             server, RESPONSES, input=say("</think>" + "la " * 99, step=99), top_logprobs=20, background=True

@@ -14,7 +14,7 @@ from alembic.migration import MigrationContext
 from app.errors import ApiError, StartupError
 from app.store.database.database import backend_for
 from app.store.database.versions import known_versions
-from app.store.queries import retention as space
+from app.store.queries import retention
 from app.store.queries.event_log import ROW_TEXT_BYTES
 from app.store.records import ContextQuery, Cursor
 from app.store.tables import VERSION_TABLE, schema
@@ -99,7 +99,7 @@ async def test_format_1_gets_its_sizes_its_originals_and_small_rows_of_events(lo
 
     store = open_store(location, store_retention_days=36500, max_store_bytes=1000)
     async with store.running():
-        await store._database.write(space.tidy)
+        await store._database.write(retention.tidy)
         ids = {"asked": asked, "answered": answered, "planted": planted} | {i["id"]: i["id"] for i in chain}
         found = await store.load_context(owner, ContextQuery(9, 10**6, optional_references=ids))
         assert found.referenced.keys() == ids.keys() - {"answered", "planted"}

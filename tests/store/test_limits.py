@@ -6,7 +6,7 @@ import pytest
 
 from app.keys import Key
 from app.settings import Settings
-from app.store.queries import retention as space
+from app.store.queries import retention
 from app.store.quotas import StoreFull, StoreLimits
 from app.store.records import ResponseInput, StoredContext, owner_of
 from tests.conftest import local_server
@@ -73,7 +73,7 @@ async def test_a_key_fills_only_its_share_and_loses_nothing_when_that_shrinks(lo
         now[0] = keys(4)
         with pytest.raises(StoreFull, match="25000 bytes"):
             await keep(store, "Hi.", owner=ADA)
-        await store._database.write(space.tidy)
+        await store._database.write(retention.tidy)
         assert all(await kept(store, ADA, ids))
         for each in ids[:3]:
             await store.delete_response(ADA, each)
@@ -127,7 +127,7 @@ async def test_a_conversation_doesnt_expire_by_default(location):
     async with store.running():
         conversation = await store.create_conversation(OWNER, {}, [user_item("Hi.")])
         sql(location, "UPDATE prefrontal_conversations SET written_at = 1")
-        await store._database.write(space.tidy)
+        await store._database.write(retention.tidy)
         assert await store.conversation(OWNER, conversation.id) == conversation
 
 

@@ -13,7 +13,7 @@ from sqlalchemy import Engine, event
 
 from app.errors import ApiError, StartupError
 from app.logs import logger
-from app.store.queries import retention as space
+from app.store.queries import retention
 from tests.conftest import local_server
 from tests.support.client import wait_until
 from tests.support.postgres import PASSWORD
@@ -248,7 +248,7 @@ async def test_expiry_goes_by_the_databases_clock(postgres):
         with mock.patch("time.time", return_value=time.time() + 10**8):
             later = await keep(store, "Birch.")
             await store.create_conversation(OWNER, {}, [])
-            await store._database.write(space.tidy)
+            await store._database.write(retention.tidy)
             assert [await status_of(store, each) for each in (earlier, later)] == ["completed"] * 2
     for table in ("responses", "conversations"):
         assert sql(location, f"SELECT max(written_at) FROM prefrontal_{table}")[0][0] <= time.time()

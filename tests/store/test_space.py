@@ -8,7 +8,7 @@ from sqlalchemy import Engine, event
 
 from app.errors import ApiError
 from app.store.database.sql_backend import Prepared
-from app.store.queries import retention as space
+from app.store.queries import retention
 from app.store.records import ContextQuery, Paging
 from tests.support.plain_paths import run_through_sqlalchemy
 from tests.support.stores import (
@@ -127,7 +127,7 @@ async def test_entries_expire_and_a_chain_keeps_what_it_needs(location):
 
 @in_event_loop
 async def test_with_eviction_the_oldest_entries_make_room(location, monkeypatch):
-    monkeypatch.setattr(space, "_REMOVING_SECONDS", 60)
+    monkeypatch.setattr(retention, "_REMOVING_SECONDS", 60)
     store, ids = open_store(location, max_store_bytes=50_000, store_eviction=True), []
     for number in range(10):
         ids.append(await keep(store, str(number) * 10_000))

@@ -6,7 +6,7 @@ The tests use these to show that the two ways agree, and the benchmark to measur
 import asyncio
 from unittest.mock import patch
 
-from app.store.queries import stored_items as histories
+from app.store.queries import stored_items
 from app.store.queries.stored_context import History
 
 
@@ -34,7 +34,7 @@ def run_through_sqlalchemy(prepared, connection, values):
 
 
 def _walk_whole_history(tx, last_item, most, recent):
-    return None, History(), histories.walk_history(tx, last_item, most)
+    return None, History(), stored_items.walk_history(tx, last_item, most)
 
 
 class _QueueReader:

@@ -9,8 +9,7 @@ from sqlalchemy import Row, func, select, update
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.store.database.transaction import Transaction, in_chunks
-from app.store.queries import retention as removal
-from app.store.queries import stored_items as documents
+from app.store.queries import retention, stored_items
 from app.store.records import ItemPage, Paging, StoredConversation, StoredItem, is_id, not_found, secret_id
 from app.store.tables import conversation_items, conversations
 
@@ -59,7 +58,7 @@ def set_metadata(
 def delete(tx: Transaction, owner: str, conversation_id: str) -> None:
     tx.backend.lock_removals(tx.connection)
     _touch_or_raise(tx, owner, conversation_id)
-    removal.remove_conversation(tx, owner, conversation_id)
+    retention.remove_conversation(tx, owner, conversation_id)
 
 
 def add_items(tx: Transaction, owner: str, conversation_id: str, added: Sequence[StoredItem]) -> ItemPage:
@@ -81,7 +80,7 @@ def append(
     position = tx.execute(select(func.max(_members.position)).where(within)).scalar() or 0
     listed, rows = [], []
     for item, digest in zip(
-        added, documents.save_documents(tx, owner, [item.json for item in added]), strict=True
+        added, stored_items.save_documents(tx, owner, [item.json for item in added]), strict=True
     ):
         item_id = item.id if item.id and item.id not in taken else secret_id(item.id_prefix)
         taken.add(item_id)
@@ -95,7 +94,9 @@ def append(
 
 def listing(conversation_id: str) -> Any:
     """A query for the `id`, `document` and `size` of its items."""
-    columns = select(_members.id, _members.document, documents.size_of(_members.document), _members.position)
+    columns = select(
+        _members.id, _members.document, stored_items.size_of(_members.document), _members.position
+    )
     return columns.where(_members.conversation_id == conversation_id)
 
 
@@ -107,12 +108,12 @@ def item_page(tx: Transaction, owner: str, conversation_id: str, paging: Paging)
         start = _require_item(tx, conversation_id, paging.after, "after").position
         query = query.where(_members.position > start if ascending else _members.position < start)
     rows = tx.execute(query.order_by(_members.position if ascending else _members.position.desc())).all()
-    return documents.load_page(tx, rows, paging)
+    return stored_items.load_page(tx, rows, paging)
 
 
 def load_item(tx: Transaction, owner: str, conversation_id: str, item_id: str) -> StoredItem:
     load(tx, owner, conversation_id)
-    return documents.load_items(tx, [_require_item(tx, conversation_id, item_id)])[0]
+    return stored_items.load_items(tx, [_require_item(tx, conversation_id, item_id)])[0]
 
 
 def delete_item(tx: Transaction, owner: str, conversation_id: str, item_id: str) -> StoredConversation:
@@ -120,7 +121,7 @@ def delete_item(tx: Transaction, owner: str, conversation_id: str, item_id: str)
     _touch_or_raise(tx, owner, conversation_id)
     row = _require_item(tx, conversation_id, item_id)
     tx.delete(conversation_items, (_members.conversation_id == conversation_id) & (_members.id == item_id))
-    documents.release_documents(tx, [row.document])
+    stored_items.release_documents(tx, [row.document])
     return load(tx, owner, conversation_id)
 
 

@@ -21,10 +21,7 @@ from app.json_types import JsonObject
 from app.store import tables
 from app.store.database.sql_backend import Prepared
 from app.store.database.transaction import ROW_BYTES, Transaction, in_chunks
-from app.store.queries import conversations
-from app.store.queries import event_log as events
-from app.store.queries import retention as removal
-from app.store.queries import stored_items as documents
+from app.store.queries import conversations, event_log, retention, stored_items
 from app.store.records import (
     CHANGING,
     UNFINISHED,
@@ -67,7 +64,7 @@ def require(tx: Transaction, owner: str, response_id: str) -> Row[Any]:
 def load(tx: Transaction, owner: str, response_id: str) -> JsonObject:
     """The response, for msgspec to encode."""
     row = require(tx, owner, response_id)
-    output = documents.load_items(tx, documents.walk_history(tx, row.last_item, row.output_count))
+    output = stored_items.load_items(tx, stored_items.walk_history(tx, row.last_item, row.output_count))
     changing = {"status": row.status, "output": [Raw(item.json) for item in output]}
     return {**_settings(tx, row), **changing, **read_fields(row.outcome)}
 
@@ -82,7 +79,7 @@ def settings_for_events(tx: Transaction, owner: str, response_id: str) -> JsonOb
 
 def input_page(tx: Transaction, owner: str, response_id: str, paging: Paging) -> ItemPage:
     row = require(tx, owner, response_id)
-    rows = list(documents.walk_history(tx, row.last_item))
+    rows = list(stored_items.walk_history(tx, row.last_item))
     del rows[len(rows) - row.output_count :]
     if paging.order == "desc":
         rows.reverse()
@@ -91,7 +88,7 @@ def input_page(tx: Transaction, owner: str, response_id: str, paging: Paging) ->
         if paging.after not in places:
             raise not_found("input item of this response", paging.after, "after")
         rows = rows[places[paging.after] + 1 :]
-    return documents.load_page(tx, rows, paging)
+    return stored_items.load_page(tx, rows, paging)
 
 
 def _settings(tx: Transaction, row: Row[Any]) -> JsonObject:
@@ -157,12 +154,12 @@ def begin(tx: Transaction, owner: str, response: JsonObject, prompted: ResponseI
     }
     tx.insert(responses, [row])
     long_rows = [
-        {"response_id": begun.id, "name": name, "document": documents.save_repeated(tx, owner, text)}
+        {"response_id": begun.id, "name": name, "document": stored_items.save_repeated(tx, owner, text)}
         for name, text in long.items()
     ]
     tx.insert(long_settings, long_rows)
     tx.insert(leases, [{"response_id": begun.id, "renewals": 0}])
-    events.append(tx, [(begun.id, events.events_in(frames))])
+    event_log.append(tx, [(begun.id, event_log.events_in(frames))])
     return begun
 
 
@@ -192,11 +189,11 @@ def _save_input(tx: Transaction, owner: str, prompted: ResponseInput) -> str | N
     if last is None:
         whole = [*prompted.recalled.earlier, *prompted.input]
         are_copies = bool(prompted.conversation_id)
-        return documents.extend_history(tx, owner, None, whole, prompted.digests, are_copies=are_copies)
-    if not documents.has_item(tx, last):
+        return stored_items.extend_history(tx, owner, None, whole, prompted.digests, are_copies=are_copies)
+    if not stored_items.has_item(tx, last):
         message = "The previous response has just been deleted, or has expired."
         raise ApiError(message, param="previous_response_id", code="previous_response_not_found", status=404)
-    return documents.extend_history(tx, owner, last, prompted.input)
+    return stored_items.extend_history(tx, owner, last, prompted.input)
 
 
 class Progress(NamedTuple):
@@ -213,10 +210,10 @@ def advance(tx: Transaction, progress: Mapping[str, Progress]) -> set[str]:
     runs_by_owner = defaultdict[str, list[tuple[str, Iterable[bytes]]]](list)
     for response_id in writing:
         owner, runs = progress[response_id]
-        runs_by_owner[owner] += [(response_id, events.events_in(frames)) for frames in runs]
+        runs_by_owner[owner] += [(response_id, event_log.events_in(frames)) for frames in runs]
     for owner, owners_runs in runs_by_owner.items():
         tx.owner = owner
-        events.append(tx, owners_runs)
+        event_log.append(tx, owners_runs)
     for chunk in in_chunks(writing):
         tx.execute(_START, {"ids": chunk})
     return held
@@ -236,10 +233,10 @@ def finish(
         output = _output_items(response)
         is_in_conversation = _add_to_conversation(tx, response, prompted, output)
         if is_placeholder:
-            removal.remove_response(tx, begun.owner, begun.id)
+            retention.remove_response(tx, begun.owner, begun.id)
         else:
             _end(tx, begun, response, output, are_copies=is_in_conversation)
-            events.append(tx, [(begun.id, events.events_in(frames))])
+            event_log.append(tx, [(begun.id, event_log.events_in(frames))])
         return
     row = _row(tx, begun.id)
     # With the same status, an earlier attempt was committed, though its answer was lost.
@@ -272,7 +269,7 @@ def cancel(tx: Transaction, owner: str, response_id: str) -> None:
 def delete_response(tx: Transaction, owner: str, response_id: str) -> None:
     tx.backend.lock_removals(tx.connection)
     require(tx, owner, response_id)
-    removal.remove_response(tx, owner, response_id)
+    retention.remove_response(tx, owner, response_id)
 
 
 def fail_orphan(tx: Transaction, response_id: str, renewals: int) -> bool:
@@ -284,7 +281,7 @@ def fail_orphan(tx: Transaction, response_id: str, renewals: int) -> bool:
     if not tx.delete(leases, (leases.c.response_id == response_id) & (leases.c.renewals == renewals)):
         return False
     if response_id.startswith(_PLACEHOLDER):
-        removal.remove_response(tx, row.owner, response_id)
+        retention.remove_response(tx, row.owner, response_id)
         return False
     _end_from_outside(tx, row, "failed", {"code": "server_error", "message": _LOST})
     return True
@@ -292,7 +289,7 @@ def fail_orphan(tx: Transaction, response_id: str, renewals: int) -> bool:
 
 def _end_from_outside(tx: Transaction, row: Row[Any], status: str, error: JsonObject | None) -> None:
     """Without the front-end that ran it, all that is known of its output is in the log."""
-    output = events.finished_items(tx, row.id)
+    output = event_log.finished_items(tx, row.id)
     response = json.decode(row.outcome) | {"status": status, "error": error, "output": output}
     _end(tx, Begun(row.id, row.owner, row.last_item, row.outcome), response, _output_items(response))
     if not row.background:
@@ -305,9 +302,9 @@ def _end_from_outside(tx: Transaction, row: Row[Any], status: str, error: JsonOb
             {"type": "error", **flat, "error": flat | {"type": "server_error"}},
             {"type": "response.failed", "response": response},
         ]
-    numbered = enumerate(closing, start=events.next_number(tx, row.id))
+    numbered = enumerate(closing, start=event_log.next_number(tx, row.id))
     lines = [json.encode(event | {"sequence_number": number}) for number, event in numbered]
-    events.append(tx, [(row.id, lines)])
+    event_log.append(tx, [(row.id, lines)])
 
 
 def _end(
@@ -325,7 +322,9 @@ def _end(
         response_id=begun.id,
         status=response["status"],
         written_at=tx.now,
-        last_item=documents.extend_history(tx, begun.owner, begun.last_item, output, are_copies=are_copies),
+        last_item=stored_items.extend_history(
+            tx, begun.owner, begun.last_item, output, are_copies=are_copies
+        ),
         output_count=len(output),
         outcome=outcome,
         growth=growth,

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from sqlalchemy import Table, bindparam, delete, func, select
 
 from app.store.database.transaction import Transaction
-from app.store.queries import stored_items as documents
+from app.store.queries import stored_items
 from app.store.records import UNFINISHED
 from app.store.tables import (
     conversation_items,
@@ -31,7 +31,7 @@ def remove_conversation(tx: Transaction, owner: str, conversation_id: str) -> No
     tx.owner, members = owner, conversation_items.c
     removed = tx.delete(conversation_items, members.conversation_id == conversation_id, members.document)
     tx.delete(conversations, conversations.c.id == conversation_id)
-    documents.release_documents(tx, [row.document for row in removed])
+    stored_items.release_documents(tx, [row.document for row in removed])
 
 
 def remove_response(tx: Transaction, owner: str, response_id: str) -> None:
@@ -43,8 +43,8 @@ def remove_response(tx: Transaction, owner: str, response_id: str) -> None:
     released = [row.document for row in settings]
     for row in tx.delete(responses, responses.c.id == response_id, responses.c.last_item):
         if row.last_item:
-            released += documents.release_history(tx, row.last_item)
-    documents.release_documents(tx, released)
+            released += stored_items.release_history(tx, row.last_item)
+    stored_items.release_documents(tx, released)
 
 
 Arguments = ParamSpec("Arguments")

@@ -17,8 +17,7 @@ from app.errors import ApiError
 from app.json_types import count_marks
 from app.store import tables
 from app.store.database.transaction import Transaction, in_chunks
-from app.store.queries import conversations, responses
-from app.store.queries import stored_items as documents
+from app.store.queries import conversations, responses, stored_items
 from app.store.records import (
     ITEM_MEMORY,
     SECRET_ID,
@@ -92,8 +91,8 @@ def load_context(tx: Transaction, owner: str, wanted: ContextQuery, recent: Rece
     earlier_size = known.size + sum(row.size for row in rows)
     _check(len(known.items) + len(rows), wanted.max_items, "items", param)
     _check(earlier_size, wanted.max_bytes, "bytes", param)
-    documents.reserve(known.size)
-    loaded = documents.load_items(tx, rows)
+    stored_items.reserve(known.size)
+    loaded = stored_items.load_items(tx, rows)
     earlier = [*known.items, *loaded]
 
     referenced = _referenced(tx, owner, wanted, earlier, wanted.max_bytes - earlier_size, param)
@@ -115,13 +114,13 @@ def _history(
     tx: Transaction, last_item: str, most: int, recent: RecentHistories
 ) -> tuple[HistoryKey, History, Sequence[Row[Any]]]:
     """Its key, its beginning if that was loaded lately, and the rows of the rest: `most` of them at most."""
-    rows = documents.walk_history(tx, last_item, min(_NEAR_ITEMS, most))
+    rows = stored_items.walk_history(tx, last_item, min(_NEAR_ITEMS, most))
     keys = [HistoryKey(row.digest, row.written_at) for row in rows]
     for at in reversed(range(len(rows))):
         if known := recent.find(keys[at]):
             return keys[-1], known, rows[at + 1 :]
     if len(rows) == _NEAR_ITEMS:
-        rows = documents.walk_history(tx, last_item, most)
+        rows = stored_items.walk_history(tx, last_item, most)
     return keys[-1], History(), rows
 
 
@@ -160,7 +159,7 @@ def _referenced(
         if item_id not in sizes:
             raise not_found("item", item_id, place)
     _check(sum(sizes.get(item_id, 0) for item_id in references.values()), max_bytes, "bytes", param)
-    found |= {item.id: item for item in documents.load_items(tx, list(rows.values()))}
+    found |= {item.id: item for item in stored_items.load_items(tx, list(rows.values()))}
     referenced = {place: found[item_id] for place, item_id in references.items() if item_id in found}
     # An item is loaded once, but each reference to it may become a copy.
     work.reserve(sum(len(item.json) for item in referenced.values()) - sum(sizes.values()))
@@ -172,11 +171,11 @@ def _originals(tx: Transaction, owner: str, ids: Set[str]) -> dict[str, Row[Any]
     found: dict[str, Row[Any]] = {}
     members, holders = conversation_items.c, tables.conversations.c
     for chunk in in_chunks(list(filter(SECRET_ID.fullmatch, ids))):
-        in_histories = select(items.c.id, items.c.document, documents.size_of(items.c.document)).where(
+        in_histories = select(items.c.id, items.c.document, stored_items.size_of(items.c.document)).where(
             items.c.id.in_(chunk), items.c.is_original, items.c.owner == owner
         )
         in_conversations = (
-            select(members.id, members.document, documents.size_of(members.document))
+            select(members.id, members.document, stored_items.size_of(members.document))
             .join_from(conversation_items, tables.conversations)
             .where(members.id.in_(chunk), members.is_original)
             .where(holders.owner == owner, holders.written_at >= tx.oldest_conversation)

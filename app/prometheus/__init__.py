@@ -1,1 +1,0 @@
-"""Cheaper ways to write and read prometheus_client's metrics. They use its private fields."""
