@@ -90,7 +90,7 @@ def load_keys(settings: Settings) -> Keys:
 
 
 class KeyRegistry:
-    """Makes the keys anew when the key file changes, and keeps the index of every key that the server has had.
+    """Makes the keys anew when the key file changes, and remembers every key's index.
 
     A revoked key keeps its index, since its replies may still run and it may come back. Only when no
     index is unused does a new key take that of a revoked one.
@@ -141,7 +141,7 @@ def _keys(settings: Settings, entries: dict[bytes, _Options], indexes: dict[byte
 
 
 def _cache_owner(digest: bytes, group: str | None) -> bytes:
-    """What stands for a key or its group in caches. It is equal on all replicas, which may share a KV store."""
+    """What stands for a key or its group in caches. It is equal on all replicas, for a shared KV store."""
     return _digest(f"\0group {group}".encode()) if group else digest
 
 

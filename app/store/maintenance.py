@@ -1,138 +1,153 @@
-"""What every front-end does for the whole store: it fails orphans, and removes what is old."""
+"""The periodic work that every front-end does for the whole store.
+
+An orphan is an unfinished response whose front-end has died. It is known by a lease that is no longer
+renewed. No clocks are compared, since those of replicas differ. Nor may an outage count, in which nobody
+could renew anything. So a front-end counts only its own rounds, in a row, in each of which it could write to
+the database and yet the lease stood still.
+"""
 
 import asyncio
 from collections import Counter
 from time import monotonic
 from typing import NamedTuple
 
+from prometheus_client import Gauge
 from sqlalchemy import bindparam, func, select
 
 from app.errors import ApiError
 from app.logs import log_failure, logger
+from app.store import tables
 from app.store.database.database import Database
 from app.store.database.transaction import Transaction
 from app.store.database.versions import check_version
-from app.store.metrics import STORE_BYTES, STORE_KEY_USAGE, STORE_USAGE
 from app.store.queries import responses, retention
-from app.store.queries.retention import older
 from app.store.quotas import StoreLimits
 from app.store.recording import Journal
-from app.store.tables import conversations, leases, responses, size_changes
-
-_HAS_EXPIRED = (
-    older(responses, bindparam("response")).exists()
-    | older(conversations, bindparam("conversation")).exists()
-)
-_SUMMARY = select(func.count(), _HAS_EXPIRED).select_from(size_changes)
-_LEASES = select(leases.c.response_id, leases.c.renewals)
-
-
-class StoreSummary(NamedTuple):
-    # What each owner holds.
-    sizes: Counter[str]
-    # The rows of `size_changes` beyond one for each owner.
-    unfolded: int
-    needs_tidying: bool
-    # The count of renewals, by the id of each unfinished response.
-    leases: dict[str, int]
-
-
-def survey(tx: Transaction) -> StoreSummary:
-    check_version(tx.connection, tx.backend)
-    sizes, limits = tx.sizes(), tx.limits
-    oldest = {"response": tx.oldest_response, "conversation": tx.oldest_conversation}
-    changes, has_expired = tx.execute(_SUMMARY, oldest).one()
-    must_evict = limits.evicts and sizes.total() > limits.max_bytes and bool(limits.above_their_share(sizes))
-    return StoreSummary(
-        sizes,
-        unfolded=changes - len(sizes),
-        needs_tidying=has_expired or must_evict,
-        leases=dict(tx.execute(_LEASES).all()),
-    )
-
+from app.store.tables import leases, size_changes
 
 ROUND_SECONDS = 1.0
 # A lease that stays the same for this many rounds has no front-end any more.
 _ROUNDS_TO_ORPHAN = 8
 _MAX_SIZE_CHANGES = 64
-# Of its share. The alerts fire from here on, and the log says which key they mean.
+# The part of its share at which a key is nearly full. The alerts fire then, and the log names the key.
 _NEARLY_FULL = 0.8
 # What background responses may add once their key's share is full: this part of the share, or these bytes.
-_OVERDRAFT, _MIN_OVERDRAFT_BYTES = 1 / 8, 2**25
+_OVERRUN, _MIN_OVERRUN_BYTES = 1 / 8, 2**25
+
+_STORE_BYTES = Gauge("prefrontal_store_bytes", "The store's size.", multiprocess_mode="mostrecent")
+_STORE_USAGE = Gauge(
+    "prefrontal_store_usage_ratio", "The store's size, over its limit.", multiprocess_mode="mostrecent"
+)
+_STORE_KEY_USAGE = Gauge(
+    "prefrontal_store_key_usage_ratio",
+    "What the fullest key holds, over its share of the store.",
+    multiprocess_mode="mostrecent",
+)
+
+_HAS_EXPIRED = (
+    retention.oldest_before(tables.responses, bindparam("response")).exists()
+    | retention.oldest_before(tables.conversations, bindparam("conversation")).exists()
+)
+_SUMMARY = select(func.count(), _HAS_EXPIRED).select_from(size_changes)
+_LEASES = select(leases.c.response_id, leases.c.renewals)
 
 
 class Maintenance:
-    """An orphan is an unfinished response whose front-end has died.
-
-    It is known by a lease that is no longer renewed. No clocks are compared, since those of replicas differ.
-    Nor may an outage count, in which nobody could renew anything. So a front-end counts only its own rounds,
-    in a row, in each of which it could write to the database and yet the lease stood still.
-    """
+    """The task that reports the store's size, fails orphans, and removes what is old."""
 
     def __init__(self, database: Database, journal: Journal, limits: StoreLimits) -> None:
         self._database = database
         self._journal = journal
         self._limits = limits
         self._nearly_full: set[str] = set()
-        # For each owner above its share, the least that it has held since.
+        # For each owner above its share, the smallest size that it has had since it got there.
         self._full_at: dict[str, int] = {}
         # How many rounds have seen each lease, which is a response's id and its count of renewals.
-        self._sightings: Counter[tuple[str, int]] = Counter()
+        self._rounds_seen: Counter[tuple[str, int]] = Counter()
 
     async def run(self) -> None:
         while True:
             try:
                 await self._round()
             except ApiError:
-                self._sightings.clear()
+                self._rounds_seen.clear()
             except Exception as error:
                 log_failure("tidying the store", error)
             await asyncio.sleep(ROUND_SECONDS)
 
     async def _round(self) -> None:
-        found = await self._database.read(survey)
-        self._report(found.sizes)
-        self._stop_overdrafts(found.sizes)
-        of_others = [lease for lease in found.leases.items() if lease[0] not in self._journal.recordings]
-        self._sightings = Counter({lease: self._sightings[lease] + 1 for lease in of_others})
-        if self._sightings or found.unfolded > _MAX_SIZE_CHANGES:
+        summary = await self._database.read(_summarize)
+        self._report(summary.sizes)
+        self._stop_overruns(summary.sizes)
+        of_others = [lease for lease in summary.leases.items() if lease[0] not in self._journal.recordings]
+        self._rounds_seen = Counter({lease: self._rounds_seen[lease] + 1 for lease in of_others})
+        if self._rounds_seen or summary.unmerged_changes > _MAX_SIZE_CHANGES:
             # This is also the proof that the database can be written.
-            await self._database.write(retention.fold_size_changes)
+            await self._database.write(retention.merge_size_changes)
         await self._fail_orphans()
-        if found.needs_tidying:
+        if summary.needs_removal:
             deadline = monotonic() + ROUND_SECONDS
-            while await self._database.write(retention.tidy) and monotonic() < deadline:
+            while await self._database.write(retention.remove_old) and monotonic() < deadline:
                 pass
         await self._database.erase()
 
     def _report(self, sizes: Counter[str]) -> None:
         limits, names, share = self._limits, self._limits.key_names, max(self._limits.share, 1)
         usages = {owner: size / share for owner, size in sizes.items() if owner in names}
-        STORE_BYTES.set(sizes.total())
-        STORE_USAGE.set(sizes.total() / limits.max_bytes)
-        STORE_KEY_USAGE.set(max(usages.values(), default=0))
+        _STORE_BYTES.set(sizes.total())
+        _STORE_USAGE.set(sizes.total() / limits.max_bytes)
+        _STORE_KEY_USAGE.set(max(usages.values(), default=0))
         nearly_full = {owner for owner, usage in usages.items() if usage >= _NEARLY_FULL}
         for owner in nearly_full - self._nearly_full:
             message = "The key %s holds %.0f%% of its share of the store, which is %d bytes"
             logger.warning(message, names[owner], 100 * usages[owner], share)
         self._nearly_full = nearly_full
 
-    def _stop_overdrafts(self, sizes: Counter[str]) -> None:
-        """A response that has begun may pass its key's share, but thousands would fill the others' too."""
+    def _stop_overruns(self, sizes: Counter[str]) -> None:
+        """End the background responses of keys that are far above their share.
+
+        A response that has begun may pass its key's share, but thousands would fill the others' too.
+        """
         share = self._limits.share
         self._full_at = {
             owner: min(self._full_at.get(owner, size), size) for owner, size in sizes.items() if size > share
         }
-        overdraft = max(share * _OVERDRAFT, _MIN_OVERDRAFT_BYTES)
+        overrun = max(share * _OVERRUN, _MIN_OVERRUN_BYTES)
         for recording in list(self._journal.recordings.values()):
             size = sizes[recording.owner]
-            if size - self._full_at.get(recording.owner, size) > overdraft:
+            if size - self._full_at.get(recording.owner, size) > overrun:
                 recording.on_overflow(self._limits.refusal(size))
 
     async def _fail_orphans(self) -> None:
         failed = 0
-        for (response_id, renewals), rounds in self._sightings.items():
+        for (response_id, renewals), rounds in self._rounds_seen.items():
             if rounds > _ROUNDS_TO_ORPHAN:
                 failed += await self._database.write(responses.fail_orphan, response_id, renewals)
         if failed:
             logger.warning("Marked %d stored responses as failed, since no server was writing them", failed)
+
+
+class _Summary(NamedTuple):
+    """What a round needs to know of the whole store."""
+
+    # What each owner holds.
+    sizes: Counter[str]
+    # The rows of `size_changes` beyond one for each owner.
+    unmerged_changes: int
+    needs_removal: bool
+    # The count of renewals, by the id of each unfinished response.
+    leases: dict[str, int]
+
+
+def _summarize(tx: Transaction) -> _Summary:
+    check_version(tx.connection, tx.backend)
+    sizes, limits = tx.sizes(), tx.limits
+    oldest = {"response": tx.oldest_response, "conversation": tx.oldest_conversation}
+    changes, has_expired = tx.execute(_SUMMARY, oldest).one()
+    must_evict = limits.evicts and sizes.total() > limits.max_bytes and bool(limits.above_their_share(sizes))
+    return _Summary(
+        sizes,
+        unmerged_changes=changes - len(sizes),
+        needs_removal=has_expired or must_evict,
+        leases=dict(tx.execute(_LEASES).all()),
+    )

@@ -14,26 +14,29 @@ _MAX_SHARES = 16
 
 
 class StoreFull(ApiError):
+    """The 507 for a write that doesn't fit."""
+
     def __init__(self, cause: str) -> None:
         message = f"The store is full: {cause}. Delete responses or conversations. {WITHOUT_STORE}"
         super().__init__(message, code="store_full", status=507)
 
 
 class StoreLimits:
-    def __init__(self, settings: Settings, keys: Callable[[], Keys]) -> None:
-        """`keys` gives the keys that hold now."""
+    """The store's size limit, and each key's share of it."""
+
+    def __init__(self, settings: Settings, current_keys: Callable[[], Keys]) -> None:
         self.max_bytes = settings.max_store_bytes
         self.evicts = settings.store_eviction
         self._settings = settings
-        self._keys = keys
+        self._current_keys = current_keys
         self._names: tuple[Keys | None, Mapping[str, str]] = None, {}
 
     @property
     def share(self) -> int:
-        """The most bytes that one key may hold."""
+        """The size limit of one key, in bytes."""
         if given := self._settings.max_store_bytes_per_key:
             return min(given, self.max_bytes)
-        if (count := len(self._keys())) > 1:
+        if (count := len(self._current_keys())) > 1:
             return self.max_bytes // min(count, _MAX_SHARES)
         # A key file may get a second key at any time, which must not find the store full.
         return self.max_bytes - (self.max_bytes // _MAX_SHARES if self._settings.api_key_file else 0)
@@ -41,13 +44,13 @@ class StoreLimits:
     @property
     def key_names(self) -> Mapping[str, str]:
         """The name of each key that holds now, by its owner."""
-        keys = self._keys()
+        keys = self._current_keys()
         if keys is not self._names[0]:
             self._names = keys, {owner_of(key): key.name for key in keys.values() or [ANONYMOUS]}
         return self._names[1]
 
     def above_their_share(self, sizes: Mapping[str, int]) -> list[str]:
-        """These owners, the furthest above first. A key that has been revoked has no share."""
+        """The owners that are above their share, the furthest above first. A revoked key has no share."""
         share, names = self.share, self.key_names
         excess = {owner: size - (share if owner in names else 0) for owner, size in sizes.items()}
         return sorted((owner for owner in excess if excess[owner] > 0), key=excess.__getitem__, reverse=True)

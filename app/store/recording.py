@@ -21,6 +21,8 @@ _WRITE_BYTES = 2**22
 
 
 class Journal:
+    """The task that logs the events and renews the leases of all recordings, in one transaction at a time."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
         # By id, from when each one's beginning is committed.
@@ -32,6 +34,7 @@ class Journal:
         self._has_recordings.set()
 
     def note_ended_elsewhere(self, response_id: str) -> None:
+        """Stop a recording whose response has been cancelled, deleted or given up."""
         if recording := self.recordings.pop(response_id, None):
             recording.on_ended_elsewhere()
 
@@ -98,7 +101,7 @@ class Recording:
         await self._begin(responses.begin, response, self._prompted, frames)
 
     async def begin_unstored_turn(self) -> None:
-        """The same for a response that only its conversation will keep."""
+        """Begin a response that only its conversation will keep. Raises `StoreFull` as `begin` does."""
         await self._begin(responses.begin_unstored_turn, self._prompted)
 
     async def _begin(self, query: Callable[..., responses.Begun], *args: object) -> None:
@@ -135,12 +138,12 @@ class Recording:
         self.release()
 
     async def discard(self) -> None:
-        """For a response whose id no client has seen."""
+        """Delete an unfinished response whose id no client has seen."""
         if self.is_running:
             self.release()
             with contextlib.suppress(ApiError):
                 await self._database.write(responses.delete_response, self.owner, self.id)
 
     def release(self) -> None:
-        """Stop renewing its lease. If it is unfinished, it is failed in time. Safe to repeat."""
+        """Stop renewing the lease, so that an unfinished response is failed in time. Safe to repeat."""
         self._journal.recordings.pop(self.id, None)

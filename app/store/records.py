@@ -28,13 +28,13 @@ CHANGING = frozenset(
         "end_turn",
     }
 )
-# The shape of the ids that the server makes. A client may choose such an id too.
+# The form of the ids that the server makes. A client may choose such an id too.
 SECRET_ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 
 def owner_of(key: Key) -> str:
-    """Stands for the key in the store. It is the same on every replica, whatever the key's name or place."""
+    """The name for a key in the store. It is the same on every replica, whatever the key's name or index."""
     if not key.digest:
         return "anonymous"
     return hashlib.sha256(b"prefrontal owner " + key.digest).hexdigest()[:32]
@@ -49,9 +49,11 @@ def is_id(text: object) -> bool:
     return isinstance(text, str) and _ID.fullmatch(text) is not None
 
 
-def not_found(what: str, wanted: str, param: str | None = None, code: str = "not_found") -> ApiError:
-    """The same for what never existed, what is gone, and what belongs to another key."""
-    message = f"No {what} has the id {wanted[:128]!r}. It may have expired, been deleted or not been stored."
+def not_found(what: str, missing_id: str, param: str | None = None, code: str = "not_found") -> ApiError:
+    """The 404 for an id. It is the same for what never existed, is gone, or belongs to another key."""
+    message = (
+        f"No {what} has the id {missing_id[:128]!r}. It may have expired, been deleted or not been stored."
+    )
     return ApiError(message, param=param, code=code, status=404)
 
 
@@ -66,14 +68,14 @@ class StoredItem(Struct, frozen=True, dict=True):
     # that is sent again keeps the ids that it has.
     id: str
     json: bytes
-    # For that id.
+    # The prefix of an id that the store makes for it.
     id_prefix: str = "item"
     # On the way in: whether the server has made `id` for this item, which is then no copy.
     is_original: bool = False
 
     @cached_property
     def decoded(self) -> Any:
-        """What a prompt is made of. The turns of a chain share it, so nobody may change it."""
+        """The item as a prompt needs it. The turns of a chain share this value, so nobody may change it."""
         return json.decode(self.prompt_json)
 
     @cached_property
@@ -92,6 +94,7 @@ class StoredItem(Struct, frozen=True, dict=True):
 
 
 def digest_of(head: str, text: bytes) -> str:
+    """The digest of a text under a heading, such as its owner. It is part of the format."""
     digest = hashlib.sha256(f"{head}\n".encode())
     digest.update(text)
     return digest.hexdigest()[:32]
@@ -124,7 +127,7 @@ class ContextQuery:
 
 @dataclass
 class StoredContext:
-    """The answer to `ContextQuery`."""
+    """The stored items that a `ContextQuery` asked for."""
 
     # The items that come before the request's own.
     earlier: list[StoredItem] = field(default_factory=list)
@@ -136,7 +139,7 @@ class StoredContext:
 
 @dataclass(frozen=True)
 class ResponseInput:
-    """All the items that a response answers."""
+    """All the items that a response answers: the stored ones, and those of its request."""
 
     recalled: StoredContext
     input: Sequence[StoredItem]
@@ -147,6 +150,8 @@ class ResponseInput:
 
 @dataclass(frozen=True)
 class Paging:
+    """Which page of a list of items a client asks for."""
+
     after: str | None
     limit: int
     order: Literal["asc", "desc"]
@@ -155,11 +160,15 @@ class Paging:
 
 
 class ItemPage(NamedTuple):
+    """A page of items, and whether more follow."""
+
     items: list[StoredItem]
     has_more: bool
 
 
 class StoredConversation(NamedTuple):
+    """A conversation, without its items."""
+
     id: str
     created_at: int
     metadata: JsonObject
@@ -176,7 +185,7 @@ class Cursor(NamedTuple):
 
 
 class NewEvents(NamedTuple):
-    """What follows a `Cursor`."""
+    """A page of the events that follow a `Cursor`."""
 
     # The JSON of one event on each line. A `response` in it has only the fields that change as it runs. The
     # text begins and ends where the cursors stand, which may be inside an event.
@@ -189,13 +198,13 @@ class NewEvents(NamedTuple):
 
 
 def event_type(event: bytes) -> bytes:
-    """From the beginning of an event's JSON, where it is the first field."""
+    """An event's type, read from the beginning of its JSON, where it is the first field."""
     start = len(b'{"type":"')
     return event[start : event.index(b'"', start)]
 
 
 def has_response(event: bytes) -> bool:
-    """Whether the event holds one, as `response.created` does and `response.output_item.done` doesn't."""
+    """Whether the event holds a response: `response.created` does, `response.output_item.done` doesn't."""
     return event_type(event).count(b".") == 1
 
 

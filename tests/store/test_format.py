@@ -99,7 +99,7 @@ async def test_format_1_gets_its_sizes_its_originals_and_small_rows_of_events(lo
 
     store = open_store(location, store_retention_days=36500, max_store_bytes=1000)
     async with store.running():
-        await store._database.write(retention.tidy)
+        await store._database.write(retention.remove_old)
         ids = {"asked": asked, "answered": answered, "planted": planted} | {i["id"]: i["id"] for i in chain}
         found = await store.load_context(owner, ContextQuery(9, 10**6, optional_references=ids))
         assert found.referenced.keys() == ids.keys() - {"answered", "planted"}

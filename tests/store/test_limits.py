@@ -73,7 +73,7 @@ async def test_a_key_fills_only_its_share_and_loses_nothing_when_that_shrinks(lo
         now[0] = keys(4)
         with pytest.raises(StoreFull, match="25000 bytes"):
             await keep(store, "Hi.", owner=ADA)
-        await store._database.write(retention.tidy)
+        await store._database.write(retention.remove_old)
         assert all(await kept(store, ADA, ids))
         for each in ids[:3]:
             await store.delete_response(ADA, each)
@@ -127,7 +127,7 @@ async def test_a_conversation_doesnt_expire_by_default(location):
     async with store.running():
         conversation = await store.create_conversation(OWNER, {}, [user_item("Hi.")])
         sql(location, "UPDATE prefrontal_conversations SET written_at = 1")
-        await store._database.write(retention.tidy)
+        await store._database.write(retention.remove_old)
         assert await store.conversation(OWNER, conversation.id) == conversation
 
 

@@ -248,7 +248,7 @@ async def test_expiry_goes_by_the_databases_clock(postgres):
         with mock.patch("time.time", return_value=time.time() + 10**8):
             later = await keep(store, "Birch.")
             await store.create_conversation(OWNER, {}, [])
-            await store._database.write(retention.tidy)
+            await store._database.write(retention.remove_old)
             assert [await status_of(store, each) for each in (earlier, later)] == ["completed"] * 2
     for table in ("responses", "conversations"):
         assert sql(location, f"SELECT max(written_at) FROM prefrontal_{table}")[0][0] <= time.time()

@@ -33,8 +33,8 @@ def run_through_sqlalchemy(prepared, connection, values):
     return result.all() if result.returns_rows else []
 
 
-def _walk_whole_history(tx, last_item, most, recent):
-    return None, History(), stored_items.walk_history(tx, last_item, most)
+def _walk_whole_history(tx, last_item, max_items, recent):
+    return None, History(), stored_items.walk_history(tx, last_item, max_items)
 
 
 class _QueueReader:
@@ -77,7 +77,7 @@ _REPLACEMENTS |= {
     "splits": ("parsers.machine.lexer._Shortcuts.split", lambda *_: None),
     "prepared statements": ("app.store.database.sql_backend.Prepared.run", run_through_sqlalchemy),
     "resent history": ("app.api.responses.stored.resent_history._RUN_ITEMS", 10**9),
-    "recent histories": ("app.store.queries.stored_context._history", _walk_whole_history),
+    "recent histories": ("app.store.queries.stored_context._find_history", _walk_whole_history),
 }
 
 

@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import unquote
 
+from prometheus_client import Counter
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
@@ -26,7 +27,6 @@ from app.store.database.sql_backend import Access, ErrorKind, StoreBackend
 from app.store.database.sqlite import SqliteBackend
 from app.store.database.transaction import PROGRESS_ROWS, Transaction
 from app.store.database.versions import migrate
-from app.store.metrics import STORE_EVICTIONS, STORE_FAILURES
 from app.store.quotas import WITHOUT_STORE, StoreFull, StoreLimits
 from app.work import FairSemaphore
 
@@ -208,6 +208,12 @@ _READERS = 4
 _RETRY_PAUSE_SECONDS = 0.002
 _ERASE_PAUSE_SECONDS = 0.02
 
+_EVICTIONS = Counter("prefrontal_store_evictions", "Entries removed early, to keep the size limit.")
+_FAILURES = Counter("prefrontal_store_failures", "Transactions of the store that failed.", ["reason"])
+# Prometheus sees no increase in a series that begins at its first failure.
+for _reason in ("store_full", "store_unavailable"):
+    _FAILURES.labels(_reason)
+
 
 class Database:
     def __init__(self, settings: Settings, limits: StoreLimits) -> None:
@@ -289,7 +295,7 @@ class Database:
         except (DBAPIError, TimeoutError, StartupError) as error:
             raise self._note_failure(access, error) from None
         except StoreFull as error:
-            STORE_FAILURES.labels(error.reason).inc()
+            _FAILURES.labels(error.reason).inc()
             raise
         if access in self._failing:
             self._failing.remove(access)
@@ -320,7 +326,7 @@ class Database:
                     raise
                 time.sleep(_RETRY_PAUSE_SECONDS)
             else:
-                STORE_EVICTIONS.inc(transaction.evictions)
+                _EVICTIONS.inc(transaction.evictions)
                 return result
 
     def _migrate(self, job: Job) -> None:
@@ -365,7 +371,7 @@ class Database:
         else:
             state = "is locked or not answering" if isinstance(error, TimeoutError) else "is unavailable"
             failure = unavailable(f"The store {state}. Try again. {WITHOUT_STORE}", "store_unavailable")
-        STORE_FAILURES.labels(failure.reason).inc()
+        _FAILURES.labels(failure.reason).inc()
         return failure
 
     def _trouble(self, error: Exception) -> ErrorKind:

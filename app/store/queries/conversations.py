@@ -31,16 +31,24 @@ def create(
 
 
 def load(tx: Transaction, owner: str, conversation_id: str, param: str | None = None) -> StoredConversation:
-    row = tx.execute(select(conversations).where(_is_kept(tx, owner, conversation_id))).first()
+    """The conversation, without its items. Raises a 404 that names `param`."""
+    row = tx.execute(select(conversations).where(_is_own_and_unexpired(tx, owner, conversation_id))).first()
     if row is None:
         raise not_found("conversation", conversation_id, param)
     return StoredConversation(row.id, row.created_at, json.decode(row.metadata))
 
 
 def touch(tx: Transaction, owner: str, conversation_id: str) -> Row[Any] | None:
-    """Begins every change. It starts the time to expiry again, and makes other writers wait their turn."""
+    """Lock a conversation for a change, and restart its time to expiry. Every change begins with this.
+
+    Returns a row with its `size`, or None if the owner has no such conversation.
+    """
     tx.owner = owner
-    statement = update(conversations).where(_is_kept(tx, owner, conversation_id)).values(written_at=tx.now)
+    statement = (
+        update(conversations)
+        .where(_is_own_and_unexpired(tx, owner, conversation_id))
+        .values(written_at=tx.now)
+    )
     return tx.execute(statement.returning(conversations.c.size)).first()
 
 
@@ -72,7 +80,10 @@ def add_items(tx: Transaction, owner: str, conversation_id: str, added: Sequence
 def append(
     tx: Transaction, owner: str, conversation_id: str, added: Sequence[StoredItem]
 ) -> list[StoredItem]:
-    """After `touch`. Returns the items as they are listed: one whose id is taken there gets another."""
+    """Append items to a conversation that has been touched.
+
+    Returns them as they are listed: one whose id is taken there gets another.
+    """
     within = _members.conversation_id == conversation_id
     taken: set[str] = set()
     for chunk in in_chunks([item.id for item in added]):
@@ -92,8 +103,8 @@ def append(
     return listed
 
 
-def listing(conversation_id: str) -> Any:
-    """A query for the `id`, `document` and `size` of its items."""
+def select_items(conversation_id: str) -> Any:
+    """A query for the `id`, `document`, `size` and `position` of a conversation's items."""
     columns = select(
         _members.id, _members.document, stored_items.size_of(_members.document), _members.position
     )
@@ -102,7 +113,7 @@ def listing(conversation_id: str) -> Any:
 
 def item_page(tx: Transaction, owner: str, conversation_id: str, paging: Paging) -> ItemPage:
     load(tx, owner, conversation_id)
-    query = listing(conversation_id).limit(paging.limit + 1)
+    query = select_items(conversation_id).limit(paging.limit + 1)
     ascending = paging.order == "asc"
     if paging.after:
         start = _require_item(tx, conversation_id, paging.after, "after").position
@@ -125,7 +136,7 @@ def delete_item(tx: Transaction, owner: str, conversation_id: str, item_id: str)
     return load(tx, owner, conversation_id)
 
 
-def _is_kept(tx: Transaction, owner: str, conversation_id: str) -> Any:
+def _is_own_and_unexpired(tx: Transaction, owner: str, conversation_id: str) -> Any:
     if not is_id(conversation_id):
         return False
     own = (conversations.c.id == conversation_id) & (conversations.c.owner == owner)
@@ -140,6 +151,8 @@ def _touch_or_raise(tx: Transaction, owner: str, conversation_id: str) -> Row[An
 
 
 def _require_item(tx: Transaction, conversation_id: str, item_id: str, param: str | None = None) -> Row[Any]:
-    if is_id(item_id) and (row := tx.execute(listing(conversation_id).where(_members.id == item_id)).first()):
+    if is_id(item_id) and (
+        row := tx.execute(select_items(conversation_id).where(_members.id == item_id)).first()
+    ):
         return row
     raise not_found("item of this conversation", item_id, param)

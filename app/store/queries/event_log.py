@@ -16,7 +16,7 @@ from app.store.database.transaction import Transaction, in_chunks
 from app.store.records import CHANGING, UNFINISHED, Cursor, NewEvents, has_response, read_fields
 from app.store.tables import event_parts, events, responses
 
-# The most that a row holds. Readers rely on both, so they are part of the format.
+# The limits of a row. Readers rely on both, so they are part of the format.
 ROW_TEXT_BYTES = 2**15
 _ROW_EVENTS = 500
 # One statement takes this many rows, which the driver copies while it holds the interpreter's lock.
@@ -57,6 +57,7 @@ def append(tx: Transaction, runs: Iterable[tuple[str, Iterable[bytes]]]) -> None
 
 
 def _rows(response_id: str, run: Iterable[bytes]) -> Iterator[tuple[Table, dict[str, Any]]]:
+    """The rows for a run of events, each with its table."""
     for lines in _grouped(run):
         number = json.decode(read_fields(lines[-1])["sequence_number"])
         first, *rest = _cut(b"\n".join(lines))
@@ -67,7 +68,7 @@ def _rows(response_id: str, run: Iterable[bytes]) -> Iterator[tuple[Table, dict[
 
 
 def _grouped(run: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """The events of each row. One that is too long for a row stands alone."""
+    """Group events into those of each row. One that is too long for a row stands alone."""
     lines: list[bytes] = []
     size = 0
     for event in run:
@@ -81,7 +82,7 @@ def _grouped(run: Iterable[bytes]) -> Iterator[list[bytes]]:
 
 
 def _cut(text: bytes) -> Iterator[bytes]:
-    """Pieces that each fit a row, and end at the end of a character."""
+    """Cut a text into pieces that each fit a row, and end at the end of a character."""
     start = 0
     while start < len(text):
         end = start + ROW_TEXT_BYTES
@@ -92,6 +93,7 @@ def _cut(text: bytes) -> Iterator[bytes]:
 
 
 def next_number(tx: Transaction, response_id: str) -> int:
+    """The sequence number that follows the response's last logged event."""
     return tx.execute(select(_LAST_NUMBER).where(responses.c.id == response_id)).scalar_one() + 1
 
 
@@ -110,10 +112,7 @@ def finished_items(tx: Transaction, response_id: str) -> list[JsonObject]:
 
 
 def read_after(tx: Transaction, cursors: Sequence[Cursor], rows: int) -> dict[Cursor, NewEvents]:
-    """A page for each of many followers, of the size of `rows` full rows at most.
-
-    A response that is gone has no entry.
-    """
+    """The next page for each cursor, of up to `rows` full rows. A response that is gone has no entry."""
     pages = {}
     for chunk in in_chunks(cursors, 200):
         named = responses.c.id.in_({cursor.response_id for cursor in chunk})
@@ -132,7 +131,7 @@ def read_after(tx: Transaction, cursors: Sequence[Cursor], rows: int) -> dict[Cu
 
 
 def _read_rows(tx: Transaction, cursors: Sequence[Cursor], rows: int) -> dict[Cursor, tuple[bytes, Cursor]]:
-    """For cursors between two events: the text that follows, and the cursor after that."""
+    """The text after each cursor that stands between two events, and the cursor after that text."""
     if not cursors:
         return {}
     listed = _select(
@@ -158,7 +157,10 @@ def _read_rows(tx: Transaction, cursors: Sequence[Cursor], rows: int) -> dict[Cu
 def _select(
     tx: Transaction, spans: Iterable[tuple[str, int, int]], *columns: Any
 ) -> dict[str, dict[int, Row[Any]]]:
-    """Rows in order, by response and last number. A span is an id, the number before it, and its last."""
+    """The rows of some spans, by response and last number.
+
+    A span is a response's id, the sequence number before the span, and its last one.
+    """
     conditions = [
         and_(events.c.response_id == response_id, events.c.last_number.between(after + 1, last))
         for response_id, after, last in spans
@@ -185,7 +187,7 @@ def _page(cursor: Cursor, listed: Mapping[int, Row[Any]], room: int) -> list[Row
 
 
 def _read_parts(tx: Transaction, cursor: Cursor, rows: int) -> tuple[bytes, Cursor]:
-    """The same for a cursor inside a long event."""
+    """The text after a cursor that stands inside a long event, and the cursor after that text."""
     response_id, number = cursor.response_id, cursor.after + 1
     own = (events.c.response_id == response_id) & (events.c.last_number == number)
     last_part = tx.execute(select(events.c.further_parts).where(own)).scalar_one()

@@ -46,63 +46,10 @@ _FIND = Prepared(
     )
 )
 
-
-def find(tx: Transaction, owner: str, response_id: str) -> Row[Any] | None:
-    if not is_id(response_id):
-        return None
-    rows = tx.run(_FIND, id=response_id, owner=owner, oldest_kept=tx.oldest_response)
-    return rows[0] if rows else None
-
-
-def require(tx: Transaction, owner: str, response_id: str) -> Row[Any]:
-    row = find(tx, owner, response_id)
-    if row is None:
-        raise not_found("response", response_id)
-    return row
-
-
-def load(tx: Transaction, owner: str, response_id: str) -> JsonObject:
-    """The response, for msgspec to encode."""
-    row = require(tx, owner, response_id)
-    output = stored_items.load_items(tx, stored_items.walk_history(tx, row.last_item, row.output_count))
-    changing = {"status": row.status, "output": [Raw(item.json) for item in output]}
-    return {**_settings(tx, row), **changing, **read_fields(row.outcome)}
-
-
-def settings_for_events(tx: Transaction, owner: str, response_id: str) -> JsonObject:
-    """The fields that the events in the log leave out of their `response`."""
-    row = require(tx, owner, response_id)
-    if not row.background:
-        raise ApiError("Only a response made with background: true can be streamed again.", param="stream")
-    return _settings(tx, row)
-
-
-def input_page(tx: Transaction, owner: str, response_id: str, paging: Paging) -> ItemPage:
-    row = require(tx, owner, response_id)
-    rows = list(stored_items.walk_history(tx, row.last_item))
-    del rows[len(rows) - row.output_count :]
-    if paging.order == "desc":
-        rows.reverse()
-    if paging.after:
-        places = {each.id: at for at, each in enumerate(rows)}
-        if paging.after not in places:
-            raise not_found("input item of this response", paging.after, "after")
-        rows = rows[places[paging.after] + 1 :]
-    return stored_items.load_page(tx, rows, paging)
-
-
-def _settings(tx: Transaction, row: Row[Any]) -> JsonObject:
-    texts = tables.documents.c
-    query = select(long_settings.c.name).join(tables.documents).where(long_settings.c.response_id == row.id)
-    work.reserve(sum(size for _, size in tx.execute(query.add_columns(texts.size))))
-    long = tx.execute(query.add_columns(texts.json).order_by(long_settings.c.name))
-    return read_fields(row.settings) | {name: Raw(text) for name, text in long}
-
-
 # A setting whose JSON is longer than this is kept as a document, which responses share.
-_LONG_SETTING = 512
-_LOST = "The server stopped, or lost its store, before this response was finished."
-_PLACEHOLDER = "turn"
+_LONG_SETTING_BYTES = 512
+_ORPHAN_MESSAGE = "The server stopped, or lost its store, before this response was finished."
+_PLACEHOLDER_PREFIX = "turn"
 _OUTCOME_FIELDS = CHANGING - {"status", "output"}
 
 _TAKE_LEASE = Prepared(
@@ -138,7 +85,69 @@ class Begun(NamedTuple):
     outcome: str
 
 
+class Progress(NamedTuple):
+    """What a running response has to log, and whose it is."""
+
+    owner: str
+    runs_of_frames: Sequence[bytes]
+
+
+def find(tx: Transaction, owner: str, response_id: str) -> Row[Any] | None:
+    """The row of the owner's response, or None if there is none or it has expired."""
+    if not is_id(response_id):
+        return None
+    rows = tx.run(_FIND, id=response_id, owner=owner, oldest_kept=tx.oldest_response)
+    return rows[0] if rows else None
+
+
+def _require(tx: Transaction, owner: str, response_id: str) -> Row[Any]:
+    row = find(tx, owner, response_id)
+    if row is None:
+        raise not_found("response", response_id)
+    return row
+
+
+def load(tx: Transaction, owner: str, response_id: str) -> JsonObject:
+    """The whole response, for msgspec to encode."""
+    row = _require(tx, owner, response_id)
+    output = stored_items.load_items(tx, stored_items.walk_history(tx, row.last_item, row.output_count))
+    changing = {"status": row.status, "output": [Raw(item.json) for item in output]}
+    return {**_load_settings(tx, row), **changing, **read_fields(row.outcome)}
+
+
+def settings_for_events(tx: Transaction, owner: str, response_id: str) -> JsonObject:
+    """The fields that the events in the log leave out of their `response`."""
+    row = _require(tx, owner, response_id)
+    if not row.background:
+        raise ApiError("Only a response made with background: true can be streamed again.", param="stream")
+    return _load_settings(tx, row)
+
+
+def _load_settings(tx: Transaction, row: Row[Any]) -> JsonObject:
+    texts = tables.documents.c
+    query = select(long_settings.c.name).join(tables.documents).where(long_settings.c.response_id == row.id)
+    work.reserve(sum(size for _, size in tx.execute(query.add_columns(texts.size))))
+    long = tx.execute(query.add_columns(texts.json).order_by(long_settings.c.name))
+    return read_fields(row.settings) | {name: Raw(text) for name, text in long}
+
+
+def input_page(tx: Transaction, owner: str, response_id: str, paging: Paging) -> ItemPage:
+    """A page of all the items that the response answered, those of earlier turns included."""
+    row = _require(tx, owner, response_id)
+    rows = list(stored_items.walk_history(tx, row.last_item))
+    del rows[len(rows) - row.output_count :]
+    if paging.order == "desc":
+        rows.reverse()
+    if paging.after:
+        places = {each.id: at for at, each in enumerate(rows)}
+        if paging.after not in places:
+            raise not_found("input item of this response", paging.after, "after")
+        rows = rows[places[paging.after] + 1 :]
+    return stored_items.load_page(tx, rows, paging)
+
+
 def begin(tx: Transaction, owner: str, response: JsonObject, prompted: ResponseInput, frames: bytes) -> Begun:
+    """Write a new response with its input, its lease and its first events."""
     if prompted.conversation_id:
         conversations.touch(tx, owner, prompted.conversation_id)  # It must not go while its turn runs.
     begun = Begun(response["id"], owner, _save_input(tx, owner, prompted), _outcome(response))
@@ -154,7 +163,11 @@ def begin(tx: Transaction, owner: str, response: JsonObject, prompted: ResponseI
     }
     tx.insert(responses, [row])
     long_rows = [
-        {"response_id": begun.id, "name": name, "document": stored_items.save_repeated(tx, owner, text)}
+        {
+            "response_id": begun.id,
+            "name": name,
+            "document": stored_items.save_repeated_document(tx, owner, text),
+        }
         for name, text in long.items()
     ]
     tx.insert(long_settings, long_rows)
@@ -164,7 +177,8 @@ def begin(tx: Transaction, owner: str, response: JsonObject, prompted: ResponseI
 
 
 def begin_unstored_turn(tx: Transaction, owner: str, prompted: ResponseInput) -> Begun:
-    placeholder = {"id": secret_id(_PLACEHOLDER), "status": "in_progress", "background": False}
+    """Write the placeholder for a response that only its conversation will keep."""
+    placeholder = {"id": secret_id(_PLACEHOLDER_PREFIX), "status": "in_progress", "background": False}
     return begin(
         tx, owner, placeholder, ResponseInput(StoredContext(), prompted.input, prompted.conversation_id), b""
     )
@@ -177,7 +191,7 @@ def _split_settings(response: JsonObject) -> tuple[str, dict[str, bytes]]:
         if name in CHANGING:
             continue
         text = json.encode(value)
-        if len(text) > _LONG_SETTING:
+        if len(text) > _LONG_SETTING_BYTES:
             long[name] = text
         else:
             short[name] = Raw(text)
@@ -185,6 +199,7 @@ def _split_settings(response: JsonObject) -> tuple[str, dict[str, bytes]]:
 
 
 def _save_input(tx: Transaction, owner: str, prompted: ResponseInput) -> str | None:
+    """Add the input to the tree of histories. Returns the digest of its last item."""
     last = prompted.recalled.last_item
     if last is None:
         whole = [*prompted.recalled.earlier, *prompted.input]
@@ -194,11 +209,6 @@ def _save_input(tx: Transaction, owner: str, prompted: ResponseInput) -> str | N
         message = "The previous response has just been deleted, or has expired."
         raise ApiError(message, param="previous_response_id", code="previous_response_not_found", status=404)
     return stored_items.extend_history(tx, owner, last, prompted.input)
-
-
-class Progress(NamedTuple):
-    owner: str
-    runs_of_frames: Sequence[bytes]
 
 
 def advance(tx: Transaction, progress: Mapping[str, Progress]) -> set[str]:
@@ -222,12 +232,13 @@ def advance(tx: Transaction, progress: Mapping[str, Progress]) -> set[str]:
 def finish(
     tx: Transaction, begun: Begun, response: JsonObject, prompted: ResponseInput, frames: bytes
 ) -> None:
-    """Raises `ApiError` if it has been ended in another way. One that has been deleted stays deleted.
+    """Write a response's end and its last events, and add its turn to its conversation.
 
-    No limit holds here, since the reply has been made.
+    Raises `ApiError` if it has been ended in another way. One that has been deleted stays deleted. No size
+    limit holds here, since the reply has been made.
     """
     tx.owner = begun.owner
-    if is_placeholder := begun.id.startswith(_PLACEHOLDER):
+    if is_placeholder := begun.id.startswith(_PLACEHOLDER_PREFIX):
         tx.backend.lock_removals(tx.connection)
     if _take_lease(tx, begun.id):
         output = _output_items(response)
@@ -248,7 +259,10 @@ def finish(
 def _add_to_conversation(
     tx: Transaction, response: JsonObject, prompted: ResponseInput, output: Sequence[StoredItem]
 ) -> bool:
-    """Returns whether it did. A turn that failed or was cancelled adds nothing, so it can be sent again."""
+    """Append the turn to its conversation, if it has one. Returns whether it did.
+
+    A turn that failed or was cancelled adds nothing, so it can be sent again.
+    """
     if not prompted.conversation_id or response["status"] not in ("completed", "incomplete"):
         return False
     if not conversations.touch(tx, tx.owner, prompted.conversation_id):
@@ -258,7 +272,8 @@ def _add_to_conversation(
 
 
 def cancel(tx: Transaction, owner: str, response_id: str) -> None:
-    row = require(tx, owner, response_id)
+    """End a background response as cancelled, unless it has ended already."""
+    row = _require(tx, owner, response_id)
     if not row.background:
         raise ApiError("Only a response made with background: true can be cancelled.")
     tx.owner = owner
@@ -268,7 +283,7 @@ def cancel(tx: Transaction, owner: str, response_id: str) -> None:
 
 def delete_response(tx: Transaction, owner: str, response_id: str) -> None:
     tx.backend.lock_removals(tx.connection)
-    require(tx, owner, response_id)
+    _require(tx, owner, response_id)
     retention.remove_response(tx, owner, response_id)
 
 
@@ -280,15 +295,15 @@ def fail_orphan(tx: Transaction, response_id: str, renewals: int) -> bool:
     tx.owner = row.owner
     if not tx.delete(leases, (leases.c.response_id == response_id) & (leases.c.renewals == renewals)):
         return False
-    if response_id.startswith(_PLACEHOLDER):
+    if response_id.startswith(_PLACEHOLDER_PREFIX):
         retention.remove_response(tx, row.owner, response_id)
         return False
-    _end_from_outside(tx, row, "failed", {"code": "server_error", "message": _LOST})
+    _end_from_outside(tx, row, "failed", {"code": "server_error", "message": _ORPHAN_MESSAGE})
     return True
 
 
 def _end_from_outside(tx: Transaction, row: Row[Any], status: str, error: JsonObject | None) -> None:
-    """Without the front-end that ran it, all that is known of its output is in the log."""
+    """End a response without the front-end that ran it. Its output is what the log holds whole."""
     output = event_log.finished_items(tx, row.id)
     response = json.decode(row.outcome) | {"status": status, "error": error, "output": output}
     _end(tx, Begun(row.id, row.owner, row.last_item, row.outcome), response, _output_items(response))
@@ -333,6 +348,7 @@ def _end(
 
 
 def _take_lease(tx: Transaction, response_id: str) -> bool:
+    """Delete the lease. Returns whether there was one, and so whether the caller may end the response."""
     if not tx.run(_TAKE_LEASE, response_id=response_id):
         return False
     tx.count(-ROW_BYTES)
@@ -348,4 +364,5 @@ def _output_items(response: JsonObject) -> list[StoredItem]:
 
 
 def _outcome(response: JsonObject) -> str:
+    """The JSON of the fields that the end sets, apart from the status and the output."""
     return json.encode({name: value for name, value in response.items() if name in _OUTCOME_FIELDS}).decode()

@@ -1,4 +1,4 @@
-"""Removes responses and conversations: those that are deleted, expire, or are evicted to keep a limit.
+"""Removes entries, which are responses and conversations: on deletion, on expiry, and to keep size limits.
 
 What entries share goes with the last of them. Two transactions that each removed one of the last two would
 both leave it, so removals take turns. A writer that is about to share a row as it goes is stopped by a
@@ -25,17 +25,23 @@ from app.store.tables import (
     size_changes,
 )
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-def remove_conversation(tx: Transaction, owner: str, conversation_id: str) -> None:
-    """After `lock_removals`."""
-    tx.owner, members = owner, conversation_items.c
-    removed = tx.delete(conversation_items, members.conversation_id == conversation_id, members.document)
-    tx.delete(conversations, conversations.c.id == conversation_id)
-    stored_items.release_documents(tx, [row.document for row in removed])
+# A transaction removes old entries for this long at most, since others wait for it. The next one goes on.
+_REMOVING_SECONDS = 0.25
+# More than a database has connections. A write skips the lock if this many of its size would still fit.
+_MAX_WRITERS = 4096
+_WITH_SEVERAL_CHANGES = select(size_changes.c.owner).group_by(size_changes.c.owner).having(func.count() > 1)
+_TAKE_SIZE_CHANGES = (
+    delete(size_changes)
+    .where(size_changes.c.owner.in_(_WITH_SEVERAL_CHANGES))
+    .returning(size_changes.c.owner, size_changes.c.bytes)
+)
 
 
 def remove_response(tx: Transaction, owner: str, response_id: str) -> None:
-    """After `lock_removals`."""
+    """Remove a response, and what only it has used. The caller holds `lock_removals`."""
     tx.owner = owner
     for table in (leases, event_parts, events):
         tx.delete(table, table.c.response_id == response_id)
@@ -47,22 +53,18 @@ def remove_response(tx: Transaction, owner: str, response_id: str) -> None:
     stored_items.release_documents(tx, released)
 
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-# A transaction removes old entries for this long at most, since others wait for it. The next one goes on.
-_REMOVING_SECONDS = 0.25
-# More transactions than a database has connections. If this many like it would fit, a write needs no lock.
-_MAX_WRITERS = 4096
-_UNFOLDED = select(size_changes.c.owner).group_by(size_changes.c.owner).having(func.count() > 1)
-_TAKE_SIZE_CHANGES = (
-    delete(size_changes)
-    .where(size_changes.c.owner.in_(_UNFOLDED))
-    .returning(size_changes.c.owner, size_changes.c.bytes)
-)
+def remove_conversation(tx: Transaction, owner: str, conversation_id: str) -> None:
+    """Remove a conversation, and what only it has used. The caller holds `lock_removals`."""
+    tx.owner, members = owner, conversation_items.c
+    removed = tx.delete(conversation_items, members.conversation_id == conversation_id, members.document)
+    tx.delete(conversations, conversations.c.id == conversation_id)
+    stored_items.release_documents(tx, [row.document for row in removed])
 
 
-def older(table: Table, before: Any) -> Any:
+_REMOVE = {responses: remove_response, conversations: remove_conversation}
+
+
+def oldest_before(table: Table, before: Any) -> Any:
     """A query for the oldest finished entry that was last written before a time."""
     query = select(table.c.id, table.c.owner, table.c.written_at).where(table.c.written_at < before)
     if table is responses:
@@ -70,47 +72,17 @@ def older(table: Table, before: Any) -> Any:
     return query.order_by(table.c.written_at).limit(1)
 
 
-# One that another transaction is writing is no longer old.
+# A row that another transaction has locked is being written, so it is no longer old.
 _OLDEST = {
-    table: older(table, bindparam("before")).with_for_update(skip_locked=True)
+    table: oldest_before(table, bindparam("before")).with_for_update(skip_locked=True)
     for table in (responses, conversations)
 }
+
+
 _OLDEST_OF_OWNER = {table: query.where(table.c.owner == bindparam("who")) for table, query in _OLDEST.items()}
-_REMOVE = {responses: remove_response, conversations: remove_conversation}
 
 
-def within_limits(
-    query: Callable[Concatenate[Transaction, str, Arguments], Result],
-) -> Callable[Concatenate[Transaction, str, Arguments], Result]:
-    """Make an owner's query raise `StoreFull`, which undoes it, if what it adds doesn't fit."""
-
-    def limited(tx: Transaction, owner: str, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        tx.owner, tx.must_fit = owner, True
-        result = query(tx, owner, *args, **kwargs)
-        _make_room(tx, owner)
-        return result
-
-    return limited
-
-
-def _make_room(tx: Transaction, owner: str) -> None:
-    added = tx.added_bytes[owner]
-    if added <= 0 or added * _MAX_WRITERS <= tx.usage(owner).room:
-        return
-    tx.backend.lock_growth(tx.connection)
-    usage = tx.usage(owner)
-    if usage.room < 0 and not (tx.limits.evicts and added <= tx.limits.share and _evict_for(tx, owner)):
-        raise tx.limits.refusal(usage.own)
-
-
-def fold_size_changes(tx: Transaction) -> None:
-    """Replace each owner's with their sum, which the transaction records as its own change."""
-    tx.backend.lock_removals(tx.connection)
-    for owner, size in tx.execute(_TAKE_SIZE_CHANGES):
-        tx.added_bytes[owner] += size
-
-
-def tidy(tx: Transaction) -> bool:
+def remove_old(tx: Transaction) -> bool:
     """Remove some of what has expired, or is to be evicted. Returns whether more may be left."""
     tx.backend.lock_removals(tx.connection)
     deadline = monotonic() + _REMOVING_SECONDS
@@ -128,6 +100,31 @@ def _remove_expired(tx: Transaction, table: Table, before: float) -> bool:
     if entry := tx.execute(_OLDEST[table], {"before": before}).first():
         _REMOVE[table](tx, entry.owner, entry.id)
     return entry is not None
+
+
+def within_limits(
+    query: Callable[Concatenate[Transaction, str, Arguments], Result],
+) -> Callable[Concatenate[Transaction, str, Arguments], Result]:
+    """Make an owner's query raise `StoreFull`, which undoes it, if what it adds doesn't fit."""
+
+    def limited(tx: Transaction, owner: str, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        tx.owner, tx.must_fit = owner, True
+        result = query(tx, owner, *args, **kwargs)
+        _make_room(tx, owner)
+        return result
+
+    return limited
+
+
+def _make_room(tx: Transaction, owner: str) -> None:
+    """Evict entries until what `owner` has added fits, if eviction is on. Raises `StoreFull` otherwise."""
+    added = tx.added_bytes[owner]
+    if added <= 0 or added * _MAX_WRITERS <= tx.usage(owner).room:
+        return
+    tx.backend.lock_growth(tx.connection)
+    usage = tx.usage(owner)
+    if usage.room < 0 and not (tx.limits.evicts and added <= tx.limits.share and _evict_for(tx, owner)):
+        raise tx.limits.refusal(usage.own)
 
 
 def _evict_for(tx: Transaction, owner: str) -> bool:
@@ -157,7 +154,7 @@ def _evict_excess(tx: Transaction) -> bool:
 
 
 def _evict_oldest(tx: Transaction, owner: str) -> bool:
-    """Returns whether the owner had an entry, beside those that run and those that `tx` has written."""
+    """Remove the owner's oldest finished entry that `tx` hasn't written. Returns whether it had one."""
     found = {
         table: entry
         for table, query in _OLDEST_OF_OWNER.items()
@@ -169,3 +166,10 @@ def _evict_oldest(tx: Transaction, owner: str) -> bool:
     _REMOVE[table](tx, owner, found[table].id)
     tx.evictions += 1
     return True
+
+
+def merge_size_changes(tx: Transaction) -> None:
+    """Replace each owner's rows of `size_changes` with their sum, which `tx` records as its own."""
+    tx.backend.lock_removals(tx.connection)
+    for owner, size in tx.execute(_TAKE_SIZE_CHANGES):
+        tx.added_bytes[owner] += size

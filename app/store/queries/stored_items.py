@@ -1,4 +1,4 @@
-"""Items and their JSON texts, each kept once for its owner.
+"""The items that responses have read and written, as one tree, and the documents that hold their JSON.
 
 An item's row names the item before it, and its digest covers all that came before. A history is therefore
 known by the digest of its last item, and a turn adds only its new items. That holds whether the client names
@@ -6,6 +6,8 @@ a previous response, uses a conversation, or sends everything again.
 
 Items belong to no single response. One stays for as long as it is in the history of any, so a chain is whole
 even when its earlier responses have been deleted or have expired.
+
+A document is a JSON text, kept once for its owner and found by its digest.
 """
 
 from bisect import bisect_left
@@ -21,16 +23,55 @@ from app.store.records import ItemPage, Paging, StoredItem, digest_of, digests_a
 from app.store.tables import conversation_items, documents, items, long_settings, responses
 
 _REFERRERS = (items, long_settings, conversation_items)
-# Texts of this size in all are sent to the database only if they are new, and may fit.
+# Above this size in all, texts are sent to the database only if they are new and may fit.
 _LONG_BYTES = 2**16
-_FIND = Prepared(select(documents.c.size).where(documents.c.digest == bindparam("digest")))
+_FIND_DOCUMENT = Prepared(select(documents.c.size).where(documents.c.digest == bindparam("digest")))
 _TEXTS = select(documents.c.digest, documents.c.json)
-_FEW = InList(8)
-_FEW_TEXTS = Prepared(_TEXTS.where(documents.c.digest.in_(_FEW.parameters)))
+_FEW_DIGESTS = InList(8)
+_FEW_TEXTS = Prepared(_TEXTS.where(documents.c.digest.in_(_FEW_DIGESTS.parameters)))
+
+_FIRST_DEPTH = literal_column("1", Integer).label("depth")
+_HAS_ITEM = Prepared(select(items.c.id).where(items.c.digest == bindparam("digest")))
+# How many of a history's last items one query looks for. Few turns add more.
+_TAIL = InList(12)
+_COUNT_IN_TAIL = Prepared(select(func.count()).where(items.c.digest.in_(_TAIL.parameters)))
+
+
+def size_of(digest: Any) -> Any:
+    """A column with a document's size, by which what is too large is refused before it is loaded."""
+    return select(documents.c.size).where(documents.c.digest == digest).scalar_subquery().label("size")
+
+
+def reserve_memory(size: int) -> None:
+    """Reserve memory for texts about to be loaded, and what is made of them. Raises a 503 without room."""
+    work.reserve(2 * size)
+
+
+def load_items(tx: Transaction, rows: Sequence[Row[Any]]) -> list[StoredItem]:
+    """Load the items whose `id`, `document` and `size` are in `rows`."""
+    reserve_memory(sum(row.size for row in rows))
+    texts: dict[str, bytes] = {}
+    for chunk in in_chunks(list({row.document for row in rows})):
+        if len(chunk) <= _FEW_DIGESTS.length:
+            texts.update(tx.run(_FEW_TEXTS, **_FEW_DIGESTS.filled_with(chunk)))
+        else:
+            texts.update(tx.execute(_TEXTS.where(documents.c.digest.in_(chunk))).all())
+    return [StoredItem(row.id, texts[row.document]) for row in rows]
+
+
+def load_page(tx: Transaction, rows: Sequence[Row[Any]], paging: Paging) -> ItemPage:
+    """Load as many of the first `rows` as fit in a page."""
+    count = size = 0
+    for row in rows[: paging.limit]:
+        size += row.size
+        if count and size > paging.max_bytes:
+            break
+        count += 1
+    return ItemPage(load_items(tx, rows[:count]), has_more=count < len(rows))
 
 
 def save_documents(tx: Transaction, owner: str, texts: Sequence[bytes]) -> list[str]:
-    """Returns their digests."""
+    """Store the texts that the owner lacks. Returns the digests of all."""
     digests = [digest_of(owner, text) for text in texts]
     new = dict(zip(digests, texts, strict=True))
     if sum(map(len, new.values())) > _LONG_BYTES:
@@ -45,69 +86,29 @@ def save_documents(tx: Transaction, owner: str, texts: Sequence[bytes]) -> list[
     return digests
 
 
-def save_repeated(tx: Transaction, owner: str, text: bytes) -> str:
-    """For a long text that is most likely there already, and then needn't be sent to the database."""
+def save_repeated_document(tx: Transaction, owner: str, text: bytes) -> str:
+    """Store a long text that is probably there already, in which case it isn't sent. Returns its digest."""
     digest = digest_of(owner, text)
-    if not tx.run(_FIND, digest=digest):
+    if not tx.run(_FIND_DOCUMENT, digest=digest):
         save_documents(tx, owner, [text])
     return digest
 
 
 def _refuse_early(tx: Transaction, owner: str, size: int) -> None:
-    """A write that is undone has taken room on the disk all the same."""
+    """Raise `StoreFull` before writing what can't fit: an undone write has used the disk all the same."""
     if tx.must_fit and size:
         usage = tx.usage(owner)
         if size > (tx.limits.share if tx.limits.evicts else usage.room):
             raise tx.limits.refusal(usage.own + size)
 
 
-def reserve(size: int) -> None:
-    """Count texts that are about to be loaded, and what will be made of them. Raises a 503 without room."""
-    work.reserve(2 * size)
-
-
-def size_of(digest: Any) -> Any:
-    """A column for a query that lists items. What is too large can then be refused before it is loaded."""
-    return select(documents.c.size).where(documents.c.digest == digest).scalar_subquery().label("size")
-
-
-def load_items(tx: Transaction, rows: Sequence[Row[Any]]) -> list[StoredItem]:
-    """Each row has an item's `id`, `document` and `size`."""
-    reserve(sum(row.size for row in rows))
-    texts: dict[str, bytes] = {}
-    for chunk in in_chunks(list({row.document for row in rows})):
-        if len(chunk) <= _FEW.length:
-            texts.update(tx.run(_FEW_TEXTS, **_FEW.filled_with(chunk)))
-        else:
-            texts.update(tx.execute(_TEXTS.where(documents.c.digest.in_(chunk))).all())
-    return [StoredItem(row.id, texts[row.document]) for row in rows]
-
-
-def load_page(tx: Transaction, rows: Sequence[Row[Any]], paging: Paging) -> ItemPage:
-    """`rows` begin with the page."""
-    count = size = 0
-    for row in rows[: paging.limit]:
-        size += row.size
-        if count and size > paging.max_bytes:
-            break
-        count += 1
-    return ItemPage(load_items(tx, rows[:count]), has_more=count < len(rows))
-
-
 def release_documents(tx: Transaction, digests: Iterable[str]) -> None:
-    """Remove those that nothing refers to any more."""
+    """Remove those of the documents that nothing refers to any more."""
     for chunk in in_chunks(list(set(digests))):
         condition: Any = documents.c.digest.in_(chunk)
         for table in _REFERRERS:
             condition &= ~exists().where(table.c.document == documents.c.digest)
         tx.delete(documents, condition)
-
-
-_FIRST_DEPTH = literal_column("1", Integer).label("depth")
-_HAS_ITEM = Prepared(select(items.c.id).where(items.c.digest == bindparam("digest")))
-# Few turns add this many items.
-_TAIL = InList(12)
-_COUNT_IN_TAIL = Prepared(select(func.count()).where(items.c.digest.in_(_TAIL.parameters)))
 
 
 def extend_history(
@@ -157,37 +158,37 @@ def _count_present(tx: Transaction, digests: list[str]) -> int:
 
 
 def _parent_of(digest: Any) -> Any:
-    """A subquery, because for a join PostgreSQL may choose to scan the table at every step of a walk."""
+    """A subquery for an item's parent. With a join, PostgreSQL may scan the table at every step of a walk."""
     child = items.alias()
     return select(child.c.parent).where(child.c.digest == digest).correlate_except(child).scalar_subquery()
 
 
 def _walk_query() -> Any:
     first = select(items.c.digest, _FIRST_DEPTH)
-    way = first.where(items.c.digest == bindparam("last")).cte("way", recursive=True)
-    further = select(_parent_of(way.c.digest), way.c.depth + 1)
-    way = way.union_all(further.where(way.c.digest.is_not(None), way.c.depth < bindparam("most")))
+    path = first.where(items.c.digest == bindparam("last")).cte("walk", recursive=True)
+    further = select(_parent_of(path.c.digest), path.c.depth + 1)
+    path = path.union_all(further.where(path.c.digest.is_not(None), path.c.depth < bindparam("max_items")))
     size = size_of(items.c.document)
     listed = select(items.c.id, items.c.document, size, items.c.digest, items.c.written_at)
-    return listed.join_from(way, items, items.c.digest == way.c.digest).order_by(way.c.depth.desc())
+    return listed.join_from(path, items, items.c.digest == path.c.digest).order_by(path.c.depth.desc())
 
 
 _WALK = Prepared(_walk_query())
 
 
-def walk_history(tx: Transaction, last: str | None, most: int = 2**31 - 1) -> Sequence[Row[Any]]:
-    """The rows of the last `most` items of a history, in order, each with its `size`. It is one query."""
-    if last is None or most == 0:
+def walk_history(tx: Transaction, last: str | None, max_items: int = 2**31 - 1) -> Sequence[Row[Any]]:
+    """The rows of a history's last `max_items` items, in order, each with its `size`. It takes one query."""
+    if last is None or max_items == 0:
         return []
-    return tx.run(_WALK, last=last, most=most)
+    return tx.run(_WALK, last=last, max_items=max_items)
 
 
 def _unused_query() -> Any:
-    """The end of a history, back to where another history branches off or ends."""
+    """A query for the end of a history, back to where another history branches off or ends."""
 
-    def is_unused(digest: Any, but_for_child: Any) -> Any:
+    def is_unused(digest: Any, except_child: Any) -> Any:
         child = items.alias()
-        other_child = exists().where(child.c.parent == digest, child.c.digest != but_for_child)
+        other_child = exists().where(child.c.parent == digest, child.c.digest != except_child)
         ending_here = exists().where(responses.c.last_item == digest)
         return ~other_child.correlate_except(child) & ~ending_here.correlate_except(responses)
 
