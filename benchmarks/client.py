@@ -5,6 +5,11 @@ import json
 from time import monotonic
 from typing import NamedTuple
 
+_HEAD = (
+    b"POST %b HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
+    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
+)
+
 
 class Usage(NamedTuple):
     prompt_tokens: int
@@ -74,12 +79,6 @@ class Messages:
 
 def _data(event):
     return json.loads(event.partition(b"data: ")[2])
-
-
-_HEAD = (
-    b"POST %b HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
-    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
-)
 
 
 class BenchError(Exception):

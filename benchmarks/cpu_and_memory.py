@@ -14,14 +14,27 @@ from benchmarks.client import BenchError, Chained, NotServed
 from benchmarks.load import STEP_MS, Load, times_of
 from benchmarks.workloads import AGENT_TOOLS, chat_body, say
 
+TOOL_COUNTS = {"1 tool": 1, "20 tools": 20}
+_STRICT_REQUESTS = 8
+_WORD = "tide"
+_ANSWER = say(f"<think>\n {_WORD}\n</think>\n\nYes.")
+
+# They keep the page changing, and are few enough that `vllm serve` has time to spare.
+POLLED_STREAMS = 16
+_POLL_SECONDS = 0.05
+_POLLS_IN_A_WINDOW = 20
+
+# Steps are slow, so that no server is behind and holding tokens.
+_MEMORY_STREAMS, _SLOW_STEP_MS = 1000, 1000
+
 
 async def measure_cost(server, workload, quick):
-    """Every request counts, a conversation's first too."""
+    """The front-end's CPU time for a workload. Every request counts, a conversation's first too."""
     return await _send_conversations(server, workload.protocol, await _prepare(server, workload, quick))
 
 
 async def measure_turns(server, workload, quick):
-    """The figures are of a conversation's later turns. Its first request, which is all new, is set apart."""
+    """The CPU time of a conversation's later turns, and apart from it that of its first request."""
     conversations = await _prepare(server, workload, quick)
     first = await _send_conversations(server, workload.protocol, [bodies[:1] for bodies in conversations])
     later = await _send_conversations(server, workload.protocol, [bodies[1:] for bodies in conversations])
@@ -68,14 +81,11 @@ def _cost_figures(streams, protocol, cpu_seconds):
     }
 
 
-TOOL_COUNTS = {"1 tool": 1, "20 tools": 20}
-_STRICT_REQUESTS = 8
-_WORD = "tide"
-_ANSWER = say(f"<think>\n {_WORD}\n</think>\n\nYes.")
-
-
 async def measure_strict_tools(server, tool_count, quick):
-    """Requests go one at a time, to an engine that steps as fast as it can."""
+    """What strict tools cost when their schemas are new, and when they were seen before.
+
+    Requests go one at a time, to an engine that steps as fast as it can.
+    """
     await server.prepare(step_ms=0, tools=_new_tools(tool_count))
     requests = 2 if quick else _STRICT_REQUESTS
     bodies = [chat_body(server.model, _ANSWER, tools=_new_tools(tool_count)) for _ in range(requests)]
@@ -127,14 +137,11 @@ async def _is_enforced(server):
         return True
 
 
-# They keep the page changing, and are few enough that `vllm serve` has time to spare.
-POLLED_STREAMS = 16
-_POLL_SECONDS = 0.05
-_POLLS_IN_A_WINDOW = 20
-
-
 async def measure_polling(server, quick):
-    """Seconds with polls alternate with seconds without, and the difference is what polling costs."""
+    """The share of a core that a front-end spends on a router that polls /metrics.
+
+    Seconds with polls alternate with seconds without, and the difference is what polling costs.
+    """
     pairs = 1 if quick else 4
     await server.prepare(STEP_MS)
     polled = unpolled = 0
@@ -167,12 +174,11 @@ def _poll(connection):
     return response.read()
 
 
-# Steps are slow, so that no server is behind and holding tokens.
-_MEMORY_STREAMS, _SLOW_STEP_MS = 1000, 1000
-
-
 async def measure_stream_memory(server, quick):
-    """A first lot of streams fills the room that start-up left free, and the second lot is counted."""
+    """The front-end's memory for each open stream.
+
+    A first lot of streams fills the room that start-up left free, and the second lot is counted.
+    """
     streams = 64 if quick else _MEMORY_STREAMS
     await server.prepare(step_ms=0)
     sizes = [server.frontend_memory()]
@@ -185,7 +191,7 @@ async def measure_stream_memory(server, quick):
 
 
 async def measure_idle_memory(server, quick):
-    """After one request. PSS counts a page that processes share once in all, where RSS counts it in each."""
+    """The memory of all processes after one request, as PSS, which counts a shared page once."""
     await server.prepare(step_ms=0)
     await server.settle()
     frontend, engine = (sum(each.memory_full_info().pss for each in part) for part in server.processes())

@@ -15,9 +15,17 @@ from benchmarks.client import BenchError, Exchange
 from benchmarks.servers import cpu_seconds
 from benchmarks.workloads import chat_body, say
 
+# One token, whose text occurs nowhere else in a reply, so that a server's merging can't hide it.
+_WORD = "tide"
+STEP_MS = 20
+_LEAD_IN_SECONDS = 0.3
+_SPARE_TOKENS = 40  # for the steps that opening the streams takes
+
 
 @dataclass(frozen=True)
 class Window:
+    """A span of time, and the cores that each party used in it. Times are on the monotonic clock."""
+
     start: float
     end: float
     frontend_cores: float = 0
@@ -44,6 +52,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Trace:
+    """When one stream's request and tokens passed each point."""
+
     sent: float  # by the client
     arrived: float  # at the engine
     left: list[float]  # the engine, for each token
@@ -79,13 +89,6 @@ def percentile(values, percent):
 def frames_per_token(traces, window):
     tokens = window.count(trace.received for trace in traces)
     return window.count(trace.frames for trace in traces) / tokens if tokens else 0
-
-
-# One token, whose text occurs nowhere else in a reply, so that a server's merging can't hide it.
-_WORD = "tide"
-STEP_MS = 20
-_LEAD_IN_SECONDS = 0.3
-_SPARE_TOKENS = 40  # for the steps that opening the streams takes
 
 
 class Load:

@@ -9,6 +9,12 @@ from benchmarks.workloads import HISTORIES, SAME_IN_CHAT, WORKLOADS
 _UNITS = {"cpu_us_per_token": "µs a token", "cpu_ms_per_request": "ms a request"}
 _MISSING = {"error": "failed", "not_served": "not served", "skipped": "skipped"}
 
+_COLOURS = {"prefrontal": "#0b6bcb", "vllm-rs": "#e08a1e", "vllm": "#aab2bb"}
+_INK, _FAINT = "#1f2328", "#59636e"
+_WIDTH, _LEFT, _TOP, _BAR, _GAP = 760, 104, 100, 16, 16
+# A linear scale on which the close race can be read. Longer bars are shown broken.
+_PIXELS_PER_UNIT, _LONGEST = 190, 3
+
 
 def report(results):
     sections = {
@@ -277,13 +283,6 @@ def _name(server):
 
 def _table(head, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
-
-
-_COLOURS = {"prefrontal": "#0b6bcb", "vllm-rs": "#e08a1e", "vllm": "#aab2bb"}
-_INK, _FAINT = "#1f2328", "#59636e"
-_WIDTH, _LEFT, _TOP, _BAR, _GAP = 760, 104, 100, 16, 16
-# A linear scale on which the close race can be read. Longer bars are shown broken.
-_PIXELS_PER_UNIT, _LONGEST = 190, 3
 
 
 def draw(results):

@@ -1,4 +1,4 @@
-"""Plans a run's measurements, and takes them within its time. A failure is recorded and stops nothing else."""
+"""Plans a run's measurements and takes them in its time. A failure is recorded, and stops nothing else."""
 
 import asyncio
 import gc
@@ -48,6 +48,12 @@ SECTIONS = {
 }
 _ONCE = ("memory", "idle", "restart")
 
+_LAUNCH_SECONDS = 300
+_MEASUREMENT_SECONDS = 150
+_ANSWER_SECONDS = 20
+# For stopping the last servers.
+_ENDING_SECONDS = 20
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -91,7 +97,7 @@ def phases(sections, workloads, servers):
 
 
 def plan(sections, workloads, servers, rounds, slow_rounds):
-    """Round by round, so that a run which is cut short has a figure for as much as possible.
+    """The measurements, round by round, so that a run which is cut short has as many figures as it can.
 
     Servers take turns at each case, and the order turns round, so that drift favours none.
     """
@@ -116,7 +122,7 @@ def plan(sections, workloads, servers, rounds, slow_rounds):
 
 
 def _is_repeated(section, case):
-    """Workloads of requests take a few seconds. One of tokens takes twelve, so only `chat` is repeated."""
+    """Whether a case gets all the rounds. Workloads of tokens are slow, so of those only `chat` does."""
     if section in ("cost", "store"):
         return (WORKLOADS | STORED)[case].unit == "request" or (section, case) == ("cost", "chat")
     return section in ("history", "screenshots")
@@ -131,14 +137,9 @@ def _can_wait(measurement):
     )
 
 
-_LAUNCH_SECONDS = 300
-_MEASUREMENT_SECONDS = 150
-_ANSWER_SECONDS = 20
-# For stopping the last servers.
-_ENDING_SECONDS = 20
-
-
 class Runner:
+    """Starts the servers of each phase, takes its measurements, and records them."""
+
     def __init__(self, options, results):
         self._options = options
         self._results = results
@@ -156,7 +157,7 @@ class Runner:
         return max(0, self._deadline - time.monotonic())
 
     def _start(self, setup, names, stack):
-        """Those that have started."""
+        """Start these servers, and return those that came up."""
         if self._options.attach:
             return {"attached": attach(*self._options.attach)}
         print(f"Starting {', '.join(names)}, {setup.name}", file=sys.stderr)
@@ -217,7 +218,7 @@ class Runner:
                 _within(self._seconds_left(), server.settle())
 
     def _answers(self, server):
-        """One that hangs would otherwise use up the time of all the others."""
+        """Whether a server still answers. One that hangs would use up the time of all the others."""
         try:
             _within(min(_ANSWER_SECONDS, self._seconds_left()), server.prepare(step_ms=0))
         except Exception:

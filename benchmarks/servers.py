@@ -23,8 +23,109 @@ from benchmarks.workloads import say
 from tests.support.server import replay_environment
 from tests.support.templates import SMOLLM3, SMOLVLM
 
+_BIN = Path(sys.executable).parent
+_CHECKOUT = Path(__file__).parents[1]
+_PARSERS = ["--reasoning-parser", "qwen3", "--tool-call-parser", "hermes"]
+# The replay engine can't take a prompt in chunks, so a step has room for a long one beside all the rest.
+_ENGINE = ["--max-num-seqs", "2048", "--max-num-batched-tokens", "262144", "--enforce-eager"]
+_START_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to start the servers. A run has a phase for each, as only three servers fit at once."""
+
+    name: str
+    model: str = SMOLLM3
+    # Prefrontal gets a SQLite file. The peers keep their responses in memory.
+    has_store: bool = False
+    # How the engine's process is started. A GPU's is spawned, and a fork is quicker.
+    start_method: str = "fork"
+    # Whether each server has the machine to itself.
+    is_alone: bool = False
+    # The servers that refuse to start in this way.
+    refused_by: tuple[str, ...] = ()
+
+
+DEFAULT = Setup("with the defaults")
+STORE = Setup("with a store", has_store=True, refused_by=("vllm-rs",))
+VISION = Setup("with a model that sees", model=SMOLVLM, refused_by=("vllm-rs",))
+# PSS shares a page out among all processes that map it, so another server would lower the figure.
+ALONE = Setup("alone, with a spawned engine", start_method="spawn", is_alone=True)
+
+
+class Launch:
+    """Starts one server, and stops it on leaving. `wait_ready` is separate, so that all can load at once."""
+
+    def __init__(self, name, folder, program=None, setup=DEFAULT, **variables):
+        """`program` takes the place of the server's executable, and `variables` go into its environment."""
+        self._log, timeline, port = folder / f"{name}.log", folder / f"{name}.timeline", _free_port()
+        env = replay_environment(
+            step_ms=20,
+            REPLAY_TIMELINE=str(timeline),
+            VLLM_WORKER_MULTIPROC_METHOD=setup.start_method,
+            VLLM_ALLOW_LONG_MAX_MODEL_LEN="1",
+            VLLM_ENABLE_RESPONSES_API_STORE=str(int(setup.has_store)),
+            PATH=f"{_BIN}{os.pathsep}{os.environ['PATH']}",  # vllm-rs starts its engine with `python3`.
+            **variables,
+        )
+        if name == "prefrontal":  # The environment may have another checkout installed.
+            env["PYTHONPATH"] += f"{os.pathsep}{_CHECKOUT}"
+        executable, *arguments = _command(name, port, setup, folder)
+        with self._log.open("w") as log:
+            self.process = psutil.Popen(
+                [*(program or [executable]), *arguments],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self._server = Server(port, self.process.pid, timeline, self._log)
+        self._family = {self.process}
+        self._is_stopping = False
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.ask_to_stop()
+        try:
+            psutil.wait_procs([self.process], timeout=5)
+        finally:
+            for process in self._family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+    def ask_to_stop(self):
+        if self._is_stopping:
+            return
+        self._is_stopping = True
+        self._note_family()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.process.terminate()
+
+    def wait_ready(self, seconds=_START_SECONDS):
+        """It looks at least once, however short the time."""
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None:
+            self._note_family()
+            with contextlib.suppress(OSError, BenchError):
+                self._server.check_ready()
+                return self._server
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.5)
+        raise BenchError(f"it did not start; its log ends: {self._log.read_text(errors='replace')[-600:]}")
+
+    def _note_family(self):
+        """A server that dies leaves its engine behind, where it can no longer be found as a child."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._family.update(self.process.children(recursive=True))
+
 
 class Server:
+    """A running server, as the measurements see it: a port, and processes that use CPU and memory."""
+
     def __init__(self, port, pid, timeline=None, log=None):
         self.port = port
         self.timeline = timeline
@@ -108,35 +209,6 @@ def _cpu_of_ended_children(process):
     return times.children_user + times.children_system
 
 
-@dataclass(frozen=True)
-class Setup:
-    name: str
-    model: str = SMOLLM3
-    # Prefrontal gets a SQLite file. The peers keep their responses in memory.
-    has_store: bool = False
-    # How the engine's process is started. A GPU's is spawned, and a fork is quicker.
-    start_method: str = "fork"
-    # Whether each server has the machine to itself.
-    is_alone: bool = False
-    # The servers that refuse to start in this way.
-    refused_by: tuple[str, ...] = ()
-
-
-DEFAULT = Setup("with the defaults")
-STORE = Setup("with a store", has_store=True, refused_by=("vllm-rs",))
-VISION = Setup("with a model that sees", model=SMOLVLM, refused_by=("vllm-rs",))
-# PSS shares a page out among all processes that map it, so another server would lower the figure.
-ALONE = Setup("alone, with a spawned engine", start_method="spawn", is_alone=True)
-
-
-_BIN = Path(sys.executable).parent
-_CHECKOUT = Path(__file__).parents[1]
-_PARSERS = ["--reasoning-parser", "qwen3", "--tool-call-parser", "hermes"]
-# The replay engine can't take a prompt in chunks, so a step has room for a long one beside all the rest.
-_ENGINE = ["--max-num-seqs", "2048", "--max-num-batched-tokens", "262144", "--enforce-eager"]
-_START_SECONDS = 600
-
-
 @cache
 def _model_folder(model):
     """All but the weights. With a folder no server asks the hub, whose mirrors vllm-rs can't always read."""
@@ -157,75 +229,6 @@ def _command(name, port, setup, folder):
         "vllm": [_BIN / "vllm", *serve, *parsers, *python_only, *_ENGINE],
         "vllm-rs": [distribution("vllm").locate_file("vllm/vllm-rs"), *serve, *parsers, "--", *_ENGINE],
     }[name]
-
-
-class Launch:
-    """A context manager. `wait_ready` is separate, so that all servers can load at the same time."""
-
-    def __init__(self, name, folder, program=None, setup=DEFAULT, **variables):
-        """`program` takes the place of the server's executable, and `variables` go into its environment."""
-        self._log, timeline, port = folder / f"{name}.log", folder / f"{name}.timeline", _free_port()
-        env = replay_environment(
-            step_ms=20,
-            REPLAY_TIMELINE=str(timeline),
-            VLLM_WORKER_MULTIPROC_METHOD=setup.start_method,
-            VLLM_ALLOW_LONG_MAX_MODEL_LEN="1",
-            VLLM_ENABLE_RESPONSES_API_STORE=str(int(setup.has_store)),
-            PATH=f"{_BIN}{os.pathsep}{os.environ['PATH']}",  # vllm-rs starts its engine with `python3`.
-            **variables,
-        )
-        if name == "prefrontal":  # The environment may have another checkout installed.
-            env["PYTHONPATH"] += f"{os.pathsep}{_CHECKOUT}"
-        executable, *arguments = _command(name, port, setup, folder)
-        with self._log.open("w") as log:
-            self.process = psutil.Popen(
-                [*(program or [executable]), *arguments],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        self._server = Server(port, self.process.pid, timeline, self._log)
-        self._family = {self.process}
-        self._is_stopping = False
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.ask_to_stop()
-        try:
-            psutil.wait_procs([self.process], timeout=5)
-        finally:
-            for process in self._family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-
-    def ask_to_stop(self):
-        if self._is_stopping:
-            return
-        self._is_stopping = True
-        self._note_family()
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self.process.terminate()
-
-    def wait_ready(self, seconds=_START_SECONDS):
-        """It looks at least once, however short the time."""
-        deadline = time.monotonic() + seconds
-        while self.process.poll() is None:
-            self._note_family()
-            with contextlib.suppress(OSError, BenchError):
-                self._server.check_ready()
-                return self._server
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.5)
-        raise BenchError(f"it did not start; its log ends: {self._log.read_text(errors='replace')[-600:]}")
-
-    def _note_family(self):
-        """A server that dies leaves its engine behind, where it can no longer be found as a child."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._family.update(self.process.children(recursive=True))
 
 
 def attach(port, pid):

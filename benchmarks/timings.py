@@ -15,8 +15,24 @@ _LATENCY_STREAMS = 256
 _SHORT_REQUESTS_A_SECOND = 20
 LATENCY_CASES = {"256 streams": 0, "and 100,000-token prompts": 100_000}
 
+FIRST_STREAMS, MAX_STREAMS = 128, 2000
+_BUSY = 0.85  # of a core, or of the machine
+_NEARLY_ALL = 0.95
+
+RESTART_STAGES = {
+    "noticing_s": "Noticing, and ending the old processes",
+    "importing_s": "A new process, its imports and vLLM's configuration",
+    "loading_s": "The engine's start, and joining it",
+    "resuming_s": "Resuming",
+}
+# What the server logs as each stage ends. The last one ends with a token.
+_LOG_LINES = (b"Starting it again", b"Starting the engine for", b"The engine is serving again")
+_RESTART_STREAMS, _RESTART_TOKENS = 8, 100
+_LOG_POLL_SECONDS = 0.01
+
 
 async def measure_latency(server, long_prompt_tokens, quick):
+    """The time that the front-end adds to tokens, under a steady load."""
     seconds = 2 if quick else 10
     with Load(server) as load:
         short_ones = [load.stream(2) for _ in range(seconds * _SHORT_REQUESTS_A_SECOND)]
@@ -63,12 +79,8 @@ def _spread(name, seconds):
     return {f"{name}_p{percent}_ms": percentile(seconds, percent) * 1e3 for percent in (50, 99) if seconds}
 
 
-FIRST_STREAMS, MAX_STREAMS = 128, 2000
-_BUSY = 0.85  # of a core, or of the machine
-_NEARLY_ALL = 0.95
-
-
 async def measure_throughput(server, quick):
+    """The most tokens a second that a front-end delivers before it falls behind."""
     levels = []
     for _ in range(3 if quick else 8):
         if not (streams := next_streams(levels)):
@@ -144,20 +156,11 @@ def summarize(levels):
     return best | {"limit": limit, "tokens_per_cpu_s": implied}
 
 
-RESTART_STAGES = {
-    "noticing_s": "Noticing, and ending the old processes",
-    "importing_s": "A new process, its imports and vLLM's configuration",
-    "loading_s": "The engine's start, and joining it",
-    "resuming_s": "Resuming",
-}
-# What the server logs as each stage ends. The last one ends with a token.
-_LOG_LINES = (b"Starting it again", b"Starting the engine for", b"The engine is serving again")
-_RESTART_STREAMS, _RESTART_TOKENS = 8, 100
-_LOG_POLL_SECONDS = 0.01
-
-
 async def measure_restart(server, quick):
-    """It leaves a peer without an engine, so nothing can be measured after it."""
+    """The pause that streams see when the engine is killed, and where that time goes.
+
+    It leaves a peer without an engine, so nothing can be measured after it.
+    """
     with Load(server) as load, server.log.open("rb") as log:
         await load.hold(_RESTART_STREAMS, _RESTART_TOKENS, at_once=_RESTART_STREAMS, step_ms=STEP_MS)
         engines = server.processes()[1]

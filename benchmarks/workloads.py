@@ -85,7 +85,7 @@ AGENT_TOOLS = [_tool(name, signature.split()) for name, signature in _SIGNATURES
 
 
 def coding_messages(conversation, steps, script):
-    """Each request extends the one before by a step. Every result ends with the replay engine's script."""
+    """A coding agent's history of calls and results. Every result ends with the replay engine's script."""
     task = f"Ticket {conversation}: the areas of some shapes come out wrong. Find the cause and mend it."
     history = [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": task}]
     for number in range(steps):
@@ -125,7 +125,7 @@ _SCREEN_WORDS = (
 
 
 def screenshot_messages(conversation, turns, script):
-    """The first turns have a screenshot each, and the later ones only text."""
+    """The history of an agent that works a screen. Its first ten turns have a screenshot each."""
     history = []
     for turn in range(turns):
         parts = [text(f"Conversation {conversation}, step {turn}. What now?")]
