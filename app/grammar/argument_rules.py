@@ -49,7 +49,9 @@ def arguments_rule(
 def _reads_back(document: Document, arguments: Shape) -> bool:
     """Whether every bare value is sure to fit once the parser has typed it.
 
-    It takes a string for a number, say, if the schema allows both, and that number may be out of bounds.
+    The parser takes a string for a number, say, if the schema allows both, and that number may be out of
+    bounds. It also can't tell which option of a union the model is writing, so it allows a key the types of
+    them all, where the grammar allows those of one.
     """
     if arguments.key_patterns or (arguments.is_open and any(n.keywords for n in arguments.member_under([]))):
         return False

@@ -3,42 +3,45 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Annotated, Any, TypeAlias, TypedDict
 
 import msgspec
 
 from app.grammar.rules import Rules, TooLarge, Unenforceable
-from parsers.schema import ALL_TYPES, References, Scope, stated_types
+from parsers.schema import References, Scope
+from parsers.schema.keywords import KEYWORDS, Holds, TypeConstraint, keywords_holding, stated_types
 
-TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+# These only hold what references lead to, or are put in the terms of 2020-12.
+_NOT_READ = {"$defs", "definitions", "additionalItems", "dependencies"}
 # The keywords that hold one subschema, a list of them, and a map of them.
-SINGLE = (
-    *("not", "if", "then", "else", "items", "contains", "unevaluatedItems"),
-    *("additionalProperties", "propertyNames", "unevaluatedProperties"),
-)
-LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-MAPS = ("properties", "patternProperties", "dependentSchemas")
+SINGLE = keywords_holding(Holds.SCHEMA) - _NOT_READ
+LISTS = keywords_holding(Holds.SCHEMA_LIST)
+MAPS = keywords_holding(Holds.SCHEMA_MAP) - _NOT_READ
 DYNAMIC = ("$dynamicRef", "$recursiveRef")
 
-_Count = Annotated[float, msgspec.Meta(ge=0, multiple_of=1)]
 _Schema = dict[str, Any] | bool
-_COUNTS = [end + noun for end in ("min", "max") for noun in ("Length", "Items", "Properties", "Contains")]
 _BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
+_VALID_VALUES: dict[Holds, Any] = {
+    Holds.SCHEMA: _Schema,
+    Holds.SCHEMA_LIST: Annotated[list[_Schema], msgspec.Meta(min_length=1)],
+    Holds.SCHEMA_MAP: dict[str, _Schema],
+    Holds.REFERENCE: str,
+    Holds.TEXT: str,
+    Holds.NUMBER: float,
+    Holds.COUNT: Annotated[float, msgspec.Meta(ge=0, multiple_of=1)],
+    Holds.FLAG: bool,
+    Holds.KEY_LIST: list[str],
+    Holds.KEY_MAP: dict[str, list[str]],
+}
+# The keywords that constrain a value, each with what it may hold.
 _KINDS: dict[str, Any] = {
-    **dict.fromkeys(SINGLE, _Schema),
-    **dict.fromkeys(LISTS, Annotated[list[_Schema], msgspec.Meta(min_length=1)]),
-    **dict.fromkeys(MAPS, dict[str, _Schema]),
-    **dict.fromkeys(("$ref", *DYNAMIC, "pattern", "format"), str),
-    **dict.fromkeys(_COUNTS, _Count),
-    **dict.fromkeys((*_BOUNDS, *_BOUNDS.values()), float),
+    **{name: _VALID_VALUES[keyword.holds] for name, keyword in KEYWORDS.items() if name not in _NOT_READ},
     "type": list[str],
     "const": Any,
     "enum": list[Any],
     "prefixItems": list[_Schema],
-    "required": list[str],
-    "dependentRequired": dict[str, list[str]],
-    "uniqueItems": bool,
     "multipleOf": Annotated[float, msgspec.Meta(gt=0)],
 }
 _Keywords = TypedDict("_Keywords", _KINDS, total=False)  # type: ignore[misc]
@@ -83,7 +86,7 @@ def read_keywords(schema: Any, path: str) -> dict[str, Any]:
 def _types_named(name: str, path: str) -> frozenset[str]:
     """As the parser reads the name: "number" includes "integer", and "int" is one."""
     types = stated_types({"type": name})
-    if types == ALL_TYPES:
+    if types is None:
         raise Unenforceable(f"the schema at {path} has the type {name[:40]!r}, which is not a JSON type")
     return types
 
@@ -140,6 +143,10 @@ class Node:
     path: str
     source: Any
     scope: Scope
+
+    @cached_property
+    def type_constraint(self) -> TypeConstraint:
+        return TypeConstraint.of(self.keywords)
 
     def child(self, keyword: str, step: str | int | None = None) -> "Node":
         schema, path = self.keywords[keyword], f"{self.path}/{keyword}"

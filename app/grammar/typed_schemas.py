@@ -2,23 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import permutations
+from operator import and_
 from typing import Any
 
 from app.grammar.rules import ENDLESS, MAX_REPEATS
-from app.grammar.schema_graph import CONDITIONS, TYPES, Branch, Document, Node
+from app.grammar.schema_graph import CONDITIONS, Branch, Document, Node
 from app.grammar.schema_validation import own_keywords, pattern_matcher, validator_for
+from parsers.schema import ALL_TYPES
+from parsers.schema.keywords import ANY_TYPE, KEYWORDS, TypeConstraint, Types
 
-_KEYWORDS = {
-    "object": "properties required additionalProperties patternProperties propertyNames "
-    "unevaluatedProperties minProperties maxProperties dependentRequired dependentSchemas",
-    "array": "items prefixItems unevaluatedItems minItems maxItems uniqueItems contains",
-    "string": "pattern format minLength maxLength",
-    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
-}
-_TYPE_OF = {keyword: name for name, keywords in _KEYWORDS.items() for keyword in keywords.split()}
-_KEYWORDS_OF = {name: frozenset(keywords.split()) for name, keywords in _KEYWORDS.items()}
+# In the order in which a rule has its options.
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_KEYWORDS_OF = {name: {key for key in KEYWORDS if KEYWORDS[key].implies == name} for name in _TYPES}
 _KEYWORDS_OF["integer"] = _KEYWORDS_OF["number"]
 _NAMES = {dict: "object", list: "array", str: "string", float: "number", int: "integer", bool: "boolean"}
 
@@ -137,17 +134,22 @@ def shapes(document: Document, nodes: Iterable[Node]) -> list[Shape]:
 
 def written_shapes(document: Document, branch: Branch) -> list[Shape]:
     if branch not in document.shapes:
-        document.shapes[branch] = list(_shapes(branch, _meant_types(branch)))
+        document.shapes[branch] = list(_shapes(branch, _type_constraint(branch).types))
     return document.shapes[branch]
 
 
 def fitting_shapes(branch: Branch) -> list[Shape]:
     """The shapes of all values that fit, whether or not the schema's author had their type in mind."""
-    return list(_shapes(branch, _stated_types(branch)))
+    constraint = _type_constraint(branch)
+    return list(_shapes(branch, ALL_TYPES if constraint.implied else constraint.types))
 
 
-def _shapes(branch: Branch, types: set[str]) -> Iterator[Shape]:
-    for name in TYPES:
+def _type_constraint(branch: Branch) -> TypeConstraint:
+    return reduce(and_, (node.type_constraint for node in branch), ANY_TYPE)
+
+
+def _shapes(branch: Branch, types: Types) -> Iterator[Shape]:
+    for name in _TYPES:
         if name in types and not (name == "integer" and "number" in types):
             shape = Shape(name, tuple(node for node in branch if _concerns(node, name)))
             if shape.choices != []:
@@ -164,19 +166,7 @@ def _lists_values(node: Node) -> bool:
 
 
 def _has_keywords(node: Node, name: str) -> bool:
-    return not _KEYWORDS_OF.get(name, frozenset()).isdisjoint(node.keywords)
-
-
-def _stated_types(branch: Branch) -> set[str]:
-    return set(TYPES).intersection(*(node.keywords["type"] for node in branch if "type" in node.keywords))
-
-
-def _meant_types(branch: Branch) -> set[str]:
-    """Whoever writes `properties` and no type means an object."""
-    if any("type" in node.keywords or _lists_values(node) for node in branch):
-        return _stated_types(branch)
-    implied = {_TYPE_OF[keyword] for node in branch for keyword in node.keywords if keyword in _TYPE_OF}
-    return implied or set(TYPES)
+    return not _KEYWORDS_OF[name].isdisjoint(node.keywords)
 
 
 _NUMBERS = {"number", "integer"}

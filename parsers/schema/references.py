@@ -2,7 +2,7 @@
 
 `referencing` does the work, but it trusts a schema to be well formed and of one draft, and a client's is
 neither. So it gets a specification of ours, which takes the keywords of all drafts and passes over whatever
-has the wrong shape.
+is malformed.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,31 +13,21 @@ from referencing import Anchor, Registry, Specification
 from referencing.exceptions import NoSuchResource, Unresolvable
 from referencing.jsonschema import DRAFT202012
 
+from parsers.schema.keywords import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS
+
 # A resolver of `referencing`, which doesn't export the class. None stands for that of the root.
 Scope: TypeAlias = Any
 
 # Anchors and ids are looked for in this many subschemas. A pointer reaches any.
 MAX_INDEXED = 10_000
-_LONGEST_URI = 2048
-# Each relative `$id` is joined to the one around it, and the result is kept. One that passes this is ignored.
-_MAX_BASE_URI = 256
+_MAX_URI_LENGTH = 2048
+# Each relative `$id` is joined to the one around it, and the result is kept. A longer one is ignored.
+_MAX_BASE_URI_LENGTH = 256
 # To join and register an id takes as long as to visit this many subschemas.
 _COST_OF_AN_ID = 10
 _NO_BASE = None, None, 0
+# The keywords that are followed.
 REFERENCES = ("$ref", "$dynamicRef")
-HOLD_SCHEMAS = frozenset(
-    {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "prefixItems", "items", "contains"}
-    | {
-        "additionalItems",
-        "unevaluatedItems",
-        "additionalProperties",
-        "unevaluatedProperties",
-        "propertyNames",
-    }
-)
-HOLD_NAMED_SCHEMAS = frozenset(
-    {"$defs", "definitions", "properties", "patternProperties", "dependentSchemas"}
-)
 
 
 class References:
@@ -71,7 +61,7 @@ class References:
         return self._entered[id(subschema)]
 
     def walk(self) -> Iterator[Mapping[str, Any]]:
-        """Each subschema, once. All references are followed on the way, so they cost nothing later."""
+        """Yield each subschema once. All references are followed on the way, so they cost nothing later."""
         waiting: list[tuple[Any, Scope]] = [(self._root, None)]
         seen: set[int] = set()
         while waiting:
@@ -132,7 +122,7 @@ class References:
         uri: Any = schema.get("$id") if isinstance(schema, Mapping) else None
         if _is_uri(uri) and not uri.startswith("#"):
             length = len(uri) if urlsplit(uri).netloc else outer_length + len(uri)
-            if length <= _MAX_BASE_URI:
+            if length <= _MAX_BASE_URI_LENGTH:
                 self._left_to_index -= _COST_OF_AN_ID
                 self._bases[id(schema)] = schema, uri, length
                 return
@@ -166,7 +156,7 @@ def _anchors(specification: Specification[Any], schema: Mapping[str, Any]) -> It
 
 
 def _is_uri(value: Any) -> bool:
-    if not isinstance(value, str) or len(value) > _LONGEST_URI:
+    if not isinstance(value, str) or len(value) > _MAX_URI_LENGTH:
         return False
     try:
         urlsplit(value)

@@ -1,33 +1,32 @@
 """What a JSON Schema says about the types of a value, and of the members and items within it.
 
-A bare `12345` is a number or a string according to the schema. A grammar that lets the model write it, and
-the parser that reads it, must agree on which, so both ask here.
+A bare `12345` is a number or a string according to the schema, by the rule in `keywords.py`.
 
 A schema is first expanded into a term: `$ref`, `allOf` and a subschema's own keywords must all hold, and of
-`anyOf` or `oneOf` one option must. Types are then intersected and united along the term. The term of a member
-has the same form, with each subschema replaced by what it says of that member. Nothing is multiplied out, so
-the work is linear in the subschemas that are read, and their number has a limit.
+`anyOf` or `oneOf` one option must. Types are then combined along the term. The term of a member has the same
+form, with each subschema replaced by what it says of that member. Nothing is multiplied out, so the work
+is linear in the subschemas that are read, and their number has a limit.
 
 The choices of a request share one `Schema`, and read it on the event loop. So whatever grows with the
 whole schema, such as finding its anchors or reading a long enum, is done once, and can be done ahead.
 
-Schemas come from clients and may be malformed. A keyword of the wrong shape says nothing, and nor does a
-reference that leads nowhere or in a circle. No schema raises an error.
+Schemas come from clients and may be malformed. A keyword whose value is of the wrong kind says nothing, and
+nor does a reference that leads nowhere or in a circle. No schema raises an error.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import chain, islice
-from operator import attrgetter
+from operator import and_, or_
 from typing import Any, TypeAlias
 
 from parsers.schema.keywords import (
-    ALL_TYPES,
     MAX_REQUIRED,
-    Facts,
     Keywords,
+    KeywordSummary,
+    TypeConstraint,
     Types,
     choices,
     declares,
@@ -41,7 +40,7 @@ from parsers.schema.references import REFERENCES, References, Scope
 
 # For one value: how many subschemas are read, and through how many references and unions in a row.
 MAX_SUBSCHEMAS = 1024
-_DEEPEST = 64
+_MAX_DEPTH = 64
 # Work is counted in steps. To read a subschema is one, and so is to look up this many keys.
 _KEYS_IN_A_STEP = 32
 # A recursive schema has endless members. They are kept until they have taken this many steps.
@@ -55,7 +54,7 @@ class TooCostly(Exception):
 
 @dataclass(slots=True)
 class _Subschema:
-    """Stands for its own keywords, without those that bring in other subschemas."""
+    """A subschema's own keywords, without those that bring in other subschemas."""
 
     keywords: Keywords
     scope: Scope
@@ -80,15 +79,15 @@ class _Document:
     def __init__(self, root: Any) -> None:
         self.references = References(root)
         self.kept_steps = 0
-        # Within `Schema.limited`: the steps that are left, and the values that have been paid for.
+        # Within `Schema.limited`: the steps that are left, and the values whose steps are counted.
         self.steps_left: int | None = None
-        self.paid: dict[tuple[Schema, str | int | None], Schema] = {}
-        self._facts: dict[int, Facts] = {}
+        self.counted: dict[tuple[Schema, str | int | None], Schema] = {}
+        self._summaries: dict[int, KeywordSummary] = {}
 
-    def facts(self, keywords: Keywords) -> Facts:
-        if id(keywords) not in self._facts:
-            self._facts[id(keywords)] = Facts(keywords)
-        return self._facts[id(keywords)]
+    def summary(self, keywords: Keywords) -> KeywordSummary:
+        if id(keywords) not in self._summaries:
+            self._summaries[id(keywords)] = KeywordSummary(keywords)
+        return self._summaries[id(keywords)]
 
     def spend(self, steps: int) -> None:
         if self.steps_left is not None:
@@ -109,13 +108,16 @@ class Schema:
 
     @classmethod
     def of(cls, schema: Any, checkpoint: Callable[[], None] | None = None) -> "Schema":
-        """With a `checkpoint`, which is called now and then, the whole schema is indexed at once."""
+        """The schema of the root value.
+
+        With a `checkpoint`, which is called now and then, the whole schema is indexed at once.
+        """
         document = _Document(schema)
         if checkpoint:
             for keywords in document.references.walk():
                 checkpoint()
                 if len(choices(keywords)) + len(list_at(keywords, "required")) > _KEYS_IN_A_STEP:
-                    document.facts(keywords)
+                    document.summary(keywords)
         expansion = _Expansion(document.references)
         return cls(expansion.term(schema, scope=None), document, expansion.steps)
 
@@ -130,7 +132,7 @@ class Schema:
             yield
         finally:
             self._document.steps_left = None
-            self._document.paid.clear()
+            self._document.counted.clear()
 
     @cached_property
     def types(self) -> Types:
@@ -138,9 +140,7 @@ class Schema:
         if self._term is None:
             # Nothing describes the value, so only a container shows that it is more than text.
             return frozenset({"string", "object", "array"})
-        types = _types(self._term, self._document, attrgetter("stated_types"))
-        if types == ALL_TYPES:
-            types = _types(self._term, self._document, attrgetter("implied_types")) or ALL_TYPES
+        types = _type_constraint(self._term, self._document).types
         # OpenAPI's keyword, which is also written beside a reference.
         if any(keywords.get("nullable") is True for keywords in self._keywords):
             return types | {"null"}
@@ -148,19 +148,20 @@ class Schema:
 
     def lists(self, text: str) -> bool:
         """Whether `text` is one of the strings that the schema enumerates."""
-        return any(text in self._document.facts(keywords).listed_strings for keywords in self._keywords)
+        return any(text in self._document.summary(keywords).listed_strings for keywords in self._keywords)
 
     def declares(self, key: str) -> bool:
+        """Whether `properties` has the key, in any subschema of this value."""
         self._document.spend(len(self._properties) // _KEYS_IN_A_STEP)
         return any(key in each for each in self._properties)
 
     @property
     def has_keys(self) -> bool:
-        """Whether it declares any."""
+        """Whether it declares any key."""
         return bool(self._properties)
 
     def declared_keys(self) -> Iterator[str]:
-        """A key may come more than once."""
+        """Yield the keys of all `properties`. A key may come more than once."""
         for each in self._properties:
             self._document.spend(1 + len(each) // _KEYS_IN_A_STEP)
             yield from each
@@ -173,12 +174,15 @@ class Schema:
         return frozenset(_required(self._term, self._document))
 
     def member(self, key: str) -> "Schema":
+        """The schema of the member with this key."""
+
         def select(keywords: Keywords) -> list[Any]:
             return member_schemas(keywords, key)
 
         return self._within(key if self.declares(key) else None, select)
 
     def item(self, index: int) -> "Schema":
+        """The schema of the item at this index."""
         # All items after the leading ones are alike.
         index = min(index, self._max_leading_items)
         return self._within(index, lambda keywords: [item_schema(keywords, index)])
@@ -203,7 +207,7 @@ class Schema:
         document, term = self._document, self._term
         if term is None:
             return self
-        if inner := document.paid.get((self, place)):
+        if inner := document.counted.get((self, place)):
             return inner
         if not (inner := self._inner.get(place)):
             expansion = _Expansion(document.references)
@@ -214,7 +218,7 @@ class Schema:
                 document.kept_steps += inner._steps
                 self._inner[place] = inner
         if document.steps_left is not None:
-            document.paid[self, place] = inner
+            document.counted[self, place] = inner
             # To select from this value's subschemas takes a fraction of what it took to read them.
             document.spend(3 + self._steps // 4 + inner._steps)
         return inner
@@ -253,7 +257,7 @@ class _Expansion:
             return _Subschema(_ANYTHING, scope) if schema else _AnyOf([])
         if not isinstance(schema, Mapping) or id(schema) in self._path:
             return None
-        if self._left < 0 or len(self._path) >= _DEEPEST:
+        if self._left < 0 or len(self._path) >= _MAX_DEPTH:
             return None
         self._path.append(id(schema))
         term = self._with_applied(schema, scope)
@@ -317,9 +321,9 @@ def _declaring(term: _Term, key: str) -> tuple[_Term, bool]:
 
 
 def _required(term: _Term, document: _Document) -> dict[str, None]:
-    """In the schema's order, so that the same ones are left out in any process."""
+    """The keys that a term requires. They keep their order, so every process cuts them off alike."""
     if isinstance(term, _Subschema):
-        return document.facts(term.keywords).required
+        return document.summary(term.keywords).required
     each = [_required(part, document) for part in term.parts]
     if isinstance(term, _AnyOf) and each:
         common = set(each[0]).intersection(*each[1:])
@@ -329,10 +333,10 @@ def _required(term: _Term, document: _Document) -> dict[str, None]:
     return dict.fromkeys(islice(dict.fromkeys(chain.from_iterable(each)), MAX_REQUIRED))
 
 
-def _types(term: _Term, document: _Document, own_types: Callable[[Facts], Types]) -> Types:
+def _type_constraint(term: _Term, document: _Document) -> TypeConstraint:
     if isinstance(term, _Subschema):
-        return own_types(document.facts(term.keywords))
-    each = [_types(part, document, own_types) for part in term.parts]
+        return document.summary(term.keywords).type_constraint
+    each = [_type_constraint(part, document) for part in term.parts]
     if isinstance(term, _AllOf):
-        return ALL_TYPES.intersection(*each)
-    return frozenset().union(*each)
+        return reduce(and_, each)
+    return reduce(or_, each, TypeConstraint())

@@ -19,11 +19,10 @@ import msgspec
 from app.json_types import JsonObject
 from app.prompt.tools.tool_schemas import map_children, subschemas, without
 from app.work import checkpoint
+from parsers.schema.keywords import Holds, keywords_holding
 
-_WITH_WORDS = frozenset(
-    {"description", "enum", "const", "default", "examples", "format", "pattern", "multipleOf"}
-    | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-    | {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
+_WITH_WORDS = keywords_holding(Holds.TEXT, Holds.NUMBER, Holds.COUNT).union(
+    ("description", "enum", "const", "default", "examples")
 )
 _STRUCTURE = frozenset(
     {"$ref", "$defs", "definitions", "anyOf", "oneOf", "allOf", "not", "if", "nullable", "uniqueItems"}

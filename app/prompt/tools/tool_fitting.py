@@ -19,7 +19,7 @@ from app.prompt.prompt_limits import TooMuchWork
 from app.prompt.tools.tool_coverage import Coverage, RenderTool, function_tool, prints_schemas_as_they_are
 from app.prompt.tools.tool_schemas import encoded_within_limits, simplified, without
 from app.work import checkpoint
-from parsers.schema import json_type
+from parsers.schema import Schema, json_type
 
 # These tell the model nothing that the rest of the schema doesn't.
 _UNSAID = ("title", "$schema")
@@ -107,15 +107,23 @@ def _parameter_forms(schema: Any) -> list[Any]:
     return [*forms, {"type": kind, **noted}]
 
 
-def _main_type(schema: Any) -> str | None:
-    """The first type, other than null, that the schema names or implies."""
+def _main_type(schema: JsonObject) -> str | None:
+    """The type to show for a parameter: the first that it states, or else the only one that it implies."""
+    if stated := _first_stated_type(schema):
+        return stated
+    implied = Schema.of(schema).types - {"null", "integer"}
+    return min(implied) if len(implied) == 1 else None
+
+
+def _first_stated_type(schema: Any) -> str | None:
+    """The first type, other than null, in the client's own order and spelling."""
     match schema:
         case {"type": str(kind)}:
             kinds: list[Any] = [kind]
         case {"type": list(kinds)}:
             pass
         case {"anyOf": list(branches)} | {"oneOf": list(branches)} | {"allOf": list(branches)}:
-            kinds = [_main_type(branch) for branch in branches]
+            kinds = [_first_stated_type(branch) for branch in branches]
         case {"enum": list(values)}:
             kinds = [json_type(value) for value in values]
         case {"const": value}:

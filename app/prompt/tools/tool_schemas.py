@@ -16,7 +16,8 @@ from app.prompt.chat_messages import Tool
 from app.prompt.prompt_limits import PromptError, TooMuchWork
 from app.work import checkpoint
 from parsers import Tools
-from parsers.schema.references import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS, References, Scope
+from parsers.schema import References, Scope
+from parsers.schema.keywords import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS
 
 DEFINITIONS = ("$defs", "definitions")
 # Definitions that use each other twice double in size at each level. Inlining may add this many times the

@@ -173,8 +173,10 @@ def test_an_indexed_schema_is_not_searched_or_scanned_again(monkeypatch, name):
     tools.index("f", checkpoint=lambda: None)
     for method in ("_crawl", "_look_up"):
         monkeypatch.delattr(references.References, method)
-    facts = reader.Facts
-    monkeypatch.setattr(reader, "Facts", lambda each: facts(each) if "enum" not in each else pytest.fail())
+    summarize = reader.KeywordSummary
+    monkeypatch.setattr(
+        reader, "KeywordSummary", lambda each: summarize(each) if "enum" not in each else pytest.fail()
+    )
     assert read("qwen_xml", costly.call(p="v1"), ["added"], tools=tools).calls == [("f", {"p": "v1"})]
 
 

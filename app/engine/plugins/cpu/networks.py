@@ -1,7 +1,8 @@
-"""A model's forward pass on the CPU: request by request, or a whole step over paged blocks; and its vision encoder.
+"""A model's forward pass on the CPU, and that of its vision encoder.
 
-A CPU spends a decode step reading weights, so a batch costs little more than one request.
-Shared blocks also make prefix-cache hits real.
+`SequentialNetwork` runs any model, one request at a time. `PagedNetwork` runs a whole step at once, over the
+scheduler's blocks. A CPU spends a decode step reading weights, so such a batch costs little more than one
+request. Shared blocks also make prefix-cache hits real.
 """
 
 from collections.abc import Sequence
