@@ -1,5 +1,15 @@
 """The failures that reach a client or an operator as a message, never as a traceback."""
 
+from app.json_types import JsonObject
+
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
+
 
 class ApiError(Exception):
     """A request that can't be served. Each protocol writes it in its own error shape."""
@@ -51,6 +61,20 @@ def client_left() -> ApiError:
 
 def internal_error() -> ApiError:
     return ApiError("The server failed while handling this request.", code="internal_error", status=500)
+
+
+def openai_error(error: ApiError) -> JsonObject:
+    """The body, or the event, in which OpenAI's protocols report `error`."""
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _OPENAI_TYPES.get(error.status, usual)
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def anthropic_error(error: ApiError, request_id: str) -> JsonObject:
+    """The same for Anthropic's."""
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ANTHROPIC_TYPES.get(error.status, usual)
+    return {"type": "error", "error": {"type": kind, "message": error.message}, "request_id": request_id}
 
 
 class StartupError(Exception):

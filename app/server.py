@@ -9,8 +9,6 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from app.api.chat import route as chat
-from app.api.completions import route as completions
 from app.api.http.access_log import AccessLog
 from app.api.http.auth import RATE_HEADERS, CheckAccess
 from app.api.http.errors import error_response
@@ -18,13 +16,10 @@ from app.api.http.gate import Gate
 from app.api.http.openapi import openapi_schema
 from app.api.http.operator_middleware import add_operators_middleware
 from app.api.http.routing import DirectRouting
-from app.api.messages import route as messages
 from app.api.ops import admin as controls
 from app.api.ops import playground, sagemaker, status
 from app.api.ops import token_routes as tokenize
-from app.api.pooling import classify, embeddings, scoring
-from app.api.responses import route as responses
-from app.api.responses.stored import conversation_routes, response_routes
+from app.api.routes import conversation_routes, model_routes, response_routes
 from app.errors import ApiError
 from app.generation.service import Service
 
@@ -32,15 +27,11 @@ if TYPE_CHECKING:
     from app.store.store import Store
 
 _ROUTERS = (
-    chat.router,
-    completions.router,
-    responses.router,
+    model_routes.openai,
     response_routes.router,
     conversation_routes.router,
-    messages.router,
-    embeddings.router,
-    scoring.router,
-    classify.router,
+    model_routes.anthropic,
+    model_routes.pooling,
     tokenize.router,
     status.router,
     sagemaker.router,

@@ -82,6 +82,12 @@ def reserved(size: int) -> Iterator[None]:
             work.memory.remove(size)
 
 
+def release_reserved() -> None:
+    """Give back all that the request has reserved. Once it has its prompts, admission bounds it."""
+    if work := CURRENT.get():
+        work.memory.remove()
+
+
 def commit() -> None:
     """Let the request run to its end even if its client leaves. Call it before a change that lasts."""
     if work := CURRENT.get():

@@ -24,7 +24,7 @@ from benchmarks.workloads import SCREENSHOTS, STORED, WORKLOADS
 CASES = {
     "socket writer": ["chat"],
     "outbox": ["chat"],
-    "frame templates": ["chat"],
+    "prebuilt events": ["chat"],
     "shared gaps": ["chat"],
     "batched metrics": ["chat"],
     "pass-through": ["chat", "logprobs"],
@@ -36,7 +36,6 @@ CASES = {
     "prototypes": ["short", "agent"],
     "zmq": ["chat", "short"],
     "prepared statements": ["agent-stored"],
-    "resent history": ["agent-stored"],
     "recent histories": ["agent-chained"],
 }
 _WORKLOADS = {DEFAULT: WORKLOADS, STORE: STORED}

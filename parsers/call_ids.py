@@ -15,8 +15,11 @@ class CallIds:
     # A regular expression for the ids that the family's templates and models accept.
     accepted: str = r"(?s).+"
 
-    def new(self, name: str, index: int) -> str:
-        return self.form.format(name=name, index=index, random=secrets.token_hex(self.length)[: self.length])
+    def new(self, name: str, index: int, seed: str | None = None) -> str:
+        """An id for a new call. It is random or, with a `seed`, derived from that and from `index`."""
+        source = secrets.token_bytes() if seed is None else f"{seed}:{index}".encode()
+        digits = hashlib.shake_128(source).hexdigest(self.length)[: self.length]
+        return self.form.format(name=name, index=index, random=digits)
 
     def repair(self, call_id: str, name: str, index: int) -> str:
         """The result is stable, so that a call and its result still match and prompts stay cached."""

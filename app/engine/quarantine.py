@@ -26,13 +26,13 @@ def request_hash(request: EngineRequest) -> bytes:
     return hashlib.sha256(hashlib.sha256(request.prompt).digest() + repr(rest).encode()).digest()
 
 
-def quarantined() -> ApiError:
+def quarantined(param: str | None = None) -> ApiError:
     """The error for a quarantined request. It is a 400, because SDKs retry every 5xx."""
     message = (
         "This request makes the engine crash or hang, so it is refused for "
         f"{QUARANTINE_SECONDS // 60} minutes. Change its prompt or its parameters."
     )
-    return ApiError(message, code="request_quarantined")
+    return ApiError(message, param=param, code="request_quarantined")
 
 
 class Quarantine:

@@ -29,13 +29,13 @@ def fallback_content(reasoning: str) -> str:
 class Choice:
     """Does no I/O, and knows nothing of the engine or of who reads it."""
 
-    def __init__(self, task: Task, plan: Plan, index: int) -> None:
+    def __init__(self, task: Task, plan: Plan, index: int, run_id: str) -> None:
         self.index = index
         self.prompt = plan.prompt
         # Every token that has been read. Those that the engine wrote past a stop string are not among them.
         self.token_ids = array("i")
         self.cached_tokens = 0
-        # What the task's `write_scores` made of the prompt's logprobs.
+        # What the generation's `write_scores` made of the prompt's logprobs.
         self.prompt_scores: Any = None
         self.finish_reason: FinishReason | None = None
         # The stop string that matched, or the stop token if it wasn't EOS.
@@ -52,7 +52,7 @@ class Choice:
         self.slow_seconds = 0.0
         self._task = task
         self._plan = plan
-        self._builder = DeltaBuilder(task, plan.new_parser(), plan.family, plan.prompt)
+        self._builder = DeltaBuilder(task, plan.new_parser(), plan.family, plan.prompt, f"{run_id}-{index}")
         self._top_logprobs = task.sampling.logprobs
         # The engine must write a token even to score a prompt. Nobody asked for that token.
         self._only_scores_prompt = task.max_tokens == 0

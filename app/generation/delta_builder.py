@@ -80,7 +80,8 @@ class DeltaBuilder:
     The stages speak of text by its position in the raw output. Each says how far it has `settled`.
     """
 
-    def __init__(self, task: Task, parser: Parser, family: Family, prompt: Prompt) -> None:
+    def __init__(self, task: Task, parser: Parser, family: Family, prompt: Prompt, id_seed: str) -> None:
+        """The ids of calls derive from `id_seed`, so the same tokens give the same ids in any process."""
         self.parser = parser
         self.calls = 0
         # Those of the calls that have ended.
@@ -95,6 +96,7 @@ class DeltaBuilder:
         if task.sampling.logprobs is not None:
             self._aligner = Aligner(CONTENT, keep_all=task.all_logprobs)
         self._family = family
+        self._id_seed = id_seed
         self._past_call_ids = prompt.past_call_ids
         self._call_ids: set[str] = set()
         # Where a family that numbers its ids counts from. It moves up to skip ids that are taken.
@@ -246,7 +248,7 @@ class DeltaBuilder:
         return call_id
 
     def _new_id(self, name: str) -> str:
-        return self._family.new_call_id(name, self._first_index + self.calls)
+        return self._family.call_ids.new(name, self._first_index + self.calls, self._id_seed)
 
     def _is_taken(self, call_id: str) -> bool:
         return call_id in self._call_ids or call_id in self._past_call_ids

@@ -9,7 +9,10 @@ from app.keys import ANONYMOUS, Key
 
 
 def check_leg(transfer: KvTransfer, task: Task, key: Key, connectors: list[str]) -> None:
-    """The object names hosts that workers will contact, and blocks that may hold anyone's prompt."""
+    """Refuse `kv_transfer_params` from an untrusted key, or on a request for several sequences.
+
+    The object names hosts that workers will contact, and blocks that may hold anyone's prompt.
+    """
     if connectors and key is not ANONYMOUS and not (key.kv_transfer or key.admin):
         message = f"{FIELD} needs a key that is marked `kv_transfer` in --api-key-file."
         raise ApiError(message, param=FIELD, code="trusted_key_required", status=403)
@@ -20,22 +23,25 @@ def check_leg(transfer: KvTransfer, task: Task, key: Key, connectors: list[str])
 
 
 def is_for_another_prompt(transfer: KvTransfer, request: EngineRequest) -> bool:
-    """The legs' prompts differ if a template's date turns over between them, or the servers' flags differ.
+    """Whether the prefill leg had another prompt than this decode leg.
 
-    The decoder would then answer from a cache that isn't its prompt's, or die of the difference in length.
+    That happens if a template's date turns over between them, or the servers' flags differ. The decoder would
+    then answer from a cache that isn't its prompt's, or die of the difference in length.
     """
     if not transfer.do_remote_prefill or transfer.prefrontal_prompt is None:
         return False
-    return transfer.prefrontal_prompt != _digest(request)
+    return transfer.prefrontal_prompt != digest_of_prompt(request)
 
 
 def for_next_leg(from_engine: JsonObject, request: EngineRequest) -> JsonObject:
+    """The `kv_transfer_params` of a reply: the engine's, and a digest by which the prompt is checked."""
     if not from_engine.get("do_remote_prefill"):
         return from_engine
-    return from_engine | {"prefrontal_prompt": _digest(request)}
+    return from_engine | {"prefrontal_prompt": digest_of_prompt(request)}
 
 
-def _digest(request: EngineRequest) -> str:
+def digest_of_prompt(request: EngineRequest) -> str:
+    """A digest of the tokens, the adapter and the media, which is the same on every server."""
     return prompt_digest(
         request.prompt, request.lora and request.lora.name, [item.hash for item in request.media]
     )

@@ -1,165 +1,95 @@
-"""One admitted request, from its submission to the engine until its last choice ends."""
+"""The run of a request that generates text, from its submission to the engine until its last choice ends."""
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from app import metrics
-from app.engine.engine_request import EngineRequest, Receiver
-from app.engine.quarantine import Quarantine, quarantined
+from app.engine.grammar import restricting_fields
+from app.engine.quarantine import Quarantine
 from app.errors import ApiError
 from app.generation.admission import Ticket
 from app.generation.choice import Choice
-from app.generation.constraining import constrain
 from app.generation.delta import Delta
-from app.generation.planning import Plan
-from app.generation.receivers import (
-    ChoiceReceiver,
-    ValidatingReceiver,
-    Validation,
-    hold_until_scored,
-    score_prompt,
-)
-from app.generation.view import GenerationView
+from app.generation.planning import Plan, Planner
+from app.generation.receivers import ChoiceReceiver, ValidatingReceiver, hold_until_scored
+from app.generation.run import Run, RunView, Usage
+from app.generation.task import Task
+from app.prompt import Prompt
+from app.settings import Settings
+from logprobs import Entry, Rows, TokenText, read_prompt_rows
+from parsers import Start
 
 if TYPE_CHECKING:
     from app.engine.client.engine import Engine
 
-
-class Subscriber(Protocol):
-    """Follows a generation. It is called from the task that reads the engine, and must never wait."""
-
-    def deliver(self, choice: Choice, deltas: list[Delta]) -> None:
-        """One engine step of a choice. On its last, `choice.finish_reason` is set."""
-
-    def end(self, error: ApiError | None) -> None:
-        """Every choice has finished, or the generation has failed. Nothing follows."""
+# The engine is sent the grammar with each choice, and keeps each copy.
+MAX_GRAMMAR_CHARACTERS = 2**25
 
 
-class Generation:
-    """The service owns it. It runs until it finishes or fails, or until its last subscriber leaves."""
+@dataclass(slots=True, kw_only=True)
+class GenerationView(RunView):
+    """What encoders and logs may read of a generation. Its choices grow as it runs."""
 
-    def __init__(
-        self, view: GenerationView, plans: list[Plan], ticket: Ticket, on_close: Callable[[str], None]
-    ) -> None:
-        self.view = view
+    task: Task
+    # Each prompt's `task.n` choices, one prompt after another.
+    choices: Sequence[Choice]
+    # The limit in force on each choice of the first prompt.
+    max_tokens: int
+    sampling_defaults: Mapping[str, Any]
+    token_text: TokenText
+    settings: Settings
+    # When the first output of any choice came, by `time.time`.
+    first_token_at: float | None = None
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens so far. A prompt counts once, however many choices it has."""
+        prompt = cached = completion = reasoning = 0
+        for choice in self.choices:
+            if choice.index % self.task.n == 0:
+                prompt += len(choice.prompt.tokens)
+                cached += choice.cached_tokens
+            completion += len(choice.token_ids)
+            reasoning += choice.reasoning_tokens
+        return Usage(prompt, cached, completion, reasoning)
+
+
+class Generation(Run[GenerationView]):
+    """A run with a `Choice` for each sequence. All its prompts go to the engine at once."""
+
+    def __init__(self, run_id: str, planner: Planner, plans: list[Plan], ticket: Ticket) -> None:
+        view = _view_of(run_id, planner, plans)
+        super().__init__(view, [plan.request for plan in plans], ticket)
         self.unfinished = len(view.choices)
         self.has_grammar = plans[0].grammar_request is not None
-        self.closed = False
-        self._plans = plans
-        self._ticket = ticket
-        self._on_close = on_close
-        self._subscribers: tuple[Subscriber, ...] = ()
-        self._observer: Subscriber | None = None
-        self._engine: Engine | None = None
+        # Whether the engine has been given all of its prompts.
         self.is_submitted = False
-        # Work in the grammars' sandbox.
-        self._jobs: set[asyncio.Task[None]] = set()
+        # Makes `Choice.prompt_scores` from a prompt's logprobs. It runs in a thread.
+        self.write_scores: Callable[[Prompt, list[Entry | None]], Any] = lambda prompt, entries: entries
+        self._plans = plans
         if ticket.key.tokens_per_minute:
             ticket.count_output(lambda: view.usage.completion_tokens)
 
     @property
     def has_begun(self) -> bool:
-        """Until then nothing is lost if the client must send it again."""
         return self.is_submitted and self.view.first_token_at is not None
 
-    @property
-    def requests(self) -> list[EngineRequest]:
-        return [plan.request for plan in self._plans]
-
-    def subscribe(self, subscriber: Subscriber) -> None:
-        """It gets the steps from now on."""
-        self._subscribers = (*self._subscribers, subscriber)
-
-    def observe(self, observer: Subscriber) -> None:
-        """Subscribe one that doesn't keep it running. Its `end` is also called when the others have left."""
-        self._observer = observer
-        self.subscribe(observer)
-
-    def unsubscribe(self, subscriber: Subscriber) -> None:
-        """Safe to repeat."""
-        if self.closed:
-            return
-        self._subscribers = tuple(each for each in self._subscribers if each is not subscriber)
-        if self._subscribers in ((), (self._observer,)):
-            self._end(None)
-
-    async def submit(self, engine: "Engine", quarantine: Quarantine) -> None:
-        """Give each prompt to the engine. Raises `ApiError` if the engine won't take one."""
-        self._engine = engine
-        n = self.view.task.n
-        for number, plan in enumerate(self._plans):
-            if number > 0:
-                await asyncio.sleep(0)  # A large batch must not hold up other streams.
-            choices = self.view.choices[number * n : (number + 1) * n]
-            if plan.grammar_request and not self.closed:
-                await self._constrain(plan, choices, engine)
-            if self.closed:
-                return
-            if quarantine.holds(plan.request):
-                raise quarantined()
-            if number == 0 and (refusal := quarantine.refusal_of(plan.request.sender)):
-                raise refusal
-            await engine.submit(plan.request, self._receivers(plan, choices))
-        self.is_submitted = True
-
-    async def resume(self, engine: "Engine") -> None:
-        """Move the unfinished sequences from an engine that has died to this one."""
-        assert self._engine
-        closed, self._engine = self._engine, engine
-        try:
-            await engine.resume(closed, list(map(self.sequence_id, self.view.choices)))
-        except ApiError as error:
-            self.fail(error)
-
-    def give_up(self, error: ApiError) -> None:
-        """Fail, when the engine that it was given to is closed."""
-        if self._engine:
-            for choice in self.view.choices:
-                self._engine.drop(self.sequence_id(choice))
-        self.fail(error)
-
-    def fail(self, error: ApiError) -> None:
-        if not self.closed:
-            metrics.FAILURES.labels(error.reason).inc()
-            self._end(error)
-
-    def close(self) -> None:
-        """Abort whatever still runs, and give back the request's place. Safe to repeat."""
-        if self.closed:
-            return
-        self.closed = True
-        # A subscriber refers to this too, and the cycle would keep the prompt until the next collection.
-        self._subscribers = ()
-        for choice in self.view.choices:
-            if not choice.finish_reason:
-                self.end_sequence(choice)
-        for job in self._jobs:
-            job.cancel()
-        self._ticket.close()
-        self._on_close(self.view.id)
-        self._record_usage()
-
-    def sequence_id(self, choice: Choice) -> str:
-        return f"{self.view.id}-{choice.index}"
-
     def note_prefilled(self, choice: Choice) -> None:
+        """Note that the engine has read the choice's prompt."""
         self.view.first_token_at = self.view.first_token_at or time.time()
-        transfer = self._plans[0].request.kv_transfer
+        transfer = self.requests[0].kv_transfer
         if transfer and transfer.remote_prefill_cached_tokens is not None:
             # To this engine the whole prompt was cached. The client is told what the prefill leg found.
             choice.cached_tokens = transfer.remote_prefill_cached_tokens
         if choice.index % self.view.task.n == 0:  # Admission counted the prompt once.
             self._ticket.prefilled(len(choice.prompt.tokens))
 
-    def end_sequence(self, choice: Choice) -> None:
-        """The engine may not know that the choice is over: it sees no stop string, and no client."""
-        if self._engine:
-            self._engine.end(self.sequence_id(choice), finished=choice.finish_reason is not None)
-
     def deliver(self, choice: Choice, deltas: list[Delta]) -> None:
+        """Pass one step of a choice to the subscribers, and end the run after its last choice."""
         if choice.finish_reason:
             self._ticket.finished(1)
             self.unfinished -= 1
@@ -168,15 +98,22 @@ class Generation:
         if not self.unfinished:
             self._end(None)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """The work is cancelled if the generation closes."""
-        job = asyncio.create_task(work)
-        self._jobs.add(job)
-        job.add_done_callback(self._jobs.discard)
-        return job
+    async def _submit_requests(self, quarantine: Quarantine) -> None:
+        n = self.view.task.n
+        for position, plan in enumerate(self._plans):
+            if position > 0:
+                await asyncio.sleep(0)  # A large batch must not hold up other streams.
+            if plan.grammar_request and not self.closed:
+                await self._constrain(plan)
+            if self.closed:
+                return
+            choices = self.view.choices[position * n : (position + 1) * n]
+            await self._submit_request(position, self._receivers(plan, choices), quarantine)
+        self.is_submitted = True
 
-    async def _constrain(self, plan: Plan, choices: Sequence[Choice], engine: "Engine") -> None:
-        job = self.spawn(constrain(plan, self.view.task, engine))
+    async def _constrain(self, plan: Plan) -> None:
+        assert self._engine
+        job = self._start_job(_compile_grammar(plan, self.view.task, self._engine))
         await asyncio.wait([job])
         if job.cancelled():
             return
@@ -184,26 +121,74 @@ class Generation:
         assert plan.constraint
         self.view.adjusted |= dict.fromkeys(plan.constraint.relaxed, "relaxed")
 
-    def _receivers(self, plan: Plan, choices: Sequence[Choice]) -> Sequence[Receiver]:
+    def _receivers(self, plan: Plan, choices: Sequence[Choice]) -> list[ChoiceReceiver]:
         receivers: list[ChoiceReceiver]
         if plan.constraint and (plan.constraint.validates_answer or plan.constraint.validated_tools):
-            receivers = [ValidatingReceiver(self, choice, Validation(plan)) for choice in choices]
+            receivers = [ValidatingReceiver(self, choice, plan) for choice in choices]
         else:
             receivers = [ChoiceReceiver(self, choice) for choice in choices]
-        if self.view.task.write_scores is None:
-            return receivers
-        score = partial(score_prompt, self.view.task, self.view.token_text, choices)
-        return hold_until_scored(receivers, score)
+        if self.view.task.sampling.prompt_logprobs is not None:
+            hold_until_scored(receivers, partial(self._score_prompt, choices))
+        return receivers
 
-    def _end(self, error: ApiError | None) -> None:
-        subscribers = self._subscribers
-        self.close()
-        for subscriber in subscribers:
-            subscriber.end(error)
+    def _score_prompt(self, choices: Sequence[Choice], rows: Rows | None) -> None:
+        """Set `prompt_scores` on the choices of one prompt."""
+        prompt = choices[0].prompt
+        entries = read_prompt_rows(rows, self.view.task.sampling.prompt_logprobs or 0)
+        if len(entries) != len(prompt.tokens):
+            raise ApiError("This engine can't score prompts.", param="prompt_logprobs")
+        scores = self.write_scores(prompt, entries)
+        for choice in choices:
+            choice.prompt_scores = scores
 
-    def _record_usage(self) -> None:
+    def _count_usage(self) -> None:
         usage = self.view.usage
         if usage.completion_tokens or not self.unfinished:
             prompt, completion = metrics.usage_counters(self._ticket.key.name)
             prompt.inc(usage.prompt_tokens)
             completion.inc(usage.completion_tokens)
+
+
+def _view_of(run_id: str, planner: Planner, plans: list[Plan]) -> GenerationView:
+    task, model = planner.task, planner.model
+    adjusted = dict(task.adjusted)
+    choices: list[Choice] = []
+    for plan in plans:
+        adjusted |= plan.adjusted
+        for _ in range(task.n):
+            choices.append(Choice(task, plan, len(choices), run_id))
+    return GenerationView(
+        id=run_id,
+        request_id=planner.caller.request_id,
+        model_name=task.model or model.name,
+        adjusted=adjusted,
+        task=task,
+        choices=choices,
+        max_tokens=plans[0].request.max_tokens,
+        sampling_defaults=model.checkpoint.sampling_defaults,
+        token_text=model.token_text.as_ids if task.tokens_as_ids else model.token_text,
+        settings=planner.settings,
+    )
+
+
+async def _compile_grammar(plan: Plan, task: Task, engine: "Engine") -> None:
+    """Give a plan its grammar, and refuse a request whose other fields leave that grammar no way to end."""
+    assert plan.grammar_request
+    compiler, scope = plan.compiler, plan.request.cache_salt
+    constraint = await compiler.compile(plan.grammar_request, scope)
+    max_choices = MAX_GRAMMAR_CHARACTERS // len(constraint.grammar.rules)
+    if task.n * task.prompt_count > max_choices:
+        message = (
+            f"The grammar for {constraint.grammar.param} is too large for more than {max_choices} choices."
+        )
+        raise ApiError(message, param="n")
+    if task.stop and task.format and task.format.kind == "json_schema":
+        # A stop string may end the answer before the grammar does.
+        constraint = replace(constraint, validates_answer=True)
+    if fields := restricting_fields(task.sampling):
+        # Reasoning can go on for ever, so only what must follow it is searched.
+        answer = await compiler.compile(replace(plan.grammar_request, start=Start.CLOSED), scope)
+        if await compiler.is_blocked(answer.grammar, await engine.restrictions(plan.request), scope):
+            raise constraint.grammar.conflict(fields)
+    plan.constraint = constraint
+    plan.request.grammar = constraint.grammar

@@ -4,7 +4,7 @@ import hashlib
 import math
 import sys
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,7 +22,7 @@ from app.prompt.prompt_limits import MAX_COUNTED_TOKENS
 from app.prompt.tools.tool_schemas import indexed_tools
 from app.settings import Settings
 from app.work import checkpoint
-from parsers import Family, Parser, Start
+from parsers import Family, Parser, Start, Tools, Vocabulary
 from parsers.family import Reasoning
 from parsers.parser import read_tail
 
@@ -41,7 +41,11 @@ class Plan:
     prompt: Prompt
     request: EngineRequest
     family: Family
-    new_parser: Callable[[], Parser]
+    # With the family and the prompt, these make each choice's parser.
+    vocabulary: Vocabulary
+    tools: Tools | None
+    skip_special_tokens: bool
+    is_constrained: bool
     # Whether a choice that ends with nothing but reasoning gets the content fallback.
     may_fall_back: bool
     # What had to be clamped or left out, in the form of `Task.adjusted`.
@@ -50,6 +54,16 @@ class Plan:
     grammar_request: GrammarRequest | None
     compiler: Compiler
     constraint: Constraint | None = None
+
+    def new_parser(self) -> Parser:
+        return Parser(
+            self.family,
+            self.vocabulary,
+            prompt_tail=self.prompt.tail,
+            tools=self.tools,
+            skip_special_tokens=self.skip_special_tokens,
+            constrained=self.is_constrained,
+        )
 
     @property
     def media(self) -> Sequence[PlacedMedia]:
@@ -217,15 +231,6 @@ class Planner:
             shared_tools = indexed_tools(tools.tools, on_loop=on_loop) if tools else None
         except PromptError as error:
             raise ApiError(error.message, param=error.param) from None
-        new_parser = partial(
-            Parser,
-            family,
-            model.vocabulary,
-            prompt_tail=prompt.tail,
-            tools=shared_tools,
-            skip_special_tokens=task.skip_special_tokens,
-            constrained=needs_grammar(tools, task.format),
-        )
         adjusted: dict[str, object] = {}
         if tools and not model.reads_calls:
             adjusted["tools"] = "unparsed"
@@ -239,7 +244,7 @@ class Planner:
             arrival=self.caller.arrival,
             request_id=self.caller.request_id,
             sender=self.caller.as_sender(),
-            thinking_limit=self._thinking_limit(family, new_parser, tools, max_tokens, adjusted),
+            thinking_limit=self._thinking_limit(family, prompt, tools, max_tokens, adjusted),
             cache_salt=cache_salt(task, self.caller, self.lora),
             lora=self.lora,
             kv_transfer=task.kv_transfer,
@@ -250,7 +255,10 @@ class Planner:
             prompt=prompt,
             request=request,
             family=family,
-            new_parser=new_parser,
+            vocabulary=model.vocabulary,
+            tools=shared_tools,
+            skip_special_tokens=task.skip_special_tokens,
+            is_constrained=needs_grammar(tools, task.format),
             may_fall_back=self._may_fall_back(),
             adjusted=adjusted,
             grammar_request=self._grammar_request(family, prompt, tools),
@@ -311,7 +319,7 @@ class Planner:
     def _thinking_limit(
         self,
         family: Family,
-        new_parser: Callable[[], Parser],
+        prompt: Prompt,
         tools: ToolUse | None,
         max_tokens: int,
         adjusted: dict[str, object],
@@ -325,8 +333,9 @@ class Planner:
         if budget is None and not reserve:
             return None
         answer_at = max_tokens - reserve if reserve else None
+        start = read_tail(prompt.tail, family.reasoning, family.header).start
         return self.model.thinking_limits.limit(
-            family, new_parser().start, has_tools=tools is not None, budget=budget, answer_at=answer_at
+            family, start, has_tools=tools is not None, budget=budget, answer_at=answer_at
         )
 
 

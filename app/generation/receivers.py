@@ -1,84 +1,29 @@
 """Takes the engine's outputs for one choice, and hands the deltas to the choice's generation.
 
-They come with the first output of a prompt's first sequence, and there can be very many, so they are
-written in a thread. A reply gives them before any token, so the outputs of all the prompt's sequences are
-held until that thread is done.
+Outputs usually pass straight through. They wait in their receiver, and keep their order, for three reasons:
+the sender has used up its time in this turn of the event loop, a finished value is being validated, or the
+prompt's logprobs are being written.
 """
 
 import asyncio
 import contextvars
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Sequence
-from functools import partial
 from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from app import metrics, work
-from app.engine.engine_request import Ending, Receiver
+from app import metrics
+from app.engine.engine_request import Ending
 from app.errors import ApiError, internal_error
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta, Transcript
 from app.generation.planning import Plan
-from app.generation.task import Task
 from app.grammar.grammar_request import ToolUse
 from app.logs import log_failure
 from app.prompt.chat_messages import Tool
 from app.work import current_sender, in_thread
-from logprobs import Rows, TokenText, read_prompt_rows
+from logprobs import Rows
 from parsers import Kind
-
-
-class Validation:
-    """Folds the deltas into blocks, and validates each once it has ended."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        # Jobs start from the task that reads the engine, which belongs to no request.
-        self._sender = work.current_sender()
-        self._transcript = Transcript()
-        self._passed = 0
-
-    def finished_values(self, deltas: list[Delta], finish_reason: str | None) -> list[Block]:
-        """Those that this step finishes. A cut answer and a call that can't be run are never finished."""
-        self._transcript.extend(deltas)
-        blocks = self._transcript.blocks
-        end = len(blocks)
-        if blocks and finish_reason in (None, "length") and not blocks[-1].is_runnable:
-            end -= 1
-        finished, self._passed = blocks[self._passed : end], end
-        return [block for block in finished if self._is_in_doubt(block)]
-
-    def is_strict(self, block: Block) -> bool:
-        """A forced call is held to its schema even if its tool is not strict."""
-        return block.kind is not Kind.CALL or self._use.is_strict(self._tool(block))
-
-    async def error_in(self, block: Block) -> str | None:
-        grammar_request, compiler = self._plan.grammar_request, self._plan.compiler
-        assert grammar_request
-        if block.kind is Kind.CALL:
-            error = await compiler.arguments_error(self._tool(block), block.text, self._sender)
-        else:
-            assert grammar_request.format
-            error = await compiler.answer_error(grammar_request.format, block.text, self._sender)
-        if error:
-            metrics.SCHEMA_ERRORS.labels("arguments" if block.kind is Kind.CALL else "answer").inc()
-        return error
-
-    @property
-    def _use(self) -> ToolUse:
-        assert self._plan.grammar_request and self._plan.grammar_request.use
-        return self._plan.grammar_request.use
-
-    def _tool(self, call: Block) -> Tool:
-        return next(tool for tool in self._use.tools if tool.name == call.name)
-
-    def _is_in_doubt(self, block: Block) -> bool:
-        constraint = self._plan.constraint
-        assert constraint
-        if block.kind is Kind.CALL:
-            return block.is_runnable and block.name in constraint.validated_tools
-        return block.kind is Kind.CONTENT and constraint.validates_answer
-
 
 _Output: TypeAlias = tuple[list[int], Rows | None, Ending | None]
 
@@ -93,17 +38,17 @@ class Owner(Protocol):
 
     closed: bool
 
-    def sequence_id(self, choice: Choice) -> str: ...
+    def sequence_id(self, number: int) -> str: ...
 
     def note_prefilled(self, choice: Choice) -> None: ...
 
-    def end_sequence(self, choice: Choice) -> None: ...
+    def end_sequence(self, number: int, *, finished: bool) -> None: ...
 
     def deliver(self, choice: Choice, deltas: list[Delta]) -> None: ...
 
     def fail(self, error: ApiError) -> None: ...
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
+    def spawn(self, work: Coroutine[Any, Any, None], doing: str) -> None: ...
 
 
 class TimeShare:
@@ -141,22 +86,26 @@ _validation_locks = WeakKeyDictionary[Owner, asyncio.Lock]()
 
 
 class ChoiceReceiver:
-    """The engine's `Receiver`. It is made in its request's context, where it learns the sender."""
+    """The engine's `Receiver` for one choice. It is made in its request's context, which names the sender."""
 
-    __slots__ = ("_choice", "_owner", "_share", "_waiting", "sequence_id")
+    __slots__ = ("_choice", "_on_prefilled", "_owner", "_share", "_waiting", "sequence_id")
     _may_hold = False  # Saves a call of `_holds` for each token.
 
     def __init__(self, owner: Owner, choice: Choice) -> None:
-        self.sequence_id = owner.sequence_id(choice)
+        self.sequence_id = owner.sequence_id(choice.index)
         self._owner = owner
         self._choice = choice
         self._share = TimeShare.of_current_request()
         # None unless outputs have to wait.
         self._waiting: list[_Output] | None = None
+        self._on_prefilled: Callable[[Rows | None], None] | None = None
 
     def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
         self._choice.cached_tokens = cached_tokens
         self._owner.note_prefilled(self._choice)
+        if on_prefilled := self._on_prefilled:
+            self._on_prefilled = None  # It refers to this receiver.
+            on_prefilled(prompt_rows)
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         owner, choice = self._owner, self._choice
@@ -178,7 +127,7 @@ class ChoiceReceiver:
                 self._share.spend(choice.slow_seconds)
                 choice.slow_seconds = 0.0
             if choice.finish_reason:
-                owner.end_sequence(choice)
+                owner.end_sequence(choice.index, finished=True)
             if not (self._may_hold and self._holds(deltas)):
                 owner.deliver(choice, deltas)
 
@@ -203,109 +152,102 @@ class ChoiceReceiver:
         return False
 
 
+def hold_until_scored(receivers: Sequence[ChoiceReceiver], score: Callable[[Rows | None], None]) -> None:
+    """Make the outputs for one prompt wait until `score` has run on its logprobs.
+
+    Those come with the first output of the prompt's first sequence, and there can be very many, so they are
+    written in a thread. A reply gives them before any token.
+    """
+    # The thread counts against the request's sender. The task that reads the engine belongs to no request.
+    context, first = contextvars.copy_context(), receivers[0]
+
+    async def score_and_release(rows: Rows | None) -> None:
+        await in_thread(score, rows)
+        for receiver in receivers:
+            receiver._catch_up()
+
+    for receiver in receivers:
+        receiver._waiting = []
+    first._on_prefilled = lambda rows: context.run(
+        first._owner.spawn, score_and_release(rows), "scoring a prompt"
+    )
+
+
 class ValidatingReceiver(ChoiceReceiver):
-    """The step that finishes a value is delivered with the value's verdict. Later steps wait for it."""
+    """Delivers the step that finishes a value only once that has been validated. Later steps wait for it."""
 
     __slots__ = ("_validation",)
     _may_hold = True
 
-    def __init__(self, owner: Owner, choice: Choice, validation: Validation) -> None:
+    def __init__(self, owner: Owner, choice: Choice, plan: Plan) -> None:
         super().__init__(owner, choice)
-        self._validation = validation
+        self._validation = Validation(plan)
 
     def _holds(self, deltas: list[Delta]) -> bool:
         if values := self._validation.finished_values(deltas, self._choice.finish_reason):
             self._waiting = []
-            self._owner.spawn(self._validate(values, deltas))
+            self._owner.spawn(self._validate(values, deltas), "validating a value")
         return bool(values)
 
     async def _validate(self, values: list[Block], deltas: list[Delta]) -> None:
-        try:
-            for value in values:
-                async with _validation_locks.setdefault(self._owner, asyncio.Lock()):
-                    error = await self._validation.error_in(value)
-                if error:
-                    self._choice.schema_errors[value.call_index] = error
-                    self._choice.fails_strict_schema |= self._validation.is_strict(value)
-            self._owner.deliver(self._choice, deltas)
-            self._catch_up()
-        except ApiError as refusal:  # The sandbox had no room, so whether the value fits is unknown.
-            self.fail(refusal)
-        except Exception as failure:
-            log_failure("validating a value", failure)
-            self.fail(internal_error())
+        """Validate `values`, and then deliver. Raises a 503 if the sandbox has no room to find out."""
+        for value in values:
+            async with _validation_locks.setdefault(self._owner, asyncio.Lock()):
+                error = await self._validation.error_in(value)
+            if error:
+                self._choice.schema_errors[value.call_index] = error
+                self._choice.fails_strict_schema |= self._validation.is_strict(value)
+        self._owner.deliver(self._choice, deltas)
+        self._catch_up()
 
 
-def score_prompt(task: Task, token_text: TokenText, choices: Sequence[Choice], rows: Rows | None) -> None:
-    """Set `prompt_scores` on the choices of one prompt."""
-    assert task.write_scores
-    prompt = choices[0].prompt
-    entries = read_prompt_rows(rows, task.sampling.prompt_logprobs or 0)
-    if len(entries) != len(prompt.tokens):
-        raise ApiError("This engine can't score prompts.", param="prompt_logprobs")
-    scores = task.write_scores(token_text, prompt.ids, entries, prompt.text)
-    for choice in choices:
-        choice.prompt_scores = scores
+class Validation:
+    """Validates the values of one choice that its grammar can't vouch for: the answer, and arguments."""
 
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        # Jobs start from the task that reads the engine, which belongs to no request.
+        self._sender = current_sender()
+        self._transcript = Transcript()
+        self._passed = 0
 
-def hold_until_scored(receivers: Sequence[Receiver], score: Callable[[Rows | None], None]) -> list[Receiver]:
-    """Receivers that pass nothing on to these until `score` has run on the prompt's rows."""
-    gate = _Gate(receivers[0], score)
-    return [_HeldReceiver(gate, receiver) for receiver in receivers]
+    def finished_values(self, deltas: list[Delta], finish_reason: str | None) -> list[Block]:
+        """The values in doubt that this step finishes. A cut answer, or a call that can't be run, is none."""
+        self._transcript.extend(deltas)
+        blocks = self._transcript.blocks
+        end = len(blocks)
+        if blocks and finish_reason in (None, "length") and not blocks[-1].is_runnable:
+            end -= 1
+        finished, self._passed = blocks[self._passed : end], end
+        return [block for block in finished if self._is_in_doubt(block)]
 
+    def is_strict(self, block: Block) -> bool:
+        """Whether the client asked for a guarantee. A forced call is validated even if it did not."""
+        return block.kind is not Kind.CALL or self._use.is_strict(self._tool(block))
 
-class _Gate:
-    def __init__(self, first: Receiver, score: Callable[[Rows | None], None]) -> None:
-        self.first = first
-        self._score = score
-        # The request's, so that the thread is its sender's. The task that reads the engine has none.
-        self._context = contextvars.copy_context()
-        self.is_open = False
-        self._held: list[Callable[[], None]] = []
-
-    def start_scoring(self, rows: Rows | None) -> None:
-        self._scoring = asyncio.create_task(in_thread(self._score, rows), context=self._context)
-        self._scoring.add_done_callback(self._open)
-
-    def pass_on(self, delivery: Callable[[], None]) -> None:
-        if self.is_open:
-            delivery()
+    async def error_in(self, block: Block) -> str | None:
+        grammar_request, compiler = self._plan.grammar_request, self._plan.compiler
+        assert grammar_request
+        if block.kind is Kind.CALL:
+            error = await compiler.arguments_error(self._tool(block), block.text, self._sender)
         else:
-            self._held.append(delivery)
+            assert grammar_request.format
+            error = await compiler.answer_error(grammar_request.format, block.text, self._sender)
+        if error:
+            metrics.SCHEMA_ERRORS.labels("arguments" if block.kind is Kind.CALL else "answer").inc()
+        return error
 
-    def _open(self, scoring: asyncio.Future[None]) -> None:
-        self.is_open = True
-        held, self._held = self._held, []
-        try:
-            scoring.result()
-            for delivery in held:
-                delivery()
-        except ApiError as error:
-            self.first.fail(error)
-        except Exception as error:
-            log_failure("scoring a prompt", error)
-            self.first.fail(internal_error())
+    @property
+    def _use(self) -> ToolUse:
+        assert self._plan.grammar_request and self._plan.grammar_request.use
+        return self._plan.grammar_request.use
 
+    def _tool(self, call: Block) -> Tool:
+        return next(tool for tool in self._use.tools if tool.name == call.name)
 
-class _HeldReceiver:
-    def __init__(self, gate: _Gate, receiver: Receiver) -> None:
-        self.sequence_id = receiver.sequence_id
-        self._gate = gate
-        self._receiver = receiver
-        self._held_tokens: list[int] = []
-
-    def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
-        self._receiver.begin(cached_tokens, None)
-        if self._receiver is self._gate.first:
-            self._gate.start_scoring(prompt_rows)
-
-    def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
-        if not self._gate.is_open:
-            self._held_tokens += tokens
-        self._gate.pass_on(partial(self._receiver.advance, tokens, rows, ending))
-
-    def fail(self, error: ApiError) -> None:
-        self._receiver.fail(error)
-
-    def output(self) -> list[int]:
-        return self._receiver.output() if self._gate.is_open else self._held_tokens.copy()
+    def _is_in_doubt(self, block: Block) -> bool:
+        constraint = self._plan.constraint
+        assert constraint
+        if block.kind is Kind.CALL:
+            return block.is_runnable and block.name in constraint.validated_tools
+        return block.kind is Kind.CONTENT and constraint.validates_answer

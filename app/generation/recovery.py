@@ -1,4 +1,4 @@
-"""Carries one front-end's generations over the death of the engine.
+"""Carries one front-end's runs over the death of the engine.
 
 Those that have begun are paused, and resume in the next start. Before that, this front-end tries the
 sequences that the supervisor suspects of the death. `app/engine/launch/blame.py` says how they are chosen.
@@ -9,15 +9,15 @@ import secrets
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any
 
 from app import metrics
 from app.engine.engine_request import EngineRequest, Snapshot
 from app.engine.launch.pipe_messages import DeathReport, HoldOff, InterruptedSequence, RequestOnTrial, Verdict
 from app.engine.quarantine import Quarantine, quarantined, request_hash
 from app.engine.sampling_options import Sampling
-from app.errors import ApiError, engine_lost
-from app.generation.view import Usage
+from app.errors import engine_lost
+from app.generation.run import Run
 from app.logs import logger
 from app.settings import Settings
 
@@ -30,34 +30,9 @@ _MIN_DEATHS = 4
 _QUEUE_ENDS = 256
 
 
-class _Progress(Protocol):
-    @property
-    def id(self) -> str: ...
-
-    @property
-    def usage(self) -> Usage: ...
-
-
-class Resumable(Protocol):
-    """A `Generation`, or a pooling model's batch, which counts as one here."""
-
-    @property
-    def view(self) -> _Progress: ...
-
-    @property
-    def has_begun(self) -> bool: ...
-
-    @property
-    def requests(self) -> list[EngineRequest]: ...
-
-    async def resume(self, engine: "Engine") -> None: ...
-
-    def give_up(self, error: ApiError) -> None: ...
-
-
 @dataclass(slots=True)
 class _History:
-    """Of a generation that has been paused at least once."""
+    """Of a run that has been paused at least once."""
 
     # Runs from a pause until the next that finds more tokens, so deaths in a row share one wait.
     deadline: float = 0.0
@@ -70,16 +45,16 @@ class _History:
 
 
 class Recovery:
-    def __init__(self, settings: Settings, generations: Mapping[str, Resumable]) -> None:
+    def __init__(self, settings: Settings, runs: Mapping[str, Run[Any]]) -> None:
         self.quarantine = Quarantine()
         self._timeout = settings.resume_timeout
         self._max_deaths = max(settings.max_engine_restarts, _MIN_DEATHS)
-        self._generations = generations
+        self._runs = runs
         self._histories: dict[str, _History] = {}
         # Each with its fingerprint: those of the latest death, until its verdict, and those that await trial.
         self._interrupted: list[tuple[bytes, Snapshot]] = []
         self._suspects: list[tuple[bytes, Snapshot]] = []
-        # Those that become suspects if their generation ends before it has resumed.
+        # Those that become suspects if their run ends before it has resumed.
         self._unresumed: list[tuple[bytes, Snapshot]] = []
         self._on_trial: RequestOnTrial | None = None
 
@@ -87,9 +62,9 @@ class Recovery:
         """`engine` has died in service, and is closed."""
         if self._timeout:
             self._interrupted = _with_hashes(_possible_causes(engine.snapshots(), engine.max_num_seqs))
-        for generation in list(self._generations.values()):
-            if not self._is_paused(generation):
-                self._pause(generation)
+        for run in list(self._runs.values()):
+            if not self._is_paused(run):
+                self._pause(run)
         interrupted = (
             InterruptedSequence(each.id, key, len(each.output), each.request.sender)
             for key, each in self._interrupted
@@ -116,9 +91,9 @@ class Recovery:
         self._drop_suspects(lambda key, _: key == verdict.culprit)
         for history in self._histories.values():
             history.deaths = 0
-        for generation in self._paused():
-            if any(map(self.quarantine.holds, generation.requests)):
-                generation.give_up(quarantined())
+        for run in self._paused():
+            if any(map(self.quarantine.holds, run.requests)):
+                run.give_up(quarantined())
         if verdict.hold:
             self._hold_off(verdict.hold)
 
@@ -144,8 +119,8 @@ class Recovery:
         """The engine serves again."""
         self._unresumed = []
         self.quarantine.start_holds()
-        for generation in self._paused():
-            history = self._histories.get(generation.view.id)
+        for run in self._paused():
+            history = self._histories.get(run.view.id)
             if history is None or history.timer is None:  # It has ended meanwhile.
                 continue
             history.timer.cancel()
@@ -153,20 +128,20 @@ class Recovery:
             if not history.has_resumed:
                 history.has_resumed = True
                 metrics.RESUMED_REQUESTS.inc()
-            await generation.resume(engine)
+            await run.resume(engine)
 
-    def forget(self, generation_id: str) -> None:
-        """The generation has closed."""
-        history = self._histories.pop(generation_id, None)
+    def forget(self, run_id: str) -> None:
+        """The run has closed."""
+        history = self._histories.pop(run_id, None)
         if history and history.timer:
             history.timer.cancel()
 
     def _hold_off(self, hold: HoldOff) -> None:
         self.quarantine.hold_off(hold.sender, hold.seconds)
         if hold.ends_replies and (refusal := self.quarantine.refusal_of(hold.sender)):
-            for generation in self._paused():
-                if generation.requests[0].sender == hold.sender:
-                    generation.give_up(refusal)
+            for run in self._paused():
+                if run.requests[0].sender == hold.sender:
+                    run.give_up(refusal)
         # Each further culprit would cost a restart, and those that nobody waits for can do no more harm.
         waiting = self._waiting_requests()
         self._drop_suspects(lambda _, request: request.sender == hold.sender and id(request) not in waiting)
@@ -177,27 +152,27 @@ class Recovery:
 
     def _waiting_requests(self) -> set[int]:
         """The identities of those that will resume."""
-        return {id(request) for generation in self._paused() for request in generation.requests}
+        return {id(request) for run in self._paused() for request in run.requests}
 
-    def _pause(self, generation: Resumable) -> None:
-        history = self._histories.setdefault(generation.view.id, _History())
+    def _pause(self, run: Run[Any]) -> None:
+        history = self._histories.setdefault(run.view.id, _History())
         history.deaths += 1
         # Whatever kills the engine and passes its trial must not be resumed until the server gives up.
-        if not self._timeout or not generation.has_begun or history.deaths >= self._max_deaths:
-            generation.give_up(engine_lost())
+        if not self._timeout or not run.has_begun or history.deaths >= self._max_deaths:
+            run.give_up(engine_lost())
             return
-        loop, usage = asyncio.get_running_loop(), generation.view.usage
+        loop, usage = asyncio.get_running_loop(), run.view.usage
         tokens = usage.prompt_tokens + usage.completion_tokens
         if tokens > history.tokens:
             history.deadline, history.tokens = loop.time() + self._timeout, tokens
-        history.timer = loop.call_at(history.deadline, generation.give_up, engine_lost())
+        history.timer = loop.call_at(history.deadline, run.give_up, engine_lost())
 
-    def _is_paused(self, generation: Resumable) -> bool:
-        history = self._histories.get(generation.view.id)
+    def _is_paused(self, run: Run[Any]) -> bool:
+        history = self._histories.get(run.view.id)
         return history is not None and history.timer is not None
 
-    def _paused(self) -> list[Resumable]:
-        return list(filter(self._is_paused, self._generations.values()))
+    def _paused(self) -> list[Run[Any]]:
+        return list(filter(self._is_paused, self._runs.values()))
 
 
 def _possible_causes(snapshots: Sequence[Snapshot], max_in_a_step: int | None) -> list[Snapshot]:

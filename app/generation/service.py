@@ -1,9 +1,7 @@
 """The way in for every protocol: is the model serving, is there room, and what is running."""
 
 import contextlib
-import secrets
-from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,14 +14,13 @@ from app.engine.mode import Activity, EngineMode
 from app.errors import ApiError, engine_lost, shutting_down, unavailable
 from app.generation.admission import Admission, Ticket
 from app.generation.attachments import has_media, plan_with_media, without_media
-from app.generation.choice import Choice
 from app.generation.disaggregation import check_leg, is_for_another_prompt
 from app.generation.generation import Generation
 from app.generation.planning import Plan, Planner
-from app.generation.recovery import Recovery, Resumable
+from app.generation.recovery import Recovery
+from app.generation.run import Run, new_run_id
 from app.generation.served_model import ServedModel
 from app.generation.task import Caller, Task, with_keys_priority
-from app.generation.view import GenerationView
 from app.keys import Key, Keys
 from app.lora_adapters import AdaptersInUse, Registry, UsageBoard
 from app.metrics import ADJUSTMENTS
@@ -59,6 +56,7 @@ def unserved_route(model: ServedModel, engine: "Engine", action: str) -> ApiErro
 
 
 Result = TypeVar("Result")
+AnyRun = TypeVar("AnyRun", bound=Run[Any])
 
 # Within these, a request is planned in a few milliseconds, which the event loop can afford.
 _INLINE_NEW_CHARACTERS = 2**13
@@ -66,7 +64,7 @@ _INLINE_HISTORY_BYTES = 2**18
 _INLINE_HISTORY_MESSAGES = 256
 
 
-async def make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
+async def _make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
     if has_media(planner.task):
         return await _settle_media(planner, ticket, planner.plans, must_fit=True)
     if plans := _plan_inline(planner):
@@ -74,7 +72,7 @@ async def make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
     return await in_thread(planner.plans)
 
 
-async def make_prompts(planner: Planner, ticket: Ticket) -> list[Prompt]:
+async def _make_prompts(planner: Planner, ticket: Ticket) -> list[Prompt]:
     """Even if they don't fit the context."""
     if has_media(planner.task):
         return await _settle_media(planner, ticket, planner.prompts, must_fit=False)
@@ -129,12 +127,9 @@ class Service:
         self.adapter_usage = UsageBoard(
             adapters.folder, admission.front_end, settings.api_server_count, self._adapters_in_use
         )
-        # By id, from `prepare` until each one closes.
-        self.generations: dict[str, Generation] = {}
-        # Likewise for a pooling model.
-        self.batches: dict[str, Resumable] = {}
-        self._in_flight: ChainMap[str, Resumable] = ChainMap[str, Any](self.generations, self.batches)
-        self.recovery = Recovery(settings, self._in_flight)
+        # By id, from its admission until each one closes.
+        self.runs: dict[str, Run[Any]] = {}
+        self.recovery = Recovery(settings, self.runs)
         # Whether an engine has been attached and lost.
         self.has_served = False
         self._model: ServedModel | None = None
@@ -160,8 +155,8 @@ class Service:
         if engine := self._engine:
             self._stop_serving()
             engine.close()
-        for generation in list(self._in_flight.values()):
-            generation.give_up(error)
+        for run in list(self.runs.values()):
+            run.give_up(error)
 
     async def lose(self, engine: "Engine") -> DeathReport:
         """The engine has died, attached or not yet. Generations that have begun are paused; others fail."""
@@ -190,18 +185,34 @@ class Service:
             raise unavailable("The engine is being restarted. Try again.", "engine_unavailable")
         raise unavailable("The model is loading. Try again.", "model_loading")
 
-    async def prepare(self, task: Task, caller: Caller) -> Generation:
-        """Admit and plan a task. The result holds its place from now on, until it ends or is closed."""
+    async def prepare(self, task: Task, caller: Caller, run_id: str | None = None) -> Generation:
+        """Admit and plan a generation. Only a run that is taken up comes with its `run_id`."""
         if task.kv_transfer:
-            return await self._prepare_leg(task, task.kv_transfer, caller)
-        return await self._prepare(task, caller)
+            return await self._prepare_leg(task, task.kv_transfer, caller, run_id)
+        return await self._prepare(task, caller, run_id)
 
-    async def start(self, generation: Generation) -> None:
-        """Submit a prepared generation to the engine that is attached now."""
+    async def admit(self, key: Key, sequences: int, plan: Callable[[Ticket], Awaitable[AnyRun]]) -> AnyRun:
+        """Find room for a run, and have `plan` make it. It holds its place until it ends or is closed."""
+        self.mode.check_takes_requests()
+        ticket = self.admission.admit(key, sequences)
+        try:
+            run = await plan(ticket)
+            if run.view.id in self.runs:
+                raise ApiError("This run is going on here already.", code="run_not_resumable", status=409)
+            ticket.queue(sum(len(request.prompt) for request in run.requests))
+        except BaseException:
+            ticket.close()
+            raise
+        self.runs[run.view.id] = run
+        run.on_close = self._forget
+        return run
+
+    async def start(self, run: Run[Any]) -> None:
+        """Submit an admitted run to the engine that is attached now."""
         if self._engine is None:
             raise engine_lost()
-        await generation.submit(self._engine, self.recovery.quarantine)
-        for field in generation.view.adjusted:
+        await run.submit(self._engine, self.recovery.quarantine)
+        for field in run.view.adjusted:
             ADJUSTMENTS.labels(field).inc()
 
     async def render(self, task: Task, caller: Caller) -> list[Prompt]:
@@ -211,14 +222,14 @@ class Service:
         """
         planner = self._planner(task, caller)
         with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
-            return await make_prompts(planner, ticket)
+            return await _make_prompts(planner, ticket)
 
     async def plan(self, task: Task, caller: Caller) -> list[Plan]:
         """What `task` would run. It is refused for what it would be refused for."""
         require_generation(*self.serving())
         planner = self._planner(task, caller)
         with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
-            return await make_plans(planner, ticket)
+            return await _make_plans(planner, ticket)
 
     def adapter_for(self, name: str | None) -> LoraAdapter | None:
         """What a request's `model` chooses: None is the base model. Raises a 404 for an unknown name."""
@@ -244,25 +255,24 @@ class Service:
         rank = caller.chosen_rank(engine.ranks)
         return Planner(task, caller, model, engine.max_model_len, self.settings, lora, rank)
 
-    async def _prepare(self, task: Task, caller: Caller) -> Generation:
+    async def _prepare(self, task: Task, caller: Caller, run_id: str | None) -> Generation:
         planner = self._planner(task, caller)
         assert self._engine
         require_generation(planner.model, self._engine)
-        self.mode.check_takes_requests()
-        ticket = self.admission.admit(caller.key, task.prompt_count * planner.task.n)
-        try:
-            plans = await make_plans(planner, ticket)
-            ticket.queue(sum(len(plan.prompt.tokens) for plan in plans))
-            return self._register(planner, plans, ticket)
-        except BaseException:
-            ticket.close()
-            raise
 
-    async def _prepare_leg(self, task: Task, transfer: KvTransfer, caller: Caller) -> Generation:
+        async def plan(ticket: Ticket) -> Generation:
+            plans = await _make_plans(planner, ticket)
+            return Generation(run_id or new_run_id(), planner, plans, ticket)
+
+        return await self.admit(caller.key, task.prompt_count * planner.task.n, plan)
+
+    async def _prepare_leg(
+        self, task: Task, transfer: KvTransfer, caller: Caller, run_id: str | None
+    ) -> Generation:
         model, _ = self.serving()
         check_leg(transfer, task, caller.key, model.checkpoint.kv_connectors)
         try:
-            generation = await self._prepare(task, caller)
+            generation = await self._prepare(task, caller, run_id)
         except BaseException:
             self._release_blocks(transfer)
             raise
@@ -280,9 +290,9 @@ class Service:
     def _adapters_in_use(self) -> AdaptersInUse:
         running: set[str] = set()
         waiting: set[str] = set()
-        for generation in self._in_flight.values():
-            if generation.requests and (lora := generation.requests[0].lora):
-                (running if generation.has_begun else waiting).add(lora.name)
+        for run in self.runs.values():
+            if lora := run.requests[0].lora:
+                (running if run.has_begun else waiting).add(lora.name)
         return AdaptersInUse(sorted(running), sorted(waiting))
 
     def _stop_serving(self) -> None:
@@ -299,31 +309,8 @@ class Service:
             return task
         return replace(task, n=most, adjusted={**task.adjusted, "n": most})
 
-    def _register(self, planner: Planner, plans: list[Plan], ticket: Ticket) -> Generation:
-        task, model = planner.task, planner.model
-        adjusted = dict(task.adjusted)
-        choices: list[Choice] = []
-        for plan in plans:
-            adjusted |= plan.adjusted
-            for _ in range(task.n):
-                choices.append(Choice(task, plan, index=len(choices)))
-        view = GenerationView(
-            id=secrets.token_hex(16),
-            request_id=planner.caller.request_id,
-            model_name=task.model or model.name,
-            task=task,
-            choices=choices,
-            max_tokens=plans[0].request.max_tokens,
-            adjusted=adjusted,
-            sampling_defaults=model.checkpoint.sampling_defaults,
-            token_text=model.token_text.as_ids if task.tokens_as_ids else model.token_text,
-            settings=self.settings,
-        )
-        generation = self.generations[view.id] = Generation(view, plans, ticket, self._forget)
-        return generation
-
-    def _forget(self, generation_id: str) -> None:
-        generation = self.generations.pop(generation_id)
-        if not generation.is_submitted and (transfer := generation.requests[0].kv_transfer):
+    def _forget(self, run: Run[Any]) -> None:
+        del self.runs[run.view.id]
+        if isinstance(run, Generation) and not run.is_submitted and (transfer := run.requests[0].kv_transfer):
             self._release_blocks(transfer)
-        self.recovery.forget(generation_id)
+        self.recovery.forget(run.view.id)

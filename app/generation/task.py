@@ -1,9 +1,9 @@
 """A request for a generation, and its caller, in terms that no protocol owns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from ipaddress import IPv6Address, IPv6Network
-from typing import Any, Literal
+from typing import Literal
 
 from app.engine.engine_request import Sender
 from app.engine.kv_transfer import KvTransfer
@@ -13,7 +13,6 @@ from app.grammar import Format, ToolUse
 from app.keys import Key
 from app.prompt import Conversation, Side
 from app.settings import LogprobsScope, Settings
-from logprobs import Entry, TokenText
 
 Mode = Literal["on", "off", "model"]
 NO_LIMIT = -1
@@ -48,10 +47,6 @@ class ThinkingPolicy:
         return min(max_tokens // 4, settings.answer_reserve)
 
 
-# Writes a prompt's logprobs for a protocol, from its tokens, their entries and, for a raw prompt, its text.
-ScoreWriter = Callable[[TokenText, list[int], list[Entry | None], str], Any]
-
-
 @dataclass(slots=True, kw_only=True)
 class Task:
     # A conversation, or raw prompts, whose output is not parsed. Each prompt gets `n` choices.
@@ -74,8 +69,6 @@ class Task:
     tokens_as_ids: bool | None = None
     # The memory that each logprob takes until the reply ends. 0 if it is sent at once, and not kept.
     kept_logprob_bytes: int = 0
-    # Needed with `sampling.prompt_logprobs`. It runs in a thread, and its result is `Choice.prompt_scores`.
-    write_scores: ScoreWriter | None = None
     # Whether each choice of a stream begins with its whole prompt, as text or as ids.
     repeats_prompt: bool = False
     skip_special_tokens: bool = True
@@ -118,7 +111,9 @@ class Caller:
     key: Key
     request_id: str
     arrival: float
+    # The size of its JSON and of the stored items that it names, and whether a small body has many values.
     body_bytes: int = 0
+    has_many_values: bool = False
     trace_headers: Mapping[str, str] | None = None
     # The header `x-data-parallel-rank`, as it came.
     rank_header: bytes | None = None

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 
@@ -52,7 +52,7 @@ class Journal:
             try:
                 await self._write(renews_all)
             except ApiError:
-                await asyncio.sleep(RENEW_SECONDS)  # The frames wait for the database to come back.
+                await asyncio.sleep(RENEW_SECONDS)  # The events wait for the database to come back.
             except Exception as error:
                 log_failure("writing events to the store", error)
 
@@ -60,10 +60,9 @@ class Journal:
         progress: dict[str, responses.Progress] = {}
         room = _WRITE_BYTES
         for recording in self.recordings.values():
-            runs = recording.unwritten(room)
-            room -= sum(map(len, runs))
-            if runs or renews_all:
-                progress[recording.id] = responses.Progress(recording.owner, runs)
+            batches, room = recording.unwritten(room)
+            if batches or renews_all:
+                progress[recording.id] = responses.Progress(recording.owner, batches)
         if not progress:
             return
         unfinished = await self.database.write_ahead_of_others(partial(responses.advance, progress=progress))
@@ -71,13 +70,13 @@ class Journal:
             if response_id not in unfinished:
                 self.note_ended_elsewhere(response_id)
             elif response_id in self.recordings:
-                self.recordings[response_id].note_written(len(written.runs_of_frames))
+                self.recordings[response_id].note_written(len(written.batches))
 
 
 class Recording:
     """One response on its way into the store."""
 
-    def __init__(self, journal: Journal, owner: str, prompted: ResponseInput) -> None:
+    def __init__(self, journal: Journal, owner: str, stored_input: ResponseInput) -> None:
         self.id = ""
         # Called if the response is cancelled, deleted or given up while it runs.
         self.on_ended_elsewhere: Callable[[], None] = lambda: None
@@ -86,55 +85,56 @@ class Recording:
         self._journal = journal
         self._database = journal.database
         self.owner = owner
-        self._prompted = prompted
+        self._stored_input = stored_input
         self._begun: responses.Begun | None = None
-        self._frames: list[bytes] = []
-        # A run keeps its bounds once it is cut, because a write that seems to fail may have been committed.
-        self._runs: list[bytes] = []
+        # The JSON of the events that have yet to be logged: the newest, and the older ones in batches.
+        # A batch keeps its bounds, because a write that seems to fail may have been committed.
+        self._events: list[bytes] = []
+        self._batches: list[list[bytes]] = []
 
     @property
     def is_running(self) -> bool:
         return self.id in self._journal.recordings
 
-    async def begin(self, response: JsonObject, frames: bytes = b"") -> None:
-        """Raises `StoreFull` if its input doesn't fit."""
-        await self._begin(responses.begin, response, self._prompted, frames)
+    async def begin(self, response: JsonObject, events: Sequence[bytes] = ()) -> None:
+        """Write the response, its input and its first events. Raises `StoreFull` if the input doesn't fit."""
+        await self._begin(responses.begin, response, self._stored_input, events)
 
     async def begin_unstored_turn(self) -> None:
         """Begin a response that only its conversation will keep. Raises `StoreFull` as `begin` does."""
-        await self._begin(responses.begin_unstored_turn, self._prompted)
+        await self._begin(responses.begin_unstored_turn, self._stored_input)
 
     async def _begin(self, query: Callable[..., responses.Begun], *args: object) -> None:
         self._begun = await self._database.write(retention.within_limits(query), self.owner, *args)
         self.id = self._begun.id
         self._journal.enter(self)
 
-    def add(self, frames: bytes) -> None:
-        """Runs for every token of a background response."""
-        self._frames.append(frames)
+    def add(self, events: Sequence[bytes]) -> None:
+        """Queue the JSON of more events for the log. It runs for every token of a background response."""
+        self._events += events
 
-    def unwritten(self, room: int) -> list[bytes]:
-        """The oldest runs of frames, until they fill `room` bytes."""
-        if run := b"".join(self._frames):
-            self._runs.append(run)
-        self._frames.clear()
-        runs = []
-        for run in self._runs:
+    def unwritten(self, room: int) -> tuple[list[list[bytes]], int]:
+        """The oldest batches of events, until they fill `room` bytes, and the room that is left."""
+        if self._events:
+            self._batches.append(self._events)
+            self._events = []
+        batches = []
+        for batch in self._batches:
             if room <= 0:
                 break
-            runs.append(run)
-            room -= len(run)
-        return runs
+            batches.append(batch)
+            room -= sum(map(len, batch))
+        return batches, room
 
     def note_written(self, count: int) -> None:
-        del self._runs[:count]
+        del self._batches[:count]
 
-    async def finish(self, response: JsonObject, frames: bytes = b"") -> None:
-        """Returns once the response and all its frames are committed. It may be tried again if it fails."""
-        while self.is_running and (self._frames or self._runs):
+    async def finish(self, response: JsonObject, events: Sequence[bytes] = ()) -> None:
+        """Commit the response's end, after all of its events. It may be tried again if it fails."""
+        while self.is_running and (self._events or self._batches):
             await asyncio.sleep(WRITE_SECONDS / 4)
         assert self._begun
-        await self._database.write(responses.finish, self._begun, response, self._prompted, frames)
+        await self._database.write(responses.finish, self._begun, response, self._stored_input, events)
         self.release()
 
     async def discard(self) -> None:

@@ -141,11 +141,9 @@ class StoredContext:
 class ResponseInput:
     """All the items that a response answers: the stored ones, and those of its request."""
 
-    recalled: StoredContext
+    context: StoredContext
     input: Sequence[StoredItem]
     conversation_id: str | None
-    # If `input` is the whole history, the digests of its first items may be known already.
-    digests: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

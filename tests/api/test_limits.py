@@ -13,7 +13,7 @@ from app.api.messages.request import MessagesRequest
 from app.api.ops.admin import LoadAdapterRequest, ProfileRequest, UnloadAdapterRequest
 from app.api.ops.sagemaker import Invocation
 from app.api.responses.request import ResponsesRequest
-from app.api.responses.stored.conversation_requests import (
+from app.api.routes.conversation_routes import (
     AddItemsRequest,
     CreateConversationRequest,
     UpdateConversationRequest,

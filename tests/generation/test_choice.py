@@ -1,7 +1,6 @@
 """One choice, given the engine's outputs by hand. Its vocabulary has a token for each byte."""
 
 from array import array
-from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from app.generation.planning import Plan
 from app.generation.task import Task
 from app.grammar.grammar_request import ToolUse
 from app.prompt import Prompt
-from parsers import Kind, Outcome, Parser, get_family
+from parsers import Kind, Outcome, get_family
 from parsers.vocabulary import SINGLE_BYTES
 
 FAMILY = get_family("hermes")
@@ -32,13 +31,16 @@ def play(output, ending, step=1, family=FAMILY, past_ids=(), **fields):
             prompt=prompt.tokens, n=1, max_tokens=99, sampling=task.sampling, arrival=0, request_id="r"
         ),
         family=family,
-        new_parser=partial(Parser, family, SINGLE_BYTES, tools={"f": {}}),
+        vocabulary=SINGLE_BYTES,
+        tools={"f": {}},
+        skip_special_tokens=True,
+        is_constrained=False,
         may_fall_back=True,
         adjusted={},
         grammar_request=None,
         compiler=None,
     )
-    choice, transcript, tokens = Choice(task, plan, 0), Transcript("in order"), list(output.encode())
+    choice, transcript, tokens = Choice(task, plan, 0, "run"), Transcript("in order"), list(output.encode())
     for start in range(0, len(tokens), step):
         new = tokens[start : start + step]
         rows = np.array(new)[:, None], np.full((len(new), 1), -0.5), np.ones(len(new), int)

@@ -40,7 +40,7 @@ def run(core):
     """Runs a coroutine, and checks that it leaves nothing held."""
     on_loop(core.attach())
     yield on_loop
-    held = dict(core.service.generations), core.service.admission.sequences
+    held = dict(core.service.runs), core.service.admission.sequences
     on_loop(core.detach())
     assert held == ({}, 0)
 
@@ -55,7 +55,7 @@ async def prepared(core, *prompts, **fields):
 def test_the_service_owns_it_until_it_ends_and_it_keeps_its_tokens(core, run):
     async def scenario():
         generation, listener = await prepared(core, say("red green blue pink", step=3), stop=[" bl"])
-        assert core.service.generations == {generation.view.id: generation}
+        assert core.service.runs == {generation.view.id: generation}
         await core.service.start(generation)
         assert await listener.ended is None
         (choice,) = generation.view.choices

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from app import work
-from app.api.replies.encoders import encode, sse
+from app.api.replies.large_json import encode
 from app.api.responses import listing
 from app.errors import ApiError, unavailable
 from app.store.queries import event_log
@@ -92,9 +92,8 @@ async def test_a_follower_gets_any_log_in_small_pages(location, room, rows):
     store, response = open_store(location), response_object(background=True)
     async with store.running():
         recording = store.recording(OWNER, ResponseInput(StoredContext(), [], None))
-        await recording.begin(response, sse(sent[0], "a.b.c"))
-        frames = b"".join(sse(event, "a.b.c") for event in sent[1:])
-        await recording.finish(response | {"status": "completed"}, frames)
+        await recording.begin(response, [encode(sent[0])])
+        await recording.finish(response | {"status": "completed"}, list(map(encode, sent[1:])))
         request = as_request(room)
 
         async def follow(after):

@@ -1,14 +1,10 @@
 """What makes a stored turn cheap changes nothing that is stored or recalled."""
 
-import random
-
 import pytest
 
-from app.api.responses.stored.resent_history import whole_history
-from app.api.responses.stored_items import for_storing
 from app.errors import ApiError
 from app.store.database.sql_backend import Prepared
-from app.store.records import ContextQuery, StoredContext, digests_after
+from app.store.records import ContextQuery
 from tests.support.plain_paths import run_through_sqlalchemy
 from tests.support.protocols import RESPONSES
 from tests.support.stores import (
@@ -24,30 +20,6 @@ from tests.support.stores import (
     true_bytes,
     user_item,
 )
-
-# Some are equal in Python, but not as JSON.
-OUTPUTS = [1, 1.0, True, {"a": 1, "b": 2}, {"b": 2, "a": 1}, "é\n"]
-
-
-def test_a_resent_history_gets_the_items_and_digests_of_a_new_one():
-    chance, history = random.Random(0), []
-
-    def any_item():
-        item_id = chance.choice([None, "not an id", f"fco_{chance.randrange(20)}"])
-        return {"type": "function_call_output", "id": item_id, "output": chance.choice(OUTPUTS)}
-
-    for turn in range(40):
-        history += [any_item(), any_item()]
-        if turn % 3 == 0:
-            at = chance.randrange(len(history))
-            history[at] = history[at] | {"output": chance.choice(OUTPUTS)}
-        plain = for_storing(history, "input", StoredContext(), final_ids=False)
-        for owner in ("ada", "bob"):
-            prompted = whole_history(owner, history)
-            assert prompted.input == plain
-            assert prompted.digests == digests_after(owner, plain)[: len(history) // 16 * 16]
-    first_items = [whole_history(owner, history).input[0] for owner in ("ada", "ada", "bob")]
-    assert first_items[0] is first_items[1] is not first_items[2]
 
 
 def test_a_resent_history_is_shared_by_replicas_and_written_again_once_it_is_gone(server, other):

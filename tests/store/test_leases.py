@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from app.api.replies.encoders import sse
+from app.api.replies.large_json import encode
 from app.errors import ApiError
 from app.store.records import Cursor, ResponseInput, StoredContext
 from tests.support.stores import OWNER, eventually, in_event_loop, open_store, response_object, status_of
@@ -13,8 +13,8 @@ from tests.support.stores import OWNER, eventually, in_event_loop, open_store, r
 ITEM = {"id": "rs_1", "type": "reasoning", "summary": []}
 
 
-def frames(*events):
-    return b"".join(sse(event | {"sequence_number": at}, event["type"]) for at, event in enumerate(events))
+def logged(*events):
+    return [encode(event | {"sequence_number": at}) for at, event in enumerate(events)]
 
 
 async def begun(store, **fields):
@@ -24,7 +24,7 @@ async def begun(store, **fields):
     )
     created = {"type": "response.created", "response": response}
     done = {"type": "response.output_item.done", "item": ITEM}
-    await recording.begin(response, frames(created, done) if response["background"] else b"")
+    await recording.begin(response, logged(created, done) if response["background"] else b"")
     return recording, response
 
 

@@ -58,7 +58,7 @@ _REPLACEMENTS = {
     "socket writer": ("app.api.http.frame_writers.socket_of", lambda scope: None),
     "outbox": ("app.api.http.frame_writers.SocketWriter.write", _write_at_once),
     "direct routing": ("app.api.http.routing.DirectRouting._route_for", lambda self, scope: None),
-    "frame templates": ("app.api.chat.encoder.ChatEncoder._keep_template", lambda *_: None),
+    "prebuilt events": ("app.api.chat.encoder.ChatEncoder._prebuild", lambda *_: None),
     "pass-through": ("app.generation.delta_builder.DeltaBuilder.pass_through", lambda *_: None),
     "resent bodies": ("app.api.fields.resent_bodies._parse_new_parts", lambda *_: None),
     "inline planning": ("app.generation.service._plan_inline", lambda planner: None),
@@ -76,7 +76,6 @@ FAST_PATHS = list(_REPLACEMENTS)
 _REPLACEMENTS |= {
     "splits": ("parsers.machine.lexer._Shortcuts.split", lambda *_: None),
     "prepared statements": ("app.store.database.sql_backend.Prepared.run", run_through_sqlalchemy),
-    "resent history": ("app.api.responses.stored.resent_history._RUN_ITEMS", 10**9),
     "recent histories": ("app.store.queries.stored_context._find_history", _walk_whole_history),
 }
 

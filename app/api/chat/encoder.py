@@ -6,58 +6,62 @@ from msgspec import Raw
 
 from app.api.chat.request import ChatRequest
 from app.api.fields.tool_fields import input_fields
-from app.api.replies.chunks import ChunkEncoder
-from app.api.replies.encoders import HOLE, FrameTemplate, LongList, outcome_mark
+from app.api.replies.chunks import ChunkEncoder, prompt_logprobs
+from app.api.replies.encoders import HOLE, PrebuiltEvent, StreamEvent, outcome_mark
+from app.api.replies.large_json import LongList
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta, Transcript
-from app.generation.view import GenerationView
+from app.generation.generation import GenerationView
 from app.json_types import JsonObject
+from app.prompt import Prompt
 from logprobs import Entry
 from parsers import Kind
 
 
-class _DeltaTemplate(FrameTemplate):
+class _PrebuiltChunk(PrebuiltEvent):
     """The chunk for any delta with the kind and call of `like`, and with entries if that has them."""
 
     __slots__ = ("call_index", "has_entries", "kind")
 
-    def __init__(self, frame: bytes, like: Delta) -> None:
-        super().__init__(frame)
+    def __init__(self, event: StreamEvent, like: Delta) -> None:
+        super().__init__(event)
         self.kind = like.kind
         self.call_index = like.call_index
         self.has_entries = bool(like.entries)
 
 
 class ChatEncoder(ChunkEncoder):
-    def __init__(self, request: ChatRequest, reasoning_field: str, generation: GenerationView) -> None:
+    """Writes a generation as a chat completion, or as its chunks."""
+
+    def __init__(self, request: ChatRequest, generation: GenerationView) -> None:
+        reasoning_field = generation.settings.reasoning_field
         object_type = "chat.completion.chunk" if request.stream else "chat.completion"
         super().__init__(request, generation, "chatcmpl-", object_type)
         self._role = generation.settings.response_role
-        self._reasoning_fields = [reasoning_field]
+        self._reasoning_fields: list[str] = [reasoning_field]
         if reasoning_field == "both":
             self._reasoning_fields = ["reasoning_content", "reasoning"]
         self._custom_tools = {tool.name for tool in request.custom_tools}
         # By choice: the arguments so far of a custom call, which wait for its outcome.
         self._held: dict[int, list[str]] = {}
         self._has_opened = False
+        self._prompt_logprobs = request.prompt_logprobs or 0
         # Whether one text, and its logprob entries, are all that changes from one token's chunk to the next.
-        self._uses_templates = not (
-            self.returns_ids or self.usage_in_every_chunk or reasoning_field == "both"
-        )
-        self._templates: list[_DeltaTemplate | None] = [None] * len(generation.choices)
+        self._prebuilds = not (self.returns_ids or self.usage_in_every_chunk or reasoning_field == "both")
+        self._prebuilt: list[_PrebuiltChunk | None] = [None] * len(generation.choices)
 
-    def step(self, choice: Choice, deltas: list[Delta]) -> bytes:
-        template = self._templates[choice.index]
-        if template and len(deltas) == 1 and not choice.finish_reason:
+    def step(self, choice: Choice, deltas: list[Delta]) -> list[StreamEvent]:
+        prebuilt = self._prebuilt[choice.index]
+        if prebuilt and len(deltas) == 1 and not choice.finish_reason:
             (delta,) = deltas
-            is_alike = delta.kind is template.kind and delta.call_index == template.call_index
+            is_alike = delta.kind is prebuilt.kind and delta.call_index == prebuilt.call_index
             if is_alike and delta.text and delta.outcome is None:
-                if not delta.entries and not template.has_entries:
-                    return template.fill(delta.text)
-                if delta.entries and template.has_entries:
-                    return template.fill_two(delta.text, self.generation.token_text.objects(delta.entries))
+                if not delta.entries and not prebuilt.has_entries:
+                    return [prebuilt.fill(delta.text)]
+                if delta.entries and prebuilt.has_entries:
+                    return [prebuilt.fill_two(delta.text, self.generation.token_text.objects(delta.entries))]
         if not (deltas or choice.finish_reason or self.returns_ids) and self._has_opened:
-            return b""
+            return []
         return self._chunks(choice, deltas)
 
     def whole(self, transcripts: list[Transcript]) -> JsonObject:
@@ -69,36 +73,39 @@ class ChatEncoder(ChunkEncoder):
             **self._about_prompt(choices[0]),
         }
 
-    def _opening(self, choice: Choice) -> bytes:
-        """Every choice's role, in order, since OpenAI's SDK places choices as they first appear.
+    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Raw:
+        return prompt_logprobs(self.generation.token_text, entries, self._prompt_logprobs)
+
+    def _opening(self, choice: Choice) -> list[StreamEvent]:
+        """A chunk with each choice's role, in order, since OpenAI's SDK places choices as they first appear.
 
         The first chunk also tells of the prompt.
         """
         self._has_opened = True
         role = {"role": self._role, "content": ""}
         first, *others = (_part(each, role) for each in self.generation.choices)
-        return self.chunk(first, **self._about_prompt(choice)) + b"".join(map(self.chunk, others))
+        return [self.chunk(first, **self._about_prompt(choice)), *map(self.chunk, others)]
 
-    def _chunks(self, choice: Choice, deltas: list[Delta]) -> bytes:
-        opening = b"" if self._has_opened else self._opening(choice)
+    def _chunks(self, choice: Choice, deltas: list[Delta]) -> list[StreamEvent]:
+        opening = [] if self._has_opened else self._opening(choice)
         parts = [part for delta in deltas if (part := self._delta_part(choice, delta))]
         if choice.finish_reason:
             parts.append(self._last_part(choice))
         elif len(deltas) == 1:
-            self._keep_template(choice, deltas[0])
+            self._prebuild(choice, deltas[0])
         if self.returns_ids and (token_ids := choice.new_token_ids):
             # A step's ids go with its first chunk, even if they brought no text.
             parts = parts or [_part(choice, {})]
             parts[0]["token_ids"] = token_ids
-        return opening + b"".join(map(self.chunk, parts))
+        return [*opening, *map(self.chunk, parts)]
 
-    def _keep_template(self, choice: Choice, delta: Delta) -> None:
-        """The choice's next delta will most likely be like this one."""
-        if not self._uses_templates or delta.kind is Kind.CALL or choice.index in self._held:
+    def _prebuild(self, choice: Choice, delta: Delta) -> None:
+        """Prebuild the chunk for the choice's next delta, which will most likely be like this one."""
+        if not self._prebuilds or delta.kind is Kind.CALL or choice.index in self._held:
             return
         logprobs = _logprobs({self._channel(delta.kind): HOLE}) if delta.entries else None
-        frame = self.chunk(_part(choice, self._text_body(delta, HOLE), logprobs))
-        self._templates[choice.index] = _DeltaTemplate(frame, delta)
+        event = self.chunk(_part(choice, self._text_body(delta, HOLE), logprobs))
+        self._prebuilt[choice.index] = _PrebuiltChunk(event, delta)
 
     def _delta_part(self, choice: Choice, delta: Delta) -> JsonObject | None:
         body: JsonObject = {}

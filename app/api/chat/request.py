@@ -28,7 +28,6 @@ from app.api.fields.tool_fields import (
     grammar_paragraph,
     tool_use,
 )
-from app.api.replies.chunks import prompt_logprobs
 from app.errors import ApiError
 from app.generation.task import Task
 from app.grammar import ToolUse
@@ -254,10 +253,6 @@ class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
         task.logprobs_scope = self.logprobs_scope or ("all" if self.return_token_ids else None)
         if task.thinking.hidden:
             self._refuse_token_ids()
-        if (top := self.prompt_logprobs) is not None:
-            task.write_scores = lambda token_text, _ids, entries, _text: prompt_logprobs(
-                token_text, entries, top
-            )
         task.adjusted |= reader.adjusted
         return task
 

@@ -1,33 +1,77 @@
 """A generation as a text completion, or as its chunks."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from msgspec import Raw
 
 from app.api.completions.request import CompletionRequest
-from app.api.completions.scores import Columns, PromptScores
-from app.api.replies.chunks import ChunkEncoder
+from app.api.replies.chunks import ChunkEncoder, prompt_logprobs
+from app.api.replies.encoders import StreamEvent
+from app.api.replies.large_json import LongList, encode
 from app.generation.choice import Choice
 from app.generation.delta import Delta, Transcript
-from app.generation.view import GenerationView
+from app.generation.generation import GenerationView
 from app.json_types import JsonObject
-from logprobs import Entry
+from app.prompt import Prompt
+from logprobs import Entry, TokenText
 from parsers import Kind
 
 
+@dataclass(slots=True)
+class Columns:
+    """Logprobs in the columns of the completions API."""
+
+    tokens: list[str] = field(default_factory=list)
+    token_logprobs: list[float | None] = field(default_factory=list)
+    top_logprobs: list[Raw | None] = field(default_factory=list)
+    text_offset: list[int] = field(default_factory=list)
+
+    def add(self, token_text: TokenText, token_id: int, entry: Entry | None, offset: int, top: int) -> None:
+        self.tokens.append(token_text.label(token_id))
+        self.token_logprobs.append(entry.logprob if entry else None)
+        self.top_logprobs.append(_alternatives(token_text, entry, top) if entry else None)
+        self.text_offset.append(offset)
+
+    def extended(self, token_text: TokenText, entries: Iterable[Entry], start: int, top: int) -> JsonObject:
+        """The columns with `entries` after them, whose text begins at `start`. Each reads `entries` anew."""
+        added: dict[str, Iterable[Any]] = {
+            "tokens": (token_text.label(entry.token_id) for entry in entries),
+            "token_logprobs": (entry.logprob for entry in entries),
+            "top_logprobs": (_alternatives(token_text, entry, top) for entry in entries),
+            "text_offset": (start + entry.offset for entry in entries),
+        }
+        return {name: LongList(chain(getattr(self, name), more)) for name, more in added.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScores:
+    """A prompt's logprobs, as `echo` and as `prompt_logprobs` ask for them."""
+
+    echoed: Columns
+    by_id: Raw | None
+
+
 class CompletionEncoder(ChunkEncoder):
+    """Writes a generation as a text completion, or as its chunks."""
+
     def __init__(self, request: CompletionRequest, generation: GenerationView) -> None:
         super().__init__(request, generation, "cmpl-", "text_completion")
         self._echo = request.echo
         self._top_logprobs = request.logprobs
+        self._prompt_logprobs = request.prompt_logprobs
         # The choices that have had their first part, by index.
         self._begun: set[int] = set()
 
-    def step(self, choice: Choice, deltas: list[Delta]) -> bytes:
+    def step(self, choice: Choice, deltas: list[Delta]) -> list[StreamEvent]:
         has_news = deltas or choice.finish_reason or self.returns_ids
         if choice.index in self._begun and not has_news:
-            return b""
+            return []
         text = "".join([delta.text for delta in deltas])
         entries = [entry for delta in deltas for entry in delta.entries or ()]
-        return self.chunk(self._part(choice, text, entries, choice.new_token_ids))
+        return [self.chunk(self._part(choice, text, entries, choice.new_token_ids))]
 
     def whole(self, transcripts: list[Transcript]) -> JsonObject:
         parts = [
@@ -36,10 +80,21 @@ class CompletionEncoder(ChunkEncoder):
         ]
         return {**self.envelope, "choices": parts, "usage": self.usage()}
 
+    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> PromptScores:
+        token_text, echoed = self.generation.token_text, Columns()
+        if self._echo and self._top_logprobs is not None:
+            tokens = prompt.ids
+            offsets = token_text.offsets(tokens, prompt.text)
+            for token_id, entry, offset in zip(tokens, entries, offsets, strict=True):
+                echoed.add(token_text, token_id, entry, offset, self._top_logprobs)
+        if self._prompt_logprobs is None:
+            return PromptScores(echoed, None)
+        return PromptScores(echoed, prompt_logprobs(token_text, entries, self._prompt_logprobs))
+
     def _part(
         self, choice: Choice, text: str, entries: Iterable[Entry], token_ids: Sequence[int]
     ) -> JsonObject:
-        """A choice's first part also holds all that is asked about its prompt."""
+        """The member of `choices`. A choice's first also holds all that is asked about its prompt."""
         is_first = choice.index not in self._begun
         self._begun.add(choice.index)
         scores: PromptScores | None = choice.prompt_scores if is_first else None
@@ -69,3 +124,12 @@ class CompletionEncoder(ChunkEncoder):
         before = scores.echoed if scores else Columns()
         offset = len(choice.prompt.text) if self._echo else 0
         return before.extended(self.generation.token_text, entries, offset, self._top_logprobs)
+
+
+def _alternatives(token_text: TokenText, entry: Entry, top: int) -> Raw:
+    """The `top` likeliest tokens and, as in OpenAI's API, the token itself."""
+    alternatives: dict[str, float] = {}
+    for token_id, logprob in zip(entry.top_ids[:top], entry.top_logprobs, strict=False):
+        alternatives.setdefault(token_text.label(token_id), logprob)
+    alternatives.setdefault(token_text.label(entry.token_id), entry.logprob)
+    return Raw(encode(alternatives))

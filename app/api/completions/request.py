@@ -1,13 +1,11 @@
 """A text completion request, and the task that it asks for."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, StrictInt, field_validator
 
 from app.api import limits
-from app.api.completions.scores import write_scores
 from app.api.fields.generation_fields import GenerateRequest
 from app.api.fields.request_body import Reported, Unsupported
 from app.errors import ApiError
@@ -17,6 +15,8 @@ Tokens = Annotated[list[StrictInt], limits.max_items(limits.MAX_PROMPT_IDS)]
 
 
 class CompletionRequest(GenerateRequest):
+    """The body of `/v1/completions`."""
+
     unsupported: ClassVar[dict[str, Unsupported]] = {
         **GenerateRequest.unsupported,
         "suffix": Unsupported("Write the model's own fill-in tokens into the prompt.", harmless=[""]),
@@ -41,7 +41,7 @@ class CompletionRequest(GenerateRequest):
     @field_validator("prompt", mode="before")
     @classmethod
     def _name_a_long_batch(cls, prompt: Any) -> Any:
-        """The union's own complaint would be that the first prompt is no token."""
+        """Refuse a batch that is too long. Pydantic would only say that its first prompt is no token."""
         if (
             isinstance(prompt, list)
             and len(prompt) > limits.MAX_PROMPTS
@@ -60,7 +60,6 @@ class CompletionRequest(GenerateRequest):
         wanted = [top for top in (echoed, self.prompt_logprobs) if top is not None]
         if wanted:
             task.sampling.prompt_logprobs = max(wanted)
-            task.write_scores = partial(write_scores, echoed, self.prompt_logprobs)
         return task
 
     def _prompts(self) -> Sequence[str | list[int]]:

@@ -15,8 +15,9 @@ from app.api.http.context import RequestContext, begin_context, new_id
 from app.api.http.errors import error_response
 from app.api.http.openapi import request_models
 from app.errors import ApiError, internal_error
+from app.generation.generation import GenerationView
+from app.generation.run import RunView
 from app.generation.task import Caller
-from app.generation.view import GenerationView
 from app.json_types import JsonObject
 from app.keys import ANONYMOUS
 from app.logs import log_failure, log_request
@@ -57,32 +58,25 @@ def line_for(method: str, client: tuple[str, int] | None, context: RequestContex
         line["engine_ids"] = context.engine_ids
     if context.reply_id:
         line["reply_id"] = context.reply_id
-    if context.generation:
-        _add_generation(line, context.generation, caller.arrival, "error" if error else "abort")
-    if context.batch:
-        _add_batch(line, context.batch)
+    if run := context.run:
+        _add_run(line, run, caller.arrival, "error" if error else "abort")
     return line
 
 
-def _add_batch(line: JsonObject, batch: BatchView) -> None:
-    line["prompt_tokens"] = batch.usage.prompt_tokens
-    line["cached_tokens"] = batch.usage.cached_tokens
-    line["vectors"] = len(batch.vectors)
-    if batch.adjusted:
-        line["adjusted"] = batch.adjusted
-
-
-def _add_generation(line: JsonObject, generation: GenerationView, arrival: float, unfinished: str) -> None:
-    if generation.first_token_at:
-        line["ttft_ms"] = round((generation.first_token_at - arrival) * 1000, 1)
-    usage = generation.usage
+def _add_run(line: JsonObject, run: RunView, arrival: float, unfinished: str) -> None:
+    if isinstance(run, GenerationView) and run.first_token_at:
+        line["ttft_ms"] = round((run.first_token_at - arrival) * 1000, 1)
+    usage = run.usage
     line["prompt_tokens"] = usage.prompt_tokens
     line["cached_tokens"] = usage.cached_tokens
-    line["completion_tokens"] = usage.completion_tokens
-    line["reasoning_tokens"] = usage.reasoning_tokens
-    line["finish_reasons"] = sorted({choice.finish_reason or unfinished for choice in generation.choices})
-    if generation.adjusted:
-        line["adjusted"] = generation.adjusted
+    if isinstance(run, GenerationView):
+        line["completion_tokens"] = usage.completion_tokens
+        line["reasoning_tokens"] = usage.reasoning_tokens
+        line["finish_reasons"] = sorted({choice.finish_reason or unfinished for choice in run.choices})
+    elif isinstance(run, BatchView):
+        line["vectors"] = len(run.vectors)
+    if run.adjusted:
+        line["adjusted"] = run.adjusted
 
 
 def _bounded_path(path: str) -> str:
@@ -162,7 +156,7 @@ class AccessLog:
             if context.path not in PROBES:
                 self._record(scope, context, int(dict(headers or ()).get(b"content-length", 0)))
             # The scope lasts as long as an idle connection does, and these hold the whole prompt.
-            context.generation = context.batch = context.error = None
+            context.run = context.error = None
 
     def _record(self, scope: Scope, context: RequestContext, bytes_out: int) -> None:
         now, method, error = time.time(), scope["method"], context.error
@@ -171,7 +165,7 @@ class AccessLog:
         bytes_in = int(context.headers.get(b"content-length", 0))
         HTTP_METRICS.note(method, route, context.status, seconds, bytes_in, bytes_out)
         # Routers poll /v1/models as they do a probe, so its 503 is no rejected request.
-        if error and not (context.generation or context.batch) and route != "/v1/models":
+        if error and not context.run and route != "/v1/models":
             REJECTIONS.labels(error.reason).inc()
         if self._writes_lines and context.path not in self._unlogged:
             line = line_for(method, scope.get("client"), context, now)

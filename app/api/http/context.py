@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.types import Scope
 
-from app.errors import ApiError
+from app.api.fields.parsing import Body
+from app.api.fields.reading import read_json
+from app.errors import ApiError, client_left
+from app.generation.run import RunView
 from app.generation.service import Service
 from app.generation.task import Caller
-from app.generation.view import GenerationView
 from app.keys import ANONYMOUS
-from app.pooling.batch import BatchView
-from app.work import Work
 
 _SCOPE_KEY = "prefrontal.context"
 _REQUEST_ID = re.compile(rb"[\x20-\x7e]{1,256}")
@@ -44,19 +44,10 @@ class RequestContext:
     reply_id: str | None = None
     engine_ids: Sequence[str] = ()
     # Set once the engine has taken the request.
-    generation: GenerationView | None = None
-    batch: BatchView | None = None
-    # Set while it is inside the gate.
-    work: Work | None = None
-    has_many_values: bool = False
+    run: RunView | None = None
     has_client_left: bool = False
     # See `watching_client`.
     on_disconnect: Callable[[], None] | None = None
-
-    def release_body(self) -> None:
-        """Give back the request's bytes. Once it has its prompts, other bounds hold for it."""
-        if self.work:
-            self.work.memory.remove()
 
 
 def begin_context(scope: Scope) -> RequestContext:
@@ -90,6 +81,24 @@ def context_of(scope: Scope) -> RequestContext:
 
 def service_of(request: Request) -> Service:
     return request.app.state.service
+
+
+async def read_body(request: Request, model: type[Body], *, may_be_empty: bool = False) -> Body:
+    """Receive, decode and validate the request's JSON."""
+    data = await receive_body(request)
+    if may_be_empty and not data:
+        data = b"{}"
+    return await read_json(data, model, context_of(request.scope).caller, service_of(request).settings)
+
+
+async def receive_body(request: Request) -> bytes:
+    """The request's body. The gate has the limits on its size."""
+    pieces = []
+    while (message := await request.receive())["type"] == "http.request":
+        pieces.append(message.get("body", b""))
+        if not message.get("more_body"):
+            return b"".join(pieces)
+    raise client_left()
 
 
 def _path(scope: Scope) -> str:

@@ -5,18 +5,13 @@ from pydantic import BaseModel
 from starlette.responses import Response
 from starlette.types import Scope
 
+from app.api.fields.parsing import UndecodableBody
 from app.api.http.context import context_of
-from app.errors import ApiError
-from app.json_types import JsonObject
+from app.errors import ApiError, anthropic_error, openai_error
 
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _OPENAI_TYPES | {
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    503: "overloaded_error",
-}
 _ANTHROPIC_PATHS = "/v1/messages"
+# Some clients give their character set as a Content-Encoding.
+_PLAIN_CODINGS = frozenset({b"", b"identity", b"chunked", b"utf-8", b"utf8"})
 
 
 class ErrorDetail(BaseModel):
@@ -30,21 +25,13 @@ class ErrorBody(BaseModel):
     error: ErrorDetail
 
 
-def openai_error(error: ApiError) -> JsonObject:
-    usual = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = _OPENAI_TYPES.get(error.status, usual)
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-
-
-def anthropic_error(error: ApiError, request_id: str) -> JsonObject:
-    usual = "api_error" if error.status >= 500 else "invalid_request_error"
-    kind = _ANTHROPIC_TYPES.get(error.status, usual)
-    return {"type": "error", "error": {"type": kind, "message": error.message}, "request_id": request_id}
-
-
 def error_response(scope: Scope, error: ApiError) -> Response:
     """Also notes the error, for the access log."""
     context = context_of(scope)
+    # Only now, since a body that a proxy has unpacked may still have the header.
+    if isinstance(error, UndecodableBody) and _is_compressed(context.headers):
+        message = "A compressed request body is not supported. Send plain JSON, with no Content-Encoding."
+        error = ApiError(message, code="unsupported_encoding", status=415)
     context.error = error
     headers = {}
     if error.retry_after:
@@ -58,3 +45,8 @@ def error_response(scope: Scope, error: ApiError) -> Response:
     else:
         body = openai_error(error)
     return Response(json.encode(body), error.status, headers, "application/json")
+
+
+def _is_compressed(headers: dict[bytes, bytes]) -> bool:
+    codings = b"%b,%b" % (headers.get(b"content-encoding", b""), headers.get(b"transfer-encoding", b""))
+    return not _PLAIN_CODINGS.issuperset(coding.strip() for coding in codings.lower().split(b","))

@@ -58,7 +58,7 @@ class _AdmittedRequest:
         self._max_body_bytes = service.settings.max_body_bytes
         caller = context.caller
         self._ticket = BodyTicket(service.admission, caller.key)
-        self.work = context.work = work.Work(caller.sender, self._ticket)
+        self.work = work.Work(caller.sender, self._ticket)
         self._task = asyncio.current_task()
         self._socket = frames.socket_of(scope)
         # Without our own socket, only `receive` says that the client has left, and only after the body.
@@ -120,7 +120,7 @@ class _AdmittedRequest:
 
     def close(self) -> None:
         self._ticket.close()
-        self._context.work = self._task = None
+        self._task = None
         if self._socket:
             self._socket.unwatch(self._on_disconnect)
         elif self._watcher:

@@ -6,11 +6,11 @@ from msgspec import Raw
 from pydantic_core import from_json
 
 from app.api.fields.past_reasoning import encode_reasoning
-from app.api.http.errors import anthropic_error
-from app.api.replies.encoders import HOLE, BlockEncoder, FrameTemplate, sse
-from app.errors import ApiError
+from app.api.messages.request import MessagesRequest
+from app.api.replies.encoders import HOLE, BlockEncoder, PrebuiltEvent, StreamEvent
+from app.errors import ApiError, anthropic_error
 from app.generation.delta import Block, Transcript
-from app.generation.view import GenerationView
+from app.generation.generation import GenerationView
 from app.json_types import JsonObject
 from logprobs import Entry
 from parsers import Kind, Outcome
@@ -35,7 +35,9 @@ _NO_ENDING = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "con
 
 
 class MessagesEncoder(BlockEncoder):
-    def __init__(self, generation: GenerationView) -> None:
+    """Writes a generation as an Anthropic message, or as its events."""
+
+    def __init__(self, request: MessagesRequest, generation: GenerationView) -> None:
         super().__init__(generation)
         self.reply_id = f"msg_{generation.id}"
         self._index = -1
@@ -45,43 +47,43 @@ class MessagesEncoder(BlockEncoder):
 
     def whole(self, transcripts: list[Transcript]) -> JsonObject:
         (transcript,) = transcripts
-        content = [self._written(block) | self.verdict(block) for block in transcript.blocks]
+        content = [self._written(block) | self.marks(block) for block in transcript.blocks]
         return self._message(content, self._ending(), self._usage())
 
-    def opening(self) -> bytes:
+    def opening(self) -> list[StreamEvent]:
         usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
-        return _event("message_start", message=self._message([], _NO_ENDING, usage))
+        return [_event("message_start", message=self._message([], _NO_ENDING, usage))]
 
-    def open_block(self, block: Block) -> bytes:
+    def open_block(self, block: Block) -> list[StreamEvent]:
         self._index += 1
         self._open = block
         self._hidden = None
         if block.kind is Kind.REASONING and self._hides_reasoning:
             self._hidden = block
         delta_type, key = _DELTAS[block.kind]
-        self._delta_template = FrameTemplate(self._delta_event({"type": delta_type, key: HOLE}))
-        return _event("content_block_start", index=self._index, content_block=self._written(block))
+        self._prebuilt = PrebuiltEvent(self._delta_event({"type": delta_type, key: HOLE}))
+        return [_event("content_block_start", index=self._index, content_block=self._written(block))]
 
-    def grow_block(self, text: str, entries: list[Entry] | None) -> bytes:
+    def grow_block(self, text: str, entries: list[Entry] | None) -> list[StreamEvent]:
         if self._hidden:
             self._hidden.parts.append(text)
-            return b""
-        return self._delta_template.fill(text) if text else b""
+            return []
+        return [self._prebuilt.fill(text)] if text else []
 
-    def close_block(self, *, is_last: bool) -> bytes:
-        stop = _event("content_block_stop", index=self._index, **self.verdict(self._open))
+    def close_block(self, *, is_last: bool) -> list[StreamEvent]:
+        stop = _event("content_block_stop", index=self._index, **self.marks(self._open))
         if self._open.kind is not Kind.REASONING:
-            return stop
+            return [stop]
         signature = encode_reasoning(self._hidden.text) if self._hidden else _UNSIGNED
-        return self._delta_event({"type": "signature_delta", "signature": signature}) + stop
+        return [self._delta_event({"type": "signature_delta", "signature": signature}), stop]
 
-    def closing(self) -> bytes:
-        return _event("message_delta", delta=self._ending(), usage=self._usage()) + _event("message_stop")
+    def closing(self) -> list[StreamEvent]:
+        return [_event("message_delta", delta=self._ending(), usage=self._usage()), _event("message_stop")]
 
-    def failure(self, error: ApiError) -> bytes:
-        return sse(anthropic_error(error, self.generation.request_id), "error")
+    def failure(self, error: ApiError) -> list[StreamEvent]:
+        return [StreamEvent("error", anthropic_error(error, self.generation.request_id))]
 
-    def _delta_event(self, delta: JsonObject) -> bytes:
+    def _delta_event(self, delta: JsonObject) -> StreamEvent:
         return _event("content_block_delta", index=self._index, delta=delta)
 
     def _written(self, block: Block) -> JsonObject:
@@ -155,8 +157,8 @@ class MessagesEncoder(BlockEncoder):
         }
 
 
-def _event(kind: str, **fields: Any) -> bytes:
-    return sse({"type": kind, **fields}, kind)
+def _event(kind: str, **fields: Any) -> StreamEvent:
+    return StreamEvent(kind, {"type": kind, **fields})
 
 
 def _partial_object(arguments: str) -> Any:

@@ -9,8 +9,7 @@ from pydantic import Field
 
 from app.api.fields.request_body import RequestObject
 from app.api.http.auth import require_admin
-from app.api.http.body import read_body
-from app.api.http.context import service_of
+from app.api.http.context import read_body, service_of
 from app.api.http.openapi import describe, failures
 from app.api.limits import MAX_OPTIONS, max_items
 from app.engine.mode import PauseMode

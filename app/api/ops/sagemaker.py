@@ -1,32 +1,25 @@
 """The two routes that Amazon SageMaker asks of a container."""
 
-from collections.abc import Awaitable, Callable
-
 from fastapi import Request, Response
 from pydantic import BaseModel, ConfigDict
 
-from app.api.chat.route import create_chat_completion
-from app.api.completions.route import create_completion
-from app.api.http.body import read_body_twice
-from app.api.http.context import service_of
+from app.api.fields.reading import read_json
+from app.api.http.context import context_of, receive_body, service_of
 from app.api.http.openapi import describe, failures
 from app.api.http.routing import direct_router
-from app.api.pooling.classify import classify
-from app.api.pooling.embeddings import create_embeddings
-from app.api.pooling.scoring import rerank, score
+from app.api.routes.model_routes import respond
 from app.engine.engine_request import ModelTask
 from app.errors import ApiError
 
 router = direct_router("SageMaker")
 
-_Endpoint = Callable[[Request], Awaitable[Response]]
 
-_PAIRS: dict[str, _Endpoint] = {"query": rerank, **dict.fromkeys(("queries", "text_1", "data_1"), score)}
+_PAIRS: dict[str, str] = {"query": "/rerank", **dict.fromkeys(("queries", "text_1", "data_1"), "/score")}
 # For each task of a model: the first of these fields that a body has decides its route.
-_ENDPOINTS: dict[ModelTask, dict[str, _Endpoint]] = {
-    "generate": {"messages": create_chat_completion, "prompt": create_completion},
-    "embed": {"input": create_embeddings, "messages": create_embeddings, **_PAIRS},
-    "classify": {"input": classify, "messages": classify, **_PAIRS},
+_ENDPOINTS: dict[ModelTask, dict[str, str]] = {
+    "generate": {"messages": "/v1/chat/completions", "prompt": "/v1/completions"},
+    "embed": {"input": "/v1/embeddings", "messages": "/v1/embeddings", **_PAIRS},
+    "classify": {"input": "/classify", "messages": "/classify", **_PAIRS},
 }
 
 
@@ -47,11 +40,12 @@ async def ping(request: Request) -> Response:
 @router.post("/invocations", **describe(Invocation, Invocation, streams=True))
 async def invocations(request: Request) -> Response:
     """Goes to the route that the body's fields call for."""
-    body, again = await read_body_twice(request, Invocation)
+    data = await receive_body(request)
+    body = await read_json(data, Invocation, context_of(request.scope).caller, service_of(request).settings)
     fields = body.model_extra or {}
     _, engine = service_of(request).serving()
     endpoints = _ENDPOINTS[engine.model_task]
-    for name, endpoint in endpoints.items():
+    for name, path in endpoints.items():
         if fields.get(name) is not None:
-            return await endpoint(again)
+            return await respond(request, path, data)
     raise ApiError(f"The body must have one of: {', '.join(endpoints)}.")

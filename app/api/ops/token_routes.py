@@ -10,18 +10,17 @@ from app.api import limits
 from app.api.chat.request import ChatMessages, ChatRequest, ConversationFields
 from app.api.completions.request import CompletionRequest
 from app.api.fields.content_parts import ContentReader
+from app.api.fields.reading import work_on_body
 from app.api.fields.request_body import CHAT_TEMPLATE, RequestBody, Unsupported
-from app.api.http.body import read_body, read_resent_body, work_on_body
-from app.api.http.context import context_of, service_of
+from app.api.http.context import context_of, read_body, service_of
 from app.api.http.openapi import describe
+from app.api.http.reply_responses import LargeJsonResponse
 from app.api.http.reply_schemas import AnthropicErrorBody
 from app.api.http.routing import direct_router
 from app.api.messages.request import MessagesRequest
-from app.api.replies.adjusted import adjusted_headers
-from app.api.replies.encoders import LongList, encode
-from app.api.replies.large_json import LargeJsonResponse
+from app.api.replies.large_json import LongList, encode
 from app.api.responses.request import ResponsesRequest
-from app.api.responses.route import unstored_task
+from app.api.responses.stored_replies import responses_task
 from app.engine.sampling_options import TokenId
 from app.errors import ApiError
 from app.generation.planning import Plan
@@ -84,13 +83,13 @@ async def tokenize(request: Request) -> Response:
     """The tokens that the engine would be given."""
     body, service = await read_body(request, TokenizeRequest), service_of(request)
     model, engine = service.serving()
-    task = await work_on_body(request, body.task)
+    task = await work_on_body(context_of(request.scope).caller, body.task)
     (prompt,) = await service.render(task, context_of(request.scope).caller)
     names = None
     if body.return_token_strs:
         names = LongList(prompt.tokens, model.checkpoint.tokenizer.convert_ids_to_tokens)
     result = {"count": len(prompt.tokens), "max_model_len": engine.max_model_len, "tokens": prompt.tokens}
-    return LargeJsonResponse(result | {"token_strs": names}, adjusted_headers(task.adjusted))
+    return LargeJsonResponse(result | {"token_strs": names}, task.adjusted)
 
 
 @router.post("/detokenize", **describe(DetokenizeRequest, Detokenized))
@@ -138,28 +137,35 @@ class RenderedRequests(RootModel[list[RenderedRequest]]):
 
 @router.post("/v1/chat/completions/render", **describe(ChatRequest, RenderedRequest))
 async def render_chat_completion(request: Request) -> Response:
-    body = await read_resent_body(request, ChatRequest)
-    return await _render(request, await work_on_body(request, body.task))
+    body = await read_body(request, ChatRequest)
+    return await _render(request, await work_on_body(context_of(request.scope).caller, body.task))
 
 
 @router.post("/v1/completions/render", **describe(CompletionRequest, RenderedRequests))
 async def render_completion(request: Request) -> Response:
     """A list, with an entry for each prompt."""
     body = await read_body(request, CompletionRequest)
-    return await _render(request, await work_on_body(request, body.task), as_list=True)
+    return await _render(
+        request, await work_on_body(context_of(request.scope).caller, body.task), as_list=True
+    )
 
 
 @router.post("/v1/responses/render", **describe(ResponsesRequest, RenderedRequest))
 async def render_response(request: Request) -> Response:
     """It reads what the request names in the store, and stores nothing."""
-    body = await read_resent_body(request, ResponsesRequest)
-    return await _render(request, await unstored_task(request, body))
+    body = await read_body(request, ResponsesRequest)
+    return await _render(
+        request,
+        await responses_task(
+            service_of(request), request.app.state.store, body, context_of(request.scope).caller
+        ),
+    )
 
 
 @router.post("/v1/messages/render", **describe(MessagesRequest, RenderedRequest, error=AnthropicErrorBody))
 async def render_message(request: Request) -> Response:
-    body = await read_resent_body(request, MessagesRequest)
-    return await _render(request, await work_on_body(request, body.task))
+    body = await read_body(request, MessagesRequest)
+    return await _render(request, await work_on_body(context_of(request.scope).caller, body.task))
 
 
 async def _render(request: Request, task: Task, *, as_list: bool = False) -> Response:
@@ -170,8 +176,10 @@ async def _render(request: Request, task: Task, *, as_list: bool = False) -> Res
     for plan in plans:
         adjusted |= plan.adjusted
     name, defaults = task.model or model.name, model.checkpoint.sampling_defaults
-    rendered = await work_on_body(request, lambda: [_rendered(plan, name, defaults) for plan in plans])
-    return LargeJsonResponse(rendered if as_list else rendered[0], adjusted_headers(adjusted))
+    rendered = await work_on_body(
+        context_of(request.scope).caller, lambda: [_rendered(plan, name, defaults) for plan in plans]
+    )
+    return LargeJsonResponse(rendered if as_list else rendered[0], adjusted)
 
 
 def _features(plan: Plan) -> JsonObject | None:

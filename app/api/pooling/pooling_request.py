@@ -1,6 +1,7 @@
 """The fields of a request to a pooling model: inputs to embed or classify, and pairs to score."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt, ValidationInfo, model_validator
@@ -9,7 +10,7 @@ from app.api import limits
 from app.api.chat.request import ChatMessages, ConversationFields
 from app.api.fields.content_parts import ContentReader
 from app.api.fields.request_body import CHAT_TEMPLATE, RequestBody, Unsupported
-from app.api.replies.encoders import encode
+from app.api.replies.large_json import encode
 from app.engine.engine_request import Pooling
 from app.errors import ApiError
 from app.json_types import JsonObject
@@ -21,6 +22,7 @@ MAX_INPUTS = 2048
 # A template's variables are rendered again for each input.
 _MAX_KWARGS_BYTES = 2**16
 
+_SPELLINGS = [("queries", "documents"), ("queries", "items"), ("data_1", "data_2"), ("text_1", "text_2")]
 _RENAMED = Unsupported("Use use_activation.")
 _TEXT_ONLY = Unsupported("Only text is pooled.", harmless=[{}])
 
@@ -230,3 +232,58 @@ def _text(given: PairText, param: str) -> str:
     if not all(isinstance(text, str) for text in texts) or given.get("image"):
         raise not_text(param)
     return "".join(texts)
+
+
+class EmbeddingRequest(InputRequest):
+    dimensions: int | None = Field(None, ge=1, le=2**31, description="For a Matryoshka model.")
+    encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
+    embed_dtype: Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = "float32"
+    endianness: Literal["native", "big", "little"] = "native"
+
+    def task(self) -> PoolingTask:
+        if self.encoding_format == "float" and self.embed_dtype != "float32":
+            raise ApiError("embed_dtype needs an encoding_format of base64 or bytes.", param="embed_dtype")
+        task = self.input_task("/v1/embeddings")
+        task.pooling = replace(task.pooling, dimensions=self.dimensions)
+        return task
+
+
+class ClassifyRequest(InputRequest):
+    def task(self) -> PoolingTask:
+        return self.input_task("/classify")
+
+
+class ScoreRequest(PairRequest):
+    """Takes `queries` and `documents`, under these names or under one of the other pairs of names."""
+
+    queries: PairTexts | None = None
+    documents: PairTexts | None = None
+    items: PairTexts | None = None
+    data_1: PairTexts | None = None
+    data_2: PairTexts | None = None
+    text_1: PairTexts | None = None
+    text_2: PairTexts | None = None
+
+    def task(self) -> PoolingTask:
+        given = {name for names in _SPELLINGS for name in names if getattr(self, name) is not None}
+        for names in _SPELLINGS:
+            if given == set(names):
+                return self.pair_task(*names)
+        choices = ", or ".join(" and ".join(names) for names in _SPELLINGS)
+        raise ApiError(f"Give {choices}.", param="queries")
+
+
+class RerankRequest(PairRequest):
+    unsupported: ClassVar[dict[str, Unsupported]] = {
+        **PairRequest.unsupported,
+        "rank_fields": Unsupported("Send the text of each document.", harmless=[[], ["text"]]),
+        "max_chunks_per_doc": Unsupported("Use max_tokens_per_doc.", harmless=[1]),
+    }
+
+    query: PairText
+    documents: PairTexts
+    top_n: int = Field(0, ge=0, description="0 returns all.")
+    return_documents: bool = True
+
+    def task(self) -> PoolingTask:
+        return self.pair_task("query", "documents")

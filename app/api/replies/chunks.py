@@ -1,24 +1,23 @@
-"""What the replies of chat and text completions share: ids, usage, prompt logprobs and the end of a stream."""
+"""What the replies of chat and text completions share: ids, usage, prompt logprobs and a stream's end."""
 
-import time
 from typing import Any
 
 from msgspec import Raw
 
 from app.api.fields.generation_fields import GenerateRequest
-from app.api.http.errors import openai_error
-from app.api.replies.encoders import Encoder, encode, sse
-from app.errors import ApiError
+from app.api.replies.encoders import Encoder, StreamEvent
+from app.api.replies.large_json import encode
+from app.errors import ApiError, openai_error
 from app.generation.choice import Choice
-from app.generation.view import GenerationView
+from app.generation.generation import GenerationView
 from app.json_types import JsonObject
 from logprobs import Entry, TokenText
 
-_DONE = b"data: [DONE]\n\n"
-
 
 class ChunkEncoder(Encoder):
-    """A chunk is OpenAI's word for the object in one frame of a stream."""
+    """The base of both encoders. A chunk is OpenAI's word for the object in one event of their streams."""
+
+    ends_with_done = True
 
     def __init__(
         self, request: GenerateRequest, generation: GenerationView, id_prefix: str, object_type: str
@@ -34,29 +33,29 @@ class ChunkEncoder(Encoder):
         self.envelope: JsonObject = {
             "id": self.reply_id,
             "object": object_type,
-            "created": int(time.time()),
+            "created": generation.created_at,
             "model": generation.model_name,
         }
         if generation.settings.fingerprint_value:
             self.envelope["system_fingerprint"] = generation.settings.fingerprint_value
 
-    def chunk(self, part: JsonObject, **more: Any) -> bytes:
-        """The frame for one part of one choice."""
+    def chunk(self, part: JsonObject, **more: Any) -> StreamEvent:
+        """The event for one part of one choice."""
         if self.usage_in_every_chunk:
             more["usage"] = self.usage()
         elif self.reports_usage:
             more["usage"] = None
         if part["finish_reason"] and (transfer := self.generation.choices[0].kv_transfer):
             more["kv_transfer_params"] = transfer
-        return sse({**self.envelope, "choices": [part], **more})
+        return StreamEvent("", {**self.envelope, "choices": [part], **more})
 
-    def closing(self) -> bytes:
+    def closing(self) -> list[StreamEvent]:
         if not self.reports_usage:
-            return _DONE
-        return sse({**self.envelope, "choices": [], "usage": self.usage()}) + _DONE
+            return []
+        return [StreamEvent("", {**self.envelope, "choices": [], "usage": self.usage()})]
 
-    def failure(self, error: ApiError) -> bytes:
-        return sse(openai_error(error)) + _DONE
+    def failure(self, error: ApiError) -> list[StreamEvent]:
+        return [StreamEvent("", openai_error(error))]
 
     def usage(self) -> JsonObject:
         usage = self.generation.usage
@@ -89,13 +88,13 @@ def _placed(call_index: int | None, error: str) -> str:
 
 
 def prompt_logprobs(token_text: TokenText, entries: list[Entry | None], top: int) -> Raw:
-    """For each token of the prompt: itself and its `top` alternatives, by id. The first token has null."""
+    """vLLM's `prompt_logprobs`: each token and its `top` alternatives by id, or null for the first."""
     rows = [None if entry is None else _row(token_text, entry, top) for entry in entries]
     return Raw(encode(rows))
 
 
 def _row(token_text: TokenText, entry: Entry, top: int) -> Raw:
-    """Encoded by itself, because one long call to the encoder would keep the GIL from the event loop."""
+    """One token's scores as JSON. Encoding all rows in one call would hold up the event loop."""
     ranked = [(entry.token_id, entry.logprob, entry.rank)]
     ranked += zip(entry.top_ids, entry.top_logprobs, range(1, top + 1), strict=False)
     scores = {

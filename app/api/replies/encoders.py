@@ -1,82 +1,106 @@
-"""What a protocol supplies to write a generation, streamed or whole."""
+"""What a protocol supplies to write a generation: typed events for a stream, or one value.
+
+Nothing here knows how events travel. A socket frames them as server-sent events, and the store logs them.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from msgspec import Raw, json
+from msgspec import Raw, Struct
 
+from app.api.replies.large_json import encode, json_pieces
 from app.errors import ApiError
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta, EntryPlace, Transcript, adds_to, block_begun_by
-from app.generation.view import GenerationView
+from app.generation.generation import GenerationView
+from app.json_types import JsonObject
+from app.prompt import Prompt
 from logprobs import Entry
 from parsers import Outcome
 
-
-class LongList:
-    """A JSON list that is made as it is encoded. `write` makes its members from any run of `members`."""
-
-    def __init__(self, members: Iterable[Any], write: Callable[[list[Any]], list[Any]] = list) -> None:
-        self.members = members
-        self.write = write
+# msgspec copies a `Raw` into its output as it is. JSON never holds this byte, so no client can forge it.
+HOLE = Raw(b"\0")
 
 
-def _as_list(value: Any) -> list[Any]:
-    """For a `LongList`, or an array of Python's or numpy's."""
-    return value.write(list(value.members)) if isinstance(value, LongList) else value.tolist()
+class StreamEvent(Struct, gc=False):
+    """One event of a stream."""
+
+    # Its type, in the protocols that name their events. Empty for a chunk of chat or text completions.
+    name: str
+    # An object that nothing changes any more or, from a `PrebuiltEvent`, the JSON of one.
+    data: JsonObject | bytes
+
+    def json(self) -> bytes:
+        return self.data if isinstance(self.data, bytes) else encode(self.data)
+
+    def json_pieces(self) -> Iterable[bytes]:
+        """Its JSON in short pieces, for a stream whose encoder `has_long_events`."""
+        return [self.data] if isinstance(self.data, bytes) else json_pieces(self.data)
 
 
-encode = json.Encoder(enc_hook=_as_list).encode
+class PrebuiltEvent:
+    """Makes events that differ only in a value or two, without building and encoding the rest each time.
 
+    Most of a token's event is the same as the last token's: ids, the model's name, the keys. So an encoder
+    makes the event once in its ordinary way, with `HOLE` in place of each value that changes, and `fill`
+    puts values into the holes. This saves 18% of a chat token's CPU time.
+    """
 
-def sse(data: Any, event: str | None = None) -> bytes:
-    """One server-sent event, which is what this project calls a frame."""
-    frame = b"data: %b\n\n" % encode(data)
-    if event is None:
-        return frame
-    return b"event: %b\n%b" % (event.encode(), frame)
+    __slots__ = ("_name", "_pieces")
 
+    def __init__(self, event: StreamEvent) -> None:
+        self._name = event.name
+        self._pieces = tuple(event.json().split(bytes(HOLE)))
 
-def outcome_mark(outcome: Outcome | None) -> dict[str, str]:
-    """The key that a call carries in every protocol, unless it is whole."""
-    return {} if outcome is None or outcome is Outcome.WHOLE else {"outcome": outcome.value}
+    def fill(self, value: Any) -> StreamEvent:
+        before, after = self._pieces
+        return StreamEvent(self._name, b"".join((before, encode(value), after)))
+
+    def fill_two(self, first: Any, second: Any) -> StreamEvent:
+        """Fill an event with two holes, in the order in which they stand."""
+        before, between, after = self._pieces
+        return StreamEvent(self._name, b"".join((before, encode(first), between, encode(second), after)))
 
 
 class Encoder(ABC):
-    """The methods for a stream return whole frames, or b"" when there is nothing to say."""
+    """Writes one generation in one protocol."""
 
     # Where `whole` looks for logprob entries.
     entry_place: EntryPlace = "in order"
+    # Whether server-sent events end with `data: [DONE]`.
+    ends_with_done = False
 
     def __init__(self, generation: GenerationView) -> None:
         self.generation = generation
         # The `id` that the client sees. Each protocol puts its prefix before it.
         self.reply_id = generation.id
+        # Set once it has given an event that is too long to be encoded at once.
+        self.has_long_events = False
+
+    def first_events(self) -> list[StreamEvent]:
+        """The events before the engine's first step."""
+        return []
 
     @abstractmethod
-    def step(self, choice: Choice, deltas: list[Delta]) -> bytes:
-        """One engine step of a choice, perhaps with no deltas. On its last, `choice.finish_reason` is set."""
+    def step(self, choice: Choice, deltas: list[Delta]) -> list[StreamEvent]:
+        """The events, if any, for one engine step of a choice. On its last, `choice.finish_reason` is set."""
 
     @abstractmethod
-    def closing(self) -> bytes:
-        """After every choice has finished."""
+    def closing(self) -> list[StreamEvent]:
+        """The events after every choice has finished."""
 
     @abstractmethod
-    def failure(self, error: ApiError) -> bytes:
-        """In place of whatever was still to come."""
-
-    def last_frames(self, error: ApiError | None) -> bytes:
-        """End the stream. Ask `long_ending` first."""
-        return self.failure(error) if error else self.closing()
-
-    def long_ending(self, error: ApiError | None) -> Iterator[bytes] | None:
-        """In place of `last_frames`, if those are too long to make at once: their bytes, in pieces."""
-        return None
+    def failure(self, error: ApiError) -> list[StreamEvent]:
+        """The events in place of whatever was still to come."""
 
     @abstractmethod
-    def whole(self, transcripts: list[Transcript]) -> Any:
-        """The unstreamed reply, for msgspec to encode. There is a transcript for each choice."""
+    def whole(self, transcripts: list[Transcript]) -> JsonObject:
+        """The unstreamed reply. There is a transcript for each choice."""
+
+    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Any:
+        """A prompt's logprobs as the protocol gives them, for `Choice.prompt_scores`. It runs in a thread."""
+        return entries
 
 
 class BlockEncoder(Encoder):
@@ -93,73 +117,52 @@ class BlockEncoder(Encoder):
         self._is_open = False
 
     @abstractmethod
-    def opening(self) -> bytes:
-        """Before the first block."""
+    def opening(self) -> list[StreamEvent]:
+        """The events before the first block."""
 
     @abstractmethod
-    def open_block(self, block: Block) -> bytes:
-        """`block` has no text yet."""
+    def open_block(self, block: Block) -> list[StreamEvent]:
+        """The events that begin `block`, which has no text yet."""
 
     @abstractmethod
-    def grow_block(self, text: str, entries: list[Entry] | None) -> bytes:
-        """Runs for every token."""
+    def grow_block(self, text: str, entries: list[Entry] | None) -> list[StreamEvent]:
+        """The events that add `text` to the open block. It runs for every token."""
 
     @abstractmethod
-    def close_block(self, *, is_last: bool) -> bytes:
-        """A call is closed at its outcome, and any other block by the next one or, if `is_last`, the end."""
+    def close_block(self, *, is_last: bool) -> list[StreamEvent]:
+        """The events that end the open block. `is_last` says that the choice's end has closed it."""
 
-    def verdict(self, block: Block) -> dict[str, str]:
+    def marks(self, block: Block) -> dict[str, str]:
         """The keys that a finished block carries if it isn't whole, or doesn't fit its schema."""
         keys = outcome_mark(block.outcome)
         if error := self.choice.schema_error_in(block):
             keys["schema_error"] = error
         return keys
 
-    def step(self, choice: Choice, deltas: list[Delta]) -> bytes:
-        frames = []
+    def step(self, choice: Choice, deltas: list[Delta]) -> list[StreamEvent]:
+        events: list[StreamEvent] = []
         if not self.begun:
             self.begun = True
-            frames.append(self.opening())
+            events += self.opening()
         for delta in deltas:
             if block := block_begun_by(delta, self._block):
-                frames.append(self._close(is_last=False))
+                events += self._close(is_last=False)
                 self._block, self._is_open = block, True
-                frames.append(self.open_block(block))
+                events += self.open_block(block)
             if self._block and self._is_open and adds_to(delta, self._block):
-                frames.append(self.grow_block(delta.text, delta.entries))
+                events += self.grow_block(delta.text, delta.entries)
                 if delta.outcome:
                     self._block.outcome = delta.outcome
-                    frames.append(self._close(is_last=False))
+                    events += self._close(is_last=False)
         if choice.finish_reason:
-            frames.append(self._close(is_last=True))
-        return b"".join(frames)
+            events += self._close(is_last=True)
+        return events
 
-    def _close(self, *, is_last: bool) -> bytes:
+    def _close(self, *, is_last: bool) -> list[StreamEvent]:
         was_open, self._is_open = self._is_open, False
-        return self.close_block(is_last=is_last) if was_open else b""
+        return self.close_block(is_last=is_last) if was_open else []
 
 
-# msgspec copies a `Raw` into its output as it is. JSON never holds this byte, so no client can forge it.
-HOLE = Raw(b"\0")
-
-
-class FrameTemplate:
-    """Most of a token's frame is the same as the last token's: ids, the model's name, the keys.
-
-    So an encoder writes the frame once in its ordinary way, with `HOLE` in place of each value that
-    changes, and `fill` puts values into the holes. This saves 18% of a chat token's CPU time.
-    """
-
-    __slots__ = ("_pieces",)
-
-    def __init__(self, frame: bytes) -> None:
-        self._pieces = tuple(frame.split(bytes(HOLE)))
-
-    def fill(self, value: Any) -> bytes:
-        before, after = self._pieces
-        return b"".join((before, encode(value), after))
-
-    def fill_two(self, first: Any, second: Any) -> bytes:
-        """For a frame with two holes, in the order in which they stand."""
-        before, between, after = self._pieces
-        return b"".join((before, encode(first), between, encode(second), after))
+def outcome_mark(outcome: Outcome | None) -> dict[str, str]:
+    """The key that a call carries in every protocol, unless it is whole."""
+    return {} if outcome is None or outcome is Outcome.WHOLE else {"outcome": outcome.value}

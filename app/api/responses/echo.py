@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from msgspec import Raw
 
-from app.api.replies.encoders import encode
+from app.api.replies.large_json import encode
 from app.api.responses.tool_set import ResponsesTool
 from app.errors import ApiError
-from app.generation.view import GenerationView
+from app.generation.generation import GenerationView
 from app.json_types import JsonObject
 
 if TYPE_CHECKING:

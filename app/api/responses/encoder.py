@@ -1,17 +1,16 @@
 """A generation as a response, or as its events."""
 
 import time
-from collections.abc import Iterator
-from itertools import chain
+from itertools import count
+from typing import Any
 
-from app.api.http.errors import openai_error
-from app.api.replies.encoders import BlockEncoder
+from app.api.replies.encoders import BlockEncoder, StreamEvent
 from app.api.responses.echo import echo
-from app.api.responses.output_items import Events, Item, ItemEvents
+from app.api.responses.output_items import ItemEvents, OutputItem, error_fields, numbered_event
 from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 from app.generation.delta import Block, Transcript
-from app.generation.view import GenerationView
+from app.generation.generation import GenerationView
 from app.json_types import JsonObject
 from app.store.records import UNFINISHED
 from logprobs import Entry
@@ -19,13 +18,15 @@ from parsers import Kind
 
 
 class ResponsesEncoder(BlockEncoder):
+    """Writes a generation as a response, or as its events."""
+
     def __init__(self, request: ResponsesRequest, generation: GenerationView, stored: bool = False) -> None:
         super().__init__(generation)
         self.reply_id = f"resp_{generation.id}"
         self._request = request
-        self._envelope = {"id": self.reply_id, "object": "response", "created_at": int(time.time())}
+        self._envelope = {"id": self.reply_id, "object": "response", "created_at": generation.created_at}
         self._echo = echo(request, generation, stored=stored)
-        self._events = Events()
+        self._numbers = count()
         self._output: list[JsonObject] = []
         self._open: ItemEvents | None = None
         self._completed_at: int | None = None
@@ -41,51 +42,44 @@ class ResponsesEncoder(BlockEncoder):
         self._echo["store"] = False
         self.generation.adjusted["store"] = "false"
 
-    def queueing(self) -> bytes:
-        """A background response has these events before its first step."""
-        response = self.response("queued")
-        created = self._events.frame("response.created", response=response)
-        return created + self._events.frame("response.queued", response=response)
-
-    def opening(self) -> bytes:
-        response = self.response("in_progress")
-        created = b""
+    def first_events(self) -> list[StreamEvent]:
         if not self._request.background:
-            created = self._events.frame("response.created", response=response)
-        return created + self._events.frame("response.in_progress", response=response)
+            return []
+        response = self.response("queued")
+        return [self._event(kind, response=response) for kind in ("response.created", "response.queued")]
 
-    def open_block(self, block: Block) -> bytes:
-        self._open = ItemEvents(self._item(block), len(self._output), self._events)
+    def opening(self) -> list[StreamEvent]:
+        response = self.response("in_progress")
+        created = [] if self._request.background else [self._event("response.created", response=response)]
+        return [*created, self._event("response.in_progress", response=response)]
+
+    def open_block(self, block: Block) -> list[StreamEvent]:
+        self._open = ItemEvents(self._item(block), self._numbers)
         return self._open.opening()
 
-    def grow_block(self, text: str, entries: list[Entry] | None) -> bytes:
+    def grow_block(self, text: str, entries: list[Entry] | None) -> list[StreamEvent]:
         assert self._open
         return self._open.grow(text, entries)
 
-    def close_block(self, *, is_last: bool) -> bytes:
+    def close_block(self, *, is_last: bool) -> list[StreamEvent]:
         assert self._open
         events, self._open = self._open, None
+        self.has_long_events |= events.item.is_long
         self._output.append(self._finished(events.item, is_last=is_last))
         return events.closing(self._output[-1])
 
-    def long_ending(self, error: ApiError | None) -> Iterator[bytes] | None:
-        if self._open:  # The last event of a failure repeats its logprobs.
-            self._open.defer_if_long()
-        if self._events.deferred is None:
-            return None
-        frames = self.last_frames(error)  # Its events join those that are deferred.
-        return chain([frames], *self._events.deferred)
-
-    def closing(self) -> bytes:
+    def closing(self) -> list[StreamEvent]:
         response = self.ended(None)
-        return self._events.frame(f"response.{response['status']}", response=response)
+        return [self._event(f"response.{response['status']}", response=response)]
 
-    def failure(self, error: ApiError) -> bytes:
-        frames = b"" if self.begun else self.opening()
-        # The SDK's type for this event is flat, but the SDK raises only when it finds `error`.
-        flat = {"code": error.code, "message": error.message, "param": error.param}
-        frames += self._events.frame("error", **flat, **openai_error(error))
-        return frames + self._events.frame("response.failed", response=self.ended(error))
+    def failure(self, error: ApiError) -> list[StreamEvent]:
+        if self._open:  # The last event repeats its logprobs.
+            self.has_long_events |= self._open.item.is_long
+        return [
+            *([] if self.begun else self.opening()),
+            self._event("error", **error_fields(error)),
+            self._event("response.failed", response=self.ended(error)),
+        ]
 
     def ended(self, error: ApiError | None) -> JsonObject:
         """The response as the last event has it. It is the same however often it is asked for."""
@@ -96,6 +90,7 @@ class ResponsesEncoder(BlockEncoder):
         return self.response("failed") | {"error": {"code": code, "message": error.message}}
 
     def response(self, status: str) -> JsonObject:
+        """The response as far as it has come, with this status."""
         response: JsonObject = {
             **self._envelope,
             "status": status,
@@ -107,7 +102,7 @@ class ResponsesEncoder(BlockEncoder):
         }
         if self._open:
             item = self._open.item
-            response["output"].append(item.written("incomplete") | self.verdict(item.block))
+            response["output"].append(item.written("incomplete") | self.marks(item.block))
         if status == "completed":
             self._completed_at = response["completed_at"] = self._completed_at or int(time.time())
             if self.choice.finish_reason == "bad_call":
@@ -120,16 +115,19 @@ class ResponsesEncoder(BlockEncoder):
                 response["content_fallback"] = True
         return response | self._echo
 
-    def _item(self, block: Block) -> Item:
-        return Item(block, self._request, self.generation)
+    def _event(self, kind: str, **fields: Any) -> StreamEvent:
+        return numbered_event(kind, next(self._numbers), **fields)
 
-    def _finished(self, item: Item, *, is_last: bool) -> JsonObject:
+    def _item(self, block: Block) -> OutputItem:
+        return OutputItem(block, len(self._output), self._request, self.generation)
+
+    def _finished(self, item: OutputItem, *, is_last: bool) -> JsonObject:
         block = item.block
         if block.kind is Kind.CALL:
             is_complete = block.is_runnable
         else:
             is_complete = not (is_last and self.choice.finish_reason == "length")
-        return item.written("completed" if is_complete else "incomplete") | self.verdict(block)
+        return item.written("completed" if is_complete else "incomplete") | self.marks(block)
 
     def _usage(self) -> JsonObject:
         usage = self.generation.usage

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -148,6 +148,22 @@ class Engine:
         moved = {sequence_id: left.pop(sequence_id) for sequence_id in ids if sequence_id in left}
         self._dispatcher.sequences.update(moved)
         for sequence in moved.values():
+            await self._send_rest_of(sequence, sequence.snapshot())
+
+    async def take_up(self, request: EngineRequest, receivers: Mapping[int, Receiver]) -> None:
+        """Go on with sequences that another process began. Each receiver has its sequence's output so far.
+
+        `receivers` are by their index among the request's `n`. May raise `ApiError`.
+        """
+        if receivers and self.is_lost:
+            raise engine_lost()
+        parent, first_engine = ParentRequest(len(receivers)), self._client.engine_ranks_managed[0]
+        sequences = [
+            SequenceState(receiver.sequence_id, request, receiver, parent, first_engine, index)
+            for index, receiver in receivers.items()
+        ]
+        self._dispatcher.sequences.update({sequence.id: sequence for sequence in sequences})
+        for sequence in sequences:
             await self._send_rest_of(sequence, sequence.snapshot())
 
     async def run_trial(self, snapshot: Snapshot) -> None:

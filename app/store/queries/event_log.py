@@ -13,7 +13,7 @@ from sqlalchemy import Row, Table, Text, and_, func, or_, select, type_coerce
 
 from app.json_types import JsonObject
 from app.store.database.transaction import Transaction, in_chunks
-from app.store.records import CHANGING, UNFINISHED, Cursor, NewEvents, has_response, read_fields
+from app.store.records import UNFINISHED, Cursor, NewEvents, read_fields
 from app.store.tables import event_parts, events, responses
 
 # The limits of a row. Readers rely on both, so they are part of the format.
@@ -21,33 +21,17 @@ ROW_TEXT_BYTES = 2**15
 _ROW_EVENTS = 500
 # One statement takes this many rows, which the driver copies while it holds the interpreter's lock.
 _STATEMENT_ROWS = 64
-_DATA = b"\ndata: "
 _ITEM_DONE = b'{"type":"response.output_item.done"'
 _LAST_NUMBER = (
     select(func.max(events.c.last_number)).where(events.c.response_id == responses.c.id).scalar_subquery()
 )
 
 
-def events_in(frames: bytes) -> Iterator[bytes]:
-    """The JSON of each frame's event, without the settings of its `response`."""
-    end = 0
-    while (start := frames.find(_DATA, end)) >= 0:
-        end = frames.index(b"\n", start + 1)
-        event = frames[start + len(_DATA) : end]
-        if has_response(event):
-            fields = read_fields(event)
-            changing = {
-                name: raw for name, raw in read_fields(fields["response"]).items() if name in CHANGING
-            }
-            event = json.encode({**fields, "response": changing})
-        yield event
-
-
-def append(tx: Transaction, runs: Iterable[tuple[str, Iterable[bytes]]]) -> None:
-    """Log runs of events, each with its response's id. A run that is written twice makes the same rows."""
+def append(tx: Transaction, batches: Iterable[tuple[str, Iterable[bytes]]]) -> None:
+    """Log batches of events, each with its response's id. One that is written twice makes the same rows."""
     waiting: dict[Table, list[dict[str, Any]]] = {events: [], event_parts: []}
-    for response_id, run in runs:
-        for table, row in _rows(response_id, run):
+    for response_id, batch in batches:
+        for table, row in _rows(response_id, batch):
             waiting[table].append(row)
             if len(waiting[table]) == _STATEMENT_ROWS:
                 tx.insert(table, waiting[table])
@@ -56,9 +40,9 @@ def append(tx: Transaction, runs: Iterable[tuple[str, Iterable[bytes]]]) -> None
         tx.insert(table, rows)
 
 
-def _rows(response_id: str, run: Iterable[bytes]) -> Iterator[tuple[Table, dict[str, Any]]]:
-    """The rows for a run of events, each with its table."""
-    for lines in _grouped(run):
+def _rows(response_id: str, batch: Iterable[bytes]) -> Iterator[tuple[Table, dict[str, Any]]]:
+    """The rows for a batch of events, each with its table."""
+    for lines in _grouped(batch):
         number = json.decode(read_fields(lines[-1])["sequence_number"])
         first, *rest = _cut(b"\n".join(lines))
         key = {"response_id": response_id, "last_number": number}
@@ -67,11 +51,11 @@ def _rows(response_id: str, run: Iterable[bytes]) -> Iterator[tuple[Table, dict[
             yield event_parts, key | {"part": part, "size": len(text), "text": text}
 
 
-def _grouped(run: Iterable[bytes]) -> Iterator[list[bytes]]:
+def _grouped(batch: Iterable[bytes]) -> Iterator[list[bytes]]:
     """Group events into those of each row. One that is too long for a row stands alone."""
     lines: list[bytes] = []
     size = 0
-    for event in run:
+    for event in batch:
         if lines and (len(lines) == _ROW_EVENTS or size + len(event) > ROW_TEXT_BYTES):
             yield lines
             lines, size = [], 0

@@ -89,7 +89,8 @@ class Progress(NamedTuple):
     """What a running response has to log, and whose it is."""
 
     owner: str
-    runs_of_frames: Sequence[bytes]
+    # The JSON of its events, in batches that each make rows of their own.
+    batches: Sequence[Sequence[bytes]]
 
 
 def find(tx: Transaction, owner: str, response_id: str) -> Row[Any] | None:
@@ -146,11 +147,13 @@ def input_page(tx: Transaction, owner: str, response_id: str, paging: Paging) ->
     return stored_items.load_page(tx, rows, paging)
 
 
-def begin(tx: Transaction, owner: str, response: JsonObject, prompted: ResponseInput, frames: bytes) -> Begun:
+def begin(
+    tx: Transaction, owner: str, response: JsonObject, stored_input: ResponseInput, events: Sequence[bytes]
+) -> Begun:
     """Write a new response with its input, its lease and its first events."""
-    if prompted.conversation_id:
-        conversations.touch(tx, owner, prompted.conversation_id)  # It must not go while its turn runs.
-    begun = Begun(response["id"], owner, _save_input(tx, owner, prompted), _outcome(response))
+    if stored_input.conversation_id:
+        conversations.touch(tx, owner, stored_input.conversation_id)  # It must not go while its turn runs.
+    begun = Begun(response["id"], owner, _save_input(tx, owner, stored_input), _outcome(response))
     settings, long = _split_settings(response)
     row = {
         **begun._asdict(),
@@ -172,15 +175,19 @@ def begin(tx: Transaction, owner: str, response: JsonObject, prompted: ResponseI
     ]
     tx.insert(long_settings, long_rows)
     tx.insert(leases, [{"response_id": begun.id, "renewals": 0}])
-    event_log.append(tx, [(begun.id, event_log.events_in(frames))])
+    event_log.append(tx, [(begun.id, events)])
     return begun
 
 
-def begin_unstored_turn(tx: Transaction, owner: str, prompted: ResponseInput) -> Begun:
+def begin_unstored_turn(tx: Transaction, owner: str, stored_input: ResponseInput) -> Begun:
     """Write the placeholder for a response that only its conversation will keep."""
     placeholder = {"id": secret_id(_PLACEHOLDER_PREFIX), "status": "in_progress", "background": False}
     return begin(
-        tx, owner, placeholder, ResponseInput(StoredContext(), prompted.input, prompted.conversation_id), b""
+        tx,
+        owner,
+        placeholder,
+        ResponseInput(StoredContext(), stored_input.input, stored_input.conversation_id),
+        (),
     )
 
 
@@ -198,39 +205,39 @@ def _split_settings(response: JsonObject) -> tuple[str, dict[str, bytes]]:
     return json.encode(short).decode(), long
 
 
-def _save_input(tx: Transaction, owner: str, prompted: ResponseInput) -> str | None:
+def _save_input(tx: Transaction, owner: str, stored_input: ResponseInput) -> str | None:
     """Add the input to the tree of histories. Returns the digest of its last item."""
-    last = prompted.recalled.last_item
+    last = stored_input.context.last_item
     if last is None:
-        whole = [*prompted.recalled.earlier, *prompted.input]
-        are_copies = bool(prompted.conversation_id)
-        return stored_items.extend_history(tx, owner, None, whole, prompted.digests, are_copies=are_copies)
+        whole = [*stored_input.context.earlier, *stored_input.input]
+        are_copies = bool(stored_input.conversation_id)
+        return stored_items.extend_history(tx, owner, None, whole, are_copies=are_copies)
     if not stored_items.has_item(tx, last):
         message = "The previous response has just been deleted, or has expired."
         raise ApiError(message, param="previous_response_id", code="previous_response_not_found", status=404)
-    return stored_items.extend_history(tx, owner, last, prompted.input)
+    return stored_items.extend_history(tx, owner, last, stored_input.input)
 
 
 def advance(tx: Transaction, progress: Mapping[str, Progress]) -> set[str]:
-    """Renew the leases of these responses, and log their frames. Returns those that are still unfinished."""
+    """Renew the leases of these responses, and log their events. Returns those that are still unfinished."""
     held: set[str] = set()
     for chunk in in_chunks(list(progress)):
         held.update(tx.execute(_RENEW, {"ids": chunk}).scalars())
-    writing = [response_id for response_id in held if progress[response_id].runs_of_frames]
-    runs_by_owner = defaultdict[str, list[tuple[str, Iterable[bytes]]]](list)
+    writing = [response_id for response_id in held if progress[response_id].batches]
+    batches_by_owner = defaultdict[str, list[tuple[str, Iterable[bytes]]]](list)
     for response_id in writing:
-        owner, runs = progress[response_id]
-        runs_by_owner[owner] += [(response_id, event_log.events_in(frames)) for frames in runs]
-    for owner, owners_runs in runs_by_owner.items():
+        owner, batches = progress[response_id]
+        batches_by_owner[owner] += [(response_id, batch) for batch in batches]
+    for owner, owners_batches in batches_by_owner.items():
         tx.owner = owner
-        event_log.append(tx, owners_runs)
+        event_log.append(tx, owners_batches)
     for chunk in in_chunks(writing):
         tx.execute(_START, {"ids": chunk})
     return held
 
 
 def finish(
-    tx: Transaction, begun: Begun, response: JsonObject, prompted: ResponseInput, frames: bytes
+    tx: Transaction, begun: Begun, response: JsonObject, stored_input: ResponseInput, events: Sequence[bytes]
 ) -> None:
     """Write a response's end and its last events, and add its turn to its conversation.
 
@@ -242,12 +249,12 @@ def finish(
         tx.backend.lock_removals(tx.connection)
     if _take_lease(tx, begun.id):
         output = _output_items(response)
-        is_in_conversation = _add_to_conversation(tx, response, prompted, output)
+        is_in_conversation = _add_to_conversation(tx, response, stored_input, output)
         if is_placeholder:
             retention.remove_response(tx, begun.owner, begun.id)
         else:
             _end(tx, begun, response, output, are_copies=is_in_conversation)
-            event_log.append(tx, [(begun.id, event_log.events_in(frames))])
+            event_log.append(tx, [(begun.id, events)])
         return
     row = _row(tx, begun.id)
     # With the same status, an earlier attempt was committed, though its answer was lost.
@@ -257,17 +264,17 @@ def finish(
 
 
 def _add_to_conversation(
-    tx: Transaction, response: JsonObject, prompted: ResponseInput, output: Sequence[StoredItem]
+    tx: Transaction, response: JsonObject, stored_input: ResponseInput, output: Sequence[StoredItem]
 ) -> bool:
     """Append the turn to its conversation, if it has one. Returns whether it did.
 
     A turn that failed or was cancelled adds nothing, so it can be sent again.
     """
-    if not prompted.conversation_id or response["status"] not in ("completed", "incomplete"):
+    if not stored_input.conversation_id or response["status"] not in ("completed", "incomplete"):
         return False
-    if not conversations.touch(tx, tx.owner, prompted.conversation_id):
+    if not conversations.touch(tx, tx.owner, stored_input.conversation_id):
         return False
-    conversations.append(tx, tx.owner, prompted.conversation_id, [*prompted.input, *output])
+    conversations.append(tx, tx.owner, stored_input.conversation_id, [*stored_input.input, *output])
     return True
 
 

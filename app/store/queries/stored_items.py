@@ -116,17 +116,15 @@ def extend_history(
     owner: str,
     last: str | None,
     added: Sequence[StoredItem],
-    known: Sequence[str] = (),
     *,
     are_copies: bool = False,
 ) -> str | None:
     """Put items after the one whose digest is `last`. Returns the digest of the new last item.
 
-    `known` has the digests of the first of them. They `are_copies` if a conversation gets them too, so that
-    no reference finds them once they are deleted there.
+    They `are_copies` if a conversation gets them too, so that no reference finds them once they are deleted
+    there.
     """
-    before_unknown = known[-1] if known else last
-    digests = [*known, *digests_after(before_unknown or owner, added[len(known) :])]
+    digests = digests_after(last or owner, added)
     present = _count_present(tx, digests)
     if present:
         last = digests[present - 1]

@@ -157,7 +157,7 @@ def test_a_session_gets_the_prompts_that_the_plain_ways_make(hermes, path, field
 def test_isolated_keys_share_no_cache(tmp_path, monkeypatch):
     (tmp_path / "keys").write_text("sk-ada\nsk-bob\n")
     parsing = Mock(wraps=resent.parse_resent)
-    monkeypatch.setattr("app.api.http.body.parse_resent", parsing)
+    monkeypatch.setattr("app.api.fields.reading.parse_resent", parsing)
     with LocalServer("--api-key-file", tmp_path / "keys", "--isolate-prefix-cache") as server:
         backend = server.core.model.prompts._tokenizer.backend
         encode, encoded = backend.encode_plain, []

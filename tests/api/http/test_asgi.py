@@ -66,7 +66,7 @@ def call(core, body, on_message):
         scope = {"type": "http", "method": "POST", "path": CHAT, "headers": [], "query_string": b""}
         try:
             await create_app(core.service)(scope, inbox.get, send)
-            assert (core.service.generations, core.service.admission.sequences) == ({}, 0)
+            assert (core.service.runs, core.service.admission.sequences) == ({}, 0)
         finally:
             await core.detach()
         return sent

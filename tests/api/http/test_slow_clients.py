@@ -128,7 +128,7 @@ def unread_response(server, folder, scheme, version, body, **settings):
         connection.sendall(head.encode() + payload)
         with http.client.HTTPResponse(connection) as response:
             response.begin()
-            wait_until(lambda: not service.generations)
+            wait_until(lambda: not service.runs)
             yield response
 
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.api.replies import large_json, whole
-from app.api.replies.encoders import LongList, encode
-from app.api.replies.large_json import json_pieces
+from app.api.http import reply_responses
+from app.api.replies.large_json import LongList, encode, json_pieces
+from app.api.replies.reply import GenerationReply
 from app.generation.delta import Delta, Transcript
 from logprobs import Entry
 from parsers import Kind
@@ -58,12 +58,12 @@ def test_a_reply_in_chunks_is_the_same_reply(hermes, monkeypatch, path):
         body = response.json()
         return "content-length" in response.headers, body.get("choices") or body["output"][-1]["content"]
 
-    monkeypatch.setattr(whole.WholeReply, "_is_large", lambda self: False)
+    monkeypatch.setattr(GenerationReply, "is_large", lambda self: False)
     has_length, plain = reply()
-    monkeypatch.setattr(whole.WholeReply, "_is_large", lambda self: True)
+    monkeypatch.setattr(GenerationReply, "is_large", lambda self: True)
     assert has_length and reply() == (True, plain)
-    monkeypatch.setattr(large_json, "_INLINE_BYTES", 100)
-    monkeypatch.setattr(large_json, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(reply_responses, "_INLINE_BYTES", 100)
+    monkeypatch.setattr(reply_responses, "_CHUNK_BYTES", 1000)
     assert reply() == (False, plain)
 
 

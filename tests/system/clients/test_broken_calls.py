@@ -5,7 +5,7 @@ Where it can, the call holds enough to make a file, so the project's folder show
 
 import pytest
 
-from app.api.replies.response import GenerationResponse
+from app.api.http.reply_responses import ReplyResponse
 from app.errors import ApiError
 from tests.conftest import local_server
 from tests.support.protocols import broken_xml_call, xml_call
@@ -49,14 +49,14 @@ def meets(server):
 @pytest.fixture
 def without_streams(monkeypatch):
     """Claude Code asks for a whole reply when its stream is refused."""
-    respond = GenerationResponse.__call__
+    respond = ReplyResponse.__call__
 
     async def refuse_streams(self, *arguments):
-        if self._stream:
+        if self._reply.streams:
             raise ApiError("No streams here.", status=404)
         await respond(self, *arguments)
 
-    monkeypatch.setattr(GenerationResponse, "__call__", refuse_streams)
+    monkeypatch.setattr(ReplyResponse, "__call__", refuse_streams)
 
 
 @pytest.mark.parametrize("delivery", ["whole", "streamed"])

@@ -9,7 +9,7 @@ import httpx
 import pytest
 import yaml
 
-from app.api.pooling import classify, embeddings, scoring
+from app.api.routes import model_routes
 from tests.support.binaries import free_port, run, running
 from tests.support.client import wait_until
 from tests.support.replay import saying
@@ -128,7 +128,7 @@ def test_alerts_fire_when_they_should_and_only_then():
 
 def test_queries_of_requests_count_every_route_that_runs_the_model():
     routes = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/invocations"]
-    routes += [route.path for module in (classify, embeddings, scoring) for route in module.router.routes]
+    routes += [route.path for route in model_routes.pooling.routes]
     queries = [*(rule["expr"] for rule in RULES), *DASHBOARD_QUERIES.values()]
     patterns = set(re.findall(r'route=~"(.*?)"', " ".join(queries)))
     missed = [(each, route) for each in patterns for route in routes if not re.fullmatch(each, route)]

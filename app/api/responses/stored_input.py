@@ -1,33 +1,81 @@
-"""A request's items and the store: those that it refers to, those that it repeats, and those to be saved.
-
-Some clients name a stored history and send part of it again. An id alone doesn't show that, since a client
-may give one id to different items. Nor does content alone, since a user may say "Go on." twice. So an item
-is a duplicate if it makes the same prompt as a stored one, and also one of these holds:
-
-- it has that item's id;
-- it is a call that still waits for its output, or the output that its call has already;
-- it comes before such a duplicate, in the request as in the history;
-- the request begins with the whole history, answers included.
-"""
+"""A request's items and the store: those that it refers to, those that it repeats, and those to be saved."""
 
 from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 from msgspec import json
 
+from app.api import limits
 from app.api.fields.content_parts import ContentReader
 from app.api.fields.history_builder import HistoryBuilder, required_string
+from app.api.fields.parsing import check_weight
 from app.api.responses.history import InputItem, names_reasoning, placed, read_item, type_of
 from app.api.responses.output_items import ID_PREFIXES
+from app.errors import ApiError
+from app.generation.task import Caller
 from app.json_types import first_string
 from app.prompt import MediaPart, Message, text_of
-from app.store.records import SECRET_ID, StoredContext, StoredItem, is_id, secret_id
+from app.settings import Settings
+from app.store.records import SECRET_ID, ContextQuery, StoredContext, StoredItem, is_id, owner_of, secret_id
+from app.work import in_thread
+
+if TYPE_CHECKING:
+    from app.store.store import Store
 
 _ID_PREFIXES = ID_PREFIXES | {"function_call_output": "fco", "custom_tool_call_output": "ctco"}
+_CALLS = ("function_call", "custom_tool_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+# No JSON of this size is too heavy.
+_LIGHT_BYTES = 2**18
 
 
-def references_in(items: Sequence[InputItem], field: str) -> dict[str, str]:
+async def load_context(
+    store: "Store",
+    caller: Caller,
+    settings: Settings,
+    given: Sequence[InputItem],
+    field: str,
+    *,
+    previous_response_id: str = "",
+    conversation_id: str = "",
+    needs_history: bool = True,
+) -> StoredContext:
+    """Load what a request refers to. It has the limits that it would have if the client had sent it."""
+    has_history = bool(previous_response_id or conversation_id)
+    references = _references_in(given, field)
+    reasoning = _reasoning_named_in(given, field, has_history=has_history)
+    if not (references or reasoning or (has_history and needs_history)):
+        return StoredContext()
+    query = ContextQuery(
+        max_items=limits.MAX_MESSAGES - len(given),
+        max_bytes=settings.max_body_bytes,
+        previous_response_id=previous_response_id,
+        conversation_id=conversation_id,
+        needs_history=needs_history,
+        references=references,
+        optional_references=reasoning,
+    )
+    context = await store.load_context(owner_of(caller.key), query)
+    # This size decides whether later work on the request leaves the event loop.
+    caller.body_bytes += context.size
+    if context.size > _LIGHT_BYTES:
+        await in_thread(_check_weight, context, query.max_bytes)
+    return context
+
+
+def _check_weight(context: StoredContext, max_body_bytes: int) -> None:
+    """Refuse a history that is too costly to decode. Each of its items has passed this check alone."""
+    try:
+        items = (*context.earlier, *context.referenced.values())
+        check_weight(b",".join(item.prompt_json for item in items), max_body_bytes)
+    except ApiError as error:
+        message = f"{error.message} That counts the stored items. Begin a shorter history."
+        raise ApiError(message, code=error.code, status=error.status) from None
+
+
+def _references_in(items: Sequence[InputItem], field: str) -> dict[str, str]:
     """The id in each `item_reference`, by its place.
 
     Every turn passes its whole history through here, so a place is spelled only for a reference.
@@ -40,7 +88,7 @@ def references_in(items: Sequence[InputItem], field: str) -> dict[str, str]:
     return references
 
 
-def reasoning_named_in(items: Sequence[InputItem], field: str, *, has_history: bool) -> dict[str, str]:
+def _reasoning_named_in(items: Sequence[InputItem], field: str, *, has_history: bool) -> dict[str, str]:
     """The id of each reasoning item that came back without its text, by its place.
 
     Without a chain or a conversation, the store could only find an id that this server has made.
@@ -52,9 +100,9 @@ def reasoning_named_in(items: Sequence[InputItem], field: str, *, has_history: b
     }
 
 
-def with_referenced(items: list[InputItem], field: str, recalled: StoredContext) -> list[InputItem]:
-    """With the stored item in place of each reference."""
-    found = recalled.referenced
+def with_referenced(items: list[InputItem], field: str, context: StoredContext) -> list[InputItem]:
+    """The items, with the stored one in place of each reference."""
+    found = context.referenced
     if not found:
         return items
     return [
@@ -66,26 +114,26 @@ def with_referenced(items: list[InputItem], field: str, recalled: StoredContext)
 def for_storing(
     items: Sequence[InputItem],
     field: str,
-    recalled: StoredContext,
+    context: StoredContext,
     *,
     final_ids: bool,
     skipped: Container[int] = (),
 ) -> list[StoredItem]:
-    """An item that needs an id gets it here with `final_ids`, and otherwise when it is first written."""
-    taken = {item.id for item in recalled.earlier}
+    """The items as the store takes them. Missing ids are made now with `final_ids`, or else later."""
+    taken = {item.id for item in context.earlier}
     stored = []
     for at, (item, where) in enumerate(placed(items, field)):
         if at in skipped:
             continue
-        made = as_stored(item, taken, recalled.referenced.get(where))
+        made = _as_stored(item, taken, context.referenced.get(where))
         if final_ids and not made.id:
             made = StoredItem(secret_id(made.id_prefix), made.json, is_original=True)
         stored.append(made)
     return stored
 
 
-def as_stored(item: InputItem, taken: set[str], referenced: StoredItem | None = None) -> StoredItem:
-    """An item is listed under its own id, if it has one that no earlier item has. Pages depend on that.
+def _as_stored(item: InputItem, taken: set[str], referenced: StoredItem | None = None) -> StoredItem:
+    """One item for the store. It keeps its own id if no earlier item has that, which paging depends on.
 
     `taken` has the ids of the earlier items, and gets this one's.
     """
@@ -99,12 +147,18 @@ def as_stored(item: InputItem, taken: set[str], referenced: StoredItem | None = 
     return StoredItem("", text, _ID_PREFIXES.get(type_of(item), "item"))
 
 
-_CALLS = ("function_call", "custom_tool_call")
-_OUTPUTS = ("function_call_output", "custom_tool_call_output")
-
-
 def duplicates_in(items: Sequence[InputItem], earlier: Sequence[StoredItem]) -> set[int]:
-    """The positions of the `items` that repeat one of `earlier`."""
+    """The positions of the `items` that repeat one of `earlier`.
+
+    Some clients name a stored history and send part of it again. An id alone doesn't show that, since a
+    client may give one id to different items. Nor does content alone, since a user may say "Go on." twice. So
+    an item is a duplicate if it makes the same prompt as a stored one, and also one of these holds:
+
+    - it has that item's id;
+    - it is a call that still waits for its output, or the output that its call has already;
+    - it comes before such a duplicate, in the request as in the history;
+    - the request begins with the whole history, answers included.
+    """
     if not earlier:
         return set()
     finder = _Finder(items, earlier)
@@ -113,6 +167,8 @@ def duplicates_in(items: Sequence[InputItem], earlier: Sequence[StoredItem]) -> 
 
 
 class _Finder:
+    """Applies the rules of `duplicates_in`, reading each item at most once."""
+
     def __init__(self, items: Sequence[InputItem], earlier: Sequence[StoredItem]) -> None:
         self._items = items
         self._earlier = earlier

@@ -1,34 +1,56 @@
-"""The Conversations routes."""
+"""The Conversations routes and their bodies, with the limits that OpenAI's SDK states."""
 
 from functools import partial
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field, StringConstraints
 
+from app.api import limits
 from app.api.fields.content_parts import ContentReader
 from app.api.fields.history_builder import HistoryBuilder
-from app.api.http.body import read_body, work_on_body
+from app.api.fields.reading import work_on_body
+from app.api.fields.request_body import RequestObject
+from app.api.http.context import context_of, read_body, service_of
 from app.api.http.openapi import describe
 from app.api.http.reply_schemas import ConversationObject, DeletedConversation, ItemList, ListedItem
-from app.api.responses.history import InputItem, placed, read_item, tools_in
+from app.api.responses.history import AnyItem, InputItem, placed, read_item, tools_in
 from app.api.responses.listing import listed
-from app.api.responses.stored.conversation_requests import (
-    AddItemsRequest,
-    CreateConversationRequest,
-    UpdateConversationRequest,
-)
-from app.api.responses.stored.routing import (
+from app.api.responses.stored_input import for_storing, load_context, with_referenced
+from app.api.responses.tool_set import ToolSet
+from app.api.routes.response_routes import (
     PagingQuery,
     json_response,
     large_response,
     own_store,
     page_response,
-    recall,
 )
-from app.api.responses.stored_items import for_storing, with_referenced
-from app.api.responses.tool_set import ToolSet
 from app.store.records import StoredContext, StoredConversation, StoredItem
 
 router = APIRouter(tags=["Conversations"], prefix="/v1/conversations")
+
+_NewItems = Annotated[
+    list[AnyItem],
+    limits.max_items(limits.MAX_ADDED_ITEMS),
+    limits.members_within_limit("content", "summary", "tools"),
+]
+_Metadata = Annotated[
+    dict[Annotated[str, StringConstraints(max_length=64)], Annotated[str, StringConstraints(max_length=512)]],
+    limits.max_items(16),
+]
+
+
+class CreateConversationRequest(RequestObject):
+    items: _NewItems = Field([])
+    metadata: _Metadata = Field({})
+
+
+class UpdateConversationRequest(RequestObject):
+    metadata: _Metadata = Field({}, description="Replaces all of it.")
+
+
+class AddItemsRequest(RequestObject):
+    items: _NewItems
 
 
 @router.post("", **describe(CreateConversationRequest, ConversationObject))
@@ -92,16 +114,23 @@ def _conversation(request: Request, conversation: StoredConversation) -> Respons
 
 
 async def _new_items(request: Request, given: list[InputItem], conversation_id: str = "") -> list[StoredItem]:
-    recalled = await recall(request, given, "items", conversation_id=conversation_id, needs_history=False)
-    return await work_on_body(request, partial(_checked, given, recalled))
+    store, settings, caller = (
+        own_store(request).store,
+        service_of(request).settings,
+        context_of(request.scope).caller,
+    )
+    context = await load_context(
+        store, caller, settings, given, "items", conversation_id=conversation_id, needs_history=False
+    )
+    return await work_on_body(caller, partial(_checked, given, context))
 
 
-def _checked(given: list[InputItem], recalled: StoredContext) -> list[StoredItem]:
-    """An item that no prompt can be made of is refused now. Later it would fail every response."""
-    items = with_referenced(given, "items", recalled)
+def _checked(given: list[InputItem], context: StoredContext) -> list[StoredItem]:
+    """The items for the store. One that makes no prompt is refused now, or it would fail every response."""
+    items = with_referenced(given, "items", context)
     history, reader, tool_set = HistoryBuilder("items"), ContentReader(), ToolSet()
     for item, where in placed(items, "items"):
         read_item(item, where, history, reader)
     for tools, at in tools_in(items):
         tool_set.add(tools, f"items[{at}].tools")
-    return for_storing(given, "items", recalled, final_ids=True)
+    return for_storing(given, "items", context, final_ids=True)

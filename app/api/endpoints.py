@@ -1,0 +1,91 @@
+"""What each route that runs the model makes of a body. A body and a caller go in, and a `Reply` comes out.
+
+Nothing here or below knows HTTP, so a request can run without a socket. `app/api/routes` is the HTTP side.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from app.api.chat.encoder import ChatEncoder
+from app.api.chat.request import ChatRequest
+from app.api.completions.encoder import CompletionEncoder
+from app.api.completions.request import CompletionRequest
+from app.api.fields.reading import read_json, work_on_body
+from app.api.messages.encoder import MessagesEncoder
+from app.api.messages.request import MessagesRequest
+from app.api.pooling.pooling_request import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
+from app.api.pooling.pooling_values import write_classes, write_embeddings, write_ranking, write_scores
+from app.api.replies.reply import GenerationReply, PoolingReply, Reply
+from app.api.responses.encoder import ResponsesEncoder
+from app.api.responses.request import ResponsesRequest
+from app.api.responses.stored_replies import responses_reply
+from app.generation.saved_runs import SavedRun
+from app.generation.service import Service
+from app.generation.task import Caller
+from app.pooling.pooling_prompts import PoolingTask
+
+if TYPE_CHECKING:
+    from app.store.store import Store
+
+
+class Endpoint(NamedTuple):
+    """The two halves of a route's protocol."""
+
+    # The body's model. Its `task()` says what is to run.
+    request: type[Any]
+    # Takes the body and the run's view. It gives a generation's `Encoder`, or a pooling batch's whole reply.
+    write: Callable[[Any, Any], Any]
+
+
+ENDPOINTS = {
+    "/v1/chat/completions": Endpoint(ChatRequest, ChatEncoder),
+    "/v1/completions": Endpoint(CompletionRequest, CompletionEncoder),
+    "/v1/responses": Endpoint(ResponsesRequest, ResponsesEncoder),
+    "/v1/messages": Endpoint(MessagesRequest, MessagesEncoder),
+    "/v1/embeddings": Endpoint(EmbeddingRequest, write_embeddings),
+    "/classify": Endpoint(ClassifyRequest, write_classes),
+    "/score": Endpoint(ScoreRequest, write_scores),
+    "/rerank": Endpoint(RerankRequest, write_ranking),
+}
+
+
+async def open_reply(
+    service: Service, store: "Store | None", path: str, data: bytes, caller: Caller, *, can_save: bool = False
+) -> Reply[Any]:
+    """Read the JSON that was sent to `path`, and return its reply, which has yet to be entered.
+
+    With `can_save`, the reply keeps the body and the engine's outputs for `Reply.save`.
+    """
+    body = await read_json(data, ENDPOINTS[path].request, caller, service.settings)
+    if not can_save:
+        del data  # It may have tens of megabytes.
+    reply = await _reply_to(service, store, path, body, caller, writes_store=True)
+    if can_save:
+        reply.allow_saving(path, data)
+    return reply
+
+
+async def take_up(service: Service, store: "Store | None", saved: SavedRun, caller: Caller) -> Reply[Any]:
+    """Return a reply that goes on with a saved run, and gives its events again from the first.
+
+    `caller` must have the key that the run had. The reply reads the store, but leaves writing to its
+    consumer, since a stored response has its rows and its lease already. Entering it raises a 409 if this
+    server would make another prompt of the body.
+    """
+    caller.request_id = saved.request_id
+    body = await read_json(saved.body, ENDPOINTS[saved.path].request, caller, service.settings)
+    reply = await _reply_to(service, store, saved.path, body, caller, writes_store=False)
+    reply.allow_saving(saved.path, saved.body, saved)
+    return reply
+
+
+async def _reply_to(
+    service: Service, store: "Store | None", path: str, body: Any, caller: Caller, *, writes_store: bool
+) -> Reply[Any]:
+    if isinstance(body, ResponsesRequest):
+        return await responses_reply(service, store, body, caller, writes=writes_store)
+    task, write = await work_on_body(caller, body.task), partial(ENDPOINTS[path].write, body)
+    if isinstance(task, PoolingTask):
+        return PoolingReply(service, caller, task, write)
+    return GenerationReply(service, caller, task, write, streams=body.stream)

@@ -1,1 +1,0 @@
-"""What Responses can do with a store: chains, conversations and background responses."""

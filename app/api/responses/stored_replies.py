@@ -1,0 +1,271 @@
+"""Makes the reply to `POST /v1/responses`, which may read the store and may be written to it."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from app.api.fields.reading import work_on_body
+from app.api.replies.encoders import StreamEvent
+from app.api.replies.reply import GenerationReply
+from app.api.responses.encoder import ResponsesEncoder
+from app.api.responses.history import NO_STORE, RESEND
+from app.api.responses.request import ResponsesRequest
+from app.api.responses.stored_input import duplicates_in, for_storing, load_context, with_referenced
+from app.errors import ApiError
+from app.generation.service import Service
+from app.generation.task import Caller, Task
+from app.json_types import JsonObject
+from app.logs import log_failure
+from app.store.quotas import StoreFull
+from app.store.records import CHANGING, ResponseInput, StoredContext, owner_of
+from app.work import in_thread
+
+if TYPE_CHECKING:
+    from app.store.store import Store
+
+_RETRY_SECONDS = 1
+
+
+async def responses_reply(
+    service: Service, store: "Store | None", body: ResponsesRequest, caller: Caller, *, writes: bool = True
+) -> GenerationReply:
+    """The reply to `body`. One that stores nothing and refers to nothing doesn't touch the database.
+
+    Without `writes` it is a stored response's reply in all but that, and a background one gives its events.
+    """
+    context = await _context_of(service, store, body, caller)
+    is_kept = _is_kept(store, body)
+    if store and is_kept and writes:
+        task, stored_input = await work_on_body(caller, partial(_task_and_input, body, context))
+        reply_class = BackgroundReply if body.background else _ForegroundReply
+        return reply_class(service, caller, task, body, store, stored_input)
+    task = await work_on_body(caller, partial(_task, body, context, is_kept=is_kept))
+    new_encoder = partial(ResponsesEncoder, body, stored=is_kept and body.store)
+    return GenerationReply(service, caller, task, new_encoder, streams=body.stream or body.background)
+
+
+async def responses_task(
+    service: Service, store: "Store | None", body: ResponsesRequest, caller: Caller
+) -> Task:
+    """The task that `responses_reply` would run. It reads what the body names in the store."""
+    context = await _context_of(service, store, body, caller)
+    return await work_on_body(caller, partial(_task, body, context, is_kept=_is_kept(store, body)))
+
+
+async def _context_of(
+    service: Service, store: "Store | None", body: ResponsesRequest, caller: Caller
+) -> StoredContext | None:
+    """What the body refers to, or None without a store."""
+    if store is None:
+        _refuse_what_needs_a_store(body)
+        return None
+    _check_fields(body)
+    return await load_context(
+        store,
+        caller,
+        service.settings,
+        body.input_items,
+        "input",
+        previous_response_id=body.previous_response_id,
+        conversation_id=body.conversation_id,
+    )
+
+
+def _refuse_what_needs_a_store(body: ResponsesRequest) -> None:
+    for name, value, advice in (
+        ("previous_response_id", body.previous_response_id, RESEND),
+        ("conversation", body.named_conversation, RESEND),
+        ("background", body.background, "Use stream for a long reply."),
+    ):
+        if value:
+            raise ApiError(f"{name} needs a store. {NO_STORE} {advice}", param=name)
+
+
+def _check_fields(body: ResponsesRequest) -> None:
+    if body.named_conversation and not body.conversation_id:
+        raise ApiError("conversation.id is empty.", param="conversation.id")
+    if body.previous_response_id and body.conversation_id:
+        raise ApiError("Give previous_response_id or conversation, not both.", param="previous_response_id")
+    if body.background and not body.store:
+        raise ApiError(
+            "A background response is read from the store, so it needs store: true.", param="store"
+        )
+
+
+def _is_kept(store: "Store | None", body: ResponsesRequest) -> bool:
+    """Whether the store keeps the response, or at least its conversation's turn."""
+    return store is not None and bool(body.store or body.conversation_id) and not body.is_prefill_leg
+
+
+def _task(body: ResponsesRequest, context: StoredContext | None, *, is_kept: bool) -> Task:
+    if context:
+        earlier = [item.decoded for item in context.earlier]
+        own = with_referenced(body.input_items, "input", context)
+        body.set_items(earlier, own, duplicates_in(own, context.earlier))
+    task = body.task()
+    if is_kept:
+        task.adjusted.pop("store", None)
+    return task
+
+
+def _task_and_input(body: ResponsesRequest, context: StoredContext | None) -> tuple[Task, ResponseInput]:
+    assert context
+    given = body.input_items
+    task = _task(body, context, is_kept=True)
+    # A conversation lists its items too, so their ids must not change on the way into a history.
+    items = for_storing(
+        given, "input", context, final_ids=bool(body.conversation_id), skipped=body.duplicates
+    )
+    return task, ResponseInput(context, items, body.conversation_id)
+
+
+class _StoredReply(GenerationReply):
+    """A reply that is written to the store before the engine gets it, and again before its end is told.
+
+    The first write refuses the request early if the store is down, and leaves something to be failed after
+    a crash.
+    """
+
+    encoder: ResponsesEncoder
+
+    def __init__(
+        self,
+        service: Service,
+        caller: Caller,
+        task: Task,
+        body: ResponsesRequest,
+        store: "Store",
+        stored_input: ResponseInput,
+    ) -> None:
+        new_encoder = partial(ResponsesEncoder, body, stored=body.store)
+        super().__init__(service, caller, task, new_encoder, streams=body.stream or body.background)
+        self.body = body
+        self.store = store
+        self._recording = store.recording(owner_of(caller.key), stored_input)
+
+    def _logs_deltas(self) -> bool:
+        return self.body.stream
+
+
+class _ForegroundReply(_StoredReply):
+    """A stored response whose client waits for it. Between the two writes, tokens take their usual way."""
+
+    async def start(self) -> None:
+        await self._begin_recording()
+        await super().start()
+
+    async def __aexit__(self, *details: object) -> None:
+        """End a response that was never committed: it was refused, or its client has left."""
+        await super().__aexit__(*details)
+        if not self._recording.is_running:
+            return
+        try:
+            with contextlib.suppress(ApiError):
+                if self.is_announced:
+                    await self._recording.finish(self.encoder.response("cancelled"))
+                else:
+                    await self._recording.discard()
+        finally:
+            self._recording.release()
+
+    async def _begin_recording(self) -> None:
+        """Store the input. Without room, the response runs unstored unless its client asked to store it."""
+        if self.body.store:
+            try:
+                await self._recording.begin(self.encoder.response("in_progress"))
+                return
+            except StoreFull:
+                if "store" in self.body.model_fields_set:
+                    raise
+                self.encoder.report_unstored()
+        if self.body.conversation_id:
+            await self._recording.begin_unstored_turn()
+
+    async def _commit(self) -> None:
+        if not self._recording.id:
+            return
+        try:
+            await self._recording.finish(self.encoder.ended(self.error))
+        finally:
+            self._recording.release()
+
+
+class BackgroundReply(_StoredReply):
+    """A response that runs on with no client. The store is its consumer, and logs its events.
+
+    Its `value` is the queued response. A client that wants the events follows them in the store.
+    """
+
+    _queued: JsonObject
+    _is_handed_over = False
+
+    async def start(self) -> None:
+        recording = self._recording
+        recording.on_ended_elsewhere, recording.on_overflow = super().leave, self.run.fail
+        self._queued = self.encoder.response("queued")
+        await recording.begin(self._queued, _logged(self.take_events()))
+        self.on_events = lambda events: recording.add(_logged(events))
+        await super().start()
+        self.store.in_background(self._commit_when_ended())
+        self._is_handed_over = True
+
+    async def __aexit__(self, *details: object) -> None:
+        if not self._is_handed_over:
+            await super().__aexit__(*details)
+            await self._recording.discard()
+
+    def leave(self) -> None:
+        """Do nothing, since the run doesn't depend on its client."""
+
+    async def value(self) -> JsonObject:
+        return self._queued
+
+    async def _commit_when_ended(self) -> None:
+        try:
+            while self.is_running:
+                await self.wait_for_news()
+            if self._recording.is_running:
+                await self._finish_recording(await self.last_events())
+        except Exception as error:
+            log_failure("storing a background response", error)
+        finally:
+            self.run.unsubscribe(self)
+            self._recording.release()
+
+    async def _finish_recording(self, events: Sequence[StreamEvent]) -> None:
+        """Write the response and its last events. Nobody waits, so this outwaits a database that is down."""
+        logged = (
+            await in_thread(_logged_in_pieces, events) if self.encoder.has_long_events else _logged(events)
+        )
+        while self._recording.is_running:
+            try:
+                await self._recording.finish(self.encoder.ended(self.error), logged)
+            except ApiError:
+                await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _logged(events: Iterable[StreamEvent]) -> list[bytes]:
+    """The JSON that the store logs for each event."""
+    return [_without_settings(event).json() for event in events]
+
+
+def _logged_in_pieces(events: Iterable[StreamEvent]) -> list[bytes]:
+    """As `_logged`, with only one piece in memory beside the result, and other threads running in between."""
+    logged = []
+    for event in events:
+        text = io.BytesIO()
+        for piece in _without_settings(event).json_pieces():
+            text.write(piece)
+        logged.append(text.getvalue())
+    return logged
+
+
+def _without_settings(event: StreamEvent) -> StreamEvent:
+    """The event with only those fields of its `response` that change. The store has the others once."""
+    if isinstance(event.data, bytes) or "response" not in event.data:
+        return event
+    changing = {name: value for name, value in event.data["response"].items() if name in CHANGING}
+    return StreamEvent(event.name, event.data | {"response": changing})

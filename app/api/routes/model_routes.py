@@ -1,0 +1,120 @@
+"""The routes that run the model or count a request's tokens. `app/api/endpoints.py` does the work."""
+
+from fastapi import Request, Response
+
+from app.api.chat.request import ChatRequest
+from app.api.completions.request import CompletionRequest
+from app.api.endpoints import open_reply
+from app.api.fields.reading import work_on_body
+from app.api.http.context import context_of, read_body, receive_body, service_of
+from app.api.http.openapi import describe
+from app.api.http.reply_responses import BytesResponse, ReplyResponse
+from app.api.http.reply_schemas import (
+    AnthropicErrorBody,
+    ChatCompletion,
+    ClassificationList,
+    Completion,
+    EmbeddingList,
+    InputTokenCount,
+    MessageObject,
+    Ranking,
+    ResponseObject,
+    ScoreList,
+    TokenCount,
+)
+from app.api.http.routing import direct_router
+from app.api.messages.request import CountTokensRequest, MessagesRequest
+from app.api.pooling.pooling_request import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
+from app.api.replies.large_json import encode
+from app.api.responses.request import ResponsesRequest
+from app.api.responses.stored_replies import BackgroundReply, responses_task
+from app.api.routes.response_routes import BackgroundResponse
+from app.generation.service import require_generation
+
+openai = direct_router("OpenAI")
+anthropic = direct_router("Anthropic")
+pooling = direct_router("Pooling")
+
+
+async def respond(request: Request, path: str, data: bytes | None = None) -> Response:
+    """Answer as the endpoint at `path` does. `data` is the body, if that has been received already."""
+    state, caller = request.app.state, context_of(request.scope).caller
+    reply = await open_reply(state.service, state.store, path, data or await receive_body(request), caller)
+    return BackgroundResponse(reply) if isinstance(reply, BackgroundReply) else ReplyResponse(reply)
+
+
+@openai.post("/v1/chat/completions", **describe(ChatRequest, ChatCompletion, streams=True))
+async def create_chat_completion(request: Request) -> Response:
+    """Continue a conversation. Reasoning and tool calls come apart from the answer."""
+    return await respond(request, "/v1/chat/completions")
+
+
+@openai.post("/v1/completions", **describe(CompletionRequest, Completion, streams=True))
+async def create_completion(request: Request) -> Response:
+    """Continue or score raw prompts. No chat template is applied, and the output is not parsed."""
+    return await respond(request, "/v1/completions")
+
+
+@openai.post("/v1/responses", **describe(ResponsesRequest, ResponseObject, streams=True))
+async def create_response(request: Request) -> Response:
+    """Continue a conversation: one that is given as items or, with `--store`, one that is stored."""
+    return await respond(request, "/v1/responses")
+
+
+@openai.post("/v1/responses/input_tokens", **describe(ResponsesRequest, InputTokenCount))
+async def count_input_tokens(request: Request) -> Response:
+    """The length of the prompt that this request would make, even if it doesn't fit the context."""
+    service, caller = service_of(request), context_of(request.scope).caller
+    body = await read_body(request, ResponsesRequest)
+    task = await responses_task(service, request.app.state.store, body, caller)
+    (prompt,) = await service.render(task, caller)
+    count = {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
+    return BytesResponse(encode(count), task.adjusted)
+
+
+@anthropic.post(
+    "/v1/messages", **describe(MessagesRequest, MessageObject, streams=True, error=AnthropicErrorBody)
+)
+async def create_message(request: Request) -> Response:
+    """Continue a conversation. A final assistant message is the start of the answer."""
+    return await respond(request, "/v1/messages")
+
+
+@anthropic.post(
+    "/v1/messages/count_tokens", **describe(CountTokensRequest, TokenCount, error=AnthropicErrorBody)
+)
+async def count_tokens(request: Request) -> Response:
+    """The length of the prompt that this request would make, even if it doesn't fit the context."""
+    service, caller = service_of(request), context_of(request.scope).caller
+    body = await read_body(request, CountTokensRequest)
+    task = await work_on_body(caller, body.task)
+    require_generation(*service.serving())
+    (prompt,) = await service.render(task, caller)
+    return BytesResponse(encode({"input_tokens": len(prompt.tokens)}), task.adjusted)
+
+
+@pooling.post("/v1/embeddings", **describe(EmbeddingRequest, EmbeddingList))
+async def create_embeddings(request: Request) -> Response:
+    """An embedding for each input."""
+    return await respond(request, "/v1/embeddings")
+
+
+@pooling.post("/v1/score", **describe(ScoreRequest, ScoreList))
+@pooling.post("/score", **describe(ScoreRequest, ScoreList))
+async def score(request: Request) -> Response:
+    """How well each document fits its query: a cross-encoder's score, or the cosine of two embeddings."""
+    return await respond(request, "/score")
+
+
+@pooling.post("/v2/rerank", **describe(RerankRequest, Ranking))
+@pooling.post("/v1/rerank", **describe(RerankRequest, Ranking))
+@pooling.post("/rerank", **describe(RerankRequest, Ranking))
+async def rerank(request: Request) -> Response:
+    """The documents in the order of their scores for one query, the best first."""
+    return await respond(request, "/rerank")
+
+
+@pooling.post("/classify", **describe(ClassifyRequest, ClassificationList))
+async def classify(request: Request) -> Response:
+    """The likeliest label for each input, and the probability of every label."""
+    return await respond(request, "/classify")

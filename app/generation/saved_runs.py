@@ -1,0 +1,185 @@
+"""A run written down as data, so that another process can take it up.
+
+Nothing that is particular to a process is saved: no parser, grammar, tensor or adapter id. The new process
+reads the body and plans it again, and checks that it has made the same prompts. It then replays the engine's
+outputs, step by step as they first came, through its own choices and encoder. That rebuilds their state and
+repeats the same events, since every id derives from the run's. The engine gets each unfinished sequence with
+its output, as after a restart.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, msgpack
+
+from app.engine.engine_request import Ending, EngineRequest, Receiver
+from app.errors import ApiError
+from app.generation.disaggregation import digest_of_prompt
+from app.json_types import JsonObject
+from logprobs import Rows
+
+# A replay lets the event loop turn after this many outputs.
+_OUTPUTS_PER_TURN = 128
+
+_SavedRows = list[list[Any]] | None
+
+
+class _Prefilled(Struct, array_like=True, tag="prefilled", gc=False):
+    """A call of `Receiver.begin`, for the request's sequence `index`."""
+
+    index: int
+    cached_tokens: int
+    rows: _SavedRows
+
+    def replay(self, receiver: Receiver) -> None:
+        receiver.begin(self.cached_tokens, _as_arrays(self.rows))
+
+
+class _SavedEnding(Struct, array_like=True):
+    truncated: bool
+    stop_token: int | None
+    kv_transfer: JsonObject | None
+    vector: bytes | None
+
+    @classmethod
+    def of(cls, ending: Ending) -> "_SavedEnding":
+        vector = None if ending.vector is None else ending.vector.tobytes()
+        return cls(ending.truncated, ending.stop_token, ending.kv_transfer, vector)
+
+    def restored(self) -> Ending:
+        vector = None if self.vector is None else np.frombuffer(self.vector, np.float32)
+        return Ending(self.truncated, self.stop_token, self.kv_transfer, vector)
+
+
+class _Step(Struct, array_like=True, tag="step", gc=False):
+    """A call of `Receiver.advance`."""
+
+    index: int
+    tokens: list[int]
+    rows: _SavedRows
+    ending: _SavedEnding | None
+
+    def replay(self, receiver: Receiver) -> None:
+        receiver.advance(self.tokens, _as_arrays(self.rows), self.ending.restored() if self.ending else None)
+
+
+_Output = _Prefilled | _Step
+
+
+class SavedPrompt(Struct):
+    """One prompt of a saved run, and what the engine has written for it."""
+
+    # Stands for the prompt's tokens, media and adapter, its number of sequences and their limit.
+    digest: str
+    # For logits processors, if the body has no seed of its own.
+    drawn_seed: int | None
+    outputs: list[_Output]
+
+
+class SavedRun(Struct):
+    """All that is needed to go on with a run, but for its caller's key."""
+
+    # The route, and the JSON that was sent to it.
+    path: str
+    body: bytes
+    id: str
+    created_at: int
+    request_id: str
+    model_name: str
+    prompts: list[SavedPrompt]
+
+    def to_bytes(self) -> bytes:
+        return msgpack.encode(self)  # A logprob may be -inf, which JSON can't hold.
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "SavedRun":
+        return msgpack.decode(data, type=cls)
+
+
+class OutputLog:
+    """The engine's outputs for one run, by the position of their prompt."""
+
+    def __init__(self) -> None:
+        self._outputs = defaultdict[int, list[_Output]](list)
+        # The positions whose outputs came from a saved run, and have yet to be replayed.
+        self._to_replay: set[int] = set()
+
+    @classmethod
+    def restored(cls, saved: SavedRun, model_name: str, requests: Sequence[EngineRequest]) -> "OutputLog":
+        """The log of `saved`, whose seeds go to `requests`. Raises a 409 unless they are the saved ones."""
+        digests = [prompt.digest for prompt in saved.prompts]
+        if model_name != saved.model_name or digests != list(map(_digest, requests)):
+            message = "This server makes another prompt of the request, so it can't go on with its reply."
+            raise ApiError(message, code="run_not_resumable", status=409)
+        log = cls()
+        for position, (prompt, request) in enumerate(zip(saved.prompts, requests, strict=True)):
+            request.drawn_seed = prompt.drawn_seed
+            if prompt.outputs:
+                log._outputs[position] = list(prompt.outputs)
+                log._to_replay.add(position)
+        return log
+
+    def saved_prompts(self, requests: Sequence[EngineRequest]) -> list[SavedPrompt]:
+        return [
+            SavedPrompt(_digest(request), request.drawn_seed, list(self._outputs[position]))
+            for position, request in enumerate(requests)
+        ]
+
+    def logging(self, position: int, receivers: Sequence[Receiver]) -> list[Receiver]:
+        """Receivers for the engine, which log each output and pass it on to one of `receivers`."""
+        outputs = self._outputs[position]
+        begun = {output.index for output in outputs}
+        return [
+            _LoggingReceiver(each, index, outputs, index in begun) for index, each in enumerate(receivers)
+        ]
+
+    def has_saved_outputs(self, position: int) -> bool:
+        return position in self._to_replay
+
+    async def replay(self, position: int, receivers: Sequence[Receiver]) -> set[int]:
+        """Give `receivers` the saved outputs. Returns the indexes of those that the engine had not ended."""
+        self._to_replay.remove(position)
+        unfinished = set(range(len(receivers)))
+        for count, output in enumerate(self._outputs[position], start=1):
+            output.replay(receivers[output.index])
+            if isinstance(output, _Step) and output.ending:
+                unfinished.remove(output.index)
+            if count % _OUTPUTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        return unfinished
+
+
+class _LoggingReceiver:
+    def __init__(self, receiver: Receiver, index: int, outputs: list[_Output], has_begun: bool) -> None:
+        self.sequence_id = receiver.sequence_id
+        self.fail = receiver.fail
+        self.output = receiver.output
+        self._receiver = receiver
+        self._index = index
+        self._outputs = outputs
+        self._has_begun = has_begun
+
+    def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
+        if not self._has_begun:  # A sequence that is taken up is prefilled a second time.
+            self._outputs.append(_Prefilled(self._index, cached_tokens, _as_lists(prompt_rows)))
+            self._receiver.begin(cached_tokens, prompt_rows)
+
+    def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
+        saved_ending = _SavedEnding.of(ending) if ending else None
+        self._outputs.append(_Step(self._index, tokens, _as_lists(rows), saved_ending))
+        self._receiver.advance(tokens, rows, ending)
+
+
+def _digest(request: EngineRequest) -> str:
+    return f"{digest_of_prompt(request)}:{request.n}:{request.max_tokens}"
+
+
+def _as_lists(rows: Rows | None) -> _SavedRows:
+    return None if rows is None else [column.tolist() for column in rows[:3]]
+
+
+def _as_arrays(rows: _SavedRows) -> Rows | None:
+    return None if rows is None else [np.array(column) for column in rows]
