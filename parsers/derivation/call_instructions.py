@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from parsers.derivation.example_calls import ID_KEY, described_envelope
 from parsers.derivation.example_markup import DescribedSyntax, find_examples
+from parsers.derivation.input_format import ANSWER
 from parsers.derivation.pieces import MARKER, are_pair, closer_of, is_marker, markers, pieces, squeezed
-from parsers.derivation.sample_conversations import ANSWER, FIRST, SampleRenderer, SampleReply
+from parsers.derivation.sample_conversations import FIRST, SampleRenderer, SampleReply
 
 # Markers that set a part of the prompt apart, or stand around something other than calls.
 _OTHER_MARKER = re.compile(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from parsers.call_ids import CallIds
 from parsers.derivation.derive_reasoning import BodyLayout
+from parsers.derivation.input_format import SampleCall
 from parsers.derivation.pieces import (
     between,
     first_piece,
@@ -23,14 +24,7 @@ from parsers.derivation.pieces import (
     without_end,
     without_start,
 )
-from parsers.derivation.sample_conversations import (
-    EMPTY,
-    NUMBER_KEY,
-    TEXT_KEY,
-    TYPED,
-    SampleCall,
-    SampleReply,
-)
+from parsers.derivation.sample_conversations import EMPTY, NUMBER_KEY, TEXT_KEY, TYPED, SampleReply
 from parsers.derivation.turn_layout import TurnLayout
 from parsers.machine.table_builder import has_envelope
 from parsers.schema.keywords import json_type

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from parsers.derivation.input_format import ANSWER, THOUGHT
 from parsers.derivation.pieces import (
     MARKER,
     are_pair,
@@ -23,7 +24,7 @@ from parsers.derivation.pieces import (
     without_end,
     without_start,
 )
-from parsers.derivation.sample_conversations import ANSWER, FIRST, THOUGHT, SampleRenderer, SampleReply
+from parsers.derivation.sample_conversations import FIRST, SampleRenderer, SampleReply
 from parsers.derivation.turn_layout import TurnLayout
 from parsers.family import Family, Reasoning, Switch, Thinking
 from parsers.machine import table

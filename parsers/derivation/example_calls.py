@@ -8,8 +8,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from parsers.derivation.input_format import SampleCall
 from parsers.derivation.pieces import MARKER, are_pair, markers
-from parsers.derivation.sample_conversations import FIRST, SCHEMAS, SampleCall
+from parsers.derivation.sample_conversations import FIRST, SCHEMAS
 
 _NAME_WORDS = re.compile(r"(?i)name|func|tool|action|method|名")
 _ARGUMENT_WORDS = re.compile(r"(?i)arg|param|input|参数")

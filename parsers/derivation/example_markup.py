@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from parsers.derivation.example_calls import ELLIPSIS, ExampleCall, find_example_calls
+from parsers.derivation.input_format import SampleCall
 from parsers.derivation.pieces import MARKER, are_pair, closer_of, markers, opener_of
-from parsers.derivation.sample_conversations import SampleCall
 from parsers.syntax import CallSyntax, Json
 
 FENCE = "```"

@@ -20,15 +20,13 @@ from parsers.derivation.derive_reasoning import (
     with_wrappers,
 )
 from parsers.derivation.example_markup import DescribedSyntax
+from parsers.derivation.input_format import ANSWER, THOUGHT, SampleCall
 from parsers.derivation.pieces import squeezed, without_start
 from parsers.derivation.sample_conversations import (
-    ANSWER,
     EMPTY,
     FIRST,
     SCHEMAS,
-    THOUGHT,
     TYPED,
-    SampleCall,
     SampleRenderer,
     SampleReply,
     Template,

@@ -2,6 +2,7 @@
 
 import re
 
+from parsers.derivation.input_format import ANSWER, THOUGHT, SampleCall
 from parsers.derivation.pieces import (
     first_piece,
     is_marker,
@@ -13,16 +14,7 @@ from parsers.derivation.pieces import (
     starts_with,
     without_start,
 )
-from parsers.derivation.sample_conversations import (
-    ANSWER,
-    FIRST,
-    SECOND,
-    THOUGHT,
-    SampleCall,
-    SampleRenderer,
-    SampleReply,
-    Setting,
-)
+from parsers.derivation.sample_conversations import FIRST, SECOND, SampleRenderer, SampleReply, Setting
 from parsers.family import Reasoning
 
 

@@ -156,7 +156,7 @@ def _with_one_block(
         return messages
     fitted = messages.copy()
     for position, message in enumerate(messages):
-        has_field = message.reasoning is not None or capabilities.needs_reasoning
+        has_field = message.reasoning is not None or capabilities.required_reasoning_key
         if message.role != "assistant" or not has_field or not _opens_block(message, block):
             continue
         text = text_of(message.content).lstrip().removeprefix(block.opener.strip())
@@ -270,8 +270,8 @@ def _message_dict(message: Message, capabilities: TemplateCapabilities) -> JsonO
         result["role"] = capabilities.result_role
     if message.extra:
         result |= message.extra
-    if capabilities.needs_reasoning and message.role == "assistant":
-        result.setdefault("reasoning_content", "")
+    if capabilities.required_reasoning_key and message.role == "assistant":
+        result.setdefault(capabilities.required_reasoning_key, "")
     return result
 
 

@@ -54,8 +54,8 @@ class TemplateCapabilities:
     """The key under which it reads past reasoning. None: it renders none."""
     refuses_reasoning: bool = False
     """It fails on a message that has reasoning."""
-    needs_reasoning: bool = False
-    """It fails on an assistant's message that has none, if only an empty one."""
+    required_reasoning_key: str | None = None
+    """A key for reasoning without which it fails on an assistant's message. The value may be empty."""
     answer_drops_reasoning: bool = False
     """It renders a step's reasoning, but only until the assistant's next message without calls."""
 
@@ -116,7 +116,7 @@ class TemplateCapabilities:
             system_in_steps=self.system_in_steps,
             reasoning_field=self.reasoning_field,
             refuses_reasoning=self.refuses_reasoning,
-            needs_reasoning=self.needs_reasoning,
+            required_reasoning_key=self.required_reasoning_key,
             tools=self.tools,
             needs_tool_list=self.needs_tool_list,
             bare_tools=self.bare_tools,
