@@ -15,8 +15,7 @@ from app.prompt.chat_messages import (
     text_of,
 )
 from app.prompt.prompt_limits import PromptError, PromptLimits, PromptTooLong, Side, TooMuchWork
-from app.prompt.template.chat_template import CodeRenderer
-from app.prompt.template.template_loading import load_template, select_model_family
+from app.prompt.template.chat_template import CodeRenderer, load_template, select_model_family
 
 __all__ = [
     "CodeRenderer",

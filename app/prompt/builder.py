@@ -1,4 +1,4 @@
-"""The way from a conversation to token ids: measure, normalize, repair, render, tokenize."""
+"""The way from a conversation to token ids: measure, normalize, adapt, render, tokenize."""
 
 import math
 from array import array
@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
-from app.prompt.chat_messages import Conversation, HistoryCall, Message, count_calls, text_of
+from app.prompt.chat_messages import Conversation, Message, count_calls, text_of
 from app.prompt.history.adapt import tool_dict
 from app.prompt.history.normalize import normalize
+from app.prompt.marker_escaping import ModelEscapers
 from app.prompt.media_placeholders import Placeholders
-from app.prompt.model_escapers import ModelEscapers
 from app.prompt.prefill import PrefillWriter, PromptEnding, read_prefill
 from app.prompt.prompt_limits import (
     DEFAULT_LIMITS,
@@ -27,10 +27,9 @@ from app.prompt.prompt_limits import (
     TooMuchWork,
 )
 from app.prompt.prompt_writer import PromptWriter, call_ids
-from app.prompt.template.capabilities import TemplateCapabilities
-from app.prompt.template.chat_template import CodeRenderer, Rendering
+from app.prompt.template.capabilities import SAMPLE_CALL, TemplateCapabilities
+from app.prompt.template.chat_template import CodeRenderer, Rendering, renderers_for
 from app.prompt.template.jinja_sandbox import SANDBOX
-from app.prompt.template.template_loading import renderers_for
 from app.prompt.tokens.escaping import (
     ESCAPE_PREFIX,
     MAX_ESCAPE_LENGTH,
@@ -79,6 +78,8 @@ _NO_TEMPLATE = (
 
 @dataclass(slots=True)
 class Prompt:
+    """A finished prompt: its tokens, its text, and what the parser and the media processor need of it."""
+
     tokens: "array[int]"
     """Packed as the engine takes them: a long prompt is never a Python object for each token."""
     text: str
@@ -102,7 +103,7 @@ class Prompt:
 
 
 class PromptBuilder:
-    """Built once for a model, and safe to use from any thread."""
+    """Makes one model's prompts. It examines the template once, and is then safe to use from any thread."""
 
     def __init__(
         self,
@@ -137,7 +138,10 @@ class PromptBuilder:
             spellings = placeholders.spellings(vocabulary.added)
             for writer in self._writers:
                 writer.learn_media(placeholders, vocabulary.added)
-        escapers = partial(ModelEscapers, self._tokenizer, vocabulary, family, self._writers, spellings)
+        own_texts = [text for writer in self._writers for text in writer.own_texts()]
+        escapers = partial(
+            ModelEscapers, self._tokenizer, vocabulary, family, renderers, own_texts, spellings
+        )
         self._escapers = escapers(is_trusting=trust_control_tokens)
         # A renderer that tokenizes never sees a prefill's reasoning, so it can't keep that as text.
         self._prefill_escaper = None
@@ -176,6 +180,7 @@ class PromptBuilder:
         return {marker for markers in self._writers[0].cut_markers.values() for marker in markers}
 
     def thinking_variables(self, thinking: bool | None, effort: str | None = None) -> JsonObject:
+        """The template variables that switch thinking on or off and set its effort."""
         return dict(self._writers[0].thinking.variables(thinking, effort))
 
     def build(
@@ -222,11 +227,14 @@ class PromptBuilder:
         return prompt
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """A short raw prompt, in which special tokens are meant as such."""
+        """Tokenize a short raw prompt, in which special tokens are meant as such."""
         return self.encode_within(text, add_special_tokens, DEFAULT_LIMITS).tolist()
 
     def encode_within(self, text: str, add_special_tokens: bool, limits: PromptLimits) -> "array[int]":
-        """A raw prompt of any length, or `PromptError`. One that may be cut has all that is to be kept."""
+        """Tokenize a raw prompt of any length, or raise `PromptError`.
+
+        With `limits.cut`, the result has at least the tokens that are to be kept.
+        """
         fitted = well_formed(limits.fitted(text))
         tokens = self._tokenizer.encode_raw(fitted, add_special_tokens=add_special_tokens, limits=limits)
         if len(text) > len(fitted) >= limits.max_characters and len(tokens) < limits.keep:
@@ -234,7 +242,7 @@ class PromptBuilder:
         return tokens
 
     def decode(self, ids: list[int]) -> str:
-        """As the tokenizer decodes them, special tokens included."""
+        """The text of these ids, special tokens included."""
         return self._tokenizer.backend.decode(ids)
 
     def _count(self, text: str, limits: PromptLimits = DEFAULT_LIMITS) -> int:
@@ -262,7 +270,7 @@ class PromptBuilder:
     def _tokenized(
         self, rendering: Rendering, sizes: ConversationSizes, limits: PromptLimits, max_new: float, scope: str
     ) -> tuple[str, "array[int]"]:
-        """The text, still masked, and its tokens. With `limits.cut`, a start or an end may be missing."""
+        """The text, still escaped, and its tokens. With `limits.cut`, a start or an end may be missing."""
         text, markers = rendering.text, self._escapers.markers
         has_hole = sizes.total > limits.max_characters and LEFT_OUT in text
         if has_hole and (not limits.cut or rendering.ids is not None):
@@ -283,14 +291,11 @@ class PromptBuilder:
     def _lets_through(self, controls: Set[int]) -> bool:
         """Whether a renderer that tokenizes makes any of these tokens out of a tool's result."""
         typed = " ".join(text for text, token in self._vocabulary.added.items() if token in controls)
-        step = [
-            Message("user", "a"),
-            Message("assistant", None, tool_calls=[HistoryCall("moor", {}, "call_0")]),
-        ]
+        step = [Message("user", "a"), Message("assistant", None, tool_calls=[SAMPLE_CALL])]
         counts = []
         for result in ("a", typed):
             rendering = self._sample(
-                self._writers[0], [*step, Message("tool", result, call_id="call_0")], True
+                self._writers[0], [*step, Message("tool", result, call_id=SAMPLE_CALL.id)], True
             )
             counts.append(sum(token in controls for token in rendering.ids or ()))
         return counts[1] > counts[0]
@@ -298,6 +303,7 @@ class PromptBuilder:
     def _prepare_for_media(
         self, prompt: Prompt, rendering: Rendering, limits: PromptLimits, scope: str
     ) -> None:
+        """Add the items' order, and tokens in which the processor can't find a placeholder that was typed."""
         prompt.item_order = rendering.item_order
         if ESCAPE_PREFIX not in rendering.text:
             return
@@ -355,7 +361,7 @@ class PromptBuilder:
         return self._family.header in (rendering.tail or "")
 
     def _ids_with_ending(self, ids: list[int], ending: PromptEnding, scope: str) -> list[int]:
-        """For a renderer that tokenizes. A token that reaches into the removed text is made anew."""
+        """Change the ending of ids that a renderer made. A token that reaches into removed text is redone."""
         end, dropped, removed = len(ids), b"", ending.removed.encode()
         while len(dropped) < len(removed):
             end -= 1
@@ -364,6 +370,7 @@ class PromptBuilder:
         return [*ids[:end], *self._tokenizer.encode_continuation(text, scope)]
 
     def _sample(self, writer: PromptWriter, messages: list[Message], thinking: bool) -> Rendering:
+        """Render a sample at start-up. The result is empty if the template refuses."""
         conversation = Conversation(messages, continue_final_message=messages[-1].role == "assistant")
         try:
             return self._render(writer, writer.thinking.variables(thinking, None), conversation)

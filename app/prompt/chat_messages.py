@@ -18,6 +18,8 @@ INSTRUCTION_ROLES = ("system", "developer")
 
 
 class TextPart(Struct, frozen=True):
+    """One text in a list of content parts."""
+
     text: str
 
 
@@ -53,6 +55,8 @@ class HistoryCall(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True):
+    """One turn of a conversation, or a tool's result."""
+
     role: Role
     content: Content | None = ""
     """None only beside calls, where some templates tell it from an empty string."""
@@ -74,13 +78,15 @@ class Tool(Struct, frozen=True):
     parameters: JsonObject | None = None
     strict: bool | None = None
     as_sent: JsonObject | None = None
-    """The client's own JSON, if it has the shape that templates take: `{"type": ..., "function": ...}`.
+    """The client's own JSON, if it has the format that templates take: `{"type": ..., "function": ...}`.
 
     Templates print a tool as JSON, so the order of its keys and any extra keys are part of the prompt.
     """
 
 
 class Conversation(Struct, frozen=True):
+    """All that a prompt is made from."""
+
     messages: Sequence[Message]
     """At least one."""
     tools: Sequence[Tool] = ()
@@ -93,7 +99,7 @@ class Conversation(Struct, frozen=True):
     param: str = "messages"
     """The request field that the messages came from. An error about the whole prompt names it."""
     has_media: bool = False
-    """Whether a message may have a `MediaPart`, or the mark that `media.py` makes for one."""
+    """Whether a message may have a `MediaPart`, or the mark that `media_placeholders.py` makes for one."""
 
 
 def text_of(content: Content | None) -> str:

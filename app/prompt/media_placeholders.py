@@ -1,7 +1,7 @@
 """Write a placeholder for each image, sound or video that the model gets.
 
-While a history is repaired, an item is a mark in its text: a long random number, which no client can type.
-So the repairs join, wrap and move it like any other text. The marks are taken out just before the template
+While a history is adapted, an item is a mark in its text: a long random number, which no client can type.
+So it is joined, wrapped and moved like any other text. The marks are taken out just before the template
 runs. Where the template renders such a part in that role, a mark becomes a part, as for transformers'
 `apply_chat_template`. Elsewhere, as in most templates' tool results, it becomes the model's placeholder. The
 item then stays where it was, and no turn has to be added for it.
@@ -15,28 +15,28 @@ from typing import NamedTuple
 
 from app.json_types import JsonObject
 from app.media.media_items import MODEL_MODALITIES, Modality
-from app.prompt.chat_messages import HistoryCall, Message, TextPart, text_of
+from app.prompt.chat_messages import Message, TextPart, text_of
+from app.prompt.template.capabilities import PART_WORDS, SAMPLE_CALL
+from parsers.derivation.input_format import ANSWER
 
 # The roles whose media a model gets.
 MEDIA_ROLES = ("user", "tool")
 
 _MARK = "".join(secrets.choice("123456789") for _ in range(24))
-# A mark, the position of its medium in `MODEL_MODALITIES`, and its item's number.
+# A mark, the position of its modality in `MODEL_MODALITIES`, and its item's number.
 _MARKED = re.compile(f"{_MARK}([0-9])([0-9]{{7}})")
 # With the newlines that `text_of` has put around it.
 _MARKED_LINE = re.compile(f"\n?{_MARK}([0-9])[0-9]{{7}}\n?")
-_WORDS = ("ogive", "ulema")
-_CALL = HistoryCall("moor", {"berth": "jetty"}, "call_0")
 
 # Gives the prompt for some messages, with these forms, or "" when the template refuses them.
 RenderWithMedia = Callable[[list[Message], "MediaForms"], str]
 
 
 class Placeholders(NamedTuple):
-    """What a model says of its media."""
+    """The modalities that a model takes, and the text that stands for an item in its prompts."""
 
     media: Collection[Modality]
-    # The text that stands for the item of a medium with this number, from 1. Not every model has one.
+    # The text that stands for the item of a modality with this number, from 1. Not every model has one.
     spell: Callable[[Modality, int], str | None]
 
     def spellings(self, added_tokens: Collection[str]) -> set[str]:
@@ -56,7 +56,7 @@ def marked(modality: Modality, number: int) -> TextPart:
 
 
 def with_media_named(text: str) -> str:
-    """With `[image]` or the like for each mark."""
+    """The text with `[image]` or the like in place of each mark."""
     return _MARKED.sub(lambda mark: f"[{MODEL_MODALITIES[int(mark[1])]}]", text)
 
 
@@ -71,12 +71,12 @@ class MediaForms:
     def __init__(
         self, as_parts: Collection[tuple[str, Modality]], spell: Callable[[Modality, int], str | None]
     ) -> None:
-        # Each role and medium for which the template writes the placeholder itself.
+        # Each role and modality for which the template writes the placeholder itself.
         self.as_parts = as_parts
         self._spell = spell
 
     def unmarked(self, messages: list[JsonObject]) -> list[JsonObject]:
-        """The dicts of `dicts.py`, without marks."""
+        """The messages' dicts, with a part or a placeholder in place of each mark."""
         seen = Counter[Modality]()
         return [self._message(message, seen) for message in messages]
 
@@ -114,7 +114,7 @@ def _parts(text: str) -> list[JsonObject]:
 def find_media_forms(
     placeholders: Placeholders, added_tokens: Collection[str], render: RenderWithMedia
 ) -> MediaForms:
-    """Probe each role with each medium.
+    """Find in which roles the template writes the placeholder for each modality itself.
 
     A template may skip a part, print it as Python would, or write an apology in its place. It renders the
     part if its prompt gains a token or a placeholder for it, in an earlier turn as well as in the last.
@@ -136,22 +136,23 @@ def find_media_forms(
 
 def _sample_messages(role: str, modality: Modality, items: int) -> list[Message]:
     """Two turns of this role. The last has an item if `items` is 1, and both have one if it is 2."""
-    before, after = map(TextPart, _WORDS)
+    before, after = map(TextPart, PART_WORDS)
     plain, with_item = [before, after], [before, marked(modality, 0), after]
     first, last = [(plain, plain), (plain, with_item), (with_item, with_item)][items]
     if role == "user":
-        return [Message("user", first), Message("assistant", "zarf"), Message("user", last)]
-    step = Message("assistant", None, tool_calls=[_CALL])
-    results = [Message("tool", content, call_id=_CALL.id) for content in (first, last)]
-    return [Message("user", "zarf"), step, results[0], step, results[1]]
+        return [Message("user", first), Message("assistant", ANSWER), Message("user", last)]
+    step = Message("assistant", None, tool_calls=[SAMPLE_CALL])
+    results = [Message("tool", content, call_id=SAMPLE_CALL.id) for content in (first, last)]
+    return [Message("user", ANSWER), step, results[0], step, results[1]]
 
 
 def _gains_signs(prompts: list[str], signs: Iterable[str]) -> bool:
+    """Whether prompts with no item, one and two have ever more of some token or placeholder."""
     none, one, two = prompts
-    if any(two.count(word) < 2 for word in _WORDS):
+    if any(two.count(word) < 2 for word in PART_WORDS):
         return False
     return any(none.count(sign) < one.count(sign) < two.count(sign) for sign in signs if sign in two)
 
 
 def _between_words(prompt: str) -> str:
-    return prompt.rpartition(_WORDS[0])[2].partition(_WORDS[1])[0]
+    return prompt.rpartition(PART_WORDS[0])[2].partition(PART_WORDS[1])[0]

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from app.prompt.chat_messages import Message, text_of
 from app.prompt.template.chat_template import Rendering
 from app.prompt.tokens.escaping import Escaper
+from parsers.derivation.input_format import ANSWER, QUESTION, THOUGHT
 from parsers.family import Reasoning
 
 # Clients write these tags whatever the model's own markers are.
@@ -38,7 +39,10 @@ class Prefill(NamedTuple):
 
 
 def read_prefill(message: Message, block: Reasoning | None) -> Prefill | None:
-    """None for a message that a template can continue: one with no reasoning, or with its answer apart."""
+    """Split a final message that begins with reasoning into its pieces.
+
+    None for a message that a template can continue: one with no reasoning, or with its answer apart.
+    """
     if block is None or message.role != "assistant" or message.tool_calls:
         return None
     text = text_of(message.content)
@@ -69,7 +73,7 @@ def _in_usual_tags(text: str, block: Reasoning) -> Prefill | None:
 
 
 def _without_opener(text: str, block: Reasoning) -> Prefill | None:
-    """Where the prompt opens the reasoning, the model's output has only the closer."""
+    """A prefill with only the closer, as the model writes it where the prompt opens the reasoning."""
     reasoning, closer, answer = text.partition(block.closer)
     if not closer or reasoning.endswith(_BEFORE_QUOTE) or any(each in reasoning for each in block.openers):
         return None
@@ -86,7 +90,7 @@ class PromptEnding(NamedTuple):
 
 
 class PrefillWriter:
-    """For one template, of a family whose reasoning is `block`."""
+    """Ends one template's prompts with a prefill. `block` is the family's reasoning."""
 
     def __init__(self, block: Reasoning, header: str, sample: RenderSample) -> None:
         self._header = header
@@ -97,7 +101,7 @@ class PrefillWriter:
         self._usual_lead, self._usual_opener = self._find_opening(sample) or ("", block.opener)
 
     def ending(self, tail: str, prefill: Prefill, escaper: Escaper) -> PromptEnding:
-        """`tail` is the generation prompt. The prefill's markers become the model's own tokens."""
+        """How the prefill changes the generation prompt `tail`. Its markers become the model's own."""
         kept, removed = self._split(tail)
         if self._opener.fullmatch(removed):
             lead, opener = "", removed
@@ -116,11 +120,11 @@ class PrefillWriter:
 
     def _find_opening(self, sample: RenderSample) -> tuple[str, str] | None:
         """What the template writes between the header and the opener, and the opener with any newline."""
-        question = Message("user", "quoin")
+        question = Message("user", QUESTION)
         asked = sample([question], True)
         block = self._split(asked.tail or "")[1]
         before_block = asked.text.removesuffix(block)
-        answered = sample([question, Message("assistant", "zarf", "sphygmic")], True).text
+        answered = sample([question, Message("assistant", ANSWER, THOUGHT)], True).text
         past_block = answered.removeprefix(before_block) if answered.startswith(before_block) else ""
         empty_block = self._split(sample([question], False).tail or "")[1]
         for text in (block, past_block, empty_block):

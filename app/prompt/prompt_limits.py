@@ -1,6 +1,6 @@
 """The bounds on making one prompt.
 
-Sizes are checked from the cheapest to the dearest: the raw texts (`history/sizes.py`), their masks, the
+Sizes are checked from the cheapest to the dearest: the raw texts (`ConversationSizes`), their escapes, the
 template's output as it is written, and the tokens as they are made. Each step stops at the first excess.
 
 A template is a program, and many are quadratic in the messages, so no size bounds their time. They run under
@@ -29,32 +29,6 @@ from app.json_types import count_marks
 from app.prompt.chat_messages import INSTRUCTION_ROLES, Content, Conversation, Message, TextPart
 from app.work import checkpoint
 
-
-class PromptError(Exception):
-    """The input can't become a prompt. `param` names the request field at fault."""
-
-    code: str | None = None
-
-    def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.message = message
-        self.param = param
-
-
-class PromptTooLong(PromptError):
-    """`size` is how long it is known to be, as in "9000000 characters"."""
-
-    code: str | None = "context_length_exceeded"
-
-    def __init__(self, size: str) -> None:
-        super().__init__(f"The prompt is too long: it has {size}.")
-        self.size = size
-
-
-class TooMuchWork(Exception):
-    """The prompt needs more rendering, tokenizing or fitting of tools than the event loop has time for."""
-
-
 Side = Literal["left", "right"]
 
 # Seven for each token of a context of a million. One emoji makes Python keep four bytes for every character
@@ -77,6 +51,36 @@ _STEPS_PER_CHECK = 32
 # Past this many, it pays to find out whether the prompt can fit at all.
 _MANY_STEPS = 2**17
 
+# Stands for a text that was too long to render. It is random, so that no client can type it.
+LEFT_OUT = f"L{secrets.token_hex(10)}"
+# Instructions may hold switches for the template, so those of this length are kept through a truncation.
+_KEPT_INSTRUCTIONS = 2**16
+
+
+class PromptError(Exception):
+    """The input can't become a prompt. `param` names the request field at fault."""
+
+    code: str | None = None
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class PromptTooLong(PromptError):
+    """The prompt can't fit. `size` is how long it is known to be, as in "9000000 characters"."""
+
+    code: str | None = "context_length_exceeded"
+
+    def __init__(self, size: str) -> None:
+        super().__init__(f"The prompt is too long: it has {size}.")
+        self.size = size
+
+
+class TooMuchWork(Exception):
+    """The prompt needs more rendering, tokenizing or fitting of tools than the event loop has time for."""
+
 
 @dataclass(frozen=True, slots=True)
 class PromptLimits:
@@ -84,7 +88,7 @@ class PromptLimits:
 
     max_characters: int = MAX_CHARACTERS
     max_tokens: int = MAX_COUNTED_TOKENS
-    # The most bytes in a token.
+    # The bytes of the longest token.
     longest_piece: int = MAX_CHARACTERS
     # The tokens that the caller has a use for. It refuses or truncates a longer prompt itself.
     context: int = MAX_COUNTED_TOKENS
@@ -94,7 +98,7 @@ class PromptLimits:
 
     @classmethod
     def of(cls, max_body_bytes: int, longest_piece: int, context: int, keep: int | None, side: Side) -> Self:
-        """`keep` is a request's `truncate_prompt_tokens`. With larger bodies come longer texts."""
+        """The limits for one request, whose `truncate_prompt_tokens` is `keep`. They grow with bodies."""
         max_characters = MAX_CHARACTERS * max(max_body_bytes, _USUAL_BODY_BYTES) // _USUAL_BODY_BYTES
         max_tokens = max(_EXACT_TOKENS, context, min(2 * context, MAX_COUNTED_TOKENS))
         if keep is None:
@@ -105,7 +109,7 @@ class PromptLimits:
 
     @property
     def fitting_characters(self) -> int:
-        """A longer text can't fit, however it is tokenized."""
+        """The length beyond which a text can't fit, however it is tokenized."""
         # A WordPiece tokenizer drops white space, so even a short context may take this many.
         return min(max(self.context * self.longest_piece, 2**16), self.max_characters)
 
@@ -136,7 +140,7 @@ class _Stopped(BaseException):
 
 
 class RenderLimiter:
-    """What is left for the text of one prompt.
+    """Stops the rendering of one prompt when it takes too much time or space.
 
     `check_fit` is called once, if the steps become many. It raises if the prompt can't fit anyway.
     """
@@ -145,7 +149,7 @@ class RenderLimiter:
         self, limits: PromptLimits, characters: int, param: str | None, *, on_loop: bool = False
     ) -> None:
         self.check_fit: Callable[[], None] | None = None
-        # A quarter more than the texts may have, for the template's own text and the masks.
+        # A quarter more than the texts may have, for the template's own text and the escapes.
         self.max_output = limits.max_characters * 5 // 4
         self.steps = 0
         self._room_for_escapes = self.max_output - characters
@@ -157,6 +161,7 @@ class RenderLimiter:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Make this the current limiter, and raise the error with which it stops the rendering."""
         token = _LIMITER.set(self)
         try:
             yield
@@ -166,6 +171,7 @@ class RenderLimiter:
             _LIMITER.reset(token)
 
     def check(self) -> None:
+        """Stop the rendering if its client has left, its time is up, or the prompt can't fit."""
         checkpoint()
         if time.thread_time() > self._deadline:
             if self._on_loop:
@@ -182,6 +188,7 @@ class RenderLimiter:
                 raise _Stopped(error) from None
 
     def add_escapes(self, characters: int) -> None:
+        """Count the characters that escaping has added."""
         self._room_for_escapes -= characters
         if self._room_for_escapes < 0:
             self.overflow()
@@ -191,8 +198,8 @@ class RenderLimiter:
         raise _Stopped(PromptTooLong(f"more than {limit} characters, with its markup and escapes"))
 
 
-_LIMITER = ContextVar[RenderLimiter | None]("meter", default=None)
-# None for the probes at start-up.
+_LIMITER = ContextVar[RenderLimiter | None]("limiter", default=None)
+# None for the samples at start-up.
 current_limiter = _LIMITER.get
 
 
@@ -202,12 +209,6 @@ def count_step(*_: object) -> None:
         limiter.steps += 1
         if not limiter.steps % _STEPS_PER_CHECK:
             limiter.check()
-
-
-# Random, so that no client can type it.
-LEFT_OUT = f"L{secrets.token_hex(10)}"
-# Instructions may hold switches for the template, so those of this length are kept through a truncation.
-_KEPT_INSTRUCTIONS = 2**16
 
 
 class ConversationSizes:
@@ -337,6 +338,7 @@ def _length(content: Content | None) -> int:
 
 
 def _with_newest_reasoning(messages: Sequence[Message], room: int) -> list[Message]:
+    """The messages with the newest `room` characters of reasoning, and `LEFT_OUT` for the rest."""
     kept = list(messages)
     for position in reversed(range(len(kept))):
         if reasoning := kept[position].reasoning:
@@ -347,7 +349,7 @@ def _with_newest_reasoning(messages: Sequence[Message], room: int) -> list[Messa
 
 
 def _with_content_cut(messages: Sequence[Message], room: int, side: Side) -> list[Message]:
-    """With `room` characters of content, at the end that is not `side`."""
+    """The messages with `room` characters of content, at the end that is not `side`."""
     order = -1 if side == "left" else 1
     kept = []
     for message in messages[::order]:

@@ -5,10 +5,11 @@ template ends with `<think>`, another with an empty block, a third with neither.
 can't simply be searched for tags, since a user may have typed one. The parser is given only the text that
 follows the history, and that is found in one of two ways.
 
-Most templates end with `if add_generation_prompt`. `ChatTemplate` makes them print a mark there, and a probe
-confirms that the tail follows it. For the others, this module renders the history again with a random word
-after the last thing that the client wrote. What follows the word is the template's own text. The word may
-change how the template goes on, so only as much of that text counts as the real prompt also ends with.
+Most templates end with `if add_generation_prompt`. `ChatTemplate` makes them print a mark there, and a check
+at start-up confirms that the tail follows it. For the others, this module renders the history again with a
+random word after the last thing that the client wrote. What follows the word is the template's own text. The
+word may change how the template goes on, so only as much of that text counts as the real prompt also ends
+with.
 """
 
 import secrets
@@ -22,26 +23,218 @@ from app.json_types import JsonObject
 from app.prompt.chat_messages import INSTRUCTION_ROLES, Conversation, HistoryCall, Message, TextPart
 from app.prompt.history.adapt import adapt_history, message_dicts
 from app.prompt.history.normalize import normalize
+from app.prompt.marker_escaping import CutMarkers, RenderHistory, escape_cut_markers, find_cut_markers
 from app.prompt.media_placeholders import MediaForms, Placeholders, find_media_forms, item_order
 from app.prompt.prompt_limits import PromptError
-from app.prompt.template.capabilities import TemplateCapabilities
-from app.prompt.template.capability_detection import CapabilityDetector
+from app.prompt.template.capabilities import CapabilityDetector, TemplateCapabilities
 from app.prompt.template.chat_template import ChatTemplate, Renderer, Rendering
-from app.prompt.template.cut_markers import CutMarkers, escape_cut_markers, find_cut_markers
 from app.prompt.template.thinking_variables import ThinkingVariables
 from app.prompt.tokens.escaping import Escaper, unescape, well_formed
 from app.prompt.tools.tool_fitting import ToolFitter
 from parsers import Family
+from parsers.derivation.input_format import InputFormat, sample_messages
 from parsers.family import Reasoning
 
+# Random, so that no client can type them.
 _HISTORY_END = f"H{secrets.token_hex(10)}"
+_MESSAGE_END = f"C{secrets.token_hex(10)}"
+# How much of each end of a long text is kept when a history is rendered again to find the tail.
 _KEPT_END = 2**16
+_MAX_REASON_LENGTH = 500
+_NO_ESCAPER = Escaper([])
 
-RenderHistory = Callable[[list[Message]], str]
+
+class PromptWriter:
+    """Writes prompts with one renderer, which it examines at start-up. `defaults` are template kwargs."""
+
+    def __init__(self, renderer: Renderer, family: Family, defaults: JsonObject, content_format: str) -> None:
+        self.renderer = renderer
+        self._family = family
+        detector = CapabilityDetector(renderer, family, defaults)
+        self.capabilities = detector.capabilities().preferring(content_format)
+        self.thinking = ThinkingVariables(detector.sample_prompt, renderer.variables, family)
+        self._reports_tail = _reports_tail(renderer, detector)
+        self.tool_fitter = ToolFitter(detector.tool_prompt)
+        self._sample_variables = {**defaults, "documents": None, "add_generation_prompt": True}
+        self._sample_variables |= self.thinking.variables(True, None)
+        self.cut_markers = self._find_cut_markers()
+        self.media_forms: MediaForms | None = None
+
+    def learn_media(self, placeholders: Placeholders, added_tokens: Collection[str]) -> None:
+        """Find out how the renderer gets media. Called once, for a model that takes any."""
+        if isinstance(self.renderer, ChatTemplate):
+            self.media_forms = find_media_forms(placeholders, added_tokens, self._render_sample)
+        else:
+            # vLLM's renderers would try to load a media part themselves.
+            self.media_forms = MediaForms((), placeholders.spell)
+
+    def exchange_tokens(self, count: Callable[[str], int]) -> int:
+        """The fewest tokens that a past question and its answer take, beside their texts."""
+        question, answer = Message("user", "a"), Message("assistant", "a")
+        two, three = (count(self._render_sample([question, answer] * past + [question])) for past in (2, 3))
+        return max(three - two - 4, 0) if two else 0
+
+    def own_texts(self) -> list[str]:
+        """What the renderer is known to write around messages, or to look for in them."""
+        call = HistoryCall("moor", {"berth": "jetty", "fathoms": 2}, "call_0")
+        step = [Message("assistant", "a", "a", [call]), Message("tool", "a", call_id=call.id)]
+        turn = [Message("user", "a"), *step, Message("assistant", "a", "a")]
+        # A template may put a marker together, as from `'<|' + role + '|>'`.
+        samples = [[Message("system", "a"), *turn, *turn[:end]] for end in (1, 3)]
+        return [*(self.renderer.texts or ()), *map(self._render_sample, samples)]
+
+    def _find_cut_markers(self) -> CutMarkers:
+        # A renderer that tokenizes would tokenize the escapes.
+        if self.renderer.writes_ids:
+            return {}
+        block = self._family.reasoning or Reasoning()
+        candidates = [*self.renderer.searched, block.opener.strip(), block.closer.strip()]
+        return find_cut_markers(candidates, self.renderer.erased, self._render_sample)
+
+    def _render_sample(self, messages: list[Message], media_forms: MediaForms | None = None) -> str:
+        """The prompt, or "" when the template refuses."""
+        messages = normalize(Conversation(messages), _NO_ESCAPER, self._family)
+        adapted, _ = adapt_history(messages, [], self.capabilities, self._family)
+        attempt = self._attempt(self.capabilities, [], self._sample_variables)
+        attempt.media_forms = media_forms
+        try:
+            return unescape(attempt.render(adapted).text)
+        except Exception:
+            return ""
+
+    def write(
+        self,
+        conversation: Conversation,
+        messages: list[Message],
+        tools: list[JsonObject],
+        variables: JsonObject,
+        *,
+        scope: str = "",
+        cached_only: bool = False,
+    ) -> Rendering:
+        """Adapt and render a conversation, or raise `PromptError` with the template's reason.
+
+        `messages`, `tools` and `variables` are those of the conversation, escaped. `scope` and
+        `cached_only` are as for `ToolFitter.fit`.
+        """
+        failures: list[str] = []
+        for capabilities in self._capabilities_to_try(tools):
+            fitted = tools
+            if capabilities.tools:
+                fitted = self.tool_fitter.fit(tools, scope=scope, cached_only=cached_only)
+            adapted, shown_tools = adapt_history(messages, fitted, capabilities, self._family)
+            adapted = escape_cut_markers(adapted, self.cut_markers, self._family)
+            attempt = self._attempt(capabilities, shown_tools, variables)
+            if conversation.has_media:
+                attempt.media_forms = self.media_forms
+            try:
+                rendering = self._finish(attempt, adapted, conversation)
+            except PromptError:
+                raise
+            # A template is a program, and any exception may come out of it.
+            except Exception as error:
+                failures.append(str(error) or type(error).__name__)
+                continue
+            order = item_order(adapted) if conversation.has_media else ()
+            # Calls that were written as text are only in `messages`, and renewed ids only in `adapted`.
+            ids = call_ids([*messages, *adapted])
+            return rendering._replace(item_order=order, call_ids=ids)
+        reason = well_formed(unescape(failures[0]))[:_MAX_REASON_LENGTH]
+        raise PromptError(f"The chat template can't render this request: {reason}", conversation.param)
+
+    def _capabilities_to_try(self, tools: list[JsonObject]) -> Iterator[TemplateCapabilities]:
+        """The detected capabilities and then ever fewer, since samples can't cover every history."""
+        yield self.capabilities
+        yield self.capabilities.plainest()
+        if tools and self.capabilities.tools:
+            yield self.capabilities.without_tools()
+            yield self.capabilities.plainest().without_tools()
+
+    def _attempt(
+        self, capabilities: TemplateCapabilities, tools: list[JsonObject], variables: JsonObject
+    ) -> "_Attempt":
+        if tools or capabilities.needs_tool_list:
+            return _Attempt(self.renderer, capabilities, {**variables, "tools": tools})
+        return _Attempt(self.renderer, capabilities, {**variables, "tools": None})
+
+    def _finish(self, attempt: "_Attempt", messages: list[Message], conversation: Conversation) -> Rendering:
+        if conversation.continue_final_message:
+            return attempt.continue_final_message(messages)
+        rendering = attempt.render(messages)
+        if self._reports_tail:
+            return rendering
+        tail = _find_tail(rendering.text, messages, lambda history: attempt.render(history).text)
+        return rendering._replace(tail=tail)
 
 
-def find_tail(text: str, messages: list[Message], render: RenderHistory) -> str:
-    """`text` is what `render` gave for `messages`."""
+@dataclass(slots=True)
+class _Attempt:
+    """A renderer with all that it needs but the messages."""
+
+    renderer: Renderer
+    capabilities: TemplateCapabilities
+    variables: JsonObject
+    media_forms: MediaForms | None = None
+
+    def render(self, messages: list[Message], **more_variables: object) -> Rendering:
+        dicts = message_dicts(messages, self.capabilities)
+        if self.media_forms:
+            dicts = self.media_forms.unmarked(dicts)
+        return self.renderer.render(dicts, self.variables | more_variables)
+
+    def continue_final_message(self, messages: list[Message]) -> Rendering:
+        """Render the history with its final message left open, and find that message's tail."""
+        *earlier, final = messages
+        if final.tool_calls:
+            raise PromptError("A message with tool calls can't be continued.", "continue_final_message")
+        rendering = self._render_open_ended(earlier, final)
+        if final.role != "assistant":
+            return rendering._replace(tail="")
+        tail = _tail_after(
+            rendering.text, earlier, lambda history: self._render_open_ended(history, final).text
+        )
+        return rendering._replace(tail=tail)
+
+    def _render_open_ended(self, earlier: list[Message], final: Message) -> Rendering:
+        """A prompt that stops where the final message's text does.
+
+        Templates always close a message, so a word is put at its end and the prompt is cut there.
+        """
+        if self.renderer.writes_ids:
+            return self.render([*earlier, final], continue_final_message=True)
+        closed = self.render([*earlier, _with_suffix(final, _MESSAGE_END + " ")]).text
+        text, found, rest = closed.rpartition(_MESSAGE_END)
+        if not found:
+            message = "The chat template leaves out the final message, so it can't be continued."
+            raise PromptError(message, "continue_final_message")
+        if not rest.startswith(" "):
+            # A template that trimmed our space would have trimmed the message's own.
+            text = text.rstrip()
+        return Rendering(text)
+
+
+def call_ids(messages: Iterable[Message]) -> set[str]:
+    """The ids of all the calls in these messages."""
+    return {call.id for message in messages for call in message.tool_calls if call.id}
+
+
+def _reports_tail(renderer: Renderer, input_format: InputFormat) -> bool:
+    """Whether the tail that the renderer reports is exactly what a generation prompt adds."""
+    for roles in (["user"], ["user", "assistant", "user"], ["user", "assistant", "tool"]):
+        messages = sample_messages(*roles)
+        history = input_format.render(messages, add_generation_prompt=False)
+        if not history:
+            continue
+        rendering = renderer.render(input_format.formatted(messages), input_format.variables)
+        if rendering.tail is None or rendering.text != history + rendering.tail:
+            return False
+        if roles == ["user"] and not rendering.tail:
+            return False
+    return True
+
+
+def _find_tail(text: str, messages: list[Message], render: RenderHistory) -> str:
+    """What `text` has after the history. It is what `render` gave for `messages`."""
     # Fast path: the last exchange is enough for most templates. Not rendering the rest again
     # halves the time for an agent's history (over 5 ms less with Mistral Medium 3.5's template).
     # A template may refuse the shorter history in any way.
@@ -49,15 +242,15 @@ def find_tail(text: str, messages: list[Message], render: RenderHistory) -> str:
         after = _after_history(_last_exchange(messages), render)
         if after is not None and text.endswith(after):
             return after
-    return tail_after(text, messages, render)
+    return _tail_after(text, messages, render)
 
 
-def tail_after(text: str, history: list[Message], render: RenderHistory) -> str:
+def _tail_after(text: str, history: list[Message], render: RenderHistory) -> str:
     """The end of `text` that `render` writes after all of `history`."""
     return _shared_ending(text, _after_history(history, render) or "")
 
 
-def with_suffix(message: Message, suffix: str) -> Message:
+def _with_suffix(message: Message, suffix: str) -> Message:
     if isinstance(message.content, list):
         *earlier, last = message.content
         return replace(message, content=[*earlier, TextPart(last.text + suffix)])
@@ -65,10 +258,10 @@ def with_suffix(message: Message, suffix: str) -> Message:
 
 
 def _after_history(messages: list[Message], render: RenderHistory) -> str | None:
-    """None if the template leaves out the word."""
+    """What the template writes after a word at the history's end. None if it leaves the word out."""
     messages = [_shortened(message) for message in messages]
     if messages and messages[-1].role in ("user", "tool"):
-        marked = [*messages[:-1], with_suffix(messages[-1], _HISTORY_END)]
+        marked = [*messages[:-1], _with_suffix(messages[-1], _HISTORY_END)]
     else:
         marked = [*messages, Message("user", _HISTORY_END)]
     _, found, after = render(marked).rpartition(_HISTORY_END)
@@ -76,7 +269,7 @@ def _after_history(messages: list[Message], render: RenderHistory) -> str | None
 
 
 def _shortened(message: Message) -> Message:
-    """Only what follows the history matters, and each copy of a long text takes memory."""
+    """The message without the middle of a long text, each copy of which would take memory."""
 
     def short(text: str) -> str:
         return text if len(text) <= 2 * _KEPT_END else text[:_KEPT_END] + text[-_KEPT_END:]
@@ -109,178 +302,3 @@ def _shared_ending(first: str, second: str) -> str:
         else:
             longest = size - 1
     return first[len(first) - shortest :]
-
-
-# Random, so that no client can type it.
-_MESSAGE_END = f"C{secrets.token_hex(10)}"
-_MAX_REASON_LENGTH = 500
-_NO_ESCAPER = Escaper([])
-
-
-def call_ids(messages: Iterable[Message]) -> set[str]:
-    return {call.id for message in messages for call in message.tool_calls if call.id}
-
-
-class PromptWriter:
-    def __init__(self, renderer: Renderer, family: Family, defaults: JsonObject, content_format: str) -> None:
-        self.renderer = renderer
-        self._family = family
-        detector = CapabilityDetector(renderer, family, defaults)
-        self.capabilities = detector.capabilities().preferring(content_format)
-        self.thinking = ThinkingVariables(detector.sample_prompt, renderer.variables, family)
-        self._reports_tail = detector.reports_tail()
-        self.tool_fitter = ToolFitter(detector.tool_prompt)
-        self._sample_variables = {**defaults, "documents": None, "add_generation_prompt": True}
-        self._sample_variables |= self.thinking.variables(True, None)
-        self.cut_markers = self._find_cut_markers()
-        self.media_forms: MediaForms | None = None
-
-    def learn_media(self, placeholders: Placeholders, added_tokens: Collection[str]) -> None:
-        """For a model that takes media."""
-        if isinstance(self.renderer, ChatTemplate):
-            self.media_forms = find_media_forms(placeholders, added_tokens, self._render_sample)
-        else:
-            # vLLM's renderers would try to load a media part themselves.
-            self.media_forms = MediaForms((), placeholders.spell)
-
-    def exchange_tokens(self, count: Callable[[str], int]) -> int:
-        """The fewest tokens that a past question and its answer take, beside their texts."""
-        question, answer = Message("user", "a"), Message("assistant", "a")
-        two, three = (count(self._render_sample([question, answer] * past + [question])) for past in (2, 3))
-        return max(three - two - 4, 0) if two else 0
-
-    def own_texts(self) -> list[str]:
-        """What the renderer is known to write around messages, or to look for in them."""
-        call = HistoryCall("moor", {"berth": "jetty", "fathoms": 2}, "call_0")
-        step = [Message("assistant", "a", "a", [call]), Message("tool", "a", call_id=call.id)]
-        turn = [Message("user", "a"), *step, Message("assistant", "a", "a")]
-        # A template may put a marker together, as from `'<|' + role + '|>'`.
-        samples = [[Message("system", "a"), *turn, *turn[:end]] for end in (1, 3)]
-        return [*(self.renderer.texts or ()), *map(self._render_sample, samples)]
-
-    def _find_cut_markers(self) -> CutMarkers:
-        # A renderer that tokenizes would tokenize the masks.
-        if self.renderer.writes_ids:
-            return {}
-        block = self._family.reasoning or Reasoning()
-        candidates = [*self.renderer.searched, block.opener.strip(), block.closer.strip()]
-        return find_cut_markers(candidates, self.renderer.erased, self._render_sample)
-
-    def _render_sample(self, messages: list[Message], media_forms: MediaForms | None = None) -> str:
-        """The prompt, or "" when the template refuses."""
-        messages = normalize(Conversation(messages), _NO_ESCAPER, self._family)
-        adapted, _ = adapt_history(messages, [], self.capabilities, self._family)
-        attempt = self._attempt(self.capabilities, [], self._sample_variables)
-        attempt.media_forms = media_forms
-        try:
-            return unescape(attempt.render(adapted).text)
-        except Exception:
-            return ""
-
-    def write(
-        self,
-        conversation: Conversation,
-        messages: list[Message],
-        tools: list[JsonObject],
-        variables: JsonObject,
-        *,
-        scope: str = "",
-        cached_only: bool = False,
-    ) -> Rendering:
-        """`messages`, `tools` and `variables` are those of the conversation, masked.
-
-        `scope` and `cached_only` are as for `ToolFitter.fit`.
-        """
-        failures: list[str] = []
-        for capabilities in self._capabilities_to_try(tools):
-            fitted = tools
-            if capabilities.tools:
-                fitted = self.tool_fitter.fit(tools, scope=scope, cached_only=cached_only)
-            adapted, shown_tools = adapt_history(messages, fitted, capabilities, self._family)
-            adapted = escape_cut_markers(adapted, self.cut_markers, self._family)
-            attempt = self._attempt(capabilities, shown_tools, variables)
-            if conversation.has_media:
-                attempt.media_forms = self.media_forms
-            try:
-                rendering = self._finish(attempt, adapted, conversation)
-            except PromptError:
-                raise
-            # A template is a program, and any exception may come out of it.
-            except Exception as error:
-                failures.append(str(error) or type(error).__name__)
-                continue
-            order = item_order(adapted) if conversation.has_media else ()
-            # Calls that were written as text are only in `messages`, and renewed ids only in `adapted`.
-            ids = call_ids([*messages, *adapted])
-            return rendering._replace(item_order=order, call_ids=ids)
-        reason = well_formed(unescape(failures[0]))[:_MAX_REASON_LENGTH]
-        raise PromptError(f"The chat template can't render this request: {reason}", conversation.param)
-
-    def _capabilities_to_try(self, tools: list[JsonObject]) -> Iterator[TemplateCapabilities]:
-        """Probes can't try every history and every schema, so what is refused gets further tries."""
-        yield self.capabilities
-        yield self.capabilities.plainest()
-        if tools and self.capabilities.tools:
-            yield self.capabilities.without_tools()
-            yield self.capabilities.plainest().without_tools()
-
-    def _attempt(
-        self, capabilities: TemplateCapabilities, tools: list[JsonObject], variables: JsonObject
-    ) -> "_Attempt":
-        if tools or capabilities.needs_tool_list:
-            return _Attempt(self.renderer, capabilities, {**variables, "tools": tools})
-        return _Attempt(self.renderer, capabilities, {**variables, "tools": None})
-
-    def _finish(self, attempt: "_Attempt", messages: list[Message], conversation: Conversation) -> Rendering:
-        if conversation.continue_final_message:
-            return attempt.continue_final_message(messages)
-        rendering = attempt.render(messages)
-        if self._reports_tail:
-            return rendering
-        tail = find_tail(rendering.text, messages, lambda history: attempt.render(history).text)
-        return rendering._replace(tail=tail)
-
-
-@dataclass(slots=True)
-class _Attempt:
-    """A renderer with all that it needs but the messages."""
-
-    renderer: Renderer
-    capabilities: TemplateCapabilities
-    variables: JsonObject
-    media_forms: MediaForms | None = None
-
-    def render(self, messages: list[Message], **more_variables: object) -> Rendering:
-        dicts = message_dicts(messages, self.capabilities)
-        if self.media_forms:
-            dicts = self.media_forms.unmarked(dicts)
-        return self.renderer.render(dicts, self.variables | more_variables)
-
-    def continue_final_message(self, messages: list[Message]) -> Rendering:
-        *earlier, final = messages
-        if final.tool_calls:
-            raise PromptError("A message with tool calls can't be continued.", "continue_final_message")
-        rendering = self._render_open_ended(earlier, final)
-        if final.role != "assistant":
-            return rendering._replace(tail="")
-        tail = tail_after(
-            rendering.text, earlier, lambda history: self._render_open_ended(history, final).text
-        )
-        return rendering._replace(tail=tail)
-
-    def _render_open_ended(self, earlier: list[Message], final: Message) -> Rendering:
-        """A prompt that stops where the final message's text does.
-
-        Templates always close a message, so a word is put at its end and the prompt is cut there.
-        """
-        if self.renderer.writes_ids:
-            return self.render([*earlier, final], continue_final_message=True)
-        closed = self.render([*earlier, with_suffix(final, _MESSAGE_END + " ")]).text
-        text, found, rest = closed.rpartition(_MESSAGE_END)
-        if not found:
-            message = "The chat template leaves out the final message, so it can't be continued."
-            raise PromptError(message, "continue_final_message")
-        if not rest.startswith(" "):
-            # A template that trimmed our space would have trimmed the message's own.
-            text = text.rstrip()
-        return Rendering(text)

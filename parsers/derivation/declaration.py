@@ -14,7 +14,7 @@ _MACHINE_MODULES = ("parsers.machine.markers", "parsers.machine.table")
 
 
 def declaration(family: Family) -> str:
-    """A module that sets `FAMILY`."""
+    """The source of a module that sets `FAMILY` to an equal family."""
     given = _changed_fields(family)
     if family.reasoning and family.calls and family.calls.openers:
         # A family fills these in by itself.
@@ -29,6 +29,11 @@ def declaration(family: Family) -> str:
 
 
 class _Printer:
+    """Writes values as Python, and collects the imports that they need.
+
+    Unlike `repr`, it leaves out defaults and names the machine's constants.
+    """
+
     def __init__(self) -> None:
         self.imports: dict[str, set[str]] = {}
 
@@ -78,7 +83,7 @@ def _changed_fields(value: Any) -> dict[str, Any]:
 
 
 def _listed(opener: str, items: list[str], closer: str, depth: int) -> str:
-    """On one line where that fits, and otherwise one item a line."""
+    """The items in brackets: on one line where that fits, and otherwise one a line."""
     indent = "    " * depth
     line = opener + ", ".join(items) + closer
     if "\n" not in line and len(indent + line) <= _WIDTH - 20:

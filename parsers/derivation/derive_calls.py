@@ -13,7 +13,8 @@ from typing import NamedTuple
 from parsers.call_ids import CallIds
 from parsers.derivation.derive_reasoning import BodyLayout
 from parsers.derivation.input_format import SampleCall
-from parsers.derivation.pieces import (
+from parsers.derivation.sample_turns import EMPTY, NUMBER_KEY, TEXT_KEY, TYPED, SampleReply, TurnLayout
+from parsers.derivation.text_pieces import (
     between,
     first_piece,
     is_marker,
@@ -24,14 +25,16 @@ from parsers.derivation.pieces import (
     without_end,
     without_start,
 )
-from parsers.derivation.sample_conversations import EMPTY, NUMBER_KEY, TEXT_KEY, TYPED, SampleReply
-from parsers.derivation.turn_layout import TurnLayout
 from parsers.machine.table_builder import has_envelope
 from parsers.schema.keywords import json_type
 from parsers.syntax import BareKeys, CallSyntax, Elements, Json, Keywords, Tagged
 
+# These alone don't set a call apart from prose.
+_PUNCTUATION = " \n[{(\"'"
+_COUNTERS = {("0", "1"): "{index}", ("1", "2"): "{number}"}
 
-class CallSpan(NamedTuple):
+
+class _CallSpan(NamedTuple):
     """The span of a call from its name to the end of its arguments, and the syntax within that span."""
 
     start: int
@@ -39,7 +42,7 @@ class CallSpan(NamedTuple):
     syntax: CallSyntax
 
 
-class RenderedCall:
+class _RenderedCall:
     """A text that holds a call with two string arguments. `typed` holds one with every type of value."""
 
     def __init__(self, text: str, call: SampleCall, typed: str) -> None:
@@ -54,18 +57,159 @@ class RenderedCall:
 
     def span(
         self, start: int, end: int, arguments: Json | Keywords | BareKeys | Tagged | Elements
-    ) -> CallSpan:
-        """For arguments that span from `start` to `end`."""
+    ) -> _CallSpan:
+        """The span of a call whose arguments reach from `start` to `end`."""
         after_name = self.text[self.name_end : start].replace(self.name, "{name}")
-        return CallSpan(self.name_start, end, CallSyntax(after_name=after_name, arguments=arguments))
+        return _CallSpan(self.name_start, end, CallSyntax(after_name=after_name, arguments=arguments))
 
     def end_of(self, closer: str) -> int:
         """Where the first `closer` after the last value ends."""
         return self.text.find(closer, self.values_end) + len(closer)
 
 
-def _envelope(call: RenderedCall) -> CallSpan | None:
-    """The name and the arguments are members of one JSON object."""
+def derive_calls(layout: TurnLayout, body_layout: BodyLayout | None) -> Iterator[CallSyntax]:
+    """One syntax for each notation that the calls might be in."""
+    body = layout.body(SampleReply(calls=layout.calls))
+    typed = layout.body(SampleReply(calls=(TYPED,)))
+    if body_layout:
+        body = body_layout.strip(body)
+    for index, call in enumerate(layout.calls):
+        # An id that holds the name is derived as a name with text around it.
+        if call.name not in (call_id := layout.renderer.call_id(call, index)):
+            body = body.replace(call_id, "{id}")
+    for notation in _NOTATIONS:
+        spans = [span for call in layout.calls if (span := notation(_RenderedCall(body, call, typed)))]
+        if not spans or len(spans) < len(layout.calls):
+            continue
+        syntax = _around_two(body, *spans) if len(spans) == 2 else _around_one(body, spans[0])
+        if body_layout and body_layout.has_messages:
+            syntax = _as_messages(syntax, body[: spans[0].start], body_layout)
+        else:
+            syntax = _with_opener(syntax)
+        syntax = _with_other_spellings(_with_closer(syntax), layout)
+        # A call that ends with its own opener is a typing error in the template, and not the model's way.
+        if syntax.closer and syntax.closer == syntax.opener and is_marker(syntax.closer):
+            continue
+        yield syntax
+        if isinstance(style := syntax.arguments, Keywords | BareKeys):
+            yield replace(syntax, arguments=replace(style, by_schema=True))
+
+
+def derive_call_ids(syntax: CallSyntax) -> CallIds:
+    """The form of ids that a call's head shows. The template repeats a head like `functions.NAME:0`."""
+    counter = re.match(r"[^\w\s\"'<>]\{index\}", syntax.after_name)
+    if not counter:
+        return CallIds()
+    prefix = re.split(r"[^\w.]", syntax.before_name)[-1]
+    form = f"{prefix}{{name}}{counter[0]}"
+    return CallIds(form, accepted=f"{re.escape(prefix)}.+{re.escape(counter[0][0])}[0-9]+")
+
+
+# The markup around calls
+
+
+def _around_two(body: str, first: _CallSpan, second: _CallSpan) -> CallSyntax:
+    """The syntax with the markup before, between and after two calls."""
+    lead, middle = _counted(body[: first.start].lstrip(), body[first.end : second.start])
+    trail = body[second.end :]
+    opener = shared_end(lead, middle)
+    middle = without_end(middle, opener)
+    closer = shared_start(middle, trail)
+    return replace(
+        first.syntax,
+        section_opener=without_end(lead, opener),
+        opener=opener,
+        before_name=_counted(first.syntax.before_name, second.syntax.before_name)[0],
+        after_name=_counted(first.syntax.after_name, second.syntax.after_name)[0],
+        closer=closer,
+        separator=middle.removeprefix(closer),
+        section_closer=without_start(trail, closer),
+    )
+
+
+def _around_one(body: str, span: _CallSpan) -> CallSyntax:
+    """The syntax with the markup around a call, for a template that writes only one in a turn."""
+    lead, trail = body[: span.start].lstrip(), body[span.end :]
+    if lead.rstrip().endswith("["):
+        return replace(span.syntax, section_opener=lead, separator=", ", section_closer=trail)
+    return replace(span.syntax, opener=lead, closer=trail, separator="\n")
+
+
+def _counted(first: str, second: str) -> tuple[str, str]:
+    """Puts a placeholder where the texts of two calls count them."""
+    numbers = [[piece for piece in pieces(text) if piece[0].isdecimal()] for text in (first, second)]
+    if not all(numbers):
+        return first, second
+    ours, theirs = numbers[0][-1], numbers[1][-1]
+    placeholder = _COUNTERS.get((ours[0], theirs[0]))
+    if placeholder is None:
+        return first, second
+    return (
+        first[: ours.start()] + placeholder + first[ours.end() :],
+        second[: theirs.start()] + placeholder + second[theirs.end() :],
+    )
+
+
+def _as_messages(syntax: CallSyntax, lead: str, body_layout: BodyLayout) -> CallSyntax:
+    """The syntax of calls that are messages. They have no opener, and their head says what they hold."""
+    syntax = replace(syntax, separator=body_layout.closer)
+    if has_envelope(syntax):
+        return syntax
+    return replace(syntax, opener="", before_name=lead.lstrip("\n"))
+
+
+def _with_opener(syntax: CallSyntax) -> CallSyntax:
+    """Narrow the opener from all that precedes the name to its first marker, since that is a token."""
+    text = syntax.opener
+    if not (syntax.section_opener + text).strip(_PUNCTUATION):
+        return replace(syntax, opener="", before_name=text + syntax.before_name, unmarked=True)
+    if has_envelope(syntax):
+        opener = text.rstrip()
+    elif is_marker(first_piece(text)):
+        opener = first_piece(text)
+    elif syntax.section_opener:
+        opener = ""
+    else:
+        opener = text.split()[0].partition("{")[0]
+    return replace(syntax, opener=opener, before_name=text.removeprefix(opener) + syntax.before_name)
+
+
+def _with_closer(syntax: CallSyntax) -> CallSyntax:
+    """Narrow the closer from all that follows the arguments. Models leave out its parts one by one."""
+    text = syntax.closer
+    closer = text.lstrip()
+    found = pieces(text)
+    if len(found) > 1 and not has_envelope(syntax) and is_marker(found[-1][0]):
+        # A brace stays with the closer, or it would end the arguments at the first nested object.
+        if is_marker(found[-2][0]) or found[-2][0] in "`)":
+            closer = found[-1][0]
+    elif closer == "}" and not isinstance(syntax.arguments, Tagged):
+        closer = ""
+    return replace(syntax, after_arguments=syntax.after_arguments + text.removesuffix(closer), closer=closer)
+
+
+def _with_other_spellings(syntax: CallSyntax, layout: TurnLayout) -> CallSyntax:
+    """Add the other ways in which models write this markup."""
+    also: dict[str, tuple[str, ...]] = {}
+    marker = syntax.section_opener.rstrip().removesuffix("[").rstrip()
+    if marker and marker != syntax.section_opener.rstrip():
+        # Models put whitespace before the bracket of a list, or leave the bracket out.
+        also["section_opener"] = (f"{marker}\n[", marker)
+    after_name = layout.body(SampleReply(calls=(EMPTY,))).partition(EMPTY.name)[2]
+    if not (has_envelope(syntax) or "{" in syntax.after_name or starts_with(after_name, syntax.after_name)):
+        # A call with no arguments lacks the markup that leads to them.
+        also["after_name"] = (shared_start(syntax.after_name, after_name),)
+    if (ending := layout.ending_of_calls) not in layout.ending:
+        # This is most likely a token that stops the model. In case it is markup, it is read as that too.
+        also["section_closer"] = (f"{syntax.section_closer}\n{ending}",)
+    return replace(syntax, also=also)
+
+
+# The notations of a call's name and arguments
+
+
+def _envelope(call: _RenderedCall) -> _CallSpan | None:
+    """A call whose name and arguments are members of one JSON object."""
     text = call.text
     name = re.search(rf"""["'](\w+)["']\s*:\s*["']{call.name}["']""", text)
     arguments = re.search(rf"""["'](\w+)["']\s*:\s*(?="?\{{\s*\\?["']{call.key})""", text)
@@ -92,7 +236,7 @@ def _envelope(call: RenderedCall) -> CallSpan | None:
         # A call can stream only once it has a name, so it is written name first.
         before_name, after_name = f'{{"{name[1]}": "', f'", "{arguments[1]}": '
         syntax = replace(syntax, before_name=before_name, after_name=after_name, after_arguments="}")
-    return CallSpan(start, end, syntax)
+    return _CallSpan(start, end, syntax)
 
 
 def _closing_brace(text: str, start: int) -> int:
@@ -104,7 +248,8 @@ def _closing_brace(text: str, start: int) -> int:
     return -1
 
 
-def _object(call: RenderedCall) -> CallSpan | None:
+def _object(call: _RenderedCall) -> _CallSpan | None:
+    """A call whose arguments are an object, with keys in quotes or bare."""
     opening = re.search(rf"""\{{\s*(["']?){call.key}\1\s*:\s*(\S+){call.value}""", call.text)
     if not opening:
         return None
@@ -114,14 +259,16 @@ def _object(call: RenderedCall) -> CallSpan | None:
     return call.span(opening.start(), call.end_of("}"), BareKeys(quote))
 
 
-def _keywords(call: RenderedCall) -> CallSpan | None:
+def _keywords(call: _RenderedCall) -> _CallSpan | None:
+    """A call with keyword arguments, as in Python."""
     opening = re.search(rf"\(\s*{call.key}\s*=", call.text)
     if not opening:
         return None
     return call.span(opening.start(), call.end_of(")"), Keywords())
 
 
-def _elements(call: RenderedCall) -> CallSpan | None:
+def _elements(call: _RenderedCall) -> _CallSpan | None:
+    """A call whose arguments are XML elements named after their keys."""
     element = re.search(rf"<{call.key}>{call.value}(\S*)</{call.key}>", call.text)
     if not element:
         return None
@@ -132,8 +279,8 @@ def _elements(call: RenderedCall) -> CallSpan | None:
     return call.span(element.start() - len(style.prefix), call.end_of(f"</{call.last_key}>"), style)
 
 
-def _tagged(call: RenderedCall) -> CallSpan | None:
-    """What stands before both keys opens a parameter, and what stands after both values closes one."""
+def _tagged(call: _RenderedCall) -> _CallSpan | None:
+    """A call with markup around each argument: what stands before both keys, and after both values."""
     head = call.text[call.name_end : call.key_start]
     joint = between(call.text, call.value, call.last_key)
     before_key = shared_end(head, joint)
@@ -158,7 +305,7 @@ def _tagged(call: RenderedCall) -> CallSpan | None:
 
 
 def _with_quotes(style: Tagged, typed: str) -> Tagged:
-    """Quotes that a number lacks belong to the string, and not to the markup."""
+    """Take quotes out of the markup if a number lacks them, since they then belong to the string."""
     if not (style.after_key.endswith('"') and style.closer.startswith('"')):
         return style
     after_key, after_value = style.after_key.removesuffix('"'), style.closer.removeprefix('"')
@@ -171,7 +318,7 @@ def _with_quotes(style: Tagged, typed: str) -> Tagged:
 
 
 def _with_wrapper(style: Tagged, typed: str) -> Tagged:
-    """A template may put more around a string that holds markup than it does around a word."""
+    """Add what the template puts around a string that holds markup, and not around a word."""
     opening = TEXT_KEY + style.after_key.replace("{type}", style.types.get("string", "")) + style.padding
     written = between(typed, opening, style.padding + style.closer)
     before, found, after = written.partition(TYPED.arguments[TEXT_KEY])
@@ -181,7 +328,7 @@ def _with_wrapper(style: Tagged, typed: str) -> Tagged:
 
 
 def _with_types(style: Tagged, typed: str) -> Tagged:
-    """If one word after the key changes with the type of the value, the markup states the type."""
+    """Add the words for types, if one word after the key changes with the type of the value."""
     for word in re.finditer(r"\w+", style.after_key):
         before, after = style.after_key[: word.start()], style.after_key[word.end() :]
         types = {}
@@ -197,148 +344,10 @@ def _with_types(style: Tagged, typed: str) -> Tagged:
 
 
 # The more particular ones come first.
-NOTATIONS: tuple[Callable[[RenderedCall], CallSpan | None], ...] = (
+_NOTATIONS: tuple[Callable[[_RenderedCall], _CallSpan | None], ...] = (
     _envelope,
     _object,
     _keywords,
     _elements,
     _tagged,
 )
-
-
-# These alone don't set a call apart from prose.
-_PUNCTUATION = " \n[{(\"'"
-_COUNTERS = {("0", "1"): "{index}", ("1", "2"): "{number}"}
-
-
-def derive_calls(layout: TurnLayout, body_layout: BodyLayout | None) -> Iterator[CallSyntax]:
-    """One syntax for each notation that the calls might be in."""
-    body = layout.body(SampleReply(calls=layout.calls))
-    typed = layout.body(SampleReply(calls=(TYPED,)))
-    if body_layout:
-        body = body_layout.strip(body)
-    for index, call in enumerate(layout.calls):
-        # An id that holds the name is derived as a name with text around it.
-        if call.name not in (call_id := layout.renderer.call_id(call, index)):
-            body = body.replace(call_id, "{id}")
-    for notation in NOTATIONS:
-        spans = [span for call in layout.calls if (span := notation(RenderedCall(body, call, typed)))]
-        if not spans or len(spans) < len(layout.calls):
-            continue
-        syntax = _around_two(body, *spans) if len(spans) == 2 else _around_one(body, spans[0])
-        if body_layout and body_layout.has_messages:
-            syntax = _as_messages(syntax, body[: spans[0].start], body_layout)
-        else:
-            syntax = _with_opener(syntax)
-        syntax = _with_other_spellings(_with_closer(syntax), layout)
-        # A call that ends with its own opener is a typing error in the template, and not the model's way.
-        if syntax.closer and syntax.closer == syntax.opener and is_marker(syntax.closer):
-            continue
-        yield syntax
-        if isinstance(style := syntax.arguments, Keywords | BareKeys):
-            yield replace(syntax, arguments=replace(style, by_schema=True))
-
-
-def _around_two(body: str, first: CallSpan, second: CallSpan) -> CallSyntax:
-    lead, middle = _counted(body[: first.start].lstrip(), body[first.end : second.start])
-    trail = body[second.end :]
-    opener = shared_end(lead, middle)
-    middle = without_end(middle, opener)
-    closer = shared_start(middle, trail)
-    return replace(
-        first.syntax,
-        section_opener=without_end(lead, opener),
-        opener=opener,
-        before_name=_counted(first.syntax.before_name, second.syntax.before_name)[0],
-        after_name=_counted(first.syntax.after_name, second.syntax.after_name)[0],
-        closer=closer,
-        separator=middle.removeprefix(closer),
-        section_closer=without_start(trail, closer),
-    )
-
-
-def _around_one(body: str, span: CallSpan) -> CallSyntax:
-    """For a template that writes only one call in a turn."""
-    lead, trail = body[: span.start].lstrip(), body[span.end :]
-    if lead.rstrip().endswith("["):
-        return replace(span.syntax, section_opener=lead, separator=", ", section_closer=trail)
-    return replace(span.syntax, opener=lead, closer=trail, separator="\n")
-
-
-def _counted(first: str, second: str) -> tuple[str, str]:
-    """Puts a placeholder where the texts of two calls count them."""
-    numbers = [[piece for piece in pieces(text) if piece[0].isdecimal()] for text in (first, second)]
-    if not all(numbers):
-        return first, second
-    ours, theirs = numbers[0][-1], numbers[1][-1]
-    placeholder = _COUNTERS.get((ours[0], theirs[0]))
-    if placeholder is None:
-        return first, second
-    return (
-        first[: ours.start()] + placeholder + first[ours.end() :],
-        second[: theirs.start()] + placeholder + second[theirs.end() :],
-    )
-
-
-def _as_messages(syntax: CallSyntax, lead: str, body_layout: BodyLayout) -> CallSyntax:
-    """A call that is a message has no opener: its head stands where any message says what it holds."""
-    syntax = replace(syntax, separator=body_layout.closer)
-    if has_envelope(syntax):
-        return syntax
-    return replace(syntax, opener="", before_name=lead.lstrip("\n"))
-
-
-def _with_opener(syntax: CallSyntax) -> CallSyntax:
-    """So far all that precedes the name is the opener. Only its first marker is, since that is a token."""
-    text = syntax.opener
-    if not (syntax.section_opener + text).strip(_PUNCTUATION):
-        return replace(syntax, opener="", before_name=text + syntax.before_name, unmarked=True)
-    if has_envelope(syntax):
-        opener = text.rstrip()
-    elif is_marker(first_piece(text)):
-        opener = first_piece(text)
-    elif syntax.section_opener:
-        opener = ""
-    else:
-        opener = text.split()[0].partition("{")[0]
-    return replace(syntax, opener=opener, before_name=text.removeprefix(opener) + syntax.before_name)
-
-
-def _with_closer(syntax: CallSyntax) -> CallSyntax:
-    """So far all that follows the arguments is the closer. Models leave out its parts one by one."""
-    text = syntax.closer
-    closer = text.lstrip()
-    found = pieces(text)
-    if len(found) > 1 and not has_envelope(syntax) and is_marker(found[-1][0]):
-        # A brace stays with the closer, or it would end the arguments at the first nested object.
-        if is_marker(found[-2][0]) or found[-2][0] in "`)":
-            closer = found[-1][0]
-    elif closer == "}" and not isinstance(syntax.arguments, Tagged):
-        closer = ""
-    return replace(syntax, after_arguments=syntax.after_arguments + text.removesuffix(closer), closer=closer)
-
-
-def _with_other_spellings(syntax: CallSyntax, layout: TurnLayout) -> CallSyntax:
-    also: dict[str, tuple[str, ...]] = {}
-    marker = syntax.section_opener.rstrip().removesuffix("[").rstrip()
-    if marker and marker != syntax.section_opener.rstrip():
-        # Models put whitespace before the bracket of a list, or leave the bracket out.
-        also["section_opener"] = (f"{marker}\n[", marker)
-    after_name = layout.body(SampleReply(calls=(EMPTY,))).partition(EMPTY.name)[2]
-    if not (has_envelope(syntax) or "{" in syntax.after_name or starts_with(after_name, syntax.after_name)):
-        # A call with no arguments lacks the markup that leads to them.
-        also["after_name"] = (shared_start(syntax.after_name, after_name),)
-    if (ending := layout.ending_of_calls) not in layout.ending:
-        # This is most likely a token that stops the model. In case it is markup, it is read as that too.
-        also["section_closer"] = (f"{syntax.section_closer}\n{ending}",)
-    return replace(syntax, also=also)
-
-
-def derive_call_ids(syntax: CallSyntax) -> CallIds:
-    """A head such as `functions.NAME:0` is an id, which the template repeats with the call's result."""
-    counter = re.match(r"[^\w\s\"'<>]\{index\}", syntax.after_name)
-    if not counter:
-        return CallIds()
-    prefix = re.split(r"[^\w.]", syntax.before_name)[-1]
-    form = f"{prefix}{{name}}{counter[0]}"
-    return CallIds(form, accepted=f"{re.escape(prefix)}.+{re.escape(counter[0][0])}[0-9]+")

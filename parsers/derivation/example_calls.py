@@ -1,6 +1,7 @@
-"""Finds the calls that a prompt sketches, with placeholders or made-up words for names and values.
+"""Finds the example calls in a prompt, which have placeholders or made-up words for names and values.
 
-A sketch spans a call from its name to the end of its arguments. `examples` finds the markup around it.
+An example call spans from its name to the end of its arguments. `call_instructions` finds the markup around
+it.
 """
 
 import json
@@ -9,8 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from parsers.derivation.input_format import SampleCall
-from parsers.derivation.pieces import MARKER, are_pair, markers
-from parsers.derivation.sample_conversations import FIRST, SCHEMAS
+from parsers.derivation.sample_turns import FIRST, SCHEMAS
+from parsers.derivation.text_pieces import MARKER, are_pair, markers
 
 _NAME_WORDS = re.compile(r"(?i)name|func|tool|action|method|名")
 _ARGUMENT_WORDS = re.compile(r"(?i)arg|param|input|参数")
@@ -55,7 +56,10 @@ _LONGEST_JOINT = 80
 
 @dataclass(frozen=True)
 class ExampleCall:
-    """`write` spells a call in the sketch's way. `filled` is the sketch's own text, as a call to `FIRST`."""
+    """A span of a prompt that shows a call.
+
+    `write` spells any call in the same way. `filled` is the example's own text, as a call to `FIRST`.
+    """
 
     start: int
     end: int
@@ -69,7 +73,7 @@ class ExampleCall:
 
 
 def find_example_calls(prompt: str) -> list[ExampleCall]:
-    """In their order. None holds another, or is part of the list of tools."""
+    """The prompt's example calls, in order. None holds another, or is part of the list of tools."""
     found = [*_envelopes(prompt), *_keywords(prompt), *_named(prompt)]
     example_calls: list[ExampleCall] = []
     for example_call in sorted(found, key=lambda each: (each.start, -each.end)):
@@ -92,7 +96,7 @@ def _json(value: object) -> str:
 
 
 def _envelope_writer(name_key: str, arguments_key: str) -> Callable[[SampleCall], str]:
-    """The name comes first, whatever the sketch has, since a call can stream only once it has one."""
+    """Writes a call as one object. The name comes first, since a call can stream only once it has one."""
     return lambda call: _json({name_key: call.name, arguments_key: call.arguments})
 
 
@@ -149,7 +153,7 @@ def _are_arguments(key: str, value: str) -> bool:
 
 
 def _with_outer_braces(text: str, start: int, end: int) -> tuple[int, int]:
-    """Braces that are doubled as in a format string, or OpenAI's object around a `function`."""
+    """The span with braces that are doubled as in a format string, or OpenAI's object around it."""
     closer = re.compile(r"\s*\}").match(text, end)
     if closer and text[:start].endswith("{"):
         return start - 1, closer.end()
@@ -201,7 +205,7 @@ def _object(
 
 
 def _leads_to_arguments(text: str, at: int) -> bool:
-    """What `[ARGS]{...}` and `<arguments>ARGS</arguments>` begin with is a marker, and no placeholder."""
+    """Whether arguments follow. In `[ARGS]{...}`, what is before them is a marker and no placeholder."""
     rest = text[at : at + _LONGEST_JOINT].lstrip()
     return (
         rest.startswith("{") or bool(_ARGUMENTS.match(rest)) or any(each.match(rest) for each in _PARAMETERS)
@@ -209,13 +213,14 @@ def _leads_to_arguments(text: str, at: int) -> bool:
 
 
 def _is_parameter(found: re.Match[str]) -> bool:
-    """Its opener is a tag with the key in it, or a marker that is closed after the key or the value."""
+    """Whether its opener is a tag with the key in it, or a marker that is closed after the key or value."""
     opener = found["before"]
     closers = [*markers(found["after"])[:1], found["closer"].strip()]
     return not MARKER.fullmatch(opener) or any(are_pair(opener, closer) for closer in closers)
 
 
 def _tagged(text: str, at: int) -> tuple[int, Callable[[SampleCall], str]] | None:
+    """Where tagged parameters that begin at `at` end, and how to spell others like them."""
     first = next((found for form in _PARAMETERS if (found := form.match(text, at))), None)
     if not first or not _is_parameter(first):
         return None

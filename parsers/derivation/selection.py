@@ -1,4 +1,8 @@
-"""The family that a model is served with."""
+"""Selects the family that a model is served with.
+
+The template writes sample turns, and the first family whose parser reads them back is taken. Declared
+families are tried before derived ones. The operator's flags then override the result.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from parsers.call_ids import CallIds
-from parsers.derivation.call_instructions import find_described_syntaxes
+from parsers.derivation.call_instructions import DescribedSyntax, find_described_syntaxes
 from parsers.derivation.derive_calls import derive_call_ids, derive_calls
 from parsers.derivation.derive_reasoning import (
     AnswerCuts,
@@ -19,10 +23,8 @@ from parsers.derivation.derive_reasoning import (
     reasoning_of,
     with_wrappers,
 )
-from parsers.derivation.example_markup import DescribedSyntax
 from parsers.derivation.input_format import ANSWER, THOUGHT, SampleCall
-from parsers.derivation.pieces import squeezed, without_start
-from parsers.derivation.sample_conversations import (
+from parsers.derivation.sample_turns import (
     EMPTY,
     FIRST,
     SCHEMAS,
@@ -30,8 +32,9 @@ from parsers.derivation.sample_conversations import (
     SampleRenderer,
     SampleReply,
     Template,
+    TurnLayout,
 )
-from parsers.derivation.turn_layout import TurnLayout
+from parsers.derivation.text_pieces import squeezed, without_start
 from parsers.families import BUILT_IN
 from parsers.families.plain import PLAIN
 from parsers.family import Family, Reasoning, with_calls
@@ -40,10 +43,89 @@ from parsers.parser import Parser
 from parsers.parser_events import Outcome
 from parsers.vocabulary import SINGLE_BYTES
 
+# The name of every family that no one has declared.
+DERIVED = "derived"
+
+
+class CallSupport(Enum):
+    """How the model's calls come to be read."""
+
+    KNOWN = auto()
+    TAUGHT = auto()  # The template has no place for tools, so the prompt describes them and a syntax.
+    UNREAD = auto()  # The model has a syntax of its own, and no family reads it.
+
+
+class Selection(NamedTuple):
+    """The selected family, and how it was found."""
+
+    family: Family
+    calls: CallSupport
+    # The template's own family, before the operator's flags.
+    found: Family | None
+    is_overridden: bool
+    # The words with which the template's prompt describes its calls, if that is how they came to be known.
+    call_instructions: str = ""
+    # The template shows no call at all, so its source, an architecture or a flag decided.
+    is_unchecked: bool = False
+
+
+def family_of(
+    template: Template | None,
+    architectures: Sequence[str] = (),
+    reasoning_parser: str | None = None,
+    tool_call_parser: str | None = None,
+) -> Selection:
+    """Select a model's family. Raises `LookupError` for a flag that can't be followed."""
+    found = detect_family(template.source if template else None, architectures)
+    layout, described = None, ""
+    if template:
+        id_forms = [family.call_ids for family in (found or PLAIN, PLAIN, *declared_families())]
+        layout = TurnLayout(SampleRenderer(template, list(dict.fromkeys(id_forms))))
+        # Code that writes prompts is chosen by the model's architecture, as its family was.
+        if template.source or found is None:
+            found, described = _search(layout, found)
+    family = choose_family(found, reasoning_parser, tool_call_parser)
+    is_overridden = family is not (found or PLAIN)
+    if layout:
+        header = layout.header_before(family.reasoning)
+        family = replace(family, header=header, reasoning_key=layout.renderer.reasoning_key)
+    if family.has_calls:
+        if found is None or family.calls != found.calls:
+            described = ""
+        is_unchecked = bool(layout and not layout.calls and not described)
+        return Selection(family, CallSupport.KNOWN, found, is_overridden, described, is_unchecked)
+    if layout and (layout.calls or layout.renderer.lists_tools()):
+        return Selection(family, CallSupport.UNREAD, found, is_overridden)
+    return Selection(with_calls(family), CallSupport.TAUGHT, found, is_overridden)
+
+
+def _search(layout: TurnLayout, detected: Family | None) -> tuple[Family | None, str]:
+    """The template's family, and the prompt's words on calls if the family was found by them.
+
+    Those words count where no past call shows better, and for more than detection by the source does.
+    """
+    renderer = layout.renderer
+    found_syntax: Family | None = None
+    readings = find_described_syntaxes(renderer) if renderer.lists_tools() and not layout.calls else []
+    # Where an example leaves open how calls repeat, a declared family knows. Else the last way reads both.
+    for described in readings:
+        found_syntax = (
+            _Search(TurnLayout(renderer.writing_calls(described.write)), detected).described_family(described)
+            or found_syntax
+        )
+        if found_syntax and found_syntax.name != DERIVED:
+            break
+    if found_syntax:
+        return found_syntax, readings[0].source
+    return _Search(layout, detected).family(), ""
+
 
 @dataclass(frozen=True)
-class ReadBackCase:
-    """`reply` is as much of a reply as the template wrote. The model wrote `output` after one of `tails`."""
+class _ReadBackCase:
+    """An output that a family must parse as `reply`, after at least one of the prompt's `tails`.
+
+    `reply` is as much of a sample as the template wrote.
+    """
 
     reply: SampleReply
     tails: tuple[str, ...]
@@ -64,21 +146,23 @@ class ReadBackCase:
         return False
 
 
-class ReadBackCases:
+class _ReadBackCases:
+    """The cases that one template gives: texts, one simple call, and harder calls."""
+
     def __init__(self, layout: TurnLayout) -> None:
         self._layout = layout
         self.texts = self._of([SampleReply(THOUGHT, ANSWER), SampleReply(content=ANSWER)])
-        self.simplest_calls: list[ReadBackCase] = []
-        self.calls: list[ReadBackCase] = []
+        self.simplest_calls: list[_ReadBackCase] = []
+        self.calls: list[_ReadBackCase] = []
         if layout.calls:
             simplest = SampleCall(FIRST.name, dict(list(FIRST.arguments.items())[:1]))
             self.simplest_calls = self._of([SampleReply(THOUGHT, calls=(simplest,))])
             self.calls = self._of(SampleReply(calls=calls) for calls in (layout.calls, (TYPED,), (EMPTY,)))
 
-    def _of(self, replies: Iterable[SampleReply]) -> list[ReadBackCase]:
+    def _of(self, replies: Iterable[SampleReply]) -> list[_ReadBackCase]:
         return [case for case in map(self._case, replies) if case]
 
-    def _case(self, reply: SampleReply) -> ReadBackCase | None:
+    def _case(self, reply: SampleReply) -> _ReadBackCase | None:
         layout = self._layout
         body = layout.body(reply)
         if reply.content not in body or any(call.name not in body for call in reply.calls):
@@ -88,24 +172,24 @@ class ReadBackCases:
         prefill = layout.prefill_of(body)
         if not prefill.strip():
             # A past turn may lack what a prompt would have written, so any prompt may have gone before it.
-            return ReadBackCase(reply, tuple(layout.header + text for text in ("", *layout.prefills)), body)
+            return _ReadBackCase(reply, tuple(layout.header + text for text in ("", *layout.prefills)), body)
         output = without_start(body, prefill)
         if output.strip() == reply.content:
             # After an opener, this is a template that expects the answer's text to hold the reasoning.
             return None
-        return ReadBackCase(reply, (layout.header + prefill,), output)
-
-
-DERIVED = "derived"
+        return _ReadBackCase(reply, (layout.header + prefill,), output)
 
 
 class _Search:
-    """`detected` is the family that the template's fingerprint or the model's architecture suggests."""
+    """Looks for a family that reads a template's turns back.
+
+    `detected` is the family that the template's source or the model's architecture suggests.
+    """
 
     def __init__(self, layout: TurnLayout, detected: Family | None) -> None:
         self._layout = layout
         self._detected = detected or PLAIN
-        self._cases = ReadBackCases(layout)
+        self._cases = _ReadBackCases(layout)
 
     def family(self) -> Family | None:
         found = self._with_calls()
@@ -115,8 +199,8 @@ class _Search:
         return None if found is None or found is PLAIN else self._with_wrappers(found)
 
     def described_family(self, described: DescribedSyntax) -> Family | None:
-        """For turns whose calls the lesson wrote. The family has to read the prompt's own example too."""
-        example = ReadBackCase(SampleReply(calls=(FIRST,)), ("",), described.filled)
+        """The family for calls that a prompt describes. It has to read the prompt's own example too."""
+        example = _ReadBackCase(SampleReply(calls=(FIRST,)), ("",), described.filled)
         for family in self._described_families(described):
             if example.is_read_by(replace(family, reasoning=None), may_repair=True):
                 return self._with_wrappers(family)
@@ -144,7 +228,7 @@ class _Search:
     def _with_calls(self) -> Family | None:
         cases, detected = self._cases, self._detected
         if not self._layout.calls:
-            # With no calls to read back, a fingerprint is all that is known of them.
+            # With no calls to read back, the detected family is all that is known of them.
             if detected.has_calls:
                 return self._fitted(detected, cases.texts) or detected
             return None
@@ -189,7 +273,9 @@ class _Search:
                 yield detected
             yield family
 
-    def _fitted(self, family: Family, cases: list[ReadBackCase], *, may_repair: bool = True) -> Family | None:
+    def _fitted(
+        self, family: Family, cases: list[_ReadBackCase], *, may_repair: bool = True
+    ) -> Family | None:
         """The family, with a way to read reasoning under which it reads the samples."""
         for reasoning in self._reasonings(family):
             tried = replace(family, reasoning=reasoning, header=self._layout.header_before(reasoning))
@@ -198,7 +284,7 @@ class _Search:
         return None
 
     def _reasonings(self, family: Family) -> Iterator[Reasoning | None]:
-        """Declared markers come before derived ones, where the template holds them."""
+        """The ways to read reasoning. Declared ones come before the derived, if the template shows them."""
         detected = self._detected.reasoning
         declared = [family.reasoning]
         if detected is not family.reasoning:
@@ -222,6 +308,7 @@ class _Search:
         return any(reasoning.opener.strip() in text or reasoning.closer in text for text in texts)
 
     def _with_reasoning(self, family: Family, reasoning: Reasoning | None) -> Family:
+        """The family with this reasoning, and with this template's switches and ids if it is not its own."""
         is_detected = family is self._detected and family is not PLAIN
         if reasoning is family.reasoning and (is_detected or family is PLAIN):
             return family
@@ -251,71 +338,3 @@ class _Search:
     @cached_property
     def _derived_reasoning(self) -> Reasoning | None:
         return reasoning_of(self._body, self._layout) if self._body else None
-
-
-class CallSupport(Enum):
-    """How the model's calls come to be read."""
-
-    KNOWN = auto()
-    TAUGHT = auto()  # The template has no place for tools, so the prompt describes them and a syntax.
-    UNREAD = auto()  # The model has a syntax of its own, and no family reads it.
-
-
-class Selection(NamedTuple):
-    family: Family
-    calls: CallSupport
-    # The template's own family, before the operator's flags.
-    found: Family | None
-    is_overridden: bool
-    # The words with which the template's prompt teaches its calls, if that is how they came to be known.
-    call_instructions: str = ""
-    # The template shows no call at all, so a fingerprint, an architecture or a flag decided.
-    is_unchecked: bool = False
-
-
-def family_of(
-    template: Template | None,
-    architectures: Sequence[str] = (),
-    reasoning_parser: str | None = None,
-    tool_call_parser: str | None = None,
-) -> Selection:
-    """Raises `LookupError` for a flag that can't be followed."""
-    found = detect_family(template.source if template else None, architectures)
-    layout, described = None, ""
-    if template:
-        id_forms = [family.call_ids for family in (found or PLAIN, PLAIN, *declared_families())]
-        layout = TurnLayout(SampleRenderer(template, list(dict.fromkeys(id_forms))))
-        # Code that writes prompts is chosen by the model's architecture, as its family was.
-        if template.source or found is None:
-            found, described = _search(layout, found)
-    family = choose_family(found, reasoning_parser, tool_call_parser)
-    is_overridden = family is not (found or PLAIN)
-    if layout:
-        header = layout.header_before(family.reasoning)
-        family = replace(family, header=header, reasoning_key=layout.renderer.reasoning_key)
-    if family.has_calls:
-        if found is None or family.calls != found.calls:
-            described = ""
-        is_unchecked = bool(layout and not layout.calls and not described)
-        return Selection(family, CallSupport.KNOWN, found, is_overridden, described, is_unchecked)
-    if layout and (layout.calls or layout.renderer.lists_tools()):
-        return Selection(family, CallSupport.UNREAD, found, is_overridden)
-    return Selection(with_calls(family), CallSupport.TAUGHT, found, is_overridden)
-
-
-def _search(layout: TurnLayout, detected: Family | None) -> tuple[Family | None, str]:
-    """What a prompt teaches counts where no past call shows better, and for more than a fingerprint does."""
-    renderer = layout.renderer
-    found_syntax: Family | None = None
-    readings = find_described_syntaxes(renderer) if renderer.lists_tools() and not layout.calls else []
-    # Where an example leaves open how calls repeat, a declared family knows. Else the last way reads both.
-    for described in readings:
-        found_syntax = (
-            _Search(TurnLayout(renderer.writing_calls(described.write)), detected).described_family(described)
-            or found_syntax
-        )
-        if found_syntax and found_syntax.name != DERIVED:
-            break
-    if found_syntax:
-        return found_syntax, readings[0].source
-    return _Search(layout, detected).family(), ""

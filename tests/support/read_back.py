@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from app.prompt.template.chat_template import ChatTemplate
 from parsers import Parser
-from parsers.derivation.sample_conversations import Template
+from parsers.derivation.sample_turns import Template
 from parsers.derivation.selection import family_of
 from tests.support.growing_tokenizer import GrowingTokenizer
 from tests.support.templates import TEMPLATES

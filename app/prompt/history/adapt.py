@@ -1,7 +1,8 @@
-"""Adapt a history so that a template renders all of it.
+"""Adapt a history so that a template renders all of it, and make the dicts that the template reads.
 
-A late one never moves to the front: that would change the prompt from its first tokens on, and the engine
-would have to compute the whole history again.
+Only what the template lacks a capability for is changed, and each change stays where its message was. A late
+system message, for instance, never moves to the front: that would change the prompt from its first tokens on,
+and the engine would have to compute the whole history again.
 """
 
 import json
@@ -27,10 +28,33 @@ from app.prompt.tools.tool_fitting import with_optional_fields
 from parsers import Family
 from parsers.family import Reasoning
 
+# Around late instructions that have to be sent as a user's text.
 NOTE_TAGS = ("<system_message>", "</system_message>")
 
 
-def with_instructions(messages: list[Message], text: str) -> list[Message]:
+def adapt_history(
+    messages: list[Message], tools: list[JsonObject], capabilities: TemplateCapabilities, family: Family
+) -> tuple[list[Message], list[JsonObject]]:
+    """The messages and the tools to give the template."""
+    if tools and not capabilities.tools:
+        messages = _with_instructions(messages, _describe_tools(tools, family))
+        tools = []
+    elif not capabilities.bare_tools:
+        tools = [with_optional_fields(tool) for tool in tools]
+    messages = _fit_instructions(messages, capabilities)
+    block = family.reasoning or Reasoning()
+    messages = _with_one_block(messages, capabilities, block)
+    messages = fit_calls(messages, capabilities, family)
+    messages = _close_steps(messages, capabilities)
+    messages = _join_repeated_roles(messages, capabilities)
+    messages = _fit_opening(messages, tools, capabilities)
+    return _keep_system_in_sight(messages, capabilities), tools
+
+
+# Instructions
+
+
+def _with_instructions(messages: list[Message], text: str) -> list[Message]:
     """Add text to the opening instructions."""
     added = Message("system", text)
     if messages[0].role in INSTRUCTION_ROLES:
@@ -38,7 +62,8 @@ def with_instructions(messages: list[Message], text: str) -> list[Message]:
     return [added, *messages]
 
 
-def fit_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+def _fit_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """Give system and developer messages roles and places in which the template renders them."""
     opening = list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
     late_roles = _late_roles(capabilities) if opening or capabilities.late_without_opening else {}
     rest = _fit_late(messages[len(opening) :], late_roles, capabilities)
@@ -53,10 +78,11 @@ def fit_instructions(messages: list[Message], capabilities: TemplateCapabilities
     return [joined(opening), *rest]
 
 
-def keep_system_in_sight(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    """For a template that prints the system message with the last question, and only if that comes last.
+def _keep_system_in_sight(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """Move the system message into the last question, if the template would drop it otherwise.
 
-    The text is put where the template had it when that question was asked.
+    Some templates print it with the last question, and only if that comes last. The text is put where the
+    template had it when that question was asked.
     """
     if (
         capabilities.system_in_steps
@@ -70,6 +96,7 @@ def keep_system_in_sight(messages: list[Message], capabilities: TemplateCapabili
 
 
 def _in_question(instructions: Message, messages: list[Message], position: int) -> list[Message]:
+    """Put instructions at the start of the user's message at `position`, or make them such a message."""
     instructions = replace(instructions, role="user")
     before, after = messages[:position], messages[position:]
     if after and after[0].role == "user":
@@ -90,6 +117,7 @@ def _late_roles(capabilities: TemplateCapabilities) -> dict[Role, Role]:
 def _fit_late(
     messages: list[Message], roles: dict[Role, Role], capabilities: TemplateCapabilities
 ) -> list[Message]:
+    """Keep each late instruction in its place: in one of `roles`, or else as a note."""
     fitted: list[Message] = []
     # The notes to add to the result at each position.
     notes: dict[int, list[Message]] = {}
@@ -113,31 +141,15 @@ def _note(instructions: Message) -> Message:
     return Message("user", "\n".join([NOTE_TAGS[0], text_of(instructions.content), NOTE_TAGS[1]]))
 
 
-def adapt_history(
-    messages: list[Message], tools: list[JsonObject], capabilities: TemplateCapabilities, family: Family
-) -> tuple[list[Message], list[JsonObject]]:
-    """The messages and the tools to give the template."""
-    if tools and not capabilities.tools:
-        messages = with_instructions(messages, _describe_tools(tools, family))
-        tools = []
-    elif not capabilities.bare_tools:
-        tools = [with_optional_fields(tool) for tool in tools]
-    messages = fit_instructions(messages, capabilities)
-    block = family.reasoning or Reasoning()
-    messages = _with_one_block(messages, capabilities, block)
-    messages = fit_calls(messages, capabilities, family)
-    messages = _close_steps(messages, capabilities)
-    messages = _join_repeated_roles(messages, capabilities)
-    messages = _fit_opening(messages, tools, capabilities)
-    return keep_system_in_sight(messages, capabilities), tools
-
-
 def _describe_tools(tools: list[JsonObject], family: Family) -> str:
     """System text for a template that renders no tools."""
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     call_id = family.repair_call_id("call_0", "function_name", 0)
     sample = family.write_calls([("function_name", {"parameter_name": "value"}, call_id)])
     return f"You can call these functions:\n{listing}\n\nTo call one, write:\n{sample}"
+
+
+# Turns
 
 
 def _opens_block(message: Message, block: Reasoning) -> bool:
@@ -197,7 +209,7 @@ def _join_repeated_roles(messages: list[Message], capabilities: TemplateCapabili
 
 
 def _kind_of_turn(message: Message) -> str:
-    """A message with calls is never joined to another."""
+    """The key by which neighbours are joined. A message with calls is never joined to another."""
     return "calls" if message.tool_calls else message.role
 
 
@@ -216,6 +228,7 @@ def _fit_opening(
 def _needs_question(
     turns: list[Message], tools: list[JsonObject], capabilities: TemplateCapabilities
 ) -> bool:
+    """Whether the template needs a user message before these turns."""
     if turns and turns[0].role == "user":
         return False
     if not any(message.role == "user" for message in turns):
@@ -230,11 +243,16 @@ def _needs_question(
     return not capabilities.assistant_first
 
 
+# The dicts that a template reads
+
+
 def message_dicts(messages: Iterable[Message], capabilities: TemplateCapabilities) -> list[JsonObject]:
+    """The messages in the format that the template reads."""
     return [_message_dict(message, capabilities) for message in messages]
 
 
 def tool_dict(tool: Tool) -> JsonObject:
+    """A tool as templates read it, with the client's order of keys."""
     layout = tool.as_sent or {"type": "function", "function": {}}
     fields = {
         "name": tool.name,

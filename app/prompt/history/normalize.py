@@ -1,4 +1,4 @@
-"""Prepare a conversation's messages in the ways that every template needs.
+"""Prepare messages as every template needs them: pair results with their calls, and escape each text.
 
 Most templates print no ids, so the model can only pair the first result with the first call. But clients
 send parallel results as they finish, and their ids may be missing, repeated or unknown.
@@ -21,166 +21,12 @@ from parsers import Family
 
 # Any number of results may repeat one call's name.
 _MAX_LABEL_NAME = 128
-
-
-def pair_results(messages: Sequence[Message]) -> list[Message]:
-    """Afterwards each call has an id that is unique in its exchange, and its results repeat that id."""
-    if not any(message.tool_calls or message.role == "tool" for message in messages):
-        return list(messages)
-    pairing = _Pairing()
-    paired: list[Message] = []
-    for turn, replies in _exchanges(messages):
-        checkpoint()
-        paired += pairing.exchange(turn, replies)
-    return paired
-
-
-def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[list[Message], list[Message]]]:
-    turn: list[Message] = []
-    for by_assistant, run in groupby(messages, key=lambda message: message.role == "assistant"):
-        if by_assistant:
-            turn = list(run)
-        else:
-            yield turn, list(run)
-            turn = []
-    yield turn, []
-
-
-@dataclass(slots=True)
-class _CallEntry:
-    """A call, and the results found for it."""
-
-    call: HistoryCall
-    given_id: str | None
-    results: list[Message]
-
-
-class _Pairing:
-    """Takes the exchanges of one conversation, in order."""
-
-    def __init__(self) -> None:
-        self._calls_seen = 0
-        self._earlier_names: dict[str | None, str] = {}
-
-    def exchange(self, turn: list[Message], replies: list[Message]) -> list[Message]:
-        calls = [call for message in turn for call in message.tool_calls]
-        if not calls:
-            return turn + [self._labelled_if_late(reply) for reply in replies]
-        if _is_in_order(turn, replies):
-            self._calls_seen += len(calls)
-            paired = turn + replies
-        else:
-            entries = self._entries(calls)
-            rest = self._place_without_id(self._place_by_id(replies, entries), entries)
-            paired = _with_results(turn, entries) + [self._labelled_if_late(reply) for reply in rest]
-        self._earlier_names.update({call.id: call.name for call in calls if call.id})
-        return paired
-
-    def _entries(self, calls: list[HistoryCall]) -> list[_CallEntry]:
-        given_ids = {call.id for call in calls}
-        used_ids = set()
-        entries = []
-        for call in calls:
-            entry = _CallEntry(call, call.id, [])
-            if not call.id or call.id in used_ids:
-                new_id = f"call_{self._calls_seen}"
-                while new_id in given_ids:
-                    new_id += "x"
-                entry.call = replace(call, id=new_id)
-            used_ids.add(call.id)
-            entries.append(entry)
-            self._calls_seen += 1
-        return entries
-
-    def _place_by_id(self, replies: list[Message], entries: list[_CallEntry]) -> list[Message]:
-        """Calls that share an id take its results in turn. Returns the replies that are left."""
-        by_id = defaultdict[str | None, deque[_CallEntry]](deque)
-        for entry in entries:
-            if entry.given_id:
-                by_id[entry.given_id].append(entry)
-        rest = []
-        for reply in replies:
-            if reply.role == "tool" and (waiting := by_id.get(reply.call_id)):
-                waiting[0].results.append(reply)
-                if len(waiting) > 1:
-                    waiting.popleft()
-            else:
-                rest.append(reply)
-        return rest
-
-    def _place_without_id(self, replies: list[Message], entries: list[_CallEntry]) -> list[Message]:
-        """Where a result or a call has no id, the first open call is answered: of the tool named, if any."""
-        if not replies:
-            return replies
-        in_order = deque(entries)
-        without_id = deque(entry for entry in entries if not entry.given_id)
-        by_name = defaultdict[str | None, deque[_CallEntry]](deque)
-        for each in entries:
-            by_name[each.call.name].append(each)
-        rest = []
-        for reply in replies:
-            entry = None
-            if reply.role == "tool" and not reply.call_id:
-                entry = _first_open(by_name[reply.name]) or _first_open(in_order)
-            elif reply.role == "tool" and reply.call_id not in self._earlier_names:
-                entry = _first_open(without_id)
-            if entry:
-                entry.results.append(reply)
-            else:
-                rest.append(reply)
-        return rest
-
-    def _labelled_if_late(self, reply: Message) -> Message:
-        """A result for an earlier exchange says so, or it would pass for that of the latest call."""
-        if reply.role != "tool" or reply.call_id not in self._earlier_names:
-            return reply
-        label = f"Result of the earlier call to {self._earlier_names[reply.call_id][:_MAX_LABEL_NAME]}:"
-        return replace(reply, content=f"{label}\n{text_of(reply.content)}")
-
-
-def _is_in_order(turn: list[Message], replies: list[Message]) -> bool:
-    """The usual exchange: one message whose calls have ids of their own, and then a result for each.
-
-    Fast path: with 50 steps and Qwen3's template this saves 0.14 ms of the prompt's 2.1 ms (7%).
-    """
-    ids = [call.id for call in turn[0].tool_calls]
-    if len(turn) > 1 or not all(ids) or len(set(ids)) < len(ids):
-        return False
-    answered = [reply.call_id for reply in replies if reply.role == "tool"]
-    return answered == ids and all(reply.role == "tool" for reply in replies[: len(ids)])
-
-
-def _first_open(entries: deque[_CallEntry]) -> _CallEntry | None:
-    while entries:
-        entry = entries.popleft()
-        if not entry.results:
-            return entry
-    return None
-
-
-def _with_results(turn: list[Message], entries: list[_CallEntry]) -> list[Message]:
-    """A message's results come before the next message with calls, or else at the end."""
-    placed: list[Message] = []
-    results: list[Message] = []
-    start = 0
-    for message in turn:
-        if not message.tool_calls:
-            placed.append(message)
-            continue
-        own = entries[start : start + len(message.tool_calls)]
-        start += len(own)
-        placed += results
-        placed.append(replace(message, tool_calls=[entry.call for entry in own]))
-        results = [replace(result, call_id=entry.call.id) for entry in own for result in entry.results]
-    return placed + results
-
-
 # Gemma 4's template also takes results under this key of the assistant's message.
 _RESULTS_KEY = "tool_responses"
 
 
 def normalize(conversation: Conversation, escaper: Escaper, family: Family) -> list[Message]:
-    """Afterwards every string is masked, and every call has an id that suits the family.
+    """The messages with every string escaped, and with call ids that suit the family.
 
     A result follows its call and repeats its id.
     """
@@ -194,7 +40,7 @@ def normalize(conversation: Conversation, escaper: Escaper, family: Family) -> l
 
 
 class _Normalizer:
-    """Takes the messages of one conversation, in order."""
+    """Escapes the messages of one conversation and renews their ids. It must get them in order."""
 
     def __init__(self, escaper: Escaper, family: Family, *, parts_are_lines: bool) -> None:
         self._escaper = escaper
@@ -245,3 +91,144 @@ class _Normalizer:
             id=call_id,
             arguments_text=call.arguments_text and self._escaper.text(call.arguments_text),
         )
+
+
+def pair_results(messages: Sequence[Message]) -> list[Message]:
+    """Put each result after its call. Both get an id that is unique in their exchange."""
+    if not any(message.tool_calls or message.role == "tool" for message in messages):
+        return list(messages)
+    pairing = _Pairing()
+    paired: list[Message] = []
+    for turn, replies in _exchanges(messages):
+        checkpoint()
+        paired += pairing.exchange(turn, replies)
+    return paired
+
+
+def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[list[Message], list[Message]]]:
+    """Each run of the assistant's messages, with the other messages that follow it."""
+    turn: list[Message] = []
+    for by_assistant, run in groupby(messages, key=lambda message: message.role == "assistant"):
+        if by_assistant:
+            turn = list(run)
+        else:
+            yield turn, list(run)
+            turn = []
+    yield turn, []
+
+
+@dataclass(slots=True)
+class _CallEntry:
+    """A call, and the results found for it."""
+
+    call: HistoryCall
+    given_id: str | None
+    results: list[Message]
+
+
+class _Pairing:
+    """Pairs results with calls. It must get the exchanges of one conversation in order."""
+
+    def __init__(self) -> None:
+        self._calls_seen = 0
+        self._earlier_names: dict[str | None, str] = {}
+
+    def exchange(self, turn: list[Message], replies: list[Message]) -> list[Message]:
+        calls = [call for message in turn for call in message.tool_calls]
+        if not calls:
+            return turn + [self._labelled_if_late(reply) for reply in replies]
+        entries = self._entries(calls)
+        rest = self._place_without_id(self._place_by_id(replies, entries), entries)
+        paired = _with_results(turn, entries) + [self._labelled_if_late(reply) for reply in rest]
+        self._earlier_names.update({call.id: call.name for call in calls if call.id})
+        return paired
+
+    def _entries(self, calls: list[HistoryCall]) -> list[_CallEntry]:
+        """An entry for each call, with a new id where its own is missing or repeated."""
+        given_ids = {call.id for call in calls}
+        used_ids = set()
+        entries = []
+        for call in calls:
+            entry = _CallEntry(call, call.id, [])
+            if not call.id or call.id in used_ids:
+                new_id = f"call_{self._calls_seen}"
+                while new_id in given_ids:
+                    new_id += "x"
+                entry.call = replace(call, id=new_id)
+            used_ids.add(call.id)
+            entries.append(entry)
+            self._calls_seen += 1
+        return entries
+
+    def _place_by_id(self, replies: list[Message], entries: list[_CallEntry]) -> list[Message]:
+        """Give results to calls by id, and return the other replies. Calls that share an id take turns."""
+        by_id = defaultdict[str | None, deque[_CallEntry]](deque)
+        for entry in entries:
+            if entry.given_id:
+                by_id[entry.given_id].append(entry)
+        rest = []
+        for reply in replies:
+            if reply.role == "tool" and (waiting := by_id.get(reply.call_id)):
+                waiting[0].results.append(reply)
+                if len(waiting) > 1:
+                    waiting.popleft()
+            else:
+                rest.append(reply)
+        return rest
+
+    def _place_without_id(self, replies: list[Message], entries: list[_CallEntry]) -> list[Message]:
+        """Give a result to the first open call where either has no id, and return the other replies.
+
+        A result that names its tool answers the first open call to that tool.
+        """
+        if not replies:
+            return replies
+        in_order = deque(entries)
+        without_id = deque(entry for entry in entries if not entry.given_id)
+        by_name = defaultdict[str | None, deque[_CallEntry]](deque)
+        for each in entries:
+            by_name[each.call.name].append(each)
+        rest = []
+        for reply in replies:
+            entry = None
+            if reply.role == "tool" and not reply.call_id:
+                entry = _first_open(by_name[reply.name]) or _first_open(in_order)
+            elif reply.role == "tool" and reply.call_id not in self._earlier_names:
+                entry = _first_open(without_id)
+            if entry:
+                entry.results.append(reply)
+            else:
+                rest.append(reply)
+        return rest
+
+    def _labelled_if_late(self, reply: Message) -> Message:
+        """Label a result for an earlier exchange, which would otherwise pass for the latest call's."""
+        if reply.role != "tool" or reply.call_id not in self._earlier_names:
+            return reply
+        label = f"Result of the earlier call to {self._earlier_names[reply.call_id][:_MAX_LABEL_NAME]}:"
+        return replace(reply, content=f"{label}\n{text_of(reply.content)}")
+
+
+def _first_open(entries: deque[_CallEntry]) -> _CallEntry | None:
+    while entries:
+        entry = entries.popleft()
+        if not entry.results:
+            return entry
+    return None
+
+
+def _with_results(turn: list[Message], entries: list[_CallEntry]) -> list[Message]:
+    """The turn with each message's results, which come before the next calls or else at the end."""
+    placed: list[Message] = []
+    results: list[Message] = []
+    start = 0
+    for message in turn:
+        if not message.tool_calls:
+            placed.append(message)
+            continue
+        own = entries[start : start + len(message.tool_calls)]
+        start += len(own)
+        placed += results
+        placed.append(replace(message, tool_calls=[entry.call for entry in own]))
+        results = [replace(result, call_id=entry.call.id) for entry in own for result in entry.results]
+    return placed + results

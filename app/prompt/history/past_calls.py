@@ -12,11 +12,13 @@ from app.prompt.template.capabilities import TemplateCapabilities
 from app.work import checkpoint
 from parsers import Family
 
+# Around a result that has to be sent as a user's text.
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _NO_RESULT = "(This call has no result.)"
 
 
 def fit_calls(messages: list[Message], capabilities: TemplateCapabilities, family: Family) -> list[Message]:
+    """The messages, with each step in a form that the template renders whole."""
     if capabilities.arguments and not capabilities.reused_ids:
         messages = _with_unique_ids(messages, family)
     last_answer = _last_position(messages, "assistant")
@@ -48,7 +50,7 @@ def fit_calls(messages: list[Message], capabilities: TemplateCapabilities, famil
 
 
 def _with_unique_ids(messages: list[Message], family: Family) -> list[Message]:
-    """Some clients number their calls anew in each step."""
+    """Renew each id that an earlier step has used. Some clients number their calls anew in each step."""
     # The id that each one stands for at this point.
     ids: dict[str | None, str | None] = {}
     fitted = []
@@ -117,6 +119,7 @@ def _fit_step(
     *,
     loses_text: bool,
 ) -> list[Message]:
+    """The messages for one step. `loses_text`: the template would drop its text beside the calls."""
     if capabilities.arguments is None or (loses_text and not capabilities.repeated_assistant):
         results = _one_for_each_call(message, results)
         if capabilities.call_name_field:
@@ -149,7 +152,7 @@ def _fit_results(
 
 
 def _one_for_each_call(message: Message, results: list[Message]) -> list[Message]:
-    """Where only position pairs results with calls, each call before the last answered one needs just one."""
+    """Just one result for each call before the last answered one, for pairing by position."""
     ids = [call.id for call in message.tool_calls]
     if [result.call_id for result in results] == ids:
         return results
@@ -200,7 +203,7 @@ def _calls_as_turns(message: Message, name_field: str) -> list[Message]:
 
 
 def _fit_orphan(result: Message, capabilities: TemplateCapabilities) -> Message:
-    """An orphan is a result whose call the template won't see."""
+    """A result whose call the template won't see, as a user's message if the template needs that."""
     if capabilities.orphan_results:
         return result
     return Message("user", "\n".join([RESULT_TAGS[0], text_of(result.content), RESULT_TAGS[1]]))

@@ -1,22 +1,38 @@
-"""What writes a prompt: a Jinja chat template, or a model's own code."""
+"""Load, compile and run a model's chat template, or run its own code for prompts in the template's place.
 
+A template is parsed once. Its syntax tree tells which strings it searches for or erases, and is changed
+before it is compiled: loops count their steps, and a mark shows where the generation prompt begins.
+"""
+
+import json
 import secrets
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from jinja2 import TemplateSyntaxError, meta, nodes
 
 from app.json_types import JsonObject
 from app.prompt.prompt_limits import PromptError, count_step, current_limiter
 from app.prompt.template.jinja_sandbox import SANDBOX
+from parsers.derivation.sample_turns import Template
+from parsers.derivation.selection import Selection, family_of
 
+# From this many messages on, a code renderer's calls count as steps.
 _MANY_MESSAGES = 2048
+# Random, so that no client can type it.
+_TAIL_MARK = f"\0{secrets.token_hex(12)}"
+# The methods by which a template looks for a string.
+_SEARCHES = frozenset({"split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "rindex"})
 
 
 class Rendering(NamedTuple):
+    """A prompt as a renderer wrote it. It has `ids` only from a renderer that tokenizes."""
+
     text: str
     tail: str | None = None
     """The generation prompt, when the renderer knows where it starts."""
@@ -92,14 +108,8 @@ class CodeAdapter:
         return Rendering(text, ids=ids)
 
 
-# Random, so that no client can type it.
-_TAIL_MARK = f"\0{secrets.token_hex(12)}"
-
-_SEARCHES = frozenset({"split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "rindex"})
-
-
 class ChatTemplate:
-    """A `Renderer`."""
+    """A compiled Jinja template, as a `Renderer`. Raises `PromptError` if the source is not valid."""
 
     writes_ids = False
 
@@ -142,8 +152,90 @@ class ChatTemplate:
         return Rendering("".join(pieces), "".join(pieces[mark:]))
 
 
+def load_template(tokenizer: Any, override: str | None) -> str | None:
+    """The source of the model's chat template, if it has one.
+
+    `override` is a path, the template itself, or the name of one of the tokenizer's templates.
+    """
+    own = getattr(tokenizer, "chat_template", None)
+    named = own if isinstance(own, dict) else {"default": own}
+    if override is None:
+        # The template for tools is the one that shows the model's family.
+        source = named.get("tool_use") or named.get("default")
+    elif "{{" in override or "{%" in override:
+        source = override
+    else:
+        source = named.get(override) or _read(override)
+    if not source:
+        return None
+    return source.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def renderers_for(tokenizer: Any, template: str | None, code: CodeRenderer | None) -> list[Renderer]:
+    """A model's renderers: the first for requests with tools, the last for others. Most have just one."""
+    if code:
+        return [CodeAdapter(code)]
+    if not template:
+        return []
+    named_tokens = json.dumps(getattr(tokenizer, "special_tokens_map", {}), default=str)
+    sources = dict.fromkeys([template, _template_without_tools(tokenizer, template) or template])
+    return [_compiled(source, named_tokens) for source in sources]
+
+
+def select_model_family(
+    tokenizer: Any,
+    architectures: Sequence[str],
+    *,
+    template: str | None,
+    renderer: CodeRenderer | None = None,
+    default_kwargs: Mapping[str, Any] | None = None,
+    reasoning_parser: str | None = None,
+    tool_call_parser: str | None = None,
+) -> Selection:
+    """The family that reads this model's output. Raises `LookupError` for a parser that can't be used."""
+    renderers = renderers_for(tokenizer, template, renderer)
+    if not renderers:
+        return family_of(None, architectures, reasoning_parser, tool_call_parser)
+    with_tools = renderers[0]
+
+    def render(messages: list[JsonObject], **variables: Any) -> str:
+        return with_tools.render(messages, {"documents": None, **(default_kwargs or {}), **variables}).text
+
+    named_tokens = getattr(tokenizer, "special_tokens_map", {})
+    renderable = Template(render, with_tools.variables - named_tokens.keys(), template or "")
+    return family_of(renderable, architectures, reasoning_parser, tool_call_parser)
+
+
+# The choice of a family and the prompts use the same template, and a large one takes a second to compile.
+@lru_cache(maxsize=2)
+def _compiled(source: str, named_tokens: str) -> ChatTemplate:
+    return ChatTemplate(source, json.loads(named_tokens))
+
+
+def _template_without_tools(tokenizer: Any, template: str) -> str | None:
+    """The default template of a tokenizer that keeps `template` for requests with tools."""
+    named = getattr(tokenizer, "chat_template", None)
+    if isinstance(named, dict) and "default" in named and template == load_template(tokenizer, None):
+        return load_template(tokenizer, "default")
+    return None
+
+
+def _read(path: str) -> str:
+    try:
+        source = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise PromptError(
+            f"Can't read the chat template {path!r}: {error.strerror}.", "chat_template"
+        ) from None
+    except UnicodeDecodeError:
+        raise PromptError(f"The chat template {path!r} is not UTF-8 text.", "chat_template") from None
+    if not source.strip():
+        raise PromptError(f"The chat template {path!r} is empty.", "chat_template")
+    return source
+
+
 def _count_steps(tree: nodes.Template) -> None:
-    """Make each round of a loop, and each call of a macro, a step on the prompt's meter."""
+    """Make each round of a loop, and each call of a macro, a step for the `RenderLimiter`."""
     for node in list(tree.find_all((nodes.For, nodes.Macro))):
         # Jinja would run a filter on a constant just once, when it compiles the template.
         count_step = nodes.Filter(nodes.EnvironmentAttribute("sandboxed"), "step", [], [], None, None)
@@ -161,7 +253,7 @@ def _constant_texts(tree: nodes.Template) -> Iterator[str]:
 def _mark_generation_prompt(tree: nodes.Template) -> bool:
     """Have the template print a mark before its closing `if add_generation_prompt`, if it has one.
 
-    The search goes back from the end and stops at a loop, which may print messages. `tail.py` has the use.
+    The search goes back from the end and stops at a loop, which may print messages.
     """
     for position in reversed(range(len(tree.body))):
         statement = tree.body[position]

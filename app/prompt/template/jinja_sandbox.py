@@ -104,7 +104,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it is only a scope."""
+    """The `{% generation %}` tag, which marks the assistant's text for training. Here it is only a scope."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -120,7 +120,7 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own `tojson` sorts keys and escapes HTML, which is not what models were trained on."""
+    """`tojson` as models were trained on it. Jinja's own sorts keys and escapes HTML."""
     if isinstance(value, str) and len(value) > SLICE:
         return _long_string_to_json(value, ensure_ascii)
     return json.dumps(
@@ -129,7 +129,7 @@ def _to_json(
 
 
 def _long_string_to_json(text: str, ensure_ascii: bool) -> str:
-    """Escapes can make it twelve times as long, so it is written in slices, as far as there is room."""
+    """Write a string in slices, as far as there is room. Escapes can make it twelve times as long."""
     pieces, size, limiter = [], 0, current_limiter()
     for start in range(0, len(text), SLICE):
         pieces.append(json.dumps(text[start : start + SLICE], ensure_ascii=ensure_ascii)[1:-1])

@@ -21,9 +21,10 @@ _UNKNOWN_EFFORT = "quixotic"
 
 
 class ThinkingVariables:
-    """`render` gives a sample prompt for some variables, or "" when the template refuses them.
+    """The variables that give one template each setting of thinking and effort.
 
-    `names` are all the variables that the template reads.
+    `render` gives a sample prompt for some variables, or "" when the template refuses them. `names` are all
+    the variables that the template reads.
     """
 
     def __init__(self, render: Callable[[JsonObject], str], names: Set[str], family: Family) -> None:
@@ -45,6 +46,7 @@ class ThinkingVariables:
         self.reads_effort = bool(self._efforts) or len(prompts_by_effort) > 1
 
     def variables(self, enabled: bool | None, effort: str | None) -> JsonObject:
+        """The variables for a request. None leaves that setting to the template."""
         if effort == "none":
             return self._table[False, None]
         return self._table[enabled, effort]
@@ -63,6 +65,7 @@ class ThinkingVariables:
         return self._render({**self._switched(enabled=True), self._effort_name: effort})
 
     def _understood_efforts(self) -> tuple[str, ...]:
+        """The efforts that the template tells apart from an unknown one."""
         if not self._effort_name:
             return ()
         unknown_prompt = self._prompt_at(_UNKNOWN_EFFORT)
@@ -84,7 +87,10 @@ class ThinkingVariables:
         return tuple(effort for effort in accepted if effort in named or effort not in alike)
 
     def _find_effort_for_off(self) -> str | None:
-        """For a template whose only control is its effort: its word for "none", or else the lowest effort."""
+        """The effort that turns thinking off, for a template that has no switch.
+
+        That is its word for "none", or else its lowest effort.
+        """
         has_switch = self._render(self._switched(enabled=True)) != self._render(self._switched(enabled=False))
         if has_switch or not self._efforts:
             return None

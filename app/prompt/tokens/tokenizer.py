@@ -2,21 +2,21 @@
 
 An agent sends its whole history again with each request, so nearly all of a prompt has been tokenized before.
 Ids can't be cached for arbitrary pieces of text, since a token may span the cut. But a tokenizer itself first
-cuts its input at the special tokens, and then handles each stretch between them alone. So the prompt is cut
-at the same places, and the ids of each stretch, which is usually one message, are cached by its text.
+cuts its input at the special tokens, and then handles each segment between them alone. So the prompt is cut
+at the same places, and the ids of each segment, which is usually one message, are cached by its text.
 
 Three things could make the result differ from the tokenizer's own:
-- Some tokenizers give the very first stretch a leading space. That stretch is cached apart.
+- Some tokenizers give the very first segment a leading space. That segment is cached apart.
 - Some special tokens swallow the white space beside them. It is stripped here likewise.
-- Some tokenizers don't cut wherever a special token is spelled (see `backends.py`). They get the whole text,
-  uncached, unless it holds a masked token, which only stretches can keep as text.
+- Some tokenizers don't cut wherever a special token is spelled (see `tokenizer_backends.py`). They get the
+  whole text, uncached, unless it holds an escaped token, which only segments can keep as text.
 
-A stretch in which a tool's result has a masked marker is cut again, at the markers that are left. Its pieces
-go to a tokenizer that reads markers as text. Long texts are searched in slices and tokenized in windows, so
-that no call takes much memory or time, and the work can stop at any limit.
+A segment in which a tool's result has an escaped marker is cut again, at the markers that are left. Its
+pieces go to a tokenizer that reads markers as text. Long texts are searched in slices and tokenized in
+windows, so that no call takes much memory or time, and the work can stop at any limit.
 
-Fast path: the cache saves 0.85 ms of the 6.5 ms of an agent's request that is read anew (13%), and far
-more for a tokenizer that `fastokens` can't run.
+Fast path: the cache saves 0.85 ms (13%) of an agent's request, and far more for a tokenizer that `fastokens`
+can't run.
 """
 
 import math
@@ -47,8 +47,6 @@ _WHITE_SPACE = (
     "\t\n\v\f\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
     "\u2028\u2029\u202f\u205f\u3000"
 )
-
-
 _MARKER_ESCAPE = ESCAPE_PREFIX + EscapeKind.MARKERS
 
 
@@ -62,9 +60,9 @@ class _Splitter:
         self._strips_left, self._strips_right = backend.strips_left, backend.strips_right
 
     def split(self, text: str) -> Iterator[tuple[list[str], list[str]]]:
-        """Stretches, perhaps empty, and the token after each. The very last stretch has none.
+        """Segments, perhaps empty, and the token after each. The very last segment has none.
 
-        They come in runs of about `SLICE` characters. A stretch that is longer ends its run.
+        They come in runs of about `SLICE` characters. A segment that is longer ends its run.
         """
         before = ""
         for pieces in self._runs(text):
@@ -82,7 +80,7 @@ class _Splitter:
         return matches(self._pattern, text, self._longest)
 
     def _runs(self, text: str) -> Iterator[list[str]]:
-        # Where the open stretch starts, and how far the search has come.
+        # Where the open segment starts, and how far the search has come.
         start = searched = 0
         while len(text) - searched > SLICE:
             checkpoint()
@@ -111,7 +109,7 @@ class _TextEncoder:
         self._letter_ids: dict[int, list[int]] = {}
 
     def encode_short(self, texts: Sequence[str], *, at_start: bool) -> Iterator[PackedIds]:
-        """The ids of each. No call gets much more than a window's worth."""
+        """The ids of each text. No call to the backend gets much more than a window's worth."""
         start = size = 0
         for end, text in enumerate(texts, start=1):
             size += len(text) + 16
@@ -129,7 +127,10 @@ class _TextEncoder:
         return map(self._allowed, encode_in_windows(text, encode, strips=self.backend.strips))
 
     def _allowed(self, ids: list[int]) -> PackedIds:
-        """Some tokenizers find an added token even in plain text. It is then written letter by letter."""
+        """The ids with each forbidden token spelled letter by letter.
+
+        Some tokenizers find an added token even in plain text.
+        """
         if self.forbidden.keys().isdisjoint(ids):
             return _packed(ids)
         plain = []
@@ -148,7 +149,7 @@ class _TextEncoder:
 
 
 class MarkerTokenizer:
-    """The added tokens that a tool's result may not hold, beside the special ones. See `escapers.py`."""
+    """Encodes a segment in which a tool's result has escaped markers. `tokens` are all the markers."""
 
     def __init__(self, tokens: Mapping[str, int], plain: _TextEncoder) -> None:
         self._splitter = _Splitter(tokens, plain.backend)
@@ -157,7 +158,7 @@ class MarkerTokenizer:
         self.disguises: Callable[[str], bool] = self._encoder.backend.disguises
 
     def encode(self, segment: str, *, at_start: bool) -> Iterator[PackedIds]:
-        """Piece by piece. Only the markers that no result has masked become their tokens."""
+        """The ids, piece by piece. Only the markers that are not escaped become their tokens."""
         for texts, tokens in self._splitter.split(unescape(segment, keep=EscapeKind.MARKERS)):
             for position, text in enumerate(texts):
                 checkpoint()
@@ -169,7 +170,7 @@ class MarkerTokenizer:
 
 
 class PromptTokenizer:
-    """`special` has the id of each special token, by its spelling."""
+    """Tokenizes prompts through the cache. `special` has the id of each special token, by its spelling."""
 
     def __init__(self, tokenizer: Any, special: Mapping[str, int], cache_bytes: int = CACHE_BYTES) -> None:
         self.backend = backend_for(tokenizer, special)
@@ -181,7 +182,7 @@ class PromptTokenizer:
         self._longest_cached = cache_bytes // 16
 
     def markers(self, tokens: Mapping[str, int]) -> MarkerTokenizer:
-        """What `encode` needs for a text in which these are masked."""
+        """What `encode` needs for a text in which these are escaped."""
         key = frozenset(tokens)
         if key not in self._markers:
             self._markers[key] = MarkerTokenizer(tokens, self._plain)
@@ -196,7 +197,7 @@ class PromptTokenizer:
         limits: PromptLimits = DEFAULT_LIMITS,
         markers: MarkerTokenizer | None = None,
     ) -> "array[int]":
-        """Special tokens in `text` become their ids, and masked ones become ordinary text.
+        """Special tokens in `text` become their ids, and escaped ones become ordinary text.
 
         Raises `TooMuchWork` instead of tokenizing more than `max_new` characters that aren't cached.
         Each `scope` has its own entries in the cache.
@@ -215,7 +216,7 @@ class PromptTokenizer:
     def encode_raw(
         self, text: str, *, add_special_tokens: bool, limits: PromptLimits = DEFAULT_LIMITS
     ) -> "array[int]":
-        """As the tokenizer itself would, uncached."""
+        """Tokenize a text as the tokenizer itself would, uncached."""
         if len(text) <= WINDOW:
             return array("i", self.backend.encode(text, add_special_tokens=add_special_tokens))
         before, after = self._around if add_special_tokens else ([], [])
@@ -224,7 +225,7 @@ class PromptTokenizer:
     def without_escapes(
         self, ids: list[int], vocabulary: Vocabulary, markers: MarkerTokenizer | None
     ) -> "array[int]":
-        """For a renderer that has tokenized the masks. Each run of text that holds one is encoded anew."""
+        """The ids of a renderer that has tokenized escapes, with each run that holds one encoded anew."""
         tokens, added = array("i"), set(vocabulary.added.values())
         for is_added, group in groupby(ids, added.__contains__):
             run = list(group)
@@ -252,7 +253,10 @@ class PromptTokenizer:
         return encode_in_windows(text, encode, strips=self.backend.strips)
 
     def _encode_whole(self, text: str, limits: PromptLimits) -> "array[int] | None":
-        """None if a mask hides a special token, or the normalizer makes one out of look-alike characters."""
+        """The ids of the whole text, without cutting it into segments.
+
+        None if an escape hides a special token, or the normalizer makes one out of look-alike characters.
+        """
         is_control = self._plain.forbidden.__contains__
 
         def count_spelled(text: str) -> int:
@@ -273,6 +277,7 @@ class PromptTokenizer:
     def _encode_segments(
         self, text: str, max_new: float, scope: str, markers: MarkerTokenizer | None, *, at_start: bool
     ) -> Iterator[PackedIds]:
+        """The text's ids, piece by piece, from the cache where it has the segment."""
         for segments, tokens in self._splitter.split(text):
             first = segments[0] if at_start else ""
             if at_start:
@@ -305,7 +310,7 @@ class PromptTokenizer:
     def _look_up(
         self, segments: Sequence[str], scope: str, markers: MarkerTokenizer | None
     ) -> tuple[dict[str, PackedIds], list[str]]:
-        """The ids of the stretches that are cached, and the other stretches."""
+        """The ids of the segments that are cached, and the other segments."""
         found, new = {"": b""}, []
         texts = set(segments) - {""}
         for text, cached in zip(
@@ -320,7 +325,7 @@ class PromptTokenizer:
     def _encode_alone(
         self, segment: str, scope: str, markers: MarkerTokenizer | None, *, at_start: bool
     ) -> Iterator[PackedIds]:
-        """A stretch that may be long, or have masked markers."""
+        """The ids of one segment, which may be long or have escaped markers."""
         key = (scope, markers, at_start, segment)
         if (cached := self._cache.get(key)) is not None:
             yield cached
@@ -344,7 +349,7 @@ class PromptTokenizer:
 
 
 def _collected(pieces: Iterable[PackedIds], limits: PromptLimits) -> "array[int]":
-    """If there are more than `limits.max_tokens`: an error, or at least that many from one end."""
+    """Join the pieces. Past `limits.max_tokens`, raise or keep at least that many from one end."""
     tokens = array("i")
     for piece in pieces:
         if len(tokens) > limits.max_tokens:
@@ -376,7 +381,7 @@ def _control_spellings(tokenizer: Any, special: Mapping[str, int]) -> dict[int, 
 
 @lru_cache(maxsize=2)
 def tokenizer_for(tokenizer: Any, vocabulary: Vocabulary) -> PromptTokenizer:
-    """Builders for one model share this, since it takes seconds to make for a large vocabulary."""
+    """The `PromptTokenizer` that a model's builders share. A large vocabulary's takes seconds to make."""
     special = {
         text: token_id
         for text, token_id in vocabulary.added.items()

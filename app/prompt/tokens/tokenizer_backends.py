@@ -1,7 +1,7 @@
 """The tokenizer libraries, behind the few calls that a prompt needs.
 
-Fast path: saves 1.0 ms of the 6.5 ms of an agent's request that is read anew (16%), on average over a
-conversation.
+Fast path: `fastokens` encodes new text where it gives the same ids as `tokenizers`. That saves 1.0 ms (16%)
+of an agent's request, on average over a conversation.
 """
 
 import json
@@ -17,8 +17,13 @@ from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import BPE
 
 from app.json_types import JsonObject
-from app.prompt.tokens.escaping import SLICE, any_of
+from app.prompt.tokens.escaping import SLICE, any_of, beginnings_of
 
+# An added token of our own. It is random, so that no client can type it.
+_STAND_IN = f"\0{secrets.token_hex(6)}\0"
+# What a normalizer changes if it folds width, case or accents, or drops control characters.
+_FOLDED = "＜É\x01"
+# Texts on which `fastokens` has to agree with `tokenizers`.
 _SAMPLES = (
     "We'll see: IT'S 1234567.89, isn't it?!\r\n\r\n\tdef f(x):\n        return {'a': [x]}  \n \n",
     " naïve Ελλάδα Москва 港の潮 항구 مرفأ बंदरगाह ท่าเรือ 🙂‍↔️ ½ ٣٤ ſK\x00\x1c\x85\xa0\u2028\u3000x",
@@ -27,68 +32,10 @@ _SAMPLES = (
 )
 
 
-class Fastokens:
-    """Encodes text in which special tokens are ordinary characters."""
-
-    def __init__(self, tokenizer: fastokens.Tokenizer, *, composes: bool) -> None:
-        self._tokenizer = tokenizer
-        self._composes = composes
-
-    def encode(self, text: str) -> list[int] | None:
-        """None leaves the text to `tokenizers`."""
-        # The two libraries compose characters by different versions of Unicode.
-        if self._composes and not unicodedata.is_normalized("NFC", text):
-            return None
-        try:
-            return self._tokenizer.encode(text, split_special_tokens=True).ids
-        except ValueError:  # Its regular expressions have limits that a freak text can pass.
-            return None
-
-
-def load_fastokens(
-    serialized: str, reference: Callable[[Sequence[str]], list[list[int]]]
-) -> Fastokens | None:
-    """None unless the tokenizer qualifies, and `fastokens` agrees with `reference` on awkward samples."""
-    spec = json.loads(serialized)
-    if not _qualifies(spec):
-        return None
-    try:
-        tokenizer = fastokens.Tokenizer.from_json_str(json.dumps({**spec, "normalizer": None}))
-    except ValueError:  # A pre-tokenizer that it doesn't implement.
-        return None
-    candidate = Fastokens(tokenizer, composes="NFC" in _normalizers(spec))
-    added = [token["content"] for token in spec["added_tokens"]]
-    samples = [*_SAMPLES, "".join(added), " x ".join(added)]
-    for text, expected in zip(samples, reference(samples), strict=True):
-        ids = candidate.encode(text)
-        if ids is not None and ids != expected:
-            return None
-    return candidate
-
-
-def _qualifies(spec: JsonObject) -> bool:
-    """Byte-level BPE, with no normalizer but NFC, whose ordinary added tokens match as they are spelled."""
-    decoder = spec["decoder"] or {}
-    if spec["model"]["type"] != "BPE" or decoder.get("type") != "ByteLevel":
-        return False
-    if _normalizers(spec) - {"NFC"}:
-        return False
-    ordinary = [token for token in spec["added_tokens"] if not token["special"]]
-    return not any(token["lstrip"] or token["rstrip"] or token["single_word"] for token in ordinary)
-
-
-def _normalizers(spec: JsonObject) -> set[str]:
-    normalizer = spec["normalizer"]
-    if normalizer is None:
-        return set()
-    steps = normalizer.get("normalizers", [normalizer])
-    return {step["type"] for step in steps}
-
-
-# An added token of our own. It is random, so that no client can type it.
-_STAND_IN = f"\0{secrets.token_hex(6)}\0"
-# What a normalizer changes if it folds width, case or accents, or drops control characters.
-_FOLDED = "＜É\x01"
+def backend_for(tokenizer: Any, special: Mapping[str, int]) -> "PythonBackend | RustBackend":
+    if isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
+        return RustBackend(tokenizer, special)
+    return PythonBackend(tokenizer)
 
 
 class PythonBackend:
@@ -112,7 +59,7 @@ class PythonBackend:
         return self._tokenizer.decode(ids)
 
     def without(self, markers: Collection[str]) -> "PythonBackend":
-        """It can't be told to read them as text, so `PromptTokenizer` spells out those that it finds."""
+        """This backend, which can't read markers as text. `PromptTokenizer` spells out those it finds."""
         return self
 
     def disguises(self, text: str) -> bool:
@@ -120,7 +67,7 @@ class PythonBackend:
 
 
 class RustBackend:
-    """A `tokenizers` tokenizer, which cuts text at added tokens and handles each stretch by itself."""
+    """A `tokenizers` tokenizer, which cuts text at added tokens and handles each segment by itself."""
 
     def __init__(self, wrapper: Any, special: Mapping[str, int]) -> None:
         self._wrapper = wrapper
@@ -138,7 +85,9 @@ class RustBackend:
 
         self._plain = _PlainTokenizer(tokenizer, ())
         self.strips = self._plain.strips
-        self.fastokens = load_fastokens(tokenizer.to_str(), partial(self._plain.encode_plain, at_start=False))
+        self.fastokens = _load_fastokens(
+            tokenizer.to_str(), partial(self._plain.encode_plain, at_start=False)
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch calls release the GIL.
@@ -146,7 +95,7 @@ class RustBackend:
         return encoding.ids
 
     def encode_plain(self, texts: Sequence[str], *, at_start: bool) -> list[list[int]]:
-        """Texts that start the prompt, or follow a special token. Special tokens in them are text."""
+        """Encode texts that start the prompt or follow a special token. Special tokens in them are text."""
         if self.fastokens is None:
             return self._plain.encode_plain(texts, at_start=at_start)
         encoded = []
@@ -211,12 +160,6 @@ class _PlainTokenizer:
         return any(marker in piece for piece in pieces for marker in markers)
 
 
-def backend_for(tokenizer: Any, special: Mapping[str, int]) -> PythonBackend | RustBackend:
-    if isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
-        return RustBackend(tokenizer, special)
-    return PythonBackend(tokenizer)
-
-
 def _splits_exactly(added: Sequence[AddedToken], special: Mapping[str, int]) -> bool:
     """Whether the tokenizer finds a special token wherever it is spelled, and nowhere else."""
     added_by_text = {token.content: token for token in added}
@@ -227,7 +170,7 @@ def _splits_exactly(added: Sequence[AddedToken], special: Mapping[str, int]) -> 
 
     # Other added tokens are matched in the same pass, so one that overlaps a special token may win.
     special_pattern = re.compile(any_of(special))
-    beginnings = {text[:size] for text in special for size in range(1, len(text))}
+    beginnings = beginnings_of(special)
     for token in added:
         if token.content in special or token.normalized:
             continue
@@ -235,3 +178,61 @@ def _splits_exactly(added: Sequence[AddedToken], special: Mapping[str, int]) -> 
         if token.single_word or special_pattern.search(token.content) or endings & beginnings:
             return False
     return True
+
+
+class _Fastokens:
+    """A `fastokens` tokenizer, for text in which special tokens are ordinary characters."""
+
+    def __init__(self, tokenizer: fastokens.Tokenizer, *, composes: bool) -> None:
+        self._tokenizer = tokenizer
+        self._composes = composes
+
+    def encode(self, text: str) -> list[int] | None:
+        """The text's ids, or None to leave it to `tokenizers`."""
+        # The two libraries compose characters by different versions of Unicode.
+        if self._composes and not unicodedata.is_normalized("NFC", text):
+            return None
+        try:
+            return self._tokenizer.encode(text, split_special_tokens=True).ids
+        except ValueError:  # Its regular expressions have limits that a freak text can pass.
+            return None
+
+
+def _load_fastokens(
+    serialized: str, reference: Callable[[Sequence[str]], list[list[int]]]
+) -> _Fastokens | None:
+    """The tokenizer in `fastokens`, if it qualifies and agrees with `reference` on awkward samples."""
+    spec = json.loads(serialized)
+    if not _qualifies(spec):
+        return None
+    try:
+        tokenizer = fastokens.Tokenizer.from_json_str(json.dumps({**spec, "normalizer": None}))
+    except ValueError:  # A pre-tokenizer that it doesn't implement.
+        return None
+    candidate = _Fastokens(tokenizer, composes="NFC" in _normalizers(spec))
+    added = [token["content"] for token in spec["added_tokens"]]
+    samples = [*_SAMPLES, "".join(added), " x ".join(added)]
+    for text, expected in zip(samples, reference(samples), strict=True):
+        ids = candidate.encode(text)
+        if ids is not None and ids != expected:
+            return None
+    return candidate
+
+
+def _qualifies(spec: JsonObject) -> bool:
+    """Whether it is byte-level BPE with no normalizer but NFC, whose added tokens match as spelled."""
+    decoder = spec["decoder"] or {}
+    if spec["model"]["type"] != "BPE" or decoder.get("type") != "ByteLevel":
+        return False
+    if _normalizers(spec) - {"NFC"}:
+        return False
+    ordinary = [token for token in spec["added_tokens"] if not token["special"]]
+    return not any(token["lstrip"] or token["rstrip"] or token["single_word"] for token in ordinary)
+
+
+def _normalizers(spec: JsonObject) -> set[str]:
+    normalizer = spec["normalizer"]
+    if normalizer is None:
+        return set()
+    steps = normalizer.get("normalizers", [normalizer])
+    return {step["type"] for step in steps}

@@ -53,7 +53,7 @@ def encode_in_windows(text: str, encode: Encode, *, strips: bool = False) -> Ite
 def _joint(
     text: str, end: int, overlap: int, ids: list[int], encode: Encode
 ) -> tuple[int, list[int], list[int], int] | None:
-    """`ids` are those of a window that reaches to `end`.
+    """Find where a window that reaches to `end`, and has these `ids`, can be joined to the next.
 
     Gives where the next window starts, this one's ids up to the joint, the next one's ids, and how many of
     those come before the joint.

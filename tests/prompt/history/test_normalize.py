@@ -1,13 +1,9 @@
 """The cases are model-written, some after faults that were reported against other servers."""
 
-import random
 import re
 
-import msgspec
 import pytest
 
-from app.prompt.history.normalize import pair_results
-from tests.prompt.generators import Generator
 from tests.prompt.samples import call, chat, say
 
 
@@ -94,10 +90,3 @@ def test_ids_that_recur_are_told_apart_for_a_template_that_searches_the_whole_hi
         result("R2", "a"),
     )
     assert re.findall(r"(?:\[\w+\])+R\d", text) == ["[f0]R0", "[f0]R1", "[f1]R2"]
-
-
-def test_the_fast_path_pairs_as_the_plain_one_does(monkeypatch):
-    histories = [chat(Generator(random.Random(seed)).history()).messages for seed in range(200)]
-    fast = msgspec.json.encode([pair_results(messages) for messages in histories])
-    monkeypatch.setattr("app.prompt.history.normalize._is_in_order", lambda turn, replies: False)
-    assert msgspec.json.encode([pair_results(messages) for messages in histories]) == fast

@@ -2,7 +2,7 @@
 
 import re
 
-# The shapes of a marker: `<any|thing>`, `[ANY THING]`, `[[any]]`, `⟦any⟧` and `@@any@@`.
+# The forms of a marker: `<any|thing>`, `[ANY THING]`, `[[any]]`, `⟦any⟧` and `@@any@@`.
 MARKER = re.compile(
     r"<[^<>\s]+>|<<[^<>\s]+>>|<<<[^<>\s]+>>>|\[\[/?[\w|:-]+\]\]|\[/?[\w|:-]+(?: \w+){0,4}\]"
     r"|[^\x00-\x7f\w\s]/?[\w|:-]+[^\x00-\x7f\w\s]|(?P<fence>[@#$%~^|!*=+§¤†]{1,3})/?[\w:-]+(?P=fence)"
@@ -13,6 +13,7 @@ _TAG = re.compile(r"(?P<bracket>[^\w/]+)(?P<slash>/?)(?P<name>\w.*)")
 
 
 def pieces(text: str) -> list[re.Match[str]]:
+    """The text's markers, starts of tags, numbers, words and other characters."""
     return list(_PIECE.finditer(text))
 
 
@@ -38,6 +39,7 @@ def closer_of(opener: str) -> str:
 
 
 def opener_of(closer: str) -> str:
+    """`<x>` for `</x>`. Nothing for a text that is no closing tag."""
     tag = _TAG.fullmatch(closer)
     if not tag or not tag["slash"]:
         return ""
@@ -45,7 +47,7 @@ def opener_of(closer: str) -> str:
 
 
 def are_pair(opener: str, closer: str) -> bool:
-    """`<x>` and `</x>`, or two markers that differ in one word, as `<|x_start|>` and `<|x_end|>` do."""
+    """Whether they are `<x>` and `</x>`, or differ in one word, as `<|x_start|>` and `<|x_end|>` do."""
     if opener == closer or opener_of(opener):
         return False
     if opener_of(closer):
@@ -56,6 +58,7 @@ def are_pair(opener: str, closer: str) -> bool:
 
 
 def squeezed(text: str) -> str:
+    """The text without whitespace and quotes."""
     return re.sub(r"""[\s"']""", "", text)
 
 
