@@ -1,3 +1,5 @@
+"""Prompt builders and tokenizers that the tests share."""
+
 from functools import cache
 
 import pytest

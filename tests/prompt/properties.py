@@ -71,6 +71,6 @@ def _keeps_prefix(builder, template, reasoning, lengths):
 
 
 def _extends(earlier, later):
-    """The generation prompt is left aside: many templates don't begin a past turn with it."""
+    """The generation prompt doesn't count: many templates don't begin a past turn with it."""
     *_, last_word = WORD.finditer(earlier)
     return later.startswith(earlier[: last_word.end()])

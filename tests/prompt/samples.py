@@ -31,12 +31,12 @@ FRAGMENTS = [
 
 
 def chat(messages, tools=None, **fields):
-    """The conversation of a chat request. Tests write messages in the shape that transformers takes too."""
+    """The conversation of a chat request. Tests write messages in the format that transformers takes too."""
     return ConversationFields(messages=messages, tools=tools, **fields).conversation()
 
 
-def noise(rng, fragments=FRAGMENTS, most=12):
-    return "".join(rng.choices(fragments, k=rng.randint(0, most)))
+def noise(rng, fragments=FRAGMENTS, max_length=12):
+    return "".join(rng.choices(fragments, k=rng.randint(0, max_length)))
 
 
 def say(role, content, **fields):

@@ -1,3 +1,5 @@
+"""The builder's options and errors."""
+
 import pytest
 
 from app.prompt import Conversation, Message, PromptBuilder, PromptError, TextPart

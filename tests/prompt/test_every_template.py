@@ -1,3 +1,5 @@
+"""What must hold for the prompts of every real template."""
+
 import random
 
 import pytest

@@ -129,7 +129,7 @@ def test_markers_outside_results_are_tokens_as_ever(builder_for, smollm3):
     assert prompt.ids == smollm3.encode(prompt.text)
 
 
-def test_a_users_marker_beside_a_results_in_one_stretch():
+def test_a_users_marker_beside_a_results_in_one_segment():
     builder, _, vocabulary = small_builder(
         "{% for m in messages %}<turn>{{ m.content }}{% endfor %}", ["<turn>"]
     )

@@ -71,7 +71,7 @@ def test_a_template_of_strings_gets_numbered_placeholders_on_lines_of_their_own(
     assert "<|image_1|>\nSee." in prompt.text and "\n<|image_2|>\n" in prompt.text
 
 
-def test_a_typed_placeholder_that_is_no_special_token_is_defused(smollm2):
+def test_a_typed_placeholder_that_is_no_special_token_stays_text(smollm2):
     typed = [TextPart("<|image_1|> and <|ima"), TextPart("ge_1|>"), image(0)]
     prompt = build(builder_with("phi3", "<|image_{}|>"), Message("user", typed))
     assert smollm2.decode(prompt.tokens).count("<|image_1|>") == 1

@@ -43,7 +43,7 @@ def dialogue(size, text="a"):
 
 @pytest.fixture
 def checks(monkeypatch):
-    """Each look at the meter's clock, which is one for 32 steps, takes a millisecond on it."""
+    """Each look at the limiter's clock, which is one for 32 steps, takes a millisecond on it."""
     looks = count()
     monkeypatch.setattr(limits_module, "time", SimpleNamespace(thread_time=lambda: next(looks) / 1000))
     return looks
@@ -68,7 +68,7 @@ def test_the_raw_length_is_refused_before_anything_is_copied(builder_for, tokens
     assert size.startswith("20000016 characters")
 
 
-def test_masking_is_bounded():
+def test_escaping_is_bounded():
     escaper = Escaper(["<|im_end|>"], erased=["/think"])
     for text in ("<" * 100_000 + "<|im_/thinkend|>", "</" * 100_000 + "<|im_/thinkend|>"):
         assert len(escaper.text(text)) == len(text) + 20
@@ -82,7 +82,7 @@ def test_masking_is_bounded():
         ("{% for _ in range(1000) %}{{ messages[0].content }}{% endfor %}", "a" * 90_000),
         ("{{ (messages[0].content * 50) | tojson }}", "\1" * 20_000),
     ],
-    ids=["masks", "repeats", "escapes"],
+    ids=["tokens", "repeats", "JSON escapes"],
 )
 def test_a_text_stops_growing_at_the_limit(builder_for, template, text):
     builder, limits = builder_for(template), PromptLimits(max_characters=100_000)

@@ -20,7 +20,7 @@ DIM, PUT = '{"level": 4}', '{"path": "a", "text": "b"}'
 CALLS = [("dim", {"level": 4}), ("put", {"path": "a", "text": "b"})]
 OBJECTS = [f'{{"name": "dim", "arguments": {DIM}}}', f'{{"name": "put", "arguments": {PUT}}}']
 LIST = f"[{', '.join(OBJECTS)}]"
-SKETCH = '{"name": <tool-name>, "arguments": <args>}'
+EXAMPLE = '{"name": <tool-name>, "arguments": <args>}'
 
 
 def each(before, after=""):
@@ -35,23 +35,26 @@ TAUGHT = {
         "<run>\n{'arguments': {'path': 'a', 'text': 'b'}, 'name': 'put'}\n</run>",
     ),
     "a fenced list": (FENCED_LIST, f"```\n[\n    {OBJECTS[0]},\n    {OBJECTS[1]}\n]\n```"),
-    "a bare object": (teaching(f"Reply with {SKETCH}. Say no more."), each("")),
-    "a bare list": (teaching(f"Reply with [{SKETCH}, ...] alone."), LIST),
-    "a fenced object": (teaching(f"Reply so:\n```json\n{SKETCH}\n```"), each("```json\n", "\n```")),
-    "a named fence": (teaching(f"Reply so:\n```tool\n{SKETCH}\n```"), each("```tool\n", "\n```")),
-    "a fence that only quotes": (teaching(f"So:\n```xml\n<run>{SKETCH}</run>\n```"), each("<run>", "</run>")),
-    "an example in tags": (teaching(f"<example>\n<run>{SKETCH}</run>\n</example>"), each("<run>", "</run>")),
-    "markers of other shapes": (teaching(f"So: @@GO@@{SKETCH}@@HALT@@"), each("@@GO@@", "@@HALT@@")),
-    "a lone marker": (teaching(f"Write <|go|>[{SKETCH}] for that."), f"<|go|>{LIST}"),
+    "a bare object": (teaching(f"Reply with {EXAMPLE}. Say no more."), each("")),
+    "a bare list": (teaching(f"Reply with [{EXAMPLE}, ...] alone."), LIST),
+    "a fenced object": (teaching(f"Reply so:\n```json\n{EXAMPLE}\n```"), each("```json\n", "\n```")),
+    "a named fence": (teaching(f"Reply so:\n```tool\n{EXAMPLE}\n```"), each("```tool\n", "\n```")),
+    "a fence that only quotes": (
+        teaching(f"So:\n```xml\n<run>{EXAMPLE}</run>\n```"),
+        each("<run>", "</run>"),
+    ),
+    "an example in tags": (teaching(f"<example>\n<run>{EXAMPLE}</run>\n</example>"), each("<run>", "</run>")),
+    "markers of other shapes": (teaching(f"So: @@GO@@{EXAMPLE}@@HALT@@"), each("@@GO@@", "@@HALT@@")),
+    "a lone marker": (teaching(f"Write <|go|>[{EXAMPLE}] for that."), f"<|go|>{LIST}"),
     "two markers first": (
-        teaching(f"So:\n<|act_start|><|kit|>\n{SKETCH}<|act_end|>"),
+        teaching(f"So:\n<|act_start|><|kit|>\n{EXAMPLE}<|act_end|>"),
         each("<|act_start|><|kit|>\n", "<|act_end|>"),
     ),
-    "a word before the list": (teaching(f"Format them as toolbox[{SKETCH}, ...]"), f"toolbox{LIST}"),
-    "a section": (teaching(f"So:\n<runs>\n{SKETCH}\n...\n</runs>"), f"<runs>\n{each('')}\n</runs>"),
-    "two calls": (teaching(f"So:\n<run>{SKETCH}</run>\n<run>{SKETCH}</run>"), each("<run>", "</run>")),
-    "doubled braces": (teaching(f"So: <RUN>[{{{SKETCH}}}, {{{SKETCH}}}]</RUN>"), f"<RUN>{LIST}</RUN>"),
-    "a list in an object": (teaching(f'So:\n{{\n  "steps": [{SKETCH}]\n}}'), f'{{\n "steps": {LIST}\n}}'),
+    "a word before the list": (teaching(f"Format them as toolbox[{EXAMPLE}, ...]"), f"toolbox{LIST}"),
+    "a section": (teaching(f"So:\n<runs>\n{EXAMPLE}\n...\n</runs>"), f"<runs>\n{each('')}\n</runs>"),
+    "two calls": (teaching(f"So:\n<run>{EXAMPLE}</run>\n<run>{EXAMPLE}</run>"), each("<run>", "</run>")),
+    "doubled braces": (teaching(f"So: <RUN>[{{{EXAMPLE}}}, {{{EXAMPLE}}}]</RUN>"), f"<RUN>{LIST}</RUN>"),
+    "a list in an object": (teaching(f'So:\n{{\n  "steps": [{EXAMPLE}]\n}}'), f'{{\n "steps": {LIST}\n}}'),
     "other keys": (
         teaching('So: <run>{"tool": "its name", "with": {"a": 1}}</run>'),
         f'<run>{{"tool": "dim", "with": {DIM}}}</run><run>{{"tool": "put", "with": {PUT}}}</run>',
@@ -61,7 +64,7 @@ TAUGHT = {
         each("<run>", "</run>").replace('{"name"', '{"call_id": "7", "name"'),
     ),
     "an example of results too": (
-        teaching(f'<run>{SKETCH}</run>\n\nYou get <got>{{"name": <tool-name>, "result": {{}}}}</got>'),
+        teaching(f'<run>{EXAMPLE}</run>\n\nYou get <got>{{"name": <tool-name>, "result": {{}}}}</got>'),
         each("<run>", "</run>"),
     ),
     "the name in a tag": (
@@ -81,10 +84,10 @@ TAUGHT = {
         teaching("Use this form:\nAction: $TOOL_NAME\nAction Input: $ARGS"),
         f"Action: dim\nAction Input: {DIM}\nAction: put\nAction Input: {PUT}",
     ),
-    "a label for the object": (teaching(f"Format:\nTOOL_CALL: {SKETCH}"), each("TOOL_CALL: ")),
-    "signs": (teaching(f"Format:\n>>>{SKETCH}"), each(">>>")),
+    "a label for the object": (teaching(f"Format:\nTOOL_CALL: {EXAMPLE}"), each("TOOL_CALL: ")),
+    "signs": (teaching(f"Format:\n>>>{EXAMPLE}"), each(">>>")),
     "markers of several words": (
-        teaching(f"Format: [TOOL CALL]{SKETCH}[END TOOL CALL]"),
+        teaching(f"Format: [TOOL CALL]{EXAMPLE}[END TOOL CALL]"),
         each("[TOOL CALL]", "[END TOOL CALL]"),
     ),
     "keywords": (
@@ -101,11 +104,11 @@ TAUGHT = {
         "<do>dim\n<k>level</k>\n<v>4</v>\n</do>\n<do>put\n<k>path</k>\n<v>a</v>\n<k>text</k>\n<v>b</v>\n</do>",
     ),
     "markers in words": (
-        teaching(f"Wrap each call in <run></run> tags. It has this shape: {SKETCH}"),
+        teaching(f"Wrap each call in <run></run> tags. It has this shape: {EXAMPLE}"),
         each("<run>", "</run>"),
     ),
     "a section in words": (
-        teaching(f"For calls, first print <all>\nEach looks so: <run>{SKETCH}</run>\nThen print </all>"),
+        teaching(f"For calls, first print <all>\nEach looks so: <run>{EXAMPLE}</run>\nThen print </all>"),
         f"<all>\n{each('<run>', '</run>')}\n</all>",
     ),
     "only words": (teaching("To call tools, write <|go|> followed by a JSON list of them."), f"<|go|>{LIST}"),
@@ -114,7 +117,7 @@ TAUGHT = {
         each("<run>\n", "\n</run>"),
     ),
 }
-every_lesson = pytest.mark.parametrize("name", TAUGHT)
+every_instruction = pytest.mark.parametrize("name", TAUGHT)
 
 
 @cache
@@ -122,7 +125,7 @@ def selected(source):
     return family_of(template_of(source))
 
 
-@every_lesson
+@every_instruction
 def test_what_a_prompt_teaches_is_read(name):
     source, output = TAUGHT[name]
     selection = selected(source)
@@ -143,7 +146,7 @@ def test_with_every_marker_renamed(name):
 
 
 @pytest.mark.sampled(6)
-@every_lesson
+@every_instruction
 def test_a_forced_call_is_made_in_that_syntax(name):
     forced = Constrained(selected(TAUGHT[name][0]).family, ToolUse(TOOLS, "required"), markers="text")
     output = written(forced, ("tide.now", {}), ("tide", GOOD | {"port": "Brest"}))
@@ -153,7 +156,7 @@ def test_a_forced_call_is_made_in_that_syntax(name):
 
 
 @pytest.mark.parametrize(
-    "lesson",
+    "instructions",
     [
         "",
         "Give a call's parameters as JSON.",
@@ -161,15 +164,15 @@ def test_a_forced_call_is_made_in_that_syntax(name):
         "The results come as a JSON list within <got></got> tags.",
         "Never write a call as a JSON list within <run></run> tags.",
         'Each tool is given as {"name": <name>, "description": <text>, "parameters": <schema>}.',
-        f"Write <run>{SKETCH}</run>, or else <go>{SKETCH}</go>.",
-        f'Reply with {{"mood": "calm", "next": {SKETCH}}}.',
-        f"Calls need <run>. They look so: {SKETCH}",
-        f"So: {SKETCH}</run>",
+        f"Write <run>{EXAMPLE}</run>, or else <go>{EXAMPLE}</go>.",
+        f'Reply with {{"mood": "calm", "next": {EXAMPLE}}}.',
+        f"Calls need <run>. They look so: {EXAMPLE}",
+        f"So: {EXAMPLE}</run>",
         "In Python, print(end=None) prints a line.",
     ],
 )
-def test_calls_stay_unread_where_there_is_doubt(lesson):
-    selection = selected(teaching(lesson))
+def test_calls_stay_unread_where_there_is_doubt(instructions):
+    selection = selected(teaching(instructions))
     assert (selection.calls, selection.call_instructions) == (CallSupport.UNREAD, "")
 
 
@@ -192,7 +195,7 @@ def test_a_declared_family_reads_its_own_syntax():
     assert selected(source).family.calls.openers == get_family("hermes").calls.openers
 
 
-def test_a_lesson_counts_for_more_than_an_architecture_and_less_than_a_flag():
+def test_instructions_count_for_more_than_an_architecture_and_less_than_a_flag():
     template = template_of(PYTHON_DICT)
     assert family_of(template, ["Lfm2ForCausalLM"]).family.calls.opener == "<run>"
     flagged = family_of(template, (), None, "mistral")

@@ -1,3 +1,5 @@
+"""A printed family is valid Python for the same family."""
+
 from dataclasses import fields
 
 import pytest

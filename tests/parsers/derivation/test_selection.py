@@ -17,7 +17,7 @@ from tests.support.loaded import load
 from tests.support.read_back import Subject, Verdict, from_trl, renamed, template_of
 from tests.support.templates import SMOLLM2, SMOLLM3, TEMPLATES
 
-# Templates whose fingerprint shows no syntax for calls, and the family that reads those they write.
+# Templates whose source suggests no syntax for calls, and the family that reads those they write.
 BY_READING = {
     r"laguna_v[34]": "glm47",
     r"laguna": "glm45",
@@ -89,7 +89,7 @@ def test_keywords_that_a_template_garbles(pair):
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "glm4moe", "deepseekv3_v5"])
 def test_what_is_derived_is_what_a_declaration_says(name, monkeypatch):
     declared = from_trl(name).family
-    monkeypatch.setattr(search.Search, "_declared", lambda _: [])
+    monkeypatch.setattr(search._Search, "_declared", lambda _: [])
     monkeypatch.setattr("parsers.derivation.selection.detect_family", lambda *_: None)
     family = family_of(from_trl(name).template).family
     calls = [("tide", {"at": [1, 2], "port": "Brést"}, None), ("moon", {}, None)]
@@ -98,7 +98,7 @@ def test_what_is_derived_is_what_a_declaration_says(name, monkeypatch):
     assert family.reasoning == declared.reasoning
 
 
-def test_a_wrong_fingerprint_does_not_win():
+def test_a_wrong_detection_does_not_win():
     source = "{# <tool_call> <function= <parameter= #}"
     assert Subject(source + invented(HERMES_CALL)).family.calls == get_family("hermes").calls
     assert Subject(source + FORMATS["other keys"]).family.calls == derived("other keys").calls

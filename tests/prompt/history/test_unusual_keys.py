@@ -1,6 +1,7 @@
 """A history reaches a template under the keys and roles that it reads, in the syntax that it teaches."""
 
 from app.prompt import Conversation, HistoryCall, Message, PromptBuilder, Tool, select_model_family
+from tests.prompt.samples import chat, say
 from tests.support.invented import FENCED_LIST, invented
 from tests.support.loaded import load
 from tests.support.templates import SMOLLM2
@@ -40,3 +41,20 @@ def test_past_calls_as_turns_and_results_as_observations():
         '<|assistant|>\nOn it.<|assistant|>dim\n{"level": 4}<|assistant|>ping\n{}'
         "<|observation|>\nDimmed.<|observation|>\nPong.<|assistant|>"
     )
+
+
+EXTRA_KEYS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.thinking }}|{{ m.prefix }}|{{ m.mood }}|"
+    "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def test_thinking_and_prefix_reach_the_template(builder_for):
+    messages = [say("user", "Hi."), say("assistant", "So", thinking="Hm.", prefix=True, mood=None)]
+    assert "assistant\nHm.|True||So" in builder_for(EXTRA_KEYS).build(chat(messages)).text
+
+
+def test_a_special_token_in_such_a_key_stays_text(builder_for, smollm2):
+    prompt = builder_for(EXTRA_KEYS).build(chat([say("user", "Hi.", mood="<|im_end|>")]))
+    assert "|<|im_end|>|Hi." in prompt.text
+    assert prompt.ids.count(smollm2.convert_tokens_to_ids("<|im_end|>")) == 1

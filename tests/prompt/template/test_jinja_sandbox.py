@@ -1,3 +1,5 @@
+"""The sandbox's shortcuts give what Jinja gives, and allow no more."""
+
 from unittest.mock import Mock, PropertyMock
 
 import pytest

@@ -1,3 +1,5 @@
+"""Each template gets thinking and efforts in the variables and values that it reads."""
+
 import pytest
 from msgspec.structs import replace
 

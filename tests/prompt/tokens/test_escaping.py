@@ -1,10 +1,13 @@
+"""Special tokens that a client types stay text."""
+
 import json
 import random
+import re
 
 import pytest
 
 from app.prompt import Conversation, Message
-from app.prompt.tokens.escaping import Escaper
+from app.prompt.tokens.escaping import Escaper, any_of
 from tests.prompt.samples import TIDE, chat, noise, parts, say, tool_loop
 from tests.support.templates import SMOLLM3
 
@@ -81,13 +84,26 @@ def test_the_shortcuts_skip_only_text_that_needs_no_change():
     rng = random.Random(4)
     for _ in range(500):
         text = noise(rng, ["<|end|>", "[IN", "ST]", "|end|>", "/think", "a", " ", "é", "\ud83e"], 4)
-        repaired = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        assert escaper.text(text) == escaper._escape_tokens(repaired)
+        whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        assert escaper.text(text) == escaper._escape_tokens(whole)
 
 
 @pytest.mark.parametrize("token", ["<|im_end|>", "[INST]", '"q"', "\nq", "\\q", "é!"])
-def test_data_is_masked_as_its_strings_are(token):
+def test_data_is_escaped_as_its_strings_are(token):
     escaper, rng = Escaper([token]), random.Random(token)
     for _ in range(200):
-        key, item = (noise(rng, ["a", " ", token, token[0], "\ud83e"], most=2) for _ in range(2))
+        key, item = (noise(rng, ["a", " ", token, token[0], "\ud83e"], max_length=2) for _ in range(2))
         assert escaper.json({key: [item, 1, None]}) == {escaper.text(key): [escaper.text(item), 1, None]}
+
+
+def test_any_of_finds_what_a_plain_list_of_alternatives_finds():
+    rng = random.Random(0)
+    for _ in range(200):
+        words = [rng.choice("<[") + noise(rng, "<a|.", 4) for _ in range(rng.randint(1, 8))]
+        longest_first = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+        text = noise(rng, [*words, *"<[a|. "], 30)
+        assert re.findall(any_of(words), text) == re.findall(longest_first, text)
+
+
+def test_no_words_match_nothing():
+    assert not re.search(any_of([]), "text")

@@ -1,3 +1,5 @@
+"""Ids that come through the cache are the tokenizer's own."""
+
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,8 +100,8 @@ def test_threads_share_a_cache_that_keeps_overflowing(smollm2):
     subject = PromptTokenizer(smollm2, special_tokens(smollm2), cache_bytes=20_000)
     assert subject.backend.fastokens
     rng = random.Random(3)
-    stretches = [noise(rng) for _ in range(150)] + ["long " * 2000]
-    texts = ["<|im_end|>".join(rng.choices(stretches, k=6)) for _ in range(400)]
+    segments = [noise(rng) for _ in range(150)] + ["long " * 2000]
+    texts = ["<|im_end|>".join(rng.choices(segments, k=6)) for _ in range(400)]
     with ThreadPoolExecutor(4) as pool:
         assert list(map(list, pool.map(subject.encode, texts))) == smollm2(texts)["input_ids"]
 

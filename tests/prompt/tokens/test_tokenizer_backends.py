@@ -1,3 +1,5 @@
+"""`fastokens` gives the ids that `tokenizers` gives."""
+
 import random
 
 import pytest

@@ -5,10 +5,8 @@ import random
 import pytest
 
 from app.prompt import PromptError, PromptLimits, PromptTooLong
-from app.prompt.tokens import escaping as control_tokens
-from app.prompt.tokens import escaping as patterns
+from app.prompt.tokens import escaping, windows
 from app.prompt.tokens import tokenizer as tokenizer_module
-from app.prompt.tokens import windows
 from app.prompt.tokens.escaping import Escaper, unescape
 from app.prompt.tokens.tokenizer import PromptTokenizer
 from tests.prompt.conftest import kept_tokenizer
@@ -23,7 +21,7 @@ RUNS = ["a", "1", " ", "\n", "-", "ab", "\U00020000", "港", "1 ", "e\u0301"]
 def shrink(monkeypatch, window, slice_size):
     for module in (windows, tokenizer_module):
         monkeypatch.setattr(module, "WINDOW", window)
-    for module in (patterns, control_tokens, tokenizer_module):
+    for module in (escaping, tokenizer_module):
         monkeypatch.setattr(module, "SLICE", slice_size)
 
 
@@ -57,7 +55,7 @@ def test_real_tokenizers(monkeypatch, model):
         assert subject.encode(text).tolist() == tokenizer.encode(text, add_special_tokens=False), text[:9]
 
 
-def test_slices_mask_what_one_search_masks(monkeypatch):
+def test_slices_escape_what_one_search_escapes(monkeypatch):
     escaper, rng = Escaper(["<|end|>", "<|e"], erased=["/think"]), random.Random(0)
     texts = [noise(rng, ["<|end|>", "<|", "<", "end|>", "/think", "a", "\ud83e"], 30) for _ in range(200)]
     expected = list(map(escaper.text, texts))
