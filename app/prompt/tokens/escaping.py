@@ -97,7 +97,7 @@ class Escaper:
         return text
 
     def json(self, value: Any) -> Any:
-        """JSON data in which every string, keys included, is well formed and escaped. `value` is unchanged."""
+        """The JSON data with every string and key well formed and escaped. `value` is unchanged."""
         # Fast path: most data has no opener at all. Not walking it saves 0.5 ms (16%) of a prompt with
         # 20 tools and 50 steps.
         try:

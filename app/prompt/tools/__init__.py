@@ -1,1 +1,1 @@
-"""Give a template each tool in a form that it renders whole. `fitting.py` has the steps."""
+"""The schemas of a request's tools, and the form in which a template gets each."""

@@ -24,6 +24,46 @@ DEFINITIONS = ("$defs", "definitions")
 # schema's own length, and `_FREE_GROWTH` characters besides.
 _MAX_GROWTH = 2
 _FREE_GROWTH = 4096
+# For all the tools of a request. Real schemas of either size have about a million tokens.
+MAX_SCHEMA_BYTES = 2**23
+MAX_SCHEMA_MARKS = 2**18
+# A schema within these is read in under 20 ms, whatever it holds.
+_MAX_UNINDEXED_BYTES = 2**16
+_MAX_UNINDEXED_BYTES_WITH_REFERENCES = 2**13
+
+
+def indexed_tools(tools: Sequence[Tool], *, on_loop: bool) -> Tools:
+    """The tools as all the parsers of a request share them, with large schemas indexed.
+
+    With `on_loop`, a large schema raises `TooMuchWork`.
+    """
+    shared = Tools({tool.name: tool.parameters or {} for tool in tools})
+    schemas = [tool.parameters for tool in tools]
+    for tool, text in zip(tools, encoded_within_limits(schemas), strict=True):
+        if len(text) > _MAX_UNINDEXED_BYTES_WITH_REFERENCES and _is_large(text):
+            if on_loop:
+                raise TooMuchWork
+            shared.index(tool.name, checkpoint)
+    return shared
+
+
+def _is_large(text: bytes) -> bool:
+    return len(text) > _MAX_UNINDEXED_BYTES or b'"$' in text
+
+
+def encoded_within_limits(schemas: Iterable[Any]) -> list[bytes]:
+    """The JSON of each. Raises `PromptError` if together they are too large to be read."""
+    texts = list(map(msgspec.json.encode, schemas))
+    size = sum(map(len, texts))
+    if size > MAX_SCHEMA_BYTES or (
+        size > MAX_SCHEMA_MARKS and sum(map(count_marks, texts)) > MAX_SCHEMA_MARKS
+    ):
+        raise PromptError(
+            f"The tools are too large. Together they may have {MAX_SCHEMA_BYTES} bytes of JSON, "
+            f"and {MAX_SCHEMA_MARKS} brackets and commas.",
+            param="tools",
+        )
+    return texts
 
 
 def subschemas(schema: Any) -> Iterator[JsonObject]:
@@ -72,6 +112,8 @@ class _CannotInline(Exception):
 
 
 class _Inliner:
+    """Simplifies one schema, with each reference replaced by its target."""
+
     def __init__(self, schema: JsonObject) -> None:
         self._schema = schema
         self._references = References(schema)
@@ -153,42 +195,3 @@ def _merged(schemas: list[Any]) -> JsonObject | None:
                 case _:
                     return None
     return merged
-
-
-# For all the tools of a request. Real schemas of either size have about a million tokens.
-MAX_SCHEMA_BYTES = 2**23
-MAX_SCHEMA_MARKS = 2**18
-# A schema within these is read in under 20 ms, whatever it holds.
-_MAX_UNINDEXED_BYTES = 2**16
-_MAX_UNINDEXED_BYTES_WITH_REFERENCES = 2**13
-
-
-def indexed_tools(tools: Sequence[Tool], *, on_loop: bool) -> Tools:
-    """What all the parsers of a plan share. With `on_loop`, a large schema raises `TooMuchWork`."""
-    shared = Tools({tool.name: tool.parameters or {} for tool in tools})
-    schemas = [tool.parameters for tool in tools]
-    for tool, text in zip(tools, encoded_within_limits(schemas), strict=True):
-        if len(text) > _MAX_UNINDEXED_BYTES_WITH_REFERENCES and _is_large(text):
-            if on_loop:
-                raise TooMuchWork
-            shared.index(tool.name, checkpoint)
-    return shared
-
-
-def _is_large(text: bytes) -> bool:
-    return len(text) > _MAX_UNINDEXED_BYTES or b'"$' in text
-
-
-def encoded_within_limits(schemas: Iterable[Any]) -> list[bytes]:
-    """The JSON of each. Raises `PromptError` if together they are too large to be read."""
-    texts = list(map(msgspec.json.encode, schemas))
-    size = sum(map(len, texts))
-    if size > MAX_SCHEMA_BYTES or (
-        size > MAX_SCHEMA_MARKS and sum(map(count_marks, texts)) > MAX_SCHEMA_MARKS
-    ):
-        raise PromptError(
-            f"The tools are too large. Together they may have {MAX_SCHEMA_BYTES} bytes of JSON, "
-            f"and {MAX_SCHEMA_MARKS} brackets and commas.",
-            param="tools",
-        )
-    return texts
