@@ -32,7 +32,7 @@ class ApiError(Exception):
 
     @property
     def reason(self) -> str:
-        """For metric labels and the access log. It never holds a client's text."""
+        """The error's name in metric labels and the access log. It never holds a client's text."""
         return self.code or "invalid_request"
 
 
@@ -71,7 +71,7 @@ def openai_error(error: ApiError) -> JsonObject:
 
 
 def anthropic_error(error: ApiError, request_id: str) -> JsonObject:
-    """The same for Anthropic's."""
+    """The body, or the event, in which Anthropic's protocol reports `error`."""
     usual = "api_error" if error.status >= 500 else "invalid_request_error"
     kind = _ANTHROPIC_TYPES.get(error.status, usual)
     return {"type": "error", "error": {"type": kind, "message": error.message}, "request_id": request_id}

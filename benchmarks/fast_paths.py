@@ -23,7 +23,7 @@ from benchmarks.workloads import SCREENSHOTS, STORED, WORKLOADS
 # The workloads on which each one should show.
 CASES = {
     "socket writer": ["chat"],
-    "outbox": ["chat"],
+    "batched writes": ["chat"],
     "prebuilt events": ["chat"],
     "shared gaps": ["chat"],
     "batched metrics": ["chat"],

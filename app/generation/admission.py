@@ -7,11 +7,11 @@ from multiprocessing.sharedctypes import RawArray
 from threading import Lock
 
 from app.errors import ApiError, unavailable
-from app.generation.rates import Outputs, Rates
+from app.generation.rates import OutputMeter, Rates
 from app.keys import SPARE_KEYS, Key
 from app.settings import Settings
 
-# The ledger's rows.
+# The rows of `SharedCounts`.
 _DRAINING = 0  # Front-ends that have been told to stop.
 _ATTACHED = 1  # Front-ends that have joined the engine.
 _SEQUENCES = 2  # Sequences that are admitted and not finished.
@@ -46,32 +46,32 @@ class KeyIsBusy(ApiError):
 class SharedCounts:
     """Counts in shared memory, with a row for each thing counted and a column for each front-end.
 
-    A process writes only its own column, so none needs a lock. Two processes may both see room for the
-    last request, so a bound can be passed by one request for each other front-end.
+    A front-end writes only its own column, so none needs a lock. Two may both see room for the last request,
+    so a bound can be passed by one request for each other front-end.
     """
 
-    def __init__(self, processes: int, keys: int) -> None:
+    def __init__(self, front_ends: int, keys: int) -> None:
         keys += SPARE_KEYS
-        self.rates = Rates(processes, keys)
-        self._width = processes
-        self._cells = RawArray("q", (_FIRST_KEY + 3 * (keys + 1)) * processes)
+        self.rates = Rates(front_ends, keys)
+        self._width = front_ends
+        self._counts = RawArray("q", (_FIRST_KEY + 3 * (keys + 1)) * front_ends)
 
-    def column(self, process: int) -> memoryview:
-        """That process's count in each row, for it to change."""
-        return memoryview(self._cells).cast("B").cast("q")[process :: self._width]
+    def column(self, front_end: int) -> memoryview:
+        """That front-end's count in each row, for it to change."""
+        return memoryview(self._counts).cast("B").cast("q")[front_end :: self._width]
 
     def total(self, row: int) -> int:
-        return sum(self._cells[row * self._width : (row + 1) * self._width])
+        return sum(self._counts[row * self._width : (row + 1) * self._width])
 
 
 class Admission:
-    """One front-end's use of the ledger."""
+    """Decides, for one front-end, whether the server has room for a request, a body or tensors."""
 
-    def __init__(self, settings: Settings, shared_counts: SharedCounts, process: int) -> None:
+    def __init__(self, settings: Settings, shared_counts: SharedCounts, front_end: int) -> None:
         self._settings = settings
         self._shared = shared_counts
-        self._process = process
-        self.counts = shared_counts.column(process)
+        self._front_end = front_end
+        self.counts = shared_counts.column(front_end)
         # How many requests hold each item's tensors, by the row in which they count and their name.
         self._holders = Counter[object]()
         # The bytes of large responses that each sender has yet to read.
@@ -79,11 +79,11 @@ class Admission:
         # Threads count bytes too.
         self.bytes_lock = Lock()
         self.rates = shared_counts.rates
-        self.outputs = Outputs(shared_counts.rates, process)
+        self.outputs = OutputMeter(shared_counts.rates, front_end)
 
     @property
     def front_end(self) -> int:
-        return self._process
+        return self._front_end
 
     @property
     def draining(self) -> bool:
@@ -91,7 +91,7 @@ class Admission:
 
     @property
     def all_attached(self) -> bool:
-        """A probe reaches one front-end and the next request another, so they are ready together."""
+        """Whether every front-end has joined the engine. A probe reaches one, and a request another."""
         return self._shared.total(_ATTACHED) == self._settings.api_server_count
 
     @property
@@ -109,12 +109,12 @@ class Admission:
         self.counts[_DRAINING] += 1
 
     def sequence_limit(self, key: Key) -> int:
-        """The most that one request could ever be admitted with."""
-        most = self._settings.max_num_queued_reqs
-        return min(most, key.max_sequences or most)
+        """The largest number of sequences that one request could ever be admitted with."""
+        limit = self._settings.max_num_queued_reqs
+        return min(limit, key.max_sequences or limit)
 
     def admit(self, key: Key, sequences: int) -> "Ticket":
-        """Raises a 429 when the key has no room, and a 503 when the server has none."""
+        """Take room for `sequences`. Raises a 429 when the key has none, and otherwise a 503."""
         if key.max_sequences and self._shared.total(_sequences_of(key)) + sequences > key.max_sequences:
             message = f"This key may run {key.max_sequences} sequences at once. Try again when some finish."
             raise KeyIsBusy(message, code="rate_limit_exceeded", status=429, retry_after=1)
@@ -124,7 +124,7 @@ class Admission:
         return Ticket(self, key, sequences)
 
     def check_prompt_tokens(self, tokens: int) -> None:
-        """A request is let in when nothing waits, however large: it could never be served otherwise."""
+        """Raises a 503 if too many tokens wait for prefill. When none do, a prompt of any size is let in."""
         waiting = self._shared.total(_PROMPT_TOKENS)
         if waiting and waiting + tokens > self._settings.max_num_queued_tokens:
             message = "The server has too many prompts waiting. Try again."
@@ -161,7 +161,7 @@ class Admission:
             raise _no_room("Too many large responses wait for this client to read them.")
 
     def hold_tensors(self, key: Key, name: object, size: int) -> None:
-        """Tensors of one name count once, however many hold them. Raises a 503 if there is no room."""
+        """Take room for tensors, or raise a 503. Those of one name count once, however many hold them."""
         limit = self._settings.max_queued_tensor_bytes
         rooms = {_TENSOR_BYTES: limit, _tensor_bytes_of(key): key.share_of(limit)}
         new = [row for row in rooms if (row, name) not in self._holders]
@@ -194,7 +194,7 @@ class BodyTicket:
         self._is_closed = False
 
     def add(self, size: int) -> None:
-        """Raises a 503 if there is no room, and then holds no more than before."""
+        """Take `size` more bytes. Without room it raises a 503, and holds no more than before."""
         with self._admission.bytes_lock:
             if self._is_closed:  # A task that the request has left behind.
                 return
@@ -212,7 +212,7 @@ class BodyTicket:
             self._change(-min(self._bytes if size is None else size, self._bytes))
 
     def close(self) -> None:
-        """Safe to repeat."""
+        """Give back all bytes, and take no more. Safe to repeat."""
         self._is_closed = True
         self.remove()
 
@@ -234,7 +234,7 @@ class Ticket:
             admission.counts[row] += sequences
 
     def queue(self, prompt_tokens: int) -> None:
-        """The prompts are made, and now wait for prefill. Raises a 503 if too many tokens do.
+        """Count the finished prompts as waiting for prefill. Raises a 503 if too many tokens wait.
 
         They count against the key's tokens a minute, and raise a 429 if it has too few left.
         """
@@ -245,7 +245,7 @@ class Ticket:
         self._change(_PREPARING, -self._held[_PREPARING])
 
     def hold_tensors(self, name: object, size: int) -> None:
-        """Until it closes: the engine keeps them for a preemption, and we for a restart. May raise a 503."""
+        """Take room for tensors until the end, since a preemption or restart needs them. May raise a 503."""
         self.admission.hold_tensors(self.key, name, size)
         self._tensors += ((name, size),)
 

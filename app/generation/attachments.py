@@ -1,4 +1,4 @@
-"""Decide what becomes of each image, sound, video and file in a conversation.
+"""Decides what becomes of each image, sound, video and file in a conversation.
 
 One that the model gets becomes a mark for `app.prompt`. Any other becomes a note and is reported, so that the
 conversation can go on, unless the user has just attached it: then the request is refused. Items are taken
@@ -66,9 +66,9 @@ async def plan_with_media(
     scope = cache_salt(planner.task, planner.caller) or ""
     files = await media.library.read([(part.modality, part.source) for part in parts], scope)
     max_tokens = planner.max_model_len if must_fit else max(planner.max_model_len, MAX_COUNTED_TOKENS)
-    room = _Room(planner, media, files, max_tokens, ticket if must_fit else None)
+    budget = _MediaBudget(planner, media, files, max_tokens, ticket if must_fit else None)
     for part, file in zip(parts, files, strict=True):
-        item = await room.take(file)
+        item = await budget.take(file)
         if isinstance(item, MediaError):
             attachments.leave_out(part, item)
         else:
@@ -96,8 +96,8 @@ def _within_limits(attachments: "_Attachments", media: ModelMedia) -> list[Media
         elif not part.source:
             attachments.leave_out(part, MediaError("has no URL and no data. This server stores no files."))
         elif counts[part.modality] == limit:
-            complaint = f"is one too many: a prompt takes {limit} of this kind (--limit-mm-per-prompt)."
-            attachments.leave_out(part, MediaError(complaint, "only the newest are kept"))
+            message = f"is one too many: a prompt takes {limit} of this kind (--limit-mm-per-prompt)."
+            attachments.leave_out(part, MediaError(message, "only the newest are kept"))
         else:
             counts[part.modality] += 1
             parts.append(part)
@@ -107,12 +107,12 @@ def _within_limits(attachments: "_Attachments", media: ModelMedia) -> list[Media
 def _not_taken(part: MediaPart, taken: list[Modality]) -> MediaError:
     readable = " and ".join(["text", *(_PLURALS[modality] for modality in taken)])
     verb = "are" if taken else "is"
-    complaint = f"has the type {part.kind!r}, and only {readable} {verb} supported."
-    return MediaError(complaint, f"this model reads only {readable}")
+    message = f"has the type {part.kind!r}, and only {readable} {verb} supported."
+    return MediaError(message, f"this model reads only {readable}")
 
 
 @dataclass(slots=True)
-class _Room:
+class _MediaBudget:
     """Has one request's files processed, in their order, as far as there is room for the results."""
 
     planner: Planner
@@ -129,7 +129,7 @@ class _Room:
     _no_room: MediaError | None = None
 
     async def take(self, file: MediaFile | MediaError) -> tuple[MediaFile, ProcessedMedia] | MediaError:
-        """Call it with each of `files`."""
+        """Process the next of `files`, or say why it is left out. Raises if the prompt gets too long."""
         if self.ticket and not self._is_measured and self._looks_too_long():
             await self._measure_rest()
         self._taken += 1
@@ -166,9 +166,9 @@ class _Room:
     async def _measure_rest(self) -> None:
         """Raise the refusal of a prompt that is too long, before a context's worth of tensors is held."""
         self._is_measured = True
-        trial = replace(self, ticket=None, _held=dict(self._held))
+        measuring = replace(self, ticket=None, _held=dict(self._held))
         for file in self.files[self._taken :]:
-            await trial.take(file)
+            await measuring.take(file)
 
 
 class _Attachments:
@@ -181,7 +181,7 @@ class _Attachments:
         newest = just_attached(task.prompt.messages, prefilled=task.prompt.continue_final_message)
         # Parts are told apart by identity. Equal ones may fare differently, and comparing them is slow.
         self._just_attached = set(map(id, newest))
-        self._stand_ins: dict[int, TextPart] = {}
+        self._replacements: dict[int, TextPart] = {}
         self._shown: list[MediaPart] = []
         self.items: list[tuple[MediaFile, ProcessedMedia]] = []
 
@@ -192,7 +192,7 @@ class _Attachments:
                 yield from ((part, message.role) for part in message.content[::-1] if type(part) is MediaPart)
 
     def show(self, part: MediaPart, file: MediaFile, processed: ProcessedMedia) -> None:
-        self._stand_ins[id(part)] = marked(part.modality, len(self.items))
+        self._replacements[id(part)] = marked(part.modality, len(self.items))
         self._shown.append(part)
         self.items.append((file, processed))
         if part.asks_low_detail:
@@ -201,11 +201,11 @@ class _Attachments:
     def leave_out(self, part: MediaPart, why: MediaError) -> None:
         if id(part) in self._just_attached:
             raise ApiError(f"{part.param} {why.message}", param=part.param)
-        self._stand_ins[id(part)] = TextPart(note_for(part.modality, why.reason))
+        self._replacements[id(part)] = TextPart(note_for(part.modality, why.reason))
         self._task.adjusted[f"history.{part.modality}"] = "omitted"
 
     def leave_out_all(self, why: MediaError) -> None:
-        """The processor has taken each item, but refuses the prompt that has them."""
+        """Leave out all media, since the processor takes each alone but refuses the prompt with them."""
         if not self._just_attached.isdisjoint(map(id, self._shown)):
             raise ApiError(why.message, param=self._conversation.param)
         for part in self._shown:
@@ -221,5 +221,5 @@ class _Attachments:
     def _settled(self, message: Message) -> Message:
         if not isinstance(message.content, list):
             return message
-        parts: list[Part] = [self._stand_ins.get(id(part), part) for part in message.content]
+        parts: list[Part] = [self._replacements.get(id(part), part) for part in message.content]
         return structs.replace(message, content=parts)

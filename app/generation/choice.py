@@ -27,7 +27,7 @@ def fallback_content(reasoning: str) -> str:
 
 
 class Choice:
-    """Does no I/O, and knows nothing of the engine or of who reads it."""
+    """The state of one of a request's `n` outputs. It does no I/O, and knows neither engine nor client."""
 
     def __init__(self, task: Task, plan: Plan, index: int, run_id: str) -> None:
         self.index = index
@@ -73,7 +73,7 @@ class Choice:
 
     @property
     def outcomes(self) -> list[Outcome]:
-        """Those of the calls that have ended, by index."""
+        """The outcomes of the calls that have ended, by index."""
         return self._builder.outcomes
 
     def schema_error_in(self, block: Block) -> str | None:
@@ -118,7 +118,7 @@ class Choice:
                 return
 
     def _hides_last_token(self, ending: Ending) -> bool:
-        """A stop token is not written, unless it is one of the client's own and the client wants it."""
+        """Whether the last token is a stop token to leave out. Only a client's own can be asked for."""
         if ending.truncated:
             return False
         return not (self._is_clients_stop(ending) and self._task.include_stop)
@@ -131,7 +131,7 @@ class Choice:
         if ending.kv_transfer:
             self.kv_transfer = for_next_leg(ending.kv_transfer, self._plan.request)
         truncated = ending.truncated or self._only_scores_prompt
-        # The model may have had more to write, so the call must not be mended as if it had ended there.
+        # The model may have had more to write, so the call must not be repaired as if it had ended there.
         interrupts_call = builder.is_in_call and self._is_clients_stop(ending)
         builder.finish(deltas, truncated=truncated or interrupts_call)
         if builder.stopped:  # Text that was held back until now may have completed a stop string.

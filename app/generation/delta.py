@@ -14,7 +14,7 @@ _MAX_PARTS = 1024
 
 
 class Delta(Struct, gc=False):
-    """More of a choice. A CALL's text is the whole name; ARGUMENTS belong to the latest call.
+    """A piece of a choice's output. A CALL's text is the whole name; ARGUMENTS belong to the latest call.
 
     Each call ends with ARGUMENTS that have its `outcome`, unless the generation fails or is aborted first.
     The text is empty only in a delta that carries nothing but that outcome or logprob entries.
@@ -53,6 +53,7 @@ class Block:
 
 
 def adds_to(delta: Delta, block: Block) -> bool:
+    """Whether `delta` continues `block`."""
     if block.kind is Kind.CALL:
         return delta.kind is Kind.ARGUMENTS
     return delta.kind is block.kind

@@ -9,66 +9,11 @@ from app.prompt.builder import Prompt
 from logprobs import Aligner, Entry
 from parsers import Event, Family, Kind, Outcome, Parser
 
-
-class StopFilter:
-    """Holds back the end of the answer for as long as it could be the start of a stop string."""
-
-    def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self.matched: str | None = None
-        self._stops = stops
-        self._include = include
-        self._initials = {stop[0] for stop in stops}
-        self._held: list[Event] = []
-        self._text = ""
-
-    @property
-    def settled(self) -> float:
-        """The raw output before this position is not held here."""
-        return self._held[0].start if self._held else math.inf
-
-    def push(self, event: Event) -> list[Event]:
-        """What can be delivered now."""
-        if not self._held and self._initials.isdisjoint(event.text):
-            return [event]
-        self._held.append(event)
-        self._text = text = self._text + event.text
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if not found:
-            return self._take(self._undecided_from(text))
-        # The match that completes first wins, and the longest of those.
-        end, start, self.matched = min(found)
-        released = self._take(end if self._include else start)
-        self._held, self._text = [], ""
-        return released
-
-    def flush(self) -> list[Event]:
-        return self._take(len(self._text))
-
-    def _undecided_from(self, text: str) -> int:
-        for at, character in enumerate(text):
-            if character in self._initials and any(stop.startswith(text[at:]) for stop in self._stops):
-                return at
-        return len(text)
-
-    def _take(self, length: int) -> list[Event]:
-        self._text = self._text[length:]
-        taken: list[Event] = []
-        while length:
-            event = self._held[0]
-            if len(event.text) > length:
-                cut = event.start + length
-                self._held[0] = Event(event.kind, event.text[length:], cut, event.end)
-                return [*taken, Event(event.kind, event.text[:length], event.start, cut)]
-            taken.append(self._held.pop(0))
-            length -= len(event.text)
-        return taken
-
-
 REASONING, CONTENT, CALL, ARGUMENTS = Kind.REASONING, Kind.CONTENT, Kind.CALL, Kind.ARGUMENTS
 
 
 class DeltaBuilder:
-    """Works one token at a time, so the result can't depend on how the engine groups tokens into steps.
+    """Builds a choice's deltas one token at a time, so its text can't depend on the engine's steps.
 
     A token passes three stages, and each may hold something back:
 
@@ -163,7 +108,7 @@ class DeltaBuilder:
             self._attach_entries(self._settled(), deltas)
 
     def read_stop_token(self, entry: Entry | None, deltas: list[Delta]) -> None:
-        """A token that counts, and may have an entry, but has no text."""
+        """Read a token that counts, and may have an entry, but has no text."""
         self._tokens += 1
         if entry is not None and self._aligner:
             self._aligner.add(entry, self.parser.position, self.parser.position)
@@ -187,7 +132,7 @@ class DeltaBuilder:
             return min(self.parser.settled, self._stops.settled)
         return self.parser.settled
 
-    def _filter(self, stops: StopFilter, events: Sequence[Event], deltas: list[Delta]) -> None:
+    def _filter(self, stops: "StopFilter", events: Sequence[Event], deltas: list[Delta]) -> None:
         for event in events:
             if self.stopped:
                 return
@@ -276,5 +221,59 @@ class DeltaBuilder:
 
 
 def _takes_entry(delta: Delta, kind: Kind) -> bool:
-    """The tokens of a call's name count as its arguments'."""
+    """Whether an entry of this kind goes with `delta`. A call's name counts as its arguments."""
     return delta.kind is kind or (delta.kind is CALL and kind is ARGUMENTS)
+
+
+class StopFilter:
+    """Holds back the end of the answer for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self.matched: str | None = None
+        self._stops = stops
+        self._include = include
+        self._initials = {stop[0] for stop in stops}
+        self._held: list[Event] = []
+        self._text = ""
+
+    @property
+    def settled(self) -> float:
+        """The position in the raw output before which nothing is held here."""
+        return self._held[0].start if self._held else math.inf
+
+    def push(self, event: Event) -> list[Event]:
+        """Take more content, and return what can be delivered now."""
+        if not self._held and self._initials.isdisjoint(event.text):
+            return [event]
+        self._held.append(event)
+        self._text = text = self._text + event.text
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if not found:
+            return self._take(self._undecided_from(text))
+        # The match that completes first wins, and the longest of those.
+        end, start, self.matched = min(found)
+        released = self._take(end if self._include else start)
+        self._held, self._text = [], ""
+        return released
+
+    def flush(self) -> list[Event]:
+        return self._take(len(self._text))
+
+    def _undecided_from(self, text: str) -> int:
+        for at, character in enumerate(text):
+            if character in self._initials and any(stop.startswith(text[at:]) for stop in self._stops):
+                return at
+        return len(text)
+
+    def _take(self, length: int) -> list[Event]:
+        self._text = self._text[length:]
+        taken: list[Event] = []
+        while length:
+            event = self._held[0]
+            if len(event.text) > length:
+                cut = event.start + length
+                self._held[0] = Event(event.kind, event.text[length:], cut, event.end)
+                return [*taken, Event(event.kind, event.text[:length], event.start, cut)]
+            taken.append(self._held.pop(0))
+            length -= len(event.text)
+        return taken

@@ -73,7 +73,7 @@ class Plan:
 
 @dataclass(slots=True)
 class Planner:
-    """Does no I/O and changes nothing that it is given, so it may run in a thread."""
+    """Makes one task's plans. It does no I/O and changes no argument, so it may run in a thread."""
 
     task: Task
     caller: Caller
@@ -86,7 +86,7 @@ class Planner:
     items: Items = ()
 
     def plans(self, max_new: float = math.inf, *, on_loop: bool = False) -> list[Plan]:
-        """Both arguments are as for `PromptBuilder.build`, and may lead to `TooMuchWork`."""
+        """A plan for each prompt. The arguments are `PromptBuilder.build`'s, and may raise `TooMuchWork`."""
         prompts: list[Prompt] = []
         tokens = text_bytes = 0
         limits = self._limits(self.max_model_len)
@@ -107,7 +107,7 @@ class Planner:
         return [self._plan(prompt, on_loop=on_loop) for prompt in prompts]
 
     def prompts(self) -> list[Prompt]:
-        """Even if they don't fit the context, up to `MAX_COUNTED_TOKENS`."""
+        """The prompts alone, even if they don't fit the context, up to `MAX_COUNTED_TOKENS`."""
         return list(self._prompts(self._limits(max(self.max_model_len, MAX_COUNTED_TOKENS))))
 
     def _limits(self, context: int) -> PromptLimits:
@@ -266,7 +266,7 @@ class Planner:
         )
 
     def _may_fall_back(self) -> bool:
-        """A line of reasoning can't be shown if it is hidden, nor stand in for a format or a forced call."""
+        """Whether the content fallback applies. It can't show hidden reasoning, or be a format or a call."""
         task = self.task
         if self.settings.content_fallback == "off" or task.thinking.hidden:
             return False
@@ -293,13 +293,13 @@ class Planner:
     def _max_tokens(self, prompt_tokens: int, adjusted: dict[str, object]) -> int:
         asked, min_tokens = self.task.max_tokens, self.task.sampling.min_tokens
         checkpoint = self.model.checkpoint
-        most = self.max_model_len - prompt_tokens
+        max_tokens = self.max_model_len - prompt_tokens
         if checkpoint.max_tokens_cap:
-            most = min(most, checkpoint.max_tokens_cap)
+            max_tokens = min(max_tokens, checkpoint.max_tokens_cap)
         if asked is None:
-            limit = min(max(checkpoint.default_max_tokens or most, min_tokens), most)
+            limit = min(max(checkpoint.default_max_tokens or max_tokens, min_tokens), max_tokens)
         else:
-            limit = min(max(asked, 1), most)  # The engine must write a token, even to score a prompt.
+            limit = min(max(asked, 1), max_tokens)  # The engine must write a token, even to score a prompt.
             if limit < asked:
                 adjusted["max_tokens"] = limit
         if (fitting := self._tokens_whose_logprobs_fit()) < limit:
@@ -358,7 +358,10 @@ def too_many_prompts(limit: str) -> ApiError:
 
 
 def _check_follows_text(format: Format) -> None:
-    """Other formats hold for the text that is generated. JSON would begin anew after a prefilled `{`."""
+    """Refuse a JSON format after prefilled text.
+
+    Other formats hold for the text that is generated. JSON would begin anew after a prefilled `{`.
+    """
     if format.kind in ("json_object", "json_schema"):
         raise ApiError(
             f"{format.param} asks for a whole JSON value, so prefilled text can't be continued with it. "
@@ -368,6 +371,7 @@ def _check_follows_text(format: Format) -> None:
 
 
 def cache_salt(task: Task, caller: Caller, lora: LoraAdapter | None = None) -> str | None:
+    """The salt that keeps the prefix caches of keys, clients' salts and adapters apart."""
     salt = caller.key.cache_owner + (task.cache_salt or "").encode()
     if lora:
         salt += lora.cache_salt.encode()

@@ -13,13 +13,15 @@ from app.keys import Key, Keys
 _MINUTE = 60.0
 # Sums of seconds are rounded, and that must not cost a key the last request of its minute.
 _ROUNDING_SECONDS = 1e-6
-# The cells of a row.
+# The columns of a row.
 _LIMIT = 0  # 0 is none.
 _ORIGIN = 1
 _FIRST_PROCESS = 2
 
 
 class Allowance(NamedTuple):
+    """The state of a bucket, as the rate-limit headers report it."""
+
     limit: int
     remaining: int
     seconds_until_full: float
@@ -37,31 +39,31 @@ class Buckets:
 
     def __init__(self, processes: int, rows: int) -> None:
         self._width = _FIRST_PROCESS + processes
-        self._cells = RawArray("d", rows * self._width)
+        self._values = RawArray("d", rows * self._width)
 
     def set_limit(self, row: int, limit: int) -> None:
-        """What has been spent stays spent, and comes back at the new rate."""
+        """Change a bucket's size. What has been spent stays spent, and comes back at the new rate."""
         start = row * self._width
-        earlier = self._cells[start + _LIMIT]
+        earlier = self._values[start + _LIMIT]
         if limit != earlier:
             seconds = self._seconds_until_full(start) * earlier / limit if limit else 0
-            self._cells[start + _ORIGIN] = monotonic() + seconds - self._seconds_spent(start)
-            self._cells[start + _LIMIT] = limit
+            self._values[start + _ORIGIN] = monotonic() + seconds - self._seconds_spent(start)
+            self._values[start + _LIMIT] = limit
 
     def spend(self, row: int, process: int, amount: int) -> None:
-        """Never refuses, so a bucket can be less than empty."""
+        """Take `amount` out of a bucket. This never refuses, so a bucket can be less than empty."""
         start = row * self._width
-        if limit := self._cells[start + _LIMIT]:
+        if limit := self._values[start + _LIMIT]:
             # The sums are read first. If they hold another process's spending, the origin has its move too.
             origin_if_full = monotonic() - self._seconds_spent(start)
-            if self._cells[start + _ORIGIN] < origin_if_full:
-                self._cells[start + _ORIGIN] = origin_if_full
-            self._cells[start + _FIRST_PROCESS + process] += amount * _MINUTE / limit
+            if self._values[start + _ORIGIN] < origin_if_full:
+                self._values[start + _ORIGIN] = origin_if_full
+            self._values[start + _FIRST_PROCESS + process] += amount * _MINUTE / limit
 
     def wait_for(self, row: int, amount: int) -> float:
         """Seconds until it holds `amount`. More than it can hold is let through when it is full."""
         start = row * self._width
-        limit = self._cells[start + _LIMIT]
+        limit = self._values[start + _LIMIT]
         if not limit:
             return 0
         wait = self._seconds_until_full(start) - _MINUTE * (1 - min(amount / limit, 1))
@@ -69,7 +71,7 @@ class Buckets:
 
     def allowance(self, row: int) -> Allowance | None:
         start = row * self._width
-        limit = self._cells[start + _LIMIT]
+        limit = self._values[start + _LIMIT]
         if not limit:
             return None
         seconds = self._seconds_until_full(start)
@@ -77,27 +79,27 @@ class Buckets:
         return Allowance(int(limit), max(int(remaining), 0), seconds)
 
     def _seconds_spent(self, start: int) -> float:
-        return sum(self._cells[start + _FIRST_PROCESS : start + self._width])
+        return sum(self._values[start + _FIRST_PROCESS : start + self._width])
 
     def _seconds_until_full(self, start: int) -> float:
-        return max(self._cells[start + _ORIGIN] + self._seconds_spent(start) - monotonic(), 0)
+        return max(self._values[start + _ORIGIN] + self._seconds_spent(start) - monotonic(), 0)
 
 
 class Rates:
-    """The buckets of all keys. As with the ledger, each other front-end may let one request too many pass."""
+    """The buckets of all keys. Without a lock, each other front-end may let one request too many pass."""
 
     def __init__(self, processes: int, keys: int) -> None:
         self.requests = Buckets(processes, keys + 1)
         self.tokens = Buckets(processes, keys + 1)
 
     def set_limits(self, keys: Keys) -> None:
-        """For the first front-end alone."""
+        """Give each key's buckets their sizes. Only the first front-end may call it."""
         for key in keys.values():
             self.requests.set_limit(key.index, key.requests_per_minute or 0)
             self.tokens.set_limit(key.index, key.tokens_per_minute or 0)
 
     def take_request(self, key: Key, process: int) -> None:
-        """Raises a 429 if the key has none left."""
+        """Count a request against its key. Raises a 429 if the key has none left."""
         if self.requests.wait_for(key.index, 1):
             raise self._exceeded(key, f"This key may send {key.requests_per_minute} requests a minute.", 1)
         self.requests.spend(key.index, process, 1)
@@ -106,7 +108,7 @@ class Rates:
         self.requests.spend(key.index, process, -1)
 
     def take_prompt(self, key: Key, process: int, tokens: int) -> None:
-        """Raises a 429 if the key has too few tokens left."""
+        """Count a prompt against its key. Raises a 429 if the key has too few tokens left."""
         if self.tokens.wait_for(key.index, tokens):
             message = (
                 f"This key may use {key.tokens_per_minute} tokens a minute, and the prompt has {tokens}."
@@ -128,8 +130,8 @@ class _Output:
     counted: int = 0
 
 
-class Outputs:
-    """The outputs that one front-end is generating for keys with tokens a minute.
+class OutputMeter:
+    """Counts one front-end's generated tokens against the keys that have a limit on tokens a minute.
 
     They are counted a few times a second and at their end, so that no token has to do it on its way.
     """
@@ -143,7 +145,7 @@ class Outputs:
         self._outputs[ticket] = _Output(key, tokens_so_far)
 
     def remove(self, ticket: Hashable) -> None:
-        """Safe to repeat."""
+        """Count the rest of an output that has ended. Safe to repeat."""
         if output := self._outputs.pop(ticket, None):
             self._count(output)
 

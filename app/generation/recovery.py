@@ -1,6 +1,6 @@
 """Carries one front-end's runs over the death of the engine.
 
-Those that have begun are paused, and resume in the next start. Before that, this front-end tries the
+Those that have begun are paused, and resume in the next engine. Before that, this front-end tries the
 sequences that the supervisor suspects of the death. `app/engine/launch/blame.py` says how they are chosen.
 """
 
@@ -31,8 +31,8 @@ _QUEUE_ENDS = 256
 
 
 @dataclass(slots=True)
-class _History:
-    """Of a run that has been paused at least once."""
+class _Interruptions:
+    """What restarts have cost one run: its deadline and its count of engine deaths."""
 
     # Runs from a pause until the next that finds more tokens, so deaths in a row share one wait.
     deadline: float = 0.0
@@ -45,13 +45,15 @@ class _History:
 
 
 class Recovery:
+    """Pauses, resumes or fails the runs of one front-end, and keeps its quarantine."""
+
     def __init__(self, settings: Settings, runs: Mapping[str, Run[Any]]) -> None:
         self.quarantine = Quarantine()
         self._timeout = settings.resume_timeout
         self._max_deaths = max(settings.max_engine_restarts, _MIN_DEATHS)
         self._runs = runs
-        self._histories: dict[str, _History] = {}
-        # Each with its fingerprint: those of the latest death, until its verdict, and those that await trial.
+        self._interruptions: dict[str, _Interruptions] = {}
+        # With their requests' hashes: the latest death's, until it is judged, and those that await trial.
         self._interrupted: list[tuple[bytes, Snapshot]] = []
         self._suspects: list[tuple[bytes, Snapshot]] = []
         # Those that become suspects if their run ends before it has resumed.
@@ -59,7 +61,7 @@ class Recovery:
         self._on_trial: RequestOnTrial | None = None
 
     def pause(self, engine: "Engine") -> DeathReport:
-        """`engine` has died in service, and is closed."""
+        """Pause or fail each run of an engine that has died in service, and report what it was running."""
         if self._timeout:
             self._interrupted = _with_hashes(_possible_causes(engine.snapshots(), engine.max_num_seqs))
         for run in list(self._runs.values()):
@@ -72,7 +74,7 @@ class Recovery:
         return DeathReport(tuple(interrupted))
 
     def death_report_in_trials(self) -> DeathReport:
-        """The engine has died before it served."""
+        """The report for an engine that has died before it served: which request was on trial, if any."""
         on_trial, self._on_trial = self._on_trial, None
         return DeathReport(on_trial=on_trial)
 
@@ -89,8 +91,8 @@ class Recovery:
         for request_id in {each.request.request_id for key, each in self._suspects if key == verdict.culprit}:
             logger.error("Request %r kills the engine, and is quarantined.", request_id)
         self._drop_suspects(lambda key, _: key == verdict.culprit)
-        for history in self._histories.values():
-            history.deaths = 0
+        for record in self._interruptions.values():
+            record.deaths = 0
         for run in self._paused():
             if any(map(self.quarantine.holds, run.requests)):
                 run.give_up(quarantined())
@@ -98,7 +100,10 @@ class Recovery:
             self._hold_off(verdict.hold)
 
     async def try_suspects(self, engine: "Engine", on_trial: Callable[[], None]) -> None:
-        """Nothing else may be in the engine. If it dies, this is cancelled. `on_trial` comes before each."""
+        """Run each suspect alone in an empty engine, calling `on_trial` before each.
+
+        If the engine dies, this is cancelled.
+        """
         waiting = self._waiting_requests()
         self._suspects += [(key, each) for key, each in self._unresumed if id(each.request) not in waiting]
         self._unresumed = [(key, each) for key, each in self._unresumed if id(each.request) in waiting]
@@ -116,25 +121,25 @@ class Recovery:
             del self._suspects[0]
 
     async def resume(self, engine: "Engine") -> None:
-        """The engine serves again."""
+        """Resume the paused runs in an engine that has passed its trials."""
         self._unresumed = []
         self.quarantine.start_holds()
         for run in self._paused():
-            history = self._histories.get(run.view.id)
-            if history is None or history.timer is None:  # It has ended meanwhile.
+            record = self._interruptions.get(run.view.id)
+            if record is None or record.timer is None:  # It has ended meanwhile.
                 continue
-            history.timer.cancel()
-            history.timer = None
-            if not history.has_resumed:
-                history.has_resumed = True
+            record.timer.cancel()
+            record.timer = None
+            if not record.has_resumed:
+                record.has_resumed = True
                 metrics.RESUMED_REQUESTS.inc()
             await run.resume(engine)
 
     def forget(self, run_id: str) -> None:
-        """The run has closed."""
-        history = self._histories.pop(run_id, None)
-        if history and history.timer:
-            history.timer.cancel()
+        """Drop what is kept for a run that has closed."""
+        record = self._interruptions.pop(run_id, None)
+        if record and record.timer:
+            record.timer.cancel()
 
     def _hold_off(self, hold: HoldOff) -> None:
         self.quarantine.hold_off(hold.sender, hold.seconds)
@@ -151,32 +156,32 @@ class Recovery:
             listed[:] = [(key, each) for key, each in listed if not is_dropped(key, each.request)]
 
     def _waiting_requests(self) -> set[int]:
-        """The identities of those that will resume."""
+        """The `id` of each engine request that will resume."""
         return {id(request) for run in self._paused() for request in run.requests}
 
     def _pause(self, run: Run[Any]) -> None:
-        history = self._histories.setdefault(run.view.id, _History())
-        history.deaths += 1
+        record = self._interruptions.setdefault(run.view.id, _Interruptions())
+        record.deaths += 1
         # Whatever kills the engine and passes its trial must not be resumed until the server gives up.
-        if not self._timeout or not run.has_begun or history.deaths >= self._max_deaths:
+        if not self._timeout or not run.has_begun or record.deaths >= self._max_deaths:
             run.give_up(engine_lost())
             return
         loop, usage = asyncio.get_running_loop(), run.view.usage
         tokens = usage.prompt_tokens + usage.completion_tokens
-        if tokens > history.tokens:
-            history.deadline, history.tokens = loop.time() + self._timeout, tokens
-        history.timer = loop.call_at(history.deadline, run.give_up, engine_lost())
+        if tokens > record.tokens:
+            record.deadline, record.tokens = loop.time() + self._timeout, tokens
+        record.timer = loop.call_at(record.deadline, run.give_up, engine_lost())
 
     def _is_paused(self, run: Run[Any]) -> bool:
-        history = self._histories.get(run.view.id)
-        return history is not None and history.timer is not None
+        record = self._interruptions.get(run.view.id)
+        return record is not None and record.timer is not None
 
     def _paused(self) -> list[Run[Any]]:
         return list(filter(self._is_paused, self._runs.values()))
 
 
 def _possible_causes(snapshots: Sequence[Snapshot], max_in_a_step: int | None) -> list[Snapshot]:
-    """In the order for their trials: first those that have never been seen to run."""
+    """The sequences that may have killed the engine, in order for trial: those without output first."""
     queued = [each for each in snapshots if not each.output]
     del queued[max(_QUEUE_ENDS, max_in_a_step or 0) : -_QUEUE_ENDS]
     return queued + [each for each in snapshots if each.output]

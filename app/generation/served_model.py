@@ -41,106 +41,6 @@ if TYPE_CHECKING:
 Items = Sequence[tuple[MediaFile, ProcessedMedia]]
 
 
-class ModelMedia:
-    def __init__(
-        self, processor: "MediaProcessor", control_tokens: Set[int], settings: Settings, *, is_cached: bool
-    ) -> None:
-        self.limits = processor.limits
-        self.library = MediaLibrary(processor, settings)
-        # Whether the engine keeps tensors, so that all sequences with an item share one copy of them.
-        self.is_cached_in_engine = is_cached
-        self._processor = processor
-        self._control_tokens = np.array(sorted(control_tokens))
-
-    def expanded(self, prompt: Prompt, items: Items) -> Prompt:
-        """The prompt with each item's tokens in place of its placeholder.
-
-        Some processors decode the prompt and tokenize it again, which would make a control token of one
-        that the client typed. It shows as a difference from the prompt in which the typed ones are defused,
-        and that prompt is then used.
-        """
-        ordered = [items[number] for number in prompt.item_order]
-        tokens, media = self._processor.expand(prompt.tokens, ordered)
-        if prompt.spaced_tokens is not None:
-            checkpoint()
-            safe_tokens, safe_media = self._processor.expand(prompt.spaced_tokens, ordered)
-            if not np.array_equal(self._controls_in(tokens), self._controls_in(safe_tokens)):
-                tokens, media = safe_tokens, safe_media
-        return replace(prompt, tokens=tokens, media=media, spaced_tokens=None)
-
-    def fault_with(self, prompts: PromptBuilder) -> str | None:
-        """Why a question with an image fails, if it does. This also has the processor load its parts."""
-        if "image" not in self.limits:
-            return None
-        file, sample = MediaFile("image", b"", "sample"), Image.new("RGB", (256, 128), "grey")
-        question = Message("user", [marked("image", 0), TextPart("What is this?")])
-        try:
-            prompt = prompts.build(Conversation([question], has_media=True))
-            item = self._processor.process(file, sample.copy)
-            try:
-                self.expanded(prompt, [(file, item)])
-            except NeedsFiles:
-                self.expanded(prompt, [(file, replace(item, decoded=sample))])
-        except (MediaError, PromptError) as error:
-            return str(error)
-        return None
-
-    def _controls_in(self, tokens: "array[int]") -> "np.ndarray":
-        ids = np.frombuffer(tokens, np.int32)
-        return np.sort(ids[np.isin(ids, self._control_tokens)])
-
-
-class ThinkingLimits:
-    def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> None:
-        self._vocabulary = vocabulary
-        self._encode = encode
-        self._unlimited: dict[tuple[Family, bool], ThinkingLimit] = {}
-
-    def prepare(self, family: Family) -> None:
-        """Do now what the family's first limited requests would otherwise wait for."""
-        if family.reasoning:
-            for has_tools in (False, True):
-                self._without_numbers(family, has_tools=has_tools)
-
-    def limit(
-        self, family: Family, start: Start, *, has_tools: bool, budget: int | None, answer_at: int | None
-    ) -> ThinkingLimit | None:
-        """`answer_at` is the position in the output by which the answer must have begun."""
-        if family.reasoning is None or start is Start.CLOSED or (budget is None and answer_at is None):
-            return None
-        limit = self._without_numbers(family, has_tools=has_tools)
-        close_by = None if answer_at is None else answer_at - len(limit.closer)
-        return replace(limit, starts_open=start is Start.OPEN, budget=budget, close_by=close_by)
-
-    def _without_numbers(self, family: Family, *, has_tools: bool) -> ThinkingLimit:
-        if (family, has_tools) not in self._unlimited:
-            assert family.reasoning
-            opener, closer = self._encode(family.reasoning.opener), self._encode(family.reasoning.closer)
-            # Cut off in the middle of a line, SmolLM3 invents a user's turn. After a newline it answers.
-            lead_in = self._encode("\n")[-1:]
-            automaton = reasoning_automaton(family, self._vocabulary, calls=has_tools)
-            packed = ReasoningFormat(automaton, lead_in, closer).pack()
-            self._unlimited[family, has_tools] = ThinkingLimit(packed, opener, lead_in, closer)
-        return self._unlimited[family, has_tools]
-
-
-def unfollowed_flags(settings: Settings, prompts: PromptBuilder, *, has_code_renderer: bool) -> list[str]:
-    """For a model whose prompts a chat template writes."""
-    warnings = []
-    form = settings.chat_template_content_format
-    roles = prompts.capabilities.parts_roles if form == "openai" else prompts.capabilities.string_roles
-    if form != "auto" and "user" not in roles:
-        warnings.append(
-            f"--chat-template-content-format {form} has no effect: the chat template would garble that form."
-        )
-    if has_code_renderer and not settings.chat_template:
-        warnings.append(
-            "The checkpoint's chat template writes the prompts, where under this --tokenizer-mode vLLM would "
-            "write them with its own code. For that, serve a copy of the tokenizer that has no template."
-        )
-    return warnings
-
-
 _WARNINGS = {
     CallSupport.UNREAD: (
         "No family reads back the tool calls of this chat template, so the model's calls will be plain "
@@ -154,6 +54,8 @@ _WARNINGS = {
 
 
 class ServedModel:
+    """All that is derived from the checkpoint, and shared by its requests."""
+
     def __init__(self, checkpoint: "Checkpoint", settings: Settings) -> None:
         tokenizer = checkpoint.tokenizer
         self.checkpoint = checkpoint
@@ -197,7 +99,7 @@ class ServedModel:
         )
         if template:
             has_code = checkpoint.code_renderer(self.vocabulary) is not None
-            self.warnings += unfollowed_flags(settings, self.prompts, has_code_renderer=has_code)
+            self.warnings += ineffective_flags(settings, self.prompts, has_code_renderer=has_code)
         self.media = self._load_media(settings, writes_ids=bool(renderer and renderer.writes_ids))
         self.thinking_limits = ThinkingLimits(
             self.vocabulary, partial(self.prompts.encode, add_special_tokens=False)
@@ -213,8 +115,8 @@ class ServedModel:
     def input_modalities(self) -> list[str]:
         return ["text", *self.media.limits] if self.media else ["text"]
 
-    def _load_media(self, settings: Settings, *, writes_ids: bool) -> ModelMedia | None:
-        """None for a model that reads only text here."""
+    def _load_media(self, settings: Settings, *, writes_ids: bool) -> "ModelMedia | None":
+        """Set up the model's media, or return None if it reads only text here."""
         checkpoint, fault = self.checkpoint, self.checkpoint.media_fault
         if writes_ids and checkpoint.media_processor:
             fault = "Its prompts are written by vLLM's code. Give it a template, with --chat-template."
@@ -234,7 +136,7 @@ class ServedModel:
             raise ApiError(f"Token ids must be from 0 to {size - 1}.", param=param)
 
     def text_bytes(self, tokens: Sequence[int]) -> int:
-        """The size of their text, which may be a hundred times their number."""
+        """The size of the tokens' text, which may be a hundred times their number."""
         return sum(map(len, map(self.token_text.piece, tokens)))
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -244,3 +146,107 @@ class ServedModel:
             checkpoint()
             text += b"".join(map(self.token_text.piece, tokens[start : start + 2**14]))
         return text.decode(errors="replace")
+
+
+class ModelMedia:
+    """What a multimodal model needs to turn media into tokens and tensors."""
+
+    def __init__(
+        self, processor: "MediaProcessor", control_tokens: Set[int], settings: Settings, *, is_cached: bool
+    ) -> None:
+        self.limits = processor.limits
+        self.library = MediaLibrary(processor, settings)
+        # Whether the engine keeps tensors, so that all sequences with an item share one copy of them.
+        self.is_cached_in_engine = is_cached
+        self._processor = processor
+        self._control_tokens = np.array(sorted(control_tokens))
+
+    def expanded(self, prompt: Prompt, items: Items) -> Prompt:
+        """The prompt with each item's tokens in place of its placeholder.
+
+        Some processors decode the prompt and tokenize it again, which would make a control token of one
+        that the client typed. It shows as a difference from the prompt in which the typed ones are escaped,
+        and that prompt is then used.
+        """
+        ordered = [items[number] for number in prompt.item_order]
+        tokens, media = self._processor.expand(prompt.tokens, ordered)
+        if prompt.spaced_tokens is not None:
+            checkpoint()
+            safe_tokens, safe_media = self._processor.expand(prompt.spaced_tokens, ordered)
+            if not np.array_equal(self._controls_in(tokens), self._controls_in(safe_tokens)):
+                tokens, media = safe_tokens, safe_media
+        return replace(prompt, tokens=tokens, media=media, spaced_tokens=None)
+
+    def fault_with(self, prompts: PromptBuilder) -> str | None:
+        """Why a question with an image fails, if it does. This also has the processor load its parts."""
+        if "image" not in self.limits:
+            return None
+        file, sample = MediaFile("image", b"", "sample"), Image.new("RGB", (256, 128), "grey")
+        question = Message("user", [marked("image", 0), TextPart("What is this?")])
+        try:
+            prompt = prompts.build(Conversation([question], has_media=True))
+            item = self._processor.process(file, sample.copy)
+            try:
+                self.expanded(prompt, [(file, item)])
+            except NeedsFiles:
+                self.expanded(prompt, [(file, replace(item, decoded=sample))])
+        except (MediaError, PromptError) as error:
+            return str(error)
+        return None
+
+    def _controls_in(self, tokens: "array[int]") -> "np.ndarray":
+        ids = np.frombuffer(tokens, np.int32)
+        return np.sort(ids[np.isin(ids, self._control_tokens)])
+
+
+class ThinkingLimits:
+    """Makes the `ThinkingLimit` by which the engine ends a request's reasoning in time."""
+
+    def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> None:
+        self._vocabulary = vocabulary
+        self._encode = encode
+        self._unlimited: dict[tuple[Family, bool], ThinkingLimit] = {}
+
+    def prepare(self, family: Family) -> None:
+        """Do now what the family's first limited requests would otherwise wait for."""
+        if family.reasoning:
+            for has_tools in (False, True):
+                self._without_numbers(family, has_tools=has_tools)
+
+    def limit(
+        self, family: Family, start: Start, *, has_tools: bool, budget: int | None, answer_at: int | None
+    ) -> ThinkingLimit | None:
+        """A request's limit, if it needs one. The answer must have begun by the position `answer_at`."""
+        if family.reasoning is None or start is Start.CLOSED or (budget is None and answer_at is None):
+            return None
+        limit = self._without_numbers(family, has_tools=has_tools)
+        close_by = None if answer_at is None else answer_at - len(limit.closer)
+        return replace(limit, starts_open=start is Start.OPEN, budget=budget, close_by=close_by)
+
+    def _without_numbers(self, family: Family, *, has_tools: bool) -> ThinkingLimit:
+        if (family, has_tools) not in self._unlimited:
+            assert family.reasoning
+            opener, closer = self._encode(family.reasoning.opener), self._encode(family.reasoning.closer)
+            # Cut off in the middle of a line, SmolLM3 invents a user's turn. After a newline it answers.
+            lead_in = self._encode("\n")[-1:]
+            automaton = reasoning_automaton(family, self._vocabulary, calls=has_tools)
+            packed = ReasoningFormat(automaton, lead_in, closer).pack()
+            self._unlimited[family, has_tools] = ThinkingLimit(packed, opener, lead_in, closer)
+        return self._unlimited[family, has_tools]
+
+
+def ineffective_flags(settings: Settings, prompts: PromptBuilder, *, has_code_renderer: bool) -> list[str]:
+    """Warnings for flags that have no effect on a model whose prompts a chat template writes."""
+    warnings = []
+    form = settings.chat_template_content_format
+    roles = prompts.capabilities.parts_roles if form == "openai" else prompts.capabilities.string_roles
+    if form != "auto" and "user" not in roles:
+        warnings.append(
+            f"--chat-template-content-format {form} has no effect: the chat template would garble that form."
+        )
+    if has_code_renderer and not settings.chat_template:
+        warnings.append(
+            "The checkpoint's chat template writes the prompts, where under this --tokenizer-mode vLLM would "
+            "write them with its own code. For that, serve a copy of the tokenizer that has no template."
+        )
+    return warnings

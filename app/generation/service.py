@@ -1,4 +1,4 @@
-"""The way in for every protocol: is the model serving, is there room, and what is running."""
+"""The entry to the core for every protocol: it admits, plans and starts runs, and owns those in flight."""
 
 import contextlib
 from collections.abc import Awaitable, Callable
@@ -32,29 +32,6 @@ if TYPE_CHECKING:
     from app.engine.client.engine import Engine
 
 
-def routes_of(model: ServedModel, engine: "Engine") -> list[str]:
-    """Without their aliases. The first is the model's main one."""
-    if engine.model_task == "generate":
-        return ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
-    if engine.model_task == "embed":
-        return ["/v1/embeddings", "/rerank", "/score"]
-    assert model.checkpoint.pooling
-    if len(model.checkpoint.pooling.labels) == 1:
-        return ["/rerank", "/score", "/classify"]
-    return ["/classify"]
-
-
-def require_generation(model: ServedModel, engine: "Engine") -> None:
-    if engine.model_task != "generate":
-        raise unserved_route(model, engine, "generate text")
-
-
-def unserved_route(model: ServedModel, engine: "Engine", action: str) -> ApiError:
-    routes = ", ".join(routes_of(model, engine))
-    message = f"The model {model.name!r} can't {action}. It serves {routes}."
-    return ApiError(message, param="model", code="unsupported_route")
-
-
 Result = TypeVar("Result")
 AnyRun = TypeVar("AnyRun", bound=Run[Any])
 
@@ -64,55 +41,8 @@ _INLINE_HISTORY_BYTES = 2**18
 _INLINE_HISTORY_MESSAGES = 256
 
 
-async def _make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
-    if has_media(planner.task):
-        return await _settle_media(planner, ticket, planner.plans, must_fit=True)
-    if plans := _plan_inline(planner):
-        return plans
-    return await in_thread(planner.plans)
-
-
-async def _make_prompts(planner: Planner, ticket: Ticket) -> list[Prompt]:
-    """Even if they don't fit the context."""
-    if has_media(planner.task):
-        return await _settle_media(planner, ticket, planner.prompts, must_fit=False)
-    return await in_thread(planner.prompts)
-
-
-async def _settle_media(
-    planner: Planner, ticket: Ticket, work: Callable[[], Result], *, must_fit: bool
-) -> Result:
-    """Run `work`, a method of the planner, once each media part has become an item or a note."""
-    if planner.model.media:
-        return await plan_with_media(planner, planner.model.media, ticket, work, must_fit=must_fit)
-    planner.task = await in_thread(without_media, planner.task)
-    return await in_thread(work)
-
-
-def _plan_inline(planner: Planner) -> list[Plan] | None:
-    """Plan on the event loop, or return None if the work could hold it up.
-
-    Doing without the thread saves 9% of a short request's CPU time.
-    """
-    task, body_bytes = planner.task, planner.caller.body_bytes
-    if task.prompt_count > 1:
-        return None
-    # A tool that the template has not seen may take many renderings, however short it is.
-    has_tools = isinstance(task.prompt, Conversation) and bool(task.prompt.tools)
-    with contextlib.suppress(TooMuchWork):
-        if body_bytes <= _INLINE_NEW_CHARACTERS and not has_tools:
-            return planner.plans(on_loop=True)
-        # An agent's next turn is long, but nearly all of it has been tokenized before.
-        is_history = (
-            isinstance(task.prompt, Conversation) and len(task.prompt.messages) <= _INLINE_HISTORY_MESSAGES
-        )
-        if is_history and body_bytes <= _INLINE_HISTORY_BYTES:
-            return planner.plans(max_new=_INLINE_NEW_CHARACTERS, on_loop=True)
-    return None
-
-
 class Service:
-    """One for each front-end process. It outlives the engine, and owns every generation in flight."""
+    """The core of one front-end process. It outlives the engine, and owns every run in flight."""
 
     def __init__(
         self, settings: Settings, keys: Keys, admission: Admission, mode: EngineMode, adapters: Registry
@@ -140,18 +70,18 @@ class Service:
         return self.admission.all_attached and not self.admission.draining and self.mode.is_running
 
     def check_ready(self) -> None:
-        """Raises the 503 that says why not."""
+        """Raise a 503 with the reason, unless the server is ready for requests."""
         self.serving()
         if not self.mode.is_running:
             raise self.mode.error()
 
     def attach(self, model: ServedModel, engine: "Engine") -> None:
         self._model, self._engine = model, engine
-        self.mode.set(Activity.RUNNING)  # A pause ends with the start of the engine that was paused.
+        self.mode.set(Activity.RUNNING)  # A pause ends with the engine that was paused.
         self.admission.note_attached(True)
 
     def detach(self, error: ApiError) -> None:
-        """Let go of the engine, and fail every generation with `error`."""
+        """Let go of the engine, and fail every run with `error`."""
         if engine := self._engine:
             self._stop_serving()
             engine.close()
@@ -159,7 +89,7 @@ class Service:
             run.give_up(error)
 
     async def lose(self, engine: "Engine") -> DeathReport:
-        """The engine has died, attached or not yet. Generations that have begun are paused; others fail."""
+        """Let go of an engine that has died, attached or not. Begun runs are paused, and others fail."""
         was_attached = engine is self._engine
         if was_attached:
             self._stop_serving()
@@ -176,7 +106,7 @@ class Service:
         return [self.adapter_usage.metric(support.max_loras)] if support else []
 
     def serving(self) -> tuple[ServedModel, "Engine"]:
-        """Raises the 503 that says why not. An engine that is paused or asleep still serves some routes."""
+        """The model and its engine, which may be paused or asleep. Raises a 503 if there are none."""
         if self.admission.draining:
             raise shutting_down()
         if self._model and self._engine and self.admission.all_attached:
@@ -225,7 +155,7 @@ class Service:
             return await _make_prompts(planner, ticket)
 
     async def plan(self, task: Task, caller: Caller) -> list[Plan]:
-        """What `task` would run. It is refused for what it would be refused for."""
+        """The plans that `task` would run. Raises whatever would refuse it."""
         require_generation(*self.serving())
         planner = self._planner(task, caller)
         with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
@@ -304,13 +234,84 @@ class Service:
         room = self.admission.sequence_limit(key)
         if task.prompt_count > room:
             raise ApiError(f"At most {room} prompts can run at once here. Send fewer.", param="prompt")
-        most = min(engine.max_num_seqs or self.settings.max_n, room // task.prompt_count)
-        if task.n <= most:
+        max_n = min(engine.max_num_seqs or self.settings.max_n, room // task.prompt_count)
+        if task.n <= max_n:
             return task
-        return replace(task, n=most, adjusted={**task.adjusted, "n": most})
+        return replace(task, n=max_n, adjusted={**task.adjusted, "n": max_n})
 
     def _forget(self, run: Run[Any]) -> None:
         del self.runs[run.view.id]
         if isinstance(run, Generation) and not run.is_submitted and (transfer := run.requests[0].kv_transfer):
             self._release_blocks(transfer)
         self.recovery.forget(run.view.id)
+
+
+def routes_of(model: ServedModel, engine: "Engine") -> list[str]:
+    """The routes that the model serves, without their aliases. The first is its main one."""
+    if engine.model_task == "generate":
+        return ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+    if engine.model_task == "embed":
+        return ["/v1/embeddings", "/rerank", "/score"]
+    assert model.checkpoint.pooling
+    if len(model.checkpoint.pooling.labels) == 1:
+        return ["/rerank", "/score", "/classify"]
+    return ["/classify"]
+
+
+def require_generation(model: ServedModel, engine: "Engine") -> None:
+    """Raise a 400 unless the model generates text."""
+    if engine.model_task != "generate":
+        raise unserved_route(model, engine, "generate text")
+
+
+def unserved_route(model: ServedModel, engine: "Engine", action: str) -> ApiError:
+    routes = ", ".join(routes_of(model, engine))
+    message = f"The model {model.name!r} can't {action}. It serves {routes}."
+    return ApiError(message, param="model", code="unsupported_route")
+
+
+async def _make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
+    if has_media(planner.task):
+        return await _settle_media(planner, ticket, planner.plans, must_fit=True)
+    if plans := _plan_inline(planner):
+        return plans
+    return await in_thread(planner.plans)
+
+
+async def _make_prompts(planner: Planner, ticket: Ticket) -> list[Prompt]:
+    """The task's prompts, even if they don't fit the context."""
+    if has_media(planner.task):
+        return await _settle_media(planner, ticket, planner.prompts, must_fit=False)
+    return await in_thread(planner.prompts)
+
+
+async def _settle_media(
+    planner: Planner, ticket: Ticket, work: Callable[[], Result], *, must_fit: bool
+) -> Result:
+    """Run `work`, a method of the planner, once each media part has become an item or a note."""
+    if planner.model.media:
+        return await plan_with_media(planner, planner.model.media, ticket, work, must_fit=must_fit)
+    planner.task = await in_thread(without_media, planner.task)
+    return await in_thread(work)
+
+
+def _plan_inline(planner: Planner) -> list[Plan] | None:
+    """Plan on the event loop, or return None if the work could hold it up.
+
+    Doing without the thread saves 9% of a short request's CPU time.
+    """
+    task, body_bytes = planner.task, planner.caller.body_bytes
+    if task.prompt_count > 1:
+        return None
+    # A tool that the template has not seen may take many renderings, however short it is.
+    has_tools = isinstance(task.prompt, Conversation) and bool(task.prompt.tools)
+    with contextlib.suppress(TooMuchWork):
+        if body_bytes <= _INLINE_NEW_CHARACTERS and not has_tools:
+            return planner.plans(on_loop=True)
+        # An agent's next turn is long, but nearly all of it has been tokenized before.
+        is_history = (
+            isinstance(task.prompt, Conversation) and len(task.prompt.messages) <= _INLINE_HISTORY_MESSAGES
+        )
+        if is_history and body_bytes <= _INLINE_HISTORY_BYTES:
+            return planner.plans(max_new=_INLINE_NEW_CHARACTERS, on_loop=True)
+    return None

@@ -21,7 +21,7 @@ _EFFORT_BUDGETS: dict[str, int] = {"minimal": 256, "low": 1024, "medium": 4096}
 
 @dataclass(frozen=True, slots=True)
 class ThinkingPolicy:
-    """None is a part that the request leaves open."""
+    """What a request asks of the model's reasoning. None is a part that it leaves open."""
 
     mode: Mode | None = None
     effort: str | None = None
@@ -34,6 +34,7 @@ class ThinkingPolicy:
         return None if mode == "model" else mode == "on"
 
     def token_budget(self, settings: Settings, template_reads_effort: bool) -> int | None:
+        """The limit on reasoning tokens. An effort becomes one only if the template ignores efforts."""
         budget = self.budget
         if budget is None and self.effort and not template_reads_effort:
             budget = (_EFFORT_BUDGETS | settings.effort_budgets).get(self.effort)
@@ -49,6 +50,8 @@ class ThinkingPolicy:
 
 @dataclass(slots=True, kw_only=True)
 class Task:
+    """What to generate, as plain data. Each protocol turns its request into one."""
+
     # A conversation, or raw prompts, whose output is not parsed. Each prompt gets `n` choices.
     prompt: Conversation | Sequence[str | list[int]]
     model: str | None = None
@@ -141,7 +144,7 @@ class Caller:
 
 
 def _network_of(address: str) -> str:
-    """An IPv6 client chooses the last 64 bits of its address, so its network stands for it."""
+    """The address or, for IPv6, its network, since such a client chooses its own last 64 bits."""
     if ":" not in address:
         return address
     try:
@@ -153,6 +156,7 @@ def _network_of(address: str) -> str:
 
 
 def with_keys_priority(task: Task, key: Key) -> Task:
+    """The task with the priority that its key grants."""
     asked = task.sampling.priority
     granted = key.granted_priority(asked)
     if granted == asked:

@@ -68,7 +68,7 @@ async def prepare_batch(
 
 @dataclass(slots=True)
 class PoolingPlanner:
-    """Does no I/O and changes nothing that it is given, so it may run in a thread."""
+    """Makes a pooling task's engine requests. It does no I/O, so it may run in a thread."""
 
     task: PoolingTask
     caller: Caller

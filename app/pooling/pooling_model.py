@@ -1,8 +1,4 @@
-"""A pooling model as a front-end holds it: its special tokens and its score template. It is built once.
-
-They are found once, from what the tokenizer makes of a sample. Texts can then be tokenized and cut by
-themselves, so a query is tokenized once for all its documents, and a cut never takes a special token away.
-"""
+"""A pooling model as a front-end holds it: its special tokens and its score template. It is built once."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -24,8 +20,51 @@ if TYPE_CHECKING:
 _SAMPLES = ("The sample query", "The sample document")
 
 
+class PoolingModel(ServedModel):
+    """A model that embeds, classifies or scores. It tokenizes and renders as one that generates does."""
+
+    def __init__(self, checkpoint: "Checkpoint", settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        # Nothing is generated, so there are no calls to warn of, and no grammars that need a process.
+        self.warnings = []
+        self.compiler.close()
+
+        assert checkpoint.pooling
+        self.traits = traits = checkpoint.pooling
+        tokenizer = checkpoint.tokenizer
+        self.around_text = around_text(tokenizer)
+        self.around_pair = self.around_text
+        self.score_template = None
+        if len(traits.labels) == 1:
+            self.score_template = self._score_template(settings)
+            if traits.separates_pairs:
+                self.around_pair = around_pair(tokenizer, traits.has_token_types)
+
+    def _score_template(self, settings: Settings) -> "ScoreTemplate | None":
+        """The score template, if one is asked for. A reranker's own is often its base model's, for chat."""
+        tokenizer = self.checkpoint.tokenizer
+        source, kwargs = None, {}
+        if settings.chat_template:
+            source = self.template
+        elif self.traits.score_template_kwargs is not None:
+            kwargs = dict(self.traits.score_template_kwargs)
+            source = load_template(tokenizer, kwargs.pop("chat_template", "default"))
+        if source is None:
+            return None
+        return ScoreTemplate(
+            source,
+            tokenizer_for(tokenizer, self.vocabulary),
+            getattr(tokenizer, "special_tokens_map", {}),
+            kwargs | settings.default_chat_template_kwargs,
+            trust_control_tokens=settings.trust_control_tokens,
+        )
+
+
 class ScoreTemplate:
-    """As in vLLM, it gets two messages, with the roles `query` and `document`. Safe from any thread."""
+    """The chat template by which a cross-encoder reads a query and a document as one prompt.
+
+    As in vLLM, it gets two messages, with the roles `query` and `document`. Safe from any thread.
+    """
 
     def __init__(
         self,
@@ -40,7 +79,7 @@ class ScoreTemplate:
         self._tokenizer = tokenizer
         self._default_kwargs = default_kwargs
         self._open_variables = self._template.variables - {"messages", *named_tokens}
-        # A document comes from anywhere, and with a control token it could write its own verdict.
+        # A document comes from anywhere, and with a control token it could write its own score.
         escaped_tokens = [] if trust_control_tokens else list(tokenizer.special)
         self._escaper = Escaper(escaped_tokens, self._template.erased)
         self._takes_parts = not self._shows_samples(as_parts=False)
@@ -55,7 +94,7 @@ class ScoreTemplate:
             raise ApiError(f"The score template takes no variable {name[:80]!r}.", param=param)
 
     def tokens(self, query: str, document: str, kwargs: Mapping[str, Any], limits: PromptLimits) -> list[int]:
-        """Raises `PromptError` for what is far too long. It cuts nothing, whatever `limits` allow."""
+        """The pair's prompt, uncut whatever `limits` allow. Raises `PromptError` if it is far too long."""
         with RenderLimiter(limits, len(query) + len(document), None).running():
             messages = _messages(self._escaper.text(query), self._escaper.text(document), self._takes_parts)
             try:
@@ -87,7 +126,11 @@ def _messages(query: str, document: str, as_parts: bool) -> list[JsonObject]:
 
 @dataclass(frozen=True)
 class SpecialTokens:
-    """As in `[CLS] first [SEP] second [SEP]`. Around a single text, none are `between`."""
+    """The tokens around a text or a pair, as in `[CLS] first [SEP] second [SEP]`.
+
+    They are found once, from what the tokenizer makes of a sample. Texts can then be tokenized and cut alone,
+    so a query is tokenized once for all its documents, and a cut never takes a special token away.
+    """
 
     before: list[int] = field(default_factory=list)
     between: list[int] = field(default_factory=list)
@@ -109,7 +152,7 @@ class SpecialTokens:
         return len(self.before) + len(first) + self.first_type_between, self.count + len(first) + len(second)
 
     def left_out(self) -> "SpecialTokens":
-        """For a request that wants none. The second text keeps its token type."""
+        """No special tokens, for a request that wants none. The second text keeps its token type."""
         return SpecialTokens(first_type_between=None if self.first_type_between is None else 0)
 
 
@@ -139,43 +182,3 @@ def _split(ids: list[int], part: list[int]) -> tuple[list[int], list[int]]:
         if ids[start : start + len(part)] == part:
             return ids[:start], ids[start + len(part) :]
     raise StartupError("This tokenizer changes a text when it adds special tokens, which is not supported.")
-
-
-class PoolingModel(ServedModel):
-    """It tokenizes, and renders conversations, as a model that generates does."""
-
-    def __init__(self, checkpoint: "Checkpoint", settings: Settings) -> None:
-        super().__init__(checkpoint, settings)
-        # Nothing is generated, so there are no calls to warn of, and no grammars that need a process.
-        self.warnings = []
-        self.compiler.close()
-
-        assert checkpoint.pooling
-        self.traits = traits = checkpoint.pooling
-        tokenizer = checkpoint.tokenizer
-        self.around_text = around_text(tokenizer)
-        self.around_pair = self.around_text
-        self.score_template = None
-        if len(traits.labels) == 1:
-            self.score_template = self._score_template(settings)
-            if traits.separates_pairs:
-                self.around_pair = around_pair(tokenizer, traits.has_token_types)
-
-    def _score_template(self, settings: Settings) -> ScoreTemplate | None:
-        """Only one that is asked for: a reranker's tokenizer often has its base model's template for chat."""
-        tokenizer = self.checkpoint.tokenizer
-        source, kwargs = None, {}
-        if settings.chat_template:
-            source = self.template
-        elif self.traits.score_template_kwargs is not None:
-            kwargs = dict(self.traits.score_template_kwargs)
-            source = load_template(tokenizer, kwargs.pop("chat_template", "default"))
-        if source is None:
-            return None
-        return ScoreTemplate(
-            source,
-            tokenizer_for(tokenizer, self.vocabulary),
-            getattr(tokenizer, "special_tokens_map", {}),
-            kwargs | settings.default_chat_template_kwargs,
-            trust_control_tokens=settings.trust_control_tokens,
-        )

@@ -19,7 +19,7 @@ PoolingRoute = Literal["/v1/embeddings", "/classify", "/score"]
 
 @dataclass(frozen=True, slots=True)
 class Input:
-    """One thing that the client sent."""
+    """One text, list of token ids or conversation that the client sent."""
 
     content: str | list[int] | Conversation
     # Its place in the request, such as `input[3]`, which an error names.
@@ -30,6 +30,8 @@ class Input:
 
 @dataclass(slots=True, kw_only=True)
 class PoolingTask:
+    """What to embed, classify or score, as plain data. Each pooling route turns its request into one."""
+
     route: PoolingRoute
     inputs: Sequence[Input]
     # For scores, the inputs are documents. There is one query for all, or one for each.
@@ -52,11 +54,11 @@ class PoolingTask:
     adjusted: dict[str, object] = field(default_factory=dict)
 
 
-def cut(items: list[int], keep: int, side: Side) -> list[int]:
-    """`side` is the one that is taken away."""
+def cut(tokens: list[int], keep: int, side: Side) -> list[int]:
+    """Keep `keep` tokens, and take the others away from `side`."""
     if side == "left":
-        return items[max(len(items) - keep, 0) :]
-    return items[:keep]
+        return tokens[max(len(tokens) - keep, 0) :]
+    return tokens[:keep]
 
 
 def cut_pair(first: list[int], second: list[int], keep: int, side: Side) -> tuple[list[int], list[int]]:
@@ -73,12 +75,12 @@ PairPrompt = tuple[list[int], tuple[int, int] | None]
 
 
 class PoolingPrompts:
-    """Made for one task. It does no I/O and changes nothing that it is given, so it may run in a thread."""
+    """Tokenizes one task's inputs. It does no I/O and changes no argument, so it may run in a thread."""
 
     def __init__(
         self, task: PoolingTask, model: PoolingModel, max_model_len: int, settings: Settings, scope: str = ""
     ) -> None:
-        """`scope` is as for `PromptBuilder.build`."""
+        """Use the caches of `scope`, as `PromptBuilder.build` does."""
         self._scope = scope
         self._task = task
         self._model = model
@@ -93,6 +95,7 @@ class PoolingPrompts:
         self._limits_of_start = limits(-1, "right")
 
     def single(self, given: Input) -> list[int]:
+        """The prompt for one input."""
         special = self._wanted(self._model.around_text)
         if isinstance(given.content, str):
             tokens = self._text_tokens(given)
@@ -132,7 +135,7 @@ class PoolingPrompts:
             yield self._finished(special.around(*pair), document.param), special.second_segment(*pair)
 
     def _templated(self, template: ScoreTemplate, query: str, document: str) -> list[int]:
-        """The model answers at the template's end, so it is the two texts that are cut, and never that."""
+        """Render a pair. If that is too long, cut the two texts, since the model answers at the very end."""
         special = self._wanted(self._model.around_text)
         render = partial(template.tokens, kwargs=self._task.score_template_kwargs, limits=self._limits)
         tokens = special.around(render(query, document))
@@ -148,7 +151,7 @@ class PoolingPrompts:
         return tokens
 
     def _text_tokens(self, given: Input) -> list[int]:
-        """Without special tokens around them."""
+        """A text's tokens, without special tokens around them."""
         assert isinstance(given.content, str)
         with self._errors_of(given.param):
             if given.max_tokens:
@@ -157,7 +160,7 @@ class PoolingPrompts:
             return self._encode(given.content, self._limits)
 
     def _limited_text(self, given: Input) -> str:
-        """No more of it than its own limit allows, and than a truncated prompt could hold."""
+        """A text, cut to its own limit and to what a truncated prompt could hold."""
         assert isinstance(given.content, str)
         if limits := [limit for limit in (given.max_tokens, self._keep) if limit]:
             tokens = self._text_tokens(given)
@@ -187,7 +190,7 @@ class PoolingPrompts:
         return self._model.prompts.encode_within(text, False, limits).tolist()
 
     def _decode(self, tokens: list[int]) -> str:
-        """A cut may have gone through a character."""
+        """The tokens' text, without the part of a character that a cut has gone through."""
         return self._model.prompts.decode(tokens).strip("\ufffd")
 
     def _wanted(self, special: SpecialTokens) -> SpecialTokens:

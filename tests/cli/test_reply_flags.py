@@ -3,7 +3,7 @@
 import pytest
 
 from app.cli.flags import parse_serve_flags
-from app.generation.served_model import unfollowed_flags
+from app.generation.served_model import ineffective_flags
 from app.prompt import Conversation, Message, PromptBuilder
 from app.prompt.chat_messages import TextPart
 from app.settings import Settings
@@ -104,12 +104,14 @@ def test_the_content_format(template, form, text):
     prompts = builder(template, form)
     messages = [Message("system", "a"), Message("user", [TextPart("b"), TextPart("c")])]
     assert prompts.build(Conversation(messages)).text == text
-    warnings = unfollowed_flags(Settings(chat_template_content_format=form), prompts, has_code_renderer=False)
+    warnings = ineffective_flags(
+        Settings(chat_template_content_format=form), prompts, has_code_renderer=False
+    )
     assert len(warnings) == (template == TAKES_TEXT)
 
 
 def test_a_template_that_displaces_vllms_code_is_reported():
     prompts = builder(TAKES_TEXT, "auto")
-    (warning,) = unfollowed_flags(Settings(), prompts, has_code_renderer=True)
+    (warning,) = ineffective_flags(Settings(), prompts, has_code_renderer=True)
     assert "--tokenizer-mode" in warning
-    assert unfollowed_flags(Settings(chat_template=TAKES_TEXT), prompts, has_code_renderer=True) == []
+    assert ineffective_flags(Settings(chat_template=TAKES_TEXT), prompts, has_code_renderer=True) == []

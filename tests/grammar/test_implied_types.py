@@ -4,12 +4,12 @@ import json
 import random
 
 import pytest
+from app.prompt.tools.tool_coverage import function_tool
 
 from app.grammar import ToolUse
 from app.grammar.rules import Rules, Unenforceable
 from app.grammar.schema_graph import Document
 from app.grammar.typed_schemas import shapes
-from app.prompt.tools.tool_coverage import function_tool
 from app.prompt.tools.tool_fitting import first_whole_form
 from parsers.schema import Schema
 from tests.grammar.generated import TYPES, random_schema

@@ -56,7 +56,7 @@ class _QueueReader:
 
 _REPLACEMENTS = {
     "socket writer": ("app.api.http.frame_writers.socket_of", lambda scope: None),
-    "outbox": ("app.api.http.frame_writers.SocketWriter.write", _write_at_once),
+    "batched writes": ("app.api.http.frame_writers.SocketWriter.write", _write_at_once),
     "direct routing": ("app.api.http.routing.DirectRouting._route_for", lambda self, scope: None),
     "prebuilt events": ("app.api.chat.encoder.ChatEncoder._prebuild", lambda *_: None),
     "pass-through": ("app.generation.delta_builder.DeltaBuilder.pass_through", lambda *_: None),

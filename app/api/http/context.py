@@ -24,12 +24,14 @@ _LONGEST_TRACE_HEADER = 512
 
 
 def new_id() -> str:
-    """For things that only have to be told apart. It is no secret."""
+    """A random id for things that only have to be told apart. It is no secret."""
     return f"{random.getrandbits(128):032x}"
 
 
 @dataclass(slots=True)
 class RequestContext:
+    """The state that the middleware, the route and the access log share for one request."""
+
     # Without the prefix of --root-path.
     path: str
     headers: dict[bytes, bytes]
@@ -60,7 +62,7 @@ def begin_context(scope: Scope) -> RequestContext:
 
 
 def update_context(scope: Scope) -> RequestContext:
-    """After middleware that may have changed the request's path or headers."""
+    """Read the request's path and headers again, since the operator's middleware may change them."""
     context, headers = context_of(scope), dict(scope["headers"])
     adopt_request_id(context, headers.get(b"x-request-id", b""))
     context.caller.trace_headers = _trace_headers(headers)

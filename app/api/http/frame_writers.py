@@ -1,6 +1,13 @@
-"""Writes a stream's frames to its client, and notices when the client has gone.
+"""Writes a stream's frames to its client, and notices when the client has gone or stopped reading.
 
-The number of unread bytes doesn't tell such a client from a good one. A Responses stream repeats all of a
+There are two writers. `AsgiWriter` uses nothing but ASGI, so it works under any server, test client or
+middleware. But ASGI's `send` can only be awaited, so each token has to wake another task. `SocketWriter` is
+taken when our own connection has put its socket into the request's scope. uvicorn then sends the headers and
+the end of the response as usual, and between the two we write HTTP chunks to its transport ourselves. This
+saves 28% of a chat token's CPU time. Frames that are large, or whose client is behind, still go through an
+`AsgiWriter`. So the transport never holds much, and one place decides when a client is dropped.
+
+The number of unread bytes doesn't tell a stalled client from a good one. A Responses stream repeats all of a
 text's logprobs when the text ends, which may be tens of megabytes at once, and no client reads that before
 the next token. So a client is dropped for one of three reasons:
 
@@ -8,16 +15,6 @@ the next token. So a client is dropped for one of three reasons:
    one large write, adds nothing, so a client that reads as fast as the model writes never lags.
 2. It has read nothing for `--client-timeout`.
 3. Bursts have piled up. This bounds the memory of a stream that has little else.
-
-ASGI's `send` can only be awaited, so each token would have to wake another task to send it. Here uvicorn
-sends the headers and the end of the response as usual, and between the two we write HTTP chunks to its
-transport ourselves. This saves 28% of a chat token's CPU time.
-
-Frames that have to wait, because they are large or the client is behind, go through an `AsgiWriter` instead.
-So the transport never holds much, and one place decides when a client is dropped.
-
-The writer has two forms. The plain one uses nothing but ASGI, so it works under any server, test client or
-middleware. The direct one is taken when our own connection has put its socket into the request's scope.
 """
 
 import asyncio
@@ -37,14 +34,35 @@ SLICE_BYTES = 2**16
 # What waits may be this many times the limit on lag, or the largest burst if that is more.
 _MAX_BURSTS = 16
 
+# The name of the ASGI extension that holds a `ClientSocket`. Without it, the plain forms are used.
+SOCKET_EXTENSION = "prefrontal.socket"
+
 
 class ReaderLimits(NamedTuple):
+    """How slow a client may be before it is dropped."""
+
     max_lag_bytes: int
     stall_seconds: float
 
 
+class FrameWriter(Protocol):
+    """Writes the body of a response whose headers have been sent."""
+
+    def write(self, frames: bytes) -> None:
+        """Write frames without waiting, as the task that reads the engine must. It may drop the client."""
+
+    def flush(self) -> None:
+        """Hand on now what would otherwise wait for the rest of the step."""
+
+    async def finish(self, frames: bytes, more: Iterator[bytes] | None = None) -> None:
+        """Write the last frames, and end the response. `more` is drawn on only as the client reads."""
+
+    def close(self) -> None:
+        """Write nothing more. Safe to repeat, and after `finish`."""
+
+
 class AsgiWriter:
-    """A `FrameWriter`. Frames gather in a buffer, and a task of its own passes them to `send`."""
+    """A `FrameWriter` whose frames gather in a buffer, from which a task of its own sends them."""
 
     def __init__(self, send: Send, limits: ReaderLimits, disconnect: Callable[[], None]) -> None:
         self._send = send
@@ -79,7 +97,7 @@ class AsgiWriter:
         self._has_work.set()
 
     def flush(self) -> None:
-        """`write` has woken the sender already."""
+        """Do nothing, since `write` has woken the sender already."""
 
     async def finish(self, frames: bytes, more: Iterator[bytes] | None = None) -> None:
         if self._is_dropped:
@@ -145,7 +163,7 @@ class ClientSocket:
             self._on_disconnect = None
 
     def note_lost(self) -> None:
-        """Safe to repeat."""
+        """Tell the watcher that the connection has closed. Safe to repeat."""
         self._is_lost = True
         on_disconnect, self._on_disconnect = self._on_disconnect, None
         if on_disconnect:
@@ -153,10 +171,10 @@ class ClientSocket:
 
 
 class SocketWriter:
-    """A `FrameWriter`.
+    """A `FrameWriter` that writes to the connection's transport.
 
-    A system call leaves the processor's caches cold. So `write` only puts the frames into an outbox, which
-    is sent when the running task yields: all of a step's frames are made first, and then all are sent.
+    A system call leaves the processor's caches cold. So `write` only gathers the frames, which
+    are sent when the running task yields: all of a step's frames are made first, and then all are sent.
     That saves 7% of a chat token's CPU time.
     """
 
@@ -172,9 +190,9 @@ class SocketWriter:
 
     def write(self, frames: bytes) -> None:
         if not self._unsent:
-            if not _outbox:
-                asyncio.get_running_loop().call_soon(_send_outbox)
-            _outbox.append(self)
+            if not _unflushed:
+                asyncio.get_running_loop().call_soon(_flush_all)
+            _unflushed.append(self)
         elif len(self._unsent) > SLICE_BYTES:  # Each of many choices would copy it again.
             self.flush()
         self._unsent += frames
@@ -210,35 +228,15 @@ class SocketWriter:
 
 
 # The writers that have unsent frames. A process has one event loop.
-_outbox: list[SocketWriter] = []
+_unflushed: list[SocketWriter] = []
 
 
-def _send_outbox() -> None:
+def _flush_all() -> None:
     try:
-        for writer in _outbox:
+        for writer in _unflushed:
             writer.flush()
     finally:
-        _outbox.clear()
-
-
-# The name of the ASGI extension that holds a `ClientSocket`. Without it, the plain forms are used.
-SOCKET_EXTENSION = "prefrontal.socket"
-
-
-class FrameWriter(Protocol):
-    """Writes the body of a response whose headers have been sent."""
-
-    def write(self, frames: bytes) -> None:
-        """Never waits, because the task that reads the engine calls it. A client that lags is dropped."""
-
-    def flush(self) -> None:
-        """Hand on now what would otherwise wait for the rest of the step."""
-
-    async def finish(self, frames: bytes, more: Iterator[bytes] | None = None) -> None:
-        """Write the last frames, and end the response. `more` is drawn on only as the client reads."""
-
-    def close(self) -> None:
-        """Write nothing more. Safe to repeat, and after `finish`."""
+        _unflushed.clear()
 
 
 def frame_writer(scope: Scope, send: Send, max_lag: int, on_disconnect: Callable[[], None]) -> FrameWriter:

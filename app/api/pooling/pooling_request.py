@@ -28,6 +28,8 @@ _TEXT_ONLY = Unsupported("Only text is pooled.", harmless=[{}])
 
 
 class PoolingRequest(RequestBody):
+    """The fields that every pooling route has."""
+
     unsupported: ClassVar[dict[str, Unsupported]] = {
         **CHAT_TEMPLATE,
         "normalize": _RENAMED,
@@ -64,20 +66,20 @@ class PoolingRequest(RequestBody):
         )
 
 
-def check_count(items: Sequence[Any], param: str) -> None:
+def _check_count(items: Sequence[Any], param: str) -> None:
     if not items:
         raise ApiError(f"{param} is empty.", param=param)
     if len(items) > MAX_INPUTS:
         raise ApiError(f"{param} has {len(items)} items, and the limit is {MAX_INPUTS}.", param=param)
 
 
-def check_template_kwargs(kwargs: Mapping[str, Any]) -> None:
+def _check_template_kwargs(kwargs: Mapping[str, Any]) -> None:
     if len(encode(kwargs)) > _MAX_KWARGS_BYTES:
         message = f"instruction and chat_template_kwargs may have {_MAX_KWARGS_BYTES} bytes in all."
         raise ApiError(message, param="chat_template_kwargs")
 
 
-def not_text(param: str) -> ApiError:
+def _not_text(param: str) -> ApiError:
     return ApiError(f"{param} has something other than text, and only text is pooled.", param=param)
 
 
@@ -86,6 +88,8 @@ _Batch = limits.max_items(MAX_INPUTS)
 
 
 class InputRequest(ConversationFields, PoolingRequest):
+    """The fields of a request with single inputs: texts, token ids or conversations."""
+
     input: str | _Tokens | Annotated[list[str], _Batch] | Annotated[list[_Tokens], _Batch] | None = Field(
         None, description="It may also hold what `messages` does."
     )
@@ -100,10 +104,10 @@ class InputRequest(ConversationFields, PoolingRequest):
         if _has_messages(data.get("input")) and not data.get("messages"):
             data = {**data, "messages": data["input"], "input": None}
         for name in ("input", "messages"):
-            # The union's own complaint would be that the first of the batch is no token or message.
+            # Pydantic would only say that the first of the batch is no token or message.
             given = data.get(name)
             if given and isinstance(given, list) and isinstance(given[0], str | list):
-                check_count(given, name)
+                _check_count(given, name)
         if isinstance(data.get("messages"), list):
             _check_messages(data["messages"])
         return data
@@ -127,7 +131,7 @@ class InputRequest(ConversationFields, PoolingRequest):
         for name in ("tools", "documents"):
             if getattr(self, name):
                 raise ApiError(f"{name} goes with one conversation, not with a batch.", param=name)
-        check_template_kwargs(self.chat_template_kwargs)
+        _check_template_kwargs(self.chat_template_kwargs)
         inputs = []
         for at, messages in enumerate(self.messages):
             param = f"messages[{at}]"
@@ -160,7 +164,7 @@ def _has_messages(given: Any) -> bool:
 
 
 def _check_messages(given: list[Any]) -> None:
-    """Chat's limits on one conversation hold for the batch as a whole, and no message may have media."""
+    """Refuse media, and a batch that as a whole passes Chat's limits on one conversation."""
     messages = [message for each in given for message in (each if isinstance(each, list) else [each])]
     if len(messages) > limits.MAX_MESSAGES:
         raise ApiError(f"The limit is {limits.MAX_MESSAGES} messages, in all.", param="messages")
@@ -174,7 +178,7 @@ def _check_messages(given: list[Any]) -> None:
         if members > limits.MAX_MEMBERS:
             raise ApiError(f"The limit is {limits.MAX_MEMBERS} parts and calls, in all.", param="messages")
         if message.get("audio") or message.get("images") or not all(map(_is_text, parts)):
-            raise not_text("messages")
+            raise _not_text("messages")
 
 
 def _is_text(part: Any) -> bool:
@@ -182,9 +186,9 @@ def _is_text(part: Any) -> bool:
 
 
 def _count_first(given: Any, field: ValidationInfo) -> Any:
-    """The union's own complaint would be that a list is no string."""
+    """Refuse a list that is empty or too long. Pydantic would only say that it is no string."""
     if isinstance(given, list):
-        check_count(given, str(field.field_name))
+        _check_count(given, str(field.field_name))
     return given
 
 
@@ -196,6 +200,8 @@ PairTexts = Annotated[
 
 
 class PairRequest(PoolingRequest):
+    """The fields of a request that scores documents against queries."""
+
     max_tokens_per_query: int = Field(0, ge=0, description="0 is no limit.")
     max_tokens_per_doc: int = Field(0, ge=0, description="0 is no limit.")
     instruction: str | None = Field(None, description="A variable for the score template.")
@@ -211,7 +217,7 @@ class PairRequest(PoolingRequest):
         task.queries = queries
         instruction = {"instruction": self.instruction} if self.instruction else {}
         task.score_template_kwargs = instruction | self.chat_template_kwargs
-        check_template_kwargs(task.score_template_kwargs)
+        _check_template_kwargs(task.score_template_kwargs)
         return task
 
     def _inputs(self, field: str, max_tokens: int) -> list[Input]:
@@ -227,14 +233,16 @@ def _text(given: PairText, param: str) -> str:
         return given
     parts = given.get("content") or [given]
     if not isinstance(parts, list):
-        raise not_text(param)
+        raise _not_text(param)
     texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts) or given.get("image"):
-        raise not_text(param)
+        raise _not_text(param)
     return "".join(texts)
 
 
 class EmbeddingRequest(InputRequest):
+    """The body of `/v1/embeddings`."""
+
     dimensions: int | None = Field(None, ge=1, le=2**31, description="For a Matryoshka model.")
     encoding_format: Literal["float", "base64", "bytes", "bytes_only"] = "float"
     embed_dtype: Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"] = "float32"
@@ -249,12 +257,14 @@ class EmbeddingRequest(InputRequest):
 
 
 class ClassifyRequest(InputRequest):
+    """The body of `/classify`."""
+
     def task(self) -> PoolingTask:
         return self.input_task("/classify")
 
 
 class ScoreRequest(PairRequest):
-    """Takes `queries` and `documents`, under these names or under one of the other pairs of names."""
+    """The body of `/score`: `queries` and `documents`, or one of the other pairs of names for them."""
 
     queries: PairTexts | None = None
     documents: PairTexts | None = None
@@ -274,6 +284,8 @@ class ScoreRequest(PairRequest):
 
 
 class RerankRequest(PairRequest):
+    """The body of `/rerank`."""
+
     unsupported: ClassVar[dict[str, Unsupported]] = {
         **PairRequest.unsupported,
         "rank_fields": Unsupported("Send the text of each document.", harmless=[[], ["text"]]),

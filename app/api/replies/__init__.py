@@ -1,1 +1,1 @@
-"""A generation as an HTTP response, streamed or whole, through the encoder of any protocol."""
+"""A run as its client gets it: events or one value, through the encoder of any protocol. No HTTP."""

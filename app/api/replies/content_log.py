@@ -30,10 +30,10 @@ def log_generation(generation: Generation, reply_id: str, *, streams: bool) -> N
     if not settings.enable_log_requests:
         return
     ids = {"request_id": view.request_id, "reply_id": reply_id}
-    log_event("request", ids, _about_request(view, settings.max_log_len))
+    _log_event("request", ids, _about_request(view, settings.max_log_len))
     if settings.enable_log_outputs:
         logs_deltas = streams and settings.enable_log_deltas
-        generation.observe(_OutputLog(view, ids, settings.max_log_len, logs_deltas))
+        generation.observe(_OutputLogger(view, ids, settings.max_log_len, logs_deltas))
 
 
 def log_batch(batch: BatchView, settings: Settings) -> None:
@@ -41,12 +41,12 @@ def log_batch(batch: BatchView, settings: Settings) -> None:
     if settings.enable_log_requests:
         inputs = [*batch.task.queries, *batch.task.inputs]
         prompts = [_as_text(each.content)[: settings.max_log_len] for each in inputs]
-        log_event(
+        _log_event(
             "request", {"request_id": batch.request_id}, {"model": batch.model_name, "prompts": prompts}
         )
 
 
-def log_event(event: str, ids: JsonObject, fields: JsonObject) -> None:
+def _log_event(event: str, ids: JsonObject, fields: JsonObject) -> None:
     log_request({"time": round(time.time(), 3), "event": event, **ids, **fields})
 
 
@@ -78,7 +78,7 @@ def _without_reasoning(message: Message) -> str:
     return " ".join(filter(None, [f"{message.role}:", text, *calls]))
 
 
-class _OutputLog:
+class _OutputLogger:
     """Observes a generation, and logs each choice when that ends, however it ends."""
 
     def __init__(
@@ -121,4 +121,4 @@ class _OutputLog:
         self._log("output", index, output | {"finish_reason": finish_reason})
 
     def _log(self, event: str, index: int, fields: JsonObject) -> None:
-        log_event(event, self._ids, {"index": index, **fields})
+        _log_event(event, self._ids, {"index": index, **fields})

@@ -48,6 +48,7 @@ def repeated_fields(request: "ResponsesRequest") -> dict[str, Raw]:
 
 
 def echo(request: "ResponsesRequest", generation: GenerationView, *, stored: bool) -> JsonObject:
+    """A response's settings: all its fields that don't change as it runs, but for its id and time."""
     thinking = generation.task.thinking
     fields = {
         "model": generation.model_name,

@@ -31,6 +31,7 @@ def listed_page(page: ItemPage) -> JsonObject:
 
 
 def listed(stored: StoredItem) -> JsonObject:
+    """The item with all that the SDK's type for it requires."""
     item = _members(Raw(stored.json))
     kind = item.get("type") or "message"
     item |= {"id": stored.id, "type": kind}

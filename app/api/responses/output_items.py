@@ -49,8 +49,8 @@ class OutputItem:
         self.summarized = block.kind is Kind.REASONING and bool(request.summary) and not self.hidden
         self._has_encrypted_content = self.hidden or "reasoning.encrypted_content" in request.include
         if block.kind is Kind.CALL:
-            self._callee = request.tool_set.client_tool(block.name)
-            self.type = "custom_tool_call" if self._callee.custom else "function_call"
+            self._tool = request.tool_set.client_tool(block.name)
+            self.type = "custom_tool_call" if self._tool.custom else "function_call"
         elif block.kind is Kind.REASONING:
             self.type = "reasoning"
         else:
@@ -108,10 +108,10 @@ class OutputItem:
         return fields
 
     def _call(self, *, has_ended: bool) -> JsonObject:
-        fields = {"call_id": self.block.call_id, "name": self._callee.name}
-        if self._callee.namespace:
-            fields["namespace"] = self._callee.namespace
-        if self._callee.custom:
+        fields = {"call_id": self.block.call_id, "name": self._tool.name}
+        if self._tool.namespace:
+            fields["namespace"] = self._tool.namespace
+        if self._tool.custom:
             fields |= input_fields(self.block.text, self.block.outcome) if has_ended else {"input": ""}
         else:
             fields["arguments"] = self.block.text

@@ -55,7 +55,7 @@ class AddItemsRequest(RequestObject):
 
 @router.post("", **describe(CreateConversationRequest, ConversationObject))
 async def create_conversation(request: Request) -> Response:
-    """A list of items, to which each response that names it adds its input and its output."""
+    """Create a list of items, to which each response that names it adds its input and its output."""
     store, owner = own_store(request)
     body = await read_body(request, CreateConversationRequest, may_be_empty=True)
     items = await _new_items(request, body.items)
@@ -77,7 +77,7 @@ async def update_conversation(request: Request, conversation_id: str) -> Respons
 
 @router.delete("/{conversation_id}", **describe(None, DeletedConversation))
 async def delete_conversation(request: Request, conversation_id: str) -> Response:
-    """Its responses stay, with the items that they read and wrote."""
+    """Delete a conversation. Its responses stay, with the items that they read and wrote."""
     store, owner = own_store(request)
     await store.delete_conversation(owner, conversation_id)
     return json_response(request, {"id": conversation_id, "object": "conversation.deleted", "deleted": True})

@@ -95,7 +95,7 @@ async def retrieve_response(
 
 @router.delete("/{response_id}", **describe(None, DeletedResponse))
 async def delete_response(request: Request, response_id: str) -> Response:
-    """Later responses of its chain keep its items. A background response that still runs is stopped."""
+    """Delete a response, and stop it if it runs in the background. Its chain keeps its items."""
     store, owner = own_store(request)
     await store.delete_response(owner, response_id)
     return json_response(request, {"id": response_id, "object": "response.deleted", "deleted": True})
@@ -118,7 +118,7 @@ async def list_input_items(request: Request, response_id: str, paging: PagingQue
 
 @router.post("/compact", include_in_schema=False)
 async def not_served() -> None:
-    """This route of OpenAI's would be taken for a response's id, and get a 405. Clients look for a 404."""
+    """Give the 404 that clients look for. Taken for a response's id, this route would get a 405."""
     raise HTTPException(404)
 
 
@@ -172,7 +172,7 @@ class _StoredEventStream(Response):
     def __init__(
         self, store: "Store", cursor: Cursor, settings: JsonObject, adjusted: Mapping[str, object]
     ) -> None:
-        """`settings` has the fields that the store leaves out of each event's `response`."""
+        """Stream from `cursor`. `settings` has what the store leaves out of each event's `response`."""
         self.background = None
         self._store = store
         self._cursor = cursor
