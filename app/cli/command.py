@@ -8,6 +8,7 @@ from app.errors import StartupError
 
 
 def main() -> int:
+    """Run the subcommand that `sys.argv` names, and return its exit status."""
     parser = argparse.ArgumentParser(
         prog="prefrontal", description="An OpenAI-compatible front-end for the vLLM engine."
     )
@@ -41,6 +42,7 @@ def _serve(words: list[str]) -> int:
 
 
 def _help(topic: str) -> str:
+    """The page for `--help`, or for `--help=TOPIC`."""
     if topic == "engine":
         from app.engine.device import allow_cpu_fallback
 
@@ -61,7 +63,7 @@ def _inspect(words: list[str]) -> int:
     )
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
     for flag in ("--chat-template", "--reasoning-parser", "--tool-call-parser", "--revision"):
-        parser.add_argument(flag, help="as for prefrontal serve")
+        parser.add_argument(flag, metavar=flag.rpartition("-")[2].upper(), help="as for prefrontal serve")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's tokenizer code")
     arguments = parser.parse_args(words)
 

@@ -1,4 +1,4 @@
-"""A front-end's side of the supervisor's protocol: it loads the model's parts, and joins each engine launch."""
+"""A front-end's side of the supervisor's protocol: it loads the model's parts, and joins each launch."""
 
 import asyncio
 import contextlib

@@ -56,20 +56,18 @@ These work as they do under `vllm serve`, but for the values and keys above. `--
 
 def page():
     # Imported late, so that they read a list that has just been rewritten.
-    from app.cli.flag_rules import VERDICTS, Refused, SameAs, Unneeded
-    from app.cli.spellings import SETTINGS, flag_name
-    from app.cli.vllm_flags import VLLM_FLAGS
+    from app.cli.flag_table import FLAG_RULES, SETTINGS, VLLM_FLAGS, Refused, SameAs, Unneeded, flag_name
     from app.settings import Settings
 
     honoured = {("--config",): ["a YAML file of flags"]}
     for name in VLLM_FLAGS.keys() & SETTINGS.keys():
         honoured[name, *VLLM_FLAGS[name].other_names] = [Settings.model_fields[SETTINGS[name]].description]
     entries = {}
-    for entry, verdict in sorted(VERDICTS.items()):
-        entries.setdefault(verdict, []).append(entry)
+    for entry, rule in sorted(FLAG_RULES.items()):
+        entries.setdefault(rule, []).append(entry)
     unneeded, refused = {}, {}
-    for verdict, names in entries.items():
-        match verdict:
+    for rule, names in entries.items():
+        match rule:
             case SameAs(setting, is_opposite):
                 honoured[*names,] = [
                     f"the {'opposite of' if is_opposite else 'same as'} `{flag_name(setting)}`"
@@ -78,8 +76,8 @@ def page():
                 unneeded[*names,] = [reason]
             case Refused(reason, instead):
                 refused[*names,] = [reason, instead]
-    placed = {*SETTINGS, *VERDICTS}
-    engine = [f"`{name}`" for name, flag in VLLM_FLAGS.items() if flag.is_engine_flag and name not in placed]
+    placed = {*SETTINGS, *FLAG_RULES, "--config"}
+    engine = [f"`{name}`" for name in VLLM_FLAGS if name not in placed]
     return _TEXT.format(
         count=len(VLLM_FLAGS),
         honoured=_rows(honoured),

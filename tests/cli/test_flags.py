@@ -131,6 +131,7 @@ def test_a_bad_file_is_one_line(tmp_path, text, cause):
         ("m --api-key=-a=b", "api_key", ["-a=b"]),
         ("m --chat-template '- {{ a }}=b'", "chat_template", "- {{ a }}=b"),
         ("m --structured-outputs-config.reasoning_parser qwen3", "reasoning_parser", "qwen3"),
+        ("m --default-chat-template-kwargs.rule=--", "default_chat_template_kwargs", {"rule": "--"}),
         ("--port 1 m", "port", 1),
     ],
 )
@@ -157,6 +158,13 @@ def test_each_key_of_a_json_flag_goes_its_own_way(capsys):
         ("m --max-model-length 9", "Did you mean --max-model-len"),
         ("m --swap-space 4", "--swap-space is not a flag of Prefrontal or of vLLM"),
         ("m --omni", "vLLM-Omni"),
+        ("m --trust-re", "--trust-re is ambiguous: it begins --trust-remote-code, --trust-request"),
+        ("m --answer-res 4", "--answer-res is not a flag"),
+        ("m --chat-tmplate='a b'", "Did you mean --chat-template"),
+        ("--swap-space 4 m", "--swap-space is not a flag"),
+        ("m -1.2.3", "-1 is not a flag"),
+        ("m -=", "a word too many"),
+        ("m n", "a word too many after the model's name"),
         ("m --max-num 4", "--max-num is ambiguous"),
         ("m --dtype --seed 1", "--dtype takes one value"),
         ("m --api-key", "--api-key takes one value or more"),
@@ -175,7 +183,18 @@ def test_a_bad_value_is_one_line(line, cause):
         parse(line)
 
 
-@pytest.mark.parametrize("line", ["m --hf-token a SECRET", "m --api-kye=SECRET", "m --tool-server SECRET"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --hf-token a SECRET",
+        "m --api-kye=SECRET",
+        "m --tool-server SECRET",
+        "m --api-key -SECRET",
+        "m --api=SECRET",
+        "m -=SECRET",
+        "m --enforce-eager=SECRET",
+    ],
+)
 def test_no_error_quotes_a_value(line):
     with pytest.raises(StartupError) as error:
         parse(line)
@@ -183,7 +202,7 @@ def test_no_error_quotes_a_value(line):
 
 
 def test_the_plug_in_of_another_platform_judges_unknown_flags(monkeypatch):
-    monkeypatch.setattr("app.cli.spellings.entry_points", lambda group: [SimpleNamespace(name="acme")])
+    monkeypatch.setattr("app.cli.command_line.entry_points", lambda group: [SimpleNamespace(name="acme")])
     assert parse("m --acme_cores 1 2 --acme-fast --port 1")[1] == [
         "m",
         "--acme-cores",
@@ -232,6 +251,6 @@ def test_help_and_errors_import_no_vllm():
         assert not {"vllm", "torch", "transformers"} & sys.modules.keys()
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "--answer-reserve VALUE" in done.stdout
+    assert "--answer-reserve TOKENS" in done.stdout
     assert "--grpc-port\n    not supported: only HTTP is served." in done.stdout
     assert len(done.stderr.splitlines()) == 3

@@ -2,10 +2,9 @@
 
 import pytest
 
-from app.cli.flag_rules import VERDICTS, Refused, SameAs, Unneeded
+from app.cli.command_line import _find_option
+from app.cli.flag_table import FLAG_RULES, SETTINGS, VLLM_FLAGS, Refused, SameAs, Takes, Unneeded
 from app.cli.flags import parse_serve_flags
-from app.cli.spellings import SETTINGS, find_flag
-from app.cli.vllm_flags import VLLM_FLAGS, Takes
 from app.errors import StartupError
 from app.settings import Settings
 from tests.cli.flags_page import FLAG_LIST, PAGE, page
@@ -31,19 +30,19 @@ def test_our_list_is_vllms_parser():
 def test_every_flag_of_vllms_server_has_a_place():
     whole, engine = parsers()
     names = {action.option_strings[0] for action in whole._actions if action.option_strings}
-    assert names - engine._option_string_actions.keys() - {*SETTINGS, *VERDICTS, "--config"} == set()
+    assert names - engine._option_string_actions.keys() - {*SETTINGS, *FLAG_RULES, "--config"} == set()
 
 
-def test_no_verdict_is_stale():
-    assert [entry for entry in VERDICTS if flag_of(entry) not in VLLM_FLAGS] == []
-    assert [entry for entry in VERDICTS if flag_of(entry) in SETTINGS] == []
-    aliased = {verdict.setting for verdict in VERDICTS.values() if isinstance(verdict, SameAs)}
+def test_no_rule_is_stale():
+    assert [entry for entry in FLAG_RULES if flag_of(entry) not in VLLM_FLAGS] == []
+    assert [entry for entry in FLAG_RULES if flag_of(entry) in SETTINGS] == []
+    aliased = {rule.setting for rule in FLAG_RULES.values() if isinstance(rule, SameAs)}
     assert aliased <= Settings.model_fields.keys()
 
 
-def test_a_verdict_on_a_value_or_a_key_names_one_that_vllm_has():
+def test_a_rule_on_a_value_or_a_key_names_one_that_vllm_has():
     actions = parsers()[0]._option_string_actions
-    for entry in VERDICTS:
+    for entry in FLAG_RULES:
         action, detail = actions[flag_of(entry)], entry[len(flag_of(entry)) + 1 :]
         if "." in entry:
             assert hasattr(action.default, detail), entry
@@ -56,23 +55,23 @@ def test_the_page_is_current():
 
 
 def test_an_unneeded_flag_gets_a_line_and_stays_out_of_the_engine(capsys):
-    for entry, verdict in VERDICTS.items():
-        if isinstance(verdict, Unneeded):
+    for entry, rule in FLAG_RULES.items():
+        if isinstance(rule, Unneeded):
             assert parse_serve_flags(words_for(entry))[1] == ["m"]
-            assert capsys.readouterr().err == f"prefrontal: {entry} isn't needed: {verdict.reason}\n"
+            assert capsys.readouterr().err == f"prefrontal: {entry} isn't needed: {rule.reason}\n"
 
 
 def test_a_refusal_gives_the_reason_and_the_way_out():
-    for entry, verdict in VERDICTS.items():
-        if isinstance(verdict, Refused):
+    for entry, rule in FLAG_RULES.items():
+        if isinstance(rule, Refused):
             with pytest.raises(StartupError) as refusal:
                 parse_serve_flags(words_for(entry))
-            assert str(refusal.value) == f"{entry} is not supported: {verdict.reason} {verdict.instead}"
+            assert str(refusal.value) == f"{entry} is not supported: {rule.reason} {rule.instead}"
 
 
 def test_no_off_form_is_refused_or_passes_in_silence(capsys):
-    for entry, verdict in VERDICTS.items():
-        if entry in VLLM_FLAGS and not isinstance(verdict, SameAs):
+    for entry, rule in FLAG_RULES.items():
+        if entry in VLLM_FLAGS and not isinstance(rule, SameAs):
             for spelling in VLLM_FLAGS[entry].off_names:
                 assert parse_serve_flags(["m", spelling])[1] == ["m"]
                 assert capsys.readouterr().err.startswith(f"prefrontal: {spelling} ")
@@ -86,8 +85,8 @@ def test_every_spelling_and_its_shortest_abbreviation_find_vllms_flag():
         shortest = next((start for start in starts if not any(o.startswith(start) for o in others)), spelling)
         for typed in {spelling, "--" + spelling[2:].replace("-", "_"), shortest} - SETTINGS.keys():
             if typed.startswith("--") == spelling.startswith("--"):
-                flag, found = find_flag(typed)
-                assert (flag.name, found) == (action.option_strings[0], spelling)
+                option = _find_option(typed)
+                assert (option.flag.name, option.spelling) == (action.option_strings[0], spelling)
 
 
 @pytest.mark.parametrize(
@@ -126,15 +125,3 @@ def test_a_setting_gets_the_value_that_vllm_would_have_read(line):
     assert settings.model_fields_set
     for name in settings.model_fields_set:
         assert getattr(settings, name) == getattr(theirs, name)
-
-
-def test_an_engine_flag_with_which_the_first_release_started_is_not_refused():
-    never_worked = {
-        "--checkpoint-prepare-on-startup",
-        "--data-parallel-multi-port-external-lb",
-        "--return-sampling-mask",
-        "--skip-tokenizer-init",
-    }
-    refused = {flag_of(entry) for entry, verdict in VERDICTS.items() if isinstance(verdict, Refused)}
-    assert {name for name in refused if VLLM_FLAGS[name].is_engine_flag} == never_worked
-    assert parse_serve_flags(["m", "--trust-re"])[1] == ["m", "--trust-remote-code"]

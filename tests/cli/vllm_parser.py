@@ -21,14 +21,13 @@ def parsers():
 
 
 def flag_list():
-    whole, engine = parsers()
-    sections = {"[server]": [], "[engine]": []}
+    whole, _ = parsers()
+    lines = []
     for action in whole._actions:
         spellings = [name for name, owner in whole._option_string_actions.items() if owner is action]
         if not spellings:
             continue
         off = [name for name in spellings if name in getattr(action, "negative_option_strings", ())]
         line = [name for name in spellings if name not in off] + _TAKES[action.nargs]
-        section = "[engine]" if spellings[0] in engine._option_string_actions else "[server]"
-        sections[section].append(" ".join([*line, "|", *off] if off else line))
-    return "".join(f"{line}\n" for title, lines in sections.items() for line in [title, *sorted(lines)])
+        lines.append(" ".join([*line, "|", *off] if off else line))
+    return "".join(f"{line}\n" for line in sorted(lines))

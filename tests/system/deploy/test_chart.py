@@ -51,7 +51,7 @@ def test_our_parser_reads_the_arguments(full):
     assert (settings.host, settings.device) == ("0.0.0.0", "cuda")
     assert settings.port == container(full)["ports"][0]["containerPort"]
     assert (settings.served_model_name, settings.effort_budgets) == (["qwen", "default"], {"low": 512})
-    assert engine_flags == ["Qwen/Qwen3-32B", "--tensor-parallel-size=4", "--max-model-len", "1048576"]
+    assert engine_flags == ["Qwen/Qwen3-32B", "--tensor-parallel-size", "4", "--max-model-len", "1048576"]
 
 
 @pytest.mark.slow

@@ -1,15 +1,52 @@
-"""What becomes of each flag of `vllm serve` that is neither a setting nor left to the engine.
+"""Every flag of `prefrontal serve`: how it is spelled, and what becomes of it.
 
-A field of `Settings` takes over the flag of its name, and needs no entry. An engine flag needs one if it is
-vLLM's own front-end that acts on it, since the engine would take it and do nothing.
+The flags are vLLM's, and one for each setting. Importing vLLM takes seconds, so its flags are listed in
+`vllm_flags.txt`: each line has a flag's spellings, what it takes, and after a `|` the spellings that turn it
+off. A test holds that file to vLLM's own parser.
 
-An engine flag with which an earlier release started is not refused, since that would stop a deployment.
-`--data-parallel-multi-port-external-lb` is the exception: without its ports, the deployment never worked.
-
-An entry is for a whole flag, for one value (`--flag value`), or for one key of a JSON flag (`--flag.key`).
+A field of `Settings` takes over the flag of its name. Any other flag goes to the engine, unless it has an
+entry in `FLAG_RULES`. It needs one if it is vLLM's own front-end that acts on it, since the engine would take
+it and do nothing. An entry is for a whole flag, for one value (`--flag value`), or for one key of a JSON flag
+(`--flag.key`).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
+from importlib.resources import files
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+from app.settings import Settings
+
+
+class Takes(Enum):
+    """How many values follow a flag, as `vllm_flags.txt` writes it."""
+
+    NOTHING = ""
+    VALUE = "VALUE"
+    OPTIONAL_VALUE = "[VALUE]"
+    VALUES = "VALUE..."
+    # For a flag of another platform's plug-in, of which nothing is known.
+    ANY = "[VALUE...]"
+
+    @property
+    def nargs(self) -> Any:
+        """The count as argparse writes it."""
+        return {Takes.NOTHING: 0, Takes.OPTIONAL_VALUE: "?", Takes.VALUES: "+", Takes.ANY: "*"}.get(self)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A flag with all of its spellings."""
+
+    name: str
+    takes: Takes
+    other_names: tuple[str, ...] = ()
+    off_names: tuple[str, ...] = ()
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (self.name, *self.other_names, *self.off_names)
 
 
 @dataclass(frozen=True)
@@ -35,7 +72,44 @@ class Refused:
     instead: str = "Leave it out."
 
 
-Verdict = SameAs | Unneeded | Refused
+FlagRule = SameAs | Unneeded | Refused
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def setting_type(setting: str) -> Any:
+    """A setting's plain type: `int` for `int | None`, and `list` for `list[str]`."""
+    annotation = Settings.model_fields[setting].annotation
+    if get_origin(annotation) in (Union, UnionType):
+        annotation = next(member for member in get_args(annotation) if member is not NoneType)
+    return get_origin(annotation) or annotation
+
+
+def _vllm_flag(line: str) -> Flag:
+    """The flag on a line of `vllm_flags.txt`."""
+    on, _, off = line.partition("|")
+    name, *others = on.split()
+    takes = Takes(others.pop()) if "VALUE" in on else Takes.NOTHING
+    return Flag(name, takes, tuple(others), tuple(off.split()))
+
+
+def _setting_flag(setting: str) -> Flag:
+    """A setting's flag, with the spellings of vLLM's flag of the same name."""
+    name = flag_name(setting)
+    takes = {bool: Takes.NOTHING, list: Takes.VALUES}.get(setting_type(setting), Takes.VALUE)
+    flag = replace(VLLM_FLAGS.get(name, Flag(name, takes)), takes=takes)
+    if takes is Takes.NOTHING and not flag.off_names:
+        return replace(flag, off_names=(f"--no-{name[2:]}",))
+    return flag
+
+
+_VLLM_LINES = files("app.cli").joinpath("vllm_flags.txt").read_text().splitlines()
+VLLM_FLAGS = {flag.name: flag for flag in map(_vllm_flag, _VLLM_LINES)}
+# The setting behind each flag that has one.
+SETTINGS = {flag_name(setting): setting for setting in Settings.model_fields}
+FLAGS = VLLM_FLAGS | {name: _setting_flag(setting) for name, setting in SETTINGS.items()}
 
 _USE_VLLM = "Leave it out, or use `vllm serve`."
 _NO_PLUG_IN = Unneeded("no parser plug-in is loaded, and Prefrontal reads the format itself.")
@@ -49,7 +123,7 @@ _NO_FAULT_ROUTES = Unneeded("a failed engine is restarted without a controller, 
 _NO_DRAFT_METRICS = Unneeded("the figures of speculation are in `/metrics`, and replies don't carry them.")
 _NO_GENERATE_ROUTE = "`/inference/v1/generate` isn't served."
 
-_FORMATS: dict[str, Verdict] = {
+_FORMATS: dict[str, FlagRule] = {
     "--enable-auto-tool-choice": Unneeded(
         "calls are always read, unless a request's `tool_choice` is `none`."
     ),
@@ -85,7 +159,7 @@ _FORMATS: dict[str, Verdict] = {
     ),
 }
 
-_REPLIES: dict[str, Verdict] = {
+_REPLIES: dict[str, FlagRule] = {
     "--enable-prompt-tokens-details": Unneeded("usage always has `prompt_tokens_details`."),
     "--enable-request-id-headers": Unneeded("every response has `x-request-id`."),
     "--fingerprint-mode": Unneeded(
@@ -105,7 +179,7 @@ _REPLIES: dict[str, Verdict] = {
     "--enable-trace-replay": Unneeded("a request can't dictate its output. `prompt_logprobs` scores a text."),
 }
 
-_INPUTS: dict[str, Verdict] = {
+_INPUTS: dict[str, FlagRule] = {
     "--enable-prompt-embeds": _NO_EMBEDS,
     "--enable-mm-embeds": _NO_EMBEDS,
     "--trust-request-mm-kwargs": Refused(
@@ -125,7 +199,7 @@ _INPUTS: dict[str, Verdict] = {
     "--max-tokenize-tokens": Unneeded("`/tokenize` and `/detokenize` have limits of their own."),
 }
 
-_ROUTES: dict[str, Verdict] = {
+_ROUTES: dict[str, FlagRule] = {
     "--enable-server-load-tracking": Unneeded("`/load` is always served."),
     "--enable-tokenizer-info-endpoint": Unneeded("`/tokenizer_info` is always served."),
     "--enable-scale-out": Unneeded(
@@ -144,7 +218,7 @@ _ROUTES: dict[str, Verdict] = {
     ),
 }
 
-_PROCESSES: dict[str, Verdict] = {
+_PROCESSES: dict[str, FlagRule] = {
     "--data-parallel-multi-port-external-lb": Refused(
         "a server has one port.",
         "Start one for each rank, with `--data-parallel-rank` and its own `--port`, or use "
@@ -161,7 +235,7 @@ _PROCESSES: dict[str, Verdict] = {
     "--fault-tolerance-config": _NO_FAULT_ROUTES,
 }
 
-_LOGS: dict[str, Verdict] = {
+_LOGS: dict[str, FlagRule] = {
     "--disable-uvicorn-access-log": SameAs("access_log", is_opposite=True),
     "--log-error-stack": SameAs("log_tracebacks"),
     "--disable-log-stats": Unneeded("no statistics are logged, and `/metrics` is always served."),
@@ -171,4 +245,4 @@ _LOGS: dict[str, Verdict] = {
     "--collect-detailed-traces": Unneeded("nothing in vLLM 0.35.0 reads it. A span always has its timings."),
 }
 
-VERDICTS = _FORMATS | _REPLIES | _INPUTS | _ROUTES | _PROCESSES | _LOGS
+FLAG_RULES = _FORMATS | _REPLIES | _INPUTS | _ROUTES | _PROCESSES | _LOGS
