@@ -20,6 +20,7 @@ from app.api.ops import admin as controls
 from app.api.ops import playground, sagemaker, status
 from app.api.ops import token_routes as tokenize
 from app.api.routes import conversation_routes, model_routes, response_routes
+from app.cache import set_cache_budget
 from app.errors import ApiError
 from app.generation.service import Service
 
@@ -42,6 +43,7 @@ _ROUTERS = (
 
 def create_app(service: Service, store: "Store | None" = None) -> FastAPI:
     settings = service.settings
+    set_cache_budget(settings.max_cache_bytes)
     app = FastAPI(
         title="Prefrontal",
         version=version("prefrontal"),

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, Json, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from app.cache import DEFAULT_CACHE_BYTES
 from app.lora_module import LoraModules
 from parsers.family import Effort
 
@@ -163,6 +164,9 @@ class Settings(BaseSettings):
     max_body_bytes: int = _setting("limits", 2**25, "the largest request body", ge=1)
     max_queued_body_bytes: int = _setting(
         "limits", 2**27, "the most bytes of bodies, media and stored items being worked on at once", ge=1
+    )
+    max_cache_bytes: int = _setting(
+        "limits", DEFAULT_CACHE_BYTES, "each front-end's memory for caches; 0 turns them off", ge=0
     )
     max_logprob_bytes: int = _setting(
         "limits", 200 * 2**20, "memory for the logprobs that one reply keeps; it limits its tokens", ge=1

@@ -2,13 +2,13 @@
 
 import hashlib
 import pickle
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from cachetools import LRUCache
-
 from app import work
+from app.cache import SharedCache
 from app.engine.grammar import Grammar, Restrictions
 from app.errors import ApiError
 from app.grammar.grammar_builder import MAX_STEPS, Builder
@@ -19,8 +19,6 @@ from parsers import Family, Vocabulary
 from parsers.family import with_calls
 
 LIMITS = SandboxLimits(cpu_seconds=3, memory_bytes=192 * 2**20, max_jobs=8, max_jobs_per_sender=4)
-# Clients send the same schemas and tools with request after request.
-_KEPT_CHARACTERS = 2**24
 # Pickled. The sandbox has no time to read much more than this.
 MAX_JOB_BYTES = 2**23
 # This much is pickled and hashed in a few milliseconds, which the event loop can afford.
@@ -43,7 +41,8 @@ class Compiler:
     def __init__(self, families: Sequence[Family], vocabulary: Vocabulary) -> None:
         self._families = list(dict.fromkeys([*families, *map(with_calls, families)]))
         self._sandbox = Sandbox(Builder, self._families, vocabulary, limits=LIMITS)
-        self._recent: LRUCache[bytes, Any] = LRUCache(_KEPT_CHARACTERS, getsizeof=_size)
+        # Clients send the same schemas and tools with request after request.
+        self._cache = SharedCache[Any]()
 
     def close(self) -> None:
         self._sandbox.close()
@@ -93,14 +92,15 @@ class Compiler:
             key, size = _digest(job, _INLINE_JOB_BYTES)
         except Overrun:
             key, size = await work.in_thread(_digest, job, MAX_JOB_BYTES)
-        if key not in self._recent:
+        if (result := self._cache.get(key)) is None:
             # The request's body is no longer counted, but what was made of it waits here.
             with work.reserved(size * _MEMORY_PER_JOB_BYTE):
                 async with self._sandbox.semaphore.held():
                     # Of many requests with one new schema, those that had to wait find it done.
-                    if key not in self._recent:
-                        self._recent[key] = await self._sandbox.run(method, *arguments)
-        return self._recent[key]
+                    if (result := self._cache.get(key)) is None:
+                        result = await self._sandbox.run(method, *arguments)
+                        self._cache.put(key, result, _size(result))
+        return result
 
 
 def _essentials(tool: Tool) -> Tool:
@@ -108,7 +108,7 @@ def _essentials(tool: Tool) -> Tool:
 
 
 def _size(result: Constraint | bool) -> int:
-    return 1024 + (len(result.grammar.rules) if isinstance(result, Constraint) else 0)
+    return 1024 + (sys.getsizeof(result.grammar.rules) if isinstance(result, Constraint) else 0)
 
 
 class _Digest:

@@ -15,7 +15,7 @@ from typing import Protocol, TypeVar
 
 from blake3 import blake3
 
-from app.cache import SizedCache
+from app.cache import SharedCache, SizedCache
 from app.heap import trim_heap
 from app.media.decoders import Decoder, Load
 from app.media.media_items import MediaError, MediaFile, Modality, ProcessedMedia, too_large
@@ -28,7 +28,6 @@ _FileAndItem = tuple[MediaFile, ProcessedMedia]
 
 # What an entry counts as beyond its tensors. It also bounds the number of failures that are remembered.
 _ENTRY_BYTES = 2**15
-_METADATA_BYTES = 128 * 2**20
 _METADATA_BYTES_PER_TOKEN = 40
 # Making larger tensors leaves holes in the heap, which the next item doesn't fit, so many would add up.
 _TRIMMED_BYTES = 2**24
@@ -73,8 +72,10 @@ class MediaLibrary:
         self._tensors = SizedCache[ProcessedMedia](processor.cache_bytes)
         # New tensors wait here until a request needs them, so counting can't fill or flush the cache.
         self._unused = SizedCache[ProcessedMedia](min(processor.cache_bytes, _UNUSED_TENSOR_BYTES))
-        # Items without their tensors, and the errors of broken files.
-        self._metadata = SizedCache[ProcessedMedia | MediaError](min(processor.cache_bytes, _METADATA_BYTES))
+        # Items without their tensors, and the errors of broken files. Tensors stay out of the shared cache,
+        # where a few images would evict every conversation.
+        max_share = 1 / 10 if processor.cache_bytes else 0
+        self._metadata = SharedCache[ProcessedMedia | MediaError](max_share)
         self._jobs: dict[str, _Job] = {}
         self._thread = ThreadPoolExecutor(1, "media")
         self._thread_semaphore = FairSemaphore(1, 1)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from app.cache import SharedCache
 from app.errors import ApiError
 from app.store.database.sql_backend import Prepared
 from app.store.records import ContextQuery
@@ -72,8 +73,8 @@ async def test_prepared_statements_do_what_sqlalchemy_would(new_location, monkey
 @in_event_loop
 async def test_a_chain_recalls_what_a_replica_without_a_cache_does(location, monkeypatch):
     store = open_store(location, store_timeout=60)
-    monkeypatch.setattr("app.store.queries.stored_context.CACHE_BYTES", 0)
     plain = open_store(location, store_timeout=60)
+    monkeypatch.setattr(plain._recent, "_cache", SharedCache(max_share=0))
 
     async def recalled(response_id):
         found = await recalled_after(store, response_id)

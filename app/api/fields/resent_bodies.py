@@ -21,13 +21,12 @@ from msgspec import DecodeError, Raw, json
 from app.api import limits
 from app.api.fields.history_builder import HistoryBody, KnownItems
 from app.api.fields.parsing import parse, validate
-from app.cache import SizedCache, decoded_size
+from app.cache import SharedCache, decoded_size
 from app.errors import ApiError
 from app.json_types import count_marks
 
 Body = TypeVar("Body", bound=HistoryBody)
 
-CACHE_BYTES = 128 * 2**20
 # A shorter body is decoded faster than it is looked up.
 _SMALLEST_BODY = 4096
 # Clients rewrite their newest items, to move a `cache_control` or to take back a note. Those are not kept.
@@ -44,7 +43,7 @@ class _KnownTools(NamedTuple):
     without_effect: dict[str, str]
 
 
-_cache = SizedCache[Any](CACHE_BYTES, largest_share=1 / 4)
+_cache = SharedCache[Any]()
 
 
 def parse_resent(data: bytes, model: type[Body], cache_owner: bytes) -> Body:

@@ -28,7 +28,7 @@ from functools import cached_property, lru_cache
 from itertools import chain, groupby, zip_longest
 from typing import Any
 
-from app.cache import SizedCache
+from app.cache import SharedCache
 from app.prompt.prompt_limits import DEFAULT_LIMITS, PromptLimits, PromptTooLong, TooMuchWork
 from app.prompt.tokens.escaping import ESCAPE_PREFIX, SLICE, EscapeKind, any_of, matches, unescape
 from app.prompt.tokens.tokenizer_backends import backend_for
@@ -39,7 +39,6 @@ from parsers import Vocabulary
 # The bytes of an `array("i")`.
 PackedIds = bytes
 
-CACHE_BYTES = 128 * 2**20
 # What an entry takes beyond its text and its ids: its tuples, and its places in the cache's tables.
 _ENTRY_OVERHEAD_BYTES = 400
 # Unicode's White_Space, which is what `tokenizers` strips. Python's `strip` takes U+001C to U+001F as well.
@@ -172,14 +171,13 @@ class MarkerTokenizer:
 class PromptTokenizer:
     """Tokenizes prompts through the cache. `special` has the id of each special token, by its spelling."""
 
-    def __init__(self, tokenizer: Any, special: Mapping[str, int], cache_bytes: int = CACHE_BYTES) -> None:
+    def __init__(self, tokenizer: Any, special: Mapping[str, int]) -> None:
         self.backend = backend_for(tokenizer, special)
         self.special = special
         self._splitter = _Splitter(special, self.backend)
         self._plain = _TextEncoder(self.backend, _control_spellings(tokenizer, special))
         self._markers: dict[frozenset[str], MarkerTokenizer] = {}
-        self._cache = SizedCache[PackedIds](cache_bytes, largest_share=1 / 16)
-        self._longest_cached = cache_bytes // 16
+        self._cache = SharedCache[PackedIds](max_share=1 / 40)
 
     def markers(self, tokens: Mapping[str, int]) -> MarkerTokenizer:
         """What `encode` needs for a text in which these are escaped."""
@@ -332,7 +330,7 @@ class PromptTokenizer:
             return
         kept = bytearray()
         for piece in self._encode_anew(segment, markers, at_start=at_start):
-            if len(kept) <= self._longest_cached:  # The cache refuses what is longer.
+            if len(kept) <= self._cache.max_entry_bytes:  # The cache refuses what is longer.
                 kept += piece
             yield piece
         self._keep(key, segment, bytes(kept))

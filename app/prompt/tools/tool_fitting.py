@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from app.cache import SizedCache
+from app.cache import SharedCache
 from app.json_types import JsonObject
 from app.prompt.prompt_limits import TooMuchWork
 from app.prompt.tools.tool_schemas import encoded_within_limits, map_children, simplified, subschemas, without
@@ -29,8 +29,8 @@ from app.work import checkpoint
 from parsers.schema import Schema, json_type
 from parsers.schema.keywords import Holds, keywords_holding
 
-# The length of the cached tools' JSON. As Python objects they take about ten times as many bytes.
-_CACHE_CHARACTERS = 2**22
+# About the memory of a cached tool's objects, for each character of their JSON.
+_BYTES_PER_CHARACTER = 10
 _ENTRY_OVERHEAD_CHARACTERS = 100
 # When a request's tools have taken this many prompts, the rest get their plainest form. A long prompt counts
 # as several.
@@ -92,7 +92,7 @@ class ToolFitter:
     def __init__(self, render: RenderTool) -> None:
         self._render = render
         self.rewrites_schemas = not _prints_schemas_as_they_are(render)
-        self._choices = SizedCache[_Choice](_CACHE_CHARACTERS)
+        self._choices = SharedCache[_Choice]()
 
     def fit(self, tools: list[JsonObject], *, scope: str = "", cached_only: bool = False) -> list[JsonObject]:
         """Each tool in its first form that is rendered whole.
@@ -122,7 +122,7 @@ class ToolFitter:
         coverage = _Coverage(self._render, tool["function"]["name"])
         choice = _Choice(_first_whole_form(tool, coverage.is_whole), coverage.renders)
         size = len(text) + len(msgspec.json.encode(choice.form)) + _ENTRY_OVERHEAD_CHARACTERS
-        self._choices.put((scope, text), choice, size)
+        self._choices.put((scope, text), choice, size * _BYTES_PER_CHARACTER)
         return choice
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Row, select
 
 from app import work
-from app.cache import SizedCache, decoded_size
+from app.cache import SharedCache, decoded_size
 from app.errors import ApiError
 from app.json_types import count_marks
 from app.store import tables
@@ -23,8 +23,6 @@ from app.store.records import (
     not_found,
 )
 from app.store.tables import conversation_items, items
-
-CACHE_BYTES = 64 * 2**20
 
 # How far back from its end a history is searched for one that was loaded lately. Few turns add more.
 _NEAR_ITEMS = 16
@@ -61,7 +59,7 @@ class RecentHistories:
     """
 
     def __init__(self) -> None:
-        self._cache = SizedCache[History](CACHE_BYTES, largest_share=1 / 2)
+        self._cache = SharedCache[History]()
 
     def find(self, key: HistoryKey) -> History | None:
         return self._cache.get(key)

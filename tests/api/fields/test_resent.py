@@ -12,7 +12,7 @@ from app.api.fields import resent_bodies as resent
 from app.api.fields.parsing import parse
 from app.api.messages.request import MessagesRequest
 from app.api.responses.request import ResponsesRequest
-from app.cache import SizedCache
+from app.cache import SharedCache
 from app.errors import ApiError
 from tests.prompt.samples import PARAMETERS, TIDE, call, say
 from tests.support.chat import CHAT
@@ -75,7 +75,7 @@ RARE_ITEMS = [
 @pytest.fixture(autouse=True)
 def look_up_every_body(monkeypatch):
     monkeypatch.setattr(resent, "_SMALLEST_BODY", 0)
-    monkeypatch.setattr(resent, "_cache", SizedCache(resent.CACHE_BYTES))
+    monkeypatch.setattr(resent, "_cache", SharedCache())
 
 
 def outcome(read):

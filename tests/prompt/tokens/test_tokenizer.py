@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerFast
 
+from app.cache import SizedCache
 from app.prompt import TooMuchWork
 from app.prompt.tokens.escaping import Escaper
 from app.prompt.tokens.tokenizer import PromptTokenizer
@@ -96,8 +97,9 @@ def test_a_tokenizer_written_in_python(smollm2):
     assert special["<|im_end|>"] not in ids
 
 
-def test_threads_share_a_cache_that_keeps_overflowing(smollm2):
-    subject = PromptTokenizer(smollm2, special_tokens(smollm2), cache_bytes=20_000)
+def test_threads_share_a_cache_that_keeps_overflowing(smollm2, monkeypatch):
+    monkeypatch.setattr("app.cache._shared", SizedCache(50_000))
+    subject = PromptTokenizer(smollm2, special_tokens(smollm2))
     assert subject.backend.fastokens
     rng = random.Random(3)
     segments = [noise(rng) for _ in range(150)] + ["long " * 2000]
