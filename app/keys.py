@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from app.decoding import normalize_text
 from app.errors import StartupError
 from app.settings import Settings
 
@@ -152,7 +153,7 @@ def _digest(secret: bytes) -> bytes:
 def _parse_key_file(path: str, data: bytes) -> dict[str, _Options]:
     """The options of each secret. A repeated key keeps its last options. No error quotes the file."""
     try:
-        text = data.decode("utf-8-sig")
+        text = normalize_text(data.decode())
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

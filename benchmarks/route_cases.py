@@ -13,6 +13,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from app.api import limits
+from app.decoding import MAX_UNICODE_BYTES
 from benchmarks.workloads import document, say
 from tests.support.pictures import data_url, saved
 
@@ -225,7 +226,7 @@ def _referring_tool(sender, scale):
     return post(CHAT, messages=[user(script)], tools=[tool], n=64)
 
 
-_UNICODE = limits.MAX_UNICODE_BYTES - 100
+_UNICODE = MAX_UNICODE_BYTES - 100
 COSTLIEST = {
     "text": {
         "A message of 32 MB": _chat(lambda: [user("a " * 16_000_000)]),

@@ -1,16 +1,13 @@
-"""Limits on the parts of a request. All are far above real use."""
+"""Limits on the parts of a request. All are far above real use. `app.decoding` has those on JSON itself."""
 
 from typing import Any
 
 from pydantic import BeforeValidator, Field
 
-MAX_JSON_DEPTH = 64
-# Numbers, as `json_text.weight_of` counts them: the ids of a million tokens, and the other fields.
-MAX_JSON_WEIGHT = 2**20 + 2**16
+from app.decoding import MAX_JSON_WEIGHT
+
+# Of all the arguments of past calls that come as JSON in a string.
 MAX_ARGUMENTS_WEIGHT = MAX_JSON_WEIGHT // 2
-# Under the default --max-body-bytes. It grows with that flag.
-MAX_UNICODE_BYTES = 12 * 2**20
-MAX_LONE_SURROGATES = 2**16
 MAX_MESSAGES = 10_000
 MAX_PARTS = 2048
 # In one request that adds to a stored conversation.

@@ -15,6 +15,7 @@ from app.check.findings import CannotCheck, Credential, Target
 from app.check.http_client import CheckClient
 from app.check.report import Report, TableReport, print_error
 from app.check.suite import CHECK_NAMES, find_model, run_checks
+from app.decoding import normalize_text
 
 # The first is also the one that curl lines name when the key came in another way.
 _KEY_VARIABLES = ("PREFRONTAL_API_KEY", "VLLM_API_KEY")
@@ -127,7 +128,7 @@ def _sendable(credential: Credential) -> Credential:
 
 def _key_in_file(path: str) -> str:
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = normalize_text(Path(path).read_text(encoding="utf-8"))
     except OSError as error:
         raise CannotCheck(f"--api-key-file: can't read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -35,7 +35,6 @@ from app.prompt.tokens.escaping import (
     MAX_ESCAPE_LENGTH,
     Escaper,
     unescape,
-    well_formed,
     with_zero_width_spaces,
 )
 from app.prompt.tokens.tokenizer import tokenizer_for
@@ -235,7 +234,7 @@ class PromptBuilder:
 
         With `limits.cut`, the result has at least the tokens that are to be kept.
         """
-        fitted = well_formed(limits.fitted(text))
+        fitted = limits.fitted(text)
         tokens = self._tokenizer.encode_raw(fitted, add_special_tokens=add_special_tokens, limits=limits)
         if len(text) > len(fitted) >= limits.max_characters and len(tokens) < limits.keep:
             raise limits.too_many_characters(len(text))
@@ -246,7 +245,7 @@ class PromptBuilder:
         return self._tokenizer.backend.decode(ids)
 
     def _count(self, text: str, limits: PromptLimits = DEFAULT_LIMITS) -> int:
-        return len(self._tokenizer.encode_raw(well_formed(text), add_special_tokens=False, limits=limits))
+        return len(self._tokenizer.encode_raw(text, add_special_tokens=False, limits=limits))
 
     def _limiter(
         self,

@@ -306,7 +306,7 @@ class ConversationSizes:
     def _json_size(self, value: Any, param: str) -> int:
         try:
             encoded = encode_json(value)
-        except (TypeError, UnicodeEncodeError):  # Half a surrogate pair.
+        except TypeError:
             return sum(self._walk(value, param))
         except RecursionError:
             raise PromptError("The messages or tools are nested too deeply.", self._param) from None

@@ -29,7 +29,7 @@ from app.prompt.prompt_limits import PromptError
 from app.prompt.template.capabilities import CapabilityDetector, TemplateCapabilities
 from app.prompt.template.chat_template import ChatTemplate, Renderer, Rendering
 from app.prompt.template.thinking_variables import ThinkingVariables
-from app.prompt.tokens.escaping import Escaper, unescape, well_formed
+from app.prompt.tokens.escaping import Escaper, unescape
 from app.prompt.tools.tool_fitting import ToolFitter
 from parsers import Family
 from parsers.derivation.input_format import InputFormat, sample_messages
@@ -139,7 +139,7 @@ class PromptWriter:
             # Calls that were written as text are only in `messages`, and renewed ids only in `adapted`.
             ids = call_ids([*messages, *adapted])
             return rendering._replace(item_order=order, call_ids=ids)
-        reason = well_formed(unescape(failures[0]))[:_MAX_REASON_LENGTH]
+        reason = unescape(failures[0])[:_MAX_REASON_LENGTH]
         raise PromptError(f"The chat template can't render this request: {reason}", conversation.param)
 
     def _capabilities_to_try(self, tools: list[JsonObject]) -> Iterator[TemplateCapabilities]:

@@ -6,6 +6,8 @@ import socket
 import pytest
 
 from app.api import limits
+from app.decoding import MAX_JSON_WEIGHT
+from tests.prompt.samples import tool_loop
 from tests.support.chat import CHAT, PUT
 from tests.support.replay import REPORT, read_report, saying
 
@@ -103,6 +105,21 @@ def test_a_body_with_a_bom_or_half_a_pair_is_read(xml):
     assert "\ufffd|🦜|\\ud83e" in read_report(reply["choices"][0]["message"]["reasoning_content"])["prompt"]
 
 
+def test_half_a_pair_gives_the_prompt_of_a_replacement_character_anywhere(xml):
+    def prompt_ids(text):
+        tool = {"type": "function", "function": {"name": "tide", "description": text}}
+        messages = [
+            {"role": "system", "content": text},
+            *tool_loop({text: [text]}, result=text, reasoning=text),
+            *tool_loop(json.dumps({text: text})),
+            *tool_loop("{" + text),
+        ]
+        bodies = ({"messages": messages, "tools": [tool]}, {"prompt": text})
+        return [xml.http.post("/tokenize", content=json.dumps(body)).json()["tokens"] for body in bodies]
+
+    assert prompt_ids("snip \ud83e") == prompt_ids("snip \ufffd")
+
+
 @pytest.mark.parametrize("words", [40_000, 2_000_000])
 def test_a_prompt_past_the_context(hermes, words):
     response = hermes.http.post(CHAT, json={"messages": [{"role": "user", "content": "word " * words}]})
@@ -117,9 +134,7 @@ def test_a_body_past_the_limit(keyed, chunked):
 
 
 def test_a_body_of_very_many_values(hermes):
-    assert (
-        hermes.http.post(CHAT, content=b'{"a": [%b0]}' % (b"0," * limits.MAX_JSON_WEIGHT)).status_code == 413
-    )
+    assert hermes.http.post(CHAT, content=b'{"a": [%b0]}' % (b"0," * MAX_JSON_WEIGHT)).status_code == 413
 
 
 def test_headers_without_end(hermes):

@@ -37,7 +37,7 @@ def test_deep_nesting_is_refused(builder_for):
 
 def test_raw_text_needs_no_template(smollm2):
     builder = PromptBuilder(*load(SMOLLM2), get_family("plain"), template=None)
-    assert builder.encode("<|im_start|>a\ud83e", True) == smollm2.encode("<|im_start|>a\ufffd")
+    assert builder.encode("<|im_start|>a", True) == smollm2.encode("<|im_start|>a")
     assert builder.encode("tide " * 1000, False) == smollm2.encode("tide " * 1000)
     with pytest.raises(PromptError, match="--chat-template"):
         builder.build(chat(HELLO))

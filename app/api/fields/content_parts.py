@@ -17,8 +17,8 @@ from typing import Any
 
 from app.api import limits
 from app.api.fields import media_parts as media
-from app.api.fields.parsing import too_heavy, weight_of
 from app.api.fields.request_body import quoted
+from app.decoding import too_heavy, weight_of
 from app.errors import ApiError
 from app.json_types import JsonObject, json_text
 from app.media.media_items import Modality, note_for
@@ -135,7 +135,7 @@ class ContentReader:
     def arguments(self, given: Any) -> Any:
         """A past call's arguments. JSON in a string escapes the body's limit, so it is weighed here."""
         if isinstance(given, str):
-            self._weigh_arguments(weight_of(given.encode(errors="replace")))
+            self._weigh_arguments(weight_of(given.encode()))
         return given
 
     def json(self, value: Any) -> str:

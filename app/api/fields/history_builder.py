@@ -13,6 +13,7 @@ from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 from app.api import limits
 from app.api.fields.content_parts import ContentReader, as_lines
 from app.api.fields.request_body import RequestBody
+from app.decoding import decode_arguments
 from app.errors import ApiError
 from app.generation.choice import fallback_content
 from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, TextPart
@@ -244,26 +245,10 @@ def read_call(call_id: str | None, name: str, arguments: Any) -> HistoryCall:
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     if text.strip() in ("", "null"):
         return HistoryCall(name, {}, call_id)
-    try:
-        values = json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        values = None
-    if not isinstance(values, dict) or _is_too_deep(values):
+    values = decode_arguments(text)
+    if values is None:
         values = {"raw_arguments": text}
     return HistoryCall(name, values, call_id, arguments_text=text)
-
-
-def _is_too_deep(values: Any) -> bool:
-    """JSON inside a string escapes the body's limit on depth."""
-    level = [values]
-    for _ in range(limits.MAX_JSON_DEPTH):
-        members: list[Any] = []
-        for container in level:
-            members += container.values() if isinstance(container, dict) else container
-        level = [member for member in members if isinstance(member, dict | list)]
-        if not level:
-            return False
-    return True
 
 
 def required_string(item: Mapping[str, Any], key: str, where: str) -> str:

@@ -20,8 +20,9 @@ from msgspec import DecodeError, Raw, json
 
 from app.api import limits
 from app.api.fields.history_builder import HistoryBody, KnownItems
-from app.api.fields.parsing import parse, validate
+from app.api.fields.parsing import validate
 from app.cache import SharedCache, decoded_size
+from app.decoding import decode_body, normalize_json
 from app.errors import ApiError
 from app.json_types import count_marks
 
@@ -48,11 +49,12 @@ _cache = SharedCache[Any]()
 
 def parse_resent(data: bytes, model: type[Body], cache_owner: bytes) -> Body:
     """Give what `parse` gives, and take what this owner has sent before from the cache."""
+    data = normalize_json(data)
     if len(data) >= _SMALLEST_BODY:
         with suppress(ApiError, DecodeError, RecursionError, UnicodeDecodeError):
             if body := _parse_new_parts(data, model, cache_owner):
                 return body
-    return parse(data, model)
+    return validate(decode_body(data), model)
 
 
 def _parse_new_parts(data: bytes, model: type[Body], owner: bytes) -> Body | None:

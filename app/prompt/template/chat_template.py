@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from jinja2 import TemplateSyntaxError, meta, nodes
 
+from app.decoding import normalize_text
 from app.json_types import JsonObject
 from app.prompt.prompt_limits import PromptError, count_step, current_limiter
 from app.prompt.template.jinja_sandbox import SANDBOX
@@ -168,7 +169,7 @@ def load_template(tokenizer: Any, override: str | None) -> str | None:
         source = named.get(override) or _read(override)
     if not source:
         return None
-    return source.removeprefix("\ufeff").replace("\r\n", "\n")
+    return normalize_text(source)
 
 
 def renderers_for(tokenizer: Any, template: str | None, code: CodeRenderer | None) -> list[Renderer]:
@@ -222,7 +223,7 @@ def _template_without_tools(tokenizer: Any, template: str) -> str | None:
 
 def _read(path: str) -> str:
     try:
-        source = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        source = normalize_text(Path(path).expanduser().read_text(encoding="utf-8"))
     except OSError as error:
         raise PromptError(
             f"Can't read the chat template {path!r}: {error.strerror}.", "chat_template"

@@ -49,7 +49,6 @@ _NO_CHARACTER, _WIDE = "98", "99"
 _CODE = f"{_WIDE}[0-9]{{7}}|[0-9]{{2}}"
 MAX_ESCAPE_LENGTH = len(ESCAPE_PREFIX) + 10
 _ESCAPE = re.compile(f"{ESCAPE_PREFIX}([012])({_CODE})")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # How many erased words may lie one inside another, each coming to light when the one in it has gone.
 _MAX_NESTING = 16
 
@@ -84,9 +83,7 @@ class Escaper:
         self.for_results = self
 
     def text(self, text: str) -> str:
-        """The text, well formed and escaped."""
-        if not text.isascii():
-            text = well_formed(text)
+        """The text, escaped."""
         if self._disguises and self._disguises(text):
             return self._gap_after(self._escape_tokens(text))
         # Fast path: a text without an opener has nothing to escape. Not searching it saves 0.30 ms (5%) of
@@ -97,12 +94,12 @@ class Escaper:
         return text
 
     def json(self, value: Any) -> Any:
-        """The JSON data with every string and key well formed and escaped. `value` is unchanged."""
+        """The JSON data with every string and key escaped. `value` is unchanged."""
         # Fast path: most data has no opener at all. Not walking it saves 0.5 ms (16%) of a prompt with
         # 20 tools and 50 steps.
         try:
             encoded = encode_json(value)
-        except (TypeError, UnicodeEncodeError):
+        except TypeError:
             return self._escape_strings(value)
         for opener in self._encoded_openers:
             if opener in encoded:
@@ -165,14 +162,6 @@ class Escaper:
         # One that is still there was nested in another, and what remains depends on the template's order.
         nested = any(erased in rest for erased in self._erased)
         return nested or _has(self._token, rest, self._longest) or self._ends_in_beginning(rest)
-
-
-def well_formed(text: str) -> str:
-    """The text with U+FFFD in place of each half of a surrogate pair."""
-    # Fast path: `isascii` saves 0.27 ms (4%) of an agent's request.
-    if text.isascii() or not _has(_SURROGATE, text, 1):
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def unescape(text: str, *, keep: EscapeKind | None = None) -> str:

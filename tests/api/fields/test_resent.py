@@ -171,3 +171,11 @@ def test_isolated_keys_share_no_cache(tmp_path, monkeypatch):
             assert sum("Our secret." in text for text in encoded) == times_tokenized
     first, again, other = (each.args[-1] for each in parsing.call_args_list)
     assert first == again != other
+
+
+def test_a_history_with_a_byte_order_mark_and_half_a_pair_is_cached_too():
+    def second_message(count):
+        data = json.dumps({"messages": [say("user", "Half a pair: \ud83d"), *questions(count)]})
+        return resent.parse_resent(data.encode("utf-8-sig"), ChatRequest, b"").task().prompt.messages[1]
+
+    assert second_message(10) is second_message(12)

@@ -73,26 +73,19 @@ def test_trusted_tokens_are_control_tokens(builder_for, smollm2):
     assert prompt.ids == smollm2.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_half_a_surrogate_pair_becomes_a_replacement_character(builder_for, place):
-    builder = builder_for("qwen3_6")
-    assert builder.build(PLACES[place]("snip \ud83e")) == builder.build(PLACES[place]("snip \ufffd"))
-
-
 def test_the_shortcuts_skip_only_text_that_needs_no_change():
     escaper = Escaper(["<|end|>", "[INST]"], erased=["/think"])
     rng = random.Random(4)
     for _ in range(500):
-        text = noise(rng, ["<|end|>", "[IN", "ST]", "|end|>", "/think", "a", " ", "é", "\ud83e"], 4)
-        whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        assert escaper.text(text) == escaper._escape_tokens(whole)
+        text = noise(rng, ["<|end|>", "[IN", "ST]", "|end|>", "/think", "a", " ", "é"], 4)
+        assert escaper.text(text) == escaper._escape_tokens(text)
 
 
 @pytest.mark.parametrize("token", ["<|im_end|>", "[INST]", '"q"', "\nq", "\\q", "é!"])
 def test_data_is_escaped_as_its_strings_are(token):
     escaper, rng = Escaper([token]), random.Random(token)
     for _ in range(200):
-        key, item = (noise(rng, ["a", " ", token, token[0], "\ud83e"], max_length=2) for _ in range(2))
+        key, item = (noise(rng, ["a", " ", token, token[0], "é"], max_length=2) for _ in range(2))
         assert escaper.json({key: [item, 1, None]}) == {escaper.text(key): [escaper.text(item), 1, None]}
 
 

@@ -57,11 +57,11 @@ def test_real_tokenizers(monkeypatch, model):
 
 def test_slices_escape_what_one_search_escapes(monkeypatch):
     escaper, rng = Escaper(["<|end|>", "<|e"], erased=["/think"]), random.Random(0)
-    texts = [noise(rng, ["<|end|>", "<|", "<", "end|>", "/think", "a", "\ud83e"], 30) for _ in range(200)]
+    texts = [noise(rng, ["<|end|>", "<|", "<", "end|>", "/think", "a", "é"], 30) for _ in range(200)]
     expected = list(map(escaper.text, texts))
     shrink(monkeypatch, 512, 5)
     assert list(map(escaper.text, texts)) == expected
-    assert list(map(unescape, expected)) == [text.replace("\ud83e", "\ufffd") for text in texts]
+    assert list(map(unescape, expected)) == texts
 
 
 @pytest.mark.parametrize("unit", ["\U00020000", "a", "1 ", "<|im_end|>", "<|im_end|>7"])

@@ -7,9 +7,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.api.fields import parsing as json_text
-from app.api.fields.parsing import check_weight, weight_of, without_lone_surrogates
-from app.api.limits import MAX_JSON_WEIGHT, MAX_LONE_SURROGATES, MAX_PROMPT_IDS, MAX_UNICODE_BYTES
+from app import decoding
+from app.api.limits import MAX_PROMPT_IDS
+from app.decoding import (
+    MAX_JSON_DEPTH,
+    MAX_JSON_WEIGHT,
+    MAX_LONE_SURROGATES,
+    MAX_UNICODE_BYTES,
+    check_weight,
+    decode_arguments,
+    normalize_json,
+    normalize_text,
+    weight_of,
+)
 from app.errors import ApiError
 
 PIECES = ["\\ud83e", "\\uD83E", "\\udd9c", "\\uDD9C", "\\\\", "ud83e", "udd9c", "\\n", "\\u00e9", "é"]
@@ -20,19 +30,35 @@ PIECES = ["\\ud83e", "\\uD83E", "\\udd9c", "\\uDD9C", "\\\\", "ud83e", "udd9c", 
 def test_halves_become_the_replacement_character_and_all_else_stays(pieces):
     written = f'"{"".join(pieces)}"'
     expected = json.loads(written).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    assert msgspec.json.decode(without_lone_surrogates(written.encode())) == expected
+    assert msgspec.json.decode(normalize_json(written.encode())) == expected
+    assert decode_arguments(f'{{"key": {written}}}') == {"key": expected}
 
 
-def test_invalid_json_is_not_made_valid():
-    with pytest.raises(msgspec.DecodeError):
-        msgspec.json.decode(without_lone_surrogates(b'"\\ud83e \0"'))
+@pytest.mark.parametrize("byte", [b"\0", b"\xff"])
+def test_invalid_json_is_not_made_valid(byte):
+    with pytest.raises((msgspec.DecodeError, UnicodeDecodeError)):
+        msgspec.json.decode(normalize_json(b'"\\ud83e %b"' % byte))
+
+
+def test_only_a_leading_byte_order_mark_is_dropped():
+    assert normalize_text("\ufeffa\r\n\ufeffb\n") == "a\n\ufeffb\n"
+    assert normalize_json('\ufeff"\ufeff"'.encode()) == '"\ufeff"'.encode()
+
+
+def test_arguments_are_read_as_a_model_may_write_them():
+    assert decode_arguments('{"a": "\n\0\\ud83e"}') == {"a": "\n\0\ufffd"}
+    count = MAX_LONE_SURROGATES + 1
+    assert decode_arguments('{"a": "' + "\\ud83e" * count + '"}') == {"a": "\ufffd" * count}
+    assert decode_arguments('{"a":' * MAX_JSON_DEPTH + "1" + "}" * MAX_JSON_DEPTH)
+    for text in ("[]", '{"a": ', '{"a":' * MAX_JSON_DEPTH + "[]" + "}" * MAX_JSON_DEPTH):
+        assert decode_arguments(text) is None
 
 
 def test_many_escapes_take_little_memory():
     body = b'"\\ud83d' + b"\\\\" * 2**20 + b'"'
     tracemalloc.start()
     try:
-        without_lone_surrogates(body)
+        normalize_json(body)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -40,9 +66,9 @@ def test_many_escapes_take_little_memory():
 
 
 def test_the_limit():
-    without_lone_surrogates(b"\\ud83d" * MAX_LONE_SURROGATES)
+    normalize_json(b"\\ud83d" * MAX_LONE_SURROGATES)
     with pytest.raises(ApiError, match=str(MAX_LONE_SURROGATES)):
-        without_lone_surrogates(b"\\ud83d" * (MAX_LONE_SURROGATES + 1))
+        normalize_json(b"\\ud83d" * (MAX_LONE_SURROGATES + 1))
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
@@ -52,11 +78,11 @@ def test_the_limit():
 )
 def test_slices_change_nothing(pieces, size):
     text = f'["{"".join(pieces)}",1]'.encode()
-    mended, unicode_bytes = without_lone_surrogates(text), json_text._unicode_bytes(text)
-    with mock.patch.object(json_text, "_SLICE_BYTES", size):
-        assert without_lone_surrogates(text) == mended
-        assert json_text._unicode_bytes(text) == unicode_bytes
-        with mock.patch.object(json_text, "_ESCAPES_PER_UNIT", 1000):
+    normalized, unicode_bytes = normalize_json(text), decoding._unicode_bytes(text)
+    with mock.patch.object(decoding, "_SLICE_BYTES", size):
+        assert normalize_json(text) == normalized
+        assert decoding._unicode_bytes(text) == unicode_bytes
+        with mock.patch.object(decoding, "_ESCAPES_PER_UNIT", 1000):
             assert weight_of(text) == 4 * len(json.loads(text)) - 1
 
 
