@@ -1,4 +1,8 @@
-"""Decides which channel each token's entry belongs to, and which delta it travels with."""
+"""Aligns logprob entries with parsed text: which channel each belongs to, and when it may be sent.
+
+A channel is a kind of text in a reply, such as reasoning or content. A parser holds text back and drops
+markers, so a token's text may be sent later than it was sampled, or never.
+"""
 
 from collections import deque
 from collections.abc import Hashable
@@ -12,6 +16,8 @@ Channel = TypeVar("Channel", bound=Hashable)
 
 
 class _Token(Struct, Generic[Channel], gc=False):
+    """A held entry, its token's span in the raw output, and the channel that has claimed it."""
+
     entry: Entry
     start: int
     end: int
@@ -38,11 +44,15 @@ class Aligner(Generic[Channel]):
         return bool(self._held)
 
     def add(self, entry: Entry, start: int, end: int) -> None:
+        """Hold the entry of the token whose raw text runs from `start` to `end`."""
         self.cumulative_logprob += entry.logprob
         self._held.append(_Token(entry, start, end))
 
     def pass_through(self, entry: Entry, channel: Channel, length: int) -> bool:
-        """`add`, `claim` and `release` in one, for a token that is delivered whole. False if others wait."""
+        """Do `add`, `claim` and `release` at once, for a token whose `length` characters are delivered whole.
+
+        Return False, and do nothing, if other entries are held.
+        """
         if self._held:
             return False
         self.cumulative_logprob += entry.logprob
@@ -52,7 +62,7 @@ class Aligner(Generic[Channel]):
         return True
 
     def claim(self, channel: Channel, start: int, end: int) -> None:
-        """The raw text from `start` to `end` is being delivered in `channel`."""
+        """Note that the raw text from `start` to `end` is being delivered in `channel`."""
         is_answer = channel == self._answer
         for token in self._held:
             if token.start >= end:
@@ -66,7 +76,7 @@ class Aligner(Generic[Channel]):
             self._answer_length += end - start
 
     def release(self, position: float) -> list[tuple[Channel, Entry]]:
-        """The entries, in order, of the tokens that end by `position`, before which nothing is undecided."""
+        """Take the entries of the tokens that end by `position`. No later claim may start before it."""
         held, released = self._held, []
         while held and held[0].end <= position:
             token = held.popleft()

@@ -1,4 +1,4 @@
-"""One entry for each row that the engine sends."""
+"""Logprob entries, one for each token, and the reading of them from the engine's arrays."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,15 +6,17 @@ from typing import Any
 
 from msgspec import Struct
 
-# JSON has neither -inf nor NaN.
+# What stands for -inf and NaN, which JSON lacks.
 FLOOR = -9999.0
 
 # Token ids, logprobs and ranks, as arrays with a `tolist` method and a row for each token.
-# Column 0 is the token itself. The others are the likeliest tokens, as many as any in the batch wants.
+# Column 0 is the token itself. The others are the likeliest tokens, as many as any request asks for.
 Rows = Sequence[Any]
 
 
 class Entry(Struct, gc=False):
+    """One token's logprob and rank, and the likeliest tokens in its place."""
+
     token_id: int
     logprob: float
     rank: int
@@ -72,7 +74,7 @@ def read_rows(rows: Rows, top: int) -> list[Entry]:
 
 
 def read_prompt_rows(rows: Rows | None, top: int) -> list[Entry | None]:
-    """An entry for each token of a prompt. Nothing predicts the first, which has no row."""
+    """An entry for each token of a prompt, and None for the first, which nothing predicts."""
     if rows is None:
         return [None]
     return [None, *read_rows(rows, top)]

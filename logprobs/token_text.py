@@ -10,15 +10,19 @@ from logprobs.entries import Entry
 
 
 class _Alternative(Struct, gc=False):
+    """An object of `top_logprobs`. Its `token` also holds the key `bytes`: see `_EncodedTokens`."""
+
     token: Raw
     logprob: float
 
 
 class _Sampled(_Alternative, gc=False):
+    """The object of a token of the output."""
+
     top_logprobs: list[_Alternative]
 
 
-class _Spellings(dict[int, Raw]):
+class _EncodedTokens(dict[int, Raw]):
     """For each token, made on first use: the JSON of its text and then of the key `bytes`, as one piece.
 
     msgspec copies that piece in as the value of `token`, which gives an object both keys at once. With five
@@ -30,27 +34,30 @@ class _Spellings(dict[int, Raw]):
 
     def __missing__(self, token_id: int) -> Raw:
         text, piece = self._token_text.name(token_id), self._token_text.piece(token_id)
-        spelling = self[token_id] = Raw(b'%b,"bytes":%b' % (json.encode(text), json.encode(list(piece))))
-        return spelling
+        encoded = self[token_id] = Raw(b'%b,"bytes":%b' % (json.encode(text), json.encode(list(piece))))
+        return encoded
 
 
 class TokenText:
+    """Gives token ids the text and bytes that clients see. `pieces` has each token's bytes, by id."""
+
     def __init__(self, pieces: Sequence[bytes]) -> None:
         self._pieces = pieces
-        self._spellings = _Spellings(self)
+        self._encoded = _EncodedTokens(self)
 
     @cached_property
     def as_ids(self) -> "TokenText":
-        """The same, but that logprobs call each token `token_id:N`."""
+        """A `TokenText` whose names and labels are `token_id:N`."""
         return _TokenIds(self._pieces)
 
     def piece(self, token_id: int) -> bytes:
-        # A model's vocabulary is often padded past the tokenizer's.
+        """The token's bytes. There are none past the tokenizer's vocabulary, where a model's is padded."""
         if token_id >= len(self._pieces):
             return b""
         return self._pieces[token_id]
 
     def text(self, token_id: int) -> str:
+        """The token's text, with U+FFFD for part of a character."""
         return self.piece(token_id).decode(errors="replace")
 
     def name(self, token_id: int) -> str:
@@ -58,7 +65,7 @@ class TokenText:
         return self.text(token_id)
 
     def label(self, token_id: int) -> str:
-        """Text that tells tokens apart by itself: `bytes:\\xf0\\x9f` for part of a character."""
+        """A token's name where no bytes go with it: `bytes:\\xf0\\x9f` for part of a character."""
         piece = self.piece(token_id)
         try:
             return piece.decode() or f"token_id:{token_id}"
@@ -81,15 +88,17 @@ class TokenText:
 
     def objects(self, entries: Iterable[Entry]) -> list[Struct]:
         """`{token, bytes, logprob, top_logprobs}` for each entry, ready for msgspec to encode."""
-        spell = self._spellings.__getitem__
+        encoded = self._encoded.__getitem__
         objects: list[Struct] = []
         for entry in entries:
-            alternatives = list(map(_Alternative, map(spell, entry.top_ids), entry.top_logprobs))
-            objects.append(_Sampled(spell(entry.token_id), entry.logprob, alternatives))
+            alternatives = list(map(_Alternative, map(encoded, entry.top_ids), entry.top_logprobs))
+            objects.append(_Sampled(encoded(entry.token_id), entry.logprob, alternatives))
         return objects
 
 
 class _TokenIds(TokenText):
+    """Names each token by its id, for `return_tokens_as_token_ids`."""
+
     def name(self, token_id: int) -> str:
         return f"token_id:{token_id}"
 

@@ -17,11 +17,15 @@ EffortOrNone = Literal["none", Effort]
 EFFORTS: tuple[str, ...] = get_args(Effort)
 _SCALE: tuple[str, ...] = get_args(EffortOrNone)
 
+_JSON_LINES = CallSyntax(
+    before_name='{"name": "', after_name='", "arguments": ', after_arguments="}", separator="\n"
+)
 
-def nearest_effort(wanted: str, known: Iterable[str]) -> str:
+
+def nearest_effort(requested: str, known: Iterable[str]) -> str:
     """The known effort that is nearest on the scale. Of two that are equally near, the higher."""
     highest_first = sorted(known, key=_SCALE.index, reverse=True)
-    return min(highest_first, key=lambda effort: abs(_SCALE.index(effort) - _SCALE.index(wanted)))
+    return min(highest_first, key=lambda effort: abs(_SCALE.index(effort) - _SCALE.index(requested)))
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,14 @@ class Switch:
 
 @dataclass(frozen=True)
 class Thinking:
+    """The template variables that turn a family's thinking on and off, and set its effort."""
+
     switches: tuple[Switch, ...] = (Switch("enable_thinking"), Switch("thinking"))
     # For each effort that the templates accept, the variables that ask for it.
     efforts: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
 
     def variables(self, enabled: bool | None, effort: str | None, read: Set[str]) -> dict[str, object]:
-        """The variables for a policy, of those that a template reads."""
+        """The variables that ask for this thinking and effort, among those in `read`."""
         if effort == "none":
             enabled, effort = bool(enabled), None
         chosen: dict[str, object] = {}
@@ -57,12 +63,14 @@ class Thinking:
 
 
 def named_efforts(*names: str, variable: str = "reasoning_effort") -> dict[str, dict[str, object]]:
-    """Efforts that a template takes by name."""
+    """The `efforts` of a template that takes each one's name as the value of `variable`."""
     return {name: {variable: name} for name in names}
 
 
 @dataclass(frozen=True)
 class Reasoning:
+    """How a family marks its reasoning."""
+
     opener: str = "<think>"
     # The text that ends reasoning and leads to the answer.
     closer: str = "</think>"
@@ -70,9 +78,6 @@ class Reasoning:
     answer_openers: tuple[str, ...] = ()
     # Further rules by state, tried before the others. A new name makes a new state of content.
     rules: Mapping[str, tuple[Rule, ...]] = field(default_factory=dict)
-    # Texts that end the reasoning by beginning a call. A family fills in those of its call syntax.
-    # They are only for other programs to read: the parser, grammars and budgets follow the table.
-    call_openers: tuple[str, ...] = ()
     # Other texts with which a prompt opens the reasoning. Their closers go in `rules`.
     other_openers: tuple[str, ...] = ()
 
@@ -84,6 +89,8 @@ class Reasoning:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
+    """The output format of some models, and how to recognise them. See docs/adding-a-family.md."""
+
     name: str
     reasoning: Reasoning | None = None
     calls: CallSyntax | None = None
@@ -101,10 +108,6 @@ class Family:
     # The names that vLLM's two flags have for this family.
     reasoning_parsers: tuple[str, ...] = ()
     tool_call_parsers: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        if self.reasoning and self.calls and (openers := self.calls.openers):
-            object.__setattr__(self, "reasoning", replace(self.reasoning, call_openers=openers))
 
     def variant(self, name: str, **changes: Any) -> "Family":
         """A family with this one's format, but not its fingerprints, architectures or other names."""
@@ -133,7 +136,7 @@ class Family:
         return self.call_ids.repair(call_id, name, index)
 
     def write_calls(self, calls: Iterable[tuple[str, Mapping[str, Any], str | None]]) -> str:
-        """Past calls, each a name, arguments and an id. With no syntax of its own, one JSON object a line."""
+        """Write calls, each a name, arguments and an id. With no syntax, each is a line of JSON."""
         return write_calls(self.calls or _JSON_LINES, calls)
 
 
@@ -143,8 +146,3 @@ def with_calls(family: Family) -> Family:
     if family.has_calls:
         return family
     return replace(family, calls=TAUGHT)
-
-
-_JSON_LINES = CallSyntax(
-    before_name='{"name": "', after_name='", "arguments": ', after_arguments="}", separator="\n"
-)

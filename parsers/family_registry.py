@@ -28,7 +28,7 @@ PLUG_IN = "plug-in"
 
 @cache
 def declared_families() -> tuple[Family, ...]:
-    """Other packages' families come first, so that one can refine or replace a family of ours."""
+    """Every family. Other packages' come first, so that one can refine or replace a built-in one."""
     found = []
     for entry in sorted(entry_points(group="prefrontal.families"), key=lambda entry: entry.name):
         family = entry.load()
@@ -39,10 +39,12 @@ def declared_families() -> tuple[Family, ...]:
 
 
 def get_family(name: str) -> Family:
+    """The family of this name. Raises `LookupError` if there is none."""
     return _find(name, "model family", {family.name: family for family in reversed(declared_families())})
 
 
 def detect_family(template: str | None, architectures: Sequence[str] = ()) -> Family | None:
+    """The family whose `fingerprints` the template holds, or that lists one of the `architectures`."""
     template = template or ""
     families = declared_families()
     matches = [f for f in families if any(all(text in template for text in mark) for mark in f.fingerprints)]
@@ -58,7 +60,10 @@ def detect_family(template: str | None, architectures: Sequence[str] = ()) -> Fa
 def choose_family(
     detected: Family | None, reasoning_parser: str | None, tool_call_parser: str | None
 ) -> Family:
-    """Each flag replaces its own half of the detected family, unless it names what was detected."""
+    """The family that vLLM's two parser flags ask for. Raises `LookupError` if none can be made.
+
+    Each flag replaces its own half of the detected family, reasoning or calls, unless it names that family.
+    """
     family = detected or PLAIN
     if reasoning_parser == PLUG_IN and not family.reasoning:
         raise _needs_plug_in("--reasoning-parser-plugin", "reasoning", "--reasoning-parser")
@@ -81,7 +86,7 @@ def choose_family(
 
 
 def check_parser_names(reasoning_parser: str | None, tool_call_parser: str | None) -> None:
-    """Raises `LookupError` for a name that no template could make good."""
+    """Raise `LookupError` for an unknown parser name. This needs no template."""
     if tool_call_parser:
         _named(tool_call_parser, "tool_call_parsers")
     if reasoning_parser:
@@ -103,6 +108,7 @@ def _needs_plug_in(flag: str, what: str, parser_flag: str) -> LookupError:
 
 
 def _with_calls(family: Family, source: Family) -> Family:
+    """The family with the calls of `source`."""
     if source.calls == family.calls:
         return family
     if source.calls and not source.calls.openers and not source.calls.unmarked:
@@ -112,6 +118,7 @@ def _with_calls(family: Family, source: Family) -> Family:
 
 
 def _with_reasoning(family: Family, source: Family, keep_switch: bool) -> Family:
+    """The family with the reasoning of `source` and, unless `keep_switch`, its thinking variables."""
     thinking = family.thinking if keep_switch else source.thinking
     return replace(family, reasoning=source.reasoning, thinking=thinking)
 
@@ -122,7 +129,7 @@ def _without_reasoning(family: Family) -> Family:
 
 
 def _named(name: str, flag: str) -> Family | None:
-    """None for a name that leaves the format to the template."""
+    """The family that a flag's value names. None if that name leaves the format to the template."""
     if name == PLUG_IN:
         return None
     families = declared_families()[::-1]

@@ -1,4 +1,4 @@
-"""What code outside this package may know of the machine.
+"""The parts of the parser's machine that grammars, thinking budgets and prompts may use.
 
 A grammar and a thinking budget must agree with the parser on where reasoning ends and calls begin. So they
 derive their own rules from its table, and this module is their one way to it.

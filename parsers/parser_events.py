@@ -7,6 +7,8 @@ import msgspec
 
 
 class Kind(IntEnum):
+    """What an event holds. `CALL` begins a call, and `ARGUMENTS` continues it."""
+
     REASONING = 0
     CONTENT = 1
     CALL = 2
@@ -30,7 +32,7 @@ class Outcome(Enum):
 
 
 class Start(Enum):
-    """The reasoning block as the prompt left it."""
+    """How the prompt left the reasoning block: open, closed, or for the model to open."""
 
     OPEN = "open"
     CLOSED = "closed"
@@ -65,12 +67,15 @@ class ToolCall(msgspec.Struct):
 
 
 class Parsed(msgspec.Struct):
+    """The reasoning, content and calls of an output, or of a part of one."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = []
 
 
 def fold(events: Iterable[Event]) -> Parsed:
+    """Join events into what they add up to."""
     reasoning: list[str] = []
     content: list[str] = []
     calls: list[tuple[ToolCall, list[str]]] = []
@@ -93,12 +98,15 @@ def fold(events: Iterable[Event]) -> Parsed:
 
 
 def unless_newline_last(text: str) -> str | None:
+    """The shortcut for reasoning: a token's text, unless it ends in a newline, which may be framing."""
     if text.endswith("\n"):
         return None
     return text
 
 
 class Channels:
+    """Collects the machine's events, and drops the newlines that frame reasoning and content."""
+
     def __init__(self, *, trims_content: bool, trims_reasoning: bool) -> None:
         self.events: list[Event] = []
         # Until a channel has text, newlines are framing.
@@ -131,4 +139,5 @@ class Channels:
             self.newlines.append(Event(Kind.REASONING, text[len(body) :], start + len(body), end))
 
     def end_reasoning(self) -> None:
+        """Drop the newlines that are held, since the reasoning ends after them."""
         self.newlines.clear()

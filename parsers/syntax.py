@@ -21,7 +21,7 @@ class Json:
     arguments_key: str = "arguments"
     # Members of the outer object that say nothing about the call, such as its number.
     ignored_keys: tuple[str, ...] = ()
-    # The model is taught Python's quotes and literals, so they are no slips.
+    # The model is taught Python's quotes and literals, so they are no mistakes.
     python: bool = False
 
 
@@ -35,7 +35,7 @@ class Keywords:
 
 @dataclass(frozen=True)
 class BareKeys:
-    """Like JSON, with bare keys, and strings that stand unescaped between two `quote` markers."""
+    """An object with bare keys, whose strings stand unescaped between two `quote` markers."""
 
     quote: str
     by_schema: bool = False  # As for `Keywords`.
@@ -43,7 +43,7 @@ class BareKeys:
 
 @dataclass(frozen=True)
 class Tagged:
-    """For each parameter: `before_key KEY after_key padding VALUE padding closer separator`.
+    """Parameters between tags, each as `before_key KEY after_key padding VALUE padding closer separator`.
 
     Strings are bare and other values are JSON. The schema tells them apart, unless `after_key`
     holds `{type}`, which stands for the word that `types` gives for the value's JSON type.
@@ -78,7 +78,9 @@ class Elements:
 
 @dataclass(frozen=True, kw_only=True)
 class CallSyntax:
-    """Calls are written as `section_opener CALL separator CALL ... section_closer`, and each CALL as
+    """How a family spells its calls. The same texts serve for reading calls and for writing past ones.
+
+    Calls are written as `section_opener CALL separator CALL ... section_closer`, and each CALL as
     `opener before_name NAME after_name ARGUMENTS after_arguments closer`.
 
     The texts up to the arguments may hold `{index}`, the call's place from 0, `{number}`, its place from 1,
@@ -107,13 +109,21 @@ class CallSyntax:
     unmarked: bool = False
     announcers: tuple[str, ...] = ()
 
+    def texts(self, field_name: str) -> tuple[str, ...]:
+        """Every spelling of one of the fields, the written one first."""
+        return (getattr(self, field_name), *self.also.get(field_name, ()))
+
+    @property
+    def has_outer_object(self) -> bool:
+        """Whether the arguments stand in a JSON object, which `after_arguments` closes."""
+        return "}" in self.after_arguments
+
     @property
     def openers(self) -> tuple[str, ...]:
         """The texts with which a model begins its calls."""
         if self.unmarked:
             return self.announcers
-        field_name = "section_opener" if self.section_opener else "opener"
-        spellings = (getattr(self, field_name), *self.also.get(field_name, ()))
+        spellings = self.texts("section_opener" if self.section_opener else "opener")
         texts = dict.fromkeys(text.strip() for text in spellings if text.strip())
         return tuple(
             text for text in texts if not any(text != head and text.startswith(head) for head in texts)
@@ -133,7 +143,7 @@ TAUGHT = CallSyntax(
 
 
 def json_array(marker: str, *other_markers: str) -> CallSyntax:
-    """A marker, then a JSON array of objects that each hold a name and arguments."""
+    """The syntax of a marker and then a JSON array, whose objects each hold a name and arguments."""
     markers = (marker, *other_markers)
     return CallSyntax(
         section_opener=marker + "[",
@@ -148,6 +158,7 @@ def json_array(marker: str, *other_markers: str) -> CallSyntax:
 
 
 def write_calls(syntax: CallSyntax, calls: Iterable[tuple[str, Mapping[str, Any], str | None]]) -> str:
+    """Write calls, each a name, arguments and an id, in this syntax."""
     written = [_call(syntax, *call, place) for place, call in enumerate(calls)]
     if not written:
         return ""

@@ -14,6 +14,11 @@ _BYTE_OF = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Vocabulary:
+    """A tokenizer's tokens: each one's bytes, the ids of added ones by text, and the ids of special ones.
+
+    Parsers share compiled tables by a vocabulary's identity, so make one for each tokenizer and keep it.
+    """
+
     pieces: list[bytes]
     added: Mapping[str, int] = field(default_factory=dict)
     special: frozenset[int] = frozenset()

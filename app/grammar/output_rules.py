@@ -234,7 +234,7 @@ class Skeleton:
         text, syntax = without(ANY_BYTES, stops), self._syntax
         if not syntax or not self._names_as_written:
             return self._rules.terminal(text)
-        sections = (syntax.section_opener, *syntax.also.get("section_opener", ())) if syntax.unmarked else ()
+        sections = syntax.texts("section_opener") if syntax.unmarked else ()
         firsts = {text[:1] for text in sections}
         firsts.add("{" if has_envelope(syntax) else (syntax.section_opener + syntax.opener)[:1])
         begins = one_of(sorted(firsts - {""}) or self._names_as_written)

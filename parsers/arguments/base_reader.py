@@ -79,17 +79,21 @@ class Mistakes:
         self.found |= is_mistake
 
     def guess_structure(self) -> None:
+        """Note that a bracket or a separator was supplied or dropped."""
         self.found = self.in_structure = True
 
     def move_key(self, key: str) -> None:
+        """Note a key that was written outside the object in which it was put."""
         self.guess_structure()
         self.moved_keys.add(key)
 
     def guess_string(self, text: str, quote: str, *, has_end: bool) -> None:
+        """Note a string with faulty quotes."""
         self.guess_structure()
         self.misquoted[text] = Quoting(quote, has_end)
 
     def guess_end(self, text: str, dropped: str = "") -> None:
+        """Note a bare value that lacks its closer, and the markup that was `dropped` in its place."""
         self.found = True
         self.unclosed[text] = dropped
 
@@ -215,10 +219,11 @@ def escape(text: str) -> str:
 
 
 class _Ambiguous(Exception):
-    pass
+    """An object gives one key two values."""
 
 
 def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The object of these pairs. Raises `_Ambiguous` if a key has two different values."""
     value = dict(pairs)
     # By their spelling, since Python takes 1 and true for equal.
     if len(value) < len(pairs) and any(

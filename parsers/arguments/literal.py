@@ -37,6 +37,8 @@ _WORDS = {
 
 
 class _Next(Enum):
+    """What must come next in the innermost container."""
+
     ITEM = auto()
     COLON = auto()
     VALUE = auto()
@@ -45,6 +47,8 @@ class _Next(Enum):
 
 @dataclass(slots=True)
 class _Container:
+    """An object or an array that is open."""
+
     closer: str  # As the model writes it.
     is_object: bool
     ending: str  # The JSON that is written for the closer.

@@ -1,8 +1,4 @@
-"""Reads what the model writes where an object of arguments is due.
-
-Some templates write past calls carelessly: they quote every value or none, or leave out the commas. A model
-that has such calls in its prompt may write its next one in the same way.
-"""
+"""Reads what the model writes where an object of arguments is due: an object, or raw text in its place."""
 
 import json
 import re
@@ -88,6 +84,7 @@ class ObjectReader(ArgumentReader):
         self._keep_other()
 
     def _begin(self, character: str) -> int:
+        """Choose a reader by the first character, and return how many characters that takes."""
         self.begun = True
         if self.literal.begins_object(character):
             self.literal.enter(character, self._arguments)
@@ -101,6 +98,7 @@ class ObjectReader(ArgumentReader):
         return 0
 
     def _keep_other(self) -> None:
+        """Keep a value that is no object as a raw text."""
         if self._other is not None:
             self._arguments.mistakes.note()
             self._arguments.raw_texts.append("".join(self._other))
@@ -210,6 +208,7 @@ class SchemaTypedReader(LiteralReader):
         return text[:-1] if text.count(text[-1]) == 1 else text
 
     def _end_before_key(self, value: str, key: str) -> None:
+        """End a bare value and the key after it, which were read as one word."""
         self._end_word([value])
         self._comma()
         self._begin_item()
@@ -249,6 +248,7 @@ class SchemaTypedReader(LiteralReader):
         return value.out
 
     def _release(self) -> None:
+        """Pass on the key or value that is held."""
         if self._destination is not None:
             self._destination += self.out
             self.out, self._destination = self._destination, None

@@ -81,6 +81,7 @@ class StringReader:
         return at + length
 
     def _quote(self, text: str, at: int, final: bool) -> int:
+        """Read a quote, which ends the string or is its text. Return `at` while that is undecided."""
         after = at + len(self.quote)
         if not text.startswith(self.quote, at):
             if not final and self.quote.startswith(text[at:after]):
@@ -105,6 +106,7 @@ class StringReader:
         return after
 
     def _escape(self, text: str, at: int, final: bool) -> int:
+        """Read an escape, or a backslash that begins none. Return `at` while that is undecided."""
         if not final and _UNFINISHED_ESCAPE.match(text, at):
             return at
         if self._raw:

@@ -23,9 +23,8 @@ from parsers.schema import Schema
 QUOTED = "quoted"
 _OPENERS = {"{": "object", "[": "array", "(": "array", '"': QUOTED}
 _NUMBER_SO_FAR = re.compile(r"[+-]?[0-9_]*\.?[0-9]*([eE][+-]?[0-9]*)?")
-
-
-_MAX_ORPHAN_LENGTH = 2048
+# How much text between elements is held for a closer that may name it.
+_MAX_STRAY_LENGTH = 2048
 
 
 class BareValueReader(ArgumentReader):
@@ -176,6 +175,8 @@ def _container(text: str) -> str | None:
 
 @dataclass(slots=True)
 class _Element:
+    """An element that is open."""
+
     tag: str
     schema: Schema
     # An element is a container or a leaf, and neither while it holds only whitespace.
@@ -194,7 +195,7 @@ class ElementReader(ArgumentReader):
         super().__init__(arguments.out)
         self._mistakes = arguments.mistakes
         self._item = item
-        self.orphan = ""  # Text between elements, while it is held.
+        self.stray_text = ""  # Text between elements, while it is held.
         self._last_leaf: BareValueReader | None = None
         self._stack = [_Element("", schema, arguments)]
 
@@ -213,7 +214,7 @@ class ElementReader(ArgumentReader):
         element = self._stack[-1]
         if element.leaf:
             element.leaf.write(text)
-        elif self.orphan or self._is_between_elements(element, text):
+        elif self.stray_text or self._is_between_elements(element, text):
             self._hold(text)
         elif not element.members:
             element.space.append(text)
@@ -222,6 +223,7 @@ class ElementReader(ArgumentReader):
         return len(text)
 
     def open_element(self, tag: str, marker: str) -> None:
+        """Read an opening tag. `marker` is its whole text, which stays text inside a value."""
         self._end_stray_text()
         depth = len(self._stack)
         self._close_before(tag)
@@ -239,6 +241,7 @@ class ElementReader(ArgumentReader):
             self._stack[-1].is_doubtful = follows_unclosed
 
     def close_element(self, tag: str, marker: str) -> None:
+        """Read a closing tag, which also closes any elements left open inside its own."""
         if any(element.tag == tag for element in reversed(self._stack)):
             self._end_stray_text()
             while self._stack[-1].tag != tag:
@@ -246,8 +249,8 @@ class ElementReader(ArgumentReader):
             self._pop()
             return
         self._mistakes.guess_structure()
-        if self.orphan:
-            self._adopt(tag)
+        if self.stray_text:
+            self._wrap_stray_text(tag)
             self._pop_unclosed()
         elif self._stack[-1].leaf:
             self.write(marker)
@@ -258,8 +261,8 @@ class ElementReader(ArgumentReader):
             self._pop_unclosed()
 
     def cut(self) -> None:
-        if self.orphan:
-            self._adopt(UNREAD_KEY)
+        if self.stray_text:
+            self._wrap_stray_text(UNREAD_KEY)
         element = self._stack[-1]
         if element.leaf:
             element.leaf.cut()
@@ -273,17 +276,15 @@ class ElementReader(ArgumentReader):
         return element.schema.types <= {"array", "object"} and text.lstrip()[0] not in "[{("
 
     def _hold(self, text: str) -> None:
-        """Hold text that stands between elements. It may be one that lacks its opener, which its closer
-        names.
-        """
+        """Hold text between elements. It may be an element that lacks its opener, which its closer names."""
         self._mistakes.guess_structure()
-        self.orphan = (self.orphan + text).lstrip()
-        if len(self.orphan) > _MAX_ORPHAN_LENGTH:
-            self._adopt(UNREAD_KEY)
+        self.stray_text = (self.stray_text + text).lstrip()
+        if len(self.stray_text) > _MAX_STRAY_LENGTH:
+            self._wrap_stray_text(UNREAD_KEY)
 
-    def _adopt(self, tag: str) -> None:
+    def _wrap_stray_text(self, tag: str) -> None:
         """Give the text that is held to a new element. No call is run with text that belongs to none."""
-        text, self.orphan = self.orphan, ""
+        text, self.stray_text = self.stray_text, ""
         if tag == UNREAD_KEY and self._stack[-1].members:
             self._mistakes.give_up()
         if tag != UNREAD_KEY or self._stack[-1].members:
@@ -308,8 +309,8 @@ class ElementReader(ArgumentReader):
                 return
 
     def _end_stray_text(self) -> None:
-        if self.orphan:
-            self._adopt(UNREAD_KEY)
+        if self.stray_text:
+            self._wrap_stray_text(UNREAD_KEY)
         if self._stack[-1].tag == UNREAD_KEY:
             self._pop()
 

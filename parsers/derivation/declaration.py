@@ -1,7 +1,7 @@
 """Prints a family as the Python that would declare it."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass, replace
+from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from typing import Any
 
@@ -16,9 +16,6 @@ _MACHINE_MODULES = ("parsers.machine.markers", "parsers.machine.table")
 def declaration(family: Family) -> str:
     """The source of a module that sets `FAMILY` to an equal family."""
     given = _changed_fields(family)
-    if family.reasoning and family.calls and family.calls.openers:
-        # A family fills these in by itself.
-        given["reasoning"] = replace(family.reasoning, call_openers=())
     printer = _Printer()
     text = printer.call(family, given, 0)
     imports = [

@@ -33,7 +33,6 @@ GPT_OSS = Family(
         closer=f"<|end|>{_NEXT}{_FINAL}",
         answer_openers=(_FINAL,),
         rules=dict.fromkeys((START, REASONING, ANSWER, CONTENT), _FRAME),
-        call_openers=(f"<|end|>{_NEXT}<|channel|>commentary", f"<|end|>{_NEXT} to"),
     ),
     calls=CallSyntax(
         before_name="<|channel|>commentary to=functions.",

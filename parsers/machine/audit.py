@@ -140,7 +140,7 @@ class Audit:
         elif inner in _NO_ARGUMENTS:
             arguments.raw_texts.clear()
         elif not fenced and not arguments.count and (key := _only_string_parameter(schema)):
-            is_unquoted_member = text is written and "}" in self._syntax.after_arguments
+            is_unquoted_member = text is written and self._syntax.has_outer_object
             if self._is_plain_text(text, schema) and not (is_unquoted_member and _runs_on(text)):
                 arguments.raw_texts.clear()
                 arguments.add(key)
@@ -149,7 +149,7 @@ class Audit:
     def _unframed(self, text: str) -> str:
         """Raw text without the whitespace that the syntax puts around arguments."""
         after_name = self._syntax.after_name
-        if "}" in self._syntax.after_arguments:
+        if self._syntax.has_outer_object:
             return text.strip()
         if after_name.endswith("\n") or not after_name:
             return text.removeprefix("\n").removesuffix("\n")
@@ -169,7 +169,7 @@ class Audit:
         return not (has_member and body.rstrip("`\n").endswith("}"))
 
     def _has_suspect_string(self, value: dict[str, Any], mistakes: Mistakes) -> bool:
-        """Whether `_is_in_doubt` may hold for any. If none is suspect, the schema needn't be read."""
+        """Whether `_is_in_doubt` may hold for any string. If not, the schema needn't be read."""
         return any(
             text in mistakes.misquoted or text in mistakes.unclosed or self._has_own_markup(text)
             for text, _ in _strings(value, _NO_SCHEMA, _Object(value, _NO_SCHEMA, None))
@@ -282,6 +282,7 @@ def _fits(value: Any, schema: Schema, moved_keys: Set[str], outer: _Object | Non
 
 
 def _members_fit(this: _Object, moved_keys: Set[str]) -> bool:
+    """Whether an object has its required members, and none that might belong to the object around it."""
     members, schema, outer = this
     if not schema.required <= members.keys():
         return False

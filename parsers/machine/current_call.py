@@ -1,12 +1,16 @@
-"""The call that the machine is reading: it does the rules' actions, and decides the call's outcome."""
+"""The call that the machine is reading, and the declared tools against which it is read.
+
+`CurrentCall` does the rules' actions and decides the call's outcome. `Tools` has its name and its schema.
+"""
 
 import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from parsers.arguments.base_reader import ArgumentReader, ArgumentsWriter
 from parsers.arguments.literal import LiteralReader
 from parsers.arguments.object_reader import ObjectReader, RawTextReader, SchemaTypedReader
 from parsers.arguments.tagged_values import QUOTED, BareValueReader, ElementReader
-from parsers.declared_tools import Tools
 from parsers.machine.lexer import Program
 from parsers.machine.table import Do, Rule
 from parsers.machine.table_builder import closer_is_optional, has_envelope
@@ -16,6 +20,58 @@ from parsers.syntax import BareKeys, Elements, Json, Keywords, Tagged
 
 _STRING = frozenset({"string"})
 _JSON = frozenset({"integer", "number", "boolean", "null", "object", "array", QUOTED})
+# OpenAI's models learned their tools in this namespace, and others learned from their transcripts.
+_NAMESPACE = "functions."
+# The index of an id, or the slash of a self-closing tag.
+_SUFFIX = re.compile(r"(:[0-9]*|\s*/)\Z")
+
+
+class Tools(Mapping[str, Any]):
+    """The tools that a request declares: each one's schema, by name.
+
+    A schema is read when its tool is first called, unless `index` has done so. Parsers that are given the
+    same `Tools` read each schema once among them.
+    """
+
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        self._parameters = parameters
+        self._schemas: dict[str, Schema] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._parameters[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameters)
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parameters
+
+    def index(self, name: str, checkpoint: Callable[[], None]) -> None:
+        """Do now all the reading that grows with the size of a tool's schema. `checkpoint` may raise."""
+        self._schemas[name] = Schema.of(self._parameters[name], checkpoint)
+
+    def has_name_starting_with(self, text: str) -> bool:
+        return any(name.startswith(text) for name in self._parameters)
+
+    def resolve_name(self, written: str, before_name: str = "") -> str:
+        """The declared tool that `written` names, perhaps with markup at its edges. Or else `written`."""
+        if written in self:
+            return written
+        name = _SUFFIX.sub("", written)
+        for prefix in (before_name.strip(), before_name.partition("<")[0], _NAMESPACE, "="):
+            if name not in self:
+                name = name.removeprefix(prefix)
+        if name in self:
+            return name
+        return written
+
+    def schema(self, name: str) -> Schema:
+        if name not in self._schemas:
+            self._schemas[name] = Schema.of(self._parameters.get(name))
+        return self._schemas[name]
 
 
 class CurrentCall:
@@ -55,7 +111,7 @@ class CurrentCall:
 
     def set_name(self, written: str, call_id: str | None) -> None:
         """Name the call after the declared tool that `written` means. Any other spelling is a mistake."""
-        self.name = self._tools.meant_by(written.strip(), self._syntax.before_name)
+        self.name = self._tools.resolve_name(written.strip(), self._syntax.before_name)
         if self.name == written.strip():
             self.id = call_id or self.id
         else:
@@ -66,9 +122,9 @@ class CurrentCall:
         if action is Do.READ_ARGUMENTS:
             self._read_arguments()
         elif action is Do.END_VALUE:
-            self._end_value(self._plain_text(found[0]) if found and rule.mends else None)
+            self._end_value(self._plain_text(found[0]) if found and rule.is_repair else None)
         elif action is Do.END_ARGUMENTS:
-            self._end_arguments(is_guess=rule.mends)
+            self._end_arguments(is_guess=rule.is_repair)
         elif action is Do.GUESS:
             self.mistakes.guess_structure()
         elif action is Do.NOTE_ENDING:
@@ -187,7 +243,7 @@ class CurrentCall:
         if isinstance(style, Keywords | BareKeys) and style.by_schema:
             literal = SchemaTypedReader(out, self.mistakes, self.schema, python=python)
         value_starts: str | None = ""
-        if "}" in self._syntax.after_arguments:
+        if self._syntax.has_outer_object:
             # In an outer object, a string is a value. So is anything that the name has yet to follow.
             value_starts = "\"'" if self.name else None
         self._read_object(ObjectReader(self.arguments, literal, value_starts=value_starts))
@@ -240,5 +296,5 @@ class CurrentCall:
     def _misplace_ending(self) -> None:
         """Note that `after_arguments` is missing or doubled. If it is a brace, another may be at fault."""
         self.mistakes.note()
-        if "}" in self._syntax.after_arguments:
+        if self._syntax.has_outer_object:
             self.mistakes.guess_structure()

@@ -160,7 +160,7 @@ class Lexer:
     def text_of(self, token: int) -> str | None:
         return self._scanner.whole_text(token)
 
-    def inert_length(self, text: str, *, quoted: bool) -> int:
+    def length_before_marker(self, text: str, *, quoted: bool) -> int:
         """How much of the text comes before the first place where a marker may begin."""
         at = 0
         while start := self.next_start(text, at):
@@ -217,8 +217,8 @@ class _Shortcuts(Shortcuts):
     def __missing__(self, token: int) -> tuple[str, int] | None:
         entry = None
         text = self._lexer.text_of(token)
-        is_inert = text and self._lexer.inert_length(text, quoted=self._quoted) == len(text)
-        if text and is_inert and (result := self._shortcut(text)):
+        has_no_marker = text and self._lexer.length_before_marker(text, quoted=self._quoted) == len(text)
+        if text and has_no_marker and (result := self._shortcut(text)):
             entry = (result, len(text))
         self[token] = entry
         return entry
@@ -236,7 +236,7 @@ class _Shortcuts(Shortcuts):
         if not own:
             return None
         text = carried + own
-        decided = self._lexer.inert_length(text, quoted=True)
+        decided = self._lexer.length_before_marker(text, quoted=True)
         if decided == len(text) and (result := self._shortcut(text)):
             return Split(result, len(own), "")
         head, last = text[:-1], text[-1]

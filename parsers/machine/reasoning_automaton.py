@@ -1,4 +1,4 @@
-"""Where reasoning begins and ends, derived from a family's table as a finite automaton.
+"""A finite automaton that tells where reasoning begins and ends, derived from a family's table.
 
 The thinking budget runs on a GPU, where the parser can't. A finite automaton can: it is one table, with a row
 for each state and a column for each kind of symbol. A symbol is a byte of ordinary text, a token that is a
@@ -149,6 +149,8 @@ def _numbered(values: Iterable[Hashable]) -> list[int]:
 
 @dataclass(eq=False)
 class _Node:
+    """One step of a marker, which takes any one of `symbols`."""
+
     symbols: frozenset[int]
     # What may come after the symbol, in the order of preference. A rule means that its marker is whole.
     following: "list[_Node | Rule]"
@@ -240,6 +242,8 @@ def _bytes_of(characters: str) -> frozenset[int]:
 
 
 class _ValuePart(Enum):
+    """What is being read of a JSON value."""
+
     PUNCTUATION = auto()
     WORD = auto()
     STRING = auto()
@@ -258,6 +262,8 @@ class _Value(NamedTuple):
 
 
 class _Reading(NamedTuple):
+    """A state of the table, and the markers that are under way in it. See `_Stepper`."""
+
     state: str
     under_way: tuple[_Node, ...] = ()
     has_text: bool = False  # The state has had text since its marker.
@@ -265,6 +271,8 @@ class _Reading(NamedTuple):
 
 
 class _Position(NamedTuple):
+    """A state of the automaton before merging: the output as text, and as any envelope that is open."""
+
     text: _Reading
     envelope: _Reading | None = None
 

@@ -15,8 +15,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from parsers.declared_tools import Tools
-from parsers.machine.current_call import CurrentCall
+from parsers.machine.current_call import CurrentCall, Tools
 from parsers.machine.lexer import HIDDEN, Program, Shortcuts
 from parsers.machine.markers import MORE
 from parsers.machine.table import CONTENT, REASONING, Do, If, Rule, Text, When
@@ -243,9 +242,9 @@ class Machine:
                 continue
             if found.end() > len(self._text):
                 # Wait only at the start of a tool's name, or every answer's first word would be late.
-                if rule.only is not If.BARE_NAME or self._tools.has_name_beginning(self._text[at:]):
+                if rule.only is not If.BARE_NAME or self._tools.has_name_starting_with(self._text[at:]):
                     return rule, found
-            elif rule.mends and self._program.scanner.spells_out_a_token(found[0]):
+            elif rule.is_repair and self._program.scanner.spells_out_a_token(found[0]):
                 continue
             elif rule.only is None or marker_condition_holds(
                 rule.only, found.groupdict(), self._call, self._tools
@@ -261,7 +260,7 @@ class Machine:
             return not self.has_answered
         if rule.when in (When.IN_STRING, When.RAW) and self._truncated:
             return False  # The text is open because it was cut off.
-        if rule.mends and self._truncated and self.state.text is Text.GAP and not self._tentative:
+        if rule.is_repair and self._truncated and self.state.text is Text.GAP and not self._tentative:
             return False  # What looks misplaced may be the start of the right marker, which was cut off.
         return rule.when is None or call_condition_holds(rule.when, self._call, self._tentative)
 
@@ -324,7 +323,7 @@ class Machine:
         body_start = self._base + found.start("body")
         buffer = [*self._gap, self._text[found.start() :]]
         self._tentative = TentativeCall(
-            self.state, start, self._base + found.start(), buffer, rule.only, is_repair=rule.mends
+            self.state, start, self._base + found.start(), buffer, rule.only, is_repair=rule.is_repair
         )
         self._call = CurrentCall(self._program, self._tools, body_start)
         if faultless := self._program.faultless_head:
@@ -333,7 +332,7 @@ class Machine:
     def _act(self, rule: Rule, found: re.Match[str] | None, start: int, end: int) -> None:
         if not (call := self._call):
             return
-        call.mistakes.note(rule.mends)
+        call.mistakes.note(rule.is_repair)
         for action in rule.do:
             if action is Do.END_CALL:
                 self._conclude(call, call.end(), start)

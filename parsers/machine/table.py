@@ -98,7 +98,7 @@ class Rule:
     do: tuple[Do, ...] = ()
     only: If | None = None
     # The rule repairs a mistake of the model's, so the call counts as malformed.
-    mends: bool = False
+    is_repair: bool = False
     when: When | None = None
 
 

@@ -49,8 +49,6 @@ BETWEEN = "between"  # After a call, where another one or the section's closer m
 
 _FUNCTION_TYPE = (QUOTE, "type", QUOTE, GAP, ":", GAP, QUOTE, "function", QUOTE)
 _PLACEHOLDERS: dict[str, Marker] = {"{index}": DIGITS, "{number}": DIGITS, "{id}": ID, "{name}": WORD}
-
-
 _QUOTED = Run("[^\"'\\\\\\n\\ud800-\\udfff]", 256)
 
 
@@ -118,12 +116,13 @@ def _unwrapped_call_rules(syntax: CallSyntax) -> tuple[tuple[Rule, ...], tuple[R
         leading = later = _begin_call(syntax, (), (syntax.head or _name_marker(syntax), follows), If.DECLARED)
     else:
         return (), ()
-    return (replace(leading, mends=True),), (replace(later, mends=True),)
+    return (replace(leading, is_repair=True),), (replace(later, is_repair=True),)
 
 
 def _begin_call(
     syntax: CallSyntax, opener: Marker, head: Marker | None = None, only: If | None = None
 ) -> Rule:
+    """The rule that begins a call at `opener` and then `head`, or the syntax's usual head."""
     marker = (opener, BODY, head or head_of(syntax))
     if has_envelope(syntax):
         return Rule(marker, ENVELOPE, (Do.BEGIN_CALL,), only)
@@ -252,12 +251,14 @@ def envelope_states(syntax: CallSyntax, style: Json) -> Table:
         *(Rule((key(name), Either((QUOTE, _QUOTED, QUOTE), WORD)), ENVELOPE) for name in style.ignored_keys),
         Rule((key("function"), "{"), ENVELOPE, only=If.UNNAMED),
         Rule((key(Capture("key", "id")), QUOTE, ID, QUOTE), ENVELOPE, (Do.SET_ID,), If.FOREIGN_KEY),
-        Rule((key(Either("args", "input", "params")), Ahead("{")), VALUE, (Do.READ_ARGUMENTS,), mends=True),
+        Rule(
+            (key(Either("args", "input", "params")), Ahead("{")), VALUE, (Do.READ_ARGUMENTS,), is_repair=True
+        ),
         # Any other member is an argument that the model wrote outside its object.
-        Rule(key(Capture("key", _QUOTED)), VALUE, (Do.READ_JSON_VALUE,), mends=True),
+        Rule(key(Capture("key", _QUOTED)), VALUE, (Do.READ_JSON_VALUE,), is_repair=True),
     )
     return {
-        ENVELOPE: State(Text.GAP, members, Rule((), CLOSING, (Do.END_ARGUMENTS,), mends=True)),
+        ENVELOPE: State(Text.GAP, members, Rule((), CLOSING, (Do.END_ARGUMENTS,), is_repair=True)),
         VALUE: State(Text.VALUE, interrupting_rules(syntax, "opener"), Rule((), ENVELOPE, (Do.END_VALUE,))),
     }
 
@@ -273,19 +274,19 @@ def _tagged_states(syntax: CallSyntax, style: Tagged) -> Table:
     among = (
         Rule((head, before_value), VALUE, (Do.READ_BARE_VALUE,)),
         Rule(Ahead(ending), CLOSING, (Do.END_ARGUMENTS,)),
-        Rule(Ahead(("{", GAP, Either(QUOTE, "}"))), ARGUMENTS, (Do.READ_ARGUMENTS,), mends=True),
+        Rule(Ahead(("{", GAP, Either(QUOTE, "}"))), ARGUMENTS, (Do.READ_ARGUMENTS,), is_repair=True),
     )
     closed = (after_value, style.closer, Ahead((GAP, Either(head, ending, END))))
     within = [
         Rule(closed, PARAMETERS, (Do.END_VALUE,)),
-        Rule((padding, Ahead(_certain_end(syntax))), PARAMETERS, (Do.END_VALUE,), mends=True),
+        Rule((padding, Ahead(_certain_end(syntax))), PARAMETERS, (Do.END_VALUE,), is_repair=True),
     ]
     if style.padding:
         # A line that begins a parameter which the call still lacks shows that a closer was forgotten.
         actions = (Do.END_VALUE, Do.READ_BARE_VALUE)
-        within.append(Rule((style.padding, head, padding), VALUE, actions, If.MISSING_KEY, mends=True))
+        within.append(Rule((style.padding, head, padding), VALUE, actions, If.MISSING_KEY, is_repair=True))
     return {
-        PARAMETERS: State(Text.GAP, among, Rule((), CLOSING, (Do.END_ARGUMENTS,), mends=True)),
+        PARAMETERS: State(Text.GAP, among, Rule((), CLOSING, (Do.END_ARGUMENTS,), is_repair=True)),
         VALUE: State(Text.VALUE, tuple(within)),
         **_object_states(syntax),
     }
@@ -331,21 +332,23 @@ def _element_states(syntax: CallSyntax, style: Elements) -> Table:
 
 
 def _closing_state(syntax: CallSyntax) -> State:
+    """The state after a call's arguments, which waits for its closer."""
     rules = [Rule(spellings(syntax, "closer"), BETWEEN, (Do.END_CALL,))]
     if not has_envelope(syntax):
         rules.append(Rule(spellings(syntax, "after_arguments"), CLOSING, (Do.NOTE_ENDING,)))
     if "}}" in syntax.after_arguments:
         rules.append(Rule("}", CLOSING))
     else:
-        rules.append(Rule("}", CLOSING, (Do.GUESS,), mends=True))
+        rules.append(Rule("}", CLOSING, (Do.GUESS,), is_repair=True))
     if syntax.closer:
-        rules.append(Rule("]", CLOSING, (Do.GUESS,), mends=True))
-        rules.append(Rule(Either(",", ";"), CLOSING, mends=True))
-    unclosed = Rule((), BETWEEN, (Do.END_CALL,), mends=not closer_is_optional(syntax))
+        rules.append(Rule("]", CLOSING, (Do.GUESS,), is_repair=True))
+        rules.append(Rule(Either(",", ";"), CLOSING, is_repair=True))
+    unclosed = Rule((), BETWEEN, (Do.END_CALL,), is_repair=not closer_is_optional(syntax))
     return State(Text.GAP, _present(*rules), unclosed)
 
 
 def _between_state(syntax: CallSyntax) -> State:
+    """The state after a call, which waits for the next one or for the section's closer."""
     opener, separator = spellings(syntax, "opener"), spellings(syntax, "separator")
     if separator:
         opener = (maybe(separator, GAP), opener)
@@ -363,13 +366,12 @@ def has_envelope(syntax: CallSyntax) -> bool:
 
 
 def closer_is_optional(syntax: CallSyntax) -> bool:
-    return "" in (syntax.closer, *syntax.also.get("closer", ()))
+    return "" in syntax.texts("closer")
 
 
 def spellings(syntax: CallSyntax, field: str) -> Marker:
     """The marker for any way to write one of the syntax's texts. A blank text gives the empty marker."""
-    texts = (getattr(syntax, field), *syntax.also.get(field, ()))
-    return _any_of(*(loose(text) for text in sorted(texts, key=len, reverse=True)))
+    return _any_of(*(loose(text) for text in sorted(syntax.texts(field), key=len, reverse=True)))
 
 
 def name_key(style: Json) -> Marker:

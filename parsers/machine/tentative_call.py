@@ -22,8 +22,7 @@ from dataclasses import dataclass
 from parsers.arguments.object_reader import ObjectReader
 from parsers.arguments.scalars import LITERALS
 from parsers.arguments.tagged_values import BareValueReader, ElementReader
-from parsers.declared_tools import Tools
-from parsers.machine.current_call import CurrentCall
+from parsers.machine.current_call import CurrentCall, Tools
 from parsers.machine.lexer import Lexer
 from parsers.machine.repairs.heads_and_endings import AFTER_NAME, RAW_TEXT
 from parsers.machine.table import Do, If, Rule, When
@@ -34,8 +33,6 @@ TENTATIVE_ACTIONS = frozenset(
 )
 # How many pieces of markup a damaged head may have, which bounds the text that is held for it.
 _MAX_SKIPS = 32
-
-
 _HEAD_CONDITIONS = frozenset({If.DECLARED, If.CLOSED, If.WHOLE, If.BARE_NAME})
 _LITERAL = re.compile(rf"(?:{'|'.join(LITERALS)})\s*[,}}\]]")
 
@@ -106,7 +103,7 @@ class RejectedCalls:
 
     def may_begin(self, rule: Rule, offset: int) -> bool:
         """Whether this rule may begin a call at `offset`."""
-        if rule.mends:
+        if rule.is_repair:
             return offset >= self._no_repairs_before
         return offset >= self._no_calls_before
 
@@ -125,14 +122,14 @@ def marker_condition_holds(
     if condition is If.BARE_NAME:
         return fields["name"] in tools
     if condition in _HEAD_CONDITIONS:
-        return "name" not in fields or tools.meant_by(fields["name"]) in tools
+        return "name" not in fields or tools.resolve_name(fields["name"]) in tools
     assert call
     if condition is If.UNNAMED:
         return call.name is None
     if condition is If.SAME_NAME:
-        return tools.meant_by(fields["name"]) == call.name
+        return tools.resolve_name(fields["name"]) == call.name
     if condition is If.OTHER_NAME:
-        return tools.meant_by(fields["name"]) != call.name
+        return tools.resolve_name(fields["name"]) != call.name
     if condition is If.NO_LITERAL:
         return not _LITERAL.match(fields["text"])
     return _key_condition_holds(condition, fields["key"], call)
@@ -177,7 +174,7 @@ def _reader_condition_holds(condition: When, call: CurrentCall) -> bool:
         case When.NO_VALUE_DUE, ObjectReader() as reader:
             return not reader.literal.awaits_value
         case When.NO_ELEMENT, ElementReader() as reader:
-            return bool(reader.orphan)
+            return bool(reader.stray_text)
         case When.TYPED, BareValueReader() as reader:
             return not reader.may_hold_text
         case When.VERBATIM, BareValueReader() as reader:

@@ -47,9 +47,9 @@ def test_keep_all_keeps_markers_at_their_place_in_the_answer():
 def test_passing_through_equals_the_three_steps():
     fast, plain, start = Aligner("answer"), Aligner("answer"), 0
     for channel, length in [("thought", 3), ("answer", 2), ("call", 5), ("answer", 1)]:
-        entry, twin = (Entry(0, -0.25, 1, [], []) for _ in range(2))
+        entry, same = (Entry(0, -0.25, 1, [], []) for _ in range(2))
         assert fast.pass_through(entry, channel, length)
-        assert aligned_plainly(plain, twin, channel, start, start + length) == [(channel, entry)]
+        assert aligned_plainly(plain, same, channel, start, start + length) == [(channel, entry)]
         start += length
     assert fast.cumulative_logprob == plain.cumulative_logprob
     assert not aligner_of((0, 1)).pass_through(entry, "answer", 1)

@@ -54,7 +54,6 @@ def test_each_flag_replaces_its_own_half():
     hermes, seed = get_family("hermes"), get_family("seed_oss")
     mixed = choose_family(hermes, None, "seed_oss")
     assert (mixed.calls, mixed.reasoning.opener, mixed.thinking) == (seed.calls, "<think>", hermes.thinking)
-    assert mixed.reasoning.call_openers == ("<seed:tool_call>",)
     mixed = choose_family(hermes, "seed_oss", None)
     assert (mixed.calls, mixed.reasoning.opener) == (hermes.calls, "<seed:think>")
     assert choose_family(None, None, "hermes").reasoning is None

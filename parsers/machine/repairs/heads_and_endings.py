@@ -102,7 +102,7 @@ def repair_heads(table: TableEditor, markup: MarkupPieces) -> None:
 
 def _tentative_until_arguments(rule: Rule) -> Rule:
     """Change a rule for a well-formed head so that it proves no call yet, since prose may quote a head."""
-    if Do.NAME_CALL not in rule.do or rule.mends:
+    if Do.NAME_CALL not in rule.do or rule.is_repair:
         return rule
     return replace(rule, to=AFTER_NAME, do=(Do.BEGIN_CALL, Do.NOTE_NAME, Do.END_HEAD))
 
@@ -292,7 +292,7 @@ def _hold_leftover(table: TableEditor, markup: MarkupPieces) -> None:
 
     def end_before_markup_of(state: str) -> list[Rule]:
         rules = filter(_is_certainly_markup, table.rules(state))
-        return [_end_call_before(rule, BETWEEN, is_mistake=needs_closer) for rule in rules]
+        return [_end_call_before(rule, BETWEEN, is_repair=needs_closer) for rule in rules]
 
     # A bracket that ends a list of calls may instead be one that the arguments still lack, as in `], "days"`.
     more_arguments = Ahead((Run(r"[\]})]", 16), GAP, ",", GAP, Run(r"[\w\"'{\[]", 1)))
@@ -300,21 +300,21 @@ def _hold_leftover(table: TableEditor, markup: MarkupPieces) -> None:
     exits = [
         repair(more_arguments, _LEFTOVER, when=When.GUESSED),
         *end_before_markup_of(BETWEEN),
-        *(rule for rule in before_answer if not rule.mends),
+        *(rule for rule in before_answer if not rule.is_repair),
         # What would be dropped after the call is dropped within it too.
-        *(replace(rule, to=CLOSING, mends=True) for rule in table.rules(_AFTER_CALLS)),
-        *(rule for rule in before_answer if rule.mends),
+        *(replace(rule, to=CLOSING, is_repair=True) for rule in table.rules(_AFTER_CALLS)),
+        *(rule for rule in before_answer if rule.is_repair),
     ]
     if not needs_closer and not has_envelope(syntax):
         # The next call has lost its opener.
         next_name = Rule((NAME, GAP, Either(markup.any_tag, "{")), BETWEEN, only=If.BARE_NAME)
-        exits.append(_end_call_before(next_name, BETWEEN, is_mistake=False))
+        exits.append(_end_call_before(next_name, BETWEEN, is_repair=False))
     table.states[CLOSING] = State(
-        Text.GAP, (*table.rules(CLOSING), *exits), Rule((), _LEFTOVER, mends=needs_closer)
+        Text.GAP, (*table.rules(CLOSING), *exits), Rule((), _LEFTOVER, is_repair=needs_closer)
     )
 
     closer_after_all = Rule(Ahead(markup.any_closer), CLOSING, (Do.GIVE_UP,))
-    as_in_content = [_end_call_before(rule, CONTENT, is_mistake=False) for rule in table.rules(CONTENT)]
+    as_in_content = [_end_call_before(rule, CONTENT, is_repair=False) for rule in table.rules(CONTENT)]
     table.states[_LEFTOVER] = State(Text.LEFTOVER, (closer_after_all, *as_in_content))
 
 
@@ -323,6 +323,8 @@ def _is_certainly_markup(rule: Rule) -> bool:
     return rule.only not in (If.WHOLE, If.BARE_NAME) and rule.when is None
 
 
-def _end_call_before(rule: Rule, to: str, *, is_mistake: bool) -> Rule:
+def _end_call_before(rule: Rule, to: str, *, is_repair: bool) -> Rule:
     """A rule that ends the call where `rule` would match, and leaves the marker to be read again."""
-    return Rule(rule.marker, to, (Do.LEAVE_MARKER, Do.END_CALL), rule.only, mends=is_mistake or rule.mends)
+    return Rule(
+        rule.marker, to, (Do.LEAVE_MARKER, Do.END_CALL), rule.only, is_repair=is_repair or rule.is_repair
+    )

@@ -66,7 +66,7 @@ class TableEditor:
 
 def repair(marker: Marker, to: str, *do: Do, only: If | None = None, when: When | None = None) -> Rule:
     """A rule whose match is a mistake of the model's. A plain `Rule` leaves the call well formed."""
-    return Rule(marker, to, do, only, mends=True, when=when)
+    return Rule(marker, to, do, only, is_repair=True, when=when)
 
 
 def redirected(rules: tuple[Rule, ...], old: str, new: str) -> tuple[Rule, ...]:
@@ -154,8 +154,7 @@ class MarkupPieces:
 
     def _texts(self, *fields: str) -> list[str]:
         """Every spelling of these fields of the syntax."""
-        syntax = self.syntax
-        return [text for field in fields for text in (getattr(syntax, field), *syntax.also.get(field, ()))]
+        return [text for field in fields for text in self.syntax.texts(field)]
 
     def _tags(self, texts: list[str]) -> set[str]:
         """The tags in texts that are all markup, so that a line counts even if it doesn't look like a tag."""

@@ -147,7 +147,7 @@ def _repair_json(table: TableEditor, markup: MarkupPieces, state: str) -> None:
         repair(key_without_brace, state, Do.OPEN_OBJECT, Do.GUESS, when=When.NO_OBJECT),
         _end_string_and_call(_BRACKETS, (code_fence, Either(markup.output_is_over, next_call))),
     )
-    if "}" in markup.syntax.after_arguments:
+    if markup.syntax.has_outer_object:
         # Raw text in place of the arguments ends at the last brace, which is the outer object's.
         is_last = Ahead((GAP, Either(markup.any_closer, (maybe("]"), markup.call_is_over))))
         table.prepend(state, repair(("}", is_last), CLOSING, Do.END_ARGUMENTS, when=When.RAW))

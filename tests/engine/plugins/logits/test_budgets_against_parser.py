@@ -22,7 +22,7 @@ from parsers.introspection import (
     Run,
     text_states,
 )
-from tests.parsers.harness import SCALE, TOOLS, Tokenizer
+from tests.parsers.harness import SCALE, TOOLS, Tokenizer, message_boundary
 from tests.support.invented import derived
 from tests.support.worker import Worker
 
@@ -68,7 +68,8 @@ def thought(family, rng):
         spelled(rule.marker, rng) for rule in text_states(family.reasoning, family.calls)[REASONING].rules
     ]
     if family.calls:
-        markup += [family.write_calls([("put", {"text": "a"}, None)]), *family.reasoning.call_openers]
+        call = family.write_calls([("put", {"text": "a"}, None)])
+        markup += [call, message_boundary(family) + call, *family.calls.openers]
         markup += [opener + rng.choice(ENVELOPES) for opener in family.calls.openers]
     parts = ["So"]
     for _ in range(rng.randint(1, 3)):
