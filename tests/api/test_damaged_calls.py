@@ -8,8 +8,17 @@ import pytest
 
 from tests.parsers.damage import FORMATS, cases, is_meant
 from tests.parsers.harness import SCALE
-from tests.support.protocols import is_json
+from tests.support.chat import streamed, whole
+from tests.support.protocols import comparable, is_json, message, respond
 from tests.support.replay import saying
+
+
+@pytest.fixture(params=FORMATS, ids=lambda family: family.name)
+def family(request, hermes, monkeypatch):
+    """Each format in turn, which the `hermes` server then reads in place of its own."""
+    model = hermes.core.model
+    monkeypatch.setattr(model, "family", replace(request.param, header=model.family.header))
+    return request.param
 
 
 def chat(server, messages, schemas, stream):
@@ -63,10 +72,7 @@ def _seen(call, function):
 
 
 @pytest.mark.sampled(4)
-@pytest.mark.parametrize("family", FORMATS, ids=lambda family: family.name)
-def test_a_call_that_is_presented_as_runnable_is_the_one_that_was_meant(hermes, monkeypatch, family):
-    model = hermes.core.model
-    monkeypatch.setattr(model, "family", replace(family, header=model.family.header))
+def test_a_call_that_is_presented_as_runnable_is_the_one_that_was_meant(hermes, family):
     rng, outcomes = random.Random(family.name), set()
     for case in cases(family, seed=-SCALE, each_kind=SCALE):
         request = hermes, saying(case.text, step=rng.choice((1, 3, 50))), case.tools.items()
@@ -80,3 +86,38 @@ def test_a_call_that_is_presented_as_runnable_is_the_one_that_was_meant(hermes, 
         assert anthropic_messages(*request, False) == anthropic_messages(*request, True) == expected, case
         outcomes.update(outcome for _, outcome, _ in seen)
     assert {"repaired", "broken"} <= outcomes
+
+
+@pytest.mark.sampled(8)
+def test_a_damaged_call_that_is_cut_anywhere_has_one_result(hermes, family):
+    """It is the same whole and streamed, in any steps, and each protocol reports the same outcomes."""
+    rng, outcomes = random.Random(family.name), set()
+    for case in cases(family, seed=-SCALE, each_kind=SCALE):
+        by_token, in_steps = (saying(case.text, step=step) for step in (1, rng.randint(2, 50)))
+        functions = [{"name": name, "parameters": schema} for name, schema in case.tools.items()]
+
+        tools = [{"type": "function", "function": function} for function in functions]
+        limit = rng.randint(1, whole(hermes, in_steps, tools=tools)["tokens"])
+        choice = whole(hermes, by_token, tools=tools, max_tokens=limit)
+        assert streamed(hermes, in_steps, tools=tools, max_tokens=limit) == choice, (case, limit)
+        calls = [(name, choice.get("outcomes", {}).get(at)) for at, (name, _) in enumerate(choice["calls"])]
+
+        tools = [{"type": "function", "strict": False, **function} for function in functions]
+        output, again = (
+            comparable(respond(hermes, input=script, tools=tools, max_output_tokens=limit)["output"])
+            for script in (by_token, in_steps)
+        )
+        assert output == again and _calls_in(output) == calls, (case, limit)
+
+        tools = [{"name": name, "input_schema": schema} for name, schema in case.tools.items()]
+        content, again = (
+            comparable(message(hermes, messages=script, tools=tools, max_tokens=limit)["content"])
+            for script in (by_token, in_steps)
+        )
+        assert content == again and _calls_in(content) == calls, (case, limit)
+        outcomes.update(outcome for _, outcome in calls)
+    assert "cut" in outcomes
+
+
+def _calls_in(parts):
+    return [(part["name"], part.get("outcome")) for part in parts if "name" in part]
