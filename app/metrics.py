@@ -7,89 +7,8 @@ from functools import cache
 
 from prometheus_client import Counter, Gauge, Histogram, Metric, Summary, disable_created_metrics
 
-from app.metrics_page import Page
+from app.metrics_page import MetricsPage
 from parsers import Outcome
-
-
-def observe_all(metric: Histogram | Summary, values: Iterable[float]) -> None:
-    """Does what `metric.observe` does for each value, with one addition to each bucket that they fall in.
-
-    For the gaps between tokens, that saves 3% of a chat token's CPU time.
-    """
-    ordered = sorted(values)
-    if not ordered:
-        return
-    metric._sum.inc(sum(ordered))
-    if isinstance(metric, Summary):
-        metric._count.inc(len(ordered))
-        return
-    bounds, start = metric._upper_bounds, 0
-    while start < len(ordered):
-        bucket = bisect_left(bounds, ordered[start])
-        end = bisect_right(ordered, bounds[bucket], start + 1)
-        metric._buckets[bucket].inc(end - start)
-        start = end
-
-
-_BY_ROUTE = Counter("prefrontal_http_requests", "Requests answered.", ["route", "status"])
-
-_FINE_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 7.5, 10)
-
-# These have the names, labels and buckets that they have in vLLM.
-_REQUESTS = Counter("http_requests", "Requests, by class of status.", ["method", "status", "handler"])
-_REQUEST_SIZE = Summary("http_request_size_bytes", "The Content-Length of requests.", ["handler"])
-_RESPONSE_SIZE = Summary("http_response_size_bytes", "The Content-Length of responses.", ["handler"])
-_DURATION = Histogram(
-    "http_request_duration_seconds",
-    "Time to the end of the response, by route.",
-    ["method", "handler"],
-    buckets=(0.1, 0.5, 1),
-)
-_FINE_DURATION = Histogram(
-    "http_request_duration_highr_seconds",
-    "Time to the end of the response, in finer buckets.",
-    buckets=(*_FINE_BUCKETS, 30, 60),
-)
-_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
-# For a server that doesn't call `flush`.
-_MAX_NOTES = 1024
-
-
-class HttpMetrics:
-    """`note` only writes a request down. `flush` records those with the same labels together."""
-
-    def __init__(self) -> None:
-        self._notes: defaultdict[tuple[str, str | None, int], list[tuple[float, int, int]]] = defaultdict(
-            list
-        )
-
-    def note(
-        self, method: str, route: str | None, status: int, seconds: float, bytes_in: int, bytes_out: int
-    ) -> None:
-        """`route` is a pattern of ours, or None if no route has the path."""
-        notes = self._notes[method, route, status]
-        notes.append((seconds, bytes_in, bytes_out))
-        if len(notes) >= _MAX_NOTES:
-            self.flush()
-
-    def flush(self) -> None:
-        while self._notes:
-            (method, route, status), notes = self._notes.popitem()
-            _BY_ROUTE.labels(route or "other", status).inc(len(notes))
-            _record(method if method in _METHODS else "other", route or "none", status, notes)
-
-
-def _record(method: str, handler: str, status: int, notes: list[tuple[float, int, int]]) -> None:
-    seconds, bytes_in, bytes_out = zip(*notes, strict=True)
-    _REQUESTS.labels(method, f"{status // 100}xx", handler).inc(len(notes))
-    observe_all(_DURATION.labels(method, handler), seconds)
-    observe_all(_FINE_DURATION, seconds)
-    observe_all(_REQUEST_SIZE.labels(handler), bytes_in)
-    observe_all(_RESPONSE_SIZE.labels(handler), bytes_out)
-
-
-HTTP_METRICS = HttpMetrics()
-
 
 disable_created_metrics()
 
@@ -120,11 +39,64 @@ LOOP_LAG = Histogram(
 Gauge("prefrontal_ready", "1 while the model can serve.", multiprocess_mode="max")
 Gauge("prefrontal_open_sequences", "Sequences admitted and not finished.", multiprocess_mode="max")
 
-_PAGE = Page()
 _CALLS_BY_OUTCOME = {outcome: CALL_OUTCOMES.labels(outcome.value) for outcome in Outcome}
+_BY_ROUTE = Counter("prefrontal_http_requests", "Requests answered.", ["route", "status"])
+
+_FINE_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 7.5, 10)
+
+# These have the names, labels and buckets that they have in vLLM.
+_REQUESTS = Counter("http_requests", "Requests, by class of status.", ["method", "status", "handler"])
+_REQUEST_SIZE = Summary("http_request_size_bytes", "The Content-Length of requests.", ["handler"])
+_RESPONSE_SIZE = Summary("http_response_size_bytes", "The Content-Length of responses.", ["handler"])
+_DURATION = Histogram(
+    "http_request_duration_seconds",
+    "Time to the end of the response, by route.",
+    ["method", "handler"],
+    buckets=(0.1, 0.5, 1),
+)
+_FINE_DURATION = Histogram(
+    "http_request_duration_highr_seconds",
+    "Time to the end of the response, in finer buckets.",
+    buckets=(*_FINE_BUCKETS, 30, 60),
+)
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+# `HttpMetrics` flushes by itself at this many requests of one kind, for a server that doesn't call `flush`.
+_MAX_NOTES = 1024
+
+
+# A request's seconds, and the bytes of its body and of its response.
+_Note = tuple[float, int, int]
+
+
+class HttpMetrics:
+    """Collects finished HTTP requests, and later records those with the same labels together."""
+
+    def __init__(self) -> None:
+        self._notes = defaultdict[tuple[str, str | None, int], list[_Note]](list)
+
+    def note(
+        self, method: str, route: str | None, status: int, seconds: float, bytes_in: int, bytes_out: int
+    ) -> None:
+        """Write a request down. `route` is a pattern of ours, or None if no route has the path."""
+        notes = self._notes[method, route, status]
+        notes.append((seconds, bytes_in, bytes_out))
+        if len(notes) >= _MAX_NOTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Add the noted requests to the metrics."""
+        while self._notes:
+            (method, route, status), notes = self._notes.popitem()
+            _BY_ROUTE.labels(route or "other", status).inc(len(notes))
+            _record(method if method in _METHODS else "other", route or "none", status, notes)
+
+
+HTTP_METRICS = HttpMetrics()
+_PAGE = MetricsPage()
 
 
 def count_call(outcome: Outcome) -> None:
+    """Count a tool call that has been delivered."""
     TOOL_CALLS.inc()
     _CALLS_BY_OUTCOME[outcome].inc()
     if outcome in (Outcome.REPAIRED, Outcome.BROKEN):
@@ -133,14 +105,15 @@ def count_call(outcome: Outcome) -> None:
 
 @cache
 def usage_counters(key_name: str) -> tuple[Counter, Counter]:
-    """Those of the prompt's tokens and of the completion's."""
+    """A key's counters of prompt tokens and of completion tokens."""
     return USAGE.labels(key_name, "prompt"), USAGE.labels(key_name, "completion")
 
 
 def render_metrics(ready: bool, sequences: int, preparing: int, asleep: bool, extra: list[Metric]) -> bytes:
-    """`preparing` sequences have not reached the engine yet, and routers must count them as waiting.
+    """The text of `/metrics`.
 
-    `extra` families take the place of any of the same name.
+    `preparing` sequences have not reached the engine yet, and routers must count them as waiting. `extra`
+    families take the place of any of the same name.
     """
     HTTP_METRICS.flush()
     values = _PAGE.read(left_out=[family.name for family in extra])
@@ -154,3 +127,32 @@ def render_metrics(ready: bool, sequences: int, preparing: int, asleep: bool, ex
         ((index, _),) = _PAGE.samples_of(name)
         values[index] = value
     return _PAGE.text(values, extra)
+
+
+def observe_all(metric: Histogram | Summary, values: Iterable[float]) -> None:
+    """Do what `metric.observe` does for each value, with one addition to each bucket that they fall in.
+
+    For the gaps between tokens, that saves 3% of a chat token's CPU time.
+    """
+    ordered = sorted(values)
+    if not ordered:
+        return
+    metric._sum.inc(sum(ordered))
+    if isinstance(metric, Summary):
+        metric._count.inc(len(ordered))
+        return
+    bounds, start = metric._upper_bounds, 0
+    while start < len(ordered):
+        bucket = bisect_left(bounds, ordered[start])
+        end = bisect_right(ordered, bounds[bucket], start + 1)
+        metric._buckets[bucket].inc(end - start)
+        start = end
+
+
+def _record(method: str, handler: str, status: int, notes: list[_Note]) -> None:
+    seconds, bytes_in, bytes_out = zip(*notes, strict=True)
+    _REQUESTS.labels(method, f"{status // 100}xx", handler).inc(len(notes))
+    observe_all(_DURATION.labels(method, handler), seconds)
+    observe_all(_FINE_DURATION, seconds)
+    observe_all(_REQUEST_SIZE.labels(handler), bytes_in)
+    observe_all(_RESPONSE_SIZE.labels(handler), bytes_out)

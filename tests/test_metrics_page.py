@@ -11,7 +11,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.values import MultiProcessValue
 
 import app.metrics  # noqa: F401  It turns the `_created` series off.
-from app.metrics_page import Page, plain_text
+from app.metrics_page import MetricsPage
 
 LABELS = ["a", "b c", 'quo"te\\', "line\nbreak\r", "é 1.0", "# ", *map(str, range(8))]
 AMOUNTS = [0, 1, 0.1, 2.5, 1e-7, 999_999, 1e6, 123_456_789.5, 1e22]
@@ -45,9 +45,9 @@ def scrape(page, left_out=(), extra=()):
 
 
 def test_with_one_process(monkeypatch):
-    monkeypatch.setattr("app.metrics_page._OTHERS_SECONDS", 0)
+    monkeypatch.setattr("app.metrics_page._COMPUTED_SECONDS", 0)
     rng, registry = random.Random(0), CollectorRegistry()
-    page = Page(registry)
+    page = MetricsPage(registry)
     assert scrape(page) == b""
     Info("build", "", registry=registry).info({"version": "1"})
     Gauge("called", "", registry=registry).set_function(lambda: step)
@@ -58,10 +58,10 @@ def test_with_one_process(monkeypatch):
         assert scrape(page) == generate_latest(registry)
 
 
-def test_a_family_without_cells_is_up_to_a_second_old(monkeypatch):
+def test_a_computed_family_is_up_to_a_second_old(monkeypatch):
     monkeypatch.setattr("app.metrics_page.time", SimpleNamespace(monotonic=lambda: now))
     registry = CollectorRegistry()
-    page, shown = Page(registry), []
+    page, shown = MetricsPage(registry), []
     Gauge("called", "", registry=registry).set_function(lambda: now)
     for now in (5, 5.5, 6, 6.5, 9):  # noqa: B007
         shown.append(float(scrape(page).split()[-1]))
@@ -70,7 +70,7 @@ def test_a_family_without_cells_is_up_to_a_second_old(monkeypatch):
 
 def test_with_several_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
-    rng, page, processes = random.Random(0), Page(), []
+    rng, page, processes = random.Random(0), MetricsPage(), []
     assert scrape(page) == b""
     for step in range(200):
         if step % 50 == 0:
@@ -89,7 +89,7 @@ def test_with_several_processes(tmp_path, monkeypatch):
 def test_a_file_that_is_still_empty_is_read_later(tmp_path, monkeypatch):
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
     Path(tmp_path, "counter_7.db").touch()
-    page, value_class = Page(), MultiProcessValue(lambda: 7)
+    page, value_class = MetricsPage(), MultiProcessValue(lambda: 7)
     assert scrape(page) == b""
     monkeypatch.setattr("prometheus_client.values.ValueClass", value_class)
     Counter("late", "", registry=None).inc()
@@ -100,7 +100,7 @@ def test_a_file_that_is_still_empty_is_read_later(tmp_path, monkeypatch):
 @pytest.mark.parametrize("remove", ["series", "metric"])
 def test_what_is_replaced_by_its_like_is_read_anew(remove):
     registry = CollectorRegistry()
-    page, gauge = Page(registry), Gauge("g", "", ["x"], registry=registry)
+    page, gauge = MetricsPage(registry), Gauge("g", "", ["x"], registry=registry)
     gauge.labels("a").set(1)
     scrape(page)
     if remove == "series":
@@ -114,7 +114,7 @@ def test_what_is_replaced_by_its_like_is_read_anew(remove):
 
 def test_a_scrape_changes_values_and_replaces_families_only_for_itself():
     registry = CollectorRegistry()
-    page = Page(registry)
+    page = MetricsPage(registry)
     Gauge("replaced", "", registry=registry)
     Gauge("g", "", ["x"], registry=registry).labels("a").set(1)
     values = page.read([])
@@ -124,5 +124,8 @@ def test_a_scrape_changes_values_and_replaces_families_only_for_itself():
     for value in (5, 6):
         extra = [GaugeMetricFamily("replaced", "", value)]
         kept = generate_latest(registry.restricted_registry(["g"]))
-        assert scrape(page, ["replaced"], extra) == kept + plain_text(extra)
+        assert (
+            scrape(page, ["replaced"], extra)
+            == kept + b"# HELP replaced \n# TYPE replaced gauge\nreplaced %d.0\n" % value
+        )
     assert scrape(page) == generate_latest(registry)
