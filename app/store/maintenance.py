@@ -18,8 +18,8 @@ from app.errors import ApiError
 from app.logs import log_failure, logger
 from app.store import tables
 from app.store.database.database import Database
+from app.store.database.migrations import check_version
 from app.store.database.transaction import Transaction
-from app.store.database.versions import check_version
 from app.store.queries import responses, retention
 from app.store.quotas import StoreLimits
 from app.store.recording import Journal

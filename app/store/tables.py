@@ -24,16 +24,19 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 PREFIX = "prefrontal_"
-VERSION_TABLE = "prefrontal_version"
 
 schema = MetaData()
 
 
 class _ToText(FunctionElement[Any]):
+    """The SQL that turns UTF-8 bytes into text."""
+
     inherit_cache = True
 
 
 class _ToBytes(FunctionElement[Any]):
+    """The SQL that makes the driver give a text as UTF-8 bytes."""
+
     inherit_cache = True
 
 
@@ -54,7 +57,10 @@ def _convert(element: Any, compiler: Any, **options: Any) -> str:
 
 
 class Utf8(TypeDecorator[bytes]):
-    """Text in the database, and bytes here. A `str` with one emoji takes four bytes a character."""
+    """A column type that is text in the database, and bytes here.
+
+    That saves memory, since a `str` with one emoji takes four bytes a character.
+    """
 
     impl = Text
     cache_ok = True
@@ -124,7 +130,7 @@ leases = Table(
     Column("renewals", BigInteger, nullable=False),
 )
 
-# Runs of a background response's events, one on each line.
+# A background response's events, several in a row and one on each line.
 events = Table(
     "prefrontal_events",
     schema,

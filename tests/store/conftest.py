@@ -25,7 +25,7 @@ def _quick_intervals():
 
 @pytest.fixture(scope="package", autouse=True)
 def _shared_models():
-    """Probing the template is most of a server's start, and these tests start many servers."""
+    """Inspecting the template is most of a server's start-up, and these tests start many servers."""
     from tests.support import local_server
 
     build, models = local_server.ServedModel, {}

@@ -8,7 +8,7 @@ import pytest
 
 from app.cli.flags import parse_serve_flags
 from app.errors import StartupError
-from app.store.database.database import postgres_parameters
+from app.store.database.postgres import postgres_parameters
 from tests.support.postgres import PASSWORD, USER
 from tests.support.protocols import RESPONSES
 from tests.support.stores import CONVERSATIONS, in_event_loop, keep, open_store, sql
@@ -39,7 +39,7 @@ async def test_paths(tmp_path, monkeypatch, typed, path):
 
 
 @pytest.mark.parametrize(
-    ("typed", "complaint"),
+    ("typed", "message"),
     [
         (".", "is a folder"),
         ("data/", "is a folder"),
@@ -55,18 +55,18 @@ async def test_paths(tmp_path, monkeypatch, typed, path):
         ("postgresql://ada:hunter2/db", "port is no number"),
     ],
 )
-def test_refusals_say_why_and_hold_no_password(tmp_path, monkeypatch, typed, complaint):
+def test_refusals_say_why_and_hold_no_password(tmp_path, monkeypatch, typed, message):
     monkeypatch.chdir(tmp_path)
     notes = "These are someone's notes. " * 99
     (tmp_path / "notes.txt").write_text(notes)
-    with pytest.raises(StartupError, match=complaint) as caught:
+    with pytest.raises(StartupError, match=message) as caught:
         open_store(typed)
     assert str(caught.value).startswith("--store") and "hunter2" not in str(caught.value)
     assert [path.read_text() for path in tmp_path.iterdir()] == [notes]
 
 
 @pytest.mark.parametrize(
-    ("url", "wanted"),
+    ("url", "expected"),
     [
         ("ada:a@b/c?d#e%f@db:6432/x", {"user": "ada", "password": "a@b/c?d#e%f", "port": "6432"}),
         ("ada:a%40b@db/x?sslmode=require", {"user": "ada", "password": "a@b", "sslmode": "require"}),
@@ -74,8 +74,8 @@ def test_refusals_say_why_and_hold_no_password(tmp_path, monkeypatch, typed, com
         ("/x?host=db", {}),
     ],
 )
-def test_urls(url, wanted):
-    assert postgres_parameters(url) == {"host": "db", "dbname": "x"} | wanted
+def test_urls(url, expected):
+    assert postgres_parameters(url) == {"host": "db", "dbname": "x"} | expected
 
 
 @in_event_loop
@@ -84,14 +84,14 @@ async def test_a_real_server_with_a_password_that_is_not_escaped(postgres):
     store = open_store(f"postgres://{USER}:{PASSWORD}@{address}?sslmode=disable\n")
     async with store.running():
         await keep(store, "Hi.")
-    for url, complaint in {
+    for url, message in {
         f"postgresql://{USER}:hunter2@{address}": "password authentication failed",
         f"postgresql+asyncpg://{USER}:{PASSWORD}@{address}_typo": "does not exist",
         f"postgresql://{USER}:{PASSWORD}@{address}?sslmode=require": "SSL was required",
         f"postgresql://{USER}:{PASSWORD}@{address}?sslmode=yes": "invalid sslmode",
         postgres.new_database("ENCODING LATIN1 TEMPLATE template0"): "needs UTF8",
     }.items():
-        with pytest.raises(StartupError, match=complaint) as caught:
+        with pytest.raises(StartupError, match=message) as caught:
             open_store(url)
         assert PASSWORD not in str(caught.value) and "hunter2" not in str(caught.value)
 

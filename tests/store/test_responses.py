@@ -142,9 +142,9 @@ def test_input_items_are_listed_in_the_sdks_shapes_and_pages(server):
     )
     assert (listed[2]["id"], listed[3]["phase"], listed[9:11]) == ("rs_mine", "commentary", first["output"])
     assert listed[11]["content"] == [{"type": "input_text", "text": "Again."}]
-    for order, wanted in (("asc", ids), ("desc", ids[::-1])):
+    for order, expected in (("asc", ids), ("desc", ids[::-1])):
         pages = server.openai.responses.input_items.list(second["id"], limit=5, order=order)
-        assert [item.id for item in pages] == wanted
+        assert [item.id for item in pages] == expected
     assert [item.id for item in server.openai.responses.input_items.list(first["id"], order="asc")] == ids[:9]
 
 
@@ -211,7 +211,7 @@ def test_a_request_whose_id_nobody_saw_leaves_nothing(server):
 
 
 @pytest.mark.parametrize(
-    ("fields", "wanted"),
+    ("fields", "expected"),
     [
         ({"previous_response_id": "resp_1", "conversation": "conv_1"}, (400, "previous_response_id")),
         ({"previous_response_id": "resp_\0"}, (404, "previous_response_id")),
@@ -223,13 +223,13 @@ def test_a_request_whose_id_nobody_saw_leaves_nothing(server):
         ({"input": [{"type": "item_reference"}]}, (400, "input[0].id")),
     ],
 )
-def test_refusals_name_the_field(server, fields, wanted):
-    assert refusal(server.http.post(RESPONSES, json={"input": "Go."} | fields)) == wanted
+def test_refusals_name_the_field(server, fields, expected):
+    assert refusal(server.http.post(RESPONSES, json={"input": "Go."} | fields)) == expected
 
 
 def test_refusals_of_the_routes(server):
     one = f"{RESPONSES}/{server.post(RESPONSES, input=SHORT)['id']}"
-    for rest, wanted in {
+    for rest, expected in {
         "?stream=true": (400, "stream"),
         "?stream=true&starting_after=soon": (400, "starting_after"),
         "%00": (404, "not_found"),
@@ -237,7 +237,7 @@ def test_refusals_of_the_routes(server):
         "/input_items?order=up": (400, "order"),
         "/input_items?after=%00": (404, "after"),
     }.items():
-        assert refusal(server.http.get(one + rest)) == wanted
+        assert refusal(server.http.get(one + rest)) == expected
     assert server.http.post(f"{one}/cancel").status_code == 400
     assert server.http.get(one, params={"include[]": "x"}).headers["x-request-adjusted"] == "include=null"
     assert refusal(server.http.post(f"{RESPONSES}/compact")) == (404, "unknown_route")

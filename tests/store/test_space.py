@@ -107,7 +107,7 @@ async def test_entries_expire_and_a_chain_keeps_what_it_needs(location):
     await store.add_items(OWNER, used, [user_item("More.")])
     age(location, "conversations", used, 20)
 
-    # They are gone for clients at once, before any upkeep has run.
+    # They are gone for clients at once, before any maintenance has run.
     assert [await status_of(store, each) for each in (old, young)] == [None, "completed"]
     with pytest.raises(ApiError, match="No conversation"):
         await store.add_items(OWNER, unused, [])

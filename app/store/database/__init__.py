@@ -1,1 +1,1 @@
-"""Reaching the database: where it is, which format it has, and transactions that end in good time."""
+"""Reaching the database: where it is, which format it has, and transactions with a timeout."""

@@ -11,15 +11,17 @@ import socket
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import psycopg
 from psycopg.abc import Buffer
 from psycopg.adapt import Loader
+from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import Connection, Table, create_engine
 from sqlalchemy.dialects.postgresql import insert
 
 from app.errors import StartupError
-from app.store.database.sql_backend import Access, ErrorKind, StoreBackend, run_on_driver
+from app.store.database.sql_backend import EXPECTED_LOCATION, Access, ErrorKind, StoreBackend, run_on_driver
 
 # Keys of advisory locks. Every release must use the same ones.
 _MIGRATION_LOCK = 0x7072_6566_0001
@@ -39,28 +41,34 @@ _ERROR_KINDS = {
     "42": ErrorKind.MISCONFIGURED,
     "3F": ErrorKind.MISCONFIGURED,
 }
-# An error in connecting has no SQLSTATE, and PgBouncer gives this one to all of its own.
+# PgBouncer gives this SQLSTATE to all of its own errors, so it says nothing.
 _POOLERS_STATE = "08P01"
+# libpq gives no SQLSTATE for an error in connecting, so there only the words tell a wrong setting from an
+# outage. They decide only whether start-up is refused: with other words the server starts, and logs them.
 _REFUSED = re.compile(
     "authentication failed|no password supplied|does not exist|pg_hba.conf|permission denied for"
     "|not permitted to log in|SSL was required|certificate|invalid .*(value|port)|bad value"
     "|no such (database|user)"
 )
+# Where a URL's parameters begin. A password may have a question mark too.
+_QUERY = re.compile(r"\?\w+=")
 
 
 class _BytesLoader(Loader):
-    """For the columns of the type `tables.Utf8`."""
+    """Loads a text column as bytes, for the type `tables.Utf8`."""
 
     def load(self, data: Buffer) -> bytes:
         return bytes(data)
 
 
 class PostgresBackend(StoreBackend):
+    """PostgreSQL through psycopg. Writers run side by side, and take advisory locks where they must not."""
+
     writers = 4
     is_shared = True
 
     def __init__(self, parameters: dict[str, Any], timeout: float) -> None:
-        """`parameters` are libpq's."""
+        """Make the pool for libpq's `parameters`, without connecting yet."""
         place = ":".join(str(parameters[name]) for name in ("host", "port") if name in parameters)
         self.name = f"postgresql://{place}/{parameters.get('dbname', '')}"
         self._password = parameters.get("password")
@@ -121,16 +129,39 @@ class PostgresBackend(StoreBackend):
 
     @contextlib.contextmanager
     def interrupter(self, connection: Connection) -> Iterator[Callable[[], None]]:
-        """A server that hangs would not answer a request to cancel, so the socket is shut."""
+        """Interrupt by shutting the socket, since a hung server would not answer a request to cancel."""
         driver: Any = connection.connection.driver_connection
         with socket.socket(fileno=os.dup(driver.fileno())) as duplicate:
             yield partial(duplicate.shutdown, socket.SHUT_RDWR)
 
     def classify(self, error: BaseException) -> ErrorKind:
         if (state := getattr(error, "sqlstate", None)) and state != _POOLERS_STATE:
-            return _ERROR_KINDS.get(state) or _ERROR_KINDS.get(state[:2], ErrorKind.AWAY)
-        return ErrorKind.MISCONFIGURED if _REFUSED.search(str(error)) else ErrorKind.AWAY
+            return _ERROR_KINDS.get(state) or _ERROR_KINDS.get(state[:2], ErrorKind.UNREACHABLE)
+        return ErrorKind.MISCONFIGURED if _REFUSED.search(str(error)) else ErrorKind.UNREACHABLE
 
     def describe(self, error: BaseException) -> str:
         line = super().describe(error)
         return line.replace(self._password, "***") if self._password else line
+
+
+def postgres_parameters(url: str) -> dict[str, Any]:
+    """libpq's parameters, from a URL without its scheme.
+
+    People paste passwords without escaping them. libpq would take the part after an `@` or a `/` for the
+    host or the database, and quote it in its errors. So the user and the password are taken out first.
+    """
+    query = _QUERY.search(url)
+    query_start = query.start() if query else len(url)
+    credentials, _, address = url[:query_start].rpartition("@")
+    user, _, password = credentials.partition(":")
+    try:
+        parameters = conninfo_to_dict(f"postgresql://{address}{url[query_start:].replace('@', '%40')}")
+    except (psycopg.ProgrammingError, UnicodeError):
+        raise StartupError(
+            "--store: the URL is malformed, or has a parameter that libpq doesn't know. "
+            "Percent-encode any special characters."
+        ) from None
+    if not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):
+        raise StartupError(f"--store: the URL's port is no number. {EXPECTED_LOCATION}")
+    given = {"user": unquote(user), "password": unquote(password)}
+    return {name: value for name, value in given.items() if value} | parameters

@@ -13,6 +13,10 @@ from sqlalchemy.exc import DBAPIError
 
 Access = Literal["read", "write", "migrate"]
 
+EXPECTED_LOCATION = (
+    "--store takes the path of an SQLite file, or postgresql://USER:PASSWORD@HOST:PORT/DATABASE."
+)
+
 
 class ErrorKind(Enum):
     """What a driver's error means."""
@@ -23,12 +27,14 @@ class ErrorKind(Enum):
     # The session can't write, though a new one may.
     READ_ONLY = auto()
     # The database can't be reached now.
-    AWAY = auto()
+    UNREACHABLE = auto()
     # The operator has to change something: a password, a permission, the file.
     MISCONFIGURED = auto()
 
 
 class StoreBackend(ABC):
+    """All that SQLite and PostgreSQL do in different ways."""
+
     # For the log. It holds no password.
     name: str
     engine: Engine
@@ -41,9 +47,10 @@ class StoreBackend(ABC):
 
     @abstractmethod
     def begin(self, connection: Connection, access: Access) -> float:
-        """Follows `Connection.begin`, which sends nothing to the database. Returns the database's time.
+        """Begin a transaction in the database, and return the database's time.
 
-        A reader sees one moment throughout. A migration is the only one that runs.
+        It follows `Connection.begin`, which sends nothing. A reader sees one moment throughout, and
+        migrations run one at a time.
         """
 
     @abstractmethod
@@ -59,7 +66,7 @@ class StoreBackend(ABC):
         """Wait for the others that have checked the store's limits, and make later ones wait for this one."""
 
     def writing(self) -> AbstractContextManager[None]:
-        """Stands around all that writes, up to the end of its commit. It may fail as a conflict."""
+        """A context around all that writes, up to the end of its commit. Entering may fail as a conflict."""
         return nullcontext()
 
     def erase(self, connection: Connection) -> bool:
@@ -77,10 +84,11 @@ class StoreBackend(ABC):
 
     @abstractmethod
     def interrupter(self, connection: Connection) -> AbstractContextManager[Callable[[], None]]:
-        """Gives a function with which another thread can break off what the connection is doing."""
+        """A context that gives a function with which another thread can break off the connection's work."""
 
     @abstractmethod
-    def classify(self, error: BaseException) -> ErrorKind: ...
+    def classify(self, error: BaseException) -> ErrorKind:
+        """What an error of the driver means."""
 
     def describe(self, error: BaseException) -> str:
         """A driver's error, for the log. Lines after the first may quote a row."""
@@ -88,10 +96,10 @@ class StoreBackend(ABC):
 
 
 class Prepared:
-    """SQLAlchemy writes the SQL for each database, but has no part in running it.
+    """A statement that SQLAlchemy compiles once for each database, and that then goes straight to the driver.
 
-    Its work around a statement takes longer than SQLite's on the statement itself. Leaving it out saves
-    37% of the CPU time of an agent's stored turn.
+    Fast path: SQLAlchemy's work around a statement takes longer than SQLite's on the statement itself.
+    Leaving it out saves 37% of the CPU time of an agent's stored turn.
 
     So nothing is converted. Each value is a `bindparam` for one plain value, and a row has what the
     driver gives, such as 1 for true on SQLite. Nothing is prepared in the database's session.
@@ -103,9 +111,9 @@ class Prepared:
         self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
 
     def run(self, connection: Connection, values: Mapping[str, Any]) -> list[Any]:
-        """Runs in the connection's open transaction, and fails as `Connection.execute` would.
+        """Run it in the connection's open transaction, and return its rows as named tuples.
 
-        Rows are named tuples.
+        It fails as `Connection.execute` would.
         """
         dialect = connection.dialect
         if dialect.name not in self._compiled:
@@ -117,7 +125,10 @@ class Prepared:
 
 
 def run_on_driver(connection: Connection, sql: str, *values: Mapping[str, Any]) -> list[Any]:
-    """Returns the rows of the last statement. Without values, PostgreSQL takes several in one round trip."""
+    """Run SQL without SQLAlchemy, and return the rows of its last statement.
+
+    Without values, PostgreSQL takes several statements in one round trip.
+    """
     dialect = connection.dialect
     driver: Any = connection.connection.driver_connection
     try:
@@ -140,7 +151,7 @@ class InList:
 
     def __init__(self, length: int) -> None:
         self.length = length
-        self._names = [f"slot_{at}" for at in range(length)]
+        self._names = [f"value_{at}" for at in range(length)]
         self.parameters: list[BindParameter[Any]] = [bindparam(name) for name in self._names]
 
     def filled_with(self, values: Sequence[Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from app.store.database.sql_backend import Access, ErrorKind, Prepared, StoreBac
 # wait, begun again as after any conflict, gives each its turn.
 _BUSY_SECONDS = 0.02
 _LOCK_POLL_SECONDS = 0.0005
-# The first with RETURNING.
+# The first version with RETURNING.
 _OLDEST_VERSION = (3, 35)
 # A write-ahead log needs memory that all who open the file share, and locks that work.
 _NETWORK_FILE_SYSTEMS = frozenset(
@@ -36,12 +36,14 @@ _ERROR_KINDS = {
     sqlite3.SQLITE_BUSY: ErrorKind.CONFLICT,
     sqlite3.SQLITE_LOCKED: ErrorKind.CONFLICT,
     sqlite3.SQLITE_FULL: ErrorKind.FULL,
-    sqlite3.SQLITE_IOERR: ErrorKind.AWAY,
-    sqlite3.SQLITE_INTERRUPT: ErrorKind.AWAY,
+    sqlite3.SQLITE_IOERR: ErrorKind.UNREACHABLE,
+    sqlite3.SQLITE_INTERRUPT: ErrorKind.UNREACHABLE,
 }
 
 
 class SqliteBackend(StoreBackend):
+    """SQLite with a write-ahead log. Any number may read, and one at a time writes."""
+
     writers = 1
     is_shared = False
     can_erase = True
@@ -91,7 +93,7 @@ class SqliteBackend(StoreBackend):
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Lets one connection at a time write or checkpoint, among all our threads and processes.
+        """Let one connection at a time write or checkpoint, among all our threads and processes.
 
         SQLite's own lock ends before the checkpoint that follows a commit. Up to version 3.51.2, a checkpoint
         that runs while another connection resets the log can corrupt the file (its "WAL-reset bug").
@@ -110,17 +112,17 @@ class SqliteBackend(StoreBackend):
             yield
 
     def erase(self, connection: Connection) -> bool:
-        """The newest pages have zeros for deleted text. Older ones are in the file, and in the log."""
+        """Write the log into the file, and empty it. Only the newest pages have zeros for deleted text."""
         return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one().busy
 
     def lock_removals(self, connection: Connection) -> None:
-        """There is only one writer."""
+        """Do nothing, since there is only one writer."""
 
     def lock_growth(self, connection: Connection) -> None:
-        """There is only one writer."""
+        """Do nothing, since there is only one writer."""
 
     def forget_connections(self) -> None:
-        """They all have the same file."""
+        """Do nothing, since a new connection would open the same file."""
 
     @staticmethod
     def insert_unless_present(table: Table) -> Any:
@@ -137,7 +139,7 @@ class SqliteBackend(StoreBackend):
 
 
 def _lock(descriptor: int) -> None:
-    """Waiting in the kernel could not be broken off."""
+    """Lock the file, or fail as SQLite does when busy. It polls, since `flock` has no timeout."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
@@ -161,6 +163,7 @@ def _check_library() -> None:
 
 
 def _check_file_system(path: Path) -> None:
+    """Refuse a network file system, and warn of one in memory."""
     real = path.resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)]
     # Of two mounts in one place, the later one is seen.
@@ -176,7 +179,7 @@ def _check_file_system(path: Path) -> None:
 
 
 def _create_private(path: Path) -> None:
-    """The file will hold prompts, so only its user may read it. SQLite gives its side files the same mode."""
+    """Make the file if it is missing, for this user alone. SQLite gives its side files the same mode."""
     new = [each for each in (path, *path.parents) if not os.path.exists(each)]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -195,7 +198,7 @@ def _create_private(path: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Make a new entry in it survive a power cut."""
+    """Make a new entry in the folder survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

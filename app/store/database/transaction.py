@@ -42,13 +42,13 @@ _SIZES = select(size_changes.c.owner, _SUM).group_by(size_changes.c.owner)
 
 
 def in_chunks(values: Sequence[Value], size: int = 2000) -> Iterator[Sequence[Value]]:
-    """Both databases limit the number of values in a statement."""
+    """Cut `values` into chunks, since both databases limit the number of values in a statement."""
     for start in range(0, len(values), size):
         yield values[start : start + size]
 
 
 class Usage(NamedTuple):
-    """In bytes, with what the transaction has added."""
+    """The bytes that one owner and the whole store hold, with what the transaction has added."""
 
     own: int
     total: int
@@ -57,6 +57,8 @@ class Usage(NamedTuple):
 
 
 class Transaction:
+    """An open transaction. Rows are inserted and deleted through it, which counts each owner's size."""
+
     def __init__(
         self,
         connection: Connection,
@@ -66,13 +68,13 @@ class Transaction:
         on_rows: Callable[[int], None],
         now: float,
     ) -> None:
-        """`now` is by the database's clock."""
         self._on_rows = on_rows
         self._rows = 0
         self.connection = connection
         self.backend = backend
         self.limits = limits
         self.execute = connection.execute
+        # By the database's clock.
         self.now = now
         # An entry that was last written before its time here has expired.
         self.oldest_response = now - settings.store_retention_days * _SECONDS_A_DAY
@@ -89,7 +91,7 @@ class Transaction:
         return statement.run(self.connection, values)
 
     def insert(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
-        """Rows that are there already are left as they are, so a write can be repeated."""
+        """Insert rows and count their size. Those that are there already stay, so a write can be repeated."""
         backend = type(self.backend)
         for chunk in in_chunks(rows, PROGRESS_ROWS):
             inserted: Sequence[Any]
@@ -102,7 +104,7 @@ class Transaction:
             self._note_rows(len(chunk))
 
     def delete(self, table: Table, condition: ColumnElement[bool], *columns: Any) -> Sequence[Any]:
-        """Returns `columns` of the rows that it has removed."""
+        """Delete rows and take their size off the count. Returns their `columns`."""
         rows = self.execute(delete(table).where(condition).returning(*columns, _size(table))).all()
         self.count(-sum(row[-1] + ROW_BYTES for row in rows))
         self.has_deleted |= bool(rows)
@@ -126,6 +128,7 @@ class Transaction:
         return sizes
 
     def record_size(self) -> None:
+        """Write down what the transaction has added for each owner, just before its commit."""
         for owner, size in self.added_bytes.items():
             if size:
                 self.run(_RECORD_SIZE, owner=owner, bytes=size)

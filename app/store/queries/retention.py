@@ -77,8 +77,6 @@ _OLDEST = {
     table: oldest_before(table, bindparam("before")).with_for_update(skip_locked=True)
     for table in (responses, conversations)
 }
-
-
 _OLDEST_OF_OWNER = {table: query.where(table.c.owner == bindparam("who")) for table, query in _OLDEST.items()}
 
 

@@ -13,11 +13,11 @@ from alembic.migration import MigrationContext
 
 from app.errors import ApiError, StartupError
 from app.store.database.database import backend_for
-from app.store.database.versions import known_versions
+from app.store.database.migrations import VERSION_TABLE, VERSIONS
 from app.store.queries import retention
 from app.store.queries.event_log import ROW_TEXT_BYTES
 from app.store.records import ContextQuery, Cursor
-from app.store.tables import VERSION_TABLE, schema
+from app.store.tables import schema
 from tests.conftest import local_server
 from tests.support.client import KEYS
 from tests.support.protocols import RESPONSES, events_of
@@ -42,7 +42,7 @@ SAMPLES = Path(__file__).with_name("samples")
 def differences_from_the_tables(location):
     engine = backend_for(location, 5).engine
     with engine.connect() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE.name})
         differences = compare_metadata(context, schema)
     engine.dispose()
     return differences
@@ -60,14 +60,14 @@ def load_sample(location, version):
     return json.loads((SAMPLES / f"v{version}.json").read_text())
 
 
-@pytest.mark.parametrize("version", known_versions())
+@pytest.mark.parametrize("version", VERSIONS)
 def test_a_sample_opens_whole(location, version):
     replies = load_sample(location, version)
     flags = ["--store", location, "--store-retention-days", 36500, "--api-key", KEYS["ada"]]
     with local_server(*flags, key=KEYS["ada"]) as server:
-        for path, wanted in replies.items():
+        for path, expected in replies.items():
             reply = server.http.get(path)
-            assert (events_of(reply) if "stream=true" in path else reply.json()) == wanted
+            assert (events_of(reply) if "stream=true" in path else reply.json()) == expected
         entries = [reply for reply in replies.values() if "id" in reply]
         chained = next(entry for entry in entries if entry.get("previous_response_id"))
         server.post(RESPONSES, input=SHORT, previous_response_id=chained["id"])
@@ -126,16 +126,16 @@ def test_processes_that_start_at_once_make_the_tables_once(location):
     for process in processes:
         process.join(60)
     assert [process.exitcode for process in processes] == [0] * 4
-    assert sql(location, f"SELECT * FROM {VERSION_TABLE}") == [(known_versions()[0],)]
+    assert sql(location, f"SELECT * FROM {VERSION_TABLE.name}") == [(VERSIONS[-1],)]
     assert differences_from_the_tables(location) == []
 
 
 @in_event_loop
-async def test_a_newer_format_is_refused_at_the_start_and_while_running(location):
+async def test_a_newer_format_is_refused_at_start_up_and_while_running(location):
     store = open_store(location)
     async with store.running():
         response_id = await keep(store, "Hi.")
-        sql(location, f"UPDATE {VERSION_TABLE} SET version_num = '999'")
+        sql(location, f"UPDATE {VERSION_TABLE.name} SET version_num = '999'")
         with pytest.raises(StartupError, match="format 999, from a newer release"):
             open_store(location)
 
