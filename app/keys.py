@@ -6,11 +6,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from app.decoding import normalize_text
 from app.errors import StartupError
-from app.settings import Settings
+
+if TYPE_CHECKING:  # `prefrontal check` reads the key file too, and does without the settings.
+    from app.settings import Settings
 
 # Shared memory can't grow, so it is made with rows for this many keys beyond those at start-up.
 SPARE_KEYS = 2**14
@@ -79,15 +81,16 @@ def find_key(keys: Keys, secret: bytes) -> Key | None:
     return keys.get(_digest(secret))
 
 
-def load_keys(settings: Settings) -> Keys:
+def load_keys(settings: "Settings") -> Keys:
     """The keys at start-up, numbered in their order."""
-    path = settings.api_key_file
-    try:
-        data = Path(path).read_bytes() if path else b""
-    except OSError as error:
-        raise StartupError(f"--api-key-file: can't read {path}: {error.strerror}.") from None
-    entries = _entries(settings, data)
+    entries = _entries(settings, _read(settings.api_key_file) if settings.api_key_file else b"")
     return _keys(settings, entries, {digest: index for index, digest in enumerate(entries, start=1)})
+
+
+def secret_in_file(path: str, name: str) -> str:
+    """The secret with that name in a key file, or else its first. Raises `StartupError` if it has none."""
+    lines = list(_words_by_line(path, _read(path)).values())
+    return next((words for words in lines if f"name={name}" in words[1:]), lines[0])[0]
 
 
 class KeyRegistry:
@@ -97,7 +100,7 @@ class KeyRegistry:
     index is unused does a new key take that of a revoked one.
     """
 
-    def __init__(self, settings: Settings, first_keys: Keys) -> None:
+    def __init__(self, settings: "Settings", first_keys: Keys) -> None:
         self._settings = settings
         self._indexes = {digest: key.index for digest, key in first_keys.items()}
         self._capacity = len(first_keys) + SPARE_KEYS
@@ -115,7 +118,24 @@ class KeyRegistry:
         return _keys(self._settings, entries, indexes)
 
 
-def _entries(settings: Settings, data: bytes) -> dict[bytes, _Options]:
+def is_half_written(data: bytes, earlier: bytes) -> bool:
+    """Whether the key file `data` breaks off in a line that the `earlier` file had whole.
+
+    What is left of such a line still parses: as a shorter key, or as a key without its limits.
+    """
+    last = data.rpartition(b"\n")[2].strip()
+    if not last or last.startswith(b"#"):
+        return False
+    lines = [line.strip() for line in earlier.splitlines()]
+    if last in lines:
+        return False
+    if not earlier.endswith(b"\n"):
+        # Its author writes no final line break, so a line with fewer options may be meant. Half a key is not.
+        lines = [line.split()[0] for line in lines if line]
+    return any(line.startswith(last) and line != last for line in lines)
+
+
+def _entries(settings: "Settings", data: bytes) -> dict[bytes, _Options]:
     """The options of each key by its digest, from the flags and from `data`, the key file."""
     secrets = settings.api_key or os.environ.get("VLLM_API_KEY", "").split()
     if not all(secret.strip() for secret in secrets):
@@ -126,7 +146,8 @@ def _entries(settings: Settings, data: bytes) -> dict[bytes, _Options]:
     return {_digest(secret.encode()): options for secret, options in entries.items()}
 
 
-def _keys(settings: Settings, entries: dict[bytes, _Options], indexes: dict[bytes, int]) -> Keys:
+def _keys(settings: "Settings", entries: dict[bytes, _Options], indexes: dict[bytes, int]) -> Keys:
+    """Make the keys from their options, with the defaults that depend on the other keys."""
     # A key without a priority could otherwise ask for one that outranks all those that have one.
     priority = 0 if any("priority" in options for options in entries.values()) else None
     # Revoked keys count too: what a lone key has left in the caches is not for the one that replaces it.
@@ -150,23 +171,39 @@ def _digest(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 
 
-def _parse_key_file(path: str, data: bytes) -> dict[str, _Options]:
-    """The options of each secret. A repeated key keeps its last options. No error quotes the file."""
+def _read(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise StartupError(f"--api-key-file: can't read {path}: {error.strerror}.") from None
+
+
+def _words_by_line(path: str, data: bytes) -> dict[int, list[str]]:
+    """The words of each line that has a key, by the line's number and without its comment."""
     try:
         text = normalize_text(data.decode())
     except UnicodeDecodeError:
         text = "\0"
-    if "\0" in text:
+    if "\0" in text:  # UTF-16 without a byte-order mark decodes, with NULs.
         raise StartupError(f"--api-key-file: {path} is not UTF-8 text. Save it as UTF-8.")
-    entries = {}
-    for number, line in enumerate(text.splitlines(), start=1):
-        if words := re.sub(r"(^|\s)#.*", "", line).split():
-            options = [_OPTION.fullmatch(word) for word in words[1:]]
-            if not all(options) or (_OPTION.fullmatch(words[0]) and "=" in words[0]):
-                raise StartupError(f"{path}, line {number}: expected {_LINE_SYNTAX}.")
-            entries[words[0]] = dict(_name_and_value(option) for option in options if option)
-    if not entries:
+    lines = {
+        number: words
+        for number, line in enumerate(text.splitlines(), start=1)
+        if (words := re.sub(r"(^|\s)#.*", "", line).split())
+    }
+    if not lines:
         raise StartupError(f"--api-key-file: {path} holds no key.")
+    return lines
+
+
+def _parse_key_file(path: str, data: bytes) -> dict[str, _Options]:
+    """The options of each secret. A repeated key keeps its last options. No error quotes the file."""
+    entries = {}
+    for number, (secret, *words) in _words_by_line(path, data).items():
+        options = [_OPTION.fullmatch(word) for word in words]
+        if not all(options) or (_OPTION.fullmatch(secret) and "=" in secret):
+            raise StartupError(f"{path}, line {number}: expected {_LINE_SYNTAX}.")
+        entries[secret] = dict(_name_and_value(option) for option in options if option)
     return entries
 
 
@@ -175,20 +212,3 @@ def _name_and_value(option: re.Match[str]) -> tuple[str, Any]:
     if "=" not in option[0]:
         return name, True
     return name, option[name] if name in ("name", "group") else int(option[name])
-
-
-def is_half_written(data: bytes, earlier: bytes) -> bool:
-    """Whether the key file `data` breaks off in a line that the `earlier` file had whole.
-
-    What is left of such a line still parses: as a shorter key, or as a key without its limits.
-    """
-    last = data.rpartition(b"\n")[2].strip()
-    if not last or last.startswith(b"#"):
-        return False
-    lines = [line.strip() for line in earlier.splitlines()]
-    if last in lines:
-        return False
-    if not earlier.endswith(b"\n"):
-        # Its author writes no final line break, so a line with fewer options may be meant. Half a key is not.
-        lines = [line.split()[0] for line in lines if line]
-    return any(line.startswith(last) and line != last for line in lines)

@@ -1,14 +1,16 @@
-"""The LoRA adapters that a server offers. All its front-ends share them, and they outlive the engine.
+"""The LoRA adapters that a server offers: their list and files, loading them, and which are in use.
 
-index.json   the loaded adapters by name, and the next id. It is replaced whole, so reading needs no lock
+All front-ends share the adapters, which outlive the engine. They are kept in one folder:
+
+    index.json   the loaded adapters by name, and the next id. It is replaced whole, so reading needs no lock
     7/           the folder of the adapter with that id, with a copy of its files
 
 The whole folder is locked while the index is changed, or an adapter's folder is made or removed.
 
 An adapter that has been unloaded may still have requests in any front-end: running, queued, or waiting for a
-restart. Its files must stay until the last has gone. So a `LoraAdapter` from this registry carries a lease, a
-shared lock on its folder that lasts for as long as anything refers to the object. `sweep` removes only the
-folders that the index doesn't name and that it can lock alone.
+restart. Its files must stay until the last has gone. So a `LoraAdapter` from the registry is pinned: it holds
+a shared lock on its folder for as long as anything refers to the object. `sweep` removes only the folders
+that the index doesn't name and that it can lock alone.
 """
 
 import asyncio
@@ -36,24 +38,32 @@ if TYPE_CHECKING:
     from app.engine.client.checkpoint import Checkpoint, LoraSupport
     from app.engine.client.engine import Engine
 
+# How often a front-end tells the others which adapters it uses. Routers poll as often.
+_PUBLISH_SECONDS = 0.05
+
 
 class _Index(msgspec.Struct):
+    """What `index.json` holds."""
+
     next_id: int = 1
     adapters: dict[str, LoraAdapter] = {}
 
 
 class Registry:
-    """`listed` and `find` are quick. The other methods may block, and are for a thread."""
+    """The list of loaded adapters, and their folders.
+
+    `listed` and `find` are quick. The other methods may block, and are for a thread.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._index_file = folder / "index.json"
         # The index as it was last read, and the status of its file then.
         self._cached: tuple[object, _Index] = (None, _Index())
-        self._leased: weakref.WeakValueDictionary[int, LoraAdapter] = weakref.WeakValueDictionary()
+        self._pinned: weakref.WeakValueDictionary[int, LoraAdapter] = weakref.WeakValueDictionary()
 
     def listed(self) -> dict[str, LoraAdapter]:
-        """By name, and without leases: these are not for requests."""
+        """The loaded adapters by name. They are not pinned, so a request must use `find`."""
         try:
             status = self._index_file.stat()
             version = (status.st_ino, status.st_mtime_ns, status.st_size)
@@ -64,35 +74,36 @@ class Registry:
         return self._cached[1].adapters
 
     def find(self, name: str) -> LoraAdapter | None:
+        """The loaded adapter with this name, pinned."""
         listed = self.listed().get(name)
         if listed is None:
             return None
-        adapter = self._leased.get(listed.id)
+        adapter = self._pinned.get(listed.id)
         if adapter is None:
             adapter = replace(listed)
-            # Without a lease its folder is gone or going, which `LoraAdapter.check_files` will say.
+            # If it can't be locked, its folder is gone or going, which `LoraAdapter.check_files` will say.
             with contextlib.suppress(OSError):
-                self._attach_lease(adapter, self._take_lease(listed.id))
+                self._pin(adapter, self._lock_shared(listed.id))
         return adapter
 
     def stage(self, fill: Callable[[int, Path], LoraAdapter]) -> LoraAdapter:
-        """Give `fill` a new id and an empty folder. The result is leased, and not yet listed."""
+        """Make an adapter by giving `fill` a new id and an empty folder. It is pinned, and not yet listed."""
         with self._changing() as index:
             number = index.next_id
             index.next_id += 1
             folder = self.folder / str(number)
             folder.mkdir()
-            lease = self._take_lease(number)
+            descriptor = self._lock_shared(number)
         try:
             adapter = fill(number, folder)
         except BaseException:
-            os.close(lease)
+            os.close(descriptor)
             raise
-        self._attach_lease(adapter, lease)
+        self._pin(adapter, descriptor)
         return adapter
 
     def add(self, adapter: LoraAdapter, *, may_replace: bool) -> bool:
-        """Returns false, and changes nothing, if the name is taken."""
+        """List a staged adapter. Returns false, and changes nothing, if the name is taken."""
         with self._changing() as index:
             if adapter.name in index.adapters and not may_replace:
                 return False
@@ -100,11 +111,12 @@ class Registry:
         return True
 
     def remove(self, name: str) -> bool:
-        """Returns whether there was such an adapter."""
+        """Take an adapter off the list. Returns whether it was there."""
         with self._changing() as index:
             return index.adapters.pop(name, None) is not None
 
     def sweep(self) -> None:
+        """Remove the folders of adapters that are neither listed nor pinned."""
         with self._changing() as index:
             loaded = {str(adapter.id) for adapter in index.adapters.values()}
             for folder in self.folder.iterdir():
@@ -117,27 +129,164 @@ class Registry:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[_Index]:
+        """Lock the folder and read the index, and write it back after the block."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         with _locked(self.folder, fcntl.LOCK_EX):
             index = self._read() if self._index_file.exists() else _Index()
             yield index
-            draft = self.folder / "index.new"
-            draft.write_bytes(msgspec.json.encode(index))
+            new_file = self.folder / "index.new"
+            new_file.write_bytes(msgspec.json.encode(index))
             # A file system's own clock is too coarse to tell two quick changes apart.
             now = time.time_ns()
-            os.utime(draft, ns=(now, now))
-            draft.replace(self._index_file)
+            os.utime(new_file, ns=(now, now))
+            new_file.replace(self._index_file)
 
-    def _take_lease(self, number: int) -> int:
+    def _lock_shared(self, number: int) -> int:
         return _lock(self.folder / str(number), fcntl.LOCK_SH | fcntl.LOCK_NB)
 
-    def _attach_lease(self, adapter: LoraAdapter, lease: int) -> None:
-        weakref.finalize(adapter, os.close, lease)
-        self._leased[adapter.id] = adapter
+    def _pin(self, adapter: LoraAdapter, descriptor: int) -> None:
+        weakref.finalize(adapter, os.close, descriptor)
+        self._pinned[adapter.id] = adapter
+
+
+class Loader:
+    """Loads and unloads adapters. One is listed only after the engine has accepted it."""
+
+    def __init__(self, registry: Registry, checkpoint: "Checkpoint", engine: "Engine") -> None:
+        if checkpoint.lora is None:
+            raise ApiError("Adapters need a server that was started with --enable-lora.")
+        self._registry = registry
+        self._support: LoraSupport = checkpoint.lora
+        self._base_names = checkpoint.names
+        self._engine = engine
+
+    async def load_all(self, modules: Sequence[LoraModule]) -> None:
+        """Load the adapters of `--lora-modules`. An earlier launch of the engine may have loaded some."""
+        for module in modules:
+            await self.load(module, may_replace=True, is_at_start_up=True)
+
+    async def load(self, module: LoraModule, *, may_replace: bool, is_at_start_up: bool = False) -> None:
+        """Load an adapter, or raise `ApiError`. If it replaces one, running requests keep the old weights."""
+        if module.name in self._base_names:
+            raise ApiError(f"{module.name!r} is a name of the base model.", param="lora_name")
+        if module.name in self._registry.listed() and not may_replace:
+            raise _already_loaded(module.name)
+        try:
+            adapter = await asyncio.to_thread(
+                self._registry.stage, partial(self._fill, module, is_at_start_up)
+            )
+            await self._try_in_engine(adapter)
+            if not await asyncio.to_thread(self._registry.add, adapter, may_replace=may_replace):
+                raise _already_loaded(module.name)
+        finally:
+            await asyncio.to_thread(self._registry.sweep)
+        logger.info("Loaded the adapter %r from %r", module.name, module.path)
+
+    async def unload(self, name: str) -> None:
+        """Stop offering an adapter. Requests that have begun go on."""
+        if not await asyncio.to_thread(self._registry.remove, name):
+            message = f"The lora adapter {name!r} cannot be found."
+            raise ApiError(message, param="lora_name", code="model_not_found", status=404)
+        await asyncio.to_thread(self._registry.sweep)
+        logger.info("Unloaded the adapter %r", name)
+
+    def _fill(self, module: LoraModule, is_at_start_up: bool, number: int, own_folder: Path) -> LoraAdapter:
+        """Find and check an adapter's files, and copy them to `own_folder`.
+
+        With a copy, the operator may overwrite or remove the files as soon as they are loaded. Workers on
+        other machines must read the original.
+        """
+        is_copied = not self._support.has_remote_workers
+        try:
+            folder = self._support.locate(module.path)
+            files = files_in(folder)
+            self._support.check_config(folder)
+            if is_copied:
+                files = [Path(shutil.copyfile(file, own_folder / file.name)) for file in files]
+            stamp = stamp_of(files)
+        except FileNotFoundError as error:
+            raise _invalid(module.name, module.path, error, status=404) from None
+        except Exception as error:  # vLLM reads the configuration without checking its types.
+            raise _invalid(module.name, module.path, error) from None
+        has_parent = module.base_model_name in self._base_names
+        return LoraAdapter(
+            name=module.name,
+            id=number,
+            source=module.path,
+            folder=str(own_folder if is_copied else folder),
+            stamp=stamp,
+            cache_salt="" if is_copied or is_at_start_up else repr(stamp),
+            parent=str(module.base_model_name) if has_parent else self._base_names[0],
+            is_3d=module.is_3d_lora_weight,
+            created=int(time.time()),
+        )
+
+    async def _try_in_engine(self, adapter: LoraAdapter) -> None:
+        """Have the engine load the adapter now, when a bad one fails a call. In a step it would kill it."""
+        try:
+            await self._engine.controls.add_lora(adapter)
+        except CallRefused as error:
+            with contextlib.suppress(CallRefused):  # A worker may have kept what it then couldn't activate.
+                await self._engine.controls.remove_lora(adapter)
+            raise _invalid(adapter.name, adapter.source, error) from None
+
+
+class AdaptersInUse(NamedTuple):
+    """The sorted names of the adapters that have requests in one front-end."""
+
+    # With a request that has had its first token.
+    running: list[str]
+    waiting: list[str]
+
+
+class AdapterUsage:
+    """Tells routers which adapters have requests, in any front-end.
+
+    A scrape reaches only one front-end, so each keeps its `AdaptersInUse` in a file for the others.
+    """
+
+    def __init__(self, folder: Path, front_end: int, count: int, own: Callable[[], AdaptersInUse]) -> None:
+        self._files = [folder / f"usage-{index}.json" for index in range(count)]
+        self._own_file = self._files.pop(front_end)
+        self._own = own
+        self._published = AdaptersInUse([], [])
+
+    async def keep_published(self) -> None:
+        while self._files:
+            with contextlib.suppress(OSError):  # A full disk must not end more than this metric.
+                self.publish()
+            await asyncio.sleep(_PUBLISH_SECONDS)
+
+    def publish(self) -> None:
+        """Write this front-end's file, if its adapters in use have changed."""
+        current = self._own()
+        if current == self._published:
+            return
+        self._own_file.parent.mkdir(mode=0o700, exist_ok=True)
+        new_file = self._own_file.with_suffix(".new")
+        new_file.write_bytes(msgspec.json.encode(current))
+        new_file.replace(self._own_file)
+        self._published = current
+
+    def metric(self, max_loras: int) -> GaugeMetricFamily:
+        """The metric, with one series. vLLM keeps every series that it had, and routers take the newest."""
+        parts = [self._own()]
+        for file in self._files:
+            with contextlib.suppress(FileNotFoundError):
+                parts.append(msgspec.json.decode(file.read_bytes(), type=AdaptersInUse))
+        running = sorted({name for part in parts for name in part.running})
+        waiting = sorted({name for part in parts for name in part.waiting})
+        family = GaugeMetricFamily(
+            "vllm:lora_requests_info",
+            "The adapters that have requests. The value is the time.",
+            labels=["max_lora", "running_lora_adapters", "waiting_lora_adapters"],
+        )
+        family.add_metric([str(max_loras), ",".join(running), ",".join(waiting)], time.time())
+        return family
 
 
 def _lock(folder: Path, operation: int) -> int:
-    """Returns a descriptor. The lock lasts until that is closed."""
+    """Lock a folder until the descriptor that is returned is closed."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, operation)
@@ -156,146 +305,12 @@ def _locked(folder: Path, operation: int) -> Iterator[None]:
         os.close(descriptor)
 
 
-NOT_ENABLED = "Adapters need a server that was started with --enable-lora."
-
-
-class Loader:
-    def __init__(self, registry: Registry, checkpoint: "Checkpoint", engine: "Engine") -> None:
-        if checkpoint.lora is None:
-            raise ApiError(NOT_ENABLED)
-        self._registry = registry
-        self._support: LoraSupport = checkpoint.lora
-        self._base_names = checkpoint.names
-        self._engine = engine
-
-    async def load_all(self, modules: Sequence[LoraModule]) -> None:
-        """Those of `--lora-modules`. An earlier start of the engine may have got part of the way."""
-        for module in modules:
-            await self.load(module, may_replace=True, is_first=True)
-
-    async def load(self, module: LoraModule, *, may_replace: bool, is_first: bool = False) -> None:
-        """With `may_replace`, requests that have begun keep the old weights."""
-        if module.name in self._base_names:
-            raise ApiError(f"{module.name!r} is a name of the base model.", param="lora_name")
-        if module.name in self._registry.listed() and not may_replace:
-            raise _taken(module.name)
-        try:
-            adapter = await asyncio.to_thread(self._registry.stage, partial(self._fill, module, is_first))
-            await self._try_in_engine(adapter)
-            if not await asyncio.to_thread(self._registry.add, adapter, may_replace=may_replace):
-                raise _taken(module.name)
-        finally:
-            await asyncio.to_thread(self._registry.sweep)
-        logger.info("Loaded the adapter %r from %r", module.name, module.path)
-
-    async def unload(self, name: str) -> None:
-        """Requests that have begun go on."""
-        if not await asyncio.to_thread(self._registry.remove, name):
-            message = f"The lora adapter {name!r} cannot be found."
-            raise ApiError(message, param="lora_name", code="model_not_found", status=404)
-        await asyncio.to_thread(self._registry.sweep)
-        logger.info("Unloaded the adapter %r", name)
-
-    def _fill(self, module: LoraModule, is_first: bool, number: int, own_folder: Path) -> LoraAdapter:
-        """Workers read a copy, so the operator may overwrite or remove the files as soon as they are loaded.
-
-        Workers on other machines must read the original.
-        """
-        is_copied = not self._support.has_remote_workers
-        try:
-            folder = self._support.locate(module.path)
-            files = files_in(folder)
-            self._support.check_config(folder)
-            if is_copied:
-                files = [Path(shutil.copyfile(file, own_folder / file.name)) for file in files]
-            stamp = stamp_of(files)
-        except FileNotFoundError as error:
-            raise _unfit(module.name, module.path, error, status=404) from None
-        except Exception as error:  # vLLM reads the configuration without checking its types.
-            raise _unfit(module.name, module.path, error) from None
-        has_parent = module.base_model_name in self._base_names
-        return LoraAdapter(
-            name=module.name,
-            id=number,
-            source=module.path,
-            folder=str(own_folder if is_copied else folder),
-            stamp=stamp,
-            cache_salt="" if is_copied or is_first else repr(stamp),
-            parent=str(module.base_model_name) if has_parent else self._base_names[0],
-            is_3d=module.is_3d_lora_weight,
-            created=int(time.time()),
-        )
-
-    async def _try_in_engine(self, adapter: LoraAdapter) -> None:
-        """Here a bad adapter fails one call. In a step it would kill the engine."""
-        try:
-            await self._engine.controls.add_lora(adapter)
-        except CallRefused as error:
-            with contextlib.suppress(CallRefused):  # A worker may have kept what it then couldn't activate.
-                await self._engine.controls.remove_lora(adapter)
-            raise _unfit(adapter.name, adapter.source, error) from None
-
-
-def _taken(name: str) -> ApiError:
+def _already_loaded(name: str) -> ApiError:
     # Operators' controllers look for vLLM's words here: "has already been loaded".
     message = f"The lora adapter {name!r} has already been loaded. Set load_inplace to replace it."
     return ApiError(message, param="lora_name")
 
 
-def _unfit(name: str, path: str, cause: Exception, status: int = 400) -> ApiError:
+def _invalid(name: str, path: str, cause: Exception, status: int = 400) -> ApiError:
     message = f"Can't load the adapter {name!r} from {path!r}: {one_line(cause)[:500].rstrip('.')}."
     return ApiError(message, param="lora_path", code="invalid_adapter", status=status)
-
-
-# Routers poll as often.
-_PUBLISH_SECONDS = 0.05
-
-
-class AdaptersInUse(NamedTuple):
-    """The names of those that have requests, in order."""
-
-    # With a request that has had its first token.
-    running: list[str]
-    waiting: list[str]
-
-
-class UsageBoard:
-    """A scrape reaches one front-end, so each of the others keeps its part in a file."""
-
-    def __init__(self, folder: Path, front_end: int, count: int, own: Callable[[], AdaptersInUse]) -> None:
-        self._files = [folder / f"usage-{index}.json" for index in range(count)]
-        self._own_file = self._files.pop(front_end)
-        self._own = own
-        self._published = AdaptersInUse([], [])
-
-    async def keep_published(self) -> None:
-        while self._files:
-            with contextlib.suppress(OSError):  # A full disk must not end more than this metric.
-                self.publish()
-            await asyncio.sleep(_PUBLISH_SECONDS)
-
-    def publish(self) -> None:
-        current = self._own()
-        if current == self._published:
-            return
-        self._own_file.parent.mkdir(mode=0o700, exist_ok=True)
-        draft = self._own_file.with_suffix(".new")
-        draft.write_bytes(msgspec.json.encode(current))
-        draft.replace(self._own_file)
-        self._published = current
-
-    def metric(self, max_loras: int) -> GaugeMetricFamily:
-        """vLLM keeps every series that it ever had, and routers take the newest. This has only that one."""
-        parts = [self._own()]
-        for file in self._files:
-            with contextlib.suppress(FileNotFoundError):
-                parts.append(msgspec.json.decode(file.read_bytes(), type=AdaptersInUse))
-        running = sorted({name for part in parts for name in part.running})
-        waiting = sorted({name for part in parts for name in part.waiting})
-        family = GaugeMetricFamily(
-            "vllm:lora_requests_info",
-            "The adapters that have requests. The value is the time.",
-            labels=["max_lora", "running_lora_adapters", "waiting_lora_adapters"],
-        )
-        family.add_metric([str(max_loras), ",".join(running), ",".join(waiting)], time.time())
-        return family

@@ -6,7 +6,6 @@ import os
 import re
 import ssl
 from contextlib import aclosing
-from pathlib import Path
 
 import httpx
 
@@ -15,7 +14,8 @@ from app.check.findings import CannotCheck, Credential, Target
 from app.check.http_client import CheckClient
 from app.check.report import Report, TableReport, print_error
 from app.check.suite import CHECK_NAMES, find_model, run_checks
-from app.decoding import normalize_text
+from app.errors import StartupError
+from app.keys import secret_in_file
 
 # The first is also the one that curl lines name when the key came in another way.
 _KEY_VARIABLES = ("PREFRONTAL_API_KEY", "VLLM_API_KEY")
@@ -128,16 +128,9 @@ def _sendable(credential: Credential) -> Credential:
 
 def _key_in_file(path: str) -> str:
     try:
-        text = normalize_text(Path(path).read_text(encoding="utf-8"))
-    except OSError as error:
-        raise CannotCheck(f"--api-key-file: can't read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise CannotCheck(f"--api-key-file: {path} is not UTF-8 text.") from None
-    lines = [words for line in text.splitlines() if (words := re.sub(r"(^|\s)#.*", "", line).split())]
-    if not lines:
-        raise CannotCheck(f"--api-key-file: {path} holds no key.")
-    named = [words for words in lines if "name=check" in words[1:]]
-    return (named or lines)[0][0]
+        return secret_in_file(path, "check")
+    except StartupError as error:
+        raise CannotCheck(str(error)) from None
 
 
 def check(words: list[str]) -> int:

@@ -22,7 +22,7 @@ from app.generation.run import Run, new_run_id
 from app.generation.served_model import ServedModel
 from app.generation.task import Caller, Task, with_keys_priority
 from app.keys import Key, Keys
-from app.lora_adapters import AdaptersInUse, Registry, UsageBoard
+from app.lora_adapters import AdaptersInUse, AdapterUsage, Registry
 from app.metrics import ADJUSTMENTS
 from app.prompt import Conversation, Prompt, TooMuchWork
 from app.settings import Settings
@@ -54,7 +54,7 @@ class Service:
             admission.rates.set_limits(keys)
         self.mode = mode
         self.adapters = adapters
-        self.adapter_usage = UsageBoard(
+        self.adapter_usage = AdapterUsage(
             adapters.folder, admission.front_end, settings.api_server_count, self._adapters_in_use
         )
         # By id, from its admission until each one closes.

@@ -3,7 +3,7 @@ import gc
 import pytest
 
 from app.engine.engine_request import LoraAdapter
-from app.lora_adapters import AdaptersInUse, Registry, UsageBoard
+from app.lora_adapters import AdaptersInUse, AdapterUsage, Registry
 
 
 def staged(registry, name):
@@ -54,7 +54,7 @@ def test_a_failed_copy_leaves_nothing(front_ends):
 
 def test_the_metric_joins_all_front_ends(tmp_path):
     own = [AdaptersInUse(["b"], []), AdaptersInUse(["a", "b"], ["c"])]
-    boards = [UsageBoard(tmp_path, index, 2, lambda index=index: own[index]) for index in range(2)]
-    boards[1].publish()
-    (sample,) = boards[0].metric(max_loras=2).samples
+    usages = [AdapterUsage(tmp_path, index, 2, lambda index=index: own[index]) for index in range(2)]
+    usages[1].publish()
+    (sample,) = usages[0].metric(max_loras=2).samples
     assert sample.labels == {"max_lora": "2", "running_lora_adapters": "a,b", "waiting_lora_adapters": "c"}
