@@ -32,7 +32,7 @@ from prometheus_client.core import GaugeMetricFamily
 from app.engine.engine_request import LoraAdapter, files_in, stamp_of
 from app.errors import ApiError, CallRefused, one_line
 from app.logs import logger
-from app.lora_module import LoraModule
+from app.settings import LoraModule
 
 if TYPE_CHECKING:
     from app.engine.client.checkpoint import Checkpoint, LoraSupport

@@ -1,13 +1,23 @@
 """Every setting of ours. Each is a flag and a `PREFRONTAL_*` variable; the flag wins."""
 
+import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, Json, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Json,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from app.cache import DEFAULT_CACHE_BYTES
-from app.lora_module import LoraModules
 from parsers.family import Effort
 
 
@@ -41,6 +51,60 @@ Items = Annotated[list[str], NoDecode, BeforeValidator(lambda v: v if isinstance
 Origins = Annotated[list[str], NoDecode, BeforeValidator(_origins)]
 Hosts = Annotated[list[str], NoDecode, BeforeValidator(_hosts)]
 LogprobsScope = Literal["answer", "all"]
+
+
+def _check_adapter_name(name: str) -> str:
+    # `vllm:lora_requests_info` lists names with commas between them, and routers trim each one.
+    if "," in name or not name.isprintable() or name != name.strip():
+        raise ValueError("An adapter's name must be printable, with no comma and no space at either end")
+    return name
+
+
+AdapterName = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_check_adapter_name)]
+AdapterPath = Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+class LoraModule(BaseModel):
+    """An adapter as an operator names it, in `--lora-modules` or in a request to load one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: AdapterName
+    path: AdapterPath
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_text(cls, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        if given.lstrip().startswith("{"):
+            return json.loads(given)
+        name, equals, path = given.partition("=")
+        if not equals:
+            raise ValueError("Give NAME=PATH, or a JSON object with name and path")
+        return {"name": name, "path": path}
+
+
+def _adapter_entries(given: Any) -> Any:
+    """One entry for each adapter, from NAME=PATH words or JSON. Charts pass an empty word for none."""
+    if not isinstance(given, str):
+        return [item for item in given if item]
+    if given.lstrip().startswith("["):
+        return json.loads(given)
+    if given.lstrip().startswith("{"):
+        return [given]
+    return given.split()
+
+
+def _check_distinct(modules: list[LoraModule]) -> list[LoraModule]:
+    if len({module.name for module in modules}) < len(modules):
+        raise ValueError("Two adapters have the same name")
+    return modules
+
+
+LoraModules = Annotated[list[LoraModule], BeforeValidator(_adapter_entries), AfterValidator(_check_distinct)]
 
 
 def _setting(group: str, default: Any, description: str, **rules: Any) -> Any:

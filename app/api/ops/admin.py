@@ -17,7 +17,7 @@ from app.errors import ApiError
 from app.json_types import JsonObject
 from app.logs import logger
 from app.lora_adapters import Loader
-from app.lora_module import AdapterName, AdapterPath, LoraModule
+from app.settings import AdapterName, AdapterPath, LoraModule
 
 if TYPE_CHECKING:
     from app.engine.client.engine_controls import Controls
