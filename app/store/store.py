@@ -44,12 +44,12 @@ _ERASE_SECONDS = 2
 
 def _reading(query: Query[Arguments, Result]) -> _Method[Arguments, Result]:
     """A method of `Store` that runs `query` in a read transaction."""
-    return lambda store, *args, **kwargs: store._database.read(query, *args, **kwargs)
+    return lambda store, /, *args, **kwargs: store._database.read(query, *args, **kwargs)
 
 
 def _writing(query: Query[Arguments, Result]) -> _Method[Arguments, Result]:
     """A method of `Store` that runs `query` in a write transaction."""
-    return lambda store, *args, **kwargs: store._database.write(query, *args, **kwargs)
+    return lambda store, /, *args, **kwargs: store._database.write(query, *args, **kwargs)
 
 
 class Store:

@@ -191,7 +191,7 @@ def test_writes_count_as_requests_and_evict_nothing(small):
 
 
 def test_background_responses_that_run_far_past_a_share_end_with_what_they_have(tmp_path, monkeypatch):
-    monkeypatch.setattr("app.store.maintenance._MIN_OVERDRAFT_BYTES", 0)
+    monkeypatch.setattr("app.store.maintenance._MIN_OVERRUN_BYTES", 0)
     monkeypatch.setattr("app.store.maintenance.ROUND_SECONDS", 0.02)
     with local_server("--store", tmp_path / "store.db", "--max-store-bytes", 20_000) as server:
         begun = server.post(RESPONSES, input=say(" on", repeat=30_000), background=True)
