@@ -18,13 +18,11 @@ from unittest import mock
 
 import uvloop
 from vllm.config import DeviceConfig, ModelConfig, SchedulerConfig, StructuredOutputsConfig, VllmConfig
-from vllm.v1.engine.core_client import AsyncMPClient
 
 from app.cli.flags import parse_serve_flags
 from app.engine import grammar
 from app.engine.client.checkpoint import Checkpoint
-from app.engine.client.engine import Engine
-from app.engine.client.inputs import Inputs, PoolingInputs
+from app.engine.client.engine import Connector
 from app.engine.client.stats import Stats
 from app.engine.device import Device
 from app.engine.mode import EngineMode
@@ -74,11 +72,13 @@ class LocalService:
             ),
         ):
             self.model = (PoolingModel if checkpoint.pooling else ServedModel)(checkpoint, settings)
+        self.connector = Connector(checkpoint, self.model.vocabulary.pieces, 0, 1, self.service.mode)
+        self.connector._stats = _stats()  # A process can register vLLM's metrics only once.
         self.stub = None
 
     async def attach(self):
         """Start a new stub engine, and join it on the running loop."""
-        engine = await asyncio.to_thread(self.connect, self.config, self.start_stub())
+        engine = await asyncio.to_thread(self.connector.connect, self.config, self.start_stub())
         engine.start(600, lambda *why: self.service.detach(engine_lost()))
         await engine.learn_task()
         self.service.attach(self.model, engine)
@@ -99,14 +99,6 @@ class LocalService:
     def stop_stub(self):
         self.stub.stop()
         self._sockets.cleanup()
-
-    def connect(self, config, addresses):
-        checkpoint = self.model.checkpoint
-        inputs_class = PoolingInputs if checkpoint.pooling else Inputs
-        inputs = inputs_class(config, checkpoint, self.model.vocabulary.pieces)
-        return Engine(
-            AsyncMPClient(config, None, True, addresses), checkpoint, inputs, _stats(), self.service.mode
-        )
 
 
 class LocalServer(Client):

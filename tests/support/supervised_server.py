@@ -31,9 +31,9 @@ class SupervisedServer(LocalServer):
     """Only one can run at a time. `flags` must not concern the model."""
 
     def __init__(self, *flags, **options):
-        # For each of the coming starts, the steps after which it is killed.
+        # For each of the coming launches, the steps after which it is killed.
         self.lifespans = deque()
-        # While this is clear, a new start stays in loading.
+        # While this is clear, a new launch stays in loading.
         self.may_load = threading.Event()
         self.may_load.set()
         self.restarts = -1
@@ -62,7 +62,7 @@ class SupervisedServer(LocalServer):
 
         async def follow():
             client = SupervisorClient(self.core.service, theirs, 0, self.url, lambda: None)
-            client._model, client._connector = self.core.model, _Connector(self.core)
+            client._model, client._connector = self.core.model, self.core.connector
             client.start()
 
         on_loop(follow())
@@ -80,11 +80,6 @@ class SupervisedServer(LocalServer):
         on_loop(detach())
         self._pipe.close()
         self._patches.close()
-
-
-class _Connector:
-    def __init__(self, core):
-        self.connect = lambda _, addresses: core.connect(core.config, addresses)
 
 
 class _StubGroup:
@@ -113,7 +108,7 @@ class _StubGroup:
 
     def _run_host(self):
         server = self._server
-        self._to_supervisor.send(HostReport(Stage.CONFIGURED, (pickle.dumps(None),)))
+        self._to_supervisor.send(HostReport(Stage.CONFIGURED, (pickle.dumps(server.core.config),)))
         server.may_load.wait()
         addresses = server.core.start_stub(server.lifespans.popleft() if server.lifespans else math.inf)
         stub = server.core.stub
