@@ -1,7 +1,15 @@
-"""The servers that most tests share, and the division of the tests between two processes."""
+"""The servers that most tests share, which cases `make test` runs, and in which of its two processes.
+
+A test that is marked `sampled(n)` has every n-th of its cases in `make test`, and the others are slow. The
+sample's number says where to begin. It changes with the commit, so that each case comes up in time, and
+`TEST_SAMPLE` sets it. Any n numbers in a row cover all the cases.
+"""
 
 import gc
-from collections import Counter
+import os
+import subprocess
+import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -9,6 +17,7 @@ import pytest
 from tests.support.client import KEYS
 from tests.support.templates import XML_TEMPLATE
 
+_TESTS = Path(__file__).parent
 # The folders of the first process. `runtime`, `model` and `gpu` start vLLM in processes of their own, and
 # running them one server at a time keeps the suite within its memory. The others even out the time.
 _FIRST_PROCESS = {"runtime", "model", "parsers", "grammar", "engine", "gpu"}
@@ -21,21 +30,46 @@ _ORDER = {"runtime": -2, "model": -1, "gpu": -1, "playground": 1, "prompt": 2}
 gc.set_threshold(100_000, 20, 20)
 
 
+def pytest_configure():
+    # The workers inherit it, and so agree even if a commit is made while they start.
+    os.environ["TEST_SAMPLE"] = os.environ.get("TEST_SAMPLE") or str(zlib.crc32(_revision()))
+
+
+def pytest_report_header():
+    return f"TEST_SAMPLE={os.environ['TEST_SAMPLE']}"
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus):
+    if exitstatus == pytest.ExitCode.TESTS_FAILED:
+        terminalreporter.write_line(f"To run the same cases again, set {pytest_report_header()}.")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: _ORDER.get(_folder(item), 0))
-    cases = Counter()
+    sampled = defaultdict(list)
     for item in items:
         item.add_marker(pytest.mark.xdist_group("first" if _folder(item) in _FIRST_PROCESS else "second"))
-        if sampled := item.get_closest_marker("sampled"):
-            if cases[item.function] % sampled.args[0]:
+        if marker := item.get_closest_marker("sampled"):
+            sampled[item.function, marker.args[0]].append(item)
+    for (_, stride), cases in sampled.items():
+        stride = min(stride, len(cases))  # So one always runs, as does a case that is asked for by name.
+        for index, item in enumerate(cases):
+            if (index - int(os.environ["TEST_SAMPLE"])) % stride:
                 item.add_marker(pytest.mark.slow)
-            cases[item.function] += 1
+
+
+def _revision():
+    """The commit's hash or, where git can't give one, the app's source itself."""
+    try:
+        return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=_TESTS, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        return b"".join(path.read_bytes() for path in sorted(_TESTS.parent.glob("app/**/*.py")))
 
 
 def _folder(item):
     """The test's folder in `tests`, or in `tests/system`."""
-    return next(part for part in item.path.relative_to(Path(__file__).parent).parts if part != "system")
+    return next(part for part in item.path.relative_to(_TESTS).parts if part != "system")
 
 
 def local_server(*flags, **options):
