@@ -79,7 +79,7 @@ def test_tls_and_giving_up(tmp_path):
 
 
 @pytest.mark.slow
-def test_sigkill_leaves_no_orphan():
+def test_sigkill_while_the_model_loads_leaves_no_orphan():
     with Server.replay() as server:
         (engine,) = wait_until(server.engines, 300)
         family = server.descendants()

@@ -1,4 +1,7 @@
-"""What the stub engine can't show: vLLM's own scheduler and metrics, under two front-end processes."""
+"""What the stub engine can't show: vLLM's own scheduler and metrics, under two front-end processes.
+
+Any test can run alone. The last one ends the server.
+"""
 
 import time
 from contextlib import ExitStack
@@ -13,11 +16,9 @@ from tests.support.chat import CHAT, whole
 from tests.support.client import wait_until
 from tests.support.collector import Collector
 from tests.support.replay import saying
-from tests.support.server import Server
+from tests.support.server import Server, is_running
 
 HERMES_CASES = [case for case in CASES if case["server"] == "hermes"]
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,7 @@ def server():
         yield server.wait_ready()
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("case", HERMES_CASES, ids=[case["name"] for case in HERMES_CASES])
 def test_conformance(server, case):
     check_case(server.port, server.model, case)
@@ -124,3 +126,11 @@ def test_no_odd_or_refused_request_brings_the_engine_down(server):
     for fields in ODD:
         assert whole(server, saying("Ash"), **fields)["content"] == "Ash"
     assert server.metric("prefrontal_engine_restarts_total") == 0
+
+
+def test_sigkill_leaves_no_orphan(server):
+    (engine,) = server.engines()
+    family = server.descendants()
+    engine.suspend()  # So it can't notice anything, and has to be killed.
+    server.process.kill()
+    wait_until(lambda: not any(map(is_running, family)))

@@ -80,10 +80,10 @@ class Server(Client):
         return cls(SMOLLM2, *flags, env=env)
 
     @classmethod
-    def granite(cls):
+    def granite(cls, *arguments):
         """The real granite-4.0-350m on the CPU: a small model that was trained to call tools."""
         flags = ["--device", "cpu", "--dtype", "float32", "--max-model-len", 1024, "--max-num-seqs", 4]
-        return cls(GRANITE, *flags, env=environment(OMP_NUM_THREADS="1"))
+        return cls(GRANITE, *flags, *arguments, env=environment(OMP_NUM_THREADS="1"))
 
     @classmethod
     def smolvlm(cls, *arguments):
