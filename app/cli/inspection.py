@@ -160,7 +160,7 @@ def _load(model: str, override: str | None, options: dict[str, Any]) -> _ModelFi
             return _ModelFiles(tokenizer, Vocabulary.from_tokenizer(tokenizer), architectures, template)
 
         # Importing vLLM takes seconds, and only a model without a template needs it.
-        from app.engine.client.code_renderers import code_renderer, load_renderer
+        from app.engine.client.checkpoint import code_renderer, load_renderer
 
         loaded = load_renderer(model, **options)
     except (OSError, ValueError) as error:

@@ -4,19 +4,21 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from app.engine.grammar import Grammar
+from app.engine.constraints import Grammar, ThinkingLimit
 from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import Sampling
-from app.engine.thinking_limit import ThinkingLimit
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
 from logprobs import Rows
+
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
 
 _LORA_CONFIG_FILE = "adapter_config.json"
 # In the order in which vLLM looks for them.
@@ -25,7 +27,7 @@ _LORA_WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapte
 # The size and the time of change of each of an adapter's files.
 FileStamps = list[tuple[int, int]]
 
-# In vLLM's words. An engine does one of these for as long as it runs.
+# What a model does, in vLLM's words. An engine does one of these for as long as it runs.
 ModelTask = Literal["generate", "embed", "classify"]
 # An embedding, or a value for each of a classifier's labels.
 Vector = NDArray[np.float32]
@@ -41,7 +43,7 @@ class Sender:
     # A key's digest or, without keys, an address.
     id: bytes | str = ""
     key_name: str = field(default="", compare=False)
-    # The key's, which keeps the quarantine apart as it does the caches.
+    # Whose caches the key uses. The quarantine is kept apart in the same way.
     cache_owner: bytes = field(default=b"", compare=False)
 
     @property
@@ -82,6 +84,11 @@ class LoraAdapter:
     # Whether its experts' weights are fused into one tensor for each layer.
     is_3d: bool
     created: int
+
+    def for_engine(self) -> "LoRARequest":
+        from vllm.lora.request import LoRARequest
+
+        return LoRARequest(self.name, self.id, self.folder, is_3d_lora_weight=self.is_3d)
 
     def check_files(self) -> None:
         """Raise a 404 if the adapter's files have changed since it was loaded.
@@ -180,4 +187,5 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def stamp_of(files: list[Path]) -> FileStamps:
+    """The sizes and times by which a later change of these files is noticed."""
     return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from app.engine.grammar import Grammar
+from app.engine.constraints import Grammar
 from parsers import Vocabulary
 
 # One bit for each token, in words of 32.

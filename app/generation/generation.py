@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from app import metrics
-from app.engine.grammar import restricting_fields
+from app.engine.constraints import restricting_fields
 from app.engine.quarantine import Quarantine
 from app.errors import ApiError
 from app.generation.admission import Ticket

@@ -10,8 +10,8 @@ from functools import partial
 
 from msgspec import structs
 
+from app.engine.constraints import ThinkingLimit
 from app.engine.engine_request import EngineRequest, LoraAdapter
-from app.engine.thinking_limit import ThinkingLimit
 from app.errors import ApiError
 from app.generation.served_model import Items, ServedModel
 from app.generation.task import Caller, Task

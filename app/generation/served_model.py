@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from app.engine.thinking_limit import ReasoningFormat, ThinkingLimit
+from app.engine.constraints import ReasoningFormat, ThinkingLimit
 from app.errors import ApiError, StartupError
 from app.grammar import Compiler
 from app.media.library import MediaLibrary

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from prometheus_client import Metric
 
+from app.engine.controls import Activity, EngineMode
 from app.engine.engine_request import LoraAdapter
 from app.engine.kv_transfer import KvTransfer
 from app.engine.launch.pipe_messages import DeathReport
-from app.engine.mode import Activity, EngineMode
 from app.errors import ApiError, engine_lost, shutting_down, unavailable
 from app.generation.admission import Admission, Ticket
 from app.generation.attachments import has_media, plan_with_media, without_media

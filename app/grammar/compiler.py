@@ -9,7 +9,7 @@ from typing import Any
 
 from app import work
 from app.cache import SharedCache
-from app.engine.grammar import Grammar, Restrictions
+from app.engine.constraints import Grammar, Restrictions
 from app.errors import ApiError
 from app.grammar.grammar_builder import MAX_STEPS, Builder
 from app.grammar.grammar_request import Constraint, Format, GrammarRequest, ToolUse

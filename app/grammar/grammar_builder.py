@@ -7,7 +7,7 @@ from time import process_time
 
 import numpy as np
 
-from app.engine.grammar import Grammar, Restrictions
+from app.engine.constraints import Grammar, Restrictions
 from app.engine.grammar_matcher import Matcher, MatcherVocabulary, mask_of
 from app.errors import ApiError
 from app.grammar.answer_rules import Answer, decoded

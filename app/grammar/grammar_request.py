@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from app.engine.grammar import Grammar
+from app.engine.constraints import Grammar
 from app.prompt import Tool
 from parsers import Family, Start
 

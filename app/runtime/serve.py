@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from app.engine.controls import EngineMode
 from app.engine.device import allow_cpu_fallback
-from app.engine.mode import EngineMode
 from app.errors import StartupError
 from app.keys import Keys, load_keys
 from app.logs import configure_logs, logger

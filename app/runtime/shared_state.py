@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.sharedctypes import RawValue
 from pathlib import Path
 
-from app.engine.mode import EngineMode
+from app.engine.controls import EngineMode
 from app.generation.admission import Admission, SharedCounts
 from app.keys import Keys
 from app.logs import logger

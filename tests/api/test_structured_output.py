@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from app.engine.grammar import Grammar
+from app.engine.constraints import Grammar
 from app.errors import unavailable
 from app.grammar import compiler
 from app.sandbox import Overrun, Sandbox

@@ -4,7 +4,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from app.engine.thinking_limit import LIMIT_KEY, UNLIMITED
+from app.engine.constraints import LIMIT_KEY, UNLIMITED
 from app.generation.planning import cache_salt, short_tail
 from app.generation.task import Caller, Task
 from app.keys import Key

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from app.engine.grammar import Grammar
+from app.engine.constraints import Grammar
 from app.engine.grammar_matcher import Matcher
 from app.grammar import Format, family_for
 from app.grammar.grammar_builder import Builder

@@ -13,7 +13,7 @@ from vllm.config import StructuredOutputsConfig
 from vllm.sampling_params import SamplingParams
 
 from app.engine import grammar_matcher, patches
-from app.engine.grammar import Grammar, configure, constrain
+from app.engine.constraints import Grammar, constrain, install_grammar_backend
 from app.engine.plugins import grammar_backend
 from app.errors import StartupError
 from app.grammar import Format
@@ -145,7 +145,9 @@ def test_a_new_grammar_catches_up_with_a_resumed_sequence():
 
 def test_only_the_backends_that_ours_stands_for_start():
     def start(backend):
-        configure(SimpleNamespace(structured_outputs_config=StructuredOutputsConfig(backend=backend)))
+        install_grammar_backend(
+            SimpleNamespace(structured_outputs_config=StructuredOutputsConfig(backend=backend))
+        )
 
     for backend in ("auto", "xgrammar", "guidance"):
         start(backend)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from app.engine.grammar import Restrictions
+from app.engine.constraints import Restrictions
 from app.engine.grammar_matcher import Matcher
 from app.grammar import Format, ToolUse
 from parsers import Start

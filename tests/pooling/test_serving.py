@@ -6,7 +6,7 @@ from unittest import mock
 import jsonschema
 import pytest
 
-from app.engine.mode import Activity
+from app.engine.controls import Activity
 from app.pooling.pooling_prompts import PoolingPrompts
 from app.runtime.banner import announce
 from tests.support.client import KEYS, wait_until

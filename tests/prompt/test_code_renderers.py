@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import pytest
 from huggingface_hub import hf_hub_download
 
-from app.engine.client.code_renderers import code_renderer, load_renderer
+from app.engine.client.checkpoint import code_renderer, load_renderer
 from app.prompt import PromptBuilder, select_model_family
 from parsers import Vocabulary, get_family
 from tests.prompt.samples import BARE_TOOL, RICH, TIDE, chat, lost_words, say, tool_loop

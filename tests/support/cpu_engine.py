@@ -8,9 +8,9 @@ from multiprocessing import get_context
 import torch
 
 from app.engine import patches
+from app.engine.constraints import limit_thinking
 from app.engine.device import allow_cpu_fallback, fit_to_device
 from app.engine.processor_registry import Processors
-from app.engine.thinking_limit import limit_thinking
 from tests.support.processors import FAILURE_TOKEN, SPECS
 from tests.support.templates import SMOLLM2
 

@@ -20,12 +20,12 @@ import uvloop
 from vllm.config import DeviceConfig, ModelConfig, SchedulerConfig, StructuredOutputsConfig, VllmConfig
 
 from app.cli.flags import parse_serve_flags
-from app.engine import grammar
 from app.engine.client.checkpoint import Checkpoint
 from app.engine.client.engine import Connector
 from app.engine.client.stats import Stats
+from app.engine.constraints import install_grammar_backend
+from app.engine.controls import EngineMode
 from app.engine.device import Device
-from app.engine.mode import EngineMode
 from app.errors import engine_lost, shutting_down
 from app.generation.admission import Admission, SharedCounts
 from app.generation.served_model import ServedModel
@@ -147,7 +147,7 @@ def _loop():
 @cache
 def _config(model, max_model_len, options):
     arguments = SimpleNamespace(structured_outputs_config=StructuredOutputsConfig())
-    grammar.configure(arguments)
+    install_grammar_backend(arguments)
     model_config = ModelConfig(model, **json.loads(options))
     model_config.max_model_len = min(model_config.max_model_len, max_model_len)
     return VllmConfig(

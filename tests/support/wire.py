@@ -9,7 +9,7 @@ from pathlib import Path
 
 import h11
 
-from app.engine.mode import EngineMode
+from app.engine.controls import EngineMode
 from app.generation.admission import Admission, SharedCounts
 from app.generation.service import Service
 from app.keys import load_keys

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from app.engine.constraints import limit_thinking
 from app.engine.plugins.logits.logits_editor import LogitsEditor
 from app.engine.processor_registry import Processors
-from app.engine.thinking_limit import limit_thinking
 from app.processors.processor_catalog import load_processors
 from tests.support.processors import FAILURE_TOKEN, SPECS
 

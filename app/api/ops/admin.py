@@ -12,7 +12,7 @@ from app.api.http.auth import require_admin
 from app.api.http.context import read_body, service_of
 from app.api.http.openapi import describe, failures
 from app.api.limits import MAX_OPTIONS, max_items
-from app.engine.mode import PauseMode
+from app.engine.controls import PauseMode
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.logs import logger
@@ -20,7 +20,7 @@ from app.lora_adapters import Loader
 from app.settings import AdapterName, AdapterPath, LoraModule
 
 if TYPE_CHECKING:
-    from app.engine.client.engine_controls import Controls
+    from app.engine.controls import Controls
 
 
 def require_switch(request: Request, variable: str) -> None:

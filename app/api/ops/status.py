@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 
 from app.api.http.context import service_of
 from app.api.http.openapi import failures
+from app.engine.controls import Activity
 from app.engine.engine_request import LoraAdapter, ModelTask
-from app.engine.mode import Activity
 from app.json_types import JsonObject
 from app.metrics import render_metrics
 from app.work import in_thread

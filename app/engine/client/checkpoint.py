@@ -1,28 +1,46 @@
-"""What a front-end needs to know of the model, read from vLLM's configuration."""
+"""What a front-end needs to know of the model, read from vLLM's configuration and its renderer."""
 
+import copy
+import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import DeviceConfig, ModelConfig, VllmConfig
 from vllm.lora.peft_helper import PEFTHelper
-from vllm.lora.request import LoRARequest
-from vllm.renderers import renderer_from_config
+from vllm.renderers import ChatParams, renderer_from_config
 from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers.registry import tokenizer_args_from_config
 from vllm.transformers_utils.config import get_sentence_transformers_chat_template_kwargs
 from vllm.v1.engine.input_processor import InputProcessor
 
 from app.engine import patches
-from app.engine.client.code_renderers import VllmRenderer, code_renderer
 from app.engine.client.media_processor import MediaProcessor, engine_cache_bytes
 from app.engine.device import CPU_VISION_TYPES, Device
-from app.engine.engine_request import LoraAdapter
 from app.engine.kv_transfer import connector_names
 from app.engine.processor_registry import Processors
 from app.engine.sampling_options import SamplingOptions
 from app.settings import Settings
 from parsers import Vocabulary
+
+
+class _RendererInfo(NamedTuple):
+    """The variables that a renderer reads, and whether its ids are used in place of its text."""
+
+    variables: frozenset[str]
+    # Some keep a user's special tokens as text while they tokenize, which their text alone wouldn't show.
+    writes_ids: bool
+
+
+# The renderers of models that ship code in place of a chat template.
+_CODE_RENDERERS = {
+    "DeepseekV32Renderer": _RendererInfo(frozenset({"thinking"}), False),
+    "DeepseekV4Renderer": _RendererInfo(frozenset({"thinking", "reasoning_effort"}), False),
+    "DeepseekV41Renderer": _RendererInfo(frozenset({"thinking", "reasoning_effort"}), True),
+    "InklingRenderer": _RendererInfo(frozenset({"reasoning_effort"}), True),
+    "KimiK3Renderer": _RendererInfo(frozenset({"thinking", "thinking_effort"}), True),
+    "MistralRenderer": _RendererInfo(frozenset({"reasoning_effort"}), True),
+}
 
 
 @dataclass(frozen=True)
@@ -76,7 +94,7 @@ class Checkpoint:
 
     def __init__(self, config: VllmConfig, settings: Settings, device: Device) -> None:
         model = config.model_config
-        self.renderer = _load_renderer(config)
+        self.renderer = _renderer_for(config)
         self.tokenizer: Any = self.renderer.get_tokenizer()
         self.source: str = model.model
         self.names: list[str] = settings.served_model_name or [model.served_model_name]
@@ -114,7 +132,7 @@ class Checkpoint:
             return None
         return resolve_chat_template(self.tokenizer, None, None, model_config=self.renderer.model_config)
 
-    def code_renderer(self, vocabulary: Vocabulary) -> VllmRenderer | None:
+    def code_renderer(self, vocabulary: Vocabulary) -> "VllmRenderer | None":
         """The model's own rendering code, if it has that in place of a chat template."""
         return code_renderer(self.renderer, vocabulary)
 
@@ -136,9 +154,40 @@ class Checkpoint:
             self.media_processor = processor
 
 
-def lora_request(adapter: LoraAdapter) -> LoRARequest:
-    """vLLM's form of an adapter."""
-    return LoRARequest(adapter.name, adapter.id, adapter.folder, is_3d_lora_weight=adapter.is_3d)
+class VllmRenderer:
+    """One of vLLM's renderers, as an `app.prompt.CodeRenderer`: it turns messages into a prompt."""
+
+    def __init__(self, renderer: Any, vocabulary: Vocabulary) -> None:
+        self._renderer = renderer
+        self._pieces = vocabulary.pieces
+        self.name = type(renderer).__name__
+        self.variables, self.writes_ids = _CODE_RENDERERS[self.name]
+        # Mistral's logs a traceback, with the messages in it, for each conversation that it refuses.
+        logging.getLogger("vllm.renderers.mistral").setLevel(logging.CRITICAL)
+
+    def render(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> tuple[str, list[int] | None]:
+        kwargs = {name: value for name, value in variables.items() if value is not None}
+        # vLLM edits calls and tools in place.
+        messages, kwargs = copy.deepcopy((messages, kwargs))
+        params = ChatParams(chat_template_kwargs={**kwargs, "tokenize": self.writes_ids})
+        _, prompt = self._renderer.render_messages(messages, params)
+        if not self.writes_ids:
+            return prompt["prompt"], None
+        ids = list(prompt["prompt_token_ids"])
+        return b"".join(map(self._pieces.__getitem__, ids)).decode(errors="replace"), ids
+
+
+def code_renderer(renderer: Any, vocabulary: Vocabulary) -> VllmRenderer | None:
+    """Wrap what `renderer_from_config` gave. None when the model is rendered by a chat template."""
+    return VllmRenderer(renderer, vocabulary) if type(renderer).__name__ in _CODE_RENDERERS else None
+
+
+def load_renderer(model: str, **model_options: Any) -> Any:
+    """vLLM's renderer for a model, with its `tokenizer` and `model_config`. It needs no weights or device."""
+    config = ModelConfig(model, **model_options)
+    return renderer_from_config(VllmConfig(model_config=config, device_config=DeviceConfig("cpu")))
 
 
 def _pooling_model_info(model: ModelConfig) -> PoolingModelInfo | None:
@@ -157,7 +206,7 @@ def _pooling_model_info(model: ModelConfig) -> PoolingModelInfo | None:
     )
 
 
-def _load_renderer(config: VllmConfig) -> Any:
+def _renderer_for(config: VllmConfig) -> Any:
     """vLLM's renderer, with spare copies of the tokenizer only where they may be needed.
 
     A call that truncates or pads changes the tokenizer, so vLLM lends each call a copy of its own. Only a

@@ -7,9 +7,9 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from app.engine.client.inputs import Inputs
 from app.engine.client.stats import SequenceState, Stats, StepRecord
+from app.engine.constraints import GAVE_UP, restricting_fields
+from app.engine.controls import EngineMode
 from app.engine.engine_request import Ending
-from app.engine.grammar import GAVE_UP, restricting_fields
-from app.engine.mode import EngineMode
 from app.engine.processor_registry import processor_failed
 from app.errors import ApiError, internal_error, unavailable
 from app.logs import log_failure

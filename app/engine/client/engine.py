@@ -14,15 +14,14 @@ from vllm.v1.executor import Executor
 
 from app.engine.client.checkpoint import Checkpoint
 from app.engine.client.dispatch import Dispatcher
-from app.engine.client.engine_controls import Controls
 from app.engine.client.inputs import Inputs, PoolingInputs, releasing_request
 from app.engine.client.media_processor import SentTensors
 from app.engine.client.stats import ParentRequest, SequenceState, Stats
 from app.engine.client.zmq_fastpath import ZmqFastPath
+from app.engine.constraints import Restrictions
+from app.engine.controls import Controls, EngineMode
 from app.engine.engine_request import Ending, EngineRequest, ModelTask, Receiver, Snapshot
-from app.engine.grammar import Restrictions
 from app.engine.kv_transfer import KvTransfer
-from app.engine.mode import EngineMode
 from app.engine.patches import ABORT_FRONT_END
 from app.errors import ApiError, engine_lost
 from app.logs import log_failure

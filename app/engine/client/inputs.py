@@ -21,14 +21,13 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from app.engine.client.checkpoint import Checkpoint, lora_request
+from app.engine.client.checkpoint import Checkpoint
+from app.engine.constraints import constrain, limit_thinking
 from app.engine.engine_request import OUTPUT_KEY, EngineRequest, ModelTask, Pooling, Snapshot
-from app.engine.grammar import constrain
 from app.engine.kv_transfer import FIELD as KV_TRANSFER
 from app.engine.kv_transfer import KvTransfer
 from app.engine.processor_registry import Chosen, Processors, spare_token
 from app.engine.sampling_options import MAX_STOP_TOKENS, Sampling
-from app.engine.thinking_limit import limit_thinking
 from app.errors import ApiError, StartupError, engine_lost
 
 _TokenIds = tuple[int, ...]
@@ -83,7 +82,7 @@ class Inputs:
                 sampling_params=self._sequence_params(prototype.sampling_params, request, index, chosen),
                 arrival_time=request.arrival,
                 cache_salt=request.cache_salt,
-                lora_request=lora_request(request.lora) if request.lora else None,
+                lora_request=request.lora.for_engine() if request.lora else None,
                 data_parallel_rank=request.data_parallel_rank,
                 priority=request.sampling.priority,
                 trace_headers=request.trace_headers,
@@ -250,7 +249,7 @@ class PoolingInputs(Inputs):
             sampling_params=None,
             pooling_params=self._pooling_params(request.pooling or Pooling()),
             arrival_time=request.arrival,
-            lora_request=lora_request(request.lora) if request.lora else None,
+            lora_request=request.lora.for_engine() if request.lora else None,
             cache_salt=request.cache_salt,
             data_parallel_rank=request.data_parallel_rank,
             priority=request.sampling.priority,

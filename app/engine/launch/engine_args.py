@@ -10,7 +10,8 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from app.engine import grammar, patches
+from app.engine import patches
+from app.engine.constraints import install_grammar_backend
 from app.engine.device import DeviceError, describe_device, fit_to_device
 from app.engine.processor_registry import LOGITS_HOOK, PROCESSORS_KEY, Processors
 from app.errors import StartupError, one_line
@@ -56,7 +57,7 @@ def _fitted_arguments(settings: Settings, flags: list[str]) -> Namespace:
     args.served_model_name = settings.served_model_name or [args.model]
     fit_to_device(args)
     Processors(settings.logits_processor).configure(args)
-    grammar.configure(args)
+    install_grammar_backend(args)
     patches.on_model_config(_fit_to_pooling)
     return args
 

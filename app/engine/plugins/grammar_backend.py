@@ -22,7 +22,7 @@ from weakref import WeakValueDictionary
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend, StructuredOutputGrammar
 
 from app.engine import patches
-from app.engine.grammar import BACKEND, GAVE_UP, Grammar
+from app.engine.constraints import BACKEND, GAVE_UP, Grammar
 from app.engine.grammar_matcher import Matcher, MatcherVocabulary
 from parsers import Vocabulary
 

@@ -6,7 +6,7 @@ import json
 import pytest
 from starlette.testclient import TestClient
 
-from app.engine.mode import EngineMode
+from app.engine.controls import EngineMode
 from app.generation.admission import Admission, SharedCounts
 from app.generation.service import Service
 from app.keys import load_keys

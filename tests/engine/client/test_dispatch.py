@@ -8,8 +8,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from app.engine.client.dispatch import Dispatcher
 from app.engine.client.stats import ParentRequest, SequenceState, Stats
+from app.engine.controls import EngineMode
 from app.engine.engine_request import Ending, EngineRequest
-from app.engine.mode import EngineMode
 from app.engine.sampling_options import Sampling
 
 FAILURE_TOKEN = 99

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
+from app.engine.constraints import LIMIT_KEY
 from app.engine.device import Device, allow_cpu_fallback
 from app.engine.processor_registry import LOGITS_HOOK, PROCESSORS_KEY
-from app.engine.thinking_limit import LIMIT_KEY
 from tests.gpu.cuda_platform.checkpoints import CONFIGS, write_checkpoint
 from tests.gpu.cuda_platform.stub_driver import GPU_NAME
 from tests.gpu.other_process import OtherProcess

@@ -26,7 +26,7 @@ from enum import IntEnum
 import numpy as np
 import torch
 
-from app.engine.thinking_limit import ReasoningFormat
+from app.engine.constraints import ReasoningFormat
 from app.processors.interface import PADDING, upload
 from parsers import Vocabulary
 from parsers.introspection import Place, ReasoningAutomaton

@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from app.engine.constraints import LIMIT_KEY, ReasoningFormat, WorkerLimit
 from app.engine.plugins.logits.logit_rows import Member, MemberRows, Readback, Step, Watchlist, force
 from app.engine.plugins.logits.reasoning_tracker import OPENING_TOKENS, ReasoningTracker, VocabularyBytes
-from app.engine.thinking_limit import LIMIT_KEY, ReasoningFormat, WorkerLimit
 from app.processors.interface import PADDING, upload
 from parsers import Vocabulary
 

@@ -1,21 +1,36 @@
-"""A request's grammar, as it travels to the engine. This module imports neither vLLM nor PyTorch."""
+"""The constraints on a request's output, in the form in which they travel to the engine.
 
+There are two: a grammar, which `plugins/grammar_backend.py` enforces in the engine core, and a limit on
+thinking, which `plugins/logits/thinking_budgets.py` enforces in the workers.
+"""
+
+import base64
 import json
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import msgspec
 
 from app.engine import patches
 from app.errors import ApiError, StartupError
+from parsers.introspection import ReasoningAutomaton
 
 if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
     from vllm.v1.engine import EngineCoreRequest
 
     from app.engine.sampling_options import Sampling
 
-# The name under which the engine knows our backend.
+# The name under which the engine knows our grammar backend.
 BACKEND = "prefrontal"
 # The `stop_reason` of a sequence whose grammar could not be followed any further.
 GAVE_UP = "grammar"
+# Names the thinking limit in a sequence's `extra_args`.
+LIMIT_KEY = "prefrontal_thinking"
+# A number of tokens that no output reaches.
+UNLIMITED = 2**31
 
 _RESTRICTING_FIELDS = ("allowed_token_ids", "bad_words", "stop_token_ids")
 
@@ -76,7 +91,7 @@ def restricting_fields(sampling: "Sampling") -> list[str]:
     return [name for name in _RESTRICTING_FIELDS if getattr(sampling, name)]
 
 
-def configure(args: Any) -> None:
+def install_grammar_backend(args: Any) -> None:
     """Have the engine load our grammar backend. Call it before its configuration is made from `args`."""
     backend = args.structured_outputs_config.backend
     # All of these mean ours: it reads xgrammar's dialects, and runs them on llguidance.
@@ -94,3 +109,69 @@ def constrain(request: "EngineCoreRequest", grammar: Grammar) -> None:
     patches.set_grammar(request.sampling_params, grammar.dumps(generation_id), BACKEND)
     # A reasoning parser that vLLM picks by itself, as for gpt-oss, would hold the grammar back.
     request.reasoning_ended = True
+
+
+class ReasoningFormat(msgspec.Struct, frozen=True):
+    """All that a worker needs to know of a family: where its reasoning ends, and how to end it."""
+
+    automaton: ReasoningAutomaton
+    # Forced before the closer, and counted within both limits.
+    lead_in: list[int]
+    closer: list[int]
+
+    def pack(self) -> str:
+        """The format as text. Each limited request carries it, and a worker unpacks it only once."""
+        return base64.b64encode(zlib.compress(msgspec.msgpack.encode(self), level=9)).decode()
+
+    @classmethod
+    def unpack(cls, packed: str) -> "ReasoningFormat":
+        return msgspec.msgpack.decode(zlib.decompress(base64.b64decode(packed)), type=cls)
+
+
+@dataclass(frozen=True)
+class ThinkingLimit:
+    """When a request's reasoning must close, and the tokens that close it."""
+
+    packed_format: str
+    opener: Sequence[int]
+    lead_in: Sequence[int]
+    closer: Sequence[int]
+    starts_open: bool = False
+    # The maximum number of tokens between the markers.
+    budget: int | None = None
+    # The latest position in the output, from 0, at which the closer may begin.
+    close_by: int | None = None
+
+
+class WorkerLimit(NamedTuple):
+    """A limit as it stands in a request's `extra_args`. Both numbers say when `first_token` is due."""
+
+    packed_format: str
+    first_token: int
+    starts_open: bool
+    budget: int
+    close_by: int
+
+
+def limit_thinking(params: "SamplingParams", limit: ThinkingLimit) -> None:
+    """Add the limit to a sequence's parameters. The lead-in is left out if it doesn't fit."""
+    if limit.budget is None and limit.close_by is None:
+        return
+    budget, close_by = _clamped(limit.budget), _clamped(limit.close_by)
+    lead_in = limit.lead_in
+    if min(budget, close_by) < len(lead_in):
+        lead_in = ()
+    sent = WorkerLimit(
+        packed_format=limit.packed_format,
+        first_token=[*lead_in, *limit.closer][0],
+        starts_open=limit.starts_open,
+        budget=budget - len(lead_in),
+        close_by=close_by - len(lead_in),
+    )
+    params.extra_args = {**(params.extra_args or {}), LIMIT_KEY: list(sent)}
+
+
+def _clamped(tokens: int | None) -> int:
+    if tokens is None:
+        return UNLIMITED
+    return min(max(tokens, 0), UNLIMITED)
