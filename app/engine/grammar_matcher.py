@@ -56,7 +56,7 @@ class MatcherVocabulary:
 
 
 class _Source:
-    """What `TokenizerWrapper` reads."""
+    """The vocabulary in the form that llguidance's `TokenizerWrapper` reads."""
 
     bos_token_id = None
 
@@ -180,6 +180,7 @@ class Matcher:
 
 
 def mask_of(tokens: Iterable[int], words: int) -> Mask:
+    """The mask of this many words that allows just these tokens."""
     bits = np.zeros(words * 32, bool)
     bits[[token for token in tokens if token < len(bits)]] = True
     return np.packbits(bits, bitorder="little").view(np.int32)

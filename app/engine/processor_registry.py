@@ -19,8 +19,8 @@ PROCESSORS_KEY = "prefrontal_processors"
 LOGITS_HOOK = "app.engine.plugins.logits.logits_hook:LogitsHook"
 EXTENSION = "app.engine.plugins.logits.logits_editor.WorkerExtension"
 
+# The names of a request's processors, each with its arguments as JSON.
 Chosen = Mapping[str, str]
-"""Processor names, each with its arguments as JSON."""
 
 
 class Processors:

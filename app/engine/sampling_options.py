@@ -1,4 +1,4 @@
-"""The sampling fields.
+"""A request's sampling fields, with their types and limits.
 
 They are declared here alone: the protocols inherit them, and the engine's parameters are made from whatever
 is declared.

@@ -13,7 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from app import metrics
 from app.engine.engine_request import EngineRequest, Snapshot
-from app.engine.launch.pipe_messages import DeathReport, HoldOff, InterruptedSequence, RequestOnTrial, Verdict
+from app.engine.launch.pipe_messages import (
+    DeathReport,
+    Diagnosis,
+    HoldOff,
+    InterruptedSequence,
+    RequestOnTrial,
+)
 from app.engine.quarantine import Quarantine, quarantined, request_hash
 from app.engine.sampling_options import Sampling
 from app.errors import engine_lost
@@ -78,26 +84,28 @@ class Recovery:
         on_trial, self._on_trial = self._on_trial, None
         return DeathReport(on_trial=on_trial)
 
-    def take_verdict(self, verdict: Verdict) -> None:
+    def take_diagnosis(self, diagnosis: Diagnosis) -> None:
         for key, each in self._interrupted:
-            if each.id in verdict.suspects:
+            if each.id in diagnosis.suspects:
                 self._suspects.append((key, each))
-            elif verdict.suspects_unresumed:
+            elif diagnosis.suspects_unresumed:
                 self._unresumed.append((key, each))
         self._interrupted = []
-        if verdict.culprit is None:
+        if diagnosis.culprit is None:
             return
-        self.quarantine.add(verdict.culprit)
-        for request_id in {each.request.request_id for key, each in self._suspects if key == verdict.culprit}:
+        self.quarantine.add(diagnosis.culprit)
+        for request_id in {
+            each.request.request_id for key, each in self._suspects if key == diagnosis.culprit
+        }:
             logger.error("Request %r kills the engine, and is quarantined.", request_id)
-        self._drop_suspects(lambda key, _: key == verdict.culprit)
+        self._drop_suspects(lambda key, _: key == diagnosis.culprit)
         for record in self._interruptions.values():
             record.deaths = 0
         for run in self._paused():
             if any(map(self.quarantine.holds, run.requests)):
                 run.give_up(quarantined())
-        if verdict.hold:
-            self._hold_off(verdict.hold)
+        if diagnosis.hold:
+            self._hold_off(diagnosis.hold)
 
     async def try_suspects(self, engine: "Engine", on_trial: Callable[[], None]) -> None:
         """Run each suspect alone in an empty engine, calling `on_trial` before each.

@@ -14,6 +14,7 @@ from app.engine.device import default_stall_seconds, describe_device
 from app.engine.launch.pipe_messages import (
     Death,
     DeathReport,
+    Diagnosis,
     FailureReport,
     Notice,
     Stage,
@@ -21,7 +22,6 @@ from app.engine.launch.pipe_messages import (
     ToSupervisor,
     TrialBegins,
     TrialsOver,
-    Verdict,
 )
 from app.errors import ApiError, StartupError, one_line
 from app.generation.served_model import ServedModel
@@ -157,8 +157,8 @@ class SupervisorClient(threading.Thread):
             self._send(FailureReport(None, reason))
 
     def _handle(self, message: ToFrontEnd) -> None:
-        if isinstance(message, Verdict):
-            self._on_loop(self._service.recovery.take_verdict, message)
+        if isinstance(message, Diagnosis):
+            self._on_loop(self._service.recovery.take_diagnosis, message)
         elif isinstance(message, Notice):
             self._follow(message)
         elif self._link:

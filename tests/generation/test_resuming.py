@@ -183,7 +183,7 @@ def test_a_reply_is_not_resumed_until_the_server_gives_up():
 
 def test_a_supervisor_that_fails_gives_up(monkeypatch):
     with SupervisedServer() as server:
-        monkeypatch.setattr("app.engine.launch.blame.Blame.judge", None)
+        monkeypatch.setattr("app.engine.launch.blame.Blame.diagnose", None)
         server.kill_after(0)
         server.http.post(CHAT, json={"messages": saying("a")})
         assert server.has_given_up.wait(60)

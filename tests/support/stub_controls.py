@@ -8,7 +8,7 @@ from tests.replay.replay_script import Crash
 
 class StubControls:
     def __init__(self):
-        # The latest calls, each a method and its arguments. The probe's are left out.
+        # The latest calls, each a method and its arguments. The heartbeat's are left out.
         self.calls = deque(maxlen=64)
         # The engine's reason for failing a method, by the method's name.
         self.refusals = {}

@@ -54,7 +54,7 @@ class SupervisedServer(LocalServer):
         for target, replacement in {
             "app.engine.launch.supervisor.EngineGroup": lambda *_: _StubGroup(self),
             "app.engine.launch.supervisor._FIRST_BACK_OFF": 0,
-            "app.engine.client.engine._PROBE_SECONDS": 0.1,
+            "app.engine.client.engine._HEARTBEAT_SECONDS": 0.1,
             "app.runtime.supervisor_client.memory": mock.Mock(),
         }.items():
             self._patches.enter_context(mock.patch(target, replacement))

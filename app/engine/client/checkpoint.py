@@ -50,7 +50,7 @@ class PoolingModelInfo:
     embedding_size: int
     # Whether it was trained so that the beginning of an embedding is one too.
     is_matryoshka: bool
-    # A classifier's, by position. One with a single label is a cross-encoder.
+    # A classifier's labels, by position. A classifier with only one is a cross-encoder.
     labels: list[str | None]
     lowercases: bool
     # Whether a query and a document are two segments. A language model reads them as one text.

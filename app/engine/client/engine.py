@@ -1,4 +1,4 @@
-"""One front-end's connection to one launch of the engine: requests in, steps out, and a liveness probe."""
+"""One front-end's connection to one launch of the engine: requests in, steps out, and a heartbeat."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ from logprobs import Rows
 _MIN_TRIAL_STEPS = 4
 _MIN_TRIAL_SECONDS = 0.05
 
-_PROBE_SECONDS = 2
+_HEARTBEAT_SECONDS = 2
 _DRAIN_SECONDS = 2
 
 
@@ -46,7 +46,7 @@ class Engine:
     ) -> None:
         self.max_model_len: int = client.vllm_config.model_config.max_model_len
         self.max_num_seqs: int | None = getattr(client.vllm_config.scheduler_config, "max_num_seqs", None)
-        # Of each data-parallel engine. A model that keeps no cache has none.
+        # The capacity of each data-parallel engine. A model that keeps no cache has none.
         self.kv_cache_tokens: int | None = client.vllm_config.cache_config.kv_cache_size_tokens
         # How many data-parallel engines this server's requests can go to.
         self.ranks = len(client.engine_ranks_managed)
@@ -72,7 +72,7 @@ class Engine:
         return self._is_lost or self._client.resources.engine_dead
 
     def start(self, stall_seconds: float, on_lost: Callable[[str, bool], None]) -> None:
-        """Begin to read the engine, and to probe it.
+        """Begin to read the engine, and to check that it answers.
 
         If it dies or is silent for `stall_seconds`, `on_lost` is told why, and whether a signal is known to
         be the cause.
@@ -80,7 +80,7 @@ class Engine:
         self._stall_seconds = stall_seconds
         self._on_lost = on_lost
         self._fast_path = ZmqFastPath(self._client, self._dispatcher.deliver, self._on_failure)
-        self.spawn(self._probe())
+        self.spawn(self._heartbeat())
 
     async def learn_task(self) -> None:
         """Ask a pooling model's engine for its task, after `start` and before any request.
@@ -183,15 +183,15 @@ class Engine:
 
     @property
     def max_trial_seconds(self) -> float:
-        """The longest that a trial takes: `run_trial` and then the probe may each wait out a stall."""
-        return 2 * self._stall_seconds + _PROBE_SECONDS
+        """The longest that a trial takes: `run_trial` and the heartbeat may each wait out a stall."""
+        return 2 * self._stall_seconds + _HEARTBEAT_SECONDS
 
     async def abort_front_end(self, index: int) -> None:
         """Keep aborting the sequences of a front-end that has died, since some may still be on their way."""
-        with contextlib.suppress(Exception):  # The probe finds a death, and a refusal is none.
+        with contextlib.suppress(Exception):  # The heartbeat finds a death, and a refusal is none.
             while True:
                 await self._client.call_utility_all_async(ABORT_FRONT_END, index)
-                await asyncio.sleep(_PROBE_SECONDS)
+                await asyncio.sleep(_HEARTBEAT_SECONDS)
 
     def snapshots(self) -> list[Snapshot]:
         """A snapshot of each sequence that the engine may have been working on when it was lost."""
@@ -274,11 +274,12 @@ class Engine:
         """Make a utility call. It passes the engine's input thread and step loop, so it finds either hung."""
         await self._client.call_utility_all_async("is_scheduler_paused")
 
-    async def _probe(self) -> None:
+    async def _heartbeat(self) -> None:
+        """Ping the engine at intervals, and report it as lost when it has not answered in time."""
         abandoned = self._dispatcher.abandoned
         while True:
             harmless = len(abandoned)
-            await asyncio.sleep(_PROBE_SECONDS)
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
             asked_at = time.monotonic()
             try:
                 async with asyncio.timeout(self._stall_seconds):

@@ -76,7 +76,7 @@ class _ProcessedItem(NamedTuple):
 
 
 class MediaProcessor:
-    """An `app.media.library.ModelProcessor`."""
+    """Makes the model's tensors and prompt tokens for media, as the media library's `ModelProcessor`."""
 
     def __init__(self, config: VllmConfig, processor: Any, encoder_tokens: int, max_pixels: int) -> None:
         model, options = config.model_config, config.model_config.get_multimodal_config()
@@ -87,7 +87,7 @@ class MediaProcessor:
         self._modalities: dict[Modality, str] = {modality: modality for modality in MODEL_MODALITIES}
         if _CHUNK in allowed:
             self._modalities["image"] = _CHUNK
-        # The most items in a prompt, for each modality that the model takes.
+        # The maximum number of items in a prompt, for each modality that the model takes.
         self.limits = {
             modality: allowed[name] for modality, name in self._modalities.items() if allowed.get(name)
         }
@@ -114,7 +114,7 @@ class MediaProcessor:
             tokens = _encoder_tokens(result.prompt_updates[0].content)
         except MediaError:
             raise
-        # Each model has its own demands, such as on an image's proportions, and its own exceptions.
+        # Each model has its own requirements, such as on an image's proportions, and its own exceptions.
         except Exception as error:
             _check_memory(error)
             raise MediaError(f"is refused by the model's processor: {_reason(error)}") from None
@@ -176,8 +176,8 @@ class MediaProcessor:
         DeepSeek-VL2's tiles, for one, depend on the number of items.
         """
         files = [file for file, _ in items]
-        company = hashlib.sha256("".join(file.digest for file in files).encode()).hexdigest()
-        names = [f"{file.digest}-{company}" for file in files]
+        set_digest = hashlib.sha256("".join(file.digest for file in files).encode()).hexdigest()
+        names = [f"{file.digest}-{set_digest}" for file in files]
         decoded = [self._as_item(file, item.decoded) for file, item in items]
         with set_default_torch_num_threads():
             return self._processor.apply(self._inputs(tokens.tolist(), files, decoded, names), _UNTIMED)
@@ -226,6 +226,7 @@ class _KnownItems(BaseMultiModalProcessorCache):
 
 
 def _encoder_tokens(replacement: Any) -> int:
+    """How many of the tokens that replace a placeholder are filled by the encoder."""
     if replacement.is_embed is None:
         return len(replacement.full)
     return int(replacement.is_embed(replacement.full).sum())

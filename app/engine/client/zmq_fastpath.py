@@ -1,4 +1,4 @@
-"""The engine's messages, in and out, by a shorter way than the one that vLLM's client takes.
+"""Sends and receives the engine's messages, by a shorter way than the one that vLLM's client takes.
 
 vLLM's client has a task that loops over: receive a message from an asyncio ZMQ socket, decode it, and put
 it in a queue. A second task would then wake to take it out. That spends several futures and two turns of

@@ -27,19 +27,19 @@ from app.engine.engine_request import Sender
 from app.engine.launch.pipe_messages import (
     Death,
     DeathReport,
+    Diagnosis,
     HoldOff,
     InterruptedSequence,
     RequestOnTrial,
-    Verdict,
 )
 
 # Positions differ by the outputs that were lost with the engine.
 _NEAR_TOKENS = 32
 _REMEMBERED_SECONDS = 3600
 _REMEMBERED_REQUESTS = 2**16
-# For a sender's second culprit, its third, and so on. They begin short, since others may share its address.
+# The hold-offs for a sender's second culprit and later ones. They begin short: an address may be shared.
 _HOLD_OFF_SECONDS = (60, 240, 960, 3600)
-# From a sender's latest culprit. It must outlast the longest hold-off.
+# Counted from a sender's latest culprit. It must outlast the longest hold-off.
 _SENDER_REMEMBERED_SECONDS = 7200
 
 
@@ -70,17 +70,19 @@ class Blame:
         self._unexplained_until = 0.0
         self._in_retrial: RequestOnTrial | None = None
 
-    def judge(self, reports: Sequence[DeathReport], death: Death, *, suspect_all: bool = False) -> Verdict:
-        """The verdict on one death. `suspect_all` is for when the server can't wait for a death to repeat."""
+    def diagnose(
+        self, reports: Sequence[DeathReport], death: Death, *, suspect_all: bool = False
+    ) -> Diagnosis:
+        """Name one death's suspects or its culprit. Use `suspect_all` if there is no time for another."""
         in_retrial, self._in_retrial = self._in_retrial, None
         if death is Death.FROZEN:
-            return Verdict()
+            return Diagnosis()
         for on_trial in filter(None, (each.on_trial for each in reports)):
             if self._is_to_blame(on_trial.request_hash, death):
                 return self._quarantine(on_trial, is_confirmed=on_trial == in_retrial)
         interrupted = [sequence for each in reports for sequence in each.interrupted]
         if not interrupted:
-            return Verdict()
+            return Diagnosis()
         suspects = frozenset(
             each.sequence_id
             for each in interrupted
@@ -93,24 +95,24 @@ class Blame:
         self._last_deaths.update(records)
         follows_another = time.monotonic() < self._unexplained_until
         self._unexplained_until = time.monotonic() + _REMEMBERED_SECONDS
-        return Verdict(suspects, suspects_unresumed=follows_another)
+        return Diagnosis(suspects, suspects_unresumed=follows_another)
 
-    def _quarantine(self, on_trial: RequestOnTrial, *, is_confirmed: bool) -> Verdict:
-        """The verdict on a request that killed the engine in its trial."""
+    def _quarantine(self, on_trial: RequestOnTrial, *, is_confirmed: bool) -> Diagnosis:
+        """The diagnosis for a request that killed the engine in its trial."""
         sender = on_trial.sender
         earlier = self._senders.get(sender, _SenderRecord())
         if earlier.culprits == 1 and not is_confirmed:
             self._in_retrial = on_trial
-            return Verdict(is_retrial=True)
+            return Diagnosis(is_retrial=True)
         self._unexplained_until = 0.0
         if not earlier.culprits:
             self._senders[sender] = _SenderRecord(1)
-            return Verdict(culprit=on_trial.request_hash)
+            return Diagnosis(culprit=on_trial.request_hash)
         self._senders[sender] = _SenderRecord(earlier.culprits + 1, time.time())
         seconds = _HOLD_OFF_SECONDS[min(earlier.culprits, len(_HOLD_OFF_SECONDS)) - 1]
         # This culprit was in flight at the last hold-off, and more may be. But an address may be everybody's.
         ends_replies = sender.is_key and on_trial.arrival < earlier.held_at
-        return Verdict(culprit=on_trial.request_hash, hold=HoldOff(sender, seconds, ends_replies))
+        return Diagnosis(culprit=on_trial.request_hash, hold=HoldOff(sender, seconds, ends_replies))
 
     def _is_to_blame(self, request_hash: bytes, death: Death) -> bool:
         """Whether a death during a request's trial counts against it.

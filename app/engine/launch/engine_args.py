@@ -1,4 +1,4 @@
-"""From flags to vLLM's configuration, by vLLM's own parser."""
+"""Turns the engine's flags into vLLM's configuration, with vLLM's own parser."""
 
 from argparse import Namespace
 from typing import NoReturn

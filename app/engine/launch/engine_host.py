@@ -121,7 +121,7 @@ def _watch(launch: Any, supervisor: Connection) -> None:
     """Wait until an engine has exited, or until SIGTERM has come and all have been stopped."""
     try:
         if launch.engine_manager is None:
-            signal.pause()  # Every engine is on another node, and the front-ends' probes watch those.
+            signal.pause()  # Every engine is on another node, and the front-ends' heartbeats watch those.
         else:
             launch.engine_manager.monitor_engine_liveness()
             # The supervisor would see this process exit, but that takes another second.

@@ -1,11 +1,11 @@
 """What the engine host, the supervisor and the front-ends tell each other, over pipes.
 
-    host --HostReport--> supervisor --Notice, Verdict, FrontEndGone------------------------> each front-end
+    host --HostReport--> supervisor --Notice, Diagnosis, FrontEndGone----------------------> each front-end
                          supervisor <--FailureReport, TrialBegins, TrialsOver, DeathReport-- any front-end
 
 A launch is one lifetime of the engine. Launches are numbered from 0, so that news of one is never taken for
 news of the next. Each ends in the same way: a notice that it is down, a `DeathReport` from every front-end,
-and a verdict.
+and a diagnosis.
 """
 
 import signal
@@ -130,7 +130,7 @@ class HoldOff(NamedTuple):
     ends_replies: bool = False
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     """What the supervisor decides after a death, from the reports of all front-ends."""
 
     # The ids of the sequences that must have a trial.
@@ -144,5 +144,5 @@ class Verdict(NamedTuple):
     is_retrial: bool = False
 
 
-ToFrontEnd: TypeAlias = Notice | Verdict | FrontEndGone
+ToFrontEnd: TypeAlias = Notice | Diagnosis | FrontEndGone
 ToSupervisor: TypeAlias = FailureReport | TrialBegins | TrialsOver | DeathReport

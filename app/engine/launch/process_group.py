@@ -137,6 +137,7 @@ def use_tracker(pipe: Connection) -> None:
 
 
 def await_tracker(tracker: subprocess.Popen[bytes]) -> None:
+    """Wait for a tracker to clean up and exit, or else kill it."""
     try:
         tracker.wait(_TRACKER_EXIT_SECONDS)
     except subprocess.TimeoutExpired:  # A process that has left the group holds the pipe.

@@ -15,6 +15,7 @@ from app.engine.launch.pipe_messages import (
     ENGINE_EXITED,
     Death,
     DeathReport,
+    Diagnosis,
     FailureReport,
     FrontEndGone,
     HostReport,
@@ -24,7 +25,6 @@ from app.engine.launch.pipe_messages import (
     ToSupervisor,
     TrialBegins,
     TrialsOver,
-    Verdict,
 )
 from app.engine.launch.process_group import EngineGroup
 from app.errors import StartupError
@@ -32,7 +32,7 @@ from app.logs import log_failure, logger
 from app.metrics import ENGINE_RESTARTS, HELD_OFF_SENDERS, QUARANTINED_REQUESTS
 from app.settings import Settings
 
-# Of the first launch's time. That has the same work to do, and often downloads and compiles besides.
+# A restart may take this many times as long as the first launch, which often downloads and compiles too.
 _DEADLINE_MULTIPLE = 3
 _MIN_DEADLINE_SECONDS = 120
 
@@ -102,10 +102,10 @@ class RestartDeadline:
     def _settle_timeout(self) -> None:
         if self._timeout:
             return
-        drawn = max(
+        derived = max(
             math.ceil(_DEADLINE_MULTIPLE * (time.monotonic() - self._first_began)), _MIN_DEADLINE_SECONDS
         )
-        self._timeout = self._given_timeout or drawn
+        self._timeout = self._given_timeout or derived
         logger.info(
             "If a restart of the engine takes over %g s, the server exits (--engine-restart-timeout)",
             self._timeout,
@@ -219,7 +219,7 @@ class Supervisor(threading.Thread):
         self._stopping = threading.Event()
         self._blame = Blame()
         self._deadline = RestartDeadline(settings.engine_restart_timeout, self._on_overdue)
-        # Of the latest launch.
+        # These two describe the latest launch.
         self._is_loaded = False
         self._was_stable = False
         # What a restart is waiting for.
@@ -269,12 +269,12 @@ class Supervisor(threading.Thread):
                 failures = 0
             failures += 1
             is_last_restart = failures == self._settings.max_engine_restarts
-            verdict = self._blame.judge(death_reports, death, suspect_all=is_last_restart)
-            front_ends.tell_all(verdict)
-            _log_verdict(verdict)
-            if verdict.culprit:
+            diagnosis = self._blame.diagnose(death_reports, death, suspect_all=is_last_restart)
+            front_ends.tell_all(diagnosis)
+            _log_diagnosis(diagnosis)
+            if diagnosis.culprit:
                 failures = 0  # The engine is sound: it had just run a harmless request.
-            if failures > self._settings.max_engine_restarts and not verdict.is_retrial:
+            if failures > self._settings.max_engine_restarts and not diagnosis.is_retrial:
                 raise StartupError(f"{reason} Giving up after {failures - 1} restarts in a row.")
             pause = _back_off(failures)
             logger.error("%s Starting it again%s.", reason, f" in {pause:g} s" if pause else "")
@@ -345,14 +345,14 @@ def _send(pipe: Connection, message: ToFrontEnd) -> None:
         pipe.send(message)
 
 
-def _log_verdict(verdict: Verdict) -> None:
-    if verdict.is_retrial:
+def _log_diagnosis(diagnosis: Diagnosis) -> None:
+    if diagnosis.is_retrial:
         logger.warning("A suspect killed the engine, and is tried again before its sender is held off.")
-    if verdict.culprit:
+    if diagnosis.culprit:
         QUARANTINED_REQUESTS.inc()
-    if verdict.hold:
+    if diagnosis.hold:
         HELD_OFF_SENDERS.inc()
-        sender, seconds, _ = verdict.hold
+        sender, seconds, _ = diagnosis.hold
         logger.error("%s is held off for %g s: its requests keep killing the engine.", sender, seconds)
 
 
