@@ -12,7 +12,8 @@ from http.client import HTTPConnection
 
 from benchmarks.client import BenchError, Chained, NotServed
 from benchmarks.load import STEP_MS, Load, times_of
-from benchmarks.workloads import AGENT_TOOLS, chat_body, say
+from benchmarks.workloads import AGENT_TOOLS, chat_body
+from tests.support.replay import say
 
 TOOL_COUNTS = {"1 tool": 1, "20 tools": 20}
 _STRICT_REQUESTS = 8

@@ -13,7 +13,8 @@ import msgspec
 
 from benchmarks.client import BenchError, Exchange
 from benchmarks.servers import cpu_seconds
-from benchmarks.workloads import chat_body, say
+from benchmarks.workloads import chat_body
+from tests.support.replay import say
 
 # One token, whose text occurs nowhere else in a reply, so that a server's merging can't hide it.
 _WORD = "tide"

@@ -14,8 +14,10 @@ from PIL import Image
 
 from app.api import limits
 from app.decoding import MAX_UNICODE_BYTES
-from benchmarks.workloads import document, say
+from benchmarks.workloads import document
+from tests.support.chat import user
 from tests.support.pictures import data_url, saved
+from tests.support.replay import say
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
     "/v1/chat/completions",
@@ -68,10 +70,6 @@ class Sender:
 
 def post(path, **body):
     return Request("POST", path, json.dumps(body, ensure_ascii=False).encode())
-
-
-def user(content):
-    return {"role": "user", "content": content}
 
 
 def writing(tokens):

@@ -20,8 +20,9 @@ import psutil
 from benchmarks import route_cases
 from benchmarks.route_cases import Request, Sender
 from benchmarks.servers import STORE, VISION, Launch, Server, cpu_seconds
-from benchmarks.workloads import chat_body, say
+from benchmarks.workloads import chat_body
 from tests.support import server as real
+from tests.support.replay import say
 from tests.support.templates import CROSS_ENCODER, EMBEDDER
 
 MAX_MB, MAX_GAP_MS = 250, 100

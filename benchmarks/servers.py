@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -19,7 +18,8 @@ import psutil
 from huggingface_hub import snapshot_download
 
 from benchmarks.client import BenchError, Chat, Exchange
-from benchmarks.workloads import say
+from tests.support.binaries import free_port
+from tests.support.replay import say
 from tests.support.server import replay_environment
 from tests.support.templates import SMOLLM3, SMOLVLM
 
@@ -59,7 +59,7 @@ class Launch:
 
     def __init__(self, name, folder, program=None, setup=DEFAULT, **variables):
         """`program` takes the place of the server's executable, and `variables` go into its environment."""
-        self._log, timeline, port = folder / f"{name}.log", folder / f"{name}.timeline", _free_port()
+        self._log, timeline, port = folder / f"{name}.log", folder / f"{name}.timeline", free_port()
         env = replay_environment(
             step_ms=20,
             REPLAY_TIMELINE=str(timeline),
@@ -234,8 +234,3 @@ def _command(name, port, setup, folder):
 def attach(port, pid):
     timeline = psutil.Process(pid).environ().get("REPLAY_TIMELINE")
     return Server(port, pid, timeline and Path(psutil.Process(pid).cwd(), timeline))
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

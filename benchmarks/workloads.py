@@ -2,7 +2,6 @@
 
 import json
 import random
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -11,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.client import Chained, Chat, Messages, Responses
 from tests.support.pictures import chat_image, data_url, saved, text, user
+from tests.support.replay import say
 
 _RULES = (
     "Read a file before you change it, and keep to the conventions that you find there.",
@@ -163,10 +163,6 @@ WRITE_FILE = {
 WITH_TOOLS = {"tools": [WRITE_FILE]}
 # In SmolLM3's tokenizer.
 PROSE_TOKENS, CODE_TOKENS = 14, 21
-
-
-def say(text, **script):
-    return f"[[say:{zlib.compress(json.dumps({'text': text, **script}).encode()).hex()}]]"
 
 
 def answer(sentences):

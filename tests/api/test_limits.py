@@ -20,11 +20,10 @@ from app.api.routes.conversation_routes import (
 )
 from app.errors import ApiError
 from tests.api.fields.test_nulls import BODIES, fields
-from tests.support.chat import CHAT
+from tests.support.chat import CHAT, COMPLETIONS
 from tests.support.protocols import MESSAGES, RESPONSES
 
 HELLO = [{"role": "user", "content": "Hi."}]
-COMPLETIONS = "/v1/completions"
 SMALLEST = {
     CHAT: {"messages": HELLO},
     COMPLETIONS: {"prompt": "Hi."},

@@ -12,7 +12,7 @@ from app.errors import unavailable
 from app.grammar import compiler
 from app.sandbox import Overrun, Sandbox
 from tests.conftest import local_server
-from tests.grammar.costly import DOUBLING, NESTED_PATTERN
+from tests.grammar.costly import DOUBLING, NESTED_PATTERN, tag
 from tests.support.chat import CHAT, PUT, streamed, whole
 from tests.support.client import KEYS, wait_until
 from tests.support.protocols import MESSAGES, RESPONSES, message, respond
@@ -266,10 +266,6 @@ def test_a_ban_that_leaves_the_grammar_no_output_is_refused_by_name(hermes):
     hermes.chat(saying("a"), **choice, bad_words=["b"], stop_token_ids=[letter + 1])
 
 
-def tag_of(format):
-    return json.dumps({"type": "structural_tag", "format": format})
-
-
 @pytest.mark.parametrize(
     ("field", "value"),
     [
@@ -282,9 +278,9 @@ def tag_of(format):
         ("json", '{"items":' * 100_000 + "{}" + "}" * 100_000),
         (
             "structural_tag",
-            tag_of({"type": "json_schema", "json_schema": {"type": "string", "pattern": NESTED_PATTERN}}),
+            tag({"type": "json_schema", "json_schema": {"type": "string", "pattern": NESTED_PATTERN}}),
         ),
-        ("structural_tag", tag_of({"type": "regex", "pattern": NESTED_PATTERN + "(?=a)"})),
+        ("structural_tag", tag({"type": "regex", "pattern": NESTED_PATTERN + "(?=a)"})),
     ],
     ids=range(9),
 )

@@ -4,11 +4,10 @@ import random
 
 import pytest
 
-from tests.support.chat import CHAT, PUT, spelled, whole
+from tests.support.chat import CHAT, COMPLETIONS, PUT, spelled, whole
 from tests.support.replay import say, saying
 from tests.support.wire import beside
 
-COMPLETIONS = "/v1/completions"
 TEXT = ["Tide", " tables", "\n", "\n\n", " ", "é", "🦜", "<", "</", "think>", "@@", "end", '"', "}"]
 MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<function=", "</parameter>", "<|im_start|>"]
 CALLS = {

@@ -8,12 +8,11 @@ from app.prompt import Conversation, Message, PromptBuilder
 from app.prompt.chat_messages import TextPart
 from app.settings import Settings
 from parsers import get_family
-from tests.support.chat import CHAT, PUT, spelled, streamed, whole
+from tests.support.chat import CHAT, COMPLETIONS, PUT, spelled, streamed, whole
 from tests.support.loaded import load
 from tests.support.replay import say, saying
 from tests.support.templates import SMOLLM2
 
-COMPLETIONS = "/v1/completions"
 TURNS = "{%% for m in messages %%}<{{ m.role }}>%s{%% endfor %%}"
 TAKES_BOTH = TURNS % (
     "{% if m.content is string %}{{ m.content }}"

@@ -12,12 +12,11 @@ from app.engine.quarantine import Quarantine
 from app.generation.task import Caller
 from app.keys import ANONYMOUS
 from tests.replay.replay_script import Player
-from tests.support.chat import CHAT
+from tests.support.chat import CHAT, COMPLETIONS
 from tests.support.client import wait_until
 from tests.support.replay import say, saying
 from tests.support.supervised_server import SupervisedServer
 
-COMPLETIONS = "/v1/completions"
 HELD_OFF = "prefrontal_held_off_senders_total"
 ENDLESS = saying(" on", repeat=20_000)
 KEYS = ("--api-key", "sk-a", "sk-b")

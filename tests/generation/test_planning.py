@@ -12,7 +12,7 @@ from app.work import in_thread
 from parsers import get_family
 from parsers.family import Reasoning
 from parsers.parser import read_tail
-from tests.support.chat import CHAT, PUT
+from tests.support.chat import CHAT, PUT, user
 from tests.support.replay import REPORT, read_report, saying
 
 
@@ -203,10 +203,6 @@ def test_a_long_prefill_is_read_once(name):
             assert read_tail(short, family.reasoning, family.header) == read_tail(
                 tail, family.reasoning, family.header
             )
-
-
-def user(content):
-    return {"role": "user", "content": content}
 
 
 def prefilled(prefill, **fields):

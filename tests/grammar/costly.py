@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+from tests.support.protocols import xml_call
 from tests.support.replay import saying
 
 # Each letter can be read in 600 ways.
@@ -101,12 +102,6 @@ def tools(count, **fields):
     return [tool(with_p(STRING), f"t{n}", **fields) for n in range(count)]
 
 
-def call(name="f", **arguments):
-    """In the syntax of Qwen3.6."""
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-
-
 def chat(text="a", **fields):
     return {"messages": saying(text), "max_tokens": 100, "enable_thinking": False, **fields}
 
@@ -121,7 +116,7 @@ def tag(format):
 
 def calling(schema, value, n=1, **fields):
     """The prompt is truncated, so that a schema of any size reaches the parser."""
-    text = call(p=value if isinstance(value, str) else json.dumps(value))
+    text = xml_call("f", p=value if isinstance(value, str) else json.dumps(value))
     return chat(text, tools=[tool(schema, **fields)], n=n, truncate_prompt_tokens=500, truncation_side="left")
 
 
@@ -180,10 +175,10 @@ REQUESTS = {
     "long-choices": lambda: outputs(choice=[f"{n}" * 100 for n in range(2**14)]),
     "deep-text": lambda: outputs(json='{"items":' * 100_000 + "{}" + "}" * 100_000),
     "deep-tag": lambda: outputs(structural_tag='{"format":' + "[" * 90_000 + "]" * 90_000 + "}"),
-    "many-tools": lambda: chat(call("t7", p="a"), tools=tools(1024), n=128),
-    "many-strict-tools": lambda: chat(call("t7", p="a"), tools=tools(1024, strict=True), n=32),
+    "many-tools": lambda: chat(xml_call("t7", p="a"), tools=tools(1024), n=128),
+    "many-strict-tools": lambda: chat(xml_call("t7", p="a"), tools=tools(1024, strict=True), n=32),
     "many-wide-keys": lambda: chat(
-        call(**dict.fromkeys(_KEYS, "v1")), tools=[tool(wide(_KEYS))], n=64, max_tokens=1000
+        xml_call("f", **dict.fromkeys(_KEYS, "v1")), tools=[tool(wide(_KEYS))], n=64, max_tokens=1000
     ),
     "many-validations": lambda: outputs('["a", "a"]', n=128, json={"uniqueItems": True, "items": STRING}),
 } | {f"{name}-as-{use}": partial(with_schema, name, use) for name in SCHEMAS for use in USES}

@@ -5,6 +5,7 @@ import openai
 import pytest
 from openai.types.conversations import Conversation, ConversationDeletedResource, ConversationItemList
 
+from tests.support.chat import user
 from tests.support.client import wait_until
 from tests.support.protocols import RESPONSES, fold_response, named_events
 from tests.support.stores import (
@@ -18,10 +19,6 @@ from tests.support.stores import (
     stored,
     true_bytes,
 )
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def texts(server, conversation):

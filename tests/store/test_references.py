@@ -4,15 +4,12 @@ import secrets
 
 import pytest
 
+from tests.support.chat import user
 from tests.support.protocols import RESPONSES
 from tests.support.replay import say
 from tests.support.stores import CONVERSATIONS, SHORT, fetch, prompts_of, refusal
 
 NOT_FOUND = (404, "input[0]")
-
-
-def user(text, **fields):
-    return {"role": "user", "content": text, **fields}
 
 
 def reference(item_id):

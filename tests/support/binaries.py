@@ -1,14 +1,18 @@
-"""Outside programs that some tests need. `.ci/tools` installs them."""
+"""Outside programs that some tests need. `.ci/tools` installs them, but for those written in Python."""
 
 import os
 import shutil
 import socket
 import subprocess
+import sys
+import sysconfig
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+UV = str(Path(sys.executable).with_name("uv"))
 
 
 def program(name, folders=()):
@@ -23,11 +27,24 @@ def program(name, folders=()):
 
 
 def run(name, *arguments, succeeds=True, **options):
-    """What it printed: its output if it should succeed, else its complaint."""
+    """What it printed: its output if it should succeed, else its errors."""
     command = [program(name), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
     assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
     return done.stdout if succeeds else done.stderr
+
+
+def install(folder, *requirements, beside_project=False):
+    """A Python that has `requirements` and, if `beside_project`, PyTorch and transformers from this one."""
+    subprocess.run(
+        [UV, "venv", "--quiet", "--allow-existing", "--python", sys.executable, folder], check=True
+    )
+    python = str(Path(folder, "bin", "python"))
+    subprocess.run([UV, "pip", "install", "--quiet", "--python", python, *requirements], check=True)
+    if beside_project:
+        (packages,) = Path(folder).glob("lib/*/site-packages")
+        (packages / "project.pth").write_text(sysconfig.get_path("purelib"))
+    return python
 
 
 def free_port():

@@ -2,7 +2,7 @@
 
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-CHAT = "/v1/chat/completions"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PUT = {
     "type": "function",
     "function": {
@@ -13,6 +13,10 @@ PUT = {
         },
     },
 }
+
+
+def user(content, **fields):
+    return {"role": "user", "content": content, **fields}
 
 
 def whole(server, messages, **fields):

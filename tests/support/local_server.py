@@ -43,6 +43,7 @@ from tests.support.templates import SMOLLM3, XML_TEMPLATE
 
 MAX_MODEL_LEN = 32768
 MAX_NUM_SEQS = 4
+_FOLDER = tempfile.TemporaryDirectory()
 
 
 class LocalService:
@@ -53,14 +54,9 @@ class LocalService:
 
     def __init__(self, *flags, model=SMOLLM3, max_model_len=MAX_MODEL_LEN, **model_options):
         settings, _ = parse_serve_flags([model, *map(str, flags)])
-        keys = load_keys(settings)
         options = json.dumps(model_options)
         self.config = _config(model, max_model_len, options)
-        self._folder = tempfile.TemporaryDirectory()
-        adapters = Registry(Path(self._folder.name, "adapters"))
-        self.service = Service(
-            settings, keys, Admission(settings, SharedCounts(1, len(keys)), 0), EngineMode(1), adapters
-        )
+        self.service = service_for(settings)
         checkpoint = copy.copy(_checkpoint(model, max_model_len, options))
         checkpoint.names = settings.served_model_name or [model]
         # Each compiler has a process of 130 MB, so only those of the usual templates are kept.
@@ -130,6 +126,15 @@ class LocalServer(Client):
 
     def _stop_engine(self):
         on_loop(self.core.detach())
+
+
+def service_for(settings):
+    """The service of a lone front-end, before it has a model."""
+    keys = load_keys(settings)
+    adapters = Registry(Path(tempfile.mkdtemp(dir=_FOLDER.name), "adapters"))
+    return Service(
+        settings, keys, Admission(settings, SharedCounts(1, len(keys)), 0), EngineMode(1), adapters
+    )
 
 
 def on_loop(work):

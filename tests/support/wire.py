@@ -4,24 +4,15 @@ import asyncio
 import contextlib
 import json
 import socket
-import tempfile
-from pathlib import Path
 
 import h11
 
-from app.engine.controls import EngineMode
-from app.generation.admission import Admission, SharedCounts
-from app.generation.service import Service
-from app.keys import load_keys
-from app.lora_adapters import Registry
 from app.runtime.front_end import HttpServer
 from app.runtime.serve import listening
 from app.settings import Settings
 from tests.support.chat import CHAT
 from tests.support.client import Client, wait_until
-from tests.support.local_server import _loop, _request_log
-
-_FOLDER = tempfile.TemporaryDirectory()
+from tests.support.local_server import _loop, _request_log, service_for
 
 
 def connect(server):
@@ -100,12 +91,7 @@ def beside(server, key=None, **values):
 
 
 def new_service(**values):
-    settings = Settings(port=0, **values)
-    keys = load_keys(settings)
-    adapters = Registry(Path(tempfile.mkdtemp(dir=_FOLDER.name), "adapters"))
-    return Service(
-        settings, keys, Admission(settings, SharedCounts(1, len(keys)), 0), EngineMode(1), adapters
-    )
+    return service_for(Settings(port=0, **values))
 
 
 @contextlib.contextmanager

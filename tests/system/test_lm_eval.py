@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support.programs import install
+from tests.support.binaries import install
 from tests.support.server import environment
 from tests.support.templates import SMOLLM2
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.programs import install
+from tests.support.binaries import install
 from tests.support.server import Server, environment
 from tests.support.templates import SMOLLM2
 

@@ -5,6 +5,7 @@ import pytest
 from anthropic.types import ModelInfo
 
 from app.api.messages.request import MessagesRequest
+from tests.support.pictures import user
 from tests.support.protocols import MESSAGES, comparable, message, prompt_of, xml_call
 from tests.support.replay import REPORT, read_report, say, saying
 
@@ -21,10 +22,6 @@ def blocks(reply):
 
 def text(words, **more):
     return {"type": "text", "text": words, **more}
-
-
-def user(*content):
-    return {"role": "user", "content": list(content)}
 
 
 @pytest.mark.parametrize("step", [1, 3, 500])

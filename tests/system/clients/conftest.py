@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.programs import install
+from tests.support.binaries import install
 
 PYTHON_PACKAGES = {
     "pydantic-ai": ["pydantic-ai-slim[openai,anthropic]==2.82.0"],

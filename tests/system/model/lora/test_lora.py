@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.adapters import write_adapter
+from tests.support.binaries import install
 from tests.support.client import wait_until
-from tests.support.programs import install
 from tests.support.server import Server, environment
 from tests.support.templates import SMOLLM2
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.support.adapters import write_adapter
+from tests.support.binaries import install
 from tests.support.client import wait_until
-from tests.support.programs import install
 from tests.support.server import Server, environment
 from tests.support.templates import CROSS_ENCODER, EMBEDDER, SMOLLM2
 
