@@ -25,7 +25,7 @@ def vision():
     ],
 )
 def test_llm_comply(hermes, smollm2, installed, run, form, prefix, by_design):
-    """docs/clients.md explains the failures."""
+    """docs/verification.md explains the failures."""
     command = [installed("llm-comply") / "llm-comply", "--format", form, "--json"]
 
     def statuses(server, *more):
