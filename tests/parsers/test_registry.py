@@ -71,7 +71,8 @@ def test_the_table_of_families_is_complete():
 
 def test_the_documented_third_party_family_works(tmp_path):
     page = (ROOT / "docs/adding-a-family.md").read_text()
-    module, check = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    module = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    check = """import parsers; assert parsers.detect_family('<use tool="a"><arg key="b">').name == "acme" """
     entry_point = re.search(r'^(\w+) = "(\w+:\w+)"', page, re.MULTILINE)
     (tmp_path / "acme_family.py").write_text(module)
     metadata = tmp_path / "acme_family-1.dist-info"
