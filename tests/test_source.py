@@ -43,17 +43,3 @@ def test_no_conditional_expression_holds_another():
         if isinstance(node, ast.IfExp) and sum(isinstance(each, ast.IfExp) for each in ast.walk(node)) > 1
     ]
     assert nested == []
-
-
-def test_links_between_pages_lead_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    broken = []
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
-            target = page.parent / name if name else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {name}#{anchor}")
-    assert broken == []

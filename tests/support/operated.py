@@ -16,11 +16,15 @@ def operated_server(tmp_path_factory, *flags):
     key_file = tmp_path_factory.mktemp("keys") / "keys"
     key_file.write_text("sk-admin admin\nsk-plain\nsk-proxy kv_transfer\n")
     server = LocalServer("--api-key-file", key_file, *flags, key="sk-admin")
-    config = SimpleNamespace(
-        lora_config=LoRAConfig(max_loras=2), parallel_config=server.core.config.parallel_config
-    )
+    enable_lora(server)
     checkpoint = server.core.model.checkpoint
-    checkpoint.lora = LoraSupport(config)
     checkpoint.kv_connectors = ["NixlConnector"]
     checkpoint.has_profiler = True
     return server
+
+
+def enable_lora(server):
+    config = SimpleNamespace(
+        lora_config=LoRAConfig(max_loras=2), parallel_config=server.core.config.parallel_config
+    )
+    server.core.model.checkpoint.lora = LoraSupport(config)
