@@ -23,9 +23,8 @@ _BYTES_PER_MARK = 100
 class SizedCache(Generic[Value]):
     """An LRU cache with a capacity in bytes, for all threads."""
 
-    def __init__(self, capacity: int, largest_share: float = 1) -> None:
+    def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._largest = capacity * largest_share
         self._entries = LRUCache[Hashable, tuple[Value, int]](capacity, getsizeof=itemgetter(1))
         self._lock = Lock()
 
@@ -50,7 +49,7 @@ class SizedCache(Generic[Value]):
         """Keep a value if it can fit. `replaces` is the key of an entry that the new one makes useless."""
         entries = self._entries
         # A large entry may evict thousands of small ones, so the lock is released after each.
-        while size <= self._largest:
+        while size <= self.capacity:
             with self._lock:
                 entries.pop(replaces, None)
                 entries.pop(key, None)

@@ -4,6 +4,9 @@ import ctypes
 
 
 def trim_heap() -> None:
-    """Loading a tokenizer frees more than it keeps, in holes that glibc would hold on to for ever."""
+    """Return the heap's free pages to the system.
+
+    Loading a tokenizer frees more than it keeps, in holes that glibc would hold on to for ever.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

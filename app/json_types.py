@@ -1,4 +1,4 @@
-"""The name for decoded JSON, and a measure of how many values a JSON text holds."""
+"""The type of a decoded JSON object, and small helpers for JSON data. It imports nothing of ours."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ JsonObject = dict[str, Any]
 
 
 def count_marks(data: bytes) -> int:
-    """Brackets and commas, in strings too. A JSON text holds at most one value more than it has of these."""
+    """Count a JSON text's brackets and commas, in strings too. It has at most one value more than that."""
     return data.count(b"[") + data.count(b"{") + data.count(b",")
 
 
@@ -21,7 +21,7 @@ def json_text(value: Any) -> str:
 
 
 def first_string(item: Mapping[str, Any], *keys: str) -> str | None:
-    """The first of these fields that has text."""
+    """The value of the first of these keys that holds text."""
     for key in keys:
         value = item.get(key)
         if value and isinstance(value, str):

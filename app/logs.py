@@ -13,6 +13,7 @@ logger = logging.getLogger("prefrontal")
 
 
 def configure_logs(tracebacks: bool) -> None:
+    """Set up this process's logging. Without `tracebacks`, none is printed, since one may quote a prompt."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     for each, level in ((logger, logging.INFO), (logging.getLogger("uvicorn"), logging.ERROR)):
@@ -30,7 +31,10 @@ def set_uvicorn_level(name: str) -> None:
 
 
 def log_failure(doing: str, error: BaseException) -> None:
-    """An exception's message may quote a prompt, so by default only its type and place are logged."""
+    """Log an exception that was raised while `doing` something.
+
+    Its message may quote a prompt, so by default only its type and place are logged.
+    """
     if hasattr(sys, "tracebacklimit"):
         places = [
             f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)
@@ -41,6 +45,7 @@ def log_failure(doing: str, error: BaseException) -> None:
 
 
 def log_request(fields: dict[str, Any]) -> None:
+    """Write one line of JSON to standard output."""
     # One write for each line keeps the lines of several processes whole. A closed log must not fail a reply.
     with contextlib.suppress(OSError):
         line = json.encode(fields) + b"\n"

@@ -13,12 +13,9 @@ from app.api.http.access_log import AccessLog
 from app.api.http.auth import RATE_HEADERS, CheckAccess
 from app.api.http.errors import error_response
 from app.api.http.gate import Gate
-from app.api.http.openapi import openapi_schema
 from app.api.http.operator_middleware import add_operators_middleware
-from app.api.http.routing import DirectRouting
-from app.api.ops import admin as controls
-from app.api.ops import playground, sagemaker, status
-from app.api.ops import token_routes as tokenize
+from app.api.http.routing import DirectRouting, openapi_schema
+from app.api.ops import admin, playground, status, token_routes
 from app.api.routes import conversation_routes, model_routes, response_routes
 from app.cache import set_cache_budget
 from app.errors import ApiError
@@ -33,15 +30,16 @@ _ROUTERS = (
     conversation_routes.router,
     model_routes.anthropic,
     model_routes.pooling,
-    tokenize.router,
+    token_routes.router,
     status.router,
-    sagemaker.router,
-    controls.router,
+    model_routes.sagemaker,
+    admin.router,
     playground.router,
 )
 
 
 def create_app(service: Service, store: "Store | None" = None) -> FastAPI:
+    """Build the ASGI application of one front-end, and set the memory of its caches."""
     settings = service.settings
     set_cache_budget(settings.max_cache_bytes)
     app = FastAPI(

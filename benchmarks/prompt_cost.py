@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack
 
 from app.api.chat.request import ChatRequest
-from app.api.fields import resent_bodies as resent
+from app.api.fields import parsing
 from benchmarks.workloads import AGENT_TOOLS, agent_history, coding_messages
 from tests.prompt.conftest import make_builder
 from tests.support.plain_paths import without
@@ -38,7 +38,7 @@ def min_milliseconds(builder, new_request, length, plain_paths=()):
         for added in range(REQUESTS if length < 100 else 3):
             body = json.dumps(new_request(conversation, length + added)).encode()
             start = time.process_time()
-            builder.build(resent.parse_resent(body, ChatRequest, b"%d" % conversation).task().prompt)
+            builder.build(parsing.parse_resent(body, ChatRequest, b"%d" % conversation).task().prompt)
             times.append(time.process_time() - start)
     return min(times) * 1000
 

@@ -76,7 +76,7 @@ EVIDENCE = {
     "direct routing": ("app.api.http.routing.DirectRouting._route_for", any_result),
     "prebuilt events": ("app.api.chat.encoder._PrebuiltChunk.fill", bool),
     "pass-through": ("app.generation.delta_builder.DeltaBuilder.pass_through", any_result),
-    "resent bodies": ("app.api.fields.resent_bodies._History._find", any_history_found),
+    "resent bodies": ("app.api.fields.parsing._History._find", any_history_found),
     "inline planning": ("app.generation.service._plan_inline", any_result),
     "prototypes": ("app.engine.client.inputs.Inputs._prototype", any_result_reused),
     "step decoder": ("app.engine.client.zmq_fastpath._Array.tolist", bool),

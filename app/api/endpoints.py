@@ -11,7 +11,7 @@ from app.api.chat.encoder import ChatEncoder
 from app.api.chat.request import ChatRequest
 from app.api.completions.encoder import CompletionEncoder
 from app.api.completions.request import CompletionRequest
-from app.api.fields.reading import read_json, work_on_body
+from app.api.fields.parsing import read_json, work_on_body
 from app.api.messages.encoder import MessagesEncoder
 from app.api.messages.request import MessagesRequest
 from app.api.pooling.pooling_request import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest

@@ -34,12 +34,15 @@ MAX_DETOKENIZED = 2**20
 
 
 def max_items(count: int) -> Any:
-    """Annotates a list or a map. Without `fail_fast`, pydantic builds an error for every bad item."""
+    """Limit the length of a list or a map.
+
+    Without `fail_fast`, pydantic builds an error for every bad item.
+    """
     return Field(max_length=count, fail_fast=True)
 
 
 def members_within_limit(*keys: str) -> BeforeValidator:
-    """Annotates a list of objects that have lists of their own under `keys`.
+    """Limit the total length of the lists that a list's objects have under `keys`.
 
     A limit on each list still allows their product. Pydantic holds the interpreter's lock while it validates,
     which for a million objects stops every stream for seconds, so they are counted first.

@@ -11,13 +11,13 @@ from app.api.chat.request import ChatRequest
 from app.api.fields.request_body import RequestBody
 from app.api.messages.request import MessagesRequest
 from app.api.ops.admin import LoadAdapterRequest, ProfileRequest, UnloadAdapterRequest
-from app.api.ops.sagemaker import Invocation
 from app.api.responses.request import ResponsesRequest
 from app.api.routes.conversation_routes import (
     AddItemsRequest,
     CreateConversationRequest,
     UpdateConversationRequest,
 )
+from app.api.routes.model_routes import Invocation
 from app.errors import ApiError
 from tests.api.fields.test_nulls import BODIES, fields
 from tests.support.chat import CHAT, COMPLETIONS

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from app.api.chat.request import ChatRequest
-from app.api.fields import resent_bodies as resent
+from app.api.fields import parsing
 from app.prompt import PromptError
 from tests.prompt.generators import Generator
 from tests.prompt.samples import ALL_TEMPLATES, TIDE, call, chat, say
@@ -25,7 +25,7 @@ def clock():
 
 
 def outcome(builder, body, scope, thinking):
-    request = resent.parse_resent(json.dumps(body).encode(), ChatRequest, scope.encode())
+    request = parsing.parse_resent(json.dumps(body).encode(), ChatRequest, scope.encode())
     try:
         return builder.build(request.task().prompt, scope=scope, thinking=thinking)
     except PromptError as error:
@@ -44,7 +44,7 @@ def last_warm_prompt(builder, requests, thinking=None):
 @pytest.mark.sampled(12)
 @pytest.mark.parametrize("name", ALL_TEMPLATES)
 def test_warm_prompts_equal_cold_ones(builder_for, monkeypatch, name):
-    monkeypatch.setattr(resent, "_SMALLEST_BODY", 0)
+    monkeypatch.setattr(parsing, "_SMALLEST_BODY", 0)
     rng = random.Random(name)
     for _ in range(2):
         generator = Generator(rng)

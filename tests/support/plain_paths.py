@@ -60,7 +60,7 @@ _REPLACEMENTS = {
     "direct routing": ("app.api.http.routing.DirectRouting._route_for", lambda self, scope: None),
     "prebuilt events": ("app.api.chat.encoder.ChatEncoder._prebuild", lambda *_: None),
     "pass-through": ("app.generation.delta_builder.DeltaBuilder.pass_through", lambda *_: None),
-    "resent bodies": ("app.api.fields.resent_bodies._parse_new_parts", lambda *_: None),
+    "resent bodies": ("app.api.fields.parsing._parse_new_parts", lambda *_: None),
     "inline planning": ("app.generation.service._plan_inline", lambda planner: None),
     "prototypes": ("app.engine.client.inputs.Inputs._prototype", _process_every_request),
     "step decoder": ("app.engine.client.zmq_fastpath._StepDecoder.decode", _decode_as_vllm_does),

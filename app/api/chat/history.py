@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from app.api import limits
 from app.api.fields.content_parts import ContentReader, as_lines, check_part_count
-from app.api.fields.history_builder import HistoryBuilder, KnownItems, read_call, read_history
+from app.api.fields.history_builder import CachedHistory, HistoryBuilder, read_call, read_history
 from app.api.fields.past_reasoning import (
     first_spelling,
     is_reasoning,
@@ -39,7 +39,7 @@ class PastCall(TypedDict, total=False):
 
 @with_config(ConfigDict(extra="allow"))
 class ChatInputMessage(TypedDict, total=False):
-    """Any other key reaches the chat template as it is."""
+    """A message of the history. Any other key reaches the chat template as it is."""
 
     role: Required[Literal["system", "developer", "user", "assistant", "tool", "function"]]
     content: _Content | None
@@ -60,7 +60,7 @@ _KNOWN_KEYS = frozenset(ChatInputMessage.__annotations__)
 
 
 def read_messages(
-    given: list[ChatInputMessage], reader: ContentReader, known: KnownItems | None
+    given: list[ChatInputMessage], reader: ContentReader, known: CachedHistory | None
 ) -> list[Message]:
     return read_history(given, _add_message, "messages", reader, known)
 

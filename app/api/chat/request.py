@@ -10,7 +10,7 @@ from app.api import limits
 from app.api.chat.history import ChatInputMessage, read_messages
 from app.api.fields.content_parts import ContentReader, refuse_malformed
 from app.api.fields.generation_fields import GenerateRequest
-from app.api.fields.history_builder import HistoryBody, KnownItems
+from app.api.fields.history_builder import CachedHistory, HistoryBody
 from app.api.fields.request_body import (
     CONVERSATION_UNSUPPORTED,
     OPENAI_REPORTED,
@@ -34,6 +34,10 @@ from app.grammar import ToolUse
 from app.json_types import JsonObject
 from app.prompt import Conversation, Message, Tool, text_of
 from app.settings import LogprobsScope
+
+# These mark a message as a prefill: `prefix` for DeepSeek and Mistral, `partial` for Kimi and Qwen.
+_PREFILL_KEYS = ("prefix", "partial")
+_TOOLS_INSTEAD = "Use tools and tool_choice."
 
 
 class Function(RequestObject):
@@ -68,7 +72,7 @@ class Custom(RequestObject):
 
 
 class ChatTool(RequestObject):
-    """Has `function` or `custom`."""
+    """A declared tool. It has `function` or `custom`."""
 
     type: Literal["function", "custom"] = "function"
     function: Function | None = None
@@ -79,7 +83,10 @@ class ChatTool(RequestObject):
     @model_validator(mode="wrap")
     @classmethod
     def _remember_what_was_sent(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """Validation loses the order of keys and the unknown ones, and a template prints both."""
+        """Keep the tool's JSON.
+
+        Validation loses the order of keys and the unknown ones, and a template prints both.
+        """
         tool = validate(data)
         if isinstance(data, dict):
             tool._sent = data
@@ -147,11 +154,11 @@ ChatMessages = Annotated[
     limits.max_items(limits.MAX_MESSAGES),
     limits.members_within_limit("content", "tool_calls"),
 ]
-# These mark a message as a prefill: `prefix` for DeepSeek and Mistral, `partial` for Kimi and Qwen.
-_PREFILL_KEYS = ("prefix", "partial")
 
 
 class ConversationFields(ThinkingFields):
+    """The fields of a chat request that make its prompt."""
+
     messages: ChatMessages = Field(min_length=1)
     tools: Annotated[list[ChatTool], limits.max_items(limits.MAX_TOOLS)] | None = None
     documents: Annotated[list[JsonObject], limits.max_items(limits.MAX_PARTS)] | None = None
@@ -159,7 +166,7 @@ class ConversationFields(ThinkingFields):
     continue_final_message: bool = False
 
     def conversation(
-        self, reader: ContentReader | None = None, known: KnownItems | None = None
+        self, reader: ContentReader | None = None, known: CachedHistory | None = None
     ) -> Conversation:
         reader = reader or ContentReader()
         messages = read_messages(self.messages, reader, known)
@@ -193,23 +200,9 @@ class ConversationFields(ThinkingFields):
         return bool(final.reasoning) and not text_of(final.content)
 
 
-def _prefill_keys(message: Message) -> list[str]:
-    return [key for key in _PREFILL_KEYS if message.extra and message.extra.get(key) is True]
-
-
-def _closed(message: Message, reader: ContentReader) -> Message:
-    """Take back and report a message's claim to be a prefill. A template would leave its turn open."""
-    keys = _prefill_keys(message)
-    if not keys or not message.extra:
-        return message
-    reader.adjusted |= {f"messages.{key}": "false" for key in keys}
-    return replace(message, extra={key: value for key, value in message.extra.items() if key not in keys})
-
-
-_TOOLS_INSTEAD = "Use tools and tool_choice."
-
-
 class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
+    """The body of `/v1/chat/completions`."""
+
     unsupported: ClassVar[dict[str, Unsupported]] = {
         **CONVERSATION_UNSUPPORTED,
         "audio": Unsupported("Only text is served."),
@@ -246,7 +239,7 @@ class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
         limit = self.max_completion_tokens or self.max_tokens
         logprobs = self.top_logprobs if self.logprobs else None
         reader = ContentReader()
-        conversation = self.conversation(reader, self.known_items)
+        conversation = self.conversation(reader, self.cached_history)
         task = self.base_task(conversation, limit, logprobs)
         task.thinking = self.thinking_policy()
         task.tools = self._tool_use(conversation.tools)
@@ -281,3 +274,16 @@ class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
         if isinstance(self.tool_choice, str):
             return tool_use(tools, self.tool_choice, parallel=self.parallel_tool_calls)
         return self.tool_choice.use(tools, parallel=self.parallel_tool_calls)
+
+
+def _prefill_keys(message: Message) -> list[str]:
+    return [key for key in _PREFILL_KEYS if message.extra and message.extra.get(key) is True]
+
+
+def _closed(message: Message, reader: ContentReader) -> Message:
+    """Take back and report a message's claim to be a prefill. A template would leave its turn open."""
+    keys = _prefill_keys(message)
+    if not keys or not message.extra:
+        return message
+    reader.adjusted |= {f"messages.{key}": "false" for key in keys}
+    return replace(message, extra={key: value for key, value in message.extra.items() if key not in keys})

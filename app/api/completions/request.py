@@ -41,7 +41,7 @@ class CompletionRequest(GenerateRequest):
     @field_validator("prompt", mode="before")
     @classmethod
     def _name_a_long_batch(cls, prompt: Any) -> Any:
-        """Refuse a batch that is too long. Pydantic would only say that its first prompt is no token."""
+        """Refuse too many prompts by name. The union's own error would say that the first is no token."""
         if (
             isinstance(prompt, list)
             and len(prompt) > limits.MAX_PROMPTS

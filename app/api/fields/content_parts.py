@@ -42,20 +42,15 @@ _CACHE_KEYS = ("cache_control", "prompt_cache_breakpoint")
 _ANNOTATION_KEYS = ("annotations", "citations", "logprobs", "_meta", "meta")
 
 
-class _StandIn(TextPart, frozen=True):
-    """Takes the place of a part that is refused if the user has just sent it."""
+class _MalformedPart(TextPart, frozen=True):
+    """The text that stands for a part that can't be read. If the user has just sent it, it is refused."""
 
     param: str
-    complaint: str
-
-
-def check_part_count(parts: list[Any], where: str) -> None:
-    if len(parts) > limits.MAX_PARTS:
-        raise ApiError(f"{where} has more than {limits.MAX_PARTS} parts.", param=where)
+    problem: str
 
 
 class ContentReader:
-    """Reads the content of one request."""
+    """Turns the content of one request into parts, and notes what the model could not be given."""
 
     def __init__(self) -> None:
         # What the model could not take, in the form of `Task.adjusted`.
@@ -70,14 +65,14 @@ class ContentReader:
         return reader
 
     def add(self, other: "ContentReader", where: str) -> None:
-        """As if this reader had read what the other has."""
+        """Take on the notes and counts of `other`, as if this reader had read what that one has."""
         self.adjusted |= other.adjusted
         self.has_media |= other.has_media
         self._count_parts(other._parts_read, where)
         self._weigh_arguments(other._arguments_weight)
 
     def content(self, given: Any, where: str) -> Content:
-        """A string stays a string. Anything else is read as parts."""
+        """Read a message's content. A string stays a string. Anything else is read as parts."""
         if given is None:
             return ""
         if isinstance(given, str):
@@ -85,11 +80,11 @@ class ContentReader:
         return self.parts(given, where)
 
     def text(self, given: Any, where: str) -> str:
-        """For a place that holds only text, such as reasoning."""
+        """Read content for a place that holds only text, such as reasoning."""
         return self._only_text(self.content(given, where))
 
     def parts(self, given: Any, where: str) -> list[Part]:
-        """A string, a part or a list of them, as one part at least."""
+        """Read a string, a part or a list of them, as one part at least."""
         if isinstance(given, dict):
             return self._part(given, where)
         if isinstance(given, str):
@@ -105,7 +100,7 @@ class ContentReader:
         return parts
 
     def result(self, given: Any, where: str) -> Content:
-        """A tool's result: text, parts, or whatever JSON the tool returned."""
+        """Read a tool's result: text, parts, or whatever JSON the tool returned."""
         if given is None or given == []:
             return ""
         if isinstance(given, str):
@@ -133,7 +128,7 @@ class ContentReader:
         return parts if all(are_parts) else as_lines([parts])
 
     def arguments(self, given: Any) -> Any:
-        """A past call's arguments. JSON in a string escapes the body's limit, so it is weighed here."""
+        """Weigh a past call's arguments, and return them. JSON in a string escapes the body's limit."""
         if isinstance(given, str):
             self._weigh_arguments(weight_of(given.encode()))
         return given
@@ -145,10 +140,11 @@ class ContentReader:
         return json_text(self.without_bytes(value))
 
     def without_bytes(self, value: Any) -> Any:
+        """JSON data with a note in place of each string that encodes a file."""
         return self._without_bytes(value, "", {})
 
     def unknown(self, given: Mapping[str, Any]) -> list[Part]:
-        """A part, block or item of a type that has no reader."""
+        """Find the text in a part, block or item of an unknown type, or give a note in its place."""
         self.adjusted["history.other"] = "text"
         for key in _LIKELY_TEXT_KEYS:
             if value := given.get(key):
@@ -158,11 +154,12 @@ class ContentReader:
         return [TextPart(f"[Content of the type {quoted(str(given.get('type')))} was left out.]")]
 
     def left_out(self, modality: Modality) -> str:
-        """The note that stands for it."""
+        """Report that media were left out, and return the note that stands for them."""
         self.adjusted[f"history.{modality}"] = "omitted"
         return note_for(modality)
 
     def attachment(self, modality: Modality, part: Mapping[str, Any], where: str) -> Part:
+        """Make the part for an image, a sound, a video or a file."""
         self.has_media = True
         kind = part["type"][: limits.MAX_NAME_LENGTH]
         return MediaPart(
@@ -174,7 +171,7 @@ class ContentReader:
         self._count_parts(len(parts), where)
 
     def _count_parts(self, count: int, where: str) -> None:
-        """Validation has not seen the lists that are inside parts."""
+        """Count parts against the limit. Validation has not seen the lists that are inside parts."""
         self._parts_read += count
         if self._parts_read > limits.MAX_MEMBERS:
             raise ApiError(f"A history takes at most {limits.MAX_MEMBERS} parts.", param=where)
@@ -192,7 +189,7 @@ class ContentReader:
         return text_of(content)
 
     def _result_part(self, member: JsonObject, where: str) -> list[Part]:
-        """Read a part of a tool's result. Any data beside a medium, such as a caption, follows it as JSON."""
+        """Read a part of a tool's result. Any data beside media, such as a caption, follows it as JSON."""
         if not (split := media.split_media(member)):
             return self._part(member, where)
         part, rest = split
@@ -230,10 +227,10 @@ class ContentReader:
                 parts += self.parts(part[key], f"{where}.{key}")
         return parts
 
-    def _malformed(self, part: Mapping[str, Any], param: str, complaint: str) -> list[Part]:
+    def _malformed(self, part: Mapping[str, Any], param: str, problem: str) -> list[Part]:
         self.adjusted["history.other"] = "text"
         fields = {key: value for key, value in part.items() if key != "type" and value is not None}
-        return [_StandIn(self.json(fields) if fields else "", param, complaint)]
+        return [_MalformedPart(self.json(fields) if fields else "", param, problem)]
 
     def _without_bytes(self, value: Any, key: str, holder: Mapping[str, Any]) -> Any:
         if isinstance(value, dict):
@@ -245,15 +242,20 @@ class ContentReader:
         return value
 
 
+def check_part_count(parts: list[Any], where: str) -> None:
+    if len(parts) > limits.MAX_PARTS:
+        raise ApiError(f"{where} has more than {limits.MAX_PARTS} parts.", param=where)
+
+
 def refuse_malformed(messages: Sequence[Message], *, prefilled: bool = False) -> None:
-    """Raises if the user has just sent a part that can't be read."""
+    """Raise a 400 if the user has just sent a part that can't be read."""
     for part in just_attached(messages, prefilled=prefilled):
-        if isinstance(part, _StandIn):
-            raise ApiError(f"{part.param} {part.complaint}", param=part.param)
+        if isinstance(part, _MalformedPart):
+            raise ApiError(f"{part.param} {part.problem}", param=part.param)
 
 
 def as_lines(contents: Sequence[Content], separator: str = "\n") -> Content:
-    """One text of these, unless there are media among them."""
+    """Join contents into one text, or into a list of parts if there are media among them."""
     parts: list[Part] = []
     for content in contents:
         parts += [TextPart(content)] if isinstance(content, str) else content
@@ -278,7 +280,7 @@ def is_part(value: Any) -> bool:
     """Whether a member of a tool's result is a content part, and not the tool's own JSON.
 
     A `type` alone doesn't tell, since a directory's entry or a search hit has one too. A media part must have
-    its payload. Any other must have the shape of its type, and no further data that reading it would lose.
+    its payload. Any other must have the fields of its type, and no further data that reading it would lose.
     """
     if not isinstance(value, dict) or not isinstance(kind := value.get("type"), str):
         return False
@@ -294,7 +296,7 @@ def is_part(value: Any) -> bool:
 
 
 def _without_null_text(member: Any) -> Any:
-    """A text part's null text is absent. Any other null in a result is data."""
+    """Drop a text part's null text. Any other null in a result is data."""
     return {"type": "text"} if member == {"type": "text", "text": None} else member
 
 

@@ -29,17 +29,14 @@ from logprobs import PackedEntries
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[StopString], limits.max_items(limits.MAX_STOPS)]
 
+_Schema = dict[str, Any] | bool
+
 _OPTIONS = frozenset(SamplingOptions.model_fields)
 
 
-def stop_strings(given: str | list[str]) -> list[str]:
-    """Leaves out empty strings. One would match at once, and a client that sends one means none."""
-    if isinstance(given, str):
-        given = [given]
-    return [stop for stop in given if stop]
-
-
 class SamplingFields(SamplingOptions, RequestBody):
+    """The sampling fields that every protocol takes."""
+
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -49,21 +46,18 @@ class SamplingFields(SamplingOptions, RequestBody):
 
     @property
     def kv_transfer(self) -> KvTransfer | None:
-        """An empty object asks for nothing."""
+        """The KV transfer that is asked for. An empty object asks for none."""
         given = self.kv_transfer_params
         return given if given and given.model_fields_set else None
 
     @property
     def is_prefill_leg(self) -> bool:
-        """A proxy has set its limit to one token, and will throw that token away."""
+        """Whether a proxy sent this only for its prefill, with a limit of one token that it will discard."""
         return bool(self.kv_transfer_params and self.kv_transfer_params.do_remote_decode)
 
     def sampling(self, logprobs: int | None = None, prompt_logprobs: int | None = None) -> Sampling:
         given = {name: getattr(self, name) for name in _OPTIONS & self.model_fields_set}
         return Sampling(**given, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
-
-
-_Schema = dict[str, Any] | bool
 
 
 class JsonSchema(RequestObject):
@@ -74,6 +68,8 @@ class JsonSchema(RequestObject):
 
 
 class ResponseFormat(RequestObject):
+    """OpenAI's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchema | None = None
     schema_: _Schema | None = Field(None, alias="schema", description="Beside the type json_object.")
@@ -102,7 +98,7 @@ class ResponseFormat(RequestObject):
 
 
 class FlatFormat(JsonSchema):
-    """The Responses and Messages APIs put the schema beside the type."""
+    """A format with its schema beside its type, as Responses and Messages write it."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = Field(None, exclude=True, description="Beside the type json_object.")
@@ -115,23 +111,11 @@ class FlatFormat(JsonSchema):
         )
 
 
-def _json_format(kind: str, flat: _Schema | None, nested: _Schema | None, param: str) -> Format | None:
-    """The format for a type and a schema in either place. A schema is enforced or refused, never dropped.
-
-    llama.cpp's and Fireworks' clients give theirs beside the type `json_object`.
-    """
-    if flat is not None and nested is not None and flat != nested:
-        raise ApiError(f"{param} has two schemas. Give one.", param=f"{param}.schema")
-    schema = nested if flat is None else flat
-    if kind != "json_schema" and schema in (None, {}, True):
-        return Format("json_object", None, param) if kind == "json_object" else None
-    if kind not in ("json_object", "json_schema"):
-        raise ApiError(f"{param} has a schema, so its type must be json_schema.", param=f"{param}.type")
-    return Format("json_schema", schema, param)
-
-
 class StructuredOutputs(RequestObject, extra="allow"):
-    """Exactly one format, unless it only adds `disable_any_whitespace` to a `response_format`."""
+    """vLLM's `structured_outputs`.
+
+    It has exactly one format, unless it only adds `disable_any_whitespace` to a `response_format`.
+    """
 
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool | None = None
@@ -173,6 +157,8 @@ class StreamOptions(RequestObject):
 
 
 class GenerateRequest(SamplingFields):
+    """The fields that chat and text completions share."""
+
     unsupported: ClassVar[dict[str, Unsupported]] = VLLM_UNSUPPORTED
     reported: ClassVar[dict[str, Reported]] = {
         **VLLM_REPORTED,
@@ -196,6 +182,7 @@ class GenerateRequest(SamplingFields):
     def base_task(
         self, prompt: Conversation | Sequence[str | list[int]], max_tokens: int | None, logprobs: int | None
     ) -> Task:
+        """The task that these fields ask for. Each protocol adds its own."""
         if max_tokens is not None and self.min_tokens > max_tokens and not self.is_prefill_leg:
             raise ApiError("min_tokens must not exceed the limit on tokens.", param="min_tokens")
         if self.truncate_prompt_tokens == 0:
@@ -226,3 +213,25 @@ class GenerateRequest(SamplingFields):
         if self.structured_outputs is None:
             return asked
         return self.structured_outputs.format(asked)
+
+
+def stop_strings(given: str | list[str]) -> list[str]:
+    """The stop strings as a list, without empty ones, which would match at once and mean none."""
+    if isinstance(given, str):
+        given = [given]
+    return [stop for stop in given if stop]
+
+
+def _json_format(kind: str, flat: _Schema | None, nested: _Schema | None, param: str) -> Format | None:
+    """The format for a type and a schema in either place. A schema is enforced or refused, never dropped.
+
+    llama.cpp's and Fireworks' clients give theirs beside the type `json_object`.
+    """
+    if flat is not None and nested is not None and flat != nested:
+        raise ApiError(f"{param} has two schemas. Give one.", param=f"{param}.schema")
+    schema = nested if flat is None else flat
+    if kind != "json_schema" and schema in (None, {}, True):
+        return Format("json_object", None, param) if kind == "json_object" else None
+    if kind not in ("json_object", "json_schema"):
+        raise ApiError(f"{param} has a schema, so its type must be json_schema.", param=f"{param}.type")
+    return Format("json_schema", schema, param)

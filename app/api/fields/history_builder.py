@@ -20,60 +20,68 @@ from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, Tex
 from app.work import checkpoint
 
 _EMPTY = ("", [TextPart("")])
+Item = TypeVar("Item")
 
 
 class HistoryBuilder:
-    """All that the assistant writes between two other messages is one turn, as it was when generated."""
+    """Collects messages, reasoning, calls and results, in the order sent, into the messages of a prompt.
+
+    All that the assistant writes between two other messages is one turn, as it was when generated.
+    """
 
     def __init__(self, param: str) -> None:
         self._param = param
         self._results = 0
         self._messages: list[Message] = []
         self._open_turn: _AssistantTurn | None = None
-        self._asides: list[Part] = []
+        self._roleless: list[Part] = []
 
     def copy(self) -> Self:
         history = copy(self)
         history._messages = self._messages.copy()
         history._open_turn = self._open_turn.copy() if self._open_turn else None
-        history._asides = self._asides.copy()
+        history._roleless = self._roleless.copy()
         return history
 
     def add(self, message: Message) -> None:
-        """For chat, whose items are whole messages."""
+        """Add a whole message, as chat sends them."""
         self._messages.append(message)
 
-    def say(self, role: Role, content: Content) -> None:
+    def add_content(self, role: Role, content: Content) -> None:
+        """Add a message. The assistant's content joins its open turn."""
         if role == "assistant":
             self._assistant_turn().add(content)
         else:
             self._close_turn()
-            self._add_asides()
+            self._flush_roleless()
             self._messages.append(Message(role, content))
 
-    def aside(self, parts: list[Part]) -> None:
-        """What has no role is said as the user, once it parts no reasoning or result from its call."""
+    def add_roleless(self, parts: list[Part]) -> None:
+        """Add content that has no role, as a user message.
+
+        It is held back while it would separate reasoning or a result from its call.
+        """
         turn = self._open_turn
         if turn and turn.parts and not turn.calls:
             self._close_turn()
-        self._asides += parts
+        self._roleless += parts
 
-    def think(self, text: str) -> None:
+    def add_reasoning(self, text: str) -> None:
         if text:
-            self._assistant_turn().think(text)
+            self._assistant_turn().add_reasoning(text)
 
-    def cut_off(self) -> None:
+    def mark_unfinished(self) -> None:
         """Note that the assistant's last item is unfinished, so that its continuation joins it directly."""
         if self._open_turn:
-            self._open_turn.cut_in = self._open_turn.latest
+            self._open_turn.unfinished = self._open_turn.latest
 
-    def call(self, call: HistoryCall) -> None:
+    def add_call(self, call: HistoryCall) -> None:
         calls = self._assistant_turn().calls
         if len(calls) == limits.MAX_PARTS:
             raise ApiError(f"A turn takes at most {limits.MAX_PARTS} calls.", param=self._param)
         calls.append(call)
 
-    def result(self, call_id: str | None, content: Content) -> None:
+    def add_result(self, call_id: str | None, content: Content) -> None:
         self._results += 1
         if self._results > limits.MAX_RESULTS:
             raise ApiError(f"A history takes at most {limits.MAX_RESULTS} tool results.", param=self._param)
@@ -84,24 +92,26 @@ class HistoryBuilder:
         return self._open_turn is None and bool(self._messages) and self._messages[-1].role == "tool"
 
     def add_to_result(self, parts: list[Part]) -> None:
+        """Append text to the last message, which must be a tool result."""
         if parts:
             result = self._messages[-1]
             content = as_lines([result.content or "", *(part.text for part in parts)], "\n\n")
             self._messages[-1] = Message("tool", content, call_id=result.call_id)
 
     def finish(self) -> list[Message]:
+        """Close what is open, and return all the messages."""
         self._close_turn()
-        self._add_asides()
+        self._flush_roleless()
         return self._messages
 
-    def _add_asides(self) -> None:
-        if self._asides:
-            self._messages.append(Message("user", self._asides))
-            self._asides = []
+    def _flush_roleless(self) -> None:
+        if self._roleless:
+            self._messages.append(Message("user", self._roleless))
+            self._roleless = []
 
     def _assistant_turn(self) -> "_AssistantTurn":
         if self._open_turn is None:
-            self._add_asides()
+            self._flush_roleless()
             self._open_turn = _AssistantTurn()
         return self._open_turn
 
@@ -111,81 +121,28 @@ class HistoryBuilder:
             self._open_turn = None
 
 
-class _Continuation(TextPart, frozen=True):
-    """Goes on where the part before it was cut."""
-
-
-class _AssistantTurn:
-    def __init__(self) -> None:
-        self.parts: list[Part] = []
-        self.calls: list[HistoryCall] = []
-        self._thoughts: list[str] = []
-        # What the latest item added to, and the same again if that item is unfinished.
-        self.latest: Literal["text", "reasoning"] | None = None
-        self.cut_in: Literal["text", "reasoning"] | None = None
-
-    def copy(self) -> "_AssistantTurn":
-        turn = copy(self)
-        turn.parts, turn._thoughts, turn.calls = self.parts.copy(), self._thoughts.copy(), self.calls.copy()
-        return turn
-
-    def add(self, content: Content) -> None:
-        if content in _EMPTY or not content:
-            return
-        first, *rest = [TextPart(content)] if isinstance(content, str) else content
-        if self.cut_in == "text" and type(first) is TextPart and not isinstance(self.parts[-1], MediaPart):
-            first = _Continuation(first.text)
-        self.parts += [first, *rest]
-        self.latest, self.cut_in = "text", None
-
-    def think(self, text: str) -> None:
-        if (
-            self.cut_in == "text"
-            and self._thoughts
-            and self.parts[-1].text == fallback_content(self._thoughts[-1])
-        ):
-            self.parts.pop()  # It was the reasoning that was cut, and this goes on with it.
-        elif self._thoughts and self.cut_in != "reasoning":
-            self._thoughts.append("\n")
-        self._thoughts.append(text)
-        self.latest, self.cut_in = "reasoning", None
-
-    def message(self) -> Message:
-        runs: list[list[Part]] = []
-        for part in self.parts:
-            if isinstance(part, _Continuation):
-                runs[-1].append(part)
-            else:
-                runs.append([part])
-        parts = [TextPart("".join(part.text for part in run)) if run[1:] else run[0] for run in runs]
-        return Message("assistant", parts or "", "".join(self._thoughts) or None, tuple(self.calls))
-
-
-Item = TypeVar("Item")
-
-
 @dataclass(slots=True)
-class _Reading:
+class _ReadState:
     """All that has been made of a history's first `count` items."""
 
     history: HistoryBuilder
     reader: ContentReader
     count: int
 
-    def copy(self) -> "_Reading":
-        return _Reading(self.history.copy(), self.reader.copy(), self.count)
+    def copy(self) -> "_ReadState":
+        return _ReadState(self.history.copy(), self.reader.copy(), self.count)
 
 
 @dataclass(slots=True)
-class KnownItems:
-    """The first items of a history, as `resent.py` keeps them for the next request. Requests share them."""
+class CachedHistory:
+    """The beginning of a history, as it is cached for the next request. Requests share it."""
 
     sent: list[Raw]
     validated: list[Any]
     marks: int
     """The brackets and commas in their JSON."""
-    reading: _Reading | None = None
-    """It may end before they do. It is only ever copied or replaced."""
+    state: _ReadState | None = None
+    """What has been made of them, or of fewer. It is only ever copied or replaced."""
 
 
 class HistoryBody(RequestBody):
@@ -196,8 +153,8 @@ class HistoryBody(RequestBody):
     tools: Any = None
 
     @cached_property
-    def known_items(self) -> KnownItems | None:
-        """Set by `resent.py`."""
+    def cached_history(self) -> CachedHistory | None:
+        """The beginning of the history, if `parse_resent` has it in its cache."""
         return None
 
 
@@ -206,24 +163,30 @@ def read_history(
     read_item: Callable[[Item, int, HistoryBuilder, ContentReader], None],
     param: str,
     reader: ContentReader,
-    known: KnownItems | None = None,
+    known: CachedHistory | None = None,
 ) -> list[Message]:
-    """`read_item` takes an item and its position. `items` must begin with the `known` ones."""
-    reading = _Reading(HistoryBuilder(param), ContentReader(), 0)
-    if known and known.reading:
-        reading = known.reading.copy()
-    for at in range(reading.count, len(items)):
+    """Read a history into messages, and skip the work for a cached beginning.
+
+    `read_item` takes an item and its position. `items` must begin with the `known` ones.
+    """
+    state = _ReadState(HistoryBuilder(param), ContentReader(), 0)
+    if known and known.state:
+        state = known.state.copy()
+    for at in range(state.count, len(items)):
         checkpoint()
         if known and at == len(known.validated):
-            reading.count = at
-            known.reading = reading.copy()
-        read_item(items[at], at, reading.history, reading.reader)
-    reader.add(reading.reader, param)
-    return reading.history.finish()
+            state.count = at
+            known.state = state.copy()
+        read_item(items[at], at, state.history, state.reader)
+    reader.add(state.reader, param)
+    return state.history.finish()
 
 
 def only_known_types(is_known: Callable[[str], bool]) -> WrapValidator:
-    """Lets an item of any other `type` through as it is, since it may use our keys for other things."""
+    """A validator that checks an item only if its `type` is known.
+
+    Any other item passes as it is, since it may use our keys for other things.
+    """
 
     def validate(item: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         if isinstance(item, dict):
@@ -236,7 +199,9 @@ def only_known_types(is_known: Callable[[str], bool]) -> WrapValidator:
 
 
 def read_call(call_id: str | None, name: str, arguments: Any) -> HistoryCall:
-    """Arguments may be an object or its JSON text. A model may have written anything, so none are refused.
+    """Make a past call of what the client sent.
+
+    Arguments may be an object or its JSON text. A model may have written anything, so none are refused.
 
     A text has been weighed by `ContentReader.arguments`.
     """
@@ -252,8 +217,64 @@ def read_call(call_id: str | None, name: str, arguments: Any) -> HistoryCall:
 
 
 def required_string(item: Mapping[str, Any], key: str, where: str) -> str:
-    """For a key that only some types of item need, which their shared model can't demand."""
+    """Get a string that only some types of item need, which their shared model can't require."""
     value = item.get(key)
     if not isinstance(value, str):
         raise ApiError(f"{where}.{key} is needed, as a string.", param=f"{where}.{key}")
     return value
+
+
+class _Continuation(TextPart, frozen=True):
+    """Text that goes on where the part before it was cut."""
+
+
+class _AssistantTurn:
+    """The reasoning, content and calls of the assistant message that is being collected."""
+
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self.calls: list[HistoryCall] = []
+        self._reasoning: list[str] = []
+        # What the latest item added to, and the same again if that item is unfinished.
+        self.latest: Literal["text", "reasoning"] | None = None
+        self.unfinished: Literal["text", "reasoning"] | None = None
+
+    def copy(self) -> "_AssistantTurn":
+        turn = copy(self)
+        turn.parts, turn._reasoning, turn.calls = self.parts.copy(), self._reasoning.copy(), self.calls.copy()
+        return turn
+
+    def add(self, content: Content) -> None:
+        if content in _EMPTY or not content:
+            return
+        first, *rest = [TextPart(content)] if isinstance(content, str) else content
+        if (
+            self.unfinished == "text"
+            and type(first) is TextPart
+            and not isinstance(self.parts[-1], MediaPart)
+        ):
+            first = _Continuation(first.text)
+        self.parts += [first, *rest]
+        self.latest, self.unfinished = "text", None
+
+    def add_reasoning(self, text: str) -> None:
+        if (
+            self.unfinished == "text"
+            and self._reasoning
+            and self.parts[-1].text == fallback_content(self._reasoning[-1])
+        ):
+            self.parts.pop()  # It was the reasoning that was cut, and this goes on with it.
+        elif self._reasoning and self.unfinished != "reasoning":
+            self._reasoning.append("\n")
+        self._reasoning.append(text)
+        self.latest, self.unfinished = "reasoning", None
+
+    def message(self) -> Message:
+        runs: list[list[Part]] = []
+        for part in self.parts:
+            if isinstance(part, _Continuation):
+                runs[-1].append(part)
+            else:
+                runs.append([part])
+        parts = [TextPart("".join(part.text for part in run)) if run[1:] else run[0] for run in runs]
+        return Message("assistant", parts or "", "".join(self._reasoning) or None, tuple(self.calls))

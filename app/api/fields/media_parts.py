@@ -55,7 +55,7 @@ _BASE64_END = re.compile(r"={0,2}\s{0,1000000}+")
 _MEDIA_MIME = re.compile(r"(image|audio|video)/|application/pdf")
 # Where Anthropic, OpenAI and MCP put an object's bytes.
 _BYTES_KEYS = frozenset({"data", "blob", "base64", "b64_json", "file_data"})
-# How the files of each medium begin.
+# How the files of each modality begin.
 _SIGNATURES: dict[Modality, re.Pattern[bytes]] = {
     "image": re.compile(rb"\x89PNG\r\n|\xff\xd8\xff[\xc0-\xfe]|GIF8[79]a|RIFF....WEBP", re.DOTALL),
     "audio": re.compile(rb"RIFF....WAVE|ID3[\x02-\x04]\x00|OggS\x00|fLaC", re.DOTALL),
@@ -76,7 +76,7 @@ _ENCRYPTED_KEYS = {
 
 
 def modality_of(kind: str) -> Modality | None:
-    """What a type names, be it a part's, such as `input_image`, or a MIME type."""
+    """The modality that a type names, be it a part's, such as `input_image`, or a MIME type."""
     for word in _WORD.findall(kind[:_LONGEST_TYPE]):
         if word in _MODALITY_BY_WORD:
             return _MODALITY_BY_WORD[word]

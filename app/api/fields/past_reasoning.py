@@ -1,8 +1,5 @@
 """Read the reasoning of a past turn, in each provider's spelling.
 
-Clients keep these in saved conversations, so the format must stay readable: a mark, then the reasoning's
-UTF-8 in base64. Another format needs another mark. It is encoded, and is no secret.
-
 Gateways and SDKs send back what their provider gave them, often in several spellings at once. The turn gets
 the text once. What only another provider can read is reported, and leaves no note in the prompt: the model
 would take a note for a thought of its own.
@@ -15,21 +12,7 @@ from typing import Any
 from app.api.fields.content_parts import ContentReader
 from app.prompt import Part
 
-_MARK = "prefrontal:"
-
-
-def encode_reasoning(reasoning: str) -> str:
-    return _MARK + b64encode(reasoning.encode()).decode()
-
-
-def decode_reasoning(field: object) -> str:
-    """What another provider has signed or encrypted can't be read, and counts as no reasoning."""
-    if not isinstance(field, str) or not field.startswith(_MARK):
-        return ""
-    try:
-        return b64decode(field.removeprefix(_MARK)).decode()
-    except ValueError:
-        return ""
+_PREFIX = "prefrontal:"
 
 
 # The keys that may hold a block's text, by its type.
@@ -55,11 +38,12 @@ def is_reasoning(part: Any) -> bool:
 
 
 def report_unread(reader: ContentReader) -> None:
+    """Report that the history has reasoning that the model is not shown."""
     reader.adjusted["history.reasoning"] = "omitted"
 
 
 def read_block(block: Mapping[str, Any], where: str, reader: ContentReader) -> str:
-    """The fullest form that a block has: its text, or else what we encoded in it, or else its summary."""
+    """Read a block of reasoning: its text, or else what we encoded in it, or else its summary."""
     for key in _TEXT_KEYS[block["type"]]:
         if block.get(key) and (text := reader.text(block[key], f"{where}.{key}")):
             return text
@@ -107,9 +91,10 @@ def split_reasoning(
 
 
 def first_spelling(spellings: Sequence[str | None], reader: ContentReader) -> str | None:
-    """The first that has text. Another that says something else is reported.
+    """Choose among a message's spellings of its reasoning: the first that has text.
 
-    Empty reasoning is kept, since some templates tell it from none.
+    Another that says something else is reported. Empty reasoning is kept, since some templates tell it from
+    none.
     """
     texts = list(dict.fromkeys(filter(None, spellings)))
     if not texts:
@@ -118,3 +103,22 @@ def first_spelling(spellings: Sequence[str | None], reader: ContentReader) -> st
     if any("".join(other.split()) not in "".join(texts[0].split()) for other in texts[1:]):
         report_unread(reader)
     return texts[0]
+
+
+def encode_reasoning(reasoning: str) -> str:
+    """Pack hidden reasoning into a signature or an `encrypted_content`, for the client to send back.
+
+    Clients keep these in saved conversations, so the format must stay readable: a prefix, then the
+    reasoning's UTF-8 in base64. Another format needs another prefix. It is encoded, and is no secret.
+    """
+    return _PREFIX + b64encode(reasoning.encode()).decode()
+
+
+def decode_reasoning(field: object) -> str:
+    """Unpack what `encode_reasoning` gave. What another provider has signed or encrypted gives no text."""
+    if not isinstance(field, str) or not field.startswith(_PREFIX):
+        return ""
+    try:
+        return b64decode(field.removeprefix(_PREFIX)).decode()
+    except ValueError:
+        return ""

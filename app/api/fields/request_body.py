@@ -1,11 +1,11 @@
 """The base of every request body, and its tables of known fields that this server can't honour.
 
-Many clients write null for each field that they leave unset. A pydantic model gets the rule from
-`RequestObject`. The `TypedDict`s of a history, which are cheaper to validate, allow None for every optional
-key and are read with `get`. Data that is the client's own, such as a schema or a call's arguments, keeps its
-nulls.
-
 Such a field is refused if a reply that ignored it would mislead the client, and reported otherwise.
+
+A null counts as absent, since many clients write null for each field that they leave unset. A pydantic model
+gets that rule from `RequestObject`. The `TypedDict`s of a history, which are cheaper to validate, allow None
+for every optional key and are read with `get`. Data that is the client's own, such as a schema or a call's
+arguments, keeps its nulls.
 """
 
 from collections.abc import Sequence
@@ -21,11 +21,9 @@ from app.errors import ApiError
 from app.json_types import JsonObject
 
 
-def without_nulls(fields: JsonObject) -> JsonObject:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 class RequestObject(BaseModel):
+    """An object in a request, in which a null counts as absent."""
+
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
@@ -52,11 +50,12 @@ class Reported(NamedTuple):
     """The values that ask for nothing, and so are not reported."""
 
 
-OFF = Reported("false", harmless=[False])
-
-
 class RequestBody(RequestObject):
-    """Unknown fields are ignored. Known ones that can't be honoured are refused or reported."""
+    """A request's whole body. Unknown fields are ignored.
+
+    Known ones that can't be honoured are refused if they are in `unsupported`, and reported if they are in
+    `reported`.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     unsupported: ClassVar[dict[str, Unsupported]] = {}
@@ -84,33 +83,11 @@ class RequestBody(RequestObject):
         return {**data, "without_effect": without_effect}
 
     def not_served(self) -> dict[str, object]:
-        """Entries for `Task.adjusted`."""
+        """What the request asks for in vain, as entries for `Task.adjusted`."""
         return dict(self.without_effect)
 
 
-def _refuse_unsupported(fields: dict[str, Any], table: dict[str, Unsupported]) -> None:
-    for name, refused in table.items():
-        if fields.get(name) is not None and fields[name] not in refused.harmless:
-            raise ApiError(f"{name} is not supported. {refused.advice}".strip(), param=name)
-
-
-@cache
-def _reported_rows(model: type[RequestBody]) -> list[tuple[str, str, Reported]]:
-    """Each path with the field at its start."""
-    return [(path.partition(".")[0], path, field) for path, field in model.reported.items()]
-
-
-def _asks(fields: dict[str, Any], path: str, harmless: Sequence[Any]) -> bool:
-    name, _, rest = path.partition(".")
-    value = fields.get(name)
-    if value is None:
-        return False
-    if not rest:
-        return value not in harmless
-    members = value if isinstance(value, list) else [value]
-    return any(_asks(member, rest, harmless) for member in members if isinstance(member, dict))
-
-
+OFF = Reported("false", harmless=[False])
 _GUIDED = Unsupported("Use structured_outputs or response_format, on /v1/chat/completions.")
 
 # vLLM's additions to every protocol that generates.
@@ -177,6 +154,37 @@ TOOL_REPORTED = {
 }
 
 
+def without_nulls(fields: JsonObject) -> JsonObject:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def quoted(word: str) -> str:
-    """In quotes, with control characters escaped, and no longer than a tool's name can be."""
+    """A client's word, for an error's message.
+
+    It is in quotes, with control characters escaped, and no longer than a tool's name can be.
+    """
     return repr(word[: limits.MAX_NAME_LENGTH])
+
+
+def _refuse_unsupported(fields: dict[str, Any], table: dict[str, Unsupported]) -> None:
+    for name, refused in table.items():
+        if fields.get(name) is not None and fields[name] not in refused.harmless:
+            raise ApiError(f"{name} is not supported. {refused.advice}".strip(), param=name)
+
+
+@cache
+def _reported_rows(model: type[RequestBody]) -> list[tuple[str, str, Reported]]:
+    """The rows of a model's `reported`, each after the name of the top-level field that it is in."""
+    return [(path.partition(".")[0], path, field) for path, field in model.reported.items()]
+
+
+def _asks(fields: dict[str, Any], path: str, harmless: Sequence[Any]) -> bool:
+    """Whether the field at `path` is given, with a value that is not harmless."""
+    name, _, rest = path.partition(".")
+    value = fields.get(name)
+    if value is None:
+        return False
+    if not rest:
+        return value not in harmless
+    members = value if isinstance(value, list) else [value]
+    return any(_asks(member, rest, harmless) for member in members if isinstance(member, dict))

@@ -1,4 +1,4 @@
-"""Every spelling of `thinking`, read into one policy."""
+"""The fields with which clients control thinking, in each provider's spelling, read into one policy."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
@@ -17,7 +17,7 @@ _Value = TypeVar("_Value")
 _SAYS_NOTHING = ThinkingPolicy()
 
 
-def _folded(value: Any) -> Any:
+def _lowered(value: Any) -> Any:
     if isinstance(value, str):
         return value.strip().lower()
     return value
@@ -29,7 +29,7 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-Effort = Annotated[EffortOrNone, BeforeValidator(_folded)]
+Effort = Annotated[EffortOrNone, BeforeValidator(_lowered)]
 Budget = Annotated[int, Field(ge=NO_LIMIT, le=_MAX_INT64), BeforeValidator(_not_boolean)]
 
 _MODES: dict[str | None, Mode] = {"enabled": "on", "disabled": "off", "adaptive": "model"}
@@ -43,7 +43,9 @@ _TEMPLATE_KWARGS: dict[str, TypeAdapter[Any]] = {
 
 
 class ThinkingOptions(RequestObject, extra="allow"):
-    type: Annotated[Literal["enabled", "disabled", "adaptive"], BeforeValidator(_folded)] | None = None
+    """`thinking` as an object, as Anthropic's clients and others write it."""
+
+    type: Annotated[Literal["enabled", "disabled", "adaptive"], BeforeValidator(_lowered)] | None = None
     enable: bool | None = None
     enabled: bool | None = None
     budget_tokens: Budget | None = None
@@ -58,6 +60,8 @@ class ThinkingOptions(RequestObject, extra="allow"):
 
 
 class ReasoningOptions(RequestObject):
+    """`reasoning` as an object, as OpenAI's and OpenRouter's clients write it."""
+
     enabled: bool | None = None
     effort: Effort | None = None
     max_tokens: Budget | None = None
@@ -68,7 +72,7 @@ class ReasoningOptions(RequestObject):
 
 
 class ThinkingFields(BaseModel):
-    """In order of precedence."""
+    """The fields that control thinking, in order of precedence."""
 
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     thinking: ThinkingOptions | bool | None = None
@@ -85,12 +89,12 @@ class ThinkingFields(BaseModel):
     def _within_limits(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
         size = len(msgspec.json.encode(kwargs))
         if len(kwargs) > limits.MAX_TEMPLATE_KWARGS or size > limits.MAX_TEMPLATE_KWARGS_BYTES:
-            most = f"{limits.MAX_TEMPLATE_KWARGS} keys and {limits.MAX_TEMPLATE_KWARGS_BYTES} bytes"
-            raise ValueError(f"The limit is {most}")
+            limit = f"{limits.MAX_TEMPLATE_KWARGS} keys and {limits.MAX_TEMPLATE_KWARGS_BYTES} bytes"
+            raise ValueError(f"The limit is {limit}")
         return kwargs
 
     def thinking_policy(self) -> ThinkingPolicy:
-        """Each part of the policy comes from the first field that says something about it."""
+        """Merge the fields into one policy. Each part comes from the first field that speaks of it."""
         policies = self._policies_by_field()
         if not policies:
             return _SAYS_NOTHING
@@ -106,7 +110,7 @@ class ThinkingFields(BaseModel):
         return ThinkingPolicy(mode, effort, budget, hidden)
 
     def template_kwargs(self) -> dict[str, Any]:
-        """Those that the policy has not taken over."""
+        """The `chat_template_kwargs` that the policy has not taken over."""
         return {
             name: value for name, value in self.chat_template_kwargs.items() if name not in _TEMPLATE_KWARGS
         }
@@ -116,7 +120,7 @@ class ThinkingFields(BaseModel):
         return self.reasoning_effort
 
     def _policies_by_field(self) -> list[ThinkingPolicy]:
-        """Of the fields that are given."""
+        """The policy of each field that is given, in order of precedence."""
         policies = []
         if self.chat_template_kwargs:
             switch = _first_given([self._template_kwarg("enable_thinking"), self._template_kwarg("thinking")])

@@ -17,38 +17,7 @@ ToolName = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)
 ToolMode = Literal["auto", "none", "required"]
 
 
-def tool_use(
-    tools: Sequence[Tool],
-    mode: ToolMode,
-    *,
-    parallel: bool,
-    name: str | None = None,
-    allowed: Sequence[str] | None = None,
-) -> ToolUse | None:
-    """`name` is the tool that must be called. `allowed` narrows those that may be."""
-    if name is not None:
-        _check_declared([name], tools)
-    declared = len(tools)
-    if allowed is not None:
-        _check_declared(allowed, tools)
-        allowed_names = set(allowed)
-        tools = [tool for tool in tools if tool.name in allowed_names]
-    if tools:
-        return ToolUse(tools, mode, name, parallel, narrowed=len(tools) < declared)
-    if mode == "required":
-        raise ApiError("tool_choice requires a call, but there are no tools.", param="tool_choice")
-    return None
-
-
-def _check_declared(names: Sequence[str], tools: Sequence[Tool]) -> None:
-    declared = {tool.name for tool in tools}
-    for name in names:
-        if name not in declared:
-            message = f"tool_choice names {quoted(name)}, which is not among the tools."
-            raise ApiError(message, param="tool_choice")
-
-
-# A tool's type is one of these, often with a version after it.
+# A built-in tool's type is one of these, often with a version after it.
 _BUILTIN_KINDS = (
     "apply_patch",
     "bash",
@@ -66,25 +35,7 @@ _BUILTIN_KINDS = (
     "web_fetch",
     "web_search",
 )
-
-
-def left_out(tool_types: Iterable[str]) -> dict[str, object]:
-    """Entries for `Task.adjusted`, which never repeats a client's own text."""
-    return {f"tools.{_builtin_kind(tool_type)}": "omitted" for tool_type in tool_types}
-
-
-def cannot_force(tool_type: str) -> ApiError:
-    message = f"tool_choice forces a {quoted(tool_type)} tool, which this server can't provide."
-    return ApiError(f"{message} Declare a tool of your own for it, with a schema.", param="tool_choice")
-
-
-def _builtin_kind(tool_type: str) -> str:
-    for kind in _BUILTIN_KINDS:
-        if tool_type.startswith(kind):
-            return kind
-    return "other"
-
-
+# A custom tool takes free text. The model is shown it as a function with one string.
 CUSTOM_TOOL_PARAMETERS = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
@@ -94,8 +45,45 @@ CUSTOM_TOOL_PARAMETERS = {
 GRAMMAR_NOT_ENFORCED: dict[str, object] = {"tools.format": "text"}
 
 
+def tool_use(
+    tools: Sequence[Tool],
+    mode: ToolMode,
+    *,
+    parallel: bool,
+    name: str | None = None,
+    allowed: Sequence[str] | None = None,
+) -> ToolUse | None:
+    """Say which tools the model may or must call. None if there are none.
+
+    `name` is the tool that must be called. `allowed` narrows those that may be.
+    """
+    if name is not None:
+        _check_declared([name], tools)
+    declared = len(tools)
+    if allowed is not None:
+        _check_declared(allowed, tools)
+        allowed_names = set(allowed)
+        tools = [tool for tool in tools if tool.name in allowed_names]
+    if tools:
+        return ToolUse(tools, mode, name, parallel, narrowed=len(tools) < declared)
+    if mode == "required":
+        raise ApiError("tool_choice requires a call, but there are no tools.", param="tool_choice")
+    return None
+
+
+def left_out(tool_types: Iterable[str]) -> dict[str, object]:
+    """Entries for `Task.adjusted` that report built-in tools as omitted. None repeats a client's text."""
+    return {f"tools.{_builtin_kind(tool_type)}": "omitted" for tool_type in tool_types}
+
+
+def cannot_force(tool_type: str) -> ApiError:
+    """The 400 for a `tool_choice` that forces a built-in tool."""
+    message = f"tool_choice forces a {quoted(tool_type)} tool, which this server can't provide."
+    return ApiError(f"{message} Declare a tool of your own for it, with a schema.", param="tool_choice")
+
+
 def grammar_paragraph(syntax: str | None, definition: str) -> str:
-    """For the tool's description."""
+    """A custom tool's grammar, as a paragraph of its description."""
     return f"The input must match this {syntax or 'lark'} grammar:\n{definition}"
 
 
@@ -108,6 +96,21 @@ def input_fields(arguments: str, outcome: Outcome | None) -> dict[str, str]:
     if outcome and outcome.is_runnable:
         return {"input": _free_text(arguments)}
     return {"input": "", "partial_arguments": arguments}
+
+
+def _check_declared(names: Sequence[str], tools: Sequence[Tool]) -> None:
+    declared = {tool.name for tool in tools}
+    for name in names:
+        if name not in declared:
+            message = f"tool_choice names {quoted(name)}, which is not among the tools."
+            raise ApiError(message, param="tool_choice")
+
+
+def _builtin_kind(tool_type: str) -> str:
+    for kind in _BUILTIN_KINDS:
+        if tool_type.startswith(kind):
+            return kind
+    return "other"
 
 
 def _free_text(arguments: str) -> str:

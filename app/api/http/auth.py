@@ -23,6 +23,16 @@ from app.keys import ANONYMOUS, Key, find_key
 from app.settings import Settings
 from app.work import commit
 
+# What Kubernetes, routers and Prometheus poll. These need no key, and are neither admitted nor logged.
+POLLED_PATHS = frozenset({"/health", "/ready", "/ping", "/metrics", "/load", "/version"})
+RATE_HEADERS = [
+    f"x-ratelimit-{what}-{unit}"
+    for unit in ("requests", "tokens")
+    for what in ("limit", "remaining", "reset")
+]
+_STATIC_FILES = "/playground/"
+_KEY_NEEDED = "A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+
 # No page's author can own these. The last two are a container's names for its machine.
 _LOCAL_NAME = re.compile(r"(.*\.)?localhost|host\.docker\.internal|host\.containers\.internal")
 _PORT = re.compile(r":[0-9]*\Z")
@@ -30,20 +40,72 @@ _DEFAULT_PORT = re.compile(r":(80|443)\Z")
 _QUOTED_CHARACTERS = 200
 
 
+class CheckAccess:
+    """Middleware that finds a request's key, and refuses one with no valid key or from a foreign page."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+        self._origins = OriginCheck(service.settings, has_keys=bool(service.keys))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        context = context_of(scope)
+        key = self._find(context.headers) if self._service.keys else None
+        if key is None:
+            method, is_static = scope.get("method", "GET"), context.path.startswith(_STATIC_FILES)
+            error = self._origins.refusal(method, context.headers, is_static=is_static)
+            if error is None and self._service.keys and not _is_open(context.path):
+                error = ApiError(_KEY_NEEDED, code="invalid_api_key", status=401)
+            if error:
+                await error_response(scope, error)(scope, receive, send)
+                return
+        elif not _is_open(context.path):
+            context.caller.key = key
+            if key.requests_per_minute or key.tokens_per_minute:
+                send = _with_rate_headers(send, self._service.admission.rates, key)
+        await self._app(scope, receive, send)
+
+    def _find(self, headers: dict[bytes, bytes]) -> Key | None:
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        bearer = token.strip() if scheme.lower() == b"bearer" else b""
+        keys = self._service.keys  # They are replaced when the key file changes.
+        return find_key(keys, bearer) or find_key(keys, headers.get(b"x-api-key", b""))
+
+
+def require_admin(request: Request) -> None:
+    """Raise a 403 unless the caller may change the server for everyone. Without keys, anyone may.
+
+    Such a change goes on to its end if its client leaves.
+    """
+    key = context_of(request.scope).caller.key
+    if key is not ANONYMOUS and not key.admin:
+        message = "This route needs a key that is marked `admin` in --api-key-file."
+        raise ApiError(message, code="admin_key_required", status=403)
+    commit()
+
+
 class OriginCheck:
+    """Judges a request that has no valid key by its `Host` and by a browser's marks of its origin."""
+
     def __init__(self, settings: Settings, *, has_keys: bool) -> None:
         self._allowed_origins = set(settings.allowed_origins)
         self._allowed_hosts = {_DEFAULT_PORT.sub("", host) for host in settings.allowed_hosts}
         self._names = {_name_in(host) for host in (*settings.allowed_hosts, settings.host.lower())}
-        is_exposed = not has_keys and not settings.uds and _is_loopback(settings.host)
-        self._checks_host = "*" not in self._names and bool(is_exposed or settings.allowed_hosts)
+        can_be_rebound = not has_keys and not settings.uds and _is_loopback(settings.host)
+        self._checks_host = "*" not in self._names and bool(can_be_rebound or settings.allowed_hosts)
         # Nearly every request has the `Host` of the one before it.
         self._last_own_host = b""
 
     def refusal(
         self, method: str, headers: dict[bytes, bytes], *, is_static: bool = False
     ) -> ApiError | None:
-        """Any origin may load a static file. A browser sends `Origin` even for a page's own modules."""
+        """The 403 for a request from a foreign page or to a foreign name, or None.
+
+        Any origin may load a static file, since a browser sends `Origin` even for a page's own modules.
+        """
         host = headers.get(b"host", b"")
         if self._checks_host and host and host != self._last_own_host:
             if not self._is_own_name(name := _name_in(_text(host))):
@@ -62,7 +124,10 @@ class OriginCheck:
         return None
 
     def _is_own_name(self, name: str) -> bool:
-        """An address is no name, so it can't have been rebound. `*.example.com` stands for its subdomains."""
+        """Whether the server answers to this name.
+
+        An address is no name, so it can't have been rebound. `*.example.com` stands for its subdomains.
+        """
         if name in self._names or _LOCAL_NAME.fullmatch(name) or _address(name):
             return True
         return any(each.startswith("*.") and name.endswith(each[1:]) for each in self._names)
@@ -89,6 +154,11 @@ class OriginCheck:
         return _DEFAULT_PORT.sub("", authority) not in own
 
 
+def _is_open(path: str) -> bool:
+    # The playground's page and files hold nothing of the server's. The page asks for a key.
+    return path in POLLED_PATHS or path == "/" or path.startswith(_STATIC_FILES)
+
+
 def _text(header: bytes) -> str:
     return header.decode("latin-1").strip().lower()
 
@@ -109,25 +179,18 @@ def _is_loopback(host: str) -> bool:
     return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
 
 
-RATE_HEADERS = [
-    f"x-ratelimit-{what}-{unit}"
-    for unit in ("requests", "tokens")
-    for what in ("limit", "remaining", "reset")
-]
-
-
-def with_rate_headers(send: Send, rates: Rates, key: Key) -> Send:
-    """The figures are those of the moment at which the status is sent."""
+def _with_rate_headers(send: Send, rates: Rates, key: Key) -> Send:
+    """Wrap `send` to add the key's rate-limit headers, as they stand when the status is sent."""
 
     async def send_with_headers(message: Message) -> None:
         if message["type"] == "http.response.start":
-            message["headers"] = [*message.get("headers", ()), *_headers(rates, key)]
+            message["headers"] = [*message.get("headers", ()), *_rate_headers(rates, key)]
         await send(message)
 
     return send_with_headers
 
 
-def _headers(rates: Rates, key: Key) -> list[tuple[bytes, bytes]]:
+def _rate_headers(rates: Rates, key: Key) -> list[tuple[bytes, bytes]]:
     headers = []
     for unit, buckets in ((b"requests", rates.requests), (b"tokens", rates.tokens)):
         if allowance := buckets.allowance(key.index):
@@ -140,64 +203,9 @@ def _headers(rates: Rates, key: Key) -> list[tuple[bytes, bytes]]:
 
 
 def duration(seconds: float) -> str:
-    """As OpenAI writes it: `20ms`, `1.5s`, `6m0s`."""
+    """Write a duration as OpenAI does: `20ms`, `1.5s`, `6m0s`."""
     milliseconds = math.ceil(seconds * 1000)
     if 0 < milliseconds < 1000:
         return f"{milliseconds}ms"
     minutes, rest = divmod(milliseconds, 60_000)
     return f"{minutes}m{rest / 1000:g}s" if minutes else f"{rest / 1000:g}s"
-
-
-PROBES = frozenset({"/health", "/ready", "/ping", "/metrics", "/load", "/version"})
-_STATIC_FILES = "/playground/"
-_NEEDED = "A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-
-
-class CheckAccess:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app = app
-        self._service = service
-        self._origins = OriginCheck(service.settings, has_keys=bool(service.keys))
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._app(scope, receive, send)
-            return
-        context = context_of(scope)
-        key = self._find(context.headers) if self._service.keys else None
-        if key is None:
-            method, is_static = scope.get("method", "GET"), context.path.startswith(_STATIC_FILES)
-            error = self._origins.refusal(method, context.headers, is_static=is_static)
-            if error is None and self._service.keys and not _is_open(context.path):
-                error = ApiError(_NEEDED, code="invalid_api_key", status=401)
-            if error:
-                await error_response(scope, error)(scope, receive, send)
-                return
-        elif not _is_open(context.path):
-            context.caller.key = key
-            if key.requests_per_minute or key.tokens_per_minute:
-                send = with_rate_headers(send, self._service.admission.rates, key)
-        await self._app(scope, receive, send)
-
-    def _find(self, headers: dict[bytes, bytes]) -> Key | None:
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        bearer = token.strip() if scheme.lower() == b"bearer" else b""
-        keys = self._service.keys  # They are replaced when the key file changes.
-        return find_key(keys, bearer) or find_key(keys, headers.get(b"x-api-key", b""))
-
-
-def require_admin(request: Request) -> None:
-    """For routes that change the server for everyone. On a server without keys, anyone may.
-
-    Such a change goes on to its end if its client leaves.
-    """
-    key = context_of(request.scope).caller.key
-    if key is not ANONYMOUS and not key.admin:
-        message = "This route needs a key that is marked `admin` in --api-key-file."
-        raise ApiError(message, code="admin_key_required", status=403)
-    commit()
-
-
-def _is_open(path: str) -> bool:
-    # The playground's page and files hold nothing of the server's. The page asks for a key.
-    return path in PROBES or path == "/" or path.startswith(_STATIC_FILES)

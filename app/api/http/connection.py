@@ -1,6 +1,7 @@
 """uvicorn's HTTP connection, with what it lacks.
 
-body of a request that asks for an upgrade, streams for HTTP/1.0, and a socket that replies can write to.
+That is limits on headers, a timeout for clients that stall, the body of a request that asks for an upgrade,
+streams for HTTP/1.0, and a socket that replies can write to.
 """
 
 import asyncio
@@ -17,61 +18,13 @@ from app.errors import ApiError
 from app.metrics import DROPPED_CLIENTS
 from app.settings import Settings
 
-
-def without_chunks(cycle: RequestResponseCycle) -> None:
-    """HTTP/1.0 has no chunks and no 100: a body of unknown length ends when the connection closes.
-
-    uvicorn closes it, but writes a body unframed only within a length that it expects.
-    """
-    send = cycle.send
-    cycle.waiting_for_100_continue = False
-    cycle.chunked_encoding = False
-
-    async def send_unframed(message: Any) -> None:
-        cycle.expected_content_length = len(message.get("body", b""))
-        await send(message)
-
-    cycle.send = send_unframed  # type: ignore[method-assign]
-
-
-def in_slices(cycle: RequestResponseCycle) -> None:
-    """Hand a large body to the transport slice by slice, as the client reads it.
-
-    So a request lasts, and counts against the limits, for as long as its response takes memory. And a TLS
-    transport passes all of a write to the one beneath it, where nothing shows how much has been read.
-    """
-    send = cycle.send
-
-    async def send_slices(message: Any) -> None:
-        body = message.get("body", b"")
-        last = max(len(body) - 1, 0) // SLICE_BYTES * SLICE_BYTES
-        for start in range(0, last, SLICE_BYTES):
-            await send(message | {"body": body[start : start + SLICE_BYTES], "more_body": True})
-        await send(message | {"body": body[last:]} if last else message)
-
-    cycle.send = send_slices  # type: ignore[method-assign]
-
-
-def close_if_refused_unread(cycle: RequestResponseCycle) -> None:
-    """A client that gets a refusal in place of its 100 may never send the body that it declared.
-
-    Its next request would then be read as that body, so the connection is not kept.
-    """
-    send = cycle.send
-
-    async def send_and_close(message: Any) -> None:
-        if cycle.waiting_for_100_continue and cycle.more_body and not cycle.body:
-            cycle.keep_alive = False
-        await send(message)
-
-    cycle.send = send_and_close  # type: ignore[method-assign]
-
-
 # A header's colon, space and line break.
 _HEADER_PUNCTUATION = 4
 
 
 class Connection(HttpToolsProtocol):
+    """One client's connection. uvicorn makes it as its protocol class."""
+
     def __init__(self, settings: Settings, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._settings = settings
@@ -126,10 +79,10 @@ class Connection(HttpToolsProtocol):
         it. Ending the socket's input ends that wait. Unlike `abort`, it still delivers what TLS has handed
         to the TCP transport beneath, which `get_write_buffer_size` doesn't count.
         """
-        # uvloop's stand-in for the socket has no `shutdown`, but its duplicate does.
-        stand_in = self.transport.get_extra_info("socket")
-        if stand_in is not None:
-            with contextlib.suppress(OSError), stand_in.dup() as duplicate:  # The client may have gone.
+        # uvloop's wrapper of the socket has no `shutdown`, but its duplicate does.
+        wrapper = self.transport.get_extra_info("socket")
+        if wrapper is not None:
+            with contextlib.suppress(OSError), wrapper.dup() as duplicate:  # The client may have gone.
                 duplicate.shutdown(socket.SHUT_RD)
 
     def _awaits_request(self) -> bool:
@@ -158,7 +111,7 @@ class Connection(HttpToolsProtocol):
             self._refuse(self._too_large())
 
     def _parse(self, data: bytes | memoryview) -> memoryview | None:
-        """If it meets a request for an upgrade, this returns what follows that request's headers."""
+        """Feed the parser. If it meets a request for an upgrade, return what follows its headers."""
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -192,12 +145,12 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         scope: Any = self.scope
         if scope["http_version"] != "1.1":
-            without_chunks(self.cycle)
+            _without_chunks(self.cycle)
         else:
             scope["extensions"] = {SOCKET_EXTENSION: self._socket}
             if self.expect_100_continue:
-                close_if_refused_unread(self.cycle)
-        in_slices(self.cycle)
+                _close_if_refused_unread(self.cycle)
+        _in_slices(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._pending_bytes = 0
@@ -210,9 +163,9 @@ class Connection(HttpToolsProtocol):
             self.flow.resume_reading()
 
     def _check_headers(self) -> None:
-        headers, most = self.headers, self._settings.h11_max_header_count
-        if most and len(headers) > most:
-            raise ApiError(f"The request has more than {most} headers.", code="headers_too_large")
+        headers, max_count = self.headers, self._settings.h11_max_header_count
+        if max_count and len(headers) > max_count:
+            raise ApiError(f"The request has more than {max_count} headers.", code="headers_too_large")
         limit = self._settings.h11_max_incomplete_event_size
         if self._bytes_received > limit:  # Else there is no need to add them up.
             size = sum(len(name) + len(value) + _HEADER_PUNCTUATION for name, value in headers)
@@ -260,6 +213,56 @@ class Connection(HttpToolsProtocol):
         # The client has read, though the next slice may fill the buffer to just where it was.
         self._stalled_seconds = 0.0
         super().resume_writing()
+
+
+def _without_chunks(cycle: RequestResponseCycle) -> None:
+    """Send a response as HTTP/1.0 needs it: with no chunks and no 100.
+
+    A body of unknown length then ends when the connection closes. uvicorn closes it, but writes a body
+    unframed only within a length that it expects.
+    """
+    send = cycle.send
+    cycle.waiting_for_100_continue = False
+    cycle.chunked_encoding = False
+
+    async def send_unframed(message: Any) -> None:
+        cycle.expected_content_length = len(message.get("body", b""))
+        await send(message)
+
+    cycle.send = send_unframed  # type: ignore[method-assign]
+
+
+def _in_slices(cycle: RequestResponseCycle) -> None:
+    """Hand a large body to the transport slice by slice, as the client reads it.
+
+    So a request lasts, and counts against the limits, for as long as its response takes memory. And a TLS
+    transport passes all of a write to the one beneath it, where nothing shows how much has been read.
+    """
+    send = cycle.send
+
+    async def send_slices(message: Any) -> None:
+        body = message.get("body", b"")
+        last = max(len(body) - 1, 0) // SLICE_BYTES * SLICE_BYTES
+        for start in range(0, last, SLICE_BYTES):
+            await send(message | {"body": body[start : start + SLICE_BYTES], "more_body": True})
+        await send(message | {"body": body[last:]} if last else message)
+
+    cycle.send = send_slices  # type: ignore[method-assign]
+
+
+def _close_if_refused_unread(cycle: RequestResponseCycle) -> None:
+    """Close the connection after a refusal that is sent in place of a 100.
+
+    The client may never send the body that it declared, and its next request would be read as that body.
+    """
+    send = cycle.send
+
+    async def send_and_close(message: Any) -> None:
+        if cycle.waiting_for_100_continue and cycle.more_body and not cycle.body:
+            cycle.keep_alive = False
+        await send(message)
+
+    cycle.send = send_and_close  # type: ignore[method-assign]
 
 
 def _invalid() -> ApiError:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.types import Scope
 
-from app.api.fields.parsing import Body
-from app.api.fields.reading import read_json
+from app.api.fields.parsing import Body, read_json
 from app.errors import ApiError, client_left
 from app.generation.run import RunView
 from app.generation.service import Service

@@ -5,8 +5,8 @@ from pydantic import BaseModel
 from starlette.responses import Response
 from starlette.types import Scope
 
-from app.api.fields.parsing import UndecodableBody
 from app.api.http.context import context_of
+from app.decoding import UndecodableBody
 from app.errors import ApiError, anthropic_error, openai_error
 
 _ANTHROPIC_PATHS = "/v1/messages"

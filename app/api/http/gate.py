@@ -1,8 +1,9 @@
-"""Admission for every request but the probes. It stands before the router, so a new route has it unasked.
+"""Admission for every request but the health checks and scrapes. It stands before the router.
 
 The gate counts a request against its key's requests a minute, limits its body, and counts the body and the
-response against the server's memory. It gives the request its `Work`, and cancels it if the client leaves.
-`app/generation/admission.py` has the counts, and the further bounds on what goes to the engine.
+response against the server's memory. It gives the request its `Work`, and cancels it if the client leaves. A
+new route has all this unasked. `app/generation/admission.py` has the counts, and the further bounds on what
+goes to the engine.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app import work
 from app.api.http import frame_writers as frames
-from app.api.http.auth import PROBES
+from app.api.http.auth import POLLED_PATHS
 from app.api.http.context import context_of
 from app.api.http.errors import error_response
 from app.errors import ApiError, client_left
@@ -25,12 +26,14 @@ _CANCELS = re.compile(r"/v1/responses/[^/]+/cancel")
 
 
 class Gate:
+    """Middleware that admits each request, and runs it with its `Work` in the context."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or context_of(scope).path in PROBES:
+        if scope["type"] != "http" or context_of(scope).path in POLLED_PATHS:
             await self._app(scope, receive, send)
             return
         request = _AdmittedRequest(self._service, scope, receive, send)
@@ -66,7 +69,7 @@ class _AdmittedRequest:
         self._is_counted = self._has_read_body = self._is_cancelled = self._is_refused = False
 
     def admit(self) -> None:
-        """Raises the refusal of a request that needn't be read."""
+        """Count the request and watch its client, or raise the refusal of one that needn't be read."""
         context, key = self._context, self._context.caller.key
         self._admission.check_unread(self.work.sender)
         if int(context.headers.get(b"content-length", 0)) > self._max_body_bytes:
@@ -112,7 +115,7 @@ class _AdmittedRequest:
             await self._send(message)
 
     def take_back_cancellation(self) -> bool:
-        """Whether the task was cancelled only because its client left."""
+        """Undo the task's cancellation if the only cause is that its client left, and say whether it is."""
         if not self._is_cancelled or not self._task or self._task.uncancel():
             return False
         self._context.error = client_left()
@@ -127,7 +130,10 @@ class _AdmittedRequest:
             self._watcher.cancel()
 
     async def _start_response(self, start: Message) -> None:
-        """A response that cost the engine nothing and changed nothing becomes a 503 if there is no room."""
+        """Send a response's status and headers.
+
+        A response that cost the engine nothing and changed nothing becomes a 503 if there is no room.
+        """
         if not self.work.is_committed and start["status"] == 200:
             try:
                 self._ticket.grow_to(int(dict(start.get("headers", ())).get(b"content-length", 0)))
@@ -153,7 +159,7 @@ class _AdmittedRequest:
         self._on_disconnect()
 
     async def _receive_beside_watcher(self) -> Message:
-        """The watcher takes every message from now on, so the two that can still come are made here."""
+        """Make the two messages that can still come, once the watcher takes all the real ones."""
         assert self._watcher
         if not self._has_read_body:
             self._has_read_body = True

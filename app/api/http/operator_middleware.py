@@ -21,6 +21,7 @@ from app.errors import StartupError, one_line
 
 
 def add_operators_middleware(app: FastAPI, names: Sequence[str]) -> None:
+    """Import and add each named middleware. Raises `StartupError` for one that can't be loaded."""
     app.add_middleware(_Inside)
     for name in names:
         app.add_middleware(_load(name))
@@ -80,7 +81,7 @@ class _Inside:
 
 
 class _Outside:
-    """The access log adds `x-request-id`. One that the middleware has set becomes the request's id."""
+    """Makes an `x-request-id` that the middleware has set the request's id. The access log adds it again."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

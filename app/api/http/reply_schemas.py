@@ -1,4 +1,8 @@
-"""Models that describe the replies in /openapi.json. The replies are written without them."""
+"""Models that describe the replies in /openapi.json. The replies are written without them.
+
+The types of the `openai` and `anthropic` packages can't stand in for these. They list output that this server
+never gives and forbid some that it does, and importing them takes seconds.
+"""
 
 from typing import Any, Literal
 

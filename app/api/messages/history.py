@@ -11,8 +11,8 @@ from typing_extensions import TypedDict
 from app.api import limits
 from app.api.fields.content_parts import ContentReader
 from app.api.fields.history_builder import (
+    CachedHistory,
     HistoryBuilder,
-    KnownItems,
     only_known_types,
     read_call,
     read_history,
@@ -28,6 +28,18 @@ from app.json_types import JsonObject, json_text
 from app.prompt import Content, MediaPart, Message, Part, TextPart, Tool, text_of
 
 _MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+
+
+# Claude Code puts a hash in this line that changes with each request, and nothing after it would be cached.
+_BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
+# Claude Code sends notes of its own beside a tool's result, as the user's text. A user message would start a
+# new turn, and many templates would then drop the reasoning of the steps so far, so they join the result.
+_REMINDER = re.compile(r"\s*(?><system-reminder>.*?</system-reminder>\s*)+", re.DOTALL)
+# What the model is told, by the type of a block. It is shown every tool all the time.
+_TOOL_CHANGES = {
+    "tool_addition": "can be called from here on",
+    "tool_removal": "must not be called from here on",
+}
 
 
 class MessagesTool(RequestObject):
@@ -54,7 +66,7 @@ class MessagesToolChoice(RequestObject):
     @model_validator(mode="before")
     @classmethod
     def _from_a_bare_mode(cls, choice: Any) -> Any:
-        """Clients that also speak OpenAI's protocols may write it as those do."""
+        """Take a mode that is written as a string, as clients of OpenAI's protocols do."""
         if choice == "required":
             return {"type": "any"}
         if isinstance(choice, str):
@@ -62,7 +74,7 @@ class MessagesToolChoice(RequestObject):
         return choice
 
     def use(self, declared: list[MessagesTool], tools: Sequence[Tool]) -> ToolUse | None:
-        """`tools` are those of `declared` that the model is shown."""
+        """Say what the model may call. `tools` are those of `declared` that the model is shown."""
         name = None
         if self.type == "tool":
             if self.name is None:
@@ -73,36 +85,6 @@ class MessagesToolChoice(RequestObject):
             if tool.builtin_type and (any_of_none or (name and tool.name == name)):
                 raise cannot_force(tool.builtin_type)
         return tool_use(tools, _MODES[self.type], parallel=not self.disable_parallel_tool_use, name=name)
-
-
-def read_tools(declared: list[MessagesTool]) -> list[Tool]:
-    return [_read_tool(tool, f"tools[{at}]") for at, tool in enumerate(declared) if not tool.builtin_type]
-
-
-def _read_tool(tool: MessagesTool, where: str) -> Tool:
-    if tool.name is None:
-        raise ApiError(f"{where}.name is needed, beside input_schema.", param=f"{where}.name")
-    lines = [f"Example input: {json_text(example)}" for example in tool.input_examples or ()]
-    if tool.description:
-        lines.insert(0, tool.description)
-    return Tool(
-        tool.name,
-        description="\n".join(lines) or None,
-        parameters=tool.input_schema or None,
-        strict=tool.strict or None,
-    )
-
-
-# Claude Code puts a hash in this line that changes with each request, and nothing after it would be cached.
-_BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
-# Claude Code sends notes of its own beside a tool's result, as the user's text. A user message would start a
-# new turn, and many templates would then drop the reasoning of the steps so far, so they join the result.
-_REMINDER = re.compile(r"\s*(?><system-reminder>.*?</system-reminder>\s*)+", re.DOTALL)
-# What the model is told, by the type of a block. It is shown every tool all the time.
-_TOOL_CHANGES = {
-    "tool_addition": "can be called from here on",
-    "tool_removal": "must not be called from here on",
-}
 
 
 class ChangedTool(TypedDict, total=False):
@@ -143,14 +125,28 @@ class MessageOutputConfig(TypedDict, total=False):
 
 
 class InputMessage(TypedDict):
-    """A system message may have only `output_config`."""
+    """A message of the history. A system message may have only `output_config`."""
 
     role: Literal["user", "assistant", "system"]
     content: NotRequired[Blocks | None]
     output_config: NotRequired[MessageOutputConfig | None]
 
 
+def read_messages(
+    system: Blocks, messages: list[InputMessage], reader: ContentReader, known: CachedHistory | None
+) -> list[Message]:
+    opening = HistoryBuilder("messages")
+    _BlockReader(opening, reader).read_system(system, "system")
+    return opening.finish() + read_history(messages, _read_message, "messages", reader, known)
+
+
+def read_tools(declared: list[MessagesTool]) -> list[Tool]:
+    """The tools that the model is shown, which are all but the built-in ones."""
+    return [_read_tool(tool, f"tools[{at}]") for at, tool in enumerate(declared) if not tool.builtin_type]
+
+
 def latest_effort(messages: list[InputMessage]) -> str | None:
+    """The effort of the last message that sets one."""
     for message in reversed(messages):
         if "output_config" in message and (effort := (message["output_config"] or {}).get("effort")):
             return effort
@@ -167,12 +163,18 @@ def tools_in(messages: list[InputMessage]) -> Iterator[MessagesTool]:
                 yield tool
 
 
-def read_messages(
-    system: Blocks, messages: list[InputMessage], reader: ContentReader, known: KnownItems | None
-) -> list[Message]:
-    opening = HistoryBuilder("messages")
-    _BlockReader(opening, reader).read_system(system, "system")
-    return opening.finish() + read_history(messages, _read_message, "messages", reader, known)
+def _read_tool(tool: MessagesTool, where: str) -> Tool:
+    if tool.name is None:
+        raise ApiError(f"{where}.name is needed, beside input_schema.", param=f"{where}.name")
+    lines = [f"Example input: {json_text(example)}" for example in tool.input_examples or ()]
+    if tool.description:
+        lines.insert(0, tool.description)
+    return Tool(
+        tool.name,
+        description="\n".join(lines) or None,
+        parameters=tool.input_schema or None,
+        strict=tool.strict or None,
+    )
 
 
 def _read_message(message: InputMessage, at: int, history: HistoryBuilder, reader: ContentReader) -> None:
@@ -180,7 +182,7 @@ def _read_message(message: InputMessage, at: int, history: HistoryBuilder, reade
     if role == "system":
         _BlockReader(history, reader).read_system(content, where)
     elif isinstance(content, str):
-        history.say(role, content)
+        history.add_content(role, content)
     elif role == "user":
         _BlockReader(history, reader).read_user(content, where)
     else:
@@ -188,8 +190,10 @@ def _read_message(message: InputMessage, at: int, history: HistoryBuilder, reade
 
 
 class _BlockReader:
+    """Adds a message's blocks to a history."""
+
     def __init__(self, history: HistoryBuilder, reader: ContentReader) -> None:
-        self._turns = history
+        self._history = history
         self._reader = reader
 
     def read_system(self, content: Blocks, where: str) -> None:
@@ -199,41 +203,45 @@ class _BlockReader:
             texts = [self._system_text(block, f"{where}[{at}]") for at, block in enumerate(content)]
         paragraphs = [_BILLING_LINE.sub("", text) for text in texts]
         if any(paragraphs):
-            self._turns.say("system", "\n\n".join(paragraph for paragraph in paragraphs if paragraph))
+            self._history.add_content(
+                "system", "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
+            )
 
     def read_user(self, blocks: list[InputBlock], where: str) -> None:
-        """Results go first, because templates want them right after the calls."""
+        """Add a user's blocks. Results go first, because templates want them right after the calls."""
         parts: list[Part] = []
         for at, block in enumerate(blocks):
             if block["type"].endswith("tool_result"):
                 self._read_result(block, f"{where}[{at}]")
             else:
                 parts += self._reader.parts(block, f"{where}[{at}]")
-        if self._turns.ends_in_result():
+        if self._history.ends_in_result():
             reminders = list(takewhile(lambda part: _REMINDER.fullmatch(part.text), parts))
-            self._turns.add_to_result(reminders)
+            self._history.add_to_result(reminders)
             parts = parts[len(reminders) :]
         if parts:
-            self._turns.say("user", parts)
+            self._history.add_content("user", parts)
         elif not blocks:
-            self._turns.say("user", "")
+            self._history.add_content("user", "")
 
     def read_assistant(self, blocks: list[InputBlock], where: str) -> None:
-        """The endings also match the tools that Anthropic runs, in a conversation that began there."""
+        """Add an assistant's blocks, with the calls and results of any tools that Anthropic ran."""
         for at, block in enumerate(blocks):
             kind, place = block["type"], f"{where}[{at}]"
             if is_reasoning(block):
-                self._turns.think(read_block(block, place, self._reader))
+                self._history.add_reasoning(read_block(block, place, self._reader))
             elif kind == "compaction":
                 # The model didn't write this summary, and must not continue it.
-                self._turns.aside(self._reader.parts(block, place))
+                self._history.add_roleless(self._reader.parts(block, place))
             elif kind.endswith("tool_use"):
                 name = required_string(block, "name", place)
-                self._turns.call(read_call(block.get("id"), name, self._reader.arguments(block.get("input"))))
+                self._history.add_call(
+                    read_call(block.get("id"), name, self._reader.arguments(block.get("input")))
+                )
             elif kind.endswith("tool_result"):
                 self._read_result(block, place)
             else:
-                self._turns.say("assistant", self._reader.parts(block, place))
+                self._history.add_content("assistant", self._reader.parts(block, place))
 
     def _system_text(self, block: InputBlock, where: str) -> str:
         if block["type"] not in _TOOL_CHANGES:
@@ -251,15 +259,15 @@ class _BlockReader:
         if block["type"] == "tool_result":
             content = self._reader.result(block.get("content"), f"{where}.content")
         else:
-            # The result of a tool that Anthropic ran has a shape of that tool's own.
+            # The result of a tool that Anthropic ran has fields of that tool's own.
             content = self._reader.json(block.get("content"))
         if block.get("is_error") or block.get("status") == "failed":
             content = _marked_as_error(content)
-        self._turns.result(block.get("tool_use_id"), content)
+        self._history.add_result(block.get("tool_use_id"), content)
 
 
 def _marked_as_error(content: Content) -> Content:
-    """Templates have no flag for a failure, so the text must say it."""
+    """Begin a result with "Error:", since templates have no flag for a failure."""
     if text_of(content).lower().startswith("error"):
         return content
     if isinstance(content, str):

@@ -67,7 +67,7 @@ class OutputConfig(RequestObject):
 
 
 class CountTokensRequest(ThinkingFields, HistoryBody):
-    """The fields that make the prompt."""
+    """The body of `/v1/messages/count_tokens`: the fields that make the prompt."""
 
     unsupported: ClassVar[dict[str, Unsupported]] = CHAT_TEMPLATE
     reported: ClassVar[dict[str, Reported]] = {
@@ -103,7 +103,7 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
 
     @cached_property
     def all_tools(self) -> list[MessagesTool]:
-        """Those that the history defines come last, and replace any of the same name."""
+        """The declared tools, and then those that the history defines, which replace any of the same name."""
         added = {tool.name: tool for tool in tools_in(self.messages) if tool.name}
         tools = [tool for tool in self.tools if tool.name not in added] + list(added.values())
         if len(tools) > limits.MAX_TOOLS:
@@ -122,7 +122,7 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
 
     def conversation(self, reader: ContentReader | None = None) -> Conversation:
         reader = reader or ContentReader()
-        messages = read_messages(self.system, self.messages, reader, self.known_items)
+        messages = read_messages(self.system, self.messages, reader, self.cached_history)
         # A final assistant message is the start of the answer, and an empty one starts nothing.
         if messages and messages[-1] == Message("assistant", ""):
             messages.pop()
@@ -150,6 +150,8 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
 
 
 class MessagesRequest(CountTokensRequest, SamplingFields):
+    """The body of `/v1/messages`."""
+
     unsupported: ClassVar[dict[str, Unsupported]] = {
         **CONVERSATION_UNSUPPORTED,
         "container": Unsupported("This server runs no code."),

@@ -10,7 +10,7 @@ from pydantic import Field
 from app.api.fields.request_body import RequestObject
 from app.api.http.auth import require_admin
 from app.api.http.context import read_body, service_of
-from app.api.http.openapi import describe, failures
+from app.api.http.routing import describe, failures
 from app.api.limits import MAX_OPTIONS, max_items
 from app.engine.controls import PauseMode
 from app.errors import ApiError
@@ -21,19 +21,6 @@ from app.settings import AdapterName, AdapterPath, LoraModule
 
 if TYPE_CHECKING:
     from app.engine.controls import Controls
-
-
-def require_switch(request: Request, variable: str) -> None:
-    """Raises unless the variable is on, and the caller may change the server."""
-    if os.environ.get(variable, "").strip().lower() not in ("1", "true"):
-        raise switched_off(f"{variable}=1")
-    require_admin(request)
-
-
-def switched_off(switch: str) -> ApiError:
-    return ApiError(
-        f"This route needs a server that was started with {switch}.", code="route_off", status=404
-    )
 
 
 router = APIRouter(tags=["Administration"], responses=failures())
@@ -50,11 +37,25 @@ class ProfileRequest(RequestObject):
     profiler_kwargs: Annotated[dict[str, bool | _Steps | str | _Names], max_items(MAX_OPTIONS)] | None = None
 
 
+class LoadAdapterRequest(RequestObject):
+    lora_name: AdapterName
+    lora_path: AdapterPath = Field(description="A folder on the server, or a Hugging Face name.")
+    load_inplace: bool = Field(False, description="Replace an adapter of the same name.")
+    is_3d_lora_weight: bool = False
+
+
+class UnloadAdapterRequest(RequestObject):
+    lora_name: AdapterName
+
+
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(
     request: Request, reset_running_requests: bool = False, reset_external: bool = False
 ) -> dict[str, bool]:
-    """`success` is false while requests hold blocks, unless they are to be reset too."""
+    """Empty the prefix cache.
+
+    `success` is false while requests hold blocks, unless they are to be reset too.
+    """
     controls = _controls(request)
     done = await controls.reset_prefix_cache(running_too=reset_running_requests, external_too=reset_external)
     return {"success": done}
@@ -62,7 +63,10 @@ async def reset_prefix_cache(
 
 @router.post("/pause")
 async def pause(request: Request, mode: PauseMode = "abort", clear_cache: bool = True) -> dict[str, str]:
-    """Requests in flight are ended (`abort`), finished (`wait`), or held along with new ones (`keep`)."""
+    """Stop the scheduler.
+
+    Requests in flight are ended (`abort`), finished (`wait`), or held along with new ones (`keep`).
+    """
     await _controls(request).pause(mode, clear_cache=clear_cache)
     logger.info("The engine is paused")
     return {"status": "paused"}
@@ -70,6 +74,7 @@ async def pause(request: Request, mode: PauseMode = "abort", clear_cache: bool =
 
 @router.post("/resume")
 async def resume(request: Request) -> dict[str, str]:
+    """Go on after a pause."""
     await _controls(request).resume()
     logger.info("The engine is resumed")
     return {"status": "resumed"}
@@ -77,7 +82,7 @@ async def resume(request: Request) -> dict[str, str]:
 
 @router.get("/is_paused")
 async def is_paused(request: Request) -> dict[str, bool]:
-    """As in vLLM, an engine that sleeps is paused too."""
+    """Whether the engine is paused. As in vLLM, one that sleeps is paused too."""
     return {"is_paused": _is_stopped(request)}
 
 
@@ -88,7 +93,10 @@ async def sleep(
     mode: PauseMode = "abort",
     reset_connector: bool = True,
 ) -> JsonObject:
-    """Level 0 only stops the scheduler. Level 1 also frees the GPU's memory, under --enable-sleep-mode."""
+    """Put the engine to sleep.
+
+    Level 0 only stops the scheduler. Level 1 also frees the GPU's memory, under --enable-sleep-mode.
+    """
     controls = _controls(request)
     if level == 2:
         message = (
@@ -105,7 +113,7 @@ async def wake_up(
     request: Request,
     tags: Annotated[list[Literal["weights", "kv_cache", "scheduling"]] | None, Query()] = None,
 ) -> JsonObject:
-    """With `tags`, only those parts wake. Requests are served once all have."""
+    """Wake the engine. With `tags`, only those parts wake. Requests are served once all have."""
     is_awake = await _controls(request).wake_up(tags)
     if is_awake:
         logger.info("The engine is awake")
@@ -114,13 +122,13 @@ async def wake_up(
 
 @router.get("/is_sleeping")
 async def is_sleeping(request: Request) -> dict[str, bool]:
-    """As in vLLM, an engine that is paused counts as sleeping."""
+    """Whether the engine sleeps. As in vLLM, one that is paused counts as sleeping."""
     return {"is_sleeping": _is_stopped(request)}
 
 
 @router.post("/start_profile", response_class=Response, **describe(ProfileRequest, None))
 async def start_profile(request: Request) -> Response:
-    """Profiles the workers, as --profiler-config says."""
+    """Start to profile the workers, as --profiler-config says."""
     controls = _profiler_controls(request)
     body = await read_body(request, ProfileRequest, may_be_empty=True)
     await controls.start_profile(
@@ -131,13 +139,34 @@ async def start_profile(request: Request) -> Response:
 
 @router.post("/stop_profile", response_class=Response)
 async def stop_profile(request: Request) -> Response:
-    """Returns when the profile has been written."""
+    """Stop profiling. This returns when the profile has been written."""
     await _profiler_controls(request).stop_profile()
     return Response()
 
 
+@router.post("/v1/load_lora_adapter", response_class=PlainTextResponse, **describe(LoadAdapterRequest, None))
+async def load_lora_adapter(request: Request) -> PlainTextResponse:
+    """Load a LoRA adapter. When this returns, every front-end serves it."""
+    loader = _loader(request)
+    body = await read_body(request, LoadAdapterRequest)
+    module = LoraModule(name=body.lora_name, path=body.lora_path, is_3d_lora_weight=body.is_3d_lora_weight)
+    await loader.load(module, may_replace=body.load_inplace)
+    return PlainTextResponse(f"Success: LoRA adapter '{module.name}' added successfully.")
+
+
+@router.post(
+    "/v1/unload_lora_adapter", response_class=PlainTextResponse, **describe(UnloadAdapterRequest, None)
+)
+async def unload_lora_adapter(request: Request) -> PlainTextResponse:
+    """Unload a LoRA adapter. Replies that have begun are finished with it."""
+    loader = _loader(request)
+    body = await read_body(request, UnloadAdapterRequest)
+    await loader.unload(body.lora_name)
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
 def _controls(request: Request) -> "Controls":
-    require_switch(request, "VLLM_SERVER_DEV_MODE")
+    _require_switch(request, "VLLM_SERVER_DEV_MODE")
     _, engine = service_of(request).serving()
     return engine.controls
 
@@ -150,45 +179,26 @@ def _is_stopped(request: Request) -> bool:
 def _profiler_controls(request: Request) -> "Controls":
     model, engine = service_of(request).serving()
     if not model.checkpoint.has_profiler:
-        raise switched_off("--profiler-config")
+        raise _switched_off("--profiler-config")
     require_admin(request)
     return engine.controls
 
 
-class LoadAdapterRequest(RequestObject):
-    lora_name: AdapterName
-    lora_path: AdapterPath = Field(description="A folder on the server, or a Hugging Face name.")
-    load_inplace: bool = Field(False, description="Replace an adapter of the same name.")
-    is_3d_lora_weight: bool = False
-
-
-class UnloadAdapterRequest(RequestObject):
-    lora_name: AdapterName
-
-
-@router.post("/v1/load_lora_adapter", response_class=PlainTextResponse, **describe(LoadAdapterRequest, None))
-async def load_lora_adapter(request: Request) -> PlainTextResponse:
-    """When this returns, every front-end serves the adapter."""
-    loader = _loader(request)
-    body = await read_body(request, LoadAdapterRequest)
-    module = LoraModule(name=body.lora_name, path=body.lora_path, is_3d_lora_weight=body.is_3d_lora_weight)
-    await loader.load(module, may_replace=body.load_inplace)
-    return PlainTextResponse(f"Success: LoRA adapter '{module.name}' added successfully.")
-
-
-@router.post(
-    "/v1/unload_lora_adapter", response_class=PlainTextResponse, **describe(UnloadAdapterRequest, None)
-)
-async def unload_lora_adapter(request: Request) -> PlainTextResponse:
-    """Replies that have begun are finished with the adapter."""
-    loader = _loader(request)
-    body = await read_body(request, UnloadAdapterRequest)
-    await loader.unload(body.lora_name)
-    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
-
-
 def _loader(request: Request) -> Loader:
-    require_switch(request, "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    _require_switch(request, "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
     service = service_of(request)
     model, engine = service.serving()
     return Loader(service.adapters, model.checkpoint, engine)
+
+
+def _require_switch(request: Request, variable: str) -> None:
+    """Raises unless the variable is on, and the caller may change the server."""
+    if os.environ.get(variable, "").strip().lower() not in ("1", "true"):
+        raise _switched_off(f"{variable}=1")
+    require_admin(request)
+
+
+def _switched_off(switch: str) -> ApiError:
+    return ApiError(
+        f"This route needs a server that was started with {switch}.", code="route_off", status=404
+    )

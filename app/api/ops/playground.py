@@ -1,4 +1,4 @@
-"""The playground's page and its static files."""
+"""Serves the playground's page and its static files, under a strict content security policy."""
 
 from pathlib import Path
 

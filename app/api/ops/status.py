@@ -1,4 +1,4 @@
-"""What probes, routers and Prometheus ask: health, readiness, load, the model list and metrics."""
+"""What Kubernetes, routers and Prometheus ask: health, readiness, load, the model list and metrics."""
 
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel, Field
 
 from app.api.http.context import service_of
-from app.api.http.openapi import failures
+from app.api.http.routing import failures
 from app.engine.controls import Activity
 from app.engine.engine_request import LoraAdapter, ModelTask
 from app.json_types import JsonObject
@@ -26,7 +26,7 @@ class Status(BaseModel):
 
 
 class ModelCard(BaseModel):
-    """Has OpenAI's fields and Anthropic's, since both list their models at the same path."""
+    """A served model, with OpenAI's fields and Anthropic's, since both list their models at this path."""
 
     id: str
     object: Literal["model"] = "model"
@@ -51,6 +51,18 @@ class ModelList(BaseModel):
     has_more: bool = False
     first_id: str
     last_id: str
+
+
+class Versions(BaseModel):
+    version: str = Field(description="vLLM's.")
+    prefrontal: str
+
+
+class Load(BaseModel):
+    server_load: int = Field(description="The sequences in flight, in all front-ends.")
+
+
+_VERSIONS = Versions(version=version("vllm"), prefrontal=version("prefrontal"))
 
 
 @router.get("/health", responses=failures())
@@ -93,6 +105,7 @@ async def list_models(request: Request) -> ModelList:
 
 @router.get("/v1/models/{name:path}", responses=failures())
 async def retrieve_model(name: str, request: Request) -> ModelCard:
+    """One model or adapter of the list."""
     model, _ = service_of(request).serving()
     cards = (await list_models(request)).data
     if adapter := service_of(request).adapter_for(name):
@@ -127,25 +140,15 @@ async def metrics(request: Request) -> Response:
     return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-class Versions(BaseModel):
-    version: str = Field(description="vLLM's.")
-    prefrontal: str
-
-
-class Load(BaseModel):
-    server_load: int = Field(description="The sequences in flight, in all front-ends.")
-
-
-_VERSIONS = Versions(version=version("vllm"), prefrontal=version("prefrontal"))
-
-
 @router.get("/version")
 async def show_version() -> Versions:
+    """vLLM's version and this server's."""
     return _VERSIONS
 
 
 @router.get("/load")
 async def show_load(request: Request) -> Load:
+    """The number of sequences in flight."""
     return Load(server_load=service_of(request).admission.sequences)
 
 

@@ -1,4 +1,4 @@
-"""The routes that give a request's tokens and generate nothing, in vLLM's shapes."""
+"""The routes that give a request's tokens and generate nothing, in vLLM's formats."""
 
 from collections import defaultdict
 from typing import Annotated, Any, ClassVar
@@ -10,13 +10,12 @@ from app.api import limits
 from app.api.chat.request import ChatMessages, ChatRequest, ConversationFields
 from app.api.completions.request import CompletionRequest
 from app.api.fields.content_parts import ContentReader
-from app.api.fields.reading import work_on_body
+from app.api.fields.parsing import work_on_body
 from app.api.fields.request_body import CHAT_TEMPLATE, RequestBody, Unsupported
 from app.api.http.context import context_of, read_body, service_of
-from app.api.http.openapi import describe
 from app.api.http.reply_responses import LargeJsonResponse
 from app.api.http.reply_schemas import AnthropicErrorBody
-from app.api.http.routing import direct_router
+from app.api.http.routing import describe, direct_router
 from app.api.messages.request import MessagesRequest
 from app.api.replies.large_json import LongList, encode
 from app.api.responses.request import ResponsesRequest
@@ -78,6 +77,32 @@ class Detokenized(BaseModel):
     prompt: str
 
 
+class Placeholder(BaseModel):
+    offset: int
+    length: int
+
+
+class MediaFeatures(BaseModel):
+    """The hashes and places of a prompt's media, by modality and in the prompt's order."""
+
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[Placeholder]]
+
+
+class RenderedRequest(BaseModel):
+    request_id: str
+    model: str
+    token_ids: list[int]
+    features: MediaFeatures | None
+    sampling_params: dict[str, Any]
+    cache_salt: str | None
+    priority: int
+
+
+class RenderedRequests(RootModel[list[RenderedRequest]]):
+    pass
+
+
 @router.post("/tokenize", **describe(TokenizeRequest, Tokenized))
 async def tokenize(request: Request) -> Response:
     """The tokens that the engine would be given."""
@@ -109,63 +134,35 @@ async def detokenize(request: Request) -> Response:
     return Response(await in_thread(write), media_type="application/json")
 
 
-class Placeholder(BaseModel):
-    offset: int
-    length: int
-
-
-class MediaFeatures(BaseModel):
-    """By modality, in the order of the prompt."""
-
-    mm_hashes: dict[str, list[str]]
-    mm_placeholders: dict[str, list[Placeholder]]
-
-
-class RenderedRequest(BaseModel):
-    request_id: str
-    model: str
-    token_ids: list[int]
-    features: MediaFeatures | None
-    sampling_params: dict[str, Any]
-    cache_salt: str | None
-    priority: int
-
-
-class RenderedRequests(RootModel[list[RenderedRequest]]):
-    pass
-
-
 @router.post("/v1/chat/completions/render", **describe(ChatRequest, RenderedRequest))
 async def render_chat_completion(request: Request) -> Response:
-    body = await read_body(request, ChatRequest)
-    return await _render(request, await work_on_body(context_of(request.scope).caller, body.task))
+    """The tokens and sampling parameters that the engine would be given for this request."""
+    return await _render(request, await _read_task(request, ChatRequest))
 
 
 @router.post("/v1/completions/render", **describe(CompletionRequest, RenderedRequests))
 async def render_completion(request: Request) -> Response:
-    """A list, with an entry for each prompt."""
-    body = await read_body(request, CompletionRequest)
-    return await _render(
-        request, await work_on_body(context_of(request.scope).caller, body.task), as_list=True
-    )
+    """What the engine would be given for this request, as a list with an entry for each prompt."""
+    return await _render(request, await _read_task(request, CompletionRequest), as_list=True)
 
 
 @router.post("/v1/responses/render", **describe(ResponsesRequest, RenderedRequest))
 async def render_response(request: Request) -> Response:
-    """It reads what the request names in the store, and stores nothing."""
-    body = await read_body(request, ResponsesRequest)
-    return await _render(
-        request,
-        await responses_task(
-            service_of(request), request.app.state.store, body, context_of(request.scope).caller
-        ),
-    )
+    """What the engine would be given for this request. It reads the store, and stores nothing."""
+    body, caller = await read_body(request, ResponsesRequest), context_of(request.scope).caller
+    task = await responses_task(service_of(request), request.app.state.store, body, caller)
+    return await _render(request, task)
 
 
 @router.post("/v1/messages/render", **describe(MessagesRequest, RenderedRequest, error=AnthropicErrorBody))
 async def render_message(request: Request) -> Response:
-    body = await read_body(request, MessagesRequest)
-    return await _render(request, await work_on_body(context_of(request.scope).caller, body.task))
+    """The tokens and sampling parameters that the engine would be given for this request."""
+    return await _render(request, await _read_task(request, MessagesRequest))
+
+
+async def _read_task(request: Request, model: type[Any]) -> Task:
+    body = await read_body(request, model)
+    return await work_on_body(context_of(request.scope).caller, body.task)
 
 
 async def _render(request: Request, task: Task, *, as_list: bool = False) -> Response:

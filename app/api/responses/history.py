@@ -9,8 +9,8 @@ from typing_extensions import TypedDict
 from app.api import limits
 from app.api.fields.content_parts import ContentReader, as_lines
 from app.api.fields.history_builder import (
+    CachedHistory,
     HistoryBuilder,
-    KnownItems,
     only_known_types,
     read_call,
     read_history,
@@ -24,67 +24,17 @@ from app.generation.choice import fallback_content
 from app.json_types import JsonObject, first_string
 from app.prompt import Content, Message, text_of
 
-# Each tool has its own names for what it was asked, and for what came of it.
+NO_STORE = "This server stores nothing, because it was started without --store."
+RESEND = "Send the whole conversation in input, earlier output items included."
+_UNFINISHED = ("in_progress", "incomplete")
+
+# Each hosted tool has its own names for what it was asked, and for what came of it.
 _WHOLE_ARGUMENTS_KEYS = ("action", "operation", "arguments")
 _ARGUMENT_KEYS = ("actions", "queries", "code", "input", "revised_prompt")
 _RESULT_KEYS = ("output", "outputs", "result", "results")
 _FAILURES = ("failed", "incomplete")
 
 
-def is_hosted(kind: str) -> bool:
-    return kind == "program" or kind.endswith(("_call", "_output"))
-
-
-def read_hosted(
-    kind: str, item: Mapping[str, Any], where: str, history: HistoryBuilder, reader: ContentReader
-) -> None:
-    call_id = first_string(item, "call_id", "id")
-    if kind.endswith("_output"):
-        history.result(call_id, _result(kind, item, where, reader))
-        return
-    if kind == "tool_search_call":
-        # Its output item follows, and has no other way to name it.
-        call_id = first_string(item, "call_id")
-    name = first_string(item, "name") or kind.removesuffix("_call")
-    history.call(read_call(call_id, name, reader.arguments(reader.without_bytes(_arguments(item)))))
-    # Only a call that the client runs has a `call_id`, and an output item to follow.
-    if not item.get("call_id") and kind != "tool_search_call":
-        history.result(call_id, _result(kind, item, where, reader))
-
-
-def _arguments(item: Mapping[str, Any]) -> Any:
-    arguments = {key: item[key] for key in _ARGUMENT_KEYS if item.get(key)}
-    for key in _WHOLE_ARGUMENTS_KEYS:
-        value = item.get(key)
-        if value and isinstance(value, dict):
-            return value | arguments
-        if value and key == "arguments":
-            return value
-        if value:
-            arguments[key] = value
-    return arguments
-
-
-def _result(kind: str, item: Mapping[str, Any], where: str, reader: ContentReader) -> Content:
-    """Templates have no flag for a failure, so the text must say it."""
-    lines: list[Content] = []
-    if item.get("error"):
-        lines.append(f"Error: {reader.json(item['error'])}")
-    elif item.get("status") in _FAILURES:
-        lines.append(f"Error: the call's status is {item['status']}.")
-    for key in _RESULT_KEYS:
-        if not item.get(key):
-            continue
-        if kind == "image_generation_call":
-            lines.append(reader.left_out("image"))
-        else:
-            lines.append(reader.result(item[key], f"{where}.{key}"))
-    return as_lines(lines) or first_string(item, "status") or ""
-
-
-NO_STORE = "This server stores nothing, because it was started without --store."
-RESEND = "Send the whole conversation in input, earlier output items included."
-_UNFINISHED = ("in_progress", "incomplete")
 _Parts = str | Annotated[list[JsonObject | str], limits.max_items(limits.MAX_PARTS)] | None
 
 
@@ -141,9 +91,12 @@ def read_input(
     items: Sequence[InputItem],
     place: Callable[[int], str],
     reader: ContentReader,
-    known: KnownItems | None,
+    known: CachedHistory | None,
 ) -> list[Message]:
-    """`place` gives the place of the item at a position."""
+    """Read the instructions and all items into messages.
+
+    `place` gives the place of the item at a position.
+    """
 
     def read_at(item: InputItem, at: int, history: HistoryBuilder, reader: ContentReader) -> None:
         read_item(item, place(at), history, reader)
@@ -174,7 +127,7 @@ def prefill_of(
     after_reasoning = kind == "message" and len(items) > 1 and items[-2].get("type") == "reasoning"
     if after_reasoning and text == fallback_content(read_block(items[-2], "input", ContentReader())):
         final, text = replace(final, content=""), ""  # It was the reasoning that was cut.
-    # A status is no demand, so what rules a prefill out must not end the conversation.
+    # A status is only a hint, so what rules a prefill out must not end the conversation.
     if final.tool_calls or (text and (kind == "reasoning" or has_format)):
         if status:
             reader.adjusted["input.status"] = "completed"
@@ -189,7 +142,24 @@ def tools_in(items: Sequence[InputItem]) -> Iterator[tuple[list[ResponsesTool], 
             yield item["tools"] or [], at
 
 
+def type_of(item: InputItem) -> str:
+    """An item's type. A message and a reference may both leave theirs out."""
+    if kind := item.get("type"):
+        return kind
+    if item.get("id") is not None and without_nulls(dict(item)).keys() <= {"id", "type"}:
+        return "item_reference"
+    return "message"
+
+
+def names_reasoning(item: InputItem) -> bool:
+    """Whether this is a reasoning item that was sent back with its id, and without any form of its text."""
+    if item.get("type") != "reasoning" or not item.get("id"):
+        return False
+    return not (item.get("content") or item.get("summary") or item.get("encrypted_content"))
+
+
 def read_item(item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader) -> None:
+    """Add one item to a history."""
     call_id = item.get("call_id")
     match type_of(item):
         case "message":
@@ -198,15 +168,17 @@ def read_item(item: InputItem, where: str, history: HistoryBuilder, reader: Cont
             _read_reasoning(item, where, history, reader)
         case "function_call":
             arguments = reader.arguments(item.get("arguments"))
-            history.call(read_call(call_id, _called_name(item, where), arguments))
+            history.add_call(read_call(call_id, _called_name(item, where), arguments))
         case "custom_tool_call":
-            history.call(read_call(call_id, _called_name(item, where), {"input": item.get("input") or ""}))
+            history.add_call(
+                read_call(call_id, _called_name(item, where), {"input": item.get("input") or ""})
+            )
         case "function_call_output" | "custom_tool_call_output":
-            history.result(call_id, reader.result(item.get("output"), f"{where}.output"))
+            history.add_result(call_id, reader.result(item.get("output"), f"{where}.output"))
         case "additional_tools":
             pass  # It holds only what `tools_in` reads.
         case "tool_search_output":
-            history.result(call_id, "The tools that were found can now be called.")
+            history.add_result(call_id, "The tools that were found can now be called.")
         case "item_reference":
             # With a store, the item has been put in its place.
             advice = f"{RESEND} Most clients do so with store: false."
@@ -218,28 +190,19 @@ def read_item(item: InputItem, where: str, history: HistoryBuilder, reader: Cont
 def _read_untyped_item(
     kind: str, item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader
 ) -> None:
-    """An item that validation has let through as it was, so its fields may hold anything."""
+    """Read an item of a type that validation does not know, so that its fields may hold anything."""
     if kind == "agent_message":
         # Codex's agents write to each other with these.
-        history.say("user", as_lines([reader.result(item.get("content"), f"{where}.content")]))
-    elif is_hosted(kind):
-        read_hosted(kind, item, where, history, reader)
+        history.add_content("user", as_lines([reader.result(item.get("content"), f"{where}.content")]))
+    elif _is_hosted(kind):
+        _read_hosted(kind, item, where, history, reader)
     elif item.get("role") == "assistant":
-        history.say("assistant", reader.unknown(item))
+        history.add_content("assistant", reader.unknown(item))
     elif kind.startswith("input_"):
         # A part that was sent without a message around it.
-        history.say("user", reader.parts(item, where))
+        history.add_content("user", reader.parts(item, where))
     else:
-        history.aside(reader.unknown(item))
-
-
-def type_of(item: InputItem) -> str:
-    """A message and a reference may both leave out their type."""
-    if kind := item.get("type"):
-        return kind
-    if item.get("id") is not None and without_nulls(dict(item)).keys() <= {"id", "type"}:
-        return "item_reference"
-    return "message"
+        history.add_roleless(reader.unknown(item))
 
 
 def _read_message(item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader) -> None:
@@ -249,30 +212,78 @@ def _read_message(item: InputItem, where: str, history: HistoryBuilder, reader: 
     content = item.get("content")
     if role == "assistant" and isinstance(content, list):
         parts, reasoning = split_reasoning(content, f"{where}.content", reader)
-        history.think(reasoning or "")
-        history.say(role, parts)
+        history.add_reasoning(reasoning or "")
+        history.add_content(role, parts)
     else:
-        history.say(role, reader.content(content, f"{where}.content"))
+        history.add_content(role, reader.content(content, f"{where}.content"))
     if item.get("status") in _UNFINISHED:
-        history.cut_off()
+        history.mark_unfinished()
 
 
 def _read_reasoning(item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader) -> None:
     text = read_block(item, where, reader)
-    history.think(text)
+    history.add_reasoning(text)
     if text and item.get("status") in _UNFINISHED:
-        history.cut_off()
+        history.mark_unfinished()
     elif names_reasoning(item):
         # With a store that has it, the whole item has been put in its place.
         report_unread(reader)
 
 
-def names_reasoning(item: InputItem) -> bool:
-    """Whether this is a reasoning item that was sent back with its id, and without any form of its text."""
-    if item.get("type") != "reasoning" or not item.get("id"):
-        return False
-    return not (item.get("content") or item.get("summary") or item.get("encrypted_content"))
-
-
 def _called_name(item: InputItem, where: str) -> str:
     return function_name(required_string(item, "name", where), item.get("namespace"))
+
+
+def _is_hosted(kind: str) -> bool:
+    """Whether this type is the call or the output of one of OpenAI's own tools, such as web search."""
+    return kind == "program" or kind.endswith(("_call", "_output"))
+
+
+def _read_hosted(
+    kind: str, item: Mapping[str, Any], where: str, history: HistoryBuilder, reader: ContentReader
+) -> None:
+    """Add a hosted tool's item as a plain call, a result, or both."""
+    call_id = first_string(item, "call_id", "id")
+    if kind.endswith("_output"):
+        history.add_result(call_id, _hosted_result(kind, item, where, reader))
+        return
+    if kind == "tool_search_call":
+        # Its output item follows, and has no other way to name it.
+        call_id = first_string(item, "call_id")
+    name = first_string(item, "name") or kind.removesuffix("_call")
+    history.add_call(
+        read_call(call_id, name, reader.arguments(reader.without_bytes(_hosted_arguments(item))))
+    )
+    # Only a call that the client runs has a `call_id`, and an output item to follow.
+    if not item.get("call_id") and kind != "tool_search_call":
+        history.add_result(call_id, _hosted_result(kind, item, where, reader))
+
+
+def _hosted_arguments(item: Mapping[str, Any]) -> Any:
+    arguments = {key: item[key] for key in _ARGUMENT_KEYS if item.get(key)}
+    for key in _WHOLE_ARGUMENTS_KEYS:
+        value = item.get(key)
+        if value and isinstance(value, dict):
+            return value | arguments
+        if value and key == "arguments":
+            return value
+        if value:
+            arguments[key] = value
+    return arguments
+
+
+def _hosted_result(kind: str, item: Mapping[str, Any], where: str, reader: ContentReader) -> Content:
+    """What came of a hosted call. Templates have no flag for a failure, so the text says it."""
+    lines: list[Content] = []
+    if item.get("error"):
+        lines.append(f"Error: {reader.json(item['error'])}")
+    elif item.get("status") in _FAILURES:
+        lines.append(f"Error: the call's status is {item['status']}.")
+    for key in _RESULT_KEYS:
+        if not item.get(key):
+            continue
+        if kind == "image_generation_call":
+            lines.append(reader.left_out("image"))
+        else:
+            lines.append(reader.result(item[key], f"{where}.{key}"))
+    return as_lines(lines) or first_string(item, "status") or ""

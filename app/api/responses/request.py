@@ -51,6 +51,8 @@ class NamedConversation(RequestObject):
 
 
 class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
+    """The body of `/v1/responses`."""
+
     history_field: ClassVar[str] = "input"
     unsupported: ClassVar[dict[str, Unsupported]] = {
         **CONVERSATION_UNSUPPORTED,
@@ -130,9 +132,9 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         return self._duplicates
 
     def set_items(self, earlier: Sequence[InputItem], own: list[InputItem], duplicates: Set[int]) -> None:
-        """Give it what it refers to in the store, before anything is made of it."""
+        """Give the request the stored items that it refers to, before anything is made of it."""
         if earlier or own != self.input:
-            self.known_items = None
+            self.cached_history = None
         self._earlier, self.input, self._duplicates = earlier, own, duplicates
 
     @cached_property
@@ -146,7 +148,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         return [*self._earlier, *map(self.input_items.__getitem__, self._new_positions)]
 
     def _place(self, position: int) -> str:
-        """Of one of all the items, for an error to name."""
+        """Where the item at a position of the whole history came from, for an error to name."""
         earlier = len(self._all_items) - len(self._new_positions)
         if position >= earlier:
             return f"input[{self._new_positions[position - earlier]}]"
@@ -165,7 +167,10 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
 
     @property
     def summary(self) -> str | None:
-        """Many clients show only summaries. One that insists gets the reasoning itself there."""
+        """The kind of reasoning summary that is served.
+
+        Many clients show only summaries, so one that insists gets the reasoning itself there.
+        """
         if self._asked_summary in ("concise", "detailed"):
             return "detailed"
         return None
@@ -178,6 +183,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
 
     @cached_property
     def repeated(self) -> dict[str, Raw]:
+        """The fields that the response repeats, as JSON."""
         return repeated_fields(self)
 
     def task(self) -> Task:
@@ -203,7 +209,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
 
     def conversation(self, reader: ContentReader | None = None) -> Conversation:
         reader = reader or ContentReader()
-        messages = read_input(self.instructions, self._all_items, self._place, reader, self.known_items)
+        messages = read_input(self.instructions, self._all_items, self._place, reader, self.cached_history)
         prefill = prefill_of(self._all_items, messages[-1], reader, has_format=bool(self._format()))
         if prefill == Message("assistant", "") and messages[:-1]:
             messages, prefill = messages[:-1], None  # It starts nothing.

@@ -10,9 +10,9 @@ from msgspec import json
 from app.api import limits
 from app.api.fields.content_parts import ContentReader
 from app.api.fields.history_builder import HistoryBuilder, required_string
-from app.api.fields.parsing import check_weight
 from app.api.responses.history import InputItem, names_reasoning, placed, read_item, type_of
 from app.api.responses.output_items import ID_PREFIXES
+from app.decoding import check_weight
 from app.errors import ApiError
 from app.generation.task import Caller
 from app.json_types import first_string

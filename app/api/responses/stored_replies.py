@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from app.api.fields.reading import work_on_body
+from app.api.fields.parsing import work_on_body
 from app.api.replies.encoders import StreamEvent
 from app.api.replies.reply import GenerationReply
 from app.api.responses.encoder import ResponsesEncoder

@@ -87,15 +87,8 @@ class ClientTool(NamedTuple):
     custom: bool = False
 
 
-def function_name(name: str, namespace: str | None) -> str:
-    """Chat templates have no namespaces. `functions` is the one that tools are in by default."""
-    if not namespace or namespace == "functions":
-        return name
-    return f"{namespace.rstrip('_')}__{name}"
-
-
 class ToolSet:
-    """A later tool replaces an earlier one of the same name."""
+    """A request's tools. A later tool replaces an earlier one of the same name."""
 
     def __init__(self) -> None:
         self.adjusted: dict[str, object] = {}
@@ -117,7 +110,10 @@ class ToolSet:
                 self._add_tool(tool, f"{where}[{at}]")
 
     def client_tool(self, called: str) -> ClientTool:
-        """Prompts speak of a tool without its namespace, so models call it that way too."""
+        """Find the tool that the model has called.
+
+        Prompts speak of a tool without its namespace, so models call it that way too.
+        """
         if called in self._client_tools:
             return self._client_tools[called]
         alike = self._shown_names.get(called, ())
@@ -127,6 +123,7 @@ class ToolSet:
         return ClientTool(called)
 
     def use(self, choice: ToolChoice, *, parallel: bool) -> ToolUse | None:
+        """Say which tools the model may or must call."""
         if isinstance(choice, str):
             return tool_use(self.tools, choice, parallel=parallel)
         if choice.type != "allowed_tools":
@@ -183,3 +180,13 @@ class ToolSet:
             return None
         self.adjusted |= GRAMMAR_NOT_ENFORCED
         return grammar_paragraph(form.get("syntax"), definition)
+
+
+def function_name(name: str, namespace: str | None) -> str:
+    """The name that the model is shown for a tool, since chat templates have no namespaces.
+
+    `functions` is the namespace that tools are in by default.
+    """
+    if not namespace or namespace == "functions":
+        return name
+    return f"{namespace.rstrip('_')}__{name}"

@@ -9,11 +9,11 @@ from pydantic import Field, StringConstraints
 from app.api import limits
 from app.api.fields.content_parts import ContentReader
 from app.api.fields.history_builder import HistoryBuilder
-from app.api.fields.reading import work_on_body
+from app.api.fields.parsing import work_on_body
 from app.api.fields.request_body import RequestObject
 from app.api.http.context import context_of, read_body, service_of
-from app.api.http.openapi import describe
 from app.api.http.reply_schemas import ConversationObject, DeletedConversation, ItemList, ListedItem
+from app.api.http.routing import describe
 from app.api.responses.history import AnyItem, InputItem, placed, read_item, tools_in
 from app.api.responses.listing import listed
 from app.api.responses.stored_input import for_storing, load_context, with_referenced

@@ -1,13 +1,13 @@
 """The routes that run the model or count a request's tokens. `app/api/endpoints.py` does the work."""
 
 from fastapi import Request, Response
+from pydantic import BaseModel, ConfigDict
 
 from app.api.chat.request import ChatRequest
 from app.api.completions.request import CompletionRequest
 from app.api.endpoints import open_reply
-from app.api.fields.reading import work_on_body
+from app.api.fields.parsing import read_json, work_on_body
 from app.api.http.context import context_of, read_body, receive_body, service_of
-from app.api.http.openapi import describe
 from app.api.http.reply_responses import BytesResponse, ReplyResponse
 from app.api.http.reply_schemas import (
     AnthropicErrorBody,
@@ -22,18 +22,30 @@ from app.api.http.reply_schemas import (
     ScoreList,
     TokenCount,
 )
-from app.api.http.routing import direct_router
+from app.api.http.routing import describe, direct_router, failures
 from app.api.messages.request import CountTokensRequest, MessagesRequest
 from app.api.pooling.pooling_request import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
 from app.api.replies.large_json import encode
 from app.api.responses.request import ResponsesRequest
 from app.api.responses.stored_replies import BackgroundReply, responses_task
 from app.api.routes.response_routes import BackgroundResponse
+from app.engine.engine_request import ModelTask
+from app.errors import ApiError
 from app.generation.service import require_generation
 
 openai = direct_router("OpenAI")
 anthropic = direct_router("Anthropic")
 pooling = direct_router("Pooling")
+# The two routes that Amazon SageMaker asks of a container.
+sagemaker = direct_router("SageMaker")
+
+_PAIRS: dict[str, str] = {"query": "/rerank", **dict.fromkeys(("queries", "text_1", "data_1"), "/score")}
+# For each task of a model: the first of these fields that a body has decides where /invocations goes.
+_INVOKED_PATHS: dict[ModelTask, dict[str, str]] = {
+    "generate": {"messages": "/v1/chat/completions", "prompt": "/v1/completions"},
+    "embed": {"input": "/v1/embeddings", "messages": "/v1/embeddings", **_PAIRS},
+    "classify": {"input": "/classify", "messages": "/classify", **_PAIRS},
+}
 
 
 async def respond(request: Request, path: str, data: bytes | None = None) -> Response:
@@ -118,3 +130,31 @@ async def rerank(request: Request) -> Response:
 async def classify(request: Request) -> Response:
     """The likeliest label for each input, and the probability of every label."""
     return await respond(request, "/classify")
+
+
+class Invocation(BaseModel):
+    """The body of any route that the model serves."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+@sagemaker.get("/ping", response_class=Response, responses=failures())
+@sagemaker.post("/ping", response_class=Response, responses=failures())
+async def ping(request: Request) -> Response:
+    """200 only while the model can serve, like /ready."""
+    service_of(request).check_ready()
+    return Response()
+
+
+@sagemaker.post("/invocations", **describe(Invocation, Invocation, streams=True))
+async def invocations(request: Request) -> Response:
+    """Goes to the route that the body's fields call for."""
+    data = await receive_body(request)
+    body = await read_json(data, Invocation, context_of(request.scope).caller, service_of(request).settings)
+    fields = body.model_extra or {}
+    _, engine = service_of(request).serving()
+    paths = _INVOKED_PATHS[engine.model_task]
+    for name, path in paths.items():
+        if fields.get(name) is not None:
+            return await respond(request, path, data)
+    raise ApiError(f"The body must have one of: {', '.join(paths)}.")

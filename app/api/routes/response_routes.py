@@ -12,7 +12,6 @@ from starlette.types import Receive, Scope, Send
 
 from app.api.http.context import context_of, service_of
 from app.api.http.frame_writers import watching_client
-from app.api.http.openapi import describe
 from app.api.http.reply_responses import (
     KEEP_ALIVE,
     STREAM_HEADERS,
@@ -23,6 +22,7 @@ from app.api.http.reply_responses import (
     sse_frames,
 )
 from app.api.http.reply_schemas import DeletedResponse, ItemList, ResponseObject
+from app.api.http.routing import describe
 from app.api.replies.large_json import encode
 from app.api.responses.history import NO_STORE
 from app.api.responses.listing import listed_page

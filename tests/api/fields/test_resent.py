@@ -8,7 +8,7 @@ import pytest
 
 from app.api import limits
 from app.api.chat.request import ChatRequest
-from app.api.fields import resent_bodies as resent
+from app.api.fields import parsing
 from app.api.fields.parsing import parse
 from app.api.messages.request import MessagesRequest
 from app.api.responses.request import ResponsesRequest
@@ -74,8 +74,8 @@ RARE_ITEMS = [
 
 @pytest.fixture(autouse=True)
 def look_up_every_body(monkeypatch):
-    monkeypatch.setattr(resent, "_SMALLEST_BODY", 0)
-    monkeypatch.setattr(resent, "_cache", SharedCache())
+    monkeypatch.setattr(parsing, "_SMALLEST_BODY", 0)
+    monkeypatch.setattr(parsing, "_cache", SharedCache())
 
 
 def outcome(read):
@@ -89,7 +89,7 @@ def outcome(read):
 def read(model, history, owner=b"", **fields):
     data = json.dumps({model.history_field: history, **PROTOCOLS[model][0], **fields}).encode()
     expected = outcome(lambda: parse(data, model))
-    assert outcome(lambda: resent.parse_resent(data, model, owner)) == expected
+    assert outcome(lambda: parsing.parse_resent(data, model, owner)) == expected
     return data
 
 
@@ -117,7 +117,7 @@ def test_only_one_owner_and_salt_share_what_was_read(model):
 
     def shared_parts(count, owner, **fields):
         fields |= PROTOCOLS[model][0] | {model.history_field: questions(count), "tools": tools}
-        body = resent.parse_resent(json.dumps(fields).encode(), model, owner)
+        body = parsing.parse_resent(json.dumps(fields).encode(), model, owner)
         return body.task().prompt.messages[1], body.tools
 
     first = shared_parts(10, b"ada")
@@ -133,11 +133,11 @@ def test_limits_hold_for_the_known_and_the_new_together(model, monkeypatch):
     for count in range(5, 25):
         data = read(model, [message] * count)
     with pytest.raises(ApiError, match="200"):
-        resent.parse_resent(data, model, b"")
+        parsing.parse_resent(data, model, b"")
     for count in (limits.MAX_MESSAGES, limits.MAX_MESSAGES + 1):
         monkeypatch.setattr(limits, "MAX_MEMBERS", 2**17)
         data = json.dumps({model.history_field: questions(count), **PROTOCOLS[model][0]}).encode()
-        result = outcome(lambda data=data: resent.parse_resent(data, model, b""))
+        result = outcome(lambda data=data: parsing.parse_resent(data, model, b""))
         assert ("at most 10000" in result[0]) == (count > limits.MAX_MESSAGES)
 
 
@@ -156,8 +156,8 @@ def test_a_session_gets_the_prompts_that_the_plain_ways_make(hermes, path, field
 
 def test_isolated_keys_share_no_cache(tmp_path, monkeypatch):
     (tmp_path / "keys").write_text("sk-ada\nsk-bob\n")
-    parsing = Mock(wraps=resent.parse_resent)
-    monkeypatch.setattr("app.api.fields.reading.parse_resent", parsing)
+    spy = Mock(wraps=parsing.parse_resent)
+    monkeypatch.setattr("app.api.fields.parsing.parse_resent", spy)
     with LocalServer("--api-key-file", tmp_path / "keys", "--isolate-prefix-cache") as server:
         backend = server.core.model.prompts._tokenizer.backend
         encode, encoded = backend.encode_plain, []
@@ -169,13 +169,13 @@ def test_isolated_keys_share_no_cache(tmp_path, monkeypatch):
             reply = server.http.post(CHAT, json=body, headers={"authorization": f"Bearer {key}"})
             assert reply.status_code == 200
             assert sum("Our secret." in text for text in encoded) == times_tokenized
-    first, again, other = (each.args[-1] for each in parsing.call_args_list)
+    first, again, other = (each.args[-1] for each in spy.call_args_list)
     assert first == again != other
 
 
 def test_a_history_with_a_byte_order_mark_and_half_a_pair_is_cached_too():
     def second_message(count):
         data = json.dumps({"messages": [say("user", "Half a pair: \ud83d"), *questions(count)]})
-        return resent.parse_resent(data.encode("utf-8-sig"), ChatRequest, b"").task().prompt.messages[1]
+        return parsing.parse_resent(data.encode("utf-8-sig"), ChatRequest, b"").task().prompt.messages[1]
 
     assert second_message(10) is second_message(12)

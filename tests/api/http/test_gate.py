@@ -18,7 +18,7 @@ from tests.support.local_server import LocalServer
 from tests.support.replay import saying
 
 # They read no body and do no work that a client chooses, and must answer under any load.
-PROBES = {"/health", "/ready", "/ping", "/metrics", "/load", "/version"}
+POLLED_PATHS = {"/health", "/ready", "/ping", "/metrics", "/load", "/version"}
 KEYS = "sk-a admin\nsk-b\nsk-one requests_per_minute=1\nsk-busy requests_per_minute=3 max_sequences=1\n"
 ROOM = 2**24
 
@@ -71,7 +71,7 @@ def every_route(server):
     routes = app_module.create_app(server.core.service).routes
     found = [(method, route.path) for route in routes for method in route.methods - {"HEAD"}]
     assert len(found) > 60
-    return [(method, re.sub(r"{.*?}", "x", path)) for method, path in found if path not in PROBES]
+    return [(method, re.sub(r"{.*?}", "x", path)) for method, path in found if path not in POLLED_PATHS]
 
 
 @contextmanager
@@ -126,7 +126,7 @@ def test_every_route_runs_with_its_requests_work(server):
 
 def test_every_route_refuses_a_foreign_page(server):
     headers = {"origin": "https://page.example", "authorization": ""}
-    routes = [*every_route(server), *(("GET", path) for path in PROBES)]
+    routes = [*every_route(server), *(("GET", path) for path in POLLED_PATHS)]
     routes.remove(("GET", "/playground/x"))  # A static file.
     assert {server.http.request(*route, headers=headers).status_code for route in routes} == {403}
 
