@@ -2,11 +2,11 @@
 
 from time import process_time
 
-from app.grammar.grammar_builder import Builder
+from app.grammar.grammar_builder import GrammarBuilder
 from parsers import Start
 
 
-class TimedBuilder(Builder):
+class TimedBuilder(GrammarBuilder):
     def timed_build(self, format):
         """The clock of a job's process starts at its fork."""
         return self.build(0, Start.CLOSED, None, format), process_time()

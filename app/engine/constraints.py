@@ -7,7 +7,7 @@ thinking, which `plugins/logits/thinking_budgets.py` enforces in the workers.
 import base64
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -84,6 +84,11 @@ class Restrictions:
         params = request.sampling_params
         bad_words, stops = params.bad_words_token_ids or [], frozenset(params.all_stop_token_ids)
         return cls(params.allowed_token_ids, bad_words, stops, params.max_tokens)
+
+
+def banned_after(output: Sequence[int], bad_words: Iterable[Sequence[int]]) -> list[int]:
+    """The tokens that can't follow `output`, because each would complete a bad word."""
+    return [last for *head, last in bad_words if not head or list(output[-len(head) :]) == head]
 
 
 def restricting_fields(sampling: "Sampling") -> list[str]:

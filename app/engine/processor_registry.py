@@ -28,7 +28,7 @@ class Processors:
 
     def __init__(self, specs: Sequence[str] = ()) -> None:
         """Load each of `specs`. Raises `ValueError`, in one line, for one that can't be loaded."""
-        from app.processors.processor_catalog import load_processors  # It brings PyTorch along.
+        from app.processors import load_processors  # It brings PyTorch along.
 
         self._specs = list(specs)
         self._loaded = load_processors(specs)

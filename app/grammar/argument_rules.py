@@ -1,4 +1,4 @@
-"""A call's arguments, in each of the notations that families declare."""
+"""The rules for a call's arguments, in each of the notations that families declare."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -17,8 +17,8 @@ from app.grammar.rules import (
 )
 from app.grammar.scalar_rules import bare_string, is_free, within_limits
 from app.grammar.schema_graph import Document, Node
-from app.grammar.typed_schemas import Shape, shapes
-from app.grammar.value_rules import ESCAPE, JSON_STRING, Brackets, Values
+from app.grammar.typed_schemas import TypedSchema, by_type
+from app.grammar.value_rules import ESCAPE, JSON_STRING, Brackets, ValueRules
 from parsers import BareKeys, CallSyntax, Elements, Keywords, Tagged
 from parsers.schema import Schema
 
@@ -30,10 +30,10 @@ _PYTHON_CHARACTER = rf"""({_UNESCAPED}|\\(['"]|{ESCAPE}))"""
 def arguments_rule(
     markup: MarkupRules, syntax: CallSyntax, document: Document, can_spell: Callable[[str], bool]
 ) -> Symbol:
-    """`can_spell` tells whether the parser would read a key back."""
+    """The rule for arguments that fit the schema. `can_spell` says whether the parser reads a key back."""
     notation = _NOTATIONS.get(type(syntax.arguments))
-    values = notation(markup, syntax, document, can_spell) if notation else Values(document)
-    objects = [shape for shape in shapes(document, [document.root]) if shape.type == "object"]
+    values = notation(markup, syntax, document, can_spell) if notation else ValueRules(document)
+    objects = [typed for typed in by_type(document, [document.root]) if typed.type == "object"]
     if not objects:
         raise Unenforceable("its parameters do not describe an object")
     style = syntax.arguments
@@ -43,10 +43,10 @@ def arguments_rule(
         and not all(_reads_back(document, each) for each in objects)
     ):
         document.needs_validation = True
-    return values.finished(markup.rules.choice(*([values.shape(shape)] for shape in objects)))
+    return values.finished(markup.rules.choice(*([values.typed_value(typed)] for typed in objects)))
 
 
-def _reads_back(document: Document, arguments: Shape) -> bool:
+def _reads_back(document: Document, arguments: TypedSchema) -> bool:
     """Whether every bare value is sure to fit once the parser has typed it.
 
     The parser takes a string for a number, say, if the schema allows both, and that number may be out of
@@ -57,17 +57,17 @@ def _reads_back(document: Document, arguments: Shape) -> bool:
         return False
     as_parsed = Schema.of(document.root.source)
     for key in arguments.keys:
-        written = shapes(document, arguments.member(key))
-        types = {shape.type for shape in written}
+        written = by_type(document, arguments.member(key))
+        types = {typed.type for typed in written}
         if as_parsed.member(key).types - {"integer"} != types - {"integer"}:
             return False
-        if "string" in types and any(shape.nodes for shape in written if shape.type != "string"):
+        if "string" in types and any(typed.nodes for typed in written if typed.type != "string"):
             return False
     return True
 
 
-class _Nested(Values):
-    """JSON or Python literals, within markup that ends at one of the `stops` even inside a string."""
+class _NestedRules(ValueRules):
+    """Values as JSON or Python literals, in markup that ends at one of the `stops` even inside a string."""
 
     def __init__(self, document: Document, stops: list[str]) -> None:
         super().__init__(document)
@@ -76,35 +76,35 @@ class _Nested(Values):
     def scalars(self, values: list[Any]) -> Symbols:
         return [self.rules.choice(super().scalars(values), [self.rules.terminal(one_of(map(repr, values)))])]
 
-    def string(self, shape: Shape) -> Symbol:
-        if is_free(shape):
+    def string(self, typed: TypedSchema) -> Symbol:
+        if is_free(typed):
             return self.rules.terminal(without(f"{JSON_STRING} | /'{_PYTHON_CHARACTER}*'/u", self._stops))
         if self._stops:
             # llguidance's strings can't be kept free of them.
             self.document.needs_validation = True
-        double = super().string(shape)
+        double = super().string(typed)
         if double == self.rules.never:
             return double
-        if shape.all("pattern") or shape.all("format"):
+        if typed.all("pattern") or typed.all("format"):
             # A pattern is for the text, and only llguidance's strings know how that is escaped.
-            single = self.rules.tried(f"/'/ ({bare_string(shape)} & /{_UNESCAPED}*/u) /'/")
+            single = self.rules.checked(f"/'/ ({bare_string(typed)} & /{_UNESCAPED}*/u) /'/")
         else:
-            single = self.rules.terminal(f"/'{_PYTHON_CHARACTER}{counts(*shape.limits('Length'))}'/u")
+            single = self.rules.terminal(f"/'{_PYTHON_CHARACTER}{counts(*typed.limits('Length'))}'/u")
         return self.rules.choice([double], [single])
 
     def key(self, key: str) -> Symbols:
         return [self.rules.choice(super().key(key), [literal(repr(key))])]
 
     def any_key(self) -> Symbols:
-        return [self.string(Shape("string", ()))]
+        return [self.string(TypedSchema("string", ()))]
 
     def free_key(self, text: str, declared: list[str]) -> Symbols:
         single = self.quoted_key("'", f"{text} & /[^']*/u", declared)
         return [self.rules.choice(super().free_key(text, declared), [single])]
 
 
-class _Unquoted(Values):
-    """Keys stand as they are, and so do strings, up to one of the `stops`."""
+class _UnquotedRules(ValueRules):
+    """The base of the notations whose keys and strings have no JSON quotes, and so no escapes."""
 
     # Without quotes around it, a key must hold nothing that any notation uses.
     key_text = r"""/[^\x00-\x20"'<>{}\[\](),:=&\\\/]+/u"""
@@ -116,16 +116,17 @@ class _Unquoted(Values):
         self.markup = markup
         self.syntax = syntax
         self.style: Any = syntax.arguments
-        self.stops = markup.plain(self.value_enders())
+        self.stops = markup.plain(self.value_closers())
         self._can_spell = can_spell
 
-    def value_enders(self) -> tuple[str, ...]:
+    def value_closers(self) -> tuple[str, ...]:
+        """The markers that end a bare string, which it therefore can't hold."""
         return ()
 
     @cached_property
-    def inner(self) -> _Nested:
-        """For the notations that spell only the object of arguments, and not what is nested in it."""
-        return _Nested(self.document, self.stops)
+    def inner(self) -> _NestedRules:
+        """The rules for nested values, in the notations that spell only the object of arguments."""
+        return _NestedRules(self.document, self.stops)
 
     def key(self, key: str) -> Symbols:
         return [literal(self.escaped(key)) if self._can_spell(key) else self.rules.never]
@@ -139,35 +140,39 @@ class _Unquoted(Values):
     def free_key(self, text: str, declared: list[str]) -> Symbols:
         return [self.rules.terminal(f"{text} & ~{one_of(declared)}" if declared else text)]
 
-    def closed_text(self, shape: Shape, ending: Symbols, besides: str = "") -> Symbol:
+    def closed_text(self, typed: TypedSchema, ending: Symbols, besides: str = "") -> Symbol:
         """A bare string and the markup that ends it. Text that matches `besides` passes too."""
 
-        def make(shape: Shape) -> Symbol:
-            text = bare_string(shape) if shape.choices is None else one_of(shape.choices)
+        def make(typed: TypedSchema) -> Symbol:
+            text = bare_string(typed) if typed.choices is None else one_of(typed.choices)
             text = without(f"{text} | {besides}" if besides else text, self.stops)
-            if shape.nodes and not matches_something(text):
+            if typed.nodes and not matches_something(text):
                 return self.rules.never
             return self.rules.choice(
                 *self.markup.beside_text([ending], self.stops, self.rules.terminal(text))
             )
 
-        return within_limits(shape, make)
+        return within_limits(typed, make)
 
 
-class _BareKeys(_Unquoted):
+class _BareKeyRules(_UnquotedRules):
+    """JSON with unquoted keys, and a marker in place of a string's quotes."""
+
     style: BareKeys
 
-    def value_enders(self) -> tuple[str, ...]:
+    def value_closers(self) -> tuple[str, ...]:
         return (self.style.quote,)
 
-    def shape(self, shape: Shape) -> Symbol:
-        if shape.type != "string":
-            return super().shape(shape)
+    def typed_value(self, typed: TypedSchema) -> Symbol:
+        if typed.type != "string":
+            return super().typed_value(typed)
         quote = self.markup.spell(self.style.quote)
-        return self.rules.choice([*quote, self.closed_text(shape, quote)])
+        return self.rules.choice([*quote, self.closed_text(typed, quote)])
 
 
-class _Keywords(_Unquoted):
+class _KeywordRules(_UnquotedRules):
+    """Python's keyword arguments: `(port="Brest", days=2)`."""
+
     def brackets(self, kind: str) -> Brackets:
         return Brackets(['"("'], [self.spaced(",")], ['")"'])
 
@@ -175,11 +180,13 @@ class _Keywords(_Unquoted):
         return [*key, '"="', self.inner.value(nodes)]
 
 
-class _Tagged(_Unquoted):
+class _TaggedRules(_UnquotedRules):
+    """Each argument between tags: `<parameter=port>Brest</parameter>`."""
+
     style: Tagged
 
-    def value_enders(self) -> tuple[str, ...]:
-        """The parser also ends a value where its closer seems to have been forgotten."""
+    def value_closers(self) -> tuple[str, ...]:
+        """The closers, and the next key's opener, where the parser takes the closer to be forgotten."""
         style = self.style
         return style.closer, self.syntax.closer, style.padding and style.padding + style.before_key
 
@@ -192,38 +199,40 @@ class _Tagged(_Unquoted):
         return key
 
     def member(self, key: Symbols, nodes: list[Node]) -> Symbols:
-        style, spell, options = self.style, self.markup.spell, shapes(self.document, nodes)
+        style, spell, options = self.style, self.markup.spell, by_type(self.document, nodes)
         ending = spell(style.padding + style.closer + style.separator)
-        containers = not style.types and any(shape.type in ("object", "array") for shape in options)
+        containers = not style.types and any(typed.type in ("object", "array") for typed in options)
         values = []
-        for shape in options:
-            stated = style.types.get("number" if shape.type == "integer" else shape.type, "")
+        for typed in options:
+            stated = style.types.get("number" if typed.type == "integer" else typed.type, "")
             head = spell(style.after_key.replace("{type}", stated) + style.padding)
-            if shape.type != "string" or style.quotes_strings:
-                values.append([*head, self.inner.shape(shape), *ending])
-            elif containers and shape.choices is None and not is_free(shape):
+            if typed.type != "string" or style.quotes_strings:
+                values.append([*head, self.inner.typed_value(typed), *ending])
+            elif containers and typed.choices is None and not is_free(typed):
                 # The lexer would take a container for this string, and lose it where the string has to end.
                 self.document.needs_validation = True
-                values.append([*head, self.closed_text(shape, ending, besides=r"/[\[{].*/su")])
+                values.append([*head, self.closed_text(typed, ending, besides=r"/[\[{].*/su")])
             else:
-                values.append([*head, self.closed_text(shape, ending)])
+                values.append([*head, self.closed_text(typed, ending)])
         return [*spell(style.before_key), *key, self.rules.choice(*values)]
 
 
-class _Elements(_Unquoted):
+class _ElementRules(_UnquotedRules):
+    """Nested elements that are named by their keys: `<port>Brest</port>`."""
+
     style: Elements
 
     @cached_property
-    def _races(self) -> list[tuple[Symbol, list[Symbols]]]:
-        """Containers that may stand where a string may. Their rules are whole only in the end."""
+    def _beside_strings(self) -> list[tuple[Symbol, list[Symbols]]]:
+        """Rules for values that may stand where a string may. `finished` defines them, once it can."""
         return []
 
     def finished(self, rule: Symbol) -> Symbol:
-        for race, containers in self._races:
-            self.rules.define(race, self.markup.beside_text(containers, self.stops))
+        for name, containers in self._beside_strings:
+            self.rules.define(name, self.markup.beside_text(containers, self.stops))
         return super().finished(rule)
 
-    def value_enders(self) -> tuple[str, ...]:
+    def value_closers(self) -> tuple[str, ...]:
         return (self.style.prefix + "<",)
 
     def brackets(self, kind: str) -> Brackets:
@@ -232,14 +241,16 @@ class _Elements(_Unquoted):
     def member(self, key: Symbols, nodes: list[Node]) -> Symbols:
         # An empty element fits several types, and a grammar can't make the two tags of a free key agree.
         self.document.needs_validation = True
-        spell, options = self.markup.spell, shapes(self.document, nodes)
+        spell, options = self.markup.spell, by_type(self.document, nodes)
         ending = spell(self.style.prefix + "</")
-        values: list[Symbols] = [[self.shape(shape), *ending] for shape in options if shape.type != "string"]
-        strings = [[self.closed_text(shape, ending)] for shape in options if shape.type == "string"]
+        values: list[Symbols] = [
+            [self.typed_value(typed), *ending] for typed in options if typed.type != "string"
+        ]
+        strings = [[self.closed_text(typed, ending)] for typed in options if typed.type == "string"]
         if strings and self.stops:
-            race = self.rules.declare()
-            self._races.append((race, values))
-            values = [[race]]
+            rule = self.rules.declare()
+            self._beside_strings.append((rule, values))
+            values = [[rule]]
         return [
             *spell(self.style.prefix + "<"),
             *key,
@@ -253,9 +264,9 @@ class _Elements(_Unquoted):
         return self.member([literal(self.style.item)], nodes)
 
 
-_NOTATIONS: dict[type, type[_Unquoted]] = {
-    Keywords: _Keywords,
-    BareKeys: _BareKeys,
-    Tagged: _Tagged,
-    Elements: _Elements,
+_NOTATIONS: dict[type, type[_UnquotedRules]] = {
+    Keywords: _KeywordRules,
+    BareKeys: _BareKeyRules,
+    Tagged: _TaggedRules,
+    Elements: _ElementRules,
 }

@@ -1,4 +1,4 @@
-"""Tool calls in a family's own syntax."""
+"""The rules for tool calls, in a family's own syntax."""
 
 import json
 import re
@@ -21,12 +21,15 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _WORD = re.compile(r"[A-Za-z_][\w-]{0,127}")
 _NUMBER = "/0|[1-9][0-9]{0,3}/"
 _PLACEHOLDERS = {"{index}": _NUMBER, "{number}": _NUMBER, "{id}": "/[A-Za-z0-9_]{1,32}/"}
-# The terminals of JSON, as `Values` has them: a key, and a comma or colon with its space.
+# The terminals of JSON, as `ValueRules` has them: a key, and a comma or colon with its space.
 _JSON_TERMINAL = re.compile(r'("\w+"|[,:] )')
 
 
 class CallRules:
-    """Strict tools keep to their schemas. With `all_schemas` so do the others, if theirs are valid."""
+    """Makes the rules for the calls that a request allows.
+
+    Strict tools keep to their schemas. With `all_schemas` so do the others, if theirs are valid.
+    """
 
     def __init__(self, markup: MarkupRules, family: Family, use: ToolUse, *, all_schemas: bool) -> None:
         assert family.calls
@@ -45,7 +48,7 @@ class CallRules:
             self._quote = '"'
 
     def rule(self) -> Symbol:
-        """One call or several, with the markup around them."""
+        """The rule for one call or several, with the markup around them."""
         syntax, spell, rules = self._syntax, self._spell, self._rules
         named = [self._named(tool) for tool in self._use.tools if self._use.name in (None, tool.name)]
         head = syntax.opener + syntax.before_name.removesuffix(self._quote)
@@ -56,7 +59,7 @@ class CallRules:
         return rules.choice([*spell(syntax.section_opener), *call, *more, self._ending()])
 
     def _head(self, text: str, name: str = "") -> list[Symbol]:
-        """A text of a call's head, with a terminal for each of its placeholders."""
+        """Spell a part of a call's head, with a terminal for each of its placeholders."""
         symbols = []
         for part in PLACEHOLDER.split(text):
             if part == "{name}":
@@ -89,6 +92,7 @@ class CallRules:
         return self._rules.choice(*map(self._markup.spell, endings))
 
     def _named(self, tool: Tool) -> Symbols:
+        """The symbols of one tool's call, from its name to the end of its arguments."""
         name = tool.name
         try:
             if not self._can_spell(name, "key"):
@@ -125,7 +129,7 @@ class CallRules:
         return arguments_rule(self._markup, self._syntax, document, partial(self._can_spell, "tool"))
 
     def _can_spell(self, name: str, key: str) -> bool:
-        """Syntaxes have no escapes for names and keys, so an unusual one is tried on the parser."""
+        """Whether the parser reads this name and key back. Syntaxes have no escapes for unusual ones."""
         if _WORD.fullmatch(name) and _WORD.fullmatch(key):
             return True
         self._rules.spend(symbols=50, characters=len(literal(name + key)))
@@ -138,7 +142,7 @@ class CallRules:
 
 
 def parameters_of(tool: Tool) -> Any:
-    """A function that declares no parameters takes none."""
+    """The schema of a tool's arguments. A function that declares no parameters takes none."""
     schema = tool.parameters or _NO_ARGUMENTS
     if isinstance(schema, dict) and schema.get("properties") == {}:
         return _NO_ARGUMENTS | schema

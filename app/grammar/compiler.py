@@ -1,4 +1,4 @@
-"""The front-end's way to grammars and validation. The work itself is done in the sandbox."""
+"""Compiles grammars and validates values for the front-end, in a sandbox and with a cache."""
 
 import hashlib
 import pickle
@@ -11,7 +11,7 @@ from app import work
 from app.cache import SharedCache
 from app.engine.constraints import Grammar, Restrictions
 from app.errors import ApiError
-from app.grammar.grammar_builder import MAX_STEPS, Builder
+from app.grammar.grammar_builder import MAX_SEARCH_STATES, GrammarBuilder
 from app.grammar.grammar_request import Constraint, Format, GrammarRequest, ToolUse
 from app.prompt import Tool
 from app.sandbox import Overrun, Sandbox, SandboxLimits
@@ -19,7 +19,7 @@ from parsers import Family, Vocabulary
 from parsers.family import with_calls
 
 LIMITS = SandboxLimits(cpu_seconds=3, memory_bytes=192 * 2**20, max_jobs=8, max_jobs_per_sender=4)
-# Pickled. The sandbox has no time to read much more than this.
+# The largest pickle of a job. The sandbox has no time to read much more than this.
 MAX_JOB_BYTES = 2**23
 # This much is pickled and hashed in a few milliseconds, which the event loop can afford.
 _INLINE_JOB_BYTES = 2**17
@@ -33,29 +33,29 @@ def family_for(family: Family, use: ToolUse | None) -> Family:
 
 
 class Compiler:
-    """Serves the `families`, and what `family_for` makes of them. To create one takes a second or two.
+    """Compiles grammars for the `families`, and for what `family_for` makes of them.
 
-    Results are kept for each `scope` apart, or one key could tell by the time what another has sent.
+    To create one takes a second or two. Results are cached for each `scope` apart, or one key could tell by
+    the time what another has sent.
     """
 
     def __init__(self, families: Sequence[Family], vocabulary: Vocabulary) -> None:
         self._families = list(dict.fromkeys([*families, *map(with_calls, families)]))
-        self._sandbox = Sandbox(Builder, self._families, vocabulary, limits=LIMITS)
+        self._sandbox = Sandbox(GrammarBuilder, self._families, vocabulary, limits=LIMITS)
         # Clients send the same schemas and tools with request after request.
         self._cache = SharedCache[Any]()
 
     def close(self) -> None:
         self._sandbox.close()
 
-    async def compile(self, grammar_request: GrammarRequest, scope: str | None = None) -> Constraint:
-        use, format = grammar_request.use, grammar_request.format
+    async def compile(self, request: GrammarRequest, scope: str | None = None) -> Constraint:
+        """The grammar for a request's whole output. Raises a 400 if it can't be enforced."""
+        use, format = request.use, request.format
         if use:
             use = replace(use, tools=list(map(_essentials, use.tools)))
-        family = self._families.index(grammar_request.family)
+        family = self._families.index(request.family)
         try:
-            return await self._remembered(
-                scope, "build", family, grammar_request.start, use, format, grammar_request.mid_answer
-            )
+            return await self._cached(scope, "build", family, request.start, use, format, request.mid_answer)
         except Overrun:
             param = format.param if format else "tools"
             message = (
@@ -67,26 +67,29 @@ class Compiler:
         self, grammar: Grammar, restrictions: Restrictions, scope: str | None = None
     ) -> bool:
         """Whether it is certain that the restrictions leave no output."""
-        restrictions = replace(restrictions, max_tokens=min(restrictions.max_tokens, MAX_STEPS))
+        restrictions = replace(restrictions, max_tokens=min(restrictions.max_tokens, MAX_SEARCH_STATES))
         try:
-            return await self._remembered(scope, "is_blocked", grammar, restrictions)
+            return await self._cached(scope, "is_blocked", grammar, restrictions)
         except Overrun:
             return False
 
     async def answer_error(self, format: Format, text: str, sender: Hashable = None) -> str | None:
+        """Why a finished answer doesn't fit its format's schema, or None if it does."""
         return await self._schema_error(sender, "answer_error", format, text)
 
     async def arguments_error(self, tool: Tool, text: str, sender: Hashable = None) -> str | None:
+        """Why a call's arguments don't fit the tool's schema, or None if they do."""
         return await self._schema_error(sender, "arguments_error", _essentials(tool), text)
 
     async def _schema_error(self, sender: Hashable, method: str, *arguments: Any) -> str | None:
-        """Raises a 503 if the machine had no room for the job, which says nothing about the value."""
+        """Validate in the sandbox. Raises a 503 if the machine had no room, whatever the value."""
         try:
             return await self._sandbox.call(method, *arguments, sender=sender)
         except Overrun:
             return "The value could not be validated within the server's limits on time and memory."
 
-    async def _remembered(self, scope: str | None, method: str, *arguments: Any) -> Any:
+    async def _cached(self, scope: str | None, method: str, *arguments: Any) -> Any:
+        """Call a method of `GrammarBuilder` in the sandbox, unless its result is in the cache."""
         job = scope, method, arguments
         try:
             key, size = _digest(job, _INLINE_JOB_BYTES)
@@ -104,6 +107,7 @@ class Compiler:
 
 
 def _essentials(tool: Tool) -> Tool:
+    """The tool without what no grammar depends on, such as its description."""
     return Tool(tool.name, parameters=tool.parameters, strict=tool.strict)
 
 

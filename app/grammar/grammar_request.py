@@ -1,4 +1,4 @@
-"""What a request asks of the output, whatever protocol it came in."""
+"""The types that go into a grammar and come out of it: what a request asks of the output, in any protocol."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,9 +24,10 @@ class Format:
 
 @dataclass(frozen=True)
 class ToolUse:
-    """`tools` are those that may be called. `name` is the one that must be called.
+    """Which tools the model may or must call.
 
-    They are `narrowed` if the prompt shows others, which may not be called. `strict_level` is the operator's.
+    `tools` are those that may be called, and `name` is the one that must be. They are `narrowed` if the
+    prompt shows others, which may not be called. `strict_level` is the operator's.
     """
 
     tools: Sequence[Tool]
@@ -38,13 +39,16 @@ class ToolUse:
 
     @property
     def offered(self) -> bool:
+        """Whether the model may call a tool."""
         return bool(self.tools) and self.mode != "none"
 
     @property
     def forced(self) -> bool:
+        """Whether the model must call a tool."""
         return self.offered and (self.mode == "required" or self.name is not None)
 
     def is_strict(self, tool: Tool) -> bool:
+        """Whether the tool's arguments must fit its schema."""
         return bool(tool.strict) or self.strict_level == "parameter"
 
 
@@ -62,7 +66,7 @@ class GrammarRequest:
 
 @dataclass(frozen=True)
 class Constraint:
-    """A grammar, the keywords that it had to relax, and the finished values that it can't vouch for."""
+    """A compiled grammar, with the keywords that it relaxes and the values that must be validated."""
 
     grammar: Grammar
     relaxed: tuple[str, ...]
@@ -71,6 +75,7 @@ class Constraint:
 
 
 def needs_grammar(use: ToolUse | None, format: Format | None) -> bool:
+    """Whether the request asks for anything that only a grammar can guarantee."""
     if format is not None:
         return True
     if use is None or not use.offered:

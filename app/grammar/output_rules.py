@@ -37,65 +37,14 @@ from parsers.introspection import (
     text_states,
 )
 
-
-def newlines(rules: Rules) -> Symbol:
-    newline = literal("\n")
-    return rules.choice([], [newline], [newline, newline])
-
-
-def marker_symbols(markup: MarkupRules, marker: Marker) -> Symbols | None:
-    """None for a marker that needs a free word, since an earlier rule might match that word instead."""
-    match marker:
-        case str():
-            return markup.spell(marker)
-        case Run() if not marker.required:
-            return [newlines(markup.rules)] if marker == GAP else []
-        case Run() | Ahead():
-            return None
-        case Capture():
-            return marker_symbols(markup, marker.marker)
-        case Either():
-            options = [marker_symbols(markup, option) for option in marker.options]
-            return [markup.rules.choice(*(option for option in options if option is not None))]
-        case tuple():
-            parts = [marker_symbols(markup, part) for part in marker]
-            return None if None in parts else [symbol for part in parts for symbol in part or ()]
-    return []
-
-
-def ends_output(marker: Marker) -> bool:
-    return marker is END or (isinstance(marker, tuple) and any(map(ends_output, marker)))
-
-
-def leads(marker: Marker) -> list[str]:
-    """Fixed texts, one of which begins every match of the marker."""
-    return [text for text, _ in _leads(marker, [("", True)])]
-
-
-def _leads(marker: Marker, so_far: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
-    """Each text comes with whether it can still grow."""
-    match marker:
-        case str():
-            return [(text + marker, True) if grows else (text, False) for text, grows in so_far]
-        case Capture() | Ahead():
-            return _leads(marker.marker, so_far)
-        case Either():
-            return list(dict.fromkeys(lead for option in marker.options for lead in _leads(option, so_far)))
-        case tuple():
-            for part in marker:
-                so_far = _leads(part, so_far)
-            return so_far
-    # Whitespace before the first text is no part of the lead.
-    return [(text, grows and not text and marker == GAP) for text, grows in so_far]
-
-
 # How many framing markers may follow one another. gpt-oss needs three between its reasoning and a call.
-_MARKERS = 4
+_MAX_MARKERS = 4
 
 
-class Skeleton:
-    """An output holds the `answer` or the `calls`. With `prose`, free text may stand alone or lead to calls.
+class OutputRules:
+    """Makes the rules that say where reasoning, the answer and the calls may stand in an output.
 
+    An output holds the `answer` or the `calls`. With `prose`, free text may stand alone or lead to calls.
     `names` are those of the tools that the parser will know.
     """
 
@@ -124,30 +73,36 @@ class Skeleton:
         # Where a call is a message of its own, it can't stand in the one that was opened for the answer.
         own_message = self._syntax and not (self._syntax.unmarked or self._syntax.openers)
         self._answering = CONTENT if own_message else ANSWER
-        self._newlines = newlines(self._rules)
-        self._thought = cache(self._make_thought)
+        self._newlines = _optional_newlines(self._rules)
+        self._in_reasoning = cache(self._make_in_reasoning)
         self._before = cache(self._make_before)
         self._after = cache(self._make_after)
 
     def root(self, start: Start, *, mid_answer: bool) -> Symbol:
+        """The rule for the whole output, from where the prompt leaves off."""
         if mid_answer and self._answer:
             # What may frame an answer would by now be a part of it.
             return self._before(CONTENT, 0, may_think=False)
         if start is Start.OPEN:
-            return self._thought()
+            return self._in_reasoning()
         if start is Start.UNDECIDED and self._reasoning:
-            return self._before(START, _MARKERS, may_think=True, lead=self._newlines)
-        return self._before(ANSWER, _MARKERS, may_think=False)
+            return self._before(START, _MAX_MARKERS, may_think=True, lead=self._newlines)
+        return self._before(ANSWER, _MAX_MARKERS, may_think=False)
 
-    def _make_thought(self, *, may_go_on: bool = True) -> Symbol:
-        """Every way out is open after any text, so a budget can force the closer. Stopping is not one."""
+    def _make_in_reasoning(self, *, may_go_on: bool = True) -> Symbol:
+        """The rule for the rest of the output, from within the reasoning.
+
+        Every way out is open after any text, so a budget can force the closer. Stopping is not one.
+        """
         endings = self._calling(REASONING)
         for rule, marker in self._framing(REASONING):
             if rule.to != REASONING:
                 state = self._answering if rule.to == ANSWER else rule.to
-                endings.append([*marker, self._before(state, _MARKERS, may_think=False, lead=self._newlines)])
+                endings.append(
+                    [*marker, self._before(state, _MAX_MARKERS, may_think=False, lead=self._newlines)]
+                )
             elif may_go_on:
-                endings.append([*marker, self._thought(may_go_on=False)])
+                endings.append([*marker, self._in_reasoning(may_go_on=False)])
         stops = self._stops(REASONING)
         text = self._rules.terminal(without(ANY_BYTES, stops))
         return self._rules.choice(*self._markup.beside_text(endings, stops, after=text))
@@ -163,7 +118,7 @@ class Skeleton:
             # Prose in no message must not hold the head of a call's message.
             stops = sorted({*stops, *self._stops(ANSWER)})
         if self._has_prose:
-            prose, after = self._prose(stops), self._after(inside, _MARKERS, may_call=True)
+            prose, after = self._prose(stops), self._after(inside, _MAX_MARKERS, may_call=True)
             options = [
                 *self._markup.beside_text(options, stops + self._names_as_written),
                 *self._markup.beside_text([[after]], stops, after=prose),
@@ -175,17 +130,18 @@ class Skeleton:
                 options = self._markup.beside_text(options, stops + self._names_as_written)
                 if lead == self._newlines:
                     answer = [self._rules.terminal(rf"/\n{{0,2}}/ {self._answer}")]
-            options.append([*answer, self._after(inside, _MARKERS, may_call=False)])
+            options.append([*answer, self._after(inside, _MAX_MARKERS, may_call=False)])
         return self._rules.choice(*options)
 
     def _markup_before(self, state: str, markers: int, *, may_think: bool) -> Iterator[Symbols]:
+        """The options that begin with markup, while there is neither an answer nor a call."""
         for option in self._calling(ANSWER if state == START else state):
             yield [self._newlines, *option]
         for rule, marker in self._framing(state) if markers else ():
-            if rule.to != REASONING and not ends_output(rule.marker):
+            if rule.to != REASONING and not _ends_output(rule.marker):
                 yield [*marker, self._before(rule.to, markers - 1, may_think=may_think and rule.to == START)]
             elif rule.to == REASONING and may_think:
-                yield [*marker, self._thought()]
+                yield [*marker, self._in_reasoning()]
         if state == START and self._reasoning:
             for opener in self._reasoning.answer_openers:
                 yield [*self._markup.spell(opener), self._before(self._answering, markers, may_think=False)]
@@ -196,15 +152,16 @@ class Skeleton:
         if may_call:
             options += self._calling(ANSWER if state == START else state)
         for rule, marker in self._framing(state) if markers else ():
-            if ends_output(rule.marker):
+            if _ends_output(rule.marker):
                 options.append(marker)
             elif rule.to != REASONING:
                 options.append([*marker, self._after(rule.to, markers - 1, may_call=may_call)])
         return self._rules.choice(*options)
 
     def _framing(self, state: str) -> list[tuple[Rule, Symbols]]:
+        """The parser's rules in this state that begin no call, each with the symbols of its marker."""
         rules = [rule for rule in self._table[state].rules if Do.BEGIN_CALL not in rule.do]
-        spelled = [(rule, marker_symbols(self._markup, rule.marker)) for rule in rules]
+        spelled = [(rule, _marker_symbols(self._markup, rule.marker)) for rule in rules]
         return [(rule, symbols) for rule, symbols in spelled if symbols is not None]
 
     def _calling(self, state: str) -> list[Symbols]:
@@ -220,17 +177,20 @@ class Skeleton:
         return [[*self._markup.spell(text), self._calls, after] for text in announcers]
 
     def _stops(self, state: str) -> list[str]:
-        """Text in this state holds none of these, so the parser never leaves it where the grammar doesn't."""
+        """What text in this state must not hold, so the parser never leaves it where the grammar doesn't."""
         stops = []
         for rule in self._table[state].rules if state in self._table else ():
             if self._syntax and rule.only is If.CLOSED:
                 stops.append(self._syntax.closer)
             else:
-                stops += leads(rule.marker)
+                stops += _leads(rule.marker)
         return self._markup.plain(stops)
 
     def _prose(self, stops: list[str]) -> Symbol:
-        """Where it could be taken for a call, prose either begins otherwise or names no tool."""
+        """The terminal for free text that the parser won't take for a call.
+
+        Where calls need no marker, the text either begins otherwise than a call does, or names no tool.
+        """
         text, syntax = without(ANY_BYTES, stops), self._syntax
         if not syntax or not self._names_as_written:
             return self._rules.terminal(text)
@@ -242,3 +202,59 @@ class Skeleton:
         return self._rules.terminal(
             rf"({text}) & ~(/\s*/ ({begins} {ANYTHING} & {ANYTHING} {names} {ANYTHING}))"
         )
+
+
+def _optional_newlines(rules: Rules) -> Symbol:
+    newline = literal("\n")
+    return rules.choice([], [newline], [newline, newline])
+
+
+def _marker_symbols(markup: MarkupRules, marker: Marker) -> Symbols | None:
+    """The symbols that spell a marker.
+
+    None for a marker that needs a free word, since an earlier rule might match that word instead.
+    """
+    match marker:
+        case str():
+            return markup.spell(marker)
+        case Run() if not marker.required:
+            return [_optional_newlines(markup.rules)] if marker == GAP else []
+        case Run() | Ahead():
+            return None
+        case Capture():
+            return _marker_symbols(markup, marker.marker)
+        case Either():
+            options = [_marker_symbols(markup, option) for option in marker.options]
+            return [markup.rules.choice(*(option for option in options if option is not None))]
+        case tuple():
+            parts = [_marker_symbols(markup, part) for part in marker]
+            return None if None in parts else [symbol for part in parts for symbol in part or ()]
+    return []
+
+
+def _ends_output(marker: Marker) -> bool:
+    return marker is END or (isinstance(marker, tuple) and any(map(_ends_output, marker)))
+
+
+def _leads(marker: Marker) -> list[str]:
+    """Fixed texts, one of which begins every match of the marker."""
+    return [text for text, _ in _grown_leads(marker, [("", True)])]
+
+
+def _grown_leads(marker: Marker, so_far: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
+    """Extend the texts `so_far` by the marker. Each comes with whether it can still grow."""
+    match marker:
+        case str():
+            return [(text + marker, True) if grows else (text, False) for text, grows in so_far]
+        case Capture() | Ahead():
+            return _grown_leads(marker.marker, so_far)
+        case Either():
+            return list(
+                dict.fromkeys(lead for option in marker.options for lead in _grown_leads(option, so_far))
+            )
+        case tuple():
+            for part in marker:
+                so_far = _grown_leads(part, so_far)
+            return so_far
+    # Whitespace before the first text is no part of the lead.
+    return [(text, grows and not text and marker == GAP) for text, grows in so_far]

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 from app.grammar.rules import TooLarge, Unenforceable, counts
 
-LONGEST = 20_000
+MAX_PATTERN_LENGTH = 20_000
 
 _ANYTHING = "(?s:.*)"
 _SPACES = [(9, 13), (32, 32), (0xA0, 0xA0), (0x1680, 0x1680), (0x2000, 0x200A), (0x2028, 0x2029)]
 _SPACES += [(0x202F, 0x202F), (0x205F, 0x205F), (0x3000, 0x3000)]
 _CATEGORIES = {"DIGIT": [(48, 57)], "WORD": [(48, 57), (65, 90), (95, 95), (97, 122)], "SPACE": _SPACES}
-_FEATURES = {
+_UNSUPPORTED = {
     "ASSERT": "a lookahead or lookbehind",
     "ASSERT_NOT": "a lookahead or lookbehind",
     "FAILURE": "a lookahead or lookbehind",
@@ -35,17 +35,20 @@ _PROPERTIES = 0x10F000
 
 
 class Pattern(NamedTuple):
-    """`regex` is for a whole text. If the pattern has a feature that it `lacks`, it matches more."""
+    """A translated regular expression, which matches a whole text.
+
+    If the client's pattern has an `unsupported` feature, that is named here, and `regex` matches more.
+    """
 
     regex: str
-    lacks: str | None
+    unsupported: str | None
 
 
 @cache
 def translate(pattern: str, *, search: bool) -> Pattern:
-    """With `search` the pattern may match anywhere in the text, as in JSON Schema."""
-    if len(pattern) > LONGEST:
-        raise TooLarge(f"a regular expression may have at most {LONGEST} characters")
+    """Translate a client's pattern. With `search` it may match anywhere in the text, as in JSON Schema."""
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise TooLarge(f"a regular expression may have at most {MAX_PATTERN_LENGTH} characters")
     writer = _Writer()
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -53,10 +56,11 @@ def translate(pattern: str, *, search: bool) -> Pattern:
     except (re.error, OverflowError, ValueError) as error:
         raise Unenforceable(f"the regular expression is not valid: {error}") from None
     edge = _ANYTHING if search else ""
-    return Pattern(writer.group(parsed, parsed.state.flags, edge, edge), writer.lacks)
+    return Pattern(writer.group(parsed, parsed.state.flags, edge, edge), writer.unsupported)
 
 
 def character_class(ranges: Iterable[tuple[int, int]], *, negated: bool) -> str:
+    """The class of these inclusive ranges of code points."""
     return _class([_range(low, high) for low, high in ranges], negated=negated)
 
 
@@ -67,7 +71,7 @@ def _class(members: list[str], *, negated: bool) -> str:
 
 
 def _range(low: int, high: int) -> str:
-    """Surrogates are no characters."""
+    """A range as a member of a class. Surrogates are left out, since they are no characters."""
     if 0xD800 <= low <= 0xDFFF:
         low = 0xE000
     if 0xD800 <= high <= 0xDFFF:
@@ -79,13 +83,17 @@ def _range(low: int, high: int) -> str:
 
 
 class _Writer:
-    """`before` and `after` are what may stand beyond an edge of the pattern, or None away from the edges."""
+    """Writes a pattern that Python has parsed in Rust's syntax.
+
+    `before` and `after` are what may stand beyond an edge of the pattern, or None away from the edges.
+    """
 
     def __init__(self) -> None:
-        self.lacks: str | None = None
+        self.unsupported: str | None = None
         self._properties: dict[int, str] = {}
 
     def for_python(self, found: re.Match[str]) -> str:
+        """Replace a piece of JavaScript's syntax with one that Python's parser takes."""
         text = found[0]
         if text.startswith((r"\p{", r"\P{")):
             code = _PROPERTIES + len(self._properties)
@@ -121,8 +129,8 @@ class _Writer:
     def _inner_item(self, name: str, argument: Any, flags: int) -> str:
         match name:
             case "MAX_REPEAT" | "MIN_REPEAT":
-                least, most, body = argument
-                return self.group(body, flags, None, None) + counts(int(least), int(most))
+                min_count, max_count, body = argument
+                return self.group(body, flags, None, None) + counts(int(min_count), int(max_count))
             case "ANY":
                 return "(?s:.)" if flags & re.DOTALL else r"[^\n\r]"
             case "LITERAL" | "NOT_LITERAL":
@@ -130,8 +138,10 @@ class _Writer:
             case "IN":
                 members = [self._member(kind.name, each) for kind, each in argument if kind.name != "NEGATE"]
                 return _class(members, negated=len(members) < len(argument))
-        self.lacks = _FEATURES.get(name, "a backreference, or a possessive, atomic or conditional group")
-        return "" if name in _FEATURES else _ANYTHING
+        self.unsupported = _UNSUPPORTED.get(
+            name, "a backreference, or a possessive, atomic or conditional group"
+        )
+        return "" if name in _UNSUPPORTED else _ANYTHING
 
     def _member(self, name: str, argument: Any) -> str:
         if name == "LITERAL":

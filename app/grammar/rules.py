@@ -25,7 +25,7 @@ MAX_SYMBOLS = 200_000
 MAX_CHARACTERS = 1_000_000
 MAX_REPEATS = 10_000
 # No output is this long, so an upper bound from here on is the same as none.
-ENDLESS = 1 << 20
+UNBOUNDED = 1 << 20
 
 ANY_TEXT = "/.*/su"
 NO_TEXT = '"a" & "b"'
@@ -45,43 +45,48 @@ class Unenforceable(Exception):
 
 
 class TooLarge(Unenforceable):
+    """The grammar would pass a limit on its size or its complexity."""
+
     def __init__(self, message: str = "it is too large to compile into a grammar") -> None:
         super().__init__(message)
 
 
 def literal(text: str) -> Symbol:
+    """The symbol that matches exactly this text."""
     if _SURROGATE.search(text):
         raise Unenforceable("it holds half of a surrogate pair")
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def one_of(texts: Iterable[str]) -> str:
+    """An expression that matches any of these texts."""
     return f"({' | '.join(map(literal, texts))})"
 
 
 def without(expression: str, texts: Sequence[str]) -> str:
-    """What the expression matches, unless it holds one of the texts."""
+    """An expression for what this one matches, unless that holds one of the texts."""
     if not texts:
         return expression
     return f"({expression}) & ~({ANYTHING} {one_of(texts)} {ANYTHING})"
 
 
-def counts(least: int, most: int | None) -> str:
-    if least > MAX_REPEATS:
-        raise TooLarge(f"it asks for {least} repetitions, and the limit is {MAX_REPEATS}")
-    if most is None or most >= ENDLESS:
-        return f"{{{least},}}"
-    return f"{{{least},{most}}}"
+def counts(min_count: int, max_count: int | None) -> str:
+    """The suffix that repeats something, such as `{2,5}`."""
+    if min_count > MAX_REPEATS:
+        raise TooLarge(f"it asks for {min_count} repetitions, and the limit is {MAX_REPEATS}")
+    if max_count is None or max_count >= UNBOUNDED:
+        return f"{{{min_count},}}"
+    return f"{{{min_count},{max_count}}}"
 
 
 def json_scalar(schema: dict[str, Any]) -> str:
-    """Leaves a string or a number to llguidance's own compiler. No terminal can be made of the result."""
+    """A symbol that leaves a string or a number to llguidance's own compiler. It can't be in a terminal."""
     return "%json " + json.dumps({"x-guidance": {"whitespace_flexible": False}, **schema})
 
 
 @cache
 def matches_something(body: str) -> bool:
-    """Tries an expression or a `json_scalar` on its own. A model that met an empty one would be stuck."""
+    """Whether an expression or a `json_scalar` matches any text. At an empty one a model would be stuck."""
     start = body if body.startswith("%json") else f"T\nT: {body}"
     matcher = LLMatcher(_BYTES, f"{_OPTIONS}\nstart: {start}", log_level=0, limits=LIMITS)
     matcher.compute_bitmask()
@@ -98,7 +103,11 @@ _LAST_IN_UNICODE = json_scalar({"type": "null"})
 
 
 class Rules:
-    """Equal rules are made once. A rule may have no way to finish: what needs it is then left out."""
+    """The rules and terminals of one grammar, within limits on its size.
+
+    Equal rules are made once. A rule may have no way to finish, as `never` has none: what needs it is then
+    left out.
+    """
 
     def __init__(self) -> None:
         self.options: dict[Symbol, list[Symbols]] = {}
@@ -116,19 +125,21 @@ class Rules:
         self.never = self.choice()
 
     def spend(self, symbols: int = 0, characters: int = 0) -> None:
+        """Count work towards the limits. Raises `TooLarge` past them."""
         self._symbols += symbols
         self._characters += characters
         if self._symbols > MAX_SYMBOLS or self._characters > MAX_CHARACTERS:
             raise TooLarge
 
     def terminal(self, expression: str) -> Symbol:
+        """The name of the terminal for an expression."""
         if expression not in self._terminals:
             self.spend(1, len(expression))
             self._terminals[expression] = f"T{len(self._terminals)}"
         return self._terminals[expression]
 
-    def tried(self, body: str) -> Symbol:
-        """For an expression or a `json_scalar` that comes from a client, and so may match nothing."""
+    def checked(self, body: str) -> Symbol:
+        """The symbol for a client's expression or `json_scalar`, or `never` if that matches nothing."""
         if not matches_something(body):
             return self.never
         if body.startswith("%json"):
@@ -136,7 +147,7 @@ class Rules:
         return self.terminal(body)
 
     def declare(self) -> Symbol:
-        """A name for a rule that will refer to itself."""
+        """Name a rule before `define` gives its options, so that it can refer to itself."""
         name = f"r{len(self.options)}"
         self.options[name] = []
         self._unsettled.append(name)
@@ -149,33 +160,36 @@ class Rules:
         return name
 
     def choice(self, *options: Symbols) -> Symbol:
+        """The rule that matches any one of these sequences."""
         key = tuple(dict.fromkeys(map(tuple, options)))
         if key not in self._choices:
             self._choices[key] = self.define(self.declare(), key)
         return self._choices[key]
 
-    def repeat(self, symbols: Symbols, least: int = 0, most: int | None = None) -> Symbol:
-        options: list[Symbols] = [] if least > 0 else [()]
-        if most is None or most >= max(least, 1):
-            options.append([self.choice(symbols) + counts(max(least, 1), most)])
+    def repeat(self, symbols: Symbols, min_count: int = 0, max_count: int | None = None) -> Symbol:
+        options: list[Symbols] = [] if min_count > 0 else [()]
+        if max_count is None or max_count >= max(min_count, 1):
+            options.append([self.choice(symbols) + counts(max(min_count, 1), max_count)])
         return self.choice(*options)
 
-    def distinct(self, parts: Sequence[Symbols], separator: Symbols, least: int, most: int) -> Symbol:
-        """From `least` to `most` of at most 64 parts, at least one, in any order and none twice.
+    def distinct(
+        self, parts: Sequence[Symbols], separator: Symbols, min_count: int, max_count: int
+    ) -> Symbol:
+        """The rule for one or more of at most 64 parts, in any order and none twice.
 
-        The rule carries a parameter, with a bit for each part that has been written.
+        It carries a parameter, with a bit for each part that has been written.
         """
         rest = self.declare()
         self._suffixes[rest] = "::_"
-        options: list[Symbols] = [[f'"" %if bit_count_ge(_, {least})']]
+        options: list[Symbols] = [[f'"" %if bit_count_ge(_, {min_count})']]
         for at, part in enumerate(parts):
-            condition = f"%if and(bit_clear({at}), bit_count_lt(_, {most}))"
+            condition = f"%if and(bit_clear({at}), bit_count_lt(_, {max_count}))"
             options.append([*separator, *part, f"{rest}::set_bit({at})", condition])
         self.define(rest, options)
         return self.choice(*([*part, f"{rest}::{1 << at:#x}"] for at, part in enumerate(parts)))
 
     def captured(self, symbol: Symbol) -> Symbol:
-        """The same, but a matcher keeps each text that it matches, under the new rule's name."""
+        """A rule that matches what the symbol does. A matcher keeps each such text, under the rule's name."""
         name = self.define(self.declare(), [[symbol]])
         self._suffixes[name] = f'[capture="{name}"]'
         return name
@@ -186,6 +200,7 @@ class Rules:
         return self._finishing.issuperset(_references([symbol]))
 
     def write(self, root: Symbol) -> str:
+        """The grammar's text, with the options that `root` reaches and that can finish."""
         self._settle()
         lines, waiting, seen = (
             [_OPTIONS, f"start: {root} | NOTHING {_LAST_IN_UNICODE}", f"NOTHING: {NO_TEXT}"],
@@ -205,7 +220,7 @@ class Rules:
         return "\n".join(lines)
 
     def _settle(self) -> None:
-        """Finds the new rules that can finish: those with an option whose rules all can."""
+        """Find the new rules that can finish: those with an option whose rules all can."""
         needed_by: dict[Symbol, list[tuple[Symbol, set[Symbol]]]] = defaultdict(list)
         ready = []
         while self._unsettled:
@@ -231,7 +246,7 @@ def _references(symbols: Symbols) -> list[Symbol]:
 
 
 class MarkupRules:
-    """`markers` are the tokens that are markers, or parts of markers."""
+    """Spells a family's markup in symbols. `markers` are the tokens that are markers, or parts of markers."""
 
     def __init__(self, rules: Rules, tokens: MatcherVocabulary, markers: Collection[int]) -> None:
         self.rules = rules
@@ -241,6 +256,7 @@ class MarkupRules:
         self._split = re.compile(f"({'|'.join(longest_first) or '(?!)'})").split
 
     def spell(self, text: str) -> list[Symbol]:
+        """The symbols for a text of markup: markers by their ids, and the rest character by character."""
         symbols: list[Symbol] = []
         for part in self._split(text):
             if part in self._ids:
@@ -252,10 +268,11 @@ class MarkupRules:
         return symbols
 
     def tokens_in(self, text: str) -> list[int]:
+        """The ids of the marker tokens in a text."""
         return [self._ids[part] for part in self._split(text) if part in self._ids]
 
     def plain(self, markers: Iterable[str]) -> list[str]:
-        """Those that ordinary text could spell. The others hold a token, and that is sealed."""
+        """Those of the markers that ordinary text could spell. The others hold an id-only token."""
         return sorted({text for text in markers if text.strip() and not self.tokens_in(text)})
 
     def beside_text(

@@ -23,7 +23,7 @@ DYNAMIC = ("$dynamicRef", "$recursiveRef")
 
 _Schema = dict[str, Any] | bool
 _BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
-_VALID_VALUES: dict[Holds, Any] = {
+_VALID_BY_KIND: dict[Holds, Any] = {
     Holds.SCHEMA: _Schema,
     Holds.SCHEMA_LIST: Annotated[list[_Schema], msgspec.Meta(min_length=1)],
     Holds.SCHEMA_MAP: dict[str, _Schema],
@@ -36,94 +36,18 @@ _VALID_VALUES: dict[Holds, Any] = {
     Holds.KEY_MAP: dict[str, list[str]],
 }
 # The keywords that constrain a value, each with what it may hold.
-_KINDS: dict[str, Any] = {
-    **{name: _VALID_VALUES[keyword.holds] for name, keyword in KEYWORDS.items() if name not in _NOT_READ},
+_VALID_BY_KEYWORD: dict[str, Any] = {
+    **{name: _VALID_BY_KIND[keyword.holds] for name, keyword in KEYWORDS.items() if name not in _NOT_READ},
     "type": list[str],
     "const": Any,
     "enum": list[Any],
     "prefixItems": list[_Schema],
     "multipleOf": Annotated[float, msgspec.Meta(gt=0)],
 }
-_Keywords = TypedDict("_Keywords", _KINDS, total=False)  # type: ignore[misc]
+_Keywords = TypedDict("_Keywords", _VALID_BY_KEYWORD, total=False)  # type: ignore[misc]
 _NESTING = {*SINGLE, *LISTS, *MAPS, "dependencies"}
 # Beside one of these, what is left unevaluated depends on other subschemas.
 _IN_PLACE = {"$ref", *DYNAMIC, "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains"}
-
-
-def fingerprint(schema: Any) -> object:
-    """Equal for subschemas that differ only in annotations. One that holds others is equal only to itself."""
-    if not isinstance(schema, dict) or not _NESTING.isdisjoint(schema):
-        return id(schema)
-    return repr([item for item in schema.items() if item[0] in _KINDS or item[0] == "nullable"])
-
-
-def read_keywords(schema: Any, path: str) -> dict[str, Any]:
-    """Only those that constrain a value. `type` is always a list."""
-    if schema is True:
-        return {}
-    if schema is False:
-        return {"enum": []}
-    if not isinstance(schema, dict):
-        raise Unenforceable(f"the schema at {path} is not an object")
-    # Some libraries write null for every keyword that is not set.
-    given = {key: value for key, value in schema.items() if value is not None or key == "const"}
-    _modernise(given)
-    keywords = {key: value for key, value in given.items() if key in _KINDS}
-    try:
-        msgspec.convert(keywords, _Keywords)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise Unenforceable(f"the schema at {path} is not valid JSON Schema: {error}") from None
-    if "type" in keywords:
-        keywords["type"] = sorted({each for name in keywords["type"] for each in _types_named(name, path)})
-    for value in (*keywords.values(), *keywords.get("enum", ())):
-        if isinstance(value, float) and not math.isfinite(value):
-            raise Unenforceable(f"the schema at {path} holds a number that is not finite")
-    if keywords.get("not") in ({}, True) or keywords.get("type") == []:
-        return {"enum": []}
-    return _simplified(keywords)
-
-
-def _types_named(name: str, path: str) -> frozenset[str]:
-    """As the parser reads the name: "number" includes "integer", and "int" is one."""
-    types = stated_types({"type": name})
-    if types is None:
-        raise Unenforceable(f"the schema at {path} has the type {name[:40]!r}, which is not a JSON type")
-    return types
-
-
-def _modernise(schema: dict[str, Any]) -> None:
-    if isinstance(schema.get("type"), str):
-        schema["type"] = [schema["type"]]
-    if schema.get("nullable") is True and isinstance(schema.get("type"), list):
-        schema["type"] = [*schema["type"], "null"]
-    for inclusive, exclusive in _BOUNDS.items():
-        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and inclusive in schema:
-            schema[exclusive] = schema.pop(inclusive)
-    if isinstance(schema.get("items"), list):
-        schema["prefixItems"] = schema.pop("items")
-        if "additionalItems" in schema:
-            schema["items"] = schema["additionalItems"]
-    if isinstance(dependencies := schema.get("dependencies"), dict):
-        lists = {key: value for key, value in dependencies.items() if isinstance(value, list)}
-        schema.setdefault("dependentRequired", lists)
-        schema.setdefault("dependentSchemas", {k: v for k, v in dependencies.items() if k not in lists})
-
-
-def _simplified(keywords: dict[str, Any]) -> dict[str, Any]:
-    for name in ("uniqueItems", "prefixItems", "dependentRequired", "dependentSchemas"):
-        if not keywords.get(name):
-            keywords.pop(name, None)
-    if "required" in keywords:
-        keywords["required"] = list(dict.fromkeys(keywords["required"]))
-    if _IN_PLACE.isdisjoint(keywords):
-        for unevaluated, rest in (
-            ("unevaluatedProperties", "additionalProperties"),
-            ("unevaluatedItems", "items"),
-        ):
-            if unevaluated in keywords:
-                keywords.setdefault(rest, keywords.pop(unevaluated))
-    return keywords
-
 
 MAX_BRANCHES = 1024
 
@@ -132,12 +56,14 @@ CONDITIONS = ("not", "if", "dependentRequired", "dependentSchemas", *DYNAMIC)
 _RELAXED = (*CONDITIONS, "contains", "unevaluatedProperties", "unevaluatedItems")
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", *_RELAXED}
 
-# Subschemas that a value must all fit.
+# One alternative of a schema: subschemas that a value must all fit.
 Branch: TypeAlias = tuple["Node", ...]
 
 
 @dataclass(eq=False, repr=False)
 class Node:
+    """One subschema. `keywords` are those that constrain a value, and `source` is what the client wrote."""
+
     document: "Document"
     keywords: dict[str, Any]
     path: str
@@ -158,11 +84,14 @@ class Node:
         return [self.child(keyword, at) for at in range(len(self.keywords.get(keyword, ())))]
 
     def given(self, keyword: str) -> list["Node"]:
-        """The keyword's subschema, if there is one."""
+        """A list with the keyword's subschema, or an empty one."""
         return [self.child(keyword)] if keyword in self.keywords else []
 
     def target(self) -> "Node":
-        """Schemas with a nested `$id` often mean their pointers to start from the root all the same."""
+        """The subschema to which `$ref` leads.
+
+        Schemas with a nested `$id` often mean their pointers to start from the root, so that is tried too.
+        """
         reference = self.keywords["$ref"]
         for holder, scope in ((self.source, self.scope), (self.keywords, None)):
             schema, its_scope = self.document.references.follow(holder, "$ref", scope)
@@ -173,7 +102,7 @@ class Node:
 
 
 class Document:
-    """One schema. Its subschemas are checked as they are reached."""
+    """One schema, and what its grammar has had to relax. Its subschemas are checked as they are reached."""
 
     def __init__(self, schema: Any, rules: Rules) -> None:
         self.rules = rules
@@ -184,14 +113,15 @@ class Document:
         self.exclusive: list[tuple[Node, list[list[Branch]]]] = []
         self._nodes: dict[int, Node] = {}
         self._sources: list[Any] = []
-        self._alike: dict[object, Node] = {}
+        self._by_equality_key: dict[object, Node] = {}
         self._branches: dict[Node, list[Branch] | None] = {}
-        # What `shapes.py` has worked out for each branch.
-        self.shapes: dict[Branch, Any] = {}
+        # The cache of `typed_schemas.by_type`.
+        self.by_type: dict[Branch, Any] = {}
         self.references = References(schema)
         self.root = self.node(schema, "#", None)
 
     def relax(self, *keywords: str) -> None:
+        """Record that the grammar doesn't enforce these keywords."""
         self.relaxed.update(keywords)
         self.needs_validation = bool(self.relaxed) or self.needs_validation
 
@@ -203,32 +133,33 @@ class Document:
         return self._nodes[id(schema)]
 
     def _new_node(self, schema: Any, path: str, scope: Scope) -> Node:
-        """Large schemas repeat themselves. Subschemas that say the same get one node, and so one rule."""
-        key = fingerprint(schema), id(scope)
-        if key not in self._alike:
-            keywords = read_keywords(schema, path)
+        """Make a node, or share that of a subschema that says the same. Large schemas repeat themselves."""
+        key = _equality_key(schema), id(scope)
+        if key not in self._by_equality_key:
+            keywords = _read_keywords(schema, path)
             self.rules.spend(
                 1 + sum(len(keywords.get(name, ())) for name in ("enum", "properties", "required"))
             )
-            self._alike[key] = Node(self, keywords, path, schema, scope)
-        return self._alike[key]
+            self._by_equality_key[key] = Node(self, keywords, path, schema, scope)
+        return self._by_equality_key[key]
 
     def branches(self, nodes: Iterable[Node]) -> list[Branch]:
         """The ways in which a value can fit all of these subschemas."""
-        return self._meet(map(self._branches_of, nodes))
+        return self._intersect(map(self._branches_of, nodes))
 
     def _branches_of(self, node: Node) -> list[Branch]:
         if _COMBINING.isdisjoint(node.keywords):
             return [(node,)]
         if node not in self._branches:
             self._branches[node] = None
-            self._branches[node] = self._meet(self._factors(node))
+            self._branches[node] = self._intersect(self._factors(node))
         branches = self._branches[node]
         if branches is None:
             raise Unenforceable(f"the subschema at {node.path} is defined as itself")
         return branches
 
     def _factors(self, node: Node) -> Iterator[list[Branch]]:
+        """Yield the lists of alternatives that a node brings in. A value must fit one of each list."""
         for keyword in node.keywords.keys() & _RELAXED:
             # The report has the client's own word.
             self.relax(keyword if keyword in node.source else "dependencies")
@@ -242,7 +173,8 @@ class Document:
                     self.exclusive.append((node, options))
                 yield [branch for option in options for branch in option]
 
-    def _meet(self, factors: Iterable[list[Branch]]) -> list[Branch]:
+    def _intersect(self, factors: Iterable[list[Branch]]) -> list[Branch]:
+        """Multiply lists of alternatives out into one."""
         branches: list[Branch] = [()]
         for factor in factors:
             if len(branches) * len(factor) > MAX_BRANCHES:
@@ -250,3 +182,80 @@ class Document:
             branches = [tuple(dict.fromkeys(left + right)) for left, right in product(branches, factor)]
             self.rules.spend(sum(map(len, branches)) // 4)
         return branches
+
+
+def _equality_key(schema: Any) -> object:
+    """A key that subschemas share if they differ only in annotations, and hold no other subschemas."""
+    if not isinstance(schema, dict) or not _NESTING.isdisjoint(schema):
+        return id(schema)
+    return repr([item for item in schema.items() if item[0] in _VALID_BY_KEYWORD or item[0] == "nullable"])
+
+
+def _read_keywords(schema: Any, path: str) -> dict[str, Any]:
+    """Check a subschema, and give the keywords that constrain a value. `type` is always a list."""
+    if schema is True:
+        return {}
+    if schema is False:
+        return {"enum": []}
+    if not isinstance(schema, dict):
+        raise Unenforceable(f"the schema at {path} is not an object")
+    # Some libraries write null for every keyword that is not set.
+    given = {key: value for key, value in schema.items() if value is not None or key == "const"}
+    _modernise(given)
+    keywords = {key: value for key, value in given.items() if key in _VALID_BY_KEYWORD}
+    try:
+        msgspec.convert(keywords, _Keywords)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Unenforceable(f"the schema at {path} is not valid JSON Schema: {error}") from None
+    if "type" in keywords:
+        keywords["type"] = sorted({each for name in keywords["type"] for each in _types_named(name, path)})
+    for value in (*keywords.values(), *keywords.get("enum", ())):
+        if isinstance(value, float) and not math.isfinite(value):
+            raise Unenforceable(f"the schema at {path} holds a number that is not finite")
+    if keywords.get("not") in ({}, True) or keywords.get("type") == []:
+        return {"enum": []}
+    return _simplified(keywords)
+
+
+def _types_named(name: str, path: str) -> frozenset[str]:
+    """The types for a name, as the parser reads it: "number" includes "integer", and "int" is one."""
+    types = stated_types({"type": name})
+    if types is None:
+        raise Unenforceable(f"the schema at {path} has the type {name[:40]!r}, which is not a JSON type")
+    return types
+
+
+def _modernise(schema: dict[str, Any]) -> None:
+    """Put the keywords of OpenAPI and of older drafts in the terms of 2020-12, in place."""
+    if isinstance(schema.get("type"), str):
+        schema["type"] = [schema["type"]]
+    if schema.get("nullable") is True and isinstance(schema.get("type"), list):
+        schema["type"] = [*schema["type"], "null"]
+    for inclusive, exclusive in _BOUNDS.items():
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and inclusive in schema:
+            schema[exclusive] = schema.pop(inclusive)
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema.pop("items")
+        if "additionalItems" in schema:
+            schema["items"] = schema["additionalItems"]
+    if isinstance(dependencies := schema.get("dependencies"), dict):
+        lists = {key: value for key, value in dependencies.items() if isinstance(value, list)}
+        schema.setdefault("dependentRequired", lists)
+        schema.setdefault("dependentSchemas", {k: v for k, v in dependencies.items() if k not in lists})
+
+
+def _simplified(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Drop keywords that say nothing, and replace `unevaluated*` where a plain keyword means the same."""
+    for name in ("uniqueItems", "prefixItems", "dependentRequired", "dependentSchemas"):
+        if not keywords.get(name):
+            keywords.pop(name, None)
+    if "required" in keywords:
+        keywords["required"] = list(dict.fromkeys(keywords["required"]))
+    if _IN_PLACE.isdisjoint(keywords):
+        for unevaluated, rest in (
+            ("unevaluatedProperties", "additionalProperties"),
+            ("unevaluatedItems", "items"),
+        ):
+            if unevaluated in keywords:
+                keywords.setdefault(rest, keywords.pop(unevaluated))
+    return keywords

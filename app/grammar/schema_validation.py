@@ -10,7 +10,7 @@ from app.grammar.regexes import translate
 from app.grammar.rules import Rules, Unenforceable
 from app.grammar.schema_graph import DYNAMIC, LISTS, MAPS, SINGLE, Document, Node
 
-_LONGEST_MESSAGE = 300
+_MAX_MESSAGE_LENGTH = 300
 _REGEX_BYTES = 2**25
 # The linear-time engine has no lookaround or backreference. Only a schema that it refuses gets the other.
 _ENGINES: tuple[jsonschema_rs.RegexOptions | jsonschema_rs.FancyRegexOptions, ...] = (
@@ -20,7 +20,7 @@ _ENGINES: tuple[jsonschema_rs.RegexOptions | jsonschema_rs.FancyRegexOptions, ..
 
 
 def schema_error(schema: Any, text: str) -> str | None:
-    """What is wrong with a finished answer, or with a call's arguments."""
+    """Why a finished answer or a call's arguments don't fit the schema, or None if they do."""
     try:
         value = json.loads(text)
     except ValueError:
@@ -30,17 +30,17 @@ def schema_error(schema: Any, text: str) -> str | None:
     except jsonschema_rs.ValidationError as error:
         place = "".join(f"/{step}" for step in error.instance_path)
         message = error.message
-        if len(message) > _LONGEST_MESSAGE:
+        if len(message) > _MAX_MESSAGE_LENGTH:
             # It begins with the value, and ends with the cause.
-            message = f"{message[: _LONGEST_MESSAGE // 2]}...{message[-_LONGEST_MESSAGE // 2 :]}"
-        return f"At #{place[:_LONGEST_MESSAGE]}: {message}"
+            message = f"{message[: _MAX_MESSAGE_LENGTH // 2]}...{message[-_MAX_MESSAGE_LENGTH // 2 :]}"
+        return f"At #{place[:_MAX_MESSAGE_LENGTH]}: {message}"
     except Unenforceable as error:
         return f"The value could not be validated against the schema: {error}."
     return None
 
 
 def validator_of(document: Document) -> Any:
-    """The validator is given the subschemas as the grammar read them, so both mean the same by a schema."""
+    """A validator for the subschemas as the grammar read them, so that both mean the same by a schema."""
     nodes, numbers = [document.root], {document.root: 0}
 
     def reference(node: Node) -> dict[str, str]:
@@ -59,6 +59,7 @@ def validator_of(document: Document) -> Any:
 
 
 def _definition(node: Node, reference: Any) -> dict[str, Any] | bool:
+    """A node as JSON Schema again, with a `reference` in place of each subschema."""
     if node.source is False:
         return False
     schema = own_keywords(node)
@@ -78,7 +79,7 @@ def _definition(node: Node, reference: Any) -> dict[str, Any] | bool:
 
 
 def own_keywords(node: Node) -> dict[str, Any]:
-    """Those that need no other subschema."""
+    """Those of a node's keywords that need no other subschema."""
     nested = {"$ref", *DYNAMIC, *SINGLE, *LISTS, *MAPS}
     schema = {keyword: value for keyword, value in node.keywords.items() if keyword not in nested}
     if "number" in schema.get("type", ()):
@@ -89,9 +90,9 @@ def own_keywords(node: Node) -> dict[str, Any]:
 
 
 def _respelled(pattern: str) -> str:
-    """A client's own spelling reads better in a message, so it stays unless only Python can read it."""
+    """A pattern that the validator can read: the client's own if possible, which is best in a message."""
     translated = translate(pattern, search=True)
-    if translated.lacks or _can_read(pattern):
+    if translated.unsupported or _can_read(pattern):
         return pattern
     return f"^{translated.regex}$"
 
@@ -106,15 +107,17 @@ def _can_read(pattern: str) -> bool:
 
 @cache
 def pattern_matcher(pattern: str) -> Any:
+    """A function that tells whether a text matches the pattern."""
     return validator_for({"pattern": _respelled(pattern)}).is_valid
 
 
 def validator_for(schema: Any) -> Any:
+    """A validator for a schema as it stands. Raises `Unenforceable` if the schema is not valid."""
     for engine in _ENGINES:
         try:
             return jsonschema_rs.validator_for(
                 schema, validate_formats=True, offline=True, pattern_options=engine
             )
         except (ValueError, jsonschema_rs.ReferencingError) as error:
-            cause = str(error).partition("\n")[0][:_LONGEST_MESSAGE]
+            cause = str(error).partition("\n")[0][:_MAX_MESSAGE_LENGTH]
     raise Unenforceable(f"it is not valid JSON Schema: {cause}")

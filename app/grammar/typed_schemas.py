@@ -7,45 +7,52 @@ from itertools import permutations
 from operator import and_
 from typing import Any
 
-from app.grammar.rules import ENDLESS, MAX_REPEATS
+from app.grammar.rules import MAX_REPEATS, UNBOUNDED
 from app.grammar.schema_graph import CONDITIONS, Branch, Document, Node
 from app.grammar.schema_validation import own_keywords, pattern_matcher, validator_for
-from parsers.schema import ALL_TYPES
+from parsers.schema import ALL_TYPES, json_type
 from parsers.schema.keywords import ANY_TYPE, KEYWORDS, TypeConstraint, Types
 
 # In the order in which a rule has its options.
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _KEYWORDS_OF = {name: {key for key in KEYWORDS if KEYWORDS[key].implies == name} for name in _TYPES}
 _KEYWORDS_OF["integer"] = _KEYWORDS_OF["number"]
-_NAMES = {dict: "object", list: "array", str: "string", float: "number", int: "integer", bool: "boolean"}
+_NUMBERS = {"number", "integer"}
+# To show that the options of a `oneOf` exclude each other, at most this many pairs are compared.
+_MAX_PAIRS = 2000
 
 
 @dataclass(frozen=True)
-class Shape:
+class TypedSchema:
+    """The values of one JSON type that fit all of these subschemas."""
+
     type: str
     nodes: Branch
 
     def all(self, keyword: str) -> list[Any]:
+        """The keyword's value in each subschema that has it."""
         return [node.keywords[keyword] for node in self.nodes if keyword in node.keywords]
 
     def relax(self, *keywords: str) -> None:
-        """Reports those of the keywords that the shape has."""
+        """Record that the grammar doesn't enforce these keywords, where the subschemas have them."""
         for node in self.nodes:
             node.document.relax(*(keyword for keyword in keywords if keyword in node.keywords))
 
-    def without(self, *keywords: str) -> "Shape":
+    def without(self, *keywords: str) -> "TypedSchema":
         kept = ({key: value for key, value in n.keywords.items() if key not in keywords} for n in self.nodes)
-        return Shape(self.type, tuple(replace(n, keywords=k) for n, k in zip(self.nodes, kept, strict=True)))
+        return TypedSchema(
+            self.type, tuple(replace(n, keywords=k) for n, k in zip(self.nodes, kept, strict=True))
+        )
 
     def limits(self, noun: str) -> tuple[int, int | None]:
-        """What `minItems` and `maxItems` allow, say. A maximum that costs too many states is relaxed."""
-        least = int(max(self.all(f"min{noun}"), default=0))
-        most = int(min(self.all(f"max{noun}"), default=ENDLESS))
-        if most <= MAX_REPEATS:
-            return least, most
-        if most < ENDLESS:
+        """The range that `minItems` and `maxItems` allow, say. A maximum that costs too much is relaxed."""
+        min_count = int(max(self.all(f"min{noun}"), default=0))
+        max_count = int(min(self.all(f"max{noun}"), default=UNBOUNDED))
+        if max_count <= MAX_REPEATS:
+            return min_count, max_count
+        if max_count < UNBOUNDED:
             self.relax(f"max{noun}")
-        return least, None
+        return min_count, None
 
     @cached_property
     def choices(self) -> list[Any] | None:
@@ -65,10 +72,9 @@ class Shape:
         return self._has_type(value) and self._validator.is_valid(value)
 
     def _has_type(self, value: Any) -> bool:
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        found = _NAMES.get(type(value), "null")
-        return found == self.type or (found, self.type) == ("integer", "number")
+        if self.type == "integer":
+            return type(value) is int or (isinstance(value, float) and value.is_integer())
+        return json_type(value) == self.type
 
     @cached_property
     def _validator(self) -> Any:
@@ -99,6 +105,7 @@ class Shape:
         return not self.keys and not self.key_patterns
 
     def member(self, key: str) -> list[Node]:
+        """The subschemas that the member with this key must fit."""
         return self.member_under([each for each in self.key_patterns if pattern_matcher(each)(key)], key)
 
     def member_under(self, patterns: list[str], key: str | None = None) -> list[Node]:
@@ -117,6 +124,7 @@ class Shape:
         return max(map(len, self.all("prefixItems")), default=0)
 
     def item(self, index: int) -> list[Node]:
+        """The subschemas that the item at this index must fit."""
         found = []
         for node in self.nodes:
             if index < len(node.keywords.get("prefixItems", ())):
@@ -126,37 +134,39 @@ class Shape:
         return found
 
 
-def shapes(document: Document, nodes: Iterable[Node]) -> list[Shape]:
-    """The shapes in which a value is written that fits all of these subschemas."""
+def by_type(document: Document, nodes: Iterable[Node]) -> list[TypedSchema]:
+    """Split what fits all of these subschemas into one `TypedSchema` for each alternative and type."""
     branches = document.branches(nodes)
-    return list(dict.fromkeys(shape for branch in branches for shape in written_shapes(document, branch)))
+    return list(dict.fromkeys(typed for branch in branches for typed in _written(document, branch)))
 
 
-def written_shapes(document: Document, branch: Branch) -> list[Shape]:
-    if branch not in document.shapes:
-        document.shapes[branch] = list(_shapes(branch, _type_constraint(branch).types))
-    return document.shapes[branch]
+def _written(document: Document, branch: Branch) -> list[TypedSchema]:
+    """A branch split by the types that the grammar writes: those that it states or implies."""
+    if branch not in document.by_type:
+        document.by_type[branch] = list(_split(branch, _type_constraint(branch).types))
+    return document.by_type[branch]
 
 
-def fitting_shapes(branch: Branch) -> list[Shape]:
-    """The shapes of all values that fit, whether or not the schema's author had their type in mind."""
+def _fitting(branch: Branch) -> list[TypedSchema]:
+    """A branch split by all the types that a validator would pass, implied or not."""
     constraint = _type_constraint(branch)
-    return list(_shapes(branch, ALL_TYPES if constraint.implied else constraint.types))
+    return list(_split(branch, ALL_TYPES if constraint.implied else constraint.types))
 
 
 def _type_constraint(branch: Branch) -> TypeConstraint:
     return reduce(and_, (node.type_constraint for node in branch), ANY_TYPE)
 
 
-def _shapes(branch: Branch, types: Types) -> Iterator[Shape]:
+def _split(branch: Branch, types: Types) -> Iterator[TypedSchema]:
     for name in _TYPES:
         if name in types and not (name == "integer" and "number" in types):
-            shape = Shape(name, tuple(node for node in branch if _concerns(node, name)))
-            if shape.choices != []:
-                yield shape
+            typed = TypedSchema(name, tuple(node for node in branch if _concerns(node, name)))
+            if typed.choices != []:
+                yield typed
 
 
 def _concerns(node: Node, name: str) -> bool:
+    """Whether a subschema constrains the values of this type."""
     has_conditions = name == "object" and not node.keywords.keys().isdisjoint(CONDITIONS)
     return has_conditions or _lists_values(node) or _has_keywords(node, name)
 
@@ -169,11 +179,8 @@ def _has_keywords(node: Node, name: str) -> bool:
     return not _KEYWORDS_OF[name].isdisjoint(node.keywords)
 
 
-_NUMBERS = {"number", "integer"}
-_MAX_PAIRS = 2000
-
-
 def relax_overlaps(document: Document) -> None:
+    """Relax `oneOf` if a value may fit two options of one, since a grammar can only treat it as `anyOf`."""
     while document.exclusive and "oneOf" not in document.relaxed:
         node, options = document.exclusive.pop()
         if not _are_exclusive(document, [[(node, *branch) for branch in option] for option in options]):
@@ -181,12 +188,11 @@ def relax_overlaps(document: Document) -> None:
 
 
 def _are_exclusive(document: Document, options: list[list[Branch]]) -> bool:
-    written = [
-        [shape for branch in option for shape in written_shapes(document, branch)] for option in options
-    ]
-    fitting = [[shape for branch in option for shape in fitting_shapes(branch)] for option in options]
-    if all(shape.choices is not None for option in fitting for shape in option):
-        values = [value for option in written for shape in option for value in shape.choices or ()]
+    """Whether it is certain that no value written for one option fits another."""
+    written = [[typed for branch in option for typed in _written(document, branch)] for option in options]
+    fitting = [[typed for branch in option for typed in _fitting(branch)] for option in options]
+    if all(typed.choices is not None for option in fitting for typed in option):
+        values = [value for option in written for typed in option for value in typed.choices or ()]
         if all(isinstance(value, str | int) for value in values):
             return len(set(values)) == len(values)
     if sum(map(len, written)) * len(options) > _MAX_PAIRS:
@@ -196,8 +202,8 @@ def _are_exclusive(document: Document, options: list[list[Branch]]) -> bool:
     return all(_never_fits(document, mine, theirs, depth=2) for mine, theirs in pairs)
 
 
-def _never_fits(document: Document, written: Shape, other: Shape, depth: int) -> bool:
-    """Whether no value that the grammar writes for one shape fits the other."""
+def _never_fits(document: Document, written: TypedSchema, other: TypedSchema, depth: int) -> bool:
+    """Whether it is certain that no value that the grammar writes for one schema fits the other."""
     if written.type != other.type and not {written.type, other.type} <= _NUMBERS:
         return True
     if written.choices is not None:
@@ -209,9 +215,9 @@ def _never_fits(document: Document, written: Shape, other: Shape, depth: int) ->
     return any(
         all(
             _never_fits(document, mine, theirs, depth - 1)
-            for mine in shapes(document, written.member(key))
+            for mine in by_type(document, written.member(key))
             for branch in document.branches(other.member(key))
-            for theirs in fitting_shapes(branch)
+            for theirs in _fitting(branch)
         )
         for key in written.keys
         if (key in written.required or key in other.required) and written.member(key) != other.member(key)

@@ -18,7 +18,7 @@ from app.grammar.rules import (
 )
 from app.grammar.scalar_rules import bare_string, is_free, json_string, number_rule, within_limits
 from app.grammar.schema_graph import Document, Node
-from app.grammar.typed_schemas import Shape, relax_overlaps, shapes
+from app.grammar.typed_schemas import TypedSchema, by_type, relax_overlaps
 
 MAX_MEMBERS = 1000
 _MAX_DISTINCT = 64
@@ -32,18 +32,22 @@ _BREAK = r"\n[ \t]{0,32}"
 
 
 class Brackets(NamedTuple):
+    """The punctuation of an object or an array."""
+
     opener: Symbols
     separator: Symbols
     closer: Symbols
 
 
-class Part(NamedTuple):
+class _Part(NamedTuple):
+    """A member of an object, or all its undeclared ones."""
+
     symbols: Symbols
     required: bool
 
 
-class Values:
-    """Members are written in the schema's order."""
+class ValueRules:
+    """Makes the rules for the values of one schema. Members are written in the schema's order."""
 
     # The text of a key that the schema doesn't declare, where it has to be told from other keys.
     key_text = r'/[^"\\\x00-\x1f]*/u'
@@ -51,13 +55,15 @@ class Values:
     def __init__(self, document: Document) -> None:
         self.rules = document.rules
         self.document = document
-        self._made: dict[Shape, Symbol] = {}
+        self._made: dict[TypedSchema, Symbol] = {}
         self._values: dict[tuple[Node, ...], Symbol] = {}
 
     def root(self) -> Symbol:
+        """The rule for the schema as a whole."""
         return self.finished(self.value([self.document.root]))
 
     def finished(self, rule: Symbol) -> Symbol:
+        """Check that some value fits the root's rule, and report the relaxed keywords."""
         relax_overlaps(self.document)
         if not self.rules.can_finish(rule):
             raise Unenforceable("no value fits the schema, or none that this model can write")
@@ -65,158 +71,168 @@ class Values:
         return rule
 
     def value(self, nodes: Iterable[Node]) -> Symbol:
+        """The rule for a value that fits all of these subschemas."""
         key = tuple(nodes)
         if key not in self._values:
-            options = [self.shape(shape) for shape in shapes(self.document, key)]
+            options = [self.typed_value(typed) for typed in by_type(self.document, key)]
             self._values[key] = (
                 options[0] if len(options) == 1 else self.rules.choice(*([o] for o in options))
             )
         return self._values[key]
 
-    def shape(self, shape: Shape) -> Symbol:
-        if shape not in self._made:
-            self._made[shape] = self.rules.declare()
-            self.rules.define(self._made[shape], self._options(shape))
-        return self._made[shape]
+    def typed_value(self, typed: TypedSchema) -> Symbol:
+        """The rule for a value of one type."""
+        if typed not in self._made:
+            self._made[typed] = self.rules.declare()
+            self.rules.define(self._made[typed], self._options(typed))
+        return self._made[typed]
 
-    def _options(self, shape: Shape) -> list[Symbols]:
-        if shape.choices is not None and shape.type in ("object", "array"):
-            return [[self.value([self._only(choice)])] for choice in map(_described, shape.choices)]
-        if shape.choices is not None:
-            return [self.scalars(shape.choices)]
-        match shape.type:
+    def _options(self, typed: TypedSchema) -> list[Symbols]:
+        if typed.choices is not None and typed.type in ("object", "array"):
+            return [[self.value([self._new_node(choice)])] for choice in map(_schema_of, typed.choices)]
+        if typed.choices is not None:
+            return [self.scalars(typed.choices)]
+        match typed.type:
             case "object":
-                return [self._object(shape)]
+                return [self._object(typed)]
             case "array":
-                return [self._array(shape)]
+                return [self._array(typed)]
             case "string":
-                return [[within_limits(shape, self.string)]]
+                return [[within_limits(typed, self.string)]]
             case "boolean":
                 return [self.scalars([True, False])]
             case "null":
                 return [self.scalars([None])]
-        return [[number_rule(self.rules, shape)]]
+        return [[number_rule(self.rules, typed)]]
 
-    def _only(self, schema: dict[str, Any]) -> Node:
+    def _new_node(self, schema: dict[str, Any]) -> Node:
         return self.document.node(schema, "#", None)
 
-    def _object(self, shape: Shape) -> Symbols:
-        names = shapes(self.document, [name for node in shape.nodes for name in node.given("propertyNames")])
+    def _object(self, typed: TypedSchema) -> Symbols:
+        names = by_type(self.document, [name for node in typed.nodes for name in node.given("propertyNames")])
         names = [name for name in names if name.type == "string"]
         parts = []
-        for key in shape.keys:
+        for key in typed.keys:
             is_allowed = any(not name.nodes or name.admits(key) for name in names)
             written = self.key(key) if is_allowed else [self.rules.never]
-            parts.append(Part(self.member(written, shape.member(key)), key in shape.required))
+            parts.append(_Part(self.member(written, typed.member(key)), key in typed.required))
 
-        least, most = shape.limits("Properties")
-        declared, required = len(shape.keys), len(shape.required)
-        others = self._other_members(shape, names)
-        if most is not None and most < max(least, required):
+        min_count, max_count = typed.limits("Properties")
+        declared, required = len(typed.keys), len(typed.required)
+        others = self._other_members(typed, names)
+        if max_count is not None and max_count < max(min_count, required):
             return [self.rules.never]
-        if most is not None and (most < declared or (others and required < declared)):
-            shape.relax("maxProperties")
+        if max_count is not None and (max_count < declared or (others and required < declared)):
+            typed.relax("maxProperties")
         # A grammar can't keep undeclared keys from repeating, so only one of them counts.
-        if least > max(required, 1):
-            shape.relax("minProperties")
-        room = None if most is None else most - required
+        if min_count > max(required, 1):
+            typed.relax("minProperties")
+        room = None if max_count is None else max_count - required
         if others and room != 0:
             several = self._several("object", [self.rules.choice(*others)], 1, room)
-            parts.append(Part(several, required=least > declared))
-        elif least > declared:
+            parts.append(_Part(several, required=min_count > declared))
+        elif min_count > declared:
             return [self.rules.never]
-        return self._enclose("object", parts, least)
+        return self._enclose("object", parts, min_count)
 
-    def _other_members(self, shape: Shape, names: list[Shape]) -> list[Symbols]:
-        """Those with keys that the schema doesn't declare by name."""
-        if not shape.is_open and not shape.key_patterns:
+    def _other_members(self, typed: TypedSchema, names: list[TypedSchema]) -> list[Symbols]:
+        """The options for a member whose key the schema doesn't declare by name."""
+        if not typed.is_open and not typed.key_patterns:
             return []
-        if names == [Shape("string", ())] and not shape.keys and not shape.key_patterns:
-            return [self.member(self.any_key(), shape.member_under([]))]
+        if names == [TypedSchema("string", ())] and not typed.keys and not typed.key_patterns:
+            return [self.member(self.any_key(), typed.member_under([]))]
         members, keys = [], [self.key_text]
         for name in names:
-            listed = [key for key in name.choices or () if key not in shape.keys]
-            members += [self.member(self.key(key), shape.member(key)) for key in listed]
+            listed = [key for key in name.choices or () if key not in typed.keys]
+            members += [self.member(self.key(key), typed.member(key)) for key in listed]
         free = [bare_string(name) for name in names if name.choices is None]
         if not free:
             return members
         if ANY_TEXT not in free:
             keys.append(f"({' | '.join(free)})")
-        for text, nodes in self._by_pattern(shape, " & ".join(keys)):
-            undeclared = f"{text} & ~{one_of(shape.keys)}" if shape.keys else text
+        for text, nodes in self._by_pattern(typed, " & ".join(keys)):
+            undeclared = f"{text} & ~{one_of(typed.keys)}" if typed.keys else text
             if text == self.key_text or matches_something(undeclared):
-                members.append(self.member(self.free_key(text, shape.keys), nodes))
+                members.append(self.member(self.free_key(text, typed.keys), nodes))
         return members
 
-    def _by_pattern(self, shape: Shape, keys: str) -> list[tuple[str, list[Node]]]:
-        """Sorts keys by the `patternProperties` that they match, and gives each sort's subschemas."""
-        patterns = {pattern: translate(pattern, search=True) for pattern in shape.key_patterns}
-        if len(patterns) > _MAX_KEY_PATTERNS or any(each.lacks for each in patterns.values()):
-            shape.relax("patternProperties")
+    def _by_pattern(self, typed: TypedSchema, keys: str) -> list[tuple[str, list[Node]]]:
+        """Group keys by the `patternProperties` that they match: each group's expression and subschemas."""
+        patterns = {pattern: translate(pattern, search=True) for pattern in typed.key_patterns}
+        if len(patterns) > _MAX_KEY_PATTERNS or any(each.unsupported for each in patterns.values()):
+            typed.relax("patternProperties")
             return [(keys, [])]
         terms = {pattern: f"/{each.regex}/u" for pattern, each in patterns.items()}
         if any(matches_something(f"{one} & {other}") for one, other in combinations(terms.values(), 2)):
-            shape.relax("patternProperties")
-        sorts = [(f"{keys} & {term}", shape.member_under([pattern])) for pattern, term in terms.items()]
-        if shape.is_open:
-            sorts.append((" & ~".join([keys, *terms.values()]), shape.member_under([])))
-        return sorts
+            typed.relax("patternProperties")
+        groups = [(f"{keys} & {term}", typed.member_under([pattern])) for pattern, term in terms.items()]
+        if typed.is_open:
+            groups.append((" & ~".join([keys, *terms.values()]), typed.member_under([])))
+        return groups
 
-    def _array(self, shape: Shape) -> Symbols:
-        least, most = shape.limits("Items")
-        if most is not None and least > most:
+    def _array(self, typed: TypedSchema) -> Symbols:
+        min_count, max_count = typed.limits("Items")
+        if max_count is not None and min_count > max_count:
             return [self.rules.never]
-        if shape.all("uniqueItems") and (most is None or most > 1):
-            if distinct := self._distinct(shape, least, most):
+        if typed.all("uniqueItems") and (max_count is None or max_count > 1):
+            if distinct := self._distinct(typed, min_count, max_count):
                 return distinct
-            shape.relax("uniqueItems")
-        leading = shape.leading_items if most is None else min(shape.leading_items, most)
+            typed.relax("uniqueItems")
+        leading = typed.leading_items if max_count is None else min(typed.leading_items, max_count)
         _check_length(leading)
         opener, separator, closer = self.brackets("array")
         # What may follow each count of leading items, from the last to the first.
         rest: list[Symbols] = []
-        if most is None or most > leading:
-            more = None if most is None else most - leading
+        if max_count is None or max_count > leading:
+            more = None if max_count is None else max_count - leading
             rest = [
                 [
-                    *self._several("array", self.item(shape.item(leading)), max(least - leading, 1), more),
+                    *self._several(
+                        "array", self.item(typed.item(leading)), max(min_count - leading, 1), more
+                    ),
                     *closer,
                 ]
             ]
         for count in range(leading, 0, -1):
-            endings = [closer] if count >= least else []
+            endings = [closer] if count >= min_count else []
             following = self.rules.choice(*endings, *([*separator, *option] for option in rest))
-            rest = [[*self.item(shape.item(count - 1)), following]]
-        if not least:
+            rest = [[*self.item(typed.item(count - 1)), following]]
+        if not min_count:
             rest.append(closer)
         return [*opener, self.rules.choice(*rest)]
 
-    def _distinct(self, shape: Shape, least: int, most: int | None) -> Symbols | None:
-        """A set can be enforced if its items come from a short list of strings and integers."""
-        lists = [item.choices for item in shapes(self.document, shape.item(0))]
+    def _distinct(self, typed: TypedSchema, min_count: int, max_count: int | None) -> Symbols | None:
+        """An array without repeats, if its items come from a short list of strings and integers."""
+        lists = [item.choices for item in by_type(self.document, typed.item(0))]
         listed = [value for values in lists for value in values or ()]
-        if None in lists or shape.leading_items or not all(type(value) in (str, int) for value in listed):
+        if None in lists or typed.leading_items or not all(type(value) in (str, int) for value in listed):
             return None
         values = list(dict.fromkeys(listed))
-        if not max(least, 1) <= len(values) <= _MAX_DISTINCT:
+        if not max(min_count, 1) <= len(values) <= _MAX_DISTINCT:
             return None
-        items = [self.item([self._only({"const": value})]) for value in values]
+        items = [self.item([self._new_node({"const": value})]) for value in values]
         opener, separator, closer = self.brackets("array")
-        options = [[self.rules.distinct(items, separator, least, min(most or len(values), len(values)))]]
-        if not least:
+        options = [
+            [self.rules.distinct(items, separator, min_count, min(max_count or len(values), len(values)))]
+        ]
+        if not min_count:
             options.append([])
         return [*opener, self.rules.choice(*options), *closer]
 
-    def _several(self, kind: str, part: Symbols, least: int, most: int | None) -> Symbols:
+    def _several(self, kind: str, part: Symbols, min_count: int, max_count: int | None) -> Symbols:
+        """One or more of a part, with separators between them."""
         more = [*self.brackets(kind).separator, *part]
-        return [*part, self.rules.repeat(more, least - 1, None if most is None else most - 1)]
+        return [*part, self.rules.repeat(more, min_count - 1, None if max_count is None else max_count - 1)]
 
-    def _enclose(self, kind: str, parts: Sequence[Part], least: int) -> Symbols:
-        """Each part has two rules: as the first that is written, and as a later one."""
+    def _enclose(self, kind: str, parts: Sequence[_Part], min_count: int) -> Symbols:
+        """The parts in their brackets, in order, where any that is not required may be left out.
+
+        Each part has two rules: as the first that is written, and as a later one.
+        """
         _check_length(len(parts))
         opener, separator, closer = self.brackets(kind)
         later = self.rules.choice(closer)
-        first = self.rules.never if least else later
+        first = self.rules.never if min_count else later
         last_first = next((at for at, part in enumerate(parts) if part.required), len(parts))
         for at, (symbols, required) in reversed(list(enumerate(parts))):
             if at <= last_first:
@@ -225,7 +241,7 @@ class Values:
                 later = self.rules.choice([*separator, *symbols, later], *([] if required else [[later]]))
         return [*opener, first]
 
-    # The spelling.
+    # Other notations override the methods from here on.
 
     def spaced(self, punctuation: str) -> Symbol:
         """A bracket, comma or colon, with the whitespace that may go with it."""
@@ -245,13 +261,17 @@ class Values:
             self.rules.terminal(one_of(json.dumps(value, ensure_ascii=False) for value in values + whole))
         ]
 
-    def string(self, shape: Shape) -> Symbol:
-        if is_free(shape):
+    def string(self, typed: TypedSchema) -> Symbol:
+        if is_free(typed):
             return self.rules.terminal(JSON_STRING)
-        least, most = shape.limits("Length")
-        if shape.all("pattern") or shape.all("format") or (most is not None and least > most):
-            return self.rules.tried(json_string(shape))
-        return self.rules.choice([json_string(shape)])
+        min_length, max_length = typed.limits("Length")
+        if (
+            typed.all("pattern")
+            or typed.all("format")
+            or (max_length is not None and min_length > max_length)
+        ):
+            return self.rules.checked(json_string(typed))
+        return self.rules.choice([json_string(typed)])
 
     def key(self, key: str) -> Symbols:
         return [literal(json.dumps(key, ensure_ascii=False))]
@@ -260,10 +280,14 @@ class Values:
         return [self.rules.terminal(JSON_STRING)]
 
     def free_key(self, text: str, declared: list[str]) -> Symbols:
+        """A key that matches the expression `text`, and is none of the `declared` ones."""
         return [self.quoted_key('"', text, declared)]
 
     def quoted_key(self, quote: str, text: str, declared: list[str]) -> Symbol:
-        """With the exception outermost, llguidance sees that most tokens are allowed without trying each."""
+        """The terminal for a `free_key` in these quotes.
+
+        With the exception outermost, llguidance sees that most tokens are allowed without trying each.
+        """
         key = f"{literal(quote)} ({text}) {literal(quote)}"
         if declared:
             key += f" & ~{one_of(quote + name + quote for name in declared)}"
@@ -276,14 +300,14 @@ class Values:
         return [self.value(nodes)]
 
 
-class CompactValues(Values):
+class CompactValueRules(ValueRules):
     """JSON with no whitespace between its tokens."""
 
     def spaced(self, punctuation: str) -> Symbol:
         return literal(punctuation)
 
 
-def _described(value: dict[str, Any] | list[Any]) -> dict[str, Any]:
+def _schema_of(value: dict[str, Any] | list[Any]) -> dict[str, Any]:
     """A schema that only this value fits."""
     if isinstance(value, list):
         return {"prefixItems": [{"const": item} for item in value], "minItems": len(value), "items": False}

@@ -26,6 +26,11 @@ _EBNF_ROOT = re.compile(r"(?<![\w.-])root\s*(\[[^\[\]]*\]\s*)?::=")
 _LARK_START = re.compile(r"^[ \t]*[?!]?start\b[^:\n]*:(?!:=)", re.MULTILINE)
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 _SERIAL_VERSION = "v18"
+# Token ids from here on stand for rules that were made elsewhere.
+FIRST_PLACEHOLDER = 2**30
+# How deeply xgrammar may have wrapped a tag's own format in rules, choices and sequences of one.
+_MAX_WRAPPERS = 8
+_MAX_TERMINAL_SYMBOLS = 50_000
 
 
 class ExpressionKind(IntEnum):
@@ -48,12 +53,14 @@ class ExpressionKind(IntEnum):
 
 
 class Expression(NamedTuple):
+    """A node of a parsed grammar. What `data` means depends on the kind."""
+
     kind: ExpressionKind
     data: list[int]
 
 
 class ParsedRule(NamedTuple):
-    """A limit of -1 is none."""
+    """A rule of a parsed grammar. `body` is an expression's index, and a limit of -1 is none."""
 
     body: int
     max_tokens: int
@@ -63,7 +70,7 @@ class ParsedRule(NamedTuple):
 
 @dataclass(frozen=True)
 class ParsedGrammar:
-    """Rules and expressions refer to each other by their places in these lists."""
+    """A grammar as xgrammar has read it. Rules and expressions refer to each other by index."""
 
     rules: list[ParsedRule]
     expressions: list[Expression]
@@ -71,6 +78,7 @@ class ParsedGrammar:
 
 
 def read_grammar(text: str) -> ParsedGrammar:
+    """Parse a grammar in EBNF or in Lark, whichever it is written in."""
     if _EBNF_ROOT.search(text) or ("::=" in text and not _LARK_START.search(text)):
         return _read("from_ebnf", text, "root")
     return _read("from_lark", text, None, [], [])
@@ -111,30 +119,26 @@ def native_grammar() -> Any:
     )
 
 
-# Token ids from here on stand for rules that were made elsewhere.
-SLOTS = 2**30
-# How deeply xgrammar may have wrapped a tag's own format in rules, choices and sequences of one.
-_WRAPPERS = 8
-_LARGEST_TERMINAL = 50_000
-
-
 class _NotRegular(Exception):
     """A rule can't be one terminal: it nests in itself, names a token, or is too large."""
 
 
 def translated(
-    parsed: ParsedGrammar, markup: MarkupRules, id_only: frozenset[int], slots: list[Symbol]
+    parsed: ParsedGrammar, markup: MarkupRules, id_only: frozenset[int], schema_rules: list[Symbol]
 ) -> Symbol:
+    """Add a parsed grammar to the rules, and give its root. Placeholder tokens stand for `schema_rules`."""
     if any(rule.max_tokens >= 0 for rule in parsed.rules):
         # llguidance can't roll back a grammar that counts tokens.
         markup.rules.relaxed.add("rule_max_tokens")
-    terminals = _Terminals(parsed, markup)
+    terminals = _TerminalTranslator(parsed, markup)
     with suppress(_NotRegular):
         return terminals.rule(parsed.root)
-    return _Characters(parsed, markup, terminals, id_only, slots).root()
+    return _CharacterTranslator(parsed, markup, terminals, id_only, schema_rules).root()
 
 
 class _Translator:
+    """Walks a parsed grammar. A subclass says how rules, choices, repeats and texts are written."""
+
     def __init__(self, parsed: ParsedGrammar, markup: MarkupRules) -> None:
         self.parsed = parsed
         self.markup = markup
@@ -146,7 +150,7 @@ class _Translator:
     def choice(self, *options: Symbols) -> Symbol:
         raise NotImplementedError
 
-    def repeat(self, symbols: Symbols, least: int = 0, most: int | None = None) -> Symbol:
+    def repeat(self, symbols: Symbols, min_count: int = 0, max_count: int | None = None) -> Symbol:
         raise NotImplementedError
 
     def text(self, text: str) -> Symbols:
@@ -160,7 +164,10 @@ class _Translator:
         raise _NotRegular
 
     def body(self, number: int) -> Symbol:
-        """xgrammar writes `a+` as a rule that ends in itself, which costs llguidance more at each turn."""
+        """The symbol for a rule's body, with recursion at either end turned into a repeat.
+
+        xgrammar writes `a+` as a rule that ends in itself, which costs llguidance more at each turn.
+        """
         kind, data = self.parsed.expressions[self.parsed.rules[number].body]
         itself = [(ExpressionKind.RULE, [number])]
         before, middle, after = [], [], []
@@ -207,8 +214,8 @@ class _Translator:
         if kind is ExpressionKind.SUBSTRING:
             return self.rules.terminal("%regex " + json.dumps({"substring_chunks": list(_chunks(data))}))
         pattern = translate(_decoded(data[1:]), search=False)
-        if pattern.lacks:
-            raise Unenforceable(f"a regular expression has {pattern.lacks}")
+        if pattern.unsupported:
+            raise Unenforceable(f"a regular expression has {pattern.unsupported}")
         within_json = r' & /[^"\\\x00-\x1f]*/u' if data[0] else ""
         return self.rules.terminal(f"/{pattern.regex}/u{within_json}")
 
@@ -226,7 +233,7 @@ class _Translator:
         return [self.repeat([tag]), last] if loops else [self.choice([tag], [last])]
 
 
-class _Terminals(_Translator):
+class _TerminalTranslator(_Translator):
     """Makes each rule a terminal, or raises `_NotRegular`."""
 
     def __init__(self, parsed: ParsedGrammar, markup: MarkupRules) -> None:
@@ -257,14 +264,14 @@ class _Terminals(_Translator):
         if len(options) == 1 and len(options[0]) == 1:
             return options[0][0]
         size = sum(self._sizes.get(symbol, 1) for option in options for symbol in option)
-        if size > _LARGEST_TERMINAL:
+        if size > _MAX_TERMINAL_SYMBOLS:
             raise _NotRegular
         terminal = self.rules.terminal(" | ".join(" ".join(option) or '""' for option in options))
         self._sizes[terminal] = size
         return terminal
 
-    def repeat(self, symbols: Symbols, least: int = 0, most: int | None = None) -> Symbol:
-        return self.rules.terminal(f"({' '.join(symbols)}){counts(least, most)}")
+    def repeat(self, symbols: Symbols, min_count: int = 0, max_count: int | None = None) -> Symbol:
+        return self.rules.terminal(f"({' '.join(symbols)}){counts(min_count, max_count)}")
 
     def text(self, text: str) -> Symbols:
         return [literal(text)]
@@ -277,27 +284,27 @@ class _Terminals(_Translator):
         return self.rules.terminal(f"{text} {literal(ending)} & {text} /./su")
 
 
-class _Characters(_Translator):
+class _CharacterTranslator(_Translator):
     """Makes each rule a rule, over terminals of one character."""
 
     def __init__(
         self,
         parsed: ParsedGrammar,
         markup: MarkupRules,
-        terminals: _Terminals,
+        terminals: _TerminalTranslator,
         id_only: frozenset[int],
-        slots: list[Symbol],
+        schema_rules: list[Symbol],
     ) -> None:
         super().__init__(parsed, markup)
         self._terminals = terminals
         self._id_only = id_only
-        self._slots = slots
+        self._schema_rules = schema_rules
         self._made: dict[int, Symbol] = {}
 
     def root(self) -> Symbol:
-        """Most structural tags are one dispatch. Nothing follows its text, so that can be a terminal."""
+        """The grammar's root. Most tags are one dispatch, whose text can be a terminal as nothing follows."""
         kind, data = self.parsed.expressions[self.parsed.rules[self.parsed.root].body]
-        for _ in range(_WRAPPERS):
+        for _ in range(_MAX_WRAPPERS):
             if kind is ExpressionKind.RULE:
                 kind, data = self.parsed.expressions[self.parsed.rules[data[0]].body]
             elif kind in (ExpressionKind.CHOICES, ExpressionKind.SEQUENCE) and len(data) == 1:
@@ -314,7 +321,7 @@ class _Characters(_Translator):
         return self._made[number]
 
     def _limited(self, number: int) -> Symbol | None:
-        """Only a terminal can be lazy, or count its characters."""
+        """A rule as a terminal if it is lazy or counts its characters, which only a terminal can do."""
         rule = self.parsed.rules[number]
         if not rule.is_lazy and rule.max_chars < 0:
             return None
@@ -325,7 +332,7 @@ class _Characters(_Translator):
             return None
 
     def sequence(self, parts: Sequence[int]) -> Symbols:
-        """A rule that had to be a terminal takes the text after it along, or it might swallow that."""
+        """The parts' symbols. A rule that is a terminal is joined to the next text, or might swallow it."""
         symbols: list[Symbol] = []
         for previous, part in zip([None, *parts], parts, strict=False):
             kind, data = self.parsed.expressions[part]
@@ -341,14 +348,14 @@ class _Characters(_Translator):
     def choice(self, *options: Symbols) -> Symbol:
         return self.rules.choice(*options)
 
-    def repeat(self, symbols: Symbols, least: int = 0, most: int | None = None) -> Symbol:
-        return self.rules.repeat(symbols, least, most)
+    def repeat(self, symbols: Symbols, min_count: int = 0, max_count: int | None = None) -> Symbol:
+        return self.rules.repeat(symbols, min_count, max_count)
 
     def text(self, text: str) -> Symbols:
         return list(map(literal, text))
 
     def free_text(self, stops: list[str], ending: str) -> Symbol:
-        """There is a rule for each beginning of a stop: the texts that end in it, and in no longer one."""
+        """Free text, with a rule for each prefix of a stop: the texts that end in it, and no longer one."""
         beginnings = {stop[:end] for stop in stops for end in range(len(stop))} | {""}
         self.rules.spend(len(beginnings) * len(set("".join(stops))))
         names = {text: self.rules.declare() for text in sorted(beginnings)}
@@ -367,8 +374,12 @@ class _Characters(_Translator):
         return self.choice(*ways_in[ending]) if ending else self.choice(*([name] for name in names.values()))
 
     def tokens(self, kind: ExpressionKind, data: list[int]) -> Symbol:
-        if kind is ExpressionKind.TOKEN and len(data) == 1 and 0 <= data[0] - SLOTS < len(self._slots):
-            return self._slots[data[0] - SLOTS]
+        if (
+            kind is ExpressionKind.TOKEN
+            and len(data) == 1
+            and 0 <= data[0] - FIRST_PLACEHOLDER < len(self._schema_rules)
+        ):
+            return self._schema_rules[data[0] - FIRST_PLACEHOLDER]
         if kind is ExpressionKind.TOKEN:
             return f"<[{self._ids(data)}]>"
         if kind is ExpressionKind.EXCLUDE_TOKEN:

@@ -139,7 +139,7 @@ ANY_TYPE = TypeConstraint(is_free=True)
 
 
 class KeywordSummary:
-    """What a subschema's types, listed values and required keys come to. They may be long to read."""
+    """A subschema's types, listed strings and required keys, read once because their lists may be long."""
 
     __slots__ = ("listed_strings", "required", "type_constraint")
 
@@ -232,6 +232,7 @@ def member_schemas(keywords: Keywords, key: str) -> list[Any]:
 
 
 def leading_items(keywords: Keywords) -> list[Any]:
+    """The subschemas of the items that have one of their own."""
     # Before draft 2020-12, these stand in `items`, and the others in `additionalItems`.
     return list_at(keywords, "prefixItems") or list_at(keywords, "items")
 

@@ -238,6 +238,7 @@ class _Expansion:
         return MAX_SUBSCHEMAS - self._left + self._required_keys // _KEYS_IN_A_STEP
 
     def within(self, term: _Term, select: Callable[[Keywords], list[Any]]) -> _Term | None:
+        """The term for a member or an item of the value that `term` describes."""
         if self._left <= 0:
             return None
         if isinstance(term, _Subschema):
@@ -252,6 +253,7 @@ class _Expansion:
         return _joined(type(term), parts)
 
     def term(self, schema: Any, scope: Scope) -> _Term | None:
+        """Expand a subschema, with all that it refers to and combines."""
         self._left -= 1
         if isinstance(schema, bool):
             return _Subschema(_ANYTHING, scope) if schema else _AnyOf([])

@@ -19,7 +19,7 @@ from app.engine.grammar_matcher import Matcher
 from app.errors import ApiError
 from app.grammar import Format, ToolUse
 from app.grammar.compiler import LIMITS
-from app.grammar.grammar_builder import Builder
+from app.grammar.grammar_builder import GrammarBuilder
 from app.prompt import Tool
 from app.sandbox import Overrun, Sandbox
 from parsers import Start, get_family
@@ -40,7 +40,7 @@ SPLINTERS = [
 ]
 
 
-class Walker(Builder):
+class Walker(GrammarBuilder):
     def walk(self, grammar, seed):
         """Writes at random for a while. Returns the CPU time of the slowest step."""
         rng, matcher, slowest = random.Random(seed), Matcher(self.tokens, grammar, stops=()), 0
@@ -83,7 +83,7 @@ def chain(rng):
 
 
 def case(seed):
-    """The arguments of `Builder.build`."""
+    """The arguments of `GrammarBuilder.build`."""
     rng, use, format = random.Random(seed), None, None
     schema = random_schema(rng, 3, junk=rng.choice([0, 0.1])) | {"$defs": {"d": random_schema(rng, 1, 0)}}
     text = {"type": "string", "pattern": costly_pattern(rng), "maxLength": rng.choice([5, 300, 9000])}

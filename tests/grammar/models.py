@@ -9,7 +9,7 @@ import numpy as np
 from app.engine.constraints import Grammar
 from app.engine.grammar_matcher import Matcher
 from app.grammar import Format, family_for
-from app.grammar.grammar_builder import Builder
+from app.grammar.grammar_builder import GrammarBuilder
 from app.prompt import Tool
 from parsers import Parser, Start, Vocabulary, get_family
 from parsers.families import BUILT_IN
@@ -67,7 +67,7 @@ class Model:
         self.vocabulary = Vocabulary(self.pieces, self.added, frozenset(special))
         self.eos = self.added[EOS]
         self._split = re.compile(f"({'|'.join(map(re.escape, added))})").split
-        self.builders = cache(lambda family: Builder([family], self.vocabulary))
+        self.builders = cache(lambda family: GrammarBuilder([family], self.vocabulary))
         self._weights = np.array([20.0 if p.decode(errors="replace") in _ENDERS else 1 for p in self.pieces])
         self._weights[self.eos] = 1000
 

@@ -42,7 +42,7 @@ def test_a_grammar_that_overspends_its_time_fails_its_request(monkeypatch):
     def steps_taken(seconds_a_mask):
         grammar = metered("a*")
         for step in range(500):
-            grammar.shared.pacer.sitting_out([])
+            grammar.shared.pacer.requests_to_skip([])
             if not take_step(grammar, seconds_a_mask, monkeypatch):
                 assert grammar.has_given_up
                 return step
@@ -72,7 +72,7 @@ def test_slow_sequences_take_turns_and_quick_ones_never_wait(monkeypatch, n, sec
     running.append(SimpleNamespace(structured_output_request=None))
 
     def step():
-        waiting = [each.structured_output_request.grammar for each in pacer.sitting_out(running)]
+        waiting = [each.structured_output_request.grammar for each in pacer.requests_to_skip(running)]
         assert quick not in waiting
         served = [grammar for grammar in slow if grammar not in waiting]
         for grammar in served:
@@ -95,7 +95,7 @@ def test_choices_go_on_with_the_same_masks_when_their_lexer_is_full(monkeypatch)
     choices = [grammar_backend.MeteredGrammar(request) for _ in roomy]
     bitmask = torch.zeros(1, len(roomy[0].mask()), dtype=torch.int32)
     for _ in range(150):
-        request.pacer.sitting_out([])
+        request.pacer.requests_to_skip([])
         for choice, matcher in zip(choices, roomy, strict=True):
             draft, token = rng.choices(b"ab", k=2)
             assert choice.accept_tokens("request", [draft])

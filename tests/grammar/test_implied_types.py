@@ -4,13 +4,12 @@ import json
 import random
 
 import pytest
-from app.prompt.tools.tool_coverage import function_tool
 
 from app.grammar import ToolUse
 from app.grammar.rules import Rules, Unenforceable
 from app.grammar.schema_graph import Document
-from app.grammar.typed_schemas import shapes
-from app.prompt.tools.tool_fitting import first_whole_form
+from app.grammar.typed_schemas import by_type
+from app.prompt.tools.tool_fitting import ToolFitter
 from parsers.schema import Schema
 from tests.grammar.generated import TYPES, random_schema
 from tests.grammar.models import Constrained, schema_format, tool
@@ -38,10 +37,14 @@ def with_parameter(schema):
 def type_in_prompt(schema):
     """The type that a template is given if it can't render a parameter without one."""
 
-    def has_types(form):
-        return all("type" in each for each in form["function"]["parameters"]["properties"].values())
+    def render(form):
+        parameters = form["function"]["parameters"]["properties"].values()
+        return (
+            json.dumps(form) if all(isinstance(each, dict) and "type" in each for each in parameters) else ""
+        )
 
-    form = first_whole_form(function_tool("t", "", with_parameter(schema)), has_types)
+    function = {"name": "t", "parameters": with_parameter(schema)}
+    [form] = ToolFitter(render).fit([{"type": "function", "function": function}])
     return form["function"]["parameters"]["properties"]["p"]["type"]
 
 
@@ -77,7 +80,7 @@ def test_the_parser_knows_every_type_that_the_grammar_allows_in_a_random_schema(
         schema = random_schema(rng, 2, junk=0) | {"$defs": {"d": {"type": rng.choice(TYPES)}}}
         try:
             document = Document(schema, Rules())
-            allowed = {each.type for each in shapes(document, [document.root])}
+            allowed = {each.type for each in by_type(document, [document.root])}
         except Unenforceable:
             continue
         compared += 1

@@ -15,7 +15,7 @@ GRAMMARS = {
         format=Format("grammar", 'root ::= ("(" root ")" | ExcludeToken(40, 41))*')
     ),
     # After either letter the lexer is in one state, and only the parser knows what may follow the quote.
-    "twins": lambda: Constrained(
+    "aliases": lambda: Constrained(
         format=Format("grammar", 'root ::= "a" s "x" | "b" s "y" | Token(0)\ns ::= "\'"')
     ),
 }

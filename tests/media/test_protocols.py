@@ -55,15 +55,15 @@ def test_tokens_tensors_and_counts_are_those_of_transformers(vision, protocol, t
         history(lambda _: {"type": "image"}), add_generation_prompt=True
     )
     images = [Image.open(io.BytesIO(file)) for file in files]
-    wanted = transformers_processor(
+    expected = transformers_processor(
         text=prompt, images=images, return_tensors="pt", **VISION["mm_processor_kwargs"]
     )
     reply = protocol.send(vision, *history(protocol.image))
     assert adjusted(reply) is None
     ids = last_ids(vision)
-    assert ids == wanted["input_ids"][0].tolist()
+    assert ids == expected["input_ids"][0].tolist()
     pixels = torch.cat([each.data["pixel_values"].data for each in last_request(vision).mm_features])
-    torch.testing.assert_close(pixels.float(), wanted["pixel_values"][0], atol=0.01, rtol=0)
+    torch.testing.assert_close(pixels.float(), expected["pixel_values"][0], atol=0.01, rtol=0)
 
     usage = reply.json()["usage"]
     assert usage.get("prompt_tokens", usage.get("input_tokens")) == len(ids)

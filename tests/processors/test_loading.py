@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from app.processors import Arguments, Batch, Row, per_request
-from app.processors.processor_catalog import load_processors
+from app.processors import Arguments, Batch, Row, load_processors, per_request
 
 PAGE = Path(__file__).parents[2] / "docs" / "processors.md"
 
@@ -55,6 +54,6 @@ def test_returning_new_logits_is_an_error_and_not_ignored():
 
 @pytest.mark.slow
 def test_the_tensor_code_needs_no_vllm():
-    modules = "app.processors.processor_catalog, app.engine.plugins.logits.reasoning_tracker"
+    modules = "app.processors, app.engine.plugins.logits.reasoning_tracker"
     code = f"import sys, {modules}; assert 'vllm' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

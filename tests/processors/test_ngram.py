@@ -2,8 +2,7 @@ import random
 
 import torch
 
-from app.processors import Batch
-from app.processors.processor_catalog import NoRepeatArguments, no_repeat_ngram
+from app.processors import Batch, NoRepeatArguments, no_repeat_ngram
 
 VOCABULARY = 4
 

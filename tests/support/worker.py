@@ -12,7 +12,7 @@ import torch
 from app.engine.constraints import limit_thinking
 from app.engine.plugins.logits.logits_editor import LogitsEditor
 from app.engine.processor_registry import Processors
-from app.processors.processor_catalog import load_processors
+from app.processors import load_processors
 from tests.support.processors import FAILURE_TOKEN, SPECS
 
 MAX_DRAFTS = 3

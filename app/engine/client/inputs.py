@@ -22,7 +22,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from app.engine.client.checkpoint import Checkpoint
-from app.engine.constraints import constrain, limit_thinking
+from app.engine.constraints import banned_after, constrain, limit_thinking
 from app.engine.engine_request import OUTPUT_KEY, EngineRequest, ModelTask, Pooling, Snapshot
 from app.engine.kv_transfer import FIELD as KV_TRANSFER
 from app.engine.kv_transfer import KvTransfer
@@ -334,7 +334,7 @@ def _check_no_dead_end(params: SamplingParams) -> None:
     allowed = set(params.allowed_token_ids)
     bad_words = [tuple(word) for word in params.bad_words_token_ids or ()]
     for output in sorted({(), *(word[:-1] for word in bad_words)}, key=len):
-        left = allowed - {word[-1] for word in bad_words if _ends_with(output, word[:-1])}
+        left = allowed.difference(banned_after(output, bad_words))
         cause = "bad_words"
         if left and len(output) < params.min_tokens:
             left -= params.all_stop_token_ids
@@ -345,15 +345,10 @@ def _check_no_dead_end(params: SamplingParams) -> None:
             raise ApiError(message, param="allowed_token_ids")
 
 
-def _ends_with(output: _TokenIds, ending: _TokenIds) -> bool:
-    return len(ending) <= len(output) and output[len(output) - len(ending) :] == ending
-
-
 def _can_go_on_from(
     output: _TokenIds, params: SamplingParams, allowed: set[int], bad_words: Sequence[_TokenIds]
 ) -> bool:
     """Whether a sequence can write `output` and still need another token."""
     if len(output) >= params.max_tokens or not allowed.issuperset(output):
         return False
-    beginnings = [output[:end] for end in range(1, len(output) + 1)]
-    return not any(_ends_with(beginning, word) for beginning in beginnings for word in bad_words)
+    return not any(token in banned_after(output[:at], bad_words) for at, token in enumerate(output))

@@ -1,4 +1,4 @@
-"""Runs inside vLLM's own processes: the engine core and its workers."""
+"""The code that runs inside vLLM's own processes: the engine core and its workers."""
 
 import os
 import sys

@@ -26,10 +26,10 @@ from app.engine.constraints import BACKEND, GAVE_UP, Grammar
 from app.engine.grammar_matcher import Matcher, MatcherVocabulary
 from parsers import Vocabulary
 
-# Seconds of CPU that a sequence's masks may take at a stretch, and on average for each token.
-BURST = 0.5
-PER_TOKEN = 0.02
-# In one step a request's choices may take `BURST` among them, and this much for each mask.
+# Seconds of CPU that a sequence's masks may take in a burst, and on average for each token.
+BURST_SECONDS = 0.5
+SECONDS_PER_TOKEN = 0.02
+# In one step a request's choices may take `BURST_SECONDS` among them, and this much for each mask.
 PER_MASK_IN_A_STEP = 0.003
 # What `Pacer` plans for in one step: for a request's masks, and for all masks of more than `SLOW_MASK`.
 PLANNED_PER_STEP = 0.04
@@ -44,30 +44,30 @@ _STACK_BYTES = 2**24
 
 
 class Pacer:
-    """Makes sequences with slow masks sit out steps, by turns. They lose little, as masks set their pace."""
+    """Makes sequences with slow masks skip steps, by turns. They lose little, as masks set their pace."""
 
     def __init__(self) -> None:
         self.step = 0
         # Whether a running sequence may be slow. While none is, a step costs nothing more.
         self.is_needed = False
 
-    def sitting_out(self, running: Iterable[Any]) -> list[Any]:
-        """Begin a step. Gives those of the scheduler's requests that it is to leave out."""
+    def requests_to_skip(self, running: Iterable[Any]) -> list[Any]:
+        """Begin a step, and give those of the scheduler's requests that it is to leave out."""
         self.step += 1
         if not self.is_needed:
             return []
         slow = [(grammar, each) for each in running if (grammar := _grammar_of(each)) and grammar.is_paced]
         self.is_needed = bool(slow)
         planned = defaultdict[object, float](float)
-        left_out = []
+        skipped = []
         for grammar, request in sorted(slow, key=lambda pair: pair[0].last_step):
             accounts = [grammar.shared, self] if grammar.expected > SLOW_MASK else [grammar.shared]
             if any(planned[account] >= PLANNED_PER_STEP for account in accounts):
-                left_out.append(request)
+                skipped.append(request)
                 continue
             for account in accounts:
                 planned[account] += grammar.expected
-        return left_out
+        return skipped
 
 
 class SharedGrammar:
@@ -82,7 +82,7 @@ class SharedGrammar:
         self._first: Matcher | None = None
         self.lexers = 0
         self._step = -1
-        self._credit = BURST
+        self._credit = BURST_SECONDS
 
     def new_matcher(self, full_lexer: int = 0) -> tuple[Matcher, int]:
         """A matcher at the grammar's start, and the number of its lexer, which is later than `full_lexer`."""
@@ -96,21 +96,25 @@ class SharedGrammar:
             return self._first.copy(), self.lexers
 
     def spend(self, seconds: float) -> None:
+        """Count a mask's time towards the request's limit for one step."""
         if self._step != self.pacer.step:
-            self._step, self._credit = self.pacer.step, BURST
+            self._step, self._credit = self.pacer.step, BURST_SECONDS
         self._credit += PER_MASK_IN_A_STEP - seconds
         if self._credit < 0:
             self.has_given_up = True
 
 
 class MeteredGrammar(StructuredOutputGrammar):
-    """Rejects the next token once it has overspent its time, which fails this request alone."""
+    """One sequence's place in its grammar, with a limit on the time of its masks.
+
+    Once that is overspent it rejects the next token, which fails this request alone.
+    """
 
     def __init__(self, shared: SharedGrammar) -> None:
         self.shared = shared
         self._matcher, self._lexer = shared.new_matcher()
         self._taken = array("i")
-        self._credit = BURST
+        self._credit = BURST_SECONDS
         # The last step in which it had a mask, and the seconds that it is expected to take in its next.
         self.last_step = -1
         self.expected = shared.first_mask_seconds
@@ -137,7 +141,7 @@ class MeteredGrammar(StructuredOutputGrammar):
         row[: len(mask)] = mask[: len(row)]
         row[len(mask) :] = 0
         seconds = thread_time() - started
-        self._credit = min(self._credit + PER_TOKEN, BURST)
+        self._credit = min(self._credit + SECONDS_PER_TOKEN, BURST_SECONDS)
         self._spend(seconds)
         self.shared.spend(seconds)
         if seconds > SLOW_MASK and self._matcher.error:  # The other choices are about to find the same.
@@ -183,7 +187,7 @@ class MeteredGrammar(StructuredOutputGrammar):
             pacer.is_needed = True
 
     def catch_up(self, output: Iterable[int]) -> None:
-        """Take the output of a resumed sequence. It paid for these tokens as it wrote them."""
+        """Advance over the output of a resumed sequence. Its time was counted when it was written."""
         for token in output:  # llguidance's limits are for one call.
             if not self._matcher.has_ended and not self._advance([token]):
                 raise ValueError("The grammar could not be followed to where the reply had come.")
@@ -204,6 +208,8 @@ class MeteredGrammar(StructuredOutputGrammar):
 
 
 class Backend(StructuredOutputBackend):
+    """The structured-output backend under the name `BACKEND`."""
+
     def __init__(self, config: Any, tokenizer: Any) -> None:
         super().__init__(config, tokenizer, config.model_config.get_vocab_size())
         self._tokens = MatcherVocabulary(Vocabulary.from_tokenizer(tokenizer))
@@ -215,7 +221,7 @@ class Backend(StructuredOutputBackend):
     def compile_grammar(
         self, request_type: Any, grammar_spec: str, stop_token_ids: set[int] | None = None
     ) -> MeteredGrammar:
-        """Runs in a thread of its own. A front-end has tried the grammar in its sandbox."""
+        """Make a sequence's grammar, in a thread of its own. A front-end has tried it in its sandbox."""
         stops = stop_token_ids or {self.tokenizer.eos_token_id}
         new = SharedGrammar(lambda: Matcher(self._tokens, Grammar.loads(grammar_spec), stops), self.pacer)
         with self._lock:
@@ -229,7 +235,7 @@ class Backend(StructuredOutputBackend):
 def install(manager: Any) -> Callable[[list[Any]], list[Any]] | None:
     """Add the backend before the engine's first step, since building it would pause every stream.
 
-    Gives the function that says which requests sit a step out.
+    Returns the function that says which requests skip a step.
     """
     if manager.vllm_config.model_config.runner_type == "pooling":
         return None
@@ -248,7 +254,7 @@ def install(manager: Any) -> Callable[[list[Any]], list[Any]] | None:
 
     manager.accept_tokens = accept_or_explain
     patches.on_compiled_grammar(manager, _catch_up)
-    return backend.pacer.sitting_out
+    return backend.pacer.requests_to_skip
 
 
 def _grammar_of(request: Any) -> MeteredGrammar | None:

@@ -14,7 +14,7 @@ from app.engine.engine_request import OUTPUT_KEY
 
 
 def restore_output(request: Request) -> None:
-    """Runs in the engine's input thread, on every new request."""
+    """Give a resumed request its output so far. This runs in the engine's input thread, on every request."""
     extra_args = request.sampling_params and request.sampling_params.extra_args  # None when it is pooled.
     if not extra_args or OUTPUT_KEY not in extra_args:
         return

@@ -54,7 +54,7 @@ def has_effect(weights: Any) -> bool:
 
 
 def _listed(names: Collection[str], cause: str) -> str:
-    """A flag takes the last part of a module's name. Where no layer matches, the fault lies before that."""
+    """Name some modules in a message: by their last part where a flag takes that, or else one in full."""
     if cause in (OUTSIDE_TARGETS, _EMBEDDINGS):
         return ", ".join(sorted({name.rpartition(".")[2] for name in names})[:_MAX_NAMED])
     return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
@@ -78,6 +78,7 @@ def _ask_worker(worker: Any, adapter_id: int) -> tuple[Unapplied, bool]:
 
 
 def _cause(manager: Any, name: str) -> str:
+    """Why a worker has no layer for the module of this name."""
     from vllm.lora.utils import is_in_target_modules  # It imports all of vLLM's layers.
 
     if not is_in_target_modules(name, manager.lora_config.target_modules, manager.packed_modules_mapping):

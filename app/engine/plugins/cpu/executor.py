@@ -16,13 +16,15 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from app.engine.device import CPU_VISION_TYPES
 from app.engine.plugins.cpu.lora_network import LoadedAdapters, LoraNetwork
-from app.engine.plugins.cpu.model_runner import Runner
+from app.engine.plugins.cpu.model_runner import ModelRunner
 from app.engine.plugins.cpu.networks import Network, PagedNetwork, SequentialNetwork, VisionEncoder, can_page
 
 DEFAULT_CACHE_BYTES = 2 * 2**30
 
 
 class CpuExecutor(Executor):
+    """Passes the engine core's calls to a `Worker`, and returns when they are done."""
+
     def _init_executor(self) -> None:
         # Some of vLLM's sampling functions are marked for compilation, which takes longer than it saves.
         torch.compiler.set_stance("force_eager")
@@ -50,14 +52,14 @@ class CpuExecutor(Executor):
         return _reply(output, as_future=non_block)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        """Skips the check that vLLM's own workers get. This one refuses what it would not apply."""
+        """Load an adapter, without the check that vLLM's workers get: ours refuses what it can't apply."""
         return bool(self._worker.add_lora(lora_request))
 
     def compile_or_warm_up_model(self) -> list[Any]:
         return []
 
     def check_health(self) -> None:
-        """The worker lives as long as this process."""
+        """Do nothing, since the worker lives as long as this process."""
 
 
 class Worker:
@@ -78,7 +80,7 @@ class Worker:
         return ["LBNHC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        """Every layer counts as full attention: an upper bound, by which the scheduler limits memory."""
+        """Describe every layer as full attention: an upper bound, by which the scheduler limits memory."""
         model, parallel = self._config.model_config, self._config.parallel_config
         spec = AttentionSpec(
             block_size=self._config.cache_config.block_size,
@@ -91,7 +93,7 @@ class Worker:
 
     def determine_available_memory(self) -> int:
         layers = self.get_kv_cache_layer_configs().values()
-        # The scheduler keeps one block aside.
+        # The scheduler reserves one block.
         one_context = sum(c.max_memory_usage_bytes(self._config) + c.spec.page_size_bytes for c in layers)
         return self._config.cache_config.kv_cache_memory_bytes or max(DEFAULT_CACHE_BYTES, one_context)
 
@@ -101,7 +103,7 @@ class Worker:
             network = PagedNetwork(self._weights, caches[0].num_blocks, self._config.cache_config.block_size)
         if self._adapters:
             network = LoraNetwork(network, self._adapters)
-        self._runner = Runner(self._config, network, VisionEncoder(self._weights))
+        self._runner = ModelRunner(self._config, network, VisionEncoder(self._weights))
 
     def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
         if self._adapters:
@@ -133,8 +135,8 @@ class Worker:
 def _load(config: ModelConfig) -> PreTrainedModel:
     # vLLM also takes a function here, which transformers does not.
     overrides = config.hf_overrides if isinstance(config.hf_overrides, dict) else {}
-    sees = config.hf_config.model_type in CPU_VISION_TYPES
-    loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    has_vision = config.hf_config.model_type in CPU_VISION_TYPES
+    loader = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     return loader.from_pretrained(
         config.model,
         dtype=config.dtype,
@@ -146,7 +148,7 @@ def _load(config: ModelConfig) -> PreTrainedModel:
 
 
 def _reply(result: Any, *, as_future: bool) -> Any:
-    """The work is done by the time a call returns, even where the engine core asks for a future."""
+    """The result, in a finished future if the engine core asked for one."""
     if not as_future:
         return result
     future: Future[Any] = Future()

@@ -23,7 +23,10 @@ _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_pro
 
 
 class LoadedAdapters:
-    """Like a GPU worker, it keeps `--max-cpu-loras` adapters, and reads another when a step needs it."""
+    """The LoRA adapters in memory, and which one each request uses.
+
+    Like a GPU worker, it keeps `--max-cpu-loras` adapters, and reads another when a step needs it.
+    """
 
     def __init__(self, model: torch.nn.Module, config: LoRAConfig) -> None:
         self._config = config
@@ -42,6 +45,7 @@ class LoadedAdapters:
         return self._loaded.pop(adapter_id, None) is not None
 
     def follow(self, step: SchedulerOutput) -> None:
+        """Note the adapters of the step's new requests, and forget those of the finished ones."""
         for request_id in step.finished_req_ids:
             self._chosen.pop(request_id, None)
         for new in step.scheduled_new_reqs:
@@ -55,6 +59,7 @@ class LoadedAdapters:
 
     @contextlib.contextmanager
     def applied(self, adapter: LoRARequest | None) -> Iterator[None]:
+        """Add the adapter's weights to the model's layers until the block ends."""
         with contextlib.ExitStack() as hooks:
             if adapter:
                 for layer, weights in self.load(adapter).items():
@@ -95,7 +100,10 @@ class LoadedAdapters:
 
 
 class LoraNetwork:
-    """Requests with different adapters share no cache block, so the order of their passes doesn't matter."""
+    """Runs a network once for each adapter in a step.
+
+    Requests with different adapters share no cache block, so the order of the passes doesn't matter.
+    """
 
     def __init__(self, network: Network, adapters: LoadedAdapters) -> None:
         self._network = network

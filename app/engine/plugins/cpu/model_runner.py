@@ -31,11 +31,13 @@ class SampledTokens:
 
 
 class Sampler(CPUSampler):
+    """vLLM's CPU sampler, with custom logits processors and the GPU sampler's way with seeds and biases."""
+
     def __init__(self, config: VllmConfig, states: CPURequestState) -> None:
         mode = config.model_config.logprobs_mode
         super().__init__(config, states.max_num_reqs, states.vocab_size, states.device, states, mode)
         self._custom = build_custom_logits_processors(
-            config, as_on_gpu(states), False, config.model_config.logits_processors or ()
+            config, _as_on_gpu(states), False, config.model_config.logits_processors or ()
         )
         bias = _LogitBias(config, LogitsProcRequestState.from_request_state(states))
         self.logits_processors: list[Any] = [bias, *self.logits_processors[1:], *self._custom]
@@ -123,13 +125,13 @@ class _LogitBias(CPULogitBiasState):
             row[stops] = kept  # The grammar is complete and allows nothing else.
 
 
-def apply_grammar(row: torch.Tensor, bitmask: np.ndarray) -> None:
-    """A set bit allows its token."""
+def _apply_grammar(row: torch.Tensor, bitmask: np.ndarray) -> None:
+    """Forbid the tokens whose bits are clear in a grammar's mask."""
     allowed = np.unpackbits(bitmask.view(np.uint8), count=len(row), bitorder="little")
     row.masked_fill_(torch.from_numpy(allowed == 0), -torch.inf)
 
 
-def as_on_gpu(states: CPURequestState) -> SimpleNamespace:
+def _as_on_gpu(states: CPURequestState) -> SimpleNamespace:
     """The request state as custom logits processors see it on a GPU worker."""
     tensors = {
         name: SimpleNamespace(gpu=getattr(states, name), np=getattr(states, name).numpy())
@@ -142,6 +144,8 @@ def as_on_gpu(states: CPURequestState) -> SimpleNamespace:
 
 @dataclass
 class _Request:
+    """What the runner keeps for a request between steps."""
+
     slot: int
     params: SamplingParams
     blocks: list[int]
@@ -152,7 +156,9 @@ class _Request:
     prompt_logprobs: list[LogprobsTensors] = field(default_factory=list)
 
 
-class Runner:
+class ModelRunner:
+    """Keeps the state of the running requests, and takes each step through the network and the sampler."""
+
     def __init__(self, config: VllmConfig, network: Network, encoder: VisionEncoder) -> None:
         self._network = network
         self._encoder = encoder
@@ -169,7 +175,7 @@ class Runner:
         self._next_logits: dict[str, torch.Tensor] = {}
 
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
-        """Returns None when `sample` must follow, as vLLM's workers do."""
+        """Run a step's forward pass. Returns None when `sample` must follow, as vLLM's workers do."""
         self._update_requests(step)
         self._encode_images(step)
         self._scheduled = list(step.num_scheduled_tokens)
@@ -184,6 +190,7 @@ class Runner:
         return None
 
     def sample(self, grammar: GrammarOutput | None) -> ModelRunnerOutput:
+        """Sample a token for each request whose prompt the last forward pass has finished."""
         logits, self._next_logits = self._next_logits, {}
         output = ModelRunnerOutput(self._scheduled, [[] for _ in self._scheduled])
         if not logits:
@@ -193,7 +200,7 @@ class Runner:
                 grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=True
             ):
                 if request_id in logits:
-                    apply_grammar(logits[request_id], bitmask)
+                    _apply_grammar(logits[request_id], bitmask)
         slots = [self._requests[request_id].slot for request_id in logits]
         samples = self._sampler.draw(torch.stack(list(logits.values())), slots)
         for request_id, token_id in zip(logits, samples.token_ids, strict=True):

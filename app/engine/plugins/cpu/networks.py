@@ -42,7 +42,7 @@ class Segment:
         return self.start + len(self.token_ids)
 
 
-def model_input(model: PreTrainedModel, segments: Sequence[Segment]) -> dict[str, torch.Tensor]:
+def _model_input(model: PreTrainedModel, segments: Sequence[Segment]) -> dict[str, torch.Tensor]:
     """The segments in one row: as token ids or, if any has media, as embeddings."""
     token_ids = torch.cat([segment.token_ids for segment in segments])
     if not any(segment.media for segment in segments):
@@ -80,7 +80,7 @@ class SequentialNetwork:
 
     def _extend(self, segment: Segment) -> torch.Tensor:
         output = self._model(
-            **model_input(self._model, [segment]),
+            **_model_input(self._model, [segment]),
             position_ids=torch.arange(segment.start, segment.end)[None],
             # Deprecated, but the one name that remote code and every transformers vLLM allows all read.
             past_key_values=self._caches.get(segment.request_id),
@@ -97,12 +97,15 @@ ATTENTION = "prefrontal_blocks"
 
 
 def can_page(config: PreTrainedConfig) -> bool:
+    """Whether `PagedNetwork` can run this model."""
     if config.model_type in CPU_VISION_TYPES:
         config = config.text_config
     return config.model_type in PAGED_MODEL_TYPES and not getattr(config, "sliding_window", None)
 
 
 class PagedNetwork:
+    """Runs all of a step's segments as one row, with attention over the scheduler's cache blocks."""
+
     def __init__(self, model: PreTrainedModel, num_blocks: int, block_size: int) -> None:
         AttentionInterface.register(ATTENTION, _attention)
         has_encoder = model.config.model_type in CPU_VISION_TYPES
@@ -116,7 +119,7 @@ class PagedNetwork:
             torch.arange(end - segment.num_logits, end) for segment, end in zip(segments, ends, strict=True)
         ]
         output = self._model(
-            **model_input(self._model, segments),
+            **_model_input(self._model, segments),
             position_ids=torch.cat([torch.arange(segment.start, segment.end) for segment in segments])[None],
             use_cache=False,
             logits_to_keep=torch.cat(kept),
@@ -125,25 +128,27 @@ class PagedNetwork:
         return output.logits[0].split([segment.num_logits for segment in segments])
 
     def forget(self, request_id: str) -> None:
-        """The scheduler owns the blocks."""
+        """Do nothing, since the scheduler owns the blocks."""
 
 
 class _Cache:
+    """Each layer's keys and values, with one slot for each token of each block."""
+
     def __init__(self, num_blocks: int, block_size: int) -> None:
-        self._num_cells = num_blocks * block_size
+        self._num_slots = num_blocks * block_size
         self._block_size = block_size
         self._layers: dict[int, torch.Tensor] = {}
 
-    def cells(self, segment: Segment) -> torch.Tensor:
+    def slots(self, segment: Segment) -> torch.Tensor:
         """Where each token of the request lies, up to the end of the segment."""
         firsts = torch.tensor(segment.blocks) * self._block_size
         return (firsts[:, None] + torch.arange(self._block_size)).flatten()[: segment.end]
 
-    def write(self, layer: int, cells: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+    def write(self, layer: int, slots: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
         if layer not in self._layers:
             # Left uninitialised, so that memory is only taken as blocks come into use.
-            self._layers[layer] = entries.new_empty((self._num_cells, *entries.shape[1:]))
-        return self._layers[layer].index_copy_(0, cells, entries)
+            self._layers[layer] = entries.new_empty((self._num_slots, *entries.shape[1:]))
+        return self._layers[layer].index_copy_(0, slots, entries)
 
 
 class _Step:
@@ -152,22 +157,24 @@ class _Step:
     def __init__(self, cache: _Cache, segments: Sequence[Segment]) -> None:
         self._cache = cache
         self._lengths = [len(segment.token_ids) for segment in segments]
-        self._cells = [cache.cells(segment) for segment in segments]
-        self._new_cells = torch.cat(
-            [cells[each.start :] for each, cells in zip(segments, self._cells, strict=True)]
+        self._slots = [cache.slots(segment) for segment in segments]
+        self._new_slots = torch.cat(
+            [slots[each.start :] for each, slots in zip(segments, self._slots, strict=True)]
         )
-        self._masks = [
+        self._attention_masks = [
             torch.arange(each.end) <= torch.arange(each.start, each.end)[:, None] for each in segments
         ]
 
     def attend(self, layer: int, query: torch.Tensor, entries: torch.Tensor, scale: float) -> torch.Tensor:
         # All are written before any is read: a request may hit blocks that another fills in this step.
-        stored = self._cache.write(layer, self._new_cells, entries)
+        stored = self._cache.write(layer, self._new_slots, entries)
         outputs = []
-        for own, cells, mask in zip(query.split(self._lengths, 2), self._cells, self._masks, strict=True):
-            keys, values = stored.index_select(0, cells).permute(1, 2, 0, 3).split(1)
+        for own, slots, attention_mask in zip(
+            query.split(self._lengths, 2), self._slots, self._attention_masks, strict=True
+        ):
+            keys, values = stored.index_select(0, slots).permute(1, 2, 0, 3).split(1)
             outputs.append(
-                scaled_dot_product_attention(own, keys, values, mask, scale=scale, enable_gqa=True)
+                scaled_dot_product_attention(own, keys, values, attention_mask, scale=scale, enable_gqa=True)
             )
         return torch.cat(outputs, dim=2)
 
@@ -183,13 +190,13 @@ def _attention(
     step: _Step,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """transformers passes `[1, heads, tokens, size]` and expects `[1, tokens, heads, size]`."""
+    """Attention for transformers to call, from `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
     entries = torch.cat((key, value)).permute(2, 0, 1, 3)
     return step.attend(module.layer_idx, query, entries, scaling).transpose(1, 2), None
 
 
 class VisionEncoder:
-    """Idle with a model that has none: no request of such a model has features."""
+    """Encodes images, and keeps each result until the scheduler frees it. A text model never calls it."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model

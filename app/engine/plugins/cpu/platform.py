@@ -12,6 +12,8 @@ DEFAULT_MAX_MODEL_LEN = 16384
 
 
 class TransformersPlatform(Platform):
+    """A platform with no kernels, whose executors run the model through transformers."""
+
     _enum = PlatformEnum.OOT
     device_name = "cpu"
     device_type = "cpu"
@@ -25,7 +27,7 @@ class TransformersPlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's kernels need a GPU driver."""
+        """Import nothing, since the wheel's kernels need a GPU driver."""
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

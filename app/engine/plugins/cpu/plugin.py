@@ -14,24 +14,28 @@ PLATFORM = "app.engine.plugins.cpu.platform.TransformersPlatform"
 
 
 def platform() -> str | None:
+    """The name of our platform's class if it is to be used, or else None."""
     device = os.environ.get(DEVICE_VARIABLE)
-    if device in ("auto", "cpu") and not _has_rival(device):
+    if device in ("auto", "cpu") and not _has_other_platform(device):
         return PLATFORM
     return None
 
 
 @cache
-def _has_rival(device: str) -> bool:
-    """vLLM prefers any plug-in to its own platforms and refuses two plug-ins, so ours must ask first."""
+def _has_other_platform(device: str) -> bool:
+    """Whether another platform can serve this `--device`.
+
+    vLLM prefers any plug-in to its own platforms and refuses two plug-ins, so ours must ask first.
+    """
     platforms = sys.modules["vllm.platforms"]
     builtin = platforms.builtin_platform_plugins
-    rivals = [builtin["cpu"]] if device == "cpu" else list(builtin.values())
-    rivals += platforms.load_plugins_by_group(platforms.PLATFORM_PLUGINS_GROUP).values()
-    return any(_activates(rival) for rival in rivals if rival is not platform)
+    others = [builtin["cpu"]] if device == "cpu" else list(builtin.values())
+    others += platforms.load_plugins_by_group(platforms.PLATFORM_PLUGINS_GROUP).values()
+    return any(_activates(other) for other in others if other is not platform)
 
 
-def _activates(probe: Callable[[], str | None]) -> bool:
+def _activates(plugin: Callable[[], str | None]) -> bool:
     try:
-        return probe() is not None
-    except Exception:  # vLLM reports a failing probe, and counts it as absent too.
+        return plugin() is not None
+    except Exception:  # vLLM reports a failing plug-in, and counts it as absent too.
         return False

@@ -27,7 +27,7 @@ from app.engine.plugins.cpu.executor import CpuExecutor, Worker
 
 
 def task_of(model: ModelConfig) -> str:
-    """vLLM's workers learn this from their own class for the model, which is not loaded here."""
+    """The model's pooling task. vLLM's workers ask their own model class, which is not loaded here."""
     if model.architecture.endswith(("ForTokenClassification", "RewardModel", "ForRewardModeling")):
         return "token_classify"
     if model.score_type == "late-interaction":
@@ -67,7 +67,7 @@ def _load(loader: Any, model: ModelConfig) -> tuple[PreTrainedModel, dict[str, A
 
 
 def _with_head_from_tokens(weights: PreTrainedModel, model: ModelConfig) -> PreTrainedModel:
-    """A language model classifies by the logits of some tokens, such as "no" and "yes"."""
+    """Give a language model a classifier head from the logits of some tokens, such as "no" and "yes"."""
     config = model.hf_config
     ids = cached_tokenizer_from_config(model).convert_tokens_to_ids(config.classifier_from_token)
     rows = weights.get_output_embeddings().weight.detach()[ids]
@@ -79,6 +79,8 @@ def _with_head_from_tokens(weights: PreTrainedModel, model: ModelConfig) -> PreT
 
 
 class PoolingNetwork:
+    """A model's forward pass followed by its pooler. Nothing is cached between steps."""
+
     def __init__(self, config: VllmConfig, weights: PreTrainedModel) -> None:
         model = config.model_config
         self._weights = weights
@@ -133,11 +135,15 @@ def _metadata(requests: Sequence[NewRequestData], lengths: torch.Tensor) -> Pool
 
 
 class PoolingExecutor(CpuExecutor):
+    """The `CpuExecutor` for a pooling model."""
+
     def _worker_class(self) -> type[Worker]:
         return PoolingWorker
 
 
 class PoolingWorker(Worker):
+    """A worker that pools each prompt whole, in one step."""
+
     def _load_weights(self) -> PreTrainedModel:
         return load_pooling_weights(self._config.model_config)
 
@@ -162,6 +168,6 @@ class PoolingWorker(Worker):
 
 
 def _group(request: NewRequestData) -> tuple[int, int]:
-    """Prompts share a forward pass if they have one adapter, and padding is less than half of the work."""
+    """The key of the prompts that share a forward pass: one adapter, and less padding than tokens."""
     adapter_id = request.lora_request.lora_int_id if request.lora_request else 0
     return adapter_id, len(request.prompt_token_ids).bit_length()

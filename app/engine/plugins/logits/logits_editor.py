@@ -16,188 +16,33 @@ import torch
 from pydantic import BaseModel
 from torch.profiler import record_function
 
-from app.engine.plugins.logits.logit_rows import Member, MemberRows, Step, Watchlist, force
-from app.engine.plugins.logits.thinking_budgets import Budgets
+from app.engine.plugins.logits.logit_rows import RequestRows, Step, StepRequest, TrackedRequests, force
+from app.engine.plugins.logits.thinking_budgets import ThinkingBudgets
 from app.engine.processor_registry import PROCESSORS_KEY
-from app.processors.interface import PADDING, Batch, Processor, Row, upload
+from app.processors import PADDING, Batch, Processor, Row, upload
 from parsers import Vocabulary
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
     from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext, LogitsProcRequestState
 
-_seconds: defaultdict[str, float] = defaultdict(float)
-
-
-@contextmanager
-def timed(name: str) -> Iterator[None]:
-    """Counts host time. Time on the device shows in vLLM's profiler, under the label."""
-    start = time.perf_counter()
-    try:
-        with record_function(f"logits_processor:{name}"):
-            yield
-    finally:
-        _seconds[name] += time.perf_counter() - start
-
-
-class WorkerExtension:
-    """vLLM mixes this into its worker class, which makes the method callable from the front-end."""
-
-    def take_processor_seconds(self) -> dict[str, float]:
-        taken = dict(_seconds)
-        _seconds.clear()
-        return taken
-
-
 # Under vLLM's name, because its workers configure no other logger.
 logger = logging.getLogger("vllm.prefrontal")
 
 # Stands in for +inf, from which no probabilities can be computed.
-LARGEST_LOGIT = 1e9
-# Processors work on copies of their rows, for which vLLM has set no memory aside. So a step is taken in
+_MAX_LOGIT_VALUE = 1e9
+# Processors work on copies of their rows, for which vLLM has reserved no memory. So a step is taken in
 # slices. A logit of a slice takes 9 bytes at the peak, and a row up to 0.4 MB more in `no_repeat_ngram`.
 _MAX_LOGITS = 5 * 2**20
 _MAX_ROWS = 64
 
-
-@dataclass
-class _Choice:
-    request_id: str
-    seed: int
-    failure_token: int
-    arguments: dict[str, BaseModel] = field(default_factory=dict)
-    broken: bool = False
-    # The host's copy of the committed tokens, kept only for processors that run per request.
-    prompt_ids: tuple[int, ...] = ()
-    output_ids: tuple[int, ...] = ()
-
-
-class ChosenProcessors:
-    """A row on which a processor fails is filled with NaN, so that all failures are found in one way."""
-
-    def __init__(self, processors: Mapping[str, Processor], watchlist: Watchlist) -> None:
-        self._watchlist = watchlist
-        self._processors = processors
-        self._choices: dict[int, _Choice] = {}
-
-    def add_request(self, slot: int, params: "SamplingParams") -> bool:
-        self._choices.pop(slot, None)
-        self._watchlist.drop(slot)
-        if PROCESSORS_KEY not in (params.extra_args or ()):
-            return False
-        request_id, seed, failure_token, chosen = params.extra_args[PROCESSORS_KEY]
-        choice = self._choices[slot] = _Choice(request_id, seed, failure_token)
-        for name, arguments in chosen.items():
-            try:
-                choice.arguments[name] = self._processors[name].arguments.model_validate_json(arguments)
-            except Exception as error:  # An engine on another node may have been started with other specs.
-                _report(name, error)
-                choice.broken = True
-        self._watchlist.watch(slot)
-        return True
-
-    def apply(self, logits: torch.Tensor, step: Step) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Returns, for each slice, its rows and each one's failure token, or -1 if it has not failed."""
-        members = self._watchlist.members(step)
-        max_rows = min(_MAX_LOGITS // step.states.vocab_size, _MAX_ROWS)
-        count = max(max_rows // step.rows_each, 1)
-        return [self._apply(logits, step, members[at : at + count]) for at in range(0, len(members), count)]
-
-    def _apply(
-        self, logits: torch.Tensor, step: Step, members: list[Member]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = MemberRows(step, members)
-        choices = rows.spread(self._choices[member.slot] for member in members)
-        failure_tokens, broken = upload([(c.failure_token, c.broken) for c in choices], logits.device).T
-        masked = (logits[rows.indices] == -torch.inf).scatter_(1, failure_tokens[:, None], True)
-        failed = broken.bool()
-        logits[rows.indices, failure_tokens] = torch.full_like(failure_tokens, -torch.inf, dtype=logits.dtype)
-        for name, processor in self._processors.items():
-            if takers := [member for member in members if name in self._choices[member.slot].arguments]:
-                with timed(name):
-                    run = self._run_batched if processor.is_batched else self._run_per_request
-                    run(name, logits, step, takers)
-                failed = _check(logits, rows.indices, masked, failed)
-        return rows.indices, failure_tokens.where(failed, PADDING)
-
-    def _run_batched(self, name: str, logits: torch.Tensor, step: Step, members: list[Member]) -> None:
-        rows = MemberRows(step, members)
-        choices = rows.spread(self._choices[member.slot] for member in members)
-        batch = Batch(
-            request_ids=[choice.request_id for choice in choices],
-            args=[choice.arguments[name] for choice in choices],
-            seeds=[choice.seed for choice in choices],
-            logits=logits[rows.indices],
-            output_lengths=rows.output_lengths,
-            last_tokens=rows.last_tokens,
-        )
-        try:
-            self._processors[name](batch)
-            rows.write(logits, batch.logits)
-        except Exception as error:
-            _report(name, error)
-            logits.index_fill_(0, rows.indices, torch.nan)
-
-    def _run_per_request(self, name: str, logits: torch.Tensor, step: Step, members: list[Member]) -> None:
-        """This form waits for the device, because it hands over the tokens as Python ints."""
-        ctx = step.ctx
-        slots, drafts = ctx.expanded_idx_mapping.tolist(), ctx.expanded_local_pos.tolist()
-        inputs, positions = ctx.input_ids.tolist(), ctx.pos.tolist()
-        takers = {member.slot: member for member in members}
-        for index, slot in enumerate(slots):
-            if slot not in takers:
-                continue
-            choice = self._choices[slot]
-            if drafts[index] == 0:
-                committed = step.states.all_token_ids.gpu[slot, : positions[index] + 1]
-                _catch_up(choice, committed, takers[slot].prompt_length)
-            drafted = tuple(inputs[index - drafts[index] + 1 : index + 1])
-            if PADDING not in drafted:  # vLLM rejects a placeholder draft, and with it the rows that follow.
-                self._run_row(name, choice, logits[index], drafted)
-
-    def _run_row(self, name: str, choice: _Choice, logits: torch.Tensor, drafted: tuple[int, ...]) -> None:
-        row = Row(
-            request_id=choice.request_id,
-            args=choice.arguments[name],
-            seed=choice.seed,
-            logits=logits[:],
-            prompt_ids=choice.prompt_ids,
-            output_ids=choice.output_ids + drafted,
-        )
-        try:
-            self._processors[name](row)
-        except Exception as error:
-            _report(name, error)
-            logits.fill_(torch.nan)
-
-
-def _check(
-    logits: torch.Tensor, indices: torch.Tensor, masked: torch.Tensor, failed: torch.Tensor
-) -> torch.Tensor:
-    """Put these rows in order after a processor. Returns which of them have failed, now or before."""
-    # What a grammar or the client has ruled out stays out.
-    edited = logits[indices].masked_fill_(masked, -torch.inf).clamp_(max=LARGEST_LOGIT)
-    failed = failed | ~edited.amax(dim=1).isfinite()
-    # The next processor must not trip over another's failure.
-    logits[indices] = edited.masked_fill_(failed[:, None], 0.0)
-    return failed
-
-
-def _catch_up(choice: _Choice, committed: torch.Tensor, prompt_length: int) -> None:
-    choice.prompt_ids = choice.prompt_ids or tuple(committed[:prompt_length].tolist())
-    choice.output_ids += tuple(committed[prompt_length + len(choice.output_ids) :].tolist())
-
-
-def _report(name: str, error: Exception) -> None:
-    # The exception's own message may quote the user's text, so it stays out of the ordinary log.
-    # `extract_tb` would find nothing, because the server sets `sys.tracebacklimit` to 0.
-    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    file = frame.f_code.co_filename
-    logger.error("Logits processor %s raised %s at %s:%s", name, type(error).__name__, file, line)
-    logger.debug("Logits processor %s", name, exc_info=error)
+# The host's time in each processor, since the front-end last took it.
+_seconds: defaultdict[str, float] = defaultdict(float)
 
 
 class LogitsEditor:
+    """The methods of vLLM's logits processor, without its base class."""
+
     def __init__(
         self,
         processors: Mapping[str, Processor],
@@ -207,10 +52,11 @@ class LogitsEditor:
     ) -> None:
         self._states = states
         self._max_drafts = max_drafts
-        self._chosen = ChosenProcessors(processors, Watchlist(states))
-        self._budgets = Budgets(vocabulary, states.vocab_size, states.device, Watchlist(states))
+        self._chosen = _ChosenProcessors(processors, TrackedRequests(states))
+        self._budgets = ThinkingBudgets(vocabulary, states.vocab_size, states.device, TrackedRequests(states))
 
     def add_request(self, req_idx: int, sampling_params: "SamplingParams") -> bool:
+        """Take note of a new request in this slot. Returns whether its logits will need editing."""
         chose = self._chosen.add_request(req_idx, sampling_params)
         is_limited = self._budgets.add_request(req_idx, sampling_params)
         return chose or is_limited
@@ -223,3 +69,170 @@ class LogitsEditor:
         for indices, tokens in failures:
             force(logits, indices, tokens)
         return logits
+
+
+class WorkerExtension:
+    """Lets the front-end read the processors' times. vLLM mixes this into its worker class."""
+
+    def take_processor_seconds(self) -> dict[str, float]:
+        taken = dict(_seconds)
+        _seconds.clear()
+        return taken
+
+
+@dataclass
+class _ProcessorState:
+    """What a worker keeps for a request that chose processors."""
+
+    request_id: str
+    seed: int
+    failure_token: int
+    arguments: dict[str, BaseModel] = field(default_factory=dict)
+    broken: bool = False
+    # The host's copy of the committed tokens, kept only for processors that run per request.
+    prompt_ids: tuple[int, ...] = ()
+    output_ids: tuple[int, ...] = ()
+
+
+class _ChosenProcessors:
+    """Runs the processors that requests chose.
+
+    A row on which a processor fails is filled with NaN, so that all failures are found in one way.
+    """
+
+    def __init__(self, processors: Mapping[str, Processor], tracked: TrackedRequests) -> None:
+        self._tracked = tracked
+        self._processors = processors
+        self._states: dict[int, _ProcessorState] = {}
+
+    def add_request(self, slot: int, params: "SamplingParams") -> bool:
+        self._states.pop(slot, None)
+        self._tracked.drop(slot)
+        if PROCESSORS_KEY not in (params.extra_args or ()):
+            return False
+        request_id, seed, failure_token, chosen = params.extra_args[PROCESSORS_KEY]
+        state = self._states[slot] = _ProcessorState(request_id, seed, failure_token)
+        for name, arguments in chosen.items():
+            try:
+                state.arguments[name] = self._processors[name].arguments.model_validate_json(arguments)
+            except Exception as error:  # An engine on another node may have been started with other specs.
+                _log_failure(name, error)
+                state.broken = True
+        self._tracked.track(slot)
+        return True
+
+    def apply(self, logits: torch.Tensor, step: Step) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Edit the logits in slices. Returns each slice's rows, and each row's failure token or else -1."""
+        requests = self._tracked.in_step(step)
+        max_rows = min(_MAX_LOGITS // step.states.vocab_size, _MAX_ROWS)
+        count = max(max_rows // step.rows_each, 1)
+        return [self._apply(logits, step, requests[at : at + count]) for at in range(0, len(requests), count)]
+
+    def _apply(
+        self, logits: torch.Tensor, step: Step, requests: list[StepRequest]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = RequestRows(step, requests)
+        states = rows.spread(self._states[request.slot] for request in requests)
+        failure_tokens, broken = upload([(c.failure_token, c.broken) for c in states], logits.device).T
+        forbidden = (logits[rows.indices] == -torch.inf).scatter_(1, failure_tokens[:, None], True)
+        failed = broken.bool()
+        logits[rows.indices, failure_tokens] = torch.full_like(failure_tokens, -torch.inf, dtype=logits.dtype)
+        for name, processor in self._processors.items():
+            if choosers := [request for request in requests if name in self._states[request.slot].arguments]:
+                with _timed(name):
+                    run = self._run_batched if processor.is_batched else self._run_per_request
+                    run(name, logits, step, choosers)
+                failed = _sanitize(logits, rows.indices, forbidden, failed)
+        return rows.indices, failure_tokens.where(failed, PADDING)
+
+    def _run_batched(self, name: str, logits: torch.Tensor, step: Step, requests: list[StepRequest]) -> None:
+        rows = RequestRows(step, requests)
+        states = rows.spread(self._states[request.slot] for request in requests)
+        batch = Batch(
+            request_ids=[state.request_id for state in states],
+            args=[state.arguments[name] for state in states],
+            seeds=[state.seed for state in states],
+            logits=logits[rows.indices],
+            output_lengths=rows.output_lengths,
+            last_tokens=rows.last_tokens,
+        )
+        try:
+            self._processors[name](batch)
+            rows.write(logits, batch.logits)
+        except Exception as error:
+            _log_failure(name, error)
+            logits.index_fill_(0, rows.indices, torch.nan)
+
+    def _run_per_request(
+        self, name: str, logits: torch.Tensor, step: Step, requests: list[StepRequest]
+    ) -> None:
+        """Call a processor for each row. This waits for the device, to hand over the tokens as ints."""
+        ctx = step.ctx
+        slots, drafts = ctx.expanded_idx_mapping.tolist(), ctx.expanded_local_pos.tolist()
+        inputs, positions = ctx.input_ids.tolist(), ctx.pos.tolist()
+        choosers = {request.slot: request for request in requests}
+        for index, slot in enumerate(slots):
+            if slot not in choosers:
+                continue
+            state = self._states[slot]
+            if drafts[index] == 0:
+                committed = step.states.all_token_ids.gpu[slot, : positions[index] + 1]
+                _catch_up(state, committed, choosers[slot].prompt_length)
+            drafted = tuple(inputs[index - drafts[index] + 1 : index + 1])
+            if PADDING not in drafted:  # vLLM rejects a placeholder draft, and with it the rows that follow.
+                self._run_row(name, state, logits[index], drafted)
+
+    def _run_row(
+        self, name: str, state: _ProcessorState, logits: torch.Tensor, drafted: tuple[int, ...]
+    ) -> None:
+        row = Row(
+            request_id=state.request_id,
+            args=state.arguments[name],
+            seed=state.seed,
+            logits=logits[:],
+            prompt_ids=state.prompt_ids,
+            output_ids=state.output_ids + drafted,
+        )
+        try:
+            self._processors[name](row)
+        except Exception as error:
+            _log_failure(name, error)
+            logits.fill_(torch.nan)
+
+
+def _sanitize(
+    logits: torch.Tensor, indices: torch.Tensor, forbidden: torch.Tensor, failed: torch.Tensor
+) -> torch.Tensor:
+    """Make these rows safe to sample after a processor. Returns which have failed, now or before."""
+    # What a grammar or the client has ruled out stays out.
+    edited = logits[indices].masked_fill_(forbidden, -torch.inf).clamp_(max=_MAX_LOGIT_VALUE)
+    failed = failed | ~edited.amax(dim=1).isfinite()
+    # The next processor must not trip over another's failure.
+    logits[indices] = edited.masked_fill_(failed[:, None], 0.0)
+    return failed
+
+
+def _catch_up(state: _ProcessorState, committed: torch.Tensor, prompt_length: int) -> None:
+    """Bring the host's copy of a request's tokens up to date."""
+    state.prompt_ids = state.prompt_ids or tuple(committed[:prompt_length].tolist())
+    state.output_ids += tuple(committed[prompt_length + len(state.output_ids) :].tolist())
+
+
+def _log_failure(name: str, error: Exception) -> None:
+    # The exception's own message may quote the user's text, so it stays out of the ordinary log.
+    # `extract_tb` would find nothing, because the server sets `sys.tracebacklimit` to 0.
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    file = frame.f_code.co_filename
+    logger.error("Logits processor %s raised %s at %s:%s", name, type(error).__name__, file, line)
+    logger.debug("Logits processor %s", name, exc_info=error)
+
+
+@contextmanager
+def _timed(name: str) -> Iterator[None]:
+    """Count a processor's time on the host. Time on the device shows in vLLM's profiler, under the label."""
+    start = time.perf_counter()
+    try:
+        with record_function(f"logits_processor:{name}"):
+            yield
+    finally:
+        _seconds[name] += time.perf_counter() - start

@@ -6,11 +6,13 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor, LogitsPr
 
 from app.engine.plugins.logits.logits_editor import LogitsEditor
 from app.engine.processor_registry import PROCESSORS_KEY
-from app.processors.processor_catalog import load_processors
+from app.processors import load_processors
 from parsers import Vocabulary
 
 
 class LogitsHook(LogitsEditor, LogitsProcessor):
+    """A `LogitsEditor` that is made from vLLM's configuration."""
+
     def __init__(self, vllm_config: VllmConfig, req_states: LogitsProcRequestState) -> None:
         processors = load_processors(vllm_config.additional_config.get(PROCESSORS_KEY, ()))
         vocabulary = Vocabulary.from_tokenizer(cached_tokenizer_from_config(vllm_config.model_config))

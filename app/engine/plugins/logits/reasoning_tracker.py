@@ -27,13 +27,19 @@ import numpy as np
 import torch
 
 from app.engine.constraints import ReasoningFormat
-from app.processors.interface import PADDING, upload
+from app.processors import PADDING, upload
 from parsers import Vocabulary
 from parsers.introspection import Place, ReasoningAutomaton
 
 # The effect of a token with no text, and of the padding id.
 NO_EFFECT = 0
 _UNKNOWN = -1
+# How many tokens past its limit reasoning may go while a marker is under way. The head of a call is shorter.
+GRACE = 64
+# The budget counts from the end of the opener, or from here if the opener has not ended by then.
+OPENING_TOKENS = 24
+# Among the forced tokens, this stands for the request's own first one: the lead-in, or else the closer.
+_FIRST_TOKEN = -2
 
 
 class VocabularyBytes:
@@ -54,6 +60,8 @@ class VocabularyBytes:
 
 
 class _Effects:
+    """Numbers the different effects that runs of bytes have on an automaton's states."""
+
     def __init__(self, automaton: ReasoningAutomaton) -> None:
         self._by_column = np.array(automaton.transitions, np.int16).T
         self._columns, states = self._by_column.shape
@@ -63,6 +71,7 @@ class _Effects:
         self._extended = np.empty(0, np.int32)
 
     def extend(self, effects: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The number of each effect, when one more byte of the given column follows it."""
         missing = len(self.rows) * self._columns - len(self._extended)
         if missing:
             self._extended = np.append(self._extended, np.full(missing, _UNKNOWN, np.int32))
@@ -105,15 +114,9 @@ def token_table(automaton: ReasoningAutomaton, vocabulary: VocabularyBytes) -> t
     return renumbered[effect_of], np.stack([effects.rows[effect] for effect in np.flatnonzero(is_used)])
 
 
-# How many tokens past its limit reasoning may go while a marker is under way. The head of a call is shorter.
-GRACE = 64
-# The budget counts from the end of the opener, or from here if the opener has not ended by then.
-OPENING_TOKENS = 24
-# Among the forced tokens, this stands for the request's own first one: the lead-in, or else the closer.
-_FIRST_TOKEN = -2
-
-
 class _Phase(IntEnum):
+    """Where a position in the output stands against the limit."""
+
     FREE = 0
     DUE = 1
     OVERDUE = 2
@@ -123,7 +126,7 @@ _CLOSABLE = {_Phase.DUE: [Place.REASONING], _Phase.OVERDUE: [Place.REASONING, Pl
 
 
 class ReasoningTracker:
-    """One format, prepared for the device."""
+    """Follows outputs through one format's automaton, with its tables on the device."""
 
     def __init__(self, form: ReasoningFormat, vocabulary: VocabularyBytes, device: torch.device) -> None:
         automaton = form.automaton

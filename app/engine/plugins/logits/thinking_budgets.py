@@ -20,18 +20,25 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from app.engine.constraints import LIMIT_KEY, ReasoningFormat, WorkerLimit
-from app.engine.plugins.logits.logit_rows import Member, MemberRows, Readback, Step, Watchlist, force
+from app.engine.plugins.logits.logit_rows import (
+    Readback,
+    RequestRows,
+    Step,
+    StepRequest,
+    TrackedRequests,
+    force,
+)
 from app.engine.plugins.logits.reasoning_tracker import OPENING_TOKENS, ReasoningTracker, VocabularyBytes
-from app.processors.interface import PADDING, upload
+from app.processors import PADDING, upload
 from parsers import Vocabulary
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
 
 # Rows times tokens times states, read at once. Each takes 12 bytes at the peak.
-_MAX_CELLS = 2**21
+_MAX_ELEMENTS = 2**21
 # Finding a token takes about as much memory as this many states do.
-_CELLS_PER_TOKEN = 8
+_ELEMENTS_PER_TOKEN = 8
 
 
 class _Progress(NamedTuple):
@@ -43,7 +50,9 @@ class _Progress(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Request:
+class _BudgetState:
+    """What a worker keeps for a request with a limit on its thinking."""
+
     limit: WorkerLimit
     tracker: ReasoningTracker
     has_grammar: bool
@@ -56,38 +65,40 @@ class _Request:
         return not self.limit.starts_open and opening_length == length < OPENING_TOKENS
 
 
-class Budgets:
+class ThinkingBudgets:
+    """Forces the end of the reasoning in the rows whose limit is reached."""
+
     def __init__(
-        self, vocabulary: Vocabulary, vocab_size: int, device: torch.device, watchlist: Watchlist
+        self, vocabulary: Vocabulary, vocab_size: int, device: torch.device, tracked: TrackedRequests
     ) -> None:
         self._vocabulary = VocabularyBytes(vocabulary, vocab_size)
         self._device = device
-        self._watchlist = watchlist
+        self._tracked = tracked
         self._trackers: dict[str, ReasoningTracker] = {}
-        self._requests: dict[int, _Request] = {}
-        self._on_their_way: deque[tuple[list[tuple[int, _Request]], Readback]] = deque()
+        self._budgets: dict[int, _BudgetState] = {}
+        self._in_flight: deque[tuple[list[tuple[int, _BudgetState]], Readback]] = deque()
 
     def add_request(self, slot: int, params: "SamplingParams") -> bool:
-        self._requests.pop(slot, None)
-        self._watchlist.drop(slot)
+        self._budgets.pop(slot, None)
+        self._tracked.drop(slot)
         if LIMIT_KEY not in (params.extra_args or ()):
             return False
         limit = WorkerLimit(*params.extra_args[LIMIT_KEY])
         tracker = self._tracker(limit.packed_format)
         state = tracker.automaton.open_start if limit.starts_open else tracker.automaton.undecided_start
         has_grammar = params.structured_outputs is not None
-        self._requests[slot] = _Request(limit, tracker, has_grammar, _Progress(0, state, 0))
-        self._watchlist.watch(slot, from_output_length=min(limit.budget, limit.close_by))
+        self._budgets[slot] = _BudgetState(limit, tracker, has_grammar, _Progress(0, state, 0))
+        self._tracked.track(slot, from_output_length=min(limit.budget, limit.close_by))
         return True
 
     def apply(self, logits: torch.Tensor, step: Step) -> None:
         self._receive_progress()
         by_tracker = defaultdict(list)
-        for member in self._watchlist.members(step):
-            by_tracker[self._requests[member.slot].tracker].append(member)
-        for tracker, members in by_tracker.items():
-            for group, width in self._groups(tracker, members, step.rows_each):
-                self._close(logits, tracker, MemberRows(step, group), width)
+        for request in self._tracked.in_step(step):
+            by_tracker[self._budgets[request.slot].tracker].append(request)
+        for tracker, requests in by_tracker.items():
+            for group, width in self._groups(tracker, requests, step.rows_each):
+                self._close(logits, tracker, RequestRows(step, group), width)
 
     def _tracker(self, packed_format: str) -> ReasoningTracker:
         if packed_format not in self._trackers:
@@ -96,35 +107,36 @@ class Budgets:
         return self._trackers[packed_format]
 
     def _receive_progress(self) -> None:
-        while self._on_their_way and self._on_their_way[0][1].has_arrived():
-            requests, readback = self._on_their_way.popleft()
-            for (slot, request), progress in zip(requests, readback.values(), strict=True):
-                request.progress = _Progress(*progress)
+        """Take in the copies that have arrived, and stop tracking requests whose reasoning has ended."""
+        while self._in_flight and self._in_flight[0][1].has_arrived():
+            owners, readback = self._in_flight.popleft()
+            for (slot, budget), progress in zip(owners, readback.values(), strict=True):
+                budget.progress = _Progress(*progress)
+                has_ended = budget.progress.state == budget.tracker.automaton.ended
                 # The slot may have gone to another request meanwhile.
-                if (
-                    request.progress.state == request.tracker.automaton.ended
-                    and self._requests.get(slot) is request
-                ):
-                    self._watchlist.drop(slot)
+                if has_ended and self._budgets.get(slot) is budget:
+                    self._tracked.drop(slot)
 
-    def _unread(self, member: Member) -> int:
-        return max(member.max_output - self._requests[member.slot].progress.length, 1)
+    def _unread(self, request: StepRequest) -> int:
+        """An upper bound on the tokens of a request's output that the host knows nothing about."""
+        return max(request.max_output - self._budgets[request.slot].progress.length, 1)
 
     def _groups(
-        self, tracker: ReasoningTracker, members: list[Member], rows_each: int
-    ) -> Iterator[tuple[list[Member], int]]:
+        self, tracker: ReasoningTracker, requests: list[StepRequest], rows_each: int
+    ) -> Iterator[tuple[list[StepRequest], int]]:
         """Groups that fit in memory and have about as much to read, each with the tokens to read at once."""
-        max_tokens = max(_MAX_CELLS // ((tracker.state_count + _CELLS_PER_TOKEN) * rows_each), 1)
-        members = sorted(members, key=self._unread, reverse=True)
-        while members:
+        max_tokens = max(_MAX_ELEMENTS // ((tracker.state_count + _ELEMENTS_PER_TOKEN) * rows_each), 1)
+        requests = sorted(requests, key=self._unread, reverse=True)
+        while requests:
             # Both are powers of two: one that covers what is unread, and one that fits.
-            width = min(2 ** (self._unread(members[0]) - 1).bit_length(), 2 ** (max_tokens.bit_length() - 1))
+            width = min(2 ** (self._unread(requests[0]) - 1).bit_length(), 2 ** (max_tokens.bit_length() - 1))
             count = max_tokens // width
-            yield members[:count], width
-            members = members[count:]
+            yield requests[:count], width
+            requests = requests[count:]
 
-    def _close(self, logits: torch.Tensor, tracker: ReasoningTracker, rows: MemberRows, width: int) -> None:
-        requests = [self._requests[member.slot] for member in rows.members]
+    def _close(self, logits: torch.Tensor, tracker: ReasoningTracker, rows: RequestRows, width: int) -> None:
+        """Read the rows' new tokens, `width` at a time, force what is due, and send the host the state."""
+        budgets = [self._budgets[request.slot] for request in rows.requests]
         numbers = [
             (
                 *each.progress,
@@ -134,24 +146,24 @@ class Budgets:
                 each.limit.first_token,
                 each.has_grammar,
             )
-            for each in requests
+            for each in budgets
         ]
         columns = upload(rows.spread(numbers), self._device).unbind(dim=1)
         read, states, opening, is_opening, budget, close_by, first_tokens, has_grammar = columns
 
-        if any(request.is_opening for request in requests):
+        if any(each.is_opening for each in budgets):
             head = rows.tokens(rows.prompt_lengths, OPENING_TOKENS)
             opening = torch.where(is_opening.bool(), tracker.opening_length(head), opening)
         due = torch.minimum(opening + budget, close_by)
-        for offset in range(0, max(map(self._unread, rows.members)), width):
+        for offset in range(0, max(map(self._unread, rows.requests)), width):
             tokens = rows.tokens(rows.prompt_lengths + read + offset, width)
             states = tracker.advance(states, tokens, past_due=read + offset - due)
 
         tokens = tracker.forced_tokens(states, rows.output_lengths - due, first_tokens)
-        # The scheduler fails a request whose grammar rejects a token. Any other mask gives way.
+        # The scheduler fails a request whose grammar rejects a token. Any other restriction gives way.
         refused = has_grammar.bool() & (logits[rows.indices, tokens] == -torch.inf)
         force(logits, rows.indices, tokens.masked_fill(refused, PADDING))
 
         progress = rows.without_drafts(torch.stack([rows.output_lengths, states, opening], dim=1))
-        owners = [(member.slot, request) for member, request in zip(rows.members, requests, strict=True)]
-        self._on_their_way.append((owners, Readback(progress)))
+        owners = [(request.slot, each) for request, each in zip(rows.requests, budgets, strict=True)]
+        self._in_flight.append((owners, Readback(progress)))

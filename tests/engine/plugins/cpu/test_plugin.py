@@ -40,7 +40,7 @@ def test_the_fallback_is_the_last_resort(monkeypatch, device, gpu, other_plugin,
         load_plugins_by_group=lambda group: {"prefrontal": plugin.platform, "other": other_plugin},
     )
     monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
-    monkeypatch.setattr(plugin, "_has_rival", plugin._has_rival.__wrapped__)
+    monkeypatch.setattr(plugin, "_has_other_platform", plugin._has_other_platform.__wrapped__)
     monkeypatch.delenv(plugin.DEVICE_VARIABLE, raising=False)
     if device:
         monkeypatch.setenv(plugin.DEVICE_VARIABLE, device)

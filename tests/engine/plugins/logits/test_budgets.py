@@ -111,7 +111,7 @@ def test_drafts_preemption_and_late_copies_change_nothing(worker, tokenizer, lim
         worker.add(1, [WORD] * 3)
         with monkeypatch.context() as patch:
             patch.setattr(Readback, "has_arrived", lambda _: rng.random() < 0.5)
-            patch.setattr(budgets, "_MAX_CELLS", rng.choice([1, 2000, 2**21]))
+            patch.setattr(budgets, "_MAX_ELEMENTS", rng.choice([1, 2000, 2**21]))
             while len(output) < len(expected):
                 if slot is None or rng.random() < 0.3:
                     slot = rng.choice([2, 3])
