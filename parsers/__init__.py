@@ -1,7 +1,6 @@
 """Turns a model's tokens into reasoning, content and tool calls. No I/O, no vLLM, no HTTP."""
 
-from parsers.call_ids import CallIds
-from parsers.family import Family, Reasoning, Switch, Thinking
+from parsers.family import CallIds, Family, Reasoning, Switch, Thinking
 from parsers.family_registry import choose_family, detect_family, get_family
 from parsers.machine.current_call import Tools
 from parsers.parser import Parser

@@ -1,11 +1,13 @@
 """A model family: everything that differs between output formats, as data."""
 
+import hashlib
+import re
+import secrets
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal, get_args
 
-from parsers.call_ids import CallIds
 from parsers.machine.table import Rule
 from parsers.syntax import TAUGHT, CallSyntax, write_calls
 
@@ -87,6 +89,35 @@ class Reasoning:
         return [opener.strip() for opener in (self.opener, *self.other_openers)]
 
 
+@dataclass(frozen=True)
+class CallIds:
+    """The form of a family's call ids.
+
+    `form` may hold `{name}`, `{index}` and `{random}`, which is `length` hexadecimal digits.
+    """
+
+    form: str = "call_{random}"
+    length: int = 24
+    # A regular expression for the ids that the family's templates and models accept.
+    accepted: str = r"(?s).+"
+
+    def new(self, name: str, index: int, seed: str | None = None) -> str:
+        """An id for a new call. It is random or, with a `seed`, derived from that and from `index`."""
+        source = secrets.token_bytes() if seed is None else f"{seed}:{index}".encode()
+        digits = hashlib.shake_128(source).hexdigest(self.length)[: self.length]
+        return self.form.format(name=name, index=index, random=digits)
+
+    def repair(self, call_id: str, name: str, index: int) -> str:
+        """`call_id` if the family accepts it, and otherwise one of its form that is made from it.
+
+        The result is stable, so that a call and its result still match and prompts stay cached.
+        """
+        if re.fullmatch(self.accepted, call_id):
+            return call_id
+        digest = hashlib.sha256((call_id or f"{name}:{index}").encode(errors="replace")).hexdigest()
+        return self.form.format(name=name, index=index, random=digest[: self.length])
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
     """The output format of some models, and how to recognise them. See docs/adding-a-family.md."""
@@ -129,8 +160,8 @@ class Family:
         """The template variables that ask for this, among the `variables` that the template reads."""
         return self.thinking.variables(enabled, effort, variables)
 
-    def new_call_id(self, name: str, index: int) -> str:
-        return self.call_ids.new(name, index)
+    def new_call_id(self, name: str, index: int, seed: str | None = None) -> str:
+        return self.call_ids.new(name, index, seed)
 
     def repair_call_id(self, call_id: str, name: str, index: int) -> str:
         return self.call_ids.repair(call_id, name, index)

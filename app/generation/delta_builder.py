@@ -193,7 +193,7 @@ class DeltaBuilder:
         return call_id
 
     def _new_id(self, name: str) -> str:
-        return self._family.call_ids.new(name, self._first_index + self.calls, self._id_seed)
+        return self._family.new_call_id(name, self._first_index + self.calls, self._id_seed)
 
     def _is_taken(self, call_id: str) -> bool:
         return call_id in self._call_ids or call_id in self._past_call_ids

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from parsers.call_ids import CallIds
 from parsers.derivation.derive_reasoning import BodyLayout
 from parsers.derivation.input_format import SampleCall
 from parsers.derivation.sample_turns import EMPTY, NUMBER_KEY, TEXT_KEY, TYPED, SampleReply, TurnLayout
@@ -25,6 +24,7 @@ from parsers.derivation.text_pieces import (
     without_end,
     without_start,
 )
+from parsers.family import CallIds
 from parsers.machine.table_builder import has_envelope
 from parsers.schema.keywords import json_type
 from parsers.syntax import BareKeys, CallSyntax, Elements, Json, Keywords, Tagged

@@ -6,7 +6,6 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from parsers.call_ids import CallIds
 from parsers.derivation.input_format import (
     ANSWER,
     FOLLOW_UP,
@@ -29,7 +28,7 @@ from parsers.derivation.text_pieces import (
     starts_with,
     without_start,
 )
-from parsers.family import Reasoning, Thinking
+from parsers.family import CallIds, Reasoning, Thinking
 from parsers.schema.keywords import json_type
 
 # Keys are in alphabetical order, as some templates sort them.

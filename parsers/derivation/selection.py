@@ -11,7 +11,6 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from parsers.call_ids import CallIds
 from parsers.derivation.call_instructions import DescribedSyntax, find_described_syntaxes
 from parsers.derivation.derive_calls import derive_call_ids, derive_calls
 from parsers.derivation.derive_reasoning import (
@@ -37,7 +36,7 @@ from parsers.derivation.sample_turns import (
 from parsers.derivation.text_pieces import squeezed, without_start
 from parsers.families import BUILT_IN
 from parsers.families.plain import PLAIN
-from parsers.family import Family, Reasoning, with_calls
+from parsers.family import CallIds, Family, Reasoning, with_calls
 from parsers.family_registry import choose_family, declared_families, detect_family
 from parsers.parser import Parser
 from parsers.parser_events import Outcome

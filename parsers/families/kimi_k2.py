@@ -4,8 +4,7 @@ Need it.</think><|tool_calls_section_begin|><|tool_call_begin|>functions.tide:0<
 {"port": "Brest"}<|tool_call_end|><|tool_calls_section_end|>
 """
 
-from parsers.call_ids import CallIds
-from parsers.family import Family, Reasoning
+from parsers.family import CallIds, Family, Reasoning
 from parsers.machine.markers import DIGITS, GAP, Capture, Run, maybe
 from parsers.syntax import CallSyntax
 

@@ -3,8 +3,7 @@
 [THINK]Need it.[/THINK][TOOL_CALLS]tide[ARGS]{"port": "Brest"}[TOOL_CALLS]moon[ARGS]{"days": 2}
 """
 
-from parsers.call_ids import CallIds
-from parsers.family import Family, Reasoning, Switch, Thinking, named_efforts
+from parsers.family import CallIds, Family, Reasoning, Switch, Thinking, named_efforts
 from parsers.machine.markers import GAP, ID, NAME, Ahead, Either, maybe
 from parsers.syntax import CallSyntax, json_array
 
