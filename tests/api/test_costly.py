@@ -8,8 +8,9 @@ import pytest
 
 from app.generation import choice, receivers
 from parsers.schema import References
-from tests.grammar.costly import REQUESTS, SCHEMAS, call, calling, chat, tool, with_p
+from tests.grammar.costly import REQUESTS, SCHEMAS, calling, chat, tool, with_p
 from tests.support.chat import CHAT
+from tests.support.protocols import xml_call
 from tests.support.replay import saying
 
 
@@ -44,8 +45,8 @@ def test_tools_that_are_too_large_are_refused(xml):
 @pytest.mark.parametrize("step", [1, 500])
 def test_slow_steps_are_spread_over_turns_of_the_loop_and_give_the_same_reply(xml, monkeypatch, step):
     value = "tide " * 200
-    fields = chat(call(p=value), tools=[tool(with_p({"type": "string"}))], n=4, max_tokens=500)
-    fields["messages"] = saying(call(p=value), step=step)
+    fields = chat(xml_call("f", p=value), tools=[tool(with_p({"type": "string"}))], n=4, max_tokens=500)
+    fields["messages"] = saying(xml_call("f", p=value), step=step)
     # By this clock, every step that is timed takes a little over half of a turn's share.
     clock = itertools.count(step=receivers.MAX_SECONDS_PER_TURN * 0.51)
     monkeypatch.setattr(choice, "perf_counter", clock.__next__)

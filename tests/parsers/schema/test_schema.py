@@ -14,6 +14,7 @@ from parsers.schema.type_reader import MAX_SUBSCHEMAS
 from parsers.syntax import Elements, Tagged
 from tests.grammar import costly
 from tests.parsers.harness import read
+from tests.support.protocols import xml_call
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 EITHER = {"type": ["string", "integer"]}
@@ -177,14 +178,14 @@ def test_an_indexed_schema_is_not_searched_or_scanned_again(monkeypatch, name):
     monkeypatch.setattr(
         reader, "KeywordSummary", lambda each: summarize(each) if "enum" not in each else pytest.fail()
     )
-    assert read("qwen_xml", costly.call(p="v1"), ["added"], tools=tools).calls == [("f", {"p": "v1"})]
+    assert read("qwen_xml", xml_call("f", p="v1"), ["added"], tools=tools).calls == [("f", {"p": "v1"})]
 
 
 def test_parsers_that_share_their_tools_read_a_value_once():
     tools = Tools({"f": with_p(Counted(STRING))})
-    read("qwen_xml", costly.call(p="1"), ["added"], tools=tools)
+    read("qwen_xml", xml_call("f", p="1"), ["added"], tools=tools)
     Counted.reads = 0
-    assert read("qwen_xml", costly.call(p="2"), ["added"], tools=tools).calls == [("f", {"p": "2"})]
+    assert read("qwen_xml", xml_call("f", p="2"), ["added"], tools=tools).calls == [("f", {"p": "2"})]
     assert Counted.reads == 0
 
 
