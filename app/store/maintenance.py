@@ -22,7 +22,7 @@ from app.store.database.migrations import check_version
 from app.store.database.transaction import Transaction
 from app.store.queries import responses, retention
 from app.store.quotas import StoreLimits
-from app.store.recording import Journal
+from app.store.recording import Recorder
 from app.store.tables import leases, size_changes
 
 ROUND_SECONDS = 1.0
@@ -55,9 +55,9 @@ _LEASES = select(leases.c.response_id, leases.c.renewals)
 class Maintenance:
     """The task that reports the store's size, fails orphans, and removes what is old."""
 
-    def __init__(self, database: Database, journal: Journal, limits: StoreLimits) -> None:
+    def __init__(self, database: Database, recorder: Recorder, limits: StoreLimits) -> None:
         self._database = database
-        self._journal = journal
+        self._recorder = recorder
         self._limits = limits
         self._nearly_full: set[str] = set()
         # For each owner above its share, the smallest size that it has had since it got there.
@@ -79,7 +79,7 @@ class Maintenance:
         summary = await self._database.read(_summarize)
         self._report(summary.sizes)
         self._stop_overruns(summary.sizes)
-        of_others = [lease for lease in summary.leases.items() if lease[0] not in self._journal.recordings]
+        of_others = [lease for lease in summary.leases.items() if lease[0] not in self._recorder.recordings]
         self._rounds_seen = Counter({lease: self._rounds_seen[lease] + 1 for lease in of_others})
         if self._rounds_seen or summary.unmerged_changes > _MAX_SIZE_CHANGES:
             # This is also the proof that the database can be written.
@@ -106,14 +106,14 @@ class Maintenance:
     def _stop_overruns(self, sizes: Counter[str]) -> None:
         """End the background responses of keys that are far above their share.
 
-        A response that has begun may pass its key's share, but thousands would fill the others' too.
+        A response that has unfinished may pass its key's share, but thousands would fill the others' too.
         """
         share = self._limits.share
         self._full_at = {
             owner: min(self._full_at.get(owner, size), size) for owner, size in sizes.items() if size > share
         }
         overrun = max(share * _OVERRUN, _MIN_OVERRUN_BYTES)
-        for recording in list(self._journal.recordings.values()):
+        for recording in list(self._recorder.recordings.values()):
             size = sizes[recording.owner]
             if size - self._full_at.get(recording.owner, size) > overrun:
                 recording.on_overflow(self._limits.refusal(size))

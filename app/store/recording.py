@@ -20,7 +20,7 @@ RENEW_SECONDS = 1.0
 _WRITE_BYTES = 2**22
 
 
-class Journal:
+class Recorder:
     """The task that logs the events and renews the leases of all recordings, in one transaction at a time."""
 
     def __init__(self, database: Database) -> None:
@@ -76,17 +76,17 @@ class Journal:
 class Recording:
     """One response on its way into the store."""
 
-    def __init__(self, journal: Journal, owner: str, stored_input: ResponseInput) -> None:
+    def __init__(self, recorder: Recorder, owner: str, stored_input: ResponseInput) -> None:
         self.id = ""
         # Called if the response is cancelled, deleted or given up while it runs.
         self.on_ended_elsewhere: Callable[[], None] = lambda: None
         # Called with the error if the store can take no more of a running response's events.
         self.on_overflow: Callable[[ApiError], None] = lambda error: None
-        self._journal = journal
-        self._database = journal.database
+        self._recorder = recorder
+        self._database = recorder.database
         self.owner = owner
         self._stored_input = stored_input
-        self._begun: responses.Begun | None = None
+        self._unfinished: responses.UnfinishedResponse | None = None
         # The JSON of the events that have yet to be logged: the newest, and the older ones in batches.
         # A batch keeps its bounds, because a write that seems to fail may have been committed.
         self._events: list[bytes] = []
@@ -94,7 +94,7 @@ class Recording:
 
     @property
     def is_running(self) -> bool:
-        return self.id in self._journal.recordings
+        return self.id in self._recorder.recordings
 
     async def begin(self, response: JsonObject, events: Sequence[bytes] = ()) -> None:
         """Write the response, its input and its first events. Raises `StoreFull` if the input doesn't fit."""
@@ -104,10 +104,10 @@ class Recording:
         """Begin a response that only its conversation will keep. Raises `StoreFull` as `begin` does."""
         await self._begin(responses.begin_unstored_turn, self._stored_input)
 
-    async def _begin(self, query: Callable[..., responses.Begun], *args: object) -> None:
-        self._begun = await self._database.write(retention.within_limits(query), self.owner, *args)
-        self.id = self._begun.id
-        self._journal.enter(self)
+    async def _begin(self, query: Callable[..., responses.UnfinishedResponse], *args: object) -> None:
+        self._unfinished = await self._database.write(retention.within_limits(query), self.owner, *args)
+        self.id = self._unfinished.id
+        self._recorder.enter(self)
 
     def add(self, events: Sequence[bytes]) -> None:
         """Queue the JSON of more events for the log. It runs for every token of a background response."""
@@ -133,8 +133,8 @@ class Recording:
         """Commit the response's end, after all of its events. It may be tried again if it fails."""
         while self.is_running and (self._events or self._batches):
             await asyncio.sleep(WRITE_SECONDS / 4)
-        assert self._begun
-        await self._database.write(responses.finish, self._begun, response, self._stored_input, events)
+        assert self._unfinished
+        await self._database.write(responses.finish, self._unfinished, response, self._stored_input, events)
         self.release()
 
     async def discard(self) -> None:
@@ -146,4 +146,4 @@ class Recording:
 
     def release(self) -> None:
         """Stop renewing the lease, so that an unfinished response is failed in time. Safe to repeat."""
-        self._journal.recordings.pop(self.id, None)
+        self._recorder.recordings.pop(self.id, None)

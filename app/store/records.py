@@ -84,11 +84,13 @@ class StoredItem(Struct, frozen=True, dict=True):
         if b'"logprobs":[{' not in self.json:
             return self.json
         fields = read_fields(self.json)
-        if fields.get("type") != Raw(b'"message"') or opener(fields.get("content", b"")) != b"[":
+        if fields.get("type") != Raw(b'"message"') or first_byte(fields.get("content", b"")) != b"[":
             return self.json
         parts: list[Any] = read_members(fields["content"])
         for at, part in enumerate(parts):
-            if opener(part) == b"{" and (members := read_fields(part)).get("type") == Raw(b'"output_text"'):
+            if first_byte(part) == b"{" and (members := read_fields(part)).get("type") == Raw(
+                b'"output_text"'
+            ):
                 parts[at] = members | {"logprobs": Raw(b"[]")}
         return json.encode({**fields, "content": parts})
 
@@ -206,7 +208,7 @@ def has_response(event: bytes) -> bool:
     return event_type(event).count(b".") == 1
 
 
-def opener(text: Raw | bytes) -> bytes:
+def first_byte(text: Raw | bytes) -> bytes:
     """The first byte of a value's JSON, which tells its type."""
     return bytes(memoryview(text)[:1])
 

@@ -17,7 +17,7 @@ from app.store.queries import conversations, event_log, responses
 from app.store.queries.retention import within_limits
 from app.store.queries.stored_context import RecentHistories, load_context
 from app.store.quotas import StoreLimits
-from app.store.recording import Journal, Recording
+from app.store.recording import Recorder, Recording
 from app.store.records import (
     ContextQuery,
     Cursor,
@@ -64,7 +64,7 @@ class Store:
         self._limits = StoreLimits(settings, current_keys)
         self._timeout = settings.store_timeout
         self._database = Database(settings, self._limits)
-        self._journal = Journal(self._database)
+        self._recorder = Recorder(self._database)
         self._poller = _EventPoller(self._database)
         self._recent = RecentHistories()
         self._background: set[asyncio.Task[None]] = set()
@@ -72,7 +72,7 @@ class Store:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Run the store's tasks. On leaving, wait for background responses to be committed."""
-        parts = (self._journal, self._poller, Maintenance(self._database, self._journal, self._limits))
+        parts = (self._recorder, self._poller, Maintenance(self._database, self._recorder, self._limits))
         tasks = [asyncio.create_task(part.run()) for part in parts]
         try:
             yield
@@ -105,7 +105,7 @@ class Store:
         return await self._database.read(load_context, owner, query, self._recent)
 
     def recording(self, owner: str, response_input: ResponseInput) -> Recording:
-        return Recording(self._journal, owner, response_input)
+        return Recording(self._recorder, owner, response_input)
 
     def events(self, cursor: Cursor) -> AsyncGenerator[NewEvents, None]:
         """Follow a response whose owner `settings_for_events` has checked."""
@@ -113,11 +113,11 @@ class Store:
 
     async def cancel_response(self, owner: str, response_id: str) -> None:
         await self._database.write(responses.cancel, owner, response_id)
-        self._journal.note_ended_elsewhere(response_id)
+        self._recorder.note_ended_elsewhere(response_id)
 
     async def delete_response(self, owner: str, response_id: str) -> None:
         await self._database.write(responses.delete_response, owner, response_id)
-        self._journal.note_ended_elsewhere(response_id)
+        self._recorder.note_ended_elsewhere(response_id)
         await self._database.erase(_ERASE_SECONDS)
 
     # Conversations

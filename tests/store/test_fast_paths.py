@@ -1,4 +1,4 @@
-"""What makes a stored turn cheap changes nothing that is stored or recalled."""
+"""What makes a stored turn cheap changes nothing that is stored or loaded."""
 
 import pytest
 
@@ -11,12 +11,12 @@ from tests.support.protocols import RESPONSES
 from tests.support.stores import (
     OWNER,
     SHORT,
+    context_after,
     counted_bytes,
     fetch,
     in_event_loop,
     keep,
     open_store,
-    recalled_after,
     sql,
     true_bytes,
     user_item,
@@ -53,7 +53,7 @@ async def test_prepared_statements_do_what_sqlalchemy_would(new_location, monkey
             for history in histories:
                 last = await keep(store, *history, instructions="Mind the lamps. " * 99)
             last = await keep(store, "Last.", previous=last)
-            recalled = [item.json for item in (await recalled_after(store, last)).earlier]
+            loaded = [item.json for item in (await context_after(store, last)).earlier]
         assert counted_bytes(location) == true_bytes(location)
         tables = {
             "items": "digest, parent, document",
@@ -63,7 +63,7 @@ async def test_prepared_statements_do_what_sqlalchemy_would(new_location, monkey
             "leases": "*",
         }
         rows = {name: set(sql(location, f"SELECT {tables[name]} FROM prefrontal_{name}")) for name in tables}
-        written.append(rows | {"recalled": recalled})
+        written.append(rows | {"loaded": loaded})
     assert written[0] == written[1]
     assert all(text.startswith(("{", '"')) for _, _, text in written[0]["documents"])
     inputs, outputs = 32 + 1 + 30 + 1, 7
@@ -76,19 +76,19 @@ async def test_a_chain_recalls_what_a_replica_without_a_cache_does(location, mon
     plain = open_store(location, store_timeout=60)
     monkeypatch.setattr(plain._recent, "_cache", SharedCache(max_share=0))
 
-    async def recalled(response_id):
-        found = await recalled_after(store, response_id)
-        assert found == await recalled_after(plain, response_id)
+    async def loaded(response_id):
+        found = await context_after(store, response_id)
+        assert found == await context_after(plain, response_id)
         return found.earlier
 
     async with store.running(), plain.running():
         first = await keep(plain, *map(str, range(20)))
-        start = (await recalled(first))[0]
+        start = (await loaded(first))[0]
         second = await keep(plain, "Alder.", previous=first)
-        assert (await recalled(second))[0].decoded is start.decoded
+        assert (await loaded(second))[0].decoded is start.decoded
         branch = await keep(plain, "Birch.", previous=first)
         long = await keep(plain, *"C" * 30, previous=second)
-        assert [len(await recalled(each)) for each in (branch, long, long)] == [23, 54, 54]
+        assert [len(await loaded(each)) for each in (branch, long, long)] == [23, 54, 54]
 
         for owner, max_items, max_bytes, status in (
             (OWNER, 53, 10**6, 413),
@@ -100,17 +100,17 @@ async def test_a_chain_recalls_what_a_replica_without_a_cache_does(location, mon
             assert caught.value.status == status
         await plain.delete_response(OWNER, long)
         with pytest.raises(ApiError, match="No response"):
-            await recalled_after(store, long)
+            await context_after(store, long)
 
 
 @in_event_loop
-async def test_a_history_that_is_stored_anew_is_recalled_with_its_new_ids(location, monkeypatch):
+async def test_a_history_that_is_stored_anew_is_loaded_with_its_new_ids(location, monkeypatch):
     monkeypatch.setattr("tests.support.stores.secret_id", lambda prefix: f"{prefix}_same")
     store, found = open_store(location, store_timeout=60), []
     async with store.running():
         for _ in range(2):
             response_id = await keep(store, "Alder.")
-            found.append(await recalled_after(store, response_id))
+            found.append(await context_after(store, response_id))
             await store.delete_response(OWNER, response_id)
     before, after = found
     assert before.last_item == after.last_item

@@ -191,7 +191,7 @@ def test_a_server_that_goes_away(impatient, request, log, outage):
 
 
 @in_event_loop
-async def test_a_server_that_is_down_at_the_start_is_used_once_it_is_up(postgres, log):
+async def test_a_server_that_is_down_at_start_up_is_used_once_it_is_up(postgres, log):
     location = postgres.new_database()
     postgres.stop()
     try:
@@ -234,7 +234,7 @@ async def test_a_server_that_was_read_only_is_written_again_at_once(postgres):
     ],
     ids=["unlisted", "wildcard", "translated"],
 )
-def test_a_missing_database_behind_a_pooler_stops_the_start(error):
+def test_a_missing_database_behind_a_pooler_stops_start_up(error):
     with mock.patch("psycopg.connect", side_effect=error), pytest.raises(StartupError, match="can't use"):
         open_store("postgresql://127.0.0.1/typo")
 

@@ -13,12 +13,12 @@ from app.store.records import ContextQuery, Paging
 from tests.support.plain_paths import run_through_sqlalchemy
 from tests.support.stores import (
     OWNER,
+    context_after,
     counted_bytes,
     eventually,
     in_event_loop,
     keep,
     open_store,
-    recalled_after,
     sql,
     status_of,
     true_bytes,
@@ -66,7 +66,7 @@ async def test_a_deep_history_is_read_and_removed_in_a_few_statements(location, 
     monkeypatch.setattr(Prepared, "run", run_through_sqlalchemy)
     event.listen(Engine, "before_cursor_execute", count)
     try:
-        earlier = (await recalled_after(store, last)).earlier
+        earlier = (await context_after(store, last)).earlier
         await store.delete_response(OWNER, first)
         await store.delete_response(OWNER, last)
     finally:
@@ -118,7 +118,7 @@ async def test_entries_expire_and_a_chain_keeps_what_it_needs(location):
 
     async with store.running():
         await eventually(lambda: are_left(young, used))
-        assert len((await recalled_after(store, young)).earlier) == 4
+        assert len((await context_after(store, young)).earlier) == 4
         age(location, "responses", young, 1)
         age(location, "conversations", used, 11)
         await eventually(are_left)
@@ -162,7 +162,7 @@ async def test_replicas_that_share_and_remove_the_same_rows_leave_nothing_behind
             texts = chance.choices(["Alder.", "Birch."], k=2)
             conversation = await store.create_conversation(OWNER, {}, list(map(user_item, texts)))
             response_id = await keep(store, *texts, instructions="Name trees. " * 99)
-            assert len((await recalled_after(store, response_id)).earlier) == 3
+            assert len((await context_after(store, response_id)).earlier) == 3
             await store.delete_conversation(OWNER, conversation.id)
             await store.delete_response(OWNER, response_id)
 

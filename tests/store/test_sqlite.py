@@ -101,13 +101,13 @@ async def test_every_commit_and_checkpoint_holds_the_lock_that_all_processes_sha
         pass
 
 
-def test_an_old_library_stops_the_start(path, monkeypatch):
+def test_an_old_library_stops_start_up(path, monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
     with pytest.raises(StartupError, match=r"needs 3\.35"):
         open_store(path)
 
 
-def test_a_log_that_cant_be_kept_stops_the_start(path, monkeypatch):
+def test_a_log_that_cant_be_kept_stops_start_up(path, monkeypatch):
     real = sqlite3.connect
     # This file layer of SQLite's has no shared memory.
     monkeypatch.setattr(
@@ -120,7 +120,7 @@ def test_a_log_that_cant_be_kept_stops_the_start(path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["nfs4", "cifs", "fuse.sshfs"])
-def test_a_network_file_system_stops_the_start(tmp_path, monkeypatch, kind):
+def test_a_network_file_system_stops_start_up(tmp_path, monkeypatch, kind):
     mounts = {"/": "ext4", f"{tmp_path}/net": kind, f"{tmp_path}/net/disk": "xfs"}
     partitions = [SimpleNamespace(mountpoint=place, fstype=fstype) for place, fstype in mounts.items()]
     monkeypatch.setattr("psutil.disk_partitions", lambda all: partitions)

@@ -100,7 +100,7 @@ def response_object(status="in_progress", **fields):
     } | fields
 
 
-async def recalled_after(store, previous):
+async def context_after(store, previous):
     if previous is None:
         return StoredContext()
     return await store.load_context(OWNER, ContextQuery(10**5, 10**9, previous_response_id=previous))
@@ -108,8 +108,8 @@ async def recalled_after(store, previous):
 
 async def keep(store, *texts, previous=None, owner=OWNER, **fields):
     """Store a finished response as the routes do, with no server. Returns its id."""
-    prompted = ResponseInput(await recalled_after(store, previous), list(map(user_item, texts)), None)
-    recording, response = store.recording(owner, prompted), response_object(**fields)
+    stored_input = ResponseInput(await context_after(store, previous), list(map(user_item, texts)), None)
+    recording, response = store.recording(owner, stored_input), response_object(**fields)
     await recording.begin(response)
     answer = {"id": secret_id("msg"), "role": "assistant", "content": "Yes."}
     await recording.finish(response | {"status": "completed", "output": [answer]})

@@ -13,7 +13,7 @@ from msgspec import Raw, json
 from app.api.fields.content_parts import is_part
 from app.api.fields.request_body import without_nulls
 from app.json_types import JsonObject
-from app.store.records import ItemPage, StoredItem, opener, read_fields, read_members
+from app.store.records import ItemPage, StoredItem, first_byte, read_fields, read_members
 
 _TEXT_TYPES = (None, "text", "input_text", "output_text", "reasoning_text", "summary_text")
 _LONG_BYTES = 2**14
@@ -70,7 +70,7 @@ def _decoded_if_short(value: Raw) -> Any:
 
 
 def _is_string(value: Any) -> bool:
-    return opener(value) == b'"' if isinstance(value, Raw) else isinstance(value, str)
+    return first_byte(value) == b'"' if isinstance(value, Raw) else isinstance(value, str)
 
 
 def _json_text(value: Any) -> Any:
@@ -86,15 +86,15 @@ def _outline(value: Any) -> Any:
         return value
     if len(value) <= _LONG_BYTES:
         return json.decode(value)
-    if opener(value) == b"{":
+    if first_byte(value) == b"{":
         return {name: _outline(member) for name, member in read_fields(value).items()}
-    if opener(value) == b"[":
+    if first_byte(value) == b"[":
         return list(map(_outline, read_members(value)))
     return str(memoryview(value)[1:_LONG_BYTES], errors="ignore")
 
 
 def _output(output: Any) -> Any:
-    if isinstance(output, Raw) and opener(output) == b"[":
+    if isinstance(output, Raw) and first_byte(output) == b"[":
         output = read_members(output)
     if isinstance(output, list) and all(map(is_part, map(_outline, output))):
         return _parts(output, "input_text")

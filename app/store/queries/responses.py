@@ -76,7 +76,7 @@ _END = Prepared(
 )
 
 
-class Begun(NamedTuple):
+class UnfinishedResponse(NamedTuple):
     """The columns of an unfinished response that its end builds on."""
 
     id: str
@@ -149,37 +149,39 @@ def input_page(tx: Transaction, owner: str, response_id: str, paging: Paging) ->
 
 def begin(
     tx: Transaction, owner: str, response: JsonObject, stored_input: ResponseInput, events: Sequence[bytes]
-) -> Begun:
+) -> UnfinishedResponse:
     """Write a new response with its input, its lease and its first events."""
     if stored_input.conversation_id:
         conversations.touch(tx, owner, stored_input.conversation_id)  # It must not go while its turn runs.
-    begun = Begun(response["id"], owner, _save_input(tx, owner, stored_input), _outcome(response))
+    unfinished = UnfinishedResponse(
+        response["id"], owner, _save_input(tx, owner, stored_input), _outcome(response)
+    )
     settings, long = _split_settings(response)
     row = {
-        **begun._asdict(),
+        **unfinished._asdict(),
         "status": response["status"],
         "background": response["background"],
         "written_at": tx.now,
         "output_count": 0,
-        "size": len((settings + begun.outcome).encode()),
+        "size": len((settings + unfinished.outcome).encode()),
         "settings": settings,
     }
     tx.insert(responses, [row])
     long_rows = [
         {
-            "response_id": begun.id,
+            "response_id": unfinished.id,
             "name": name,
             "document": stored_items.save_repeated_document(tx, owner, text),
         }
         for name, text in long.items()
     ]
     tx.insert(long_settings, long_rows)
-    tx.insert(leases, [{"response_id": begun.id, "renewals": 0}])
-    event_log.append(tx, [(begun.id, events)])
-    return begun
+    tx.insert(leases, [{"response_id": unfinished.id, "renewals": 0}])
+    event_log.append(tx, [(unfinished.id, events)])
+    return unfinished
 
 
-def begin_unstored_turn(tx: Transaction, owner: str, stored_input: ResponseInput) -> Begun:
+def begin_unstored_turn(tx: Transaction, owner: str, stored_input: ResponseInput) -> UnfinishedResponse:
     """Write the placeholder for a response that only its conversation will keep."""
     placeholder = {"id": secret_id(_PLACEHOLDER_PREFIX), "status": "in_progress", "background": False}
     return begin(
@@ -237,26 +239,30 @@ def advance(tx: Transaction, progress: Mapping[str, Progress]) -> set[str]:
 
 
 def finish(
-    tx: Transaction, begun: Begun, response: JsonObject, stored_input: ResponseInput, events: Sequence[bytes]
+    tx: Transaction,
+    unfinished: UnfinishedResponse,
+    response: JsonObject,
+    stored_input: ResponseInput,
+    events: Sequence[bytes],
 ) -> None:
     """Write a response's end and its last events, and add its turn to its conversation.
 
     Raises `ApiError` if it has been ended in another way. One that has been deleted stays deleted. No size
     limit holds here, since the reply has been made.
     """
-    tx.owner = begun.owner
-    if is_placeholder := begun.id.startswith(_PLACEHOLDER_PREFIX):
+    tx.owner = unfinished.owner
+    if is_placeholder := unfinished.id.startswith(_PLACEHOLDER_PREFIX):
         tx.backend.lock_removals(tx.connection)
-    if _take_lease(tx, begun.id):
+    if _take_lease(tx, unfinished.id):
         output = _output_items(response)
         is_in_conversation = _add_to_conversation(tx, response, stored_input, output)
         if is_placeholder:
-            retention.remove_response(tx, begun.owner, begun.id)
+            retention.remove_response(tx, unfinished.owner, unfinished.id)
         else:
-            _end(tx, begun, response, output, are_copies=is_in_conversation)
-            event_log.append(tx, [(begun.id, events)])
+            _end(tx, unfinished, response, output, are_copies=is_in_conversation)
+            event_log.append(tx, [(unfinished.id, events)])
         return
-    row = _row(tx, begun.id)
+    row = _row(tx, unfinished.id)
     # With the same status, an earlier attempt was committed, though its answer was lost.
     if is_placeholder or (row and row.status != response["status"]):
         message = "The store was out of reach for so long that the response was given up. Try again."
@@ -313,7 +319,12 @@ def _end_from_outside(tx: Transaction, row: Row[Any], status: str, error: JsonOb
     """End a response without the front-end that ran it. Its output is what the log holds whole."""
     output = event_log.finished_items(tx, row.id)
     response = json.decode(row.outcome) | {"status": status, "error": error, "output": output}
-    _end(tx, Begun(row.id, row.owner, row.last_item, row.outcome), response, _output_items(response))
+    _end(
+        tx,
+        UnfinishedResponse(row.id, row.owner, row.last_item, row.outcome),
+        response,
+        _output_items(response),
+    )
     if not row.background:
         return
     # OpenAI's SDK has no event for a cancelled response.
@@ -331,21 +342,21 @@ def _end_from_outside(tx: Transaction, row: Row[Any], status: str, error: JsonOb
 
 def _end(
     tx: Transaction,
-    begun: Begun,
+    unfinished: UnfinishedResponse,
     response: JsonObject,
     output: Sequence[StoredItem],
     *,
     are_copies: bool = False,
 ) -> None:
     outcome = _outcome(response)
-    growth = len(outcome.encode()) - len(begun.outcome.encode())
+    growth = len(outcome.encode()) - len(unfinished.outcome.encode())
     tx.run(
         _END,
-        response_id=begun.id,
+        response_id=unfinished.id,
         status=response["status"],
         written_at=tx.now,
         last_item=stored_items.extend_history(
-            tx, begun.owner, begun.last_item, output, are_copies=are_copies
+            tx, unfinished.owner, unfinished.last_item, output, are_copies=are_copies
         ),
         output_count=len(output),
         outcome=outcome,
