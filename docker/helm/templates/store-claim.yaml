@@ -1,4 +1,4 @@
-{{- $sqlite := (.Values.store).sqlite | default dict }}
+{{- $sqlite := .Values.store.sqlite }}
 {{- if and $sqlite.enabled (not $sqlite.existingClaim) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -13,5 +13,5 @@ spec:
   {{- end }}
   resources:
     requests:
-      storage: {{ $sqlite.size | default "20Gi" }}
+      storage: {{ $sqlite.size }}
 {{- end }}

@@ -95,9 +95,9 @@ def helm(*arguments, values, **options):
     return run("helm", *arguments, "--values", "-", input=yaml.safe_dump(values), **options)
 
 
-def render(values, *options, chart=CHART, release="chat"):
+def render(values, *options, release="chat"):
     """The manifests of a release in the namespace `models`, by kind. `options` are Helm's."""
-    text = helm("template", release, chart, "--namespace", "models", *options, values=values)
+    text = helm("template", release, CHART, "--namespace", "models", *options, values=values)
     return {manifest["kind"]: manifest for manifest in yaml.safe_load_all(text) if manifest}
 
 

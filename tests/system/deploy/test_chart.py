@@ -2,6 +2,7 @@ import base64
 import json
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
@@ -184,9 +185,10 @@ def test_names_fit_a_long_release(length):
     assert ("name" in autoscaler) == (length > 43)
 
 
-def test_values_without_a_store_still_render(plain):
-    """`helm upgrade --reuse-values` leaves out the defaults that a newer chart adds."""
-    assert render({"store": None}) == plain
+def test_a_stored_values_file_of_version_1_gives_the_same_manifests(plain):
+    """`helm upgrade -f` lays it over the current defaults."""
+    values = yaml.safe_load(Path(__file__).with_name("version_1_values.yaml").read_text())
+    assert render(values) == plain
 
 
 def test_selectors_find_what_they_are_for(full):
@@ -220,6 +222,7 @@ def test_the_dashboard_arrives_unchanged(full):
     [
         ({"replicaCount": 2}, "replicaCount"),
         ({"model": ""}, "model"),
+        ({"store": None}, "store"),
         ({"gpu": {"count": 0}}, "count"),
         ({"apiKeys": {"keys": [{"key": "two words"}]}}, "key"),
         ({"apiKeys": {"keys": [{"key": "a"}], "existingSecret": "b"}}, "not both"),
