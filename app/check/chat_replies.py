@@ -10,20 +10,21 @@ from dataclasses import dataclass
 
 from msgspec import Struct, field
 
-from app.check.findings import Fault, SentRequest
-from app.check.http_client import decoded
+from app.check.http_client import Fault, SentRequest, decoded
 
 # The logprob that the server writes for NaN and -inf.
 NO_NUMBER = -9999.0
 
 
-class RatedToken(Struct):
+class LogprobEntry(Struct):
+    """An entry of a reply's logprobs."""
+
     token: str
     logprob: float
     bytes: list[int]
-    top_logprobs: list["RatedToken"] = []
+    top_logprobs: list["LogprobEntry"] = []
 
-    def is_same(self, other: "RatedToken") -> bool:
+    def is_same(self, other: "LogprobEntry") -> bool:
         return (self.token, self.bytes) == (other.token, other.bytes)
 
 
@@ -33,6 +34,8 @@ class SeenFunction(Struct):
 
 
 class SeenCall(Struct):
+    """A tool call, or the part of one that a chunk has."""
+
     index: int | None = None
     id: str = ""
     function: SeenFunction = field(default_factory=SeenFunction)
@@ -59,8 +62,8 @@ class _Texts(Struct):
 
 
 class _TokenLists(Struct):
-    content: list[RatedToken] | None = None
-    reasoning_content: list[RatedToken] | None = None
+    content: list[LogprobEntry] | None = None
+    reasoning_content: list[LogprobEntry] | None = None
 
 
 class _Part(Struct):
@@ -80,7 +83,7 @@ class _ErrorEvent(Struct):
 
 
 class _Chunk(Struct):
-    """A whole reply is read as a stream of one chunk."""
+    """A chunk of a stream. A whole reply is read as a stream of one chunk."""
 
     choices: list[_Part] = []
     usage: SeenUsage | None = None
@@ -88,12 +91,14 @@ class _Chunk(Struct):
 
 
 class SeenChoice(Struct):
+    """One choice, with its deltas joined."""
+
     content: str = ""
     reasoning: str = ""
     calls: list[SeenCall] = []
     # The entries of `logprobs.content` and `logprobs.reasoning_content`.
-    tokens: list[RatedToken] = []
-    reasoning_tokens: list[RatedToken] = []
+    tokens: list[LogprobEntry] = []
+    reasoning_tokens: list[LogprobEntry] = []
     finish_reason: str | None = None
     content_fallback: bool = False
     schema_error: str | None = None
@@ -110,6 +115,8 @@ class SeenChoice(Struct):
 
 @dataclass
 class SeenReply:
+    """A finished chat reply, and the request that got it."""
+
     request: SentRequest
     choices: list[SeenChoice]
     usage: SeenUsage
@@ -129,6 +136,8 @@ class SeenReply:
 
 
 class ReplyReader:
+    """Joins chunks into a `SeenReply`, and raises a `Fault` if they are not well formed."""
+
     def __init__(self, request: SentRequest) -> None:
         self._request = request
         self._choices: dict[int, SeenChoice] = {}
@@ -195,8 +204,11 @@ EVERY_TOKEN = {"logprobs": True, "logprobs_scope": "all"}
 _NEAR_TIE = 1.0
 
 
-def part_at_near_tie(first: SeenReply, second: SeenReply) -> bool:
-    """False if they have the same tokens as far as both go. Raises a `Fault` if they part at no tie."""
+def diverge_at_near_tie(first: SeenReply, second: SeenReply) -> bool:
+    """Whether two greedy replies diverge where two tokens are nearly tied.
+
+    False if they have the same tokens as far as both go. Raises a `Fault` if they diverge at no tie.
+    """
     for reply in (first, second):
         if len(reply.choice.tokens) != reply.usage.completion_tokens:
             counts = f"{len(reply.choice.tokens)} entries for {reply.usage.completion_tokens} tokens"
@@ -215,7 +227,7 @@ def part_at_near_tie(first: SeenReply, second: SeenReply) -> bool:
     return False
 
 
-def _lead(taken: RatedToken, rival: RatedToken) -> float:
+def _lead(taken: LogprobEntry, rival: LogprobEntry) -> float:
     """How much likelier than `rival` the run that took `taken` found it, at least."""
     for alternative in taken.top_logprobs:
         if alternative.is_same(rival):

@@ -9,11 +9,10 @@ from contextlib import aclosing
 
 import httpx
 
-from app.check.checked_model import Subject
-from app.check.findings import CannotCheck, Credential, Target
-from app.check.http_client import CheckClient
+from app.check.checked_model import CheckedModel
+from app.check.http_client import CheckClient, Credential, Target
 from app.check.report import Report, TableReport, print_error
-from app.check.suite import CHECK_NAMES, find_model, run_checks
+from app.check.suite import CHECK_NAMES, CannotCheck, find_model, run_checks
 from app.errors import StartupError
 from app.keys import secret_in_file
 
@@ -21,6 +20,33 @@ from app.keys import secret_in_file
 _KEY_VARIABLES = ("PREFRONTAL_API_KEY", "VLLM_API_KEY")
 # What people paste along with a server's address.
 _ROUTE = re.compile(r"(/v1(/(chat/completions|completions|responses|messages|embeddings|models))?|/docs)$")
+
+
+def check(words: list[str]) -> int:
+    """Run `prefrontal check` with these arguments, and return its exit status."""
+    options = parse_options(words, CHECK_NAMES)
+    report = Report() if options.json else TableReport()
+    try:
+        asyncio.run(_run(options, report))
+    except CannotCheck as error:
+        report.finish(str(error))
+        print_error(str(error))
+        return 1
+    except KeyboardInterrupt:
+        report.finish("The run was interrupted.")
+        return 130
+    report.finish(None)
+    return 0 if report.holds else 1
+
+
+async def _run(options: argparse.Namespace, report: Report) -> None:
+    target = _target(options)
+    report.url, report.credential = target.url, target.credential
+    async with aclosing(
+        CheckClient(target, _tls_context(options), options.timeout, report.waiting)
+    ) as client:
+        card = await find_model(client, options.model, options.wait, report)
+        await run_checks(CheckedModel(client, card), options.only, report)
 
 
 def parse_options(words: list[str], check_names: list[str]) -> argparse.Namespace:
@@ -60,7 +86,7 @@ def _seconds(text: str) -> float:
     return float(found[1]) * (60 if found[2] == "m" else 1)
 
 
-def target_of(options: argparse.Namespace) -> Target:
+def _target(options: argparse.Namespace) -> Target:
     tls_flags = []
     if options.cacert:
         tls_flags += ["--cacert", options.cacert]
@@ -72,7 +98,10 @@ def target_of(options: argparse.Namespace) -> Target:
 
 
 def base_url(typed: str, *, prefers_tls: bool = False) -> str:
-    """An address without a scheme is plain HTTP if it has a port such as 8000, and otherwise HTTPS."""
+    """The server's URL without `/v1`, from an address as it was typed.
+
+    An address without a scheme is plain HTTP if it has a port such as 8000, and otherwise HTTPS.
+    """
     typed = typed.strip()
     has_scheme = "://" in typed
     try:
@@ -90,7 +119,7 @@ def base_url(typed: str, *, prefers_tls: bool = False) -> str:
     return f"{scheme}://{url.netloc.decode()}{_ROUTE.sub('', path)}"
 
 
-def tls_context(options: argparse.Namespace) -> ssl.SSLContext:
+def _tls_context(options: argparse.Namespace) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=options.cacert)
     except OSError as error:
@@ -107,6 +136,7 @@ def tls_context(options: argparse.Namespace) -> ssl.SSLContext:
 
 
 def _credential(options: argparse.Namespace) -> Credential | None:
+    """The key to send: from the flag, or else the key file, or else a variable."""
     secret = (options.api_key or "").strip()
     if not secret and options.api_key_file:
         secret = _key_in_file(options.api_key_file)
@@ -127,32 +157,8 @@ def _sendable(credential: Credential) -> Credential:
 
 
 def _key_in_file(path: str) -> str:
+    """The key named `check` in the server's key file, or else its first."""
     try:
         return secret_in_file(path, "check")
     except StartupError as error:
         raise CannotCheck(str(error)) from None
-
-
-def check(words: list[str]) -> int:
-    """Returns the exit status."""
-    options = parse_options(words, CHECK_NAMES)
-    report = Report() if options.json else TableReport()
-    try:
-        asyncio.run(_run(options, report))
-    except CannotCheck as error:
-        report.finish(str(error))
-        print_error(str(error))
-        return 1
-    except KeyboardInterrupt:
-        report.finish("The run was interrupted.")
-        return 130
-    report.finish(None)
-    return 0 if report.holds else 1
-
-
-async def _run(options: argparse.Namespace, report: Report) -> None:
-    target = target_of(options)
-    report.url, report.credential = target.url, target.credential
-    async with aclosing(CheckClient(target, tls_context(options), options.timeout, report.waiting)) as client:
-        card = await find_model(client, options.model, options.wait, report)
-        await run_checks(Subject(client, card), options.only, report)

@@ -1,45 +1,114 @@
-"""Sends requests, waits where the server asks for that, and makes a finding of each failure."""
+"""The HTTP client of `prefrontal check`, and the exceptions with which a request can end a check.
+
+It waits where the server asks for that. A `Fault` fails the check, and carries the requests that show it.
+"""
 
 import asyncio
+import json
+import shlex
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
 
-from app.check.findings import (
-    BrokenConnection,
-    Fault,
-    NoService,
-    Refusal,
-    SentRequest,
-    Skipped,
-    Target,
-    quoted,
-)
-
-Shape = TypeVar("Shape")
-Statuses = tuple[int, ...]
+_Decoded = TypeVar("_Decoded")
+_Statuses = tuple[int, ...]
 
 # A request that gets one of these is sent again, after its Retry-After.
 _BUSY = (429, 503)
 
 
-class _Objection(msgspec.Struct):
+@dataclass(frozen=True)
+class SentRequest:
+    """A request to the server: a POST if it has a body, and otherwise a GET."""
+
+    path: str
+    body: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Credential:
+    """The API key that is sent, and how curl lines refer to it without showing it."""
+
+    secret: str = field(repr=False)
+    # The variable that stands for it in curl lines.
+    variable: str
+    # Whether that variable holds it already. If not, the operator is told to set it.
+    is_exported: bool
+
+
+@dataclass(frozen=True)
+class Target:
+    """The server under check, and how it is reached."""
+
+    # Without `/v1` or a trailing slash.
+    url: str
+    credential: Credential | None = None
+    # The flags for TLS, which curl has under the same names.
+    tls_flags: tuple[str, ...] = ()
+
+    def curl(self, request: SentRequest) -> str:
+        """A command line that sends the same request."""
+        line = shlex.join(["curl", "-sS", *self.tls_flags, self.url + request.path])
+        if self.credential:
+            line += f' -H "Authorization: Bearer ${self.credential.variable}"'
+        if request.body is not None:
+            line += " " + shlex.join(["-H", "Content-Type: application/json", "-d", json.dumps(request.body)])
+        return line
+
+    def without_secret(self, text: str) -> str:
+        """The text with the key blanked out, since a proxy may quote the key that it refuses."""
+        if self.credential is None:
+            return text
+        return text.replace(self.credential.secret, "[key]")
+
+
+class Fault(Exception):
+    """The server broke a promise, in its replies to these requests."""
+
+    def __init__(self, message: str, *requests: SentRequest) -> None:
+        super().__init__(message)
+        self.requests = requests
+
+
+class Refusal(Fault):
+    """An error status, for a request that should have been served."""
+
+    def __init__(self, message: str, request: SentRequest, status: int, param: str | None) -> None:
+        super().__init__(message, request)
+        self.status = status
+        self.param = param
+
+
+class BrokenConnection(Fault):
+    """The server, or something on the way to it, hung up before the reply was whole."""
+
+
+class NoService(Fault):
+    """The server can't be reached, stays unavailable or doesn't answer. Further checks would only wait."""
+
+
+class Skipped(Exception):
+    """The promise can't be tried on this model or this server."""
+
+
+class _Error(msgspec.Struct):
     message: str
     param: str | None = None
     code: str | int | None = None
 
 
 class _ErrorReply(msgspec.Struct):
-    error: _Objection
+    error: _Error
 
 
 class CheckClient:
-    """Each request has a connection of its own, so that a balancer spreads them over its replicas."""
+    """Sends requests, each on a connection of its own, so that a balancer spreads them over its replicas."""
 
     def __init__(
         self, target: Target, tls: ssl.SSLContext, timeout: float, on_wait: Callable[[str], None]
@@ -62,12 +131,15 @@ class CheckClient:
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def fetch(self, request: SentRequest, shape: type[Shape], retried: Statuses = _BUSY) -> Shape:
+    async def fetch(
+        self, request: SentRequest, reply_type: type[_Decoded], retried: _Statuses = _BUSY
+    ) -> _Decoded:
+        """Send a request, and decode its JSON reply."""
         async with self.open(request, retried) as response:
-            return decoded(await response.aread(), shape, request)
+            return decoded(await response.aread(), reply_type, request)
 
     @asynccontextmanager
-    async def open(self, request: SentRequest, retried: Statuses = _BUSY) -> AsyncIterator[httpx.Response]:
+    async def open(self, request: SentRequest, retried: _Statuses = _BUSY) -> AsyncIterator[httpx.Response]:
         """A response with the status 200, whose body has not been read. The timeout covers reading it."""
         try:
             response = await self._accepted(request, retried)
@@ -81,7 +153,7 @@ class CheckClient:
         except (httpx.RequestError, ssl.SSLError) as error:
             raise BrokenConnection(f"The connection broke: {_cause(error)}.", request) from None
 
-    async def _accepted(self, request: SentRequest, retried: Statuses) -> httpx.Response:
+    async def _accepted(self, request: SentRequest, retried: _Statuses) -> httpx.Response:
         method = "GET" if request.body is None else "POST"
         prepared = self._http.build_request(method, self.target.url + request.path, json=request.body)
         deadline = monotonic() + self._timeout
@@ -91,13 +163,13 @@ class CheckClient:
                 if response.status_code == 200:
                     return response
                 await response.aread()
-            objection = self._objection(response)
-            message = f"{request.path} answered {response.status_code}: {objection.message}"
-            if objection.code in ("context_length_exceeded", "unsupported_route"):
-                raise Skipped(objection.message)
+            error = self._error_of(response)
+            message = f"{request.path} answered {response.status_code}: {error.message}"
+            if error.code in ("context_length_exceeded", "unsupported_route"):
+                raise Skipped(error.message)
             if response.status_code not in retried:
-                raise Refusal(message, request, response.status_code, objection.param)
-            if objection.code == "engine_unavailable":
+                raise Refusal(message, request, response.status_code, error.param)
+            if error.code == "engine_unavailable":
                 self.met_dead_engine.append(request)
             await self._wait_to_retry(response, request, message, deadline)
 
@@ -116,20 +188,21 @@ class CheckClient:
         self._on_wait(f"waiting, as a {response.status_code} asks")
         await asyncio.sleep(seconds)
 
-    def _objection(self, response: httpx.Response) -> _Objection:
+    def _error_of(self, response: httpx.Response) -> _Error:
         if response.has_redirect_location:
-            return _Objection(f"It redirects to {response.headers['location']}")
+            return _Error(f"It redirects to {response.headers['location']}")
         try:
-            objection = msgspec.json.decode(response.content, type=_ErrorReply).error
+            error = msgspec.json.decode(response.content, type=_ErrorReply).error
         except ValueError:
-            return _Objection(quoted(" ".join(self.target.without_secret(response.text).split())))
-        objection.message = self.target.without_secret(objection.message)[:500]
-        return objection
+            return _Error(quoted(" ".join(self.target.without_secret(response.text).split())))
+        error.message = self.target.without_secret(error.message)[:500]
+        return error
 
 
-def decoded(text: bytes | str, shape: type[Shape], request: SentRequest) -> Shape:
+def decoded(text: bytes | str, reply_type: type[_Decoded], request: SentRequest) -> _Decoded:
+    """Decode the JSON that `request` got. JSON of another form is a `Fault`."""
     try:
-        return msgspec.json.decode(text, type=shape)
+        return msgspec.json.decode(text, type=reply_type)
     except ValueError as error:
         raise Fault(f"The reply from {request.path} has the wrong form: {error}.", request) from None
 
@@ -142,7 +215,7 @@ async def frames(response: httpx.Response) -> AsyncIterator[str]:
 
 
 def _cause(error: BaseException) -> str:
-    """httpx wraps the system's error several times, in errors that say less."""
+    """Why a connection failed, in words. httpx wraps the system's error in several that say less."""
     while inner := error.__cause__ or error.__context__:
         if isinstance(error, ssl.SSLError):
             break
@@ -156,3 +229,10 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, TimeoutError | asyncio.CancelledError):
         return "the host doesn't answer"
     return str(error).rstrip(".") or type(error).__name__
+
+
+def quoted(text: str, max_length: int = 80) -> str:
+    """A model's or a server's text, shortened and in quotes, for use in a message."""
+    if len(text) > max_length:
+        text = text[:max_length] + "..."
+    return repr(text)

@@ -1,12 +1,12 @@
-"""A pooling model's routes. The server says which of them the model can't serve, and those are skipped."""
+"""Checks of a pooling model's routes. Those that the server says the model can't serve are skipped."""
 
 import math
 import struct
 
 from msgspec import Struct
 
-from app.check.checked_model import Subject
-from app.check.findings import Fault, PoorAnswer, SentRequest
+from app.check.checked_model import CheckedModel, PoorAnswer
+from app.check.http_client import Fault, SentRequest
 from app.check.text_checks import all_at_once
 
 _QUERY = "What is the capital of France?"
@@ -44,33 +44,36 @@ class _Outputs(Struct):
     results: list[_Numbers] = []
 
 
-async def embeddings(subject: Subject) -> str:
-    batch = subject.request("/v1/embeddings", input=_DOCUMENTS)
-    vectors = await _vectors(subject, batch, len(_DOCUMENTS))
+async def embeddings(model: CheckedModel) -> str:
+    """Check that a text has the same embedding in a batch, alone and in base64."""
+    batch = model.request("/v1/embeddings", input=_DOCUMENTS)
+    vectors = await _vectors(model, batch, len(_DOCUMENTS))
     for document, vector in zip(_DOCUMENTS, vectors, strict=True):
-        alone = subject.request("/v1/embeddings", input=document, encoding_format="base64")
-        if not _are_close(vector, (await _vectors(subject, alone, 1))[0]):
+        alone = model.request("/v1/embeddings", input=document, encoding_format="base64")
+        if not _are_close(vector, (await _vectors(model, alone, 1))[0]):
             raise Fault("A text has one embedding in a batch, and another alone in base64.", batch, alone)
     if vectors[0] == vectors[1]:
         raise Fault("Different texts have the same embedding.", batch)
     return f"Embeddings of {len(vectors[0])} numbers are the same in a batch, alone and in base64."
 
 
-async def classify(subject: Subject) -> str:
-    batch = subject.request("/classify", input=_DOCUMENTS)
-    vectors = await _vectors(subject, batch, len(_DOCUMENTS))
+async def classify(model: CheckedModel) -> str:
+    """Check that a text is classified the same in a batch and alone."""
+    batch = model.request("/classify", input=_DOCUMENTS)
+    vectors = await _vectors(model, batch, len(_DOCUMENTS))
     for document, vector in zip(_DOCUMENTS, vectors, strict=True):
-        alone = subject.request("/classify", input=document)
-        if not _are_close(vector, (await _vectors(subject, alone, 1))[0]):
+        alone = model.request("/classify", input=document)
+        if not _are_close(vector, (await _vectors(model, alone, 1))[0]):
             raise Fault("A text has one result in a batch, and another alone.", batch, alone)
     return "Each text is classified the same in a batch and alone."
 
 
-async def rerank(subject: Subject) -> str:
-    scoring = subject.request("/score", queries=_QUERY, documents=_DOCUMENTS)
-    scores = await _vectors(subject, scoring, len(_DOCUMENTS))
-    ranking = subject.request("/rerank", query=_QUERY, documents=_DOCUMENTS)
-    ranked = await _members(subject, ranking, len(_DOCUMENTS))
+async def rerank(model: CheckedModel) -> str:
+    """Check that `/rerank` orders documents by the scores that `/score` gives."""
+    scoring = model.request("/score", queries=_QUERY, documents=_DOCUMENTS)
+    scores = await _vectors(model, scoring, len(_DOCUMENTS))
+    ranking = model.request("/rerank", query=_QUERY, documents=_DOCUMENTS)
+    ranked = await _members(model, ranking, len(_DOCUMENTS))
     relevances = [each.numbers for each in ranked]
     if relevances != sorted(relevances, reverse=True):
         raise Fault("The documents are not in the order of their scores.", ranking)
@@ -81,20 +84,21 @@ async def rerank(subject: Subject) -> str:
     return "/score and /rerank agree, and the fitting document comes first."
 
 
-async def burst(subject: Subject) -> str:
-    path = "/v1/embeddings" if "embed" in subject.card.tasks else "/classify"
-    requests = [subject.request(path, input=document) for document in _DOCUMENTS]
-    alone = [(await _vectors(subject, request, 1))[0] for request in requests]
-    turns = [at % len(requests) for at in range(_BURST)]
-    together = await all_at_once(_vectors(subject, requests[turn], 1) for turn in turns)
-    for turn, (vector,) in zip(turns, together, strict=True):
-        if not _are_close(vector, alone[turn]):
-            raise Fault(f"A text has one result alone, and another among {_BURST} requests.", requests[turn])
+async def burst(model: CheckedModel) -> str:
+    """Check that many requests at once each get what they get alone."""
+    path = "/v1/embeddings" if "embed" in model.card.tasks else "/classify"
+    requests = [model.request(path, input=document) for document in _DOCUMENTS]
+    alone = [(await _vectors(model, request, 1))[0] for request in requests]
+    picks = [at % len(requests) for at in range(_BURST)]
+    together = await all_at_once(_vectors(model, requests[pick], 1) for pick in picks)
+    for pick, (vector,) in zip(picks, together, strict=True):
+        if not _are_close(vector, alone[pick]):
+            raise Fault(f"A text has one result alone, and another among {_BURST} requests.", requests[pick])
     return f"{_BURST} requests at once each get what they get alone."
 
 
-async def _members(subject: Subject, request: SentRequest, count: int) -> list[_Numbers]:
-    reply = await subject.client.fetch(request, _Outputs)
+async def _members(model: CheckedModel, request: SentRequest, count: int) -> list[_Numbers]:
+    reply = await model.client.fetch(request, _Outputs)
     members = reply.data or reply.results
     indices = [each.index for each in members]
     if sorted(indices) != list(range(count)):
@@ -105,12 +109,12 @@ async def _members(subject: Subject, request: SentRequest, count: int) -> list[_
     return members
 
 
-async def _vectors(subject: Subject, request: SentRequest, count: int) -> list[list[float]]:
-    members = await _members(subject, request, count)
+async def _vectors(model: CheckedModel, request: SentRequest, count: int) -> list[list[float]]:
+    members = await _members(model, request, count)
     return [each.numbers for each in sorted(members, key=lambda each: each.index)]
 
 
 def _are_close(one: list[float], other: list[float]) -> bool:
-    """A score near 0 is allowed the rounding of a larger one."""
+    """Whether two results differ only by rounding. A score near 0 is allowed that of a larger one."""
     size = max(math.hypot(*one), 0.5)
     return len(one) == len(other) and math.dist(one, other) <= _ROUNDING * size

@@ -7,57 +7,48 @@ from time import monotonic
 
 from msgspec import Struct
 
-from app.check import format_checks as formats
-from app.check import format_checks as thinking
-from app.check import format_checks as tools
-from app.check import metrics_checks as disconnect
-from app.check import pooling_checks as pooling
-from app.check import text_checks as burst
-from app.check import text_checks as images
-from app.check import text_checks as protocols
-from app.check import text_checks as text
-from app.check.checked_model import SeenCard, Subject
-from app.check.findings import (
+from app.check import format_checks, metrics_checks, pooling_checks, text_checks
+from app.check.checked_model import CheckedModel, PoorAnswer, SeenCard
+from app.check.http_client import (
     BrokenConnection,
-    CannotCheck,
+    CheckClient,
     Fault,
     NoService,
-    PoorAnswer,
     Refusal,
     SentRequest,
     Skipped,
 )
-from app.check.http_client import CheckClient
 from app.check.metrics_checks import RestartWatch
 from app.check.report import CheckResult, Report
 
-Check = Callable[[Subject], Awaitable[str]]
+# A check returns what it saw if it passes. It ends otherwise by raising `Fault`, `PoorAnswer` or `Skipped`.
+Check = Callable[[CheckedModel], Awaitable[str]]
 
 GENERATING: dict[str, Check] = {
-    "stream": text.stream,
-    "logprobs": text.logprobs,
-    "stop": text.stop,
-    "n": text.choices,
-    "thinking-switch": thinking.switch,
-    "thinking-budget": thinking.budget,
-    "thinking-hidden": thinking.hidden,
-    "json": formats.schema,
-    "json-thinking": formats.schema_after_thinking,
-    "forced-call": tools.forced_call,
-    "free-call": tools.free_call,
-    "tool-result": tools.tool_result,
-    "images": images.images,
-    "completions": protocols.completions,
-    "responses": protocols.responses,
-    "messages": protocols.messages,
-    "burst": burst.burst,
-    "disconnect": disconnect.disconnect,
+    "stream": text_checks.stream,
+    "logprobs": text_checks.logprobs,
+    "stop": text_checks.stop,
+    "n": text_checks.choices,
+    "thinking-switch": format_checks.thinking_switch,
+    "thinking-budget": format_checks.thinking_budget,
+    "thinking-hidden": format_checks.hidden_thinking,
+    "json": format_checks.schema,
+    "json-thinking": format_checks.schema_after_thinking,
+    "forced-call": format_checks.forced_call,
+    "free-call": format_checks.free_call,
+    "tool-result": format_checks.tool_result,
+    "images": text_checks.images,
+    "completions": text_checks.completions,
+    "responses": text_checks.responses,
+    "messages": text_checks.messages,
+    "burst": text_checks.burst,
+    "disconnect": metrics_checks.disconnect,
 }
 POOLING: dict[str, Check] = {
-    "embeddings": pooling.embeddings,
-    "rerank": pooling.rerank,
-    "classify": pooling.classify,
-    "burst": pooling.burst,
+    "embeddings": pooling_checks.embeddings,
+    "rerank": pooling_checks.rerank,
+    "classify": pooling_checks.classify,
+    "burst": pooling_checks.burst,
 }
 _RESTARTS = "restarts"
 CHECK_NAMES = [*(GENERATING | POOLING), _RESTARTS]
@@ -68,11 +59,16 @@ _NOT_READY = (502, 503, 504)
 _POLL_SECONDS = 1.0
 
 
+class CannotCheck(Exception):
+    """No check can begin. The message is the one line that the operator sees."""
+
+
 class _Cards(Struct):
     data: list[SeenCard]
 
 
 async def find_model(client: CheckClient, name: str | None, wait: float, report: Report) -> SeenCard:
+    """The card of the named model, or else of the first that is no adapter. It waits up to `wait` seconds."""
     cards = await _wait_for_cards(client, wait, report)
     for card in cards:
         if card.id == name or not (name or card.parent):
@@ -86,67 +82,70 @@ async def _wait_for_cards(client: CheckClient, wait: float, report: Report) -> l
     while True:
         try:
             return (await client.fetch(_MODELS, _Cards, retried=(429,))).data
-        except (Fault, Skipped) as finding:
-            if monotonic() >= deadline or not _may_pass(finding):
-                raise CannotCheck(_why_not(client, finding, wait)) from None
-            report.waiting(f"Waiting for {client.target.url}. {finding}")
+        except (Fault, Skipped) as error:
+            if monotonic() >= deadline or not _is_temporary(error):
+                raise CannotCheck(_why_not(client, error, wait)) from None
+            report.waiting(f"Waiting for {client.target.url}. {error}")
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _may_pass(finding: Exception) -> bool:
-    if isinstance(finding, Refusal):
-        return finding.status in _NOT_READY
-    return isinstance(finding, NoService | BrokenConnection)
+def _is_temporary(error: Exception) -> bool:
+    """Whether the failure may be that of a server that is still starting."""
+    if isinstance(error, Refusal):
+        return error.status in _NOT_READY
+    return isinstance(error, NoService | BrokenConnection)
 
 
-def _why_not(client: CheckClient, finding: Exception, wait: float) -> str:
+def _why_not(client: CheckClient, error: Exception, wait: float) -> str:
+    """Why no check can begin, with advice where there is any."""
     url = client.target.url
-    status = finding.status if isinstance(finding, Refusal) else None
+    status = error.status if isinstance(error, Refusal) else None
     if status in (401, 403) and client.target.credential:
         return f"{url} refuses the API key."
     if status in (401, 403):
         return f"{url} needs an API key. Give --api-key, or set PREFRONTAL_API_KEY."
     if status in _NOT_READY and wait:
-        return f"{url} is not ready after {wait:g} s. {finding}"
+        return f"{url} is not ready after {wait:g} s. {error}"
     if status in _NOT_READY:
-        return f"{url} is not ready, and --wait SECONDS would wait for it. {finding}"
-    if isinstance(finding, BrokenConnection) and url.startswith("http://"):
-        return f"Can't check {url}. {finding} If the server has TLS, begin the URL with https://."
-    return f"Can't check {url}. {finding}"
+        return f"{url} is not ready, and --wait SECONDS would wait for it. {error}"
+    if isinstance(error, BrokenConnection) and url.startswith("http://"):
+        return f"Can't check {url}. {error} If the server has TLS, begin the URL with https://."
+    return f"Can't check {url}. {error}"
 
 
-async def run_checks(subject: Subject, only: list[str] | None, report: Report) -> None:
+async def run_checks(model: CheckedModel, only: list[str] | None, report: Report) -> None:
+    """Run the checks for this kind of model, or `only` those, and add each result to the report."""
     watch = RestartWatch()
-    checks = (GENERATING if "generate" in subject.card.tasks else POOLING) | {_RESTARTS: watch.check}
+    checks = (GENERATING if "generate" in model.card.tasks else POOLING) | {_RESTARTS: watch.check}
     names = [name for name in checks if not only or name in only]
     names += sorted(set(only or ()) - set(checks))
-    report.begin(subject.card, len(names))
+    report.begin(model.card, len(names))
     if _RESTARTS in names:
         with suppress(Fault, Skipped):  # The checks will meet the same, and report it.
-            await watch.begin(subject)
+            await watch.begin(model)
     reason_to_skip = None
     for name in names:
         if name not in checks:
             report.add(CheckResult(name, "skip", "This is for another kind of model."))
         elif reason_to_skip:
             report.add(CheckResult(name, "skip", reason_to_skip))
-        elif not await _run_check(name, checks[name], subject, report):
+        elif not await _run_check(name, checks[name], model, report):
             reason_to_skip = "The server has stopped answering."
 
 
-async def _run_check(name: str, check: Check, subject: Subject, report: Report) -> bool:
-    """Returns whether the server still answers."""
+async def _run_check(name: str, check: Check, model: CheckedModel, report: Report) -> bool:
+    """Run one check and report it. Returns whether the server still answers."""
     report.running(name)
     began = monotonic()
     is_answering = True
     try:
-        result = CheckResult(name, "pass", await check(subject))
-    except PoorAnswer as finding:
-        result = CheckResult(name, "poor", str(finding))
-    except Skipped as finding:
-        result = CheckResult(name, "skip", str(finding))
+        result = CheckResult(name, "pass", await check(model))
+    except PoorAnswer as error:
+        result = CheckResult(name, "poor", str(error))
+    except Skipped as error:
+        result = CheckResult(name, "skip", str(error))
     except Fault as fault:
-        lines = list(dict.fromkeys(map(subject.client.target.curl, fault.requests)))
+        lines = list(dict.fromkeys(map(model.client.target.curl, fault.requests)))
         result = CheckResult(name, "fail", str(fault), lines)
         is_answering = not isinstance(fault, NoService)
     result.seconds = round(monotonic() - began, 2)

@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from app.check.check_command import base_url, check
-from app.check.findings import CannotCheck
+from app.check.suite import CannotCheck
 from tests.check.toy_server import CHAT, ToyServer
 
 pytestmark = pytest.mark.usefixtures("plain_surroundings")
@@ -222,17 +222,6 @@ def test_plain_lines_in_which_the_servers_text_stays_text(capsys):
     assert lines[2] == r"FAIL  stream T  The reply ended in an error: [red]Bad\x1b[2J\nluck"
     assert lines[3].startswith("pass  json T  ")
     assert lines[-1] == "FAILED: 1 passed, 1 failed, 0 skipped, in T."
-
-
-def test_a_terminal_shows_progress(capsys, monkeypatch):
-    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
-        monkeypatch.setenv(name, value)
-    with ToyServer("streams end in errors") as server:
-        check([server.url, "--only", "stream", "json"])
-    out = capsys.readouterr().out
-    assert "[1/2] stream" in out and "[2/2] json" in out
-    assert r"[red]Bad\x1b[2J" in out and "\x1b[2J" not in out
-    assert re.search(r"^curl .*}'$", out, re.MULTILINE)
 
 
 def test_the_command_loads_nothing_of_the_server():
