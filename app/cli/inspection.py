@@ -27,70 +27,20 @@ from parsers.derivation.declaration import declaration
 from parsers.derivation.selection import DERIVED, CallSupport, Selection
 from parsers.family import EFFORTS
 
-_RULES = "Give times in UTC."
-_ASKED = "When is high tide in Brest?"
-_PAST_REASONING = "The almanac will say."
-_RESULT = "High at noon."
-_DESCRIPTION = "Reads the almanac."
-_TOOL = Tool("tide", _DESCRIPTION, {"type": "object", "properties": {"port": {"type": "string"}}})
-
-
-def prefix_lines(builder: PromptBuilder) -> list[str]:
-    """A line for a tool loop, and one for the user's next turn."""
-    asked = [Message("system", _RULES), Message("user", _ASKED)]
-    one_step = [*asked, *_step("call_1")]
-    two_steps = [*one_step, *_step("call_2")]
-    next_turn = [
-        *two_steps,
-        Message("assistant", "At twelve.", _PAST_REASONING),
-        Message("user", "And low tide?"),
-    ]
-    try:
-        first, second, third, fourth = (
-            builder.build(Conversation(messages, [_TOOL]))
-            for messages in (asked, one_step, two_steps, next_turn)
-        )
-    except PromptError as error:
-        return [f"not tried: {error.message}"]
-    in_loop = _difference(first, second) or _difference(second, third)
-    return [f"tool loop: {_extension(in_loop)}", f"new user turn: {_extension(_difference(third, fourth))}"]
-
-
-def _step(call_id: str) -> list[Message]:
-    call = HistoryCall("tide", {"port": "Brest"}, call_id)
-    return [Message("assistant", None, _PAST_REASONING, [call]), Message("tool", _RESULT, call_id=call_id)]
-
-
-def _extension(difference: str | None) -> str:
-    if difference:
-        return f"doesn't extend the last prompt: {difference}"
-    return "extends the last prompt"
-
-
-def _difference(earlier: Prompt, later: Prompt) -> str | None:
-    """Why the later prompt doesn't begin with the earlier one. None if it does."""
-    shared = commonprefix([earlier.text, later.text])  # noqa: RUF071
-    rewritten = earlier.text.removeprefix(shared)
-    if not rewritten:
-        return None
-    if _ASKED not in rewritten and _RESULT not in rewritten:
-        return f"only its ending {rewritten!r} differs in a past turn"
-    for text, name in ((_DESCRIPTION, "the tools"), (_RULES, "the system message")):
-        if text in rewritten and later.text.find(text) > later.text.find(_ASKED):
-            return f"the template moves {name}"
-    if later.text.count(_PAST_REASONING) < earlier.text.count(_PAST_REASONING):
-        return "the template drops past reasoning"
-    return f"the template rewrites it from {rewritten[:40]!r}"
-
-
 _LABEL_WIDTH = 13
+
+# The sample conversation. Each text differs from the others, so that it can be found in a prompt.
+_SYSTEM_TEXT = "Give times in UTC."
 _QUESTION_TEXT = "When is high tide in Brest?"
 _QUESTION = Message("user", _QUESTION_TEXT)
-_REASONING = "The tide table will say."
+_REASONING = "The almanac will say."
+_RESULT = "High at noon."
+_DESCRIPTION = "Reads the almanac."
 _ARGUMENTS = {"port": "Brest", "days": 2}
 _PROPERTIES = {"port": {"type": "string"}, "days": {"type": "integer"}}
 _SCHEMA = {"type": "object", "properties": _PROPERTIES}
-_TOOLS = [Tool("tide", "Tides.", _SCHEMA)]
+_TOOLS = [Tool("tide", _DESCRIPTION, _SCHEMA)]
+
 # The beginning of a marker such as `<think>` or `[THINK]`, at the end of a text.
 _UNFINISHED_MARKER = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _STARTS = {
@@ -106,6 +56,8 @@ _CALLS: dict[CallSupport, list[str]] = {
 
 
 class _ModelFiles(NamedTuple):
+    """What the report needs of a model: its tokenizer, and the template or code that writes its prompts."""
+
     tokenizer: Any
     vocabulary: Vocabulary
     architectures: list[str]
@@ -122,6 +74,7 @@ def inspect_model(
     trust_remote_code: bool = False,
     revision: str | None = None,
 ) -> str:
+    """The report on a model, as text. The arguments are the flags of `prefrontal serve` of those names."""
     options = {"trust_remote_code": trust_remote_code, "revision": revision}
     try:
         files = _load(model, chat_template, options)
@@ -143,7 +96,7 @@ def inspect_model(
             ("Prompts", _prompt_source(files, chat_template)),
         ]
         if files.template or files.renderer:
-            rows += _Findings(builder, family, files.vocabulary).rows()
+            rows += _TemplateReport(builder, family, files.vocabulary).rows()
     except (PromptError, LookupError) as error:
         raise StartupError(str(error)) from error
     lines = [label.ljust(_LABEL_WIDTH) + text for label, text in rows]
@@ -182,6 +135,7 @@ def _prompt_source(files: _ModelFiles, override: str | None) -> str:
 
 
 def _family(selection: Selection) -> list[str]:
+    """Lines on which family reads the model, and how it was chosen."""
     found = selection.found
     origin = "derived from the template" if found and found.name == DERIVED else "detected"
     if selection.is_overridden:
@@ -203,7 +157,7 @@ def _family(selection: Selection) -> list[str]:
 
 
 def _declaration(selection: Selection) -> list[str]:
-    """It comes last and has no indent, so that it can be copied into a file."""
+    """A derived family as Python source. It has no indent, so that it can be copied into a file."""
     if selection.found is None or selection.found.name != DERIVED:
         return []
     family = replace(
@@ -219,7 +173,9 @@ def _listed(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
         label = ""
 
 
-class _Findings:
+class _TemplateReport:
+    """The report's rows on what the template does, found by rendering sample conversations."""
+
     def __init__(self, builder: PromptBuilder, family: Family, vocabulary: Vocabulary) -> None:
         self._builder = builder
         self._family = family
@@ -298,6 +254,7 @@ class _Findings:
         return [repair for repair, needed in repairs.items() if needed]
 
     def _round_trip(self) -> str:
+        """Whether the parser reads back a call as the template writes it."""
         if not self._family.has_calls:
             return "not tried: no call format is known"
         try:
@@ -330,3 +287,51 @@ def _decoded(arguments: str) -> Any:
         return json.loads(arguments)
     except ValueError:
         return arguments
+
+
+def prefix_lines(builder: PromptBuilder) -> list[str]:
+    """Whether each prompt extends the last, as the prefix cache needs: in a tool loop, and at a new turn."""
+    asked = [Message("system", _SYSTEM_TEXT), _QUESTION]
+    one_step = [*asked, *_step("call_1")]
+    two_steps = [*one_step, *_step("call_2")]
+    next_turn = [
+        *two_steps,
+        Message("assistant", "At twelve.", _REASONING),
+        Message("user", "And low tide?"),
+    ]
+    try:
+        first, second, third, fourth = (
+            builder.build(Conversation(messages, _TOOLS))
+            for messages in (asked, one_step, two_steps, next_turn)
+        )
+    except PromptError as error:
+        return [f"not tried: {error.message}"]
+    in_loop = _difference(first, second) or _difference(second, third)
+    return [f"tool loop: {_extension(in_loop)}", f"new user turn: {_extension(_difference(third, fourth))}"]
+
+
+def _step(call_id: str) -> list[Message]:
+    call = HistoryCall("tide", _ARGUMENTS, call_id)
+    return [Message("assistant", None, _REASONING, [call]), Message("tool", _RESULT, call_id=call_id)]
+
+
+def _extension(difference: str | None) -> str:
+    if difference:
+        return f"doesn't extend the last prompt: {difference}"
+    return "extends the last prompt"
+
+
+def _difference(earlier: Prompt, later: Prompt) -> str | None:
+    """Why the later prompt doesn't begin with the earlier one. None if it does."""
+    shared = commonprefix([earlier.text, later.text])  # noqa: RUF071
+    rewritten = earlier.text.removeprefix(shared)
+    if not rewritten:
+        return None
+    if _QUESTION_TEXT not in rewritten and _RESULT not in rewritten:
+        return f"only its ending {rewritten!r} differs in a past turn"
+    for text, name in ((_DESCRIPTION, "the tools"), (_SYSTEM_TEXT, "the system message")):
+        if text in rewritten and later.text.find(text) > later.text.find(_QUESTION_TEXT):
+            return f"the template moves {name}"
+    if later.text.count(_REASONING) < earlier.text.count(_REASONING):
+        return "the template drops past reasoning"
+    return f"the template rewrites it from {rewritten[:40]!r}"
