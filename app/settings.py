@@ -22,7 +22,7 @@ from parsers.family import Effort
 
 
 def _words(value: Any) -> Any:
-    """A list is given as several words, as one text with commas or spaces, or in vLLM's way, as JSON."""
+    """The items of a list that is given as several words, as text with commas or spaces, or as JSON."""
     text = " ".join(map(str, value)) if isinstance(value, list) else value
     if text.lstrip().startswith("["):
         text = re.sub(r"""[\[\]"']""", " ", text)
@@ -37,6 +37,7 @@ def _origins(value: Any) -> list[str]:
 
 
 def _hosts(value: Any) -> list[str]:
+    """Host names, from names or from URLs."""
     return [_site(each).rpartition("://")[2] for each in _words(value)]
 
 
@@ -108,10 +109,13 @@ LoraModules = Annotated[list[LoraModule], BeforeValidator(_adapter_entries), Aft
 
 
 def _setting(group: str, default: Any, description: str, **rules: Any) -> Any:
+    """A field of `Settings`, with its section and its text in `prefrontal serve --help`."""
     return Field(default, description=description, json_schema_extra={"group": group}, **rules)
 
 
 class Settings(BaseSettings):
+    """The front-end's configuration. The engine's flags are not here: vLLM parses those."""
+
     model_config = SettingsConfigDict(
         env_prefix="PREFRONTAL_", env_ignore_empty=True, validate_default=False, frozen=True
     )

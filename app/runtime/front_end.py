@@ -1,7 +1,9 @@
-"""One front-end process: uvicorn, serving the shared port until it has been told to stop and has drained."""
+"""A front-end: it serves the shared port with uvicorn, says when the model is ready, and drains."""
 
 import asyncio
 import contextlib
+import json
+import shlex
 import socket
 import sys
 import threading
@@ -17,8 +19,8 @@ import uvloop
 from app.api.http.connection import Connection
 from app.errors import engine_lost, shutting_down
 from app.generation.admission import Admission
-from app.generation.service import Service
-from app.logs import log_failure, set_uvicorn_level
+from app.generation.service import Service, routes_of
+from app.logs import log_failure, logger, set_uvicorn_level
 from app.lora_adapters import Registry
 from app.metrics import HTTP_METRICS, LOOP_LAG
 from app.runtime.reloading import KeyReloader, Tls, follow_keys, poll_until
@@ -32,11 +34,65 @@ if TYPE_CHECKING:
 TICK_SECONDS = 0.25
 # Longer than the idle timeout of common load balancers, which would otherwise reuse a closing connection.
 _KEEP_ALIVE_SECONDS = 75
+# The request that the banner offers, by the model's main route.
+_EXAMPLES: dict[str, dict[str, object]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello!"}], "stream": True},
+    "/v1/embeddings": {"input": "Hello!"},
+    "/rerank": {"query": "What do pandas eat?", "documents": ["Paris is in France.", "Pandas eat bamboo."]},
+    "/classify": {"input": "What a fine day!"},
+}
+
+
+class FrontEnd:
+    """One front-end: a service, its HTTP server and its link to the supervisor, on one event loop."""
+
+    def __init__(self, shared: Shared, index: int, supervisor: Pipe, key_pipes: Sequence[Pipe]) -> None:
+        """`key_pipes` are this front-end's ends of the pipes that carry new keys."""
+        settings = shared.settings
+        self._shared = shared
+        self._index = index
+        self._supervisor = supervisor
+        admission = Admission(settings, shared.shared_counts, index)
+        self._service = Service(
+            settings, shared.keys, admission, shared.mode, Registry(shared.adapters_folder)
+        )
+        self._http = HttpServer(self._service, key_pipes)
+
+    def run(self) -> None:
+        """Serve until the drain is over."""
+        # A thread that renders a long prompt must not keep the event loop from the GIL for long.
+        sys.setswitchinterval(0.001)
+        uvloop.run(self._serve())
+
+    async def _serve(self) -> None:
+        settings, drain, admission = self._shared.settings, self._shared.drain, self._service.admission
+        if settings.api_server_count == 1:  # It is the main process.
+            for number in STOP_SIGNALS:
+                asyncio.get_running_loop().add_signal_handler(number, drain.on_signal, number, admission)
+        serving = asyncio.create_task(self._http.serve(self._shared.listener))
+        SupervisorClient(self._service, self._supervisor, self._index, self._on_serving, drain.end).start()
+        while not serving.done() and not drain.is_over(admission):
+            await asyncio.sleep(TICK_SECONDS)
+        # Without a drain, the supervisor has given up on the engine that replies may be waiting for.
+        is_waiting = not admission.all_attached and not admission.draining
+        self._service.detach(engine_lost() if is_waiting else shutting_down())
+        self._http.stop(int(max(min(drain.seconds_left, settings.shutdown_timeout), FLUSH_SECONDS)))
+        await serving
+
+    def _on_serving(self) -> None:
+        if not self._service.ready:
+            return  # The last front-end to join says so.
+        if self._service.has_served:
+            logger.info("The engine is serving again")
+        else:
+            announce(self._service, self._shared.url)
 
 
 class HttpServer:
+    """uvicorn with the app, and what runs beside it: the store, file watchers and periodic checks."""
+
     def __init__(self, service: Service, key_pipes: Sequence[Pipe] = ()) -> None:
-        """`key_pipes` lead from the first front-end to the others."""
+        """`key_pipes` carry reloaded keys from the first front-end to the others."""
         settings, is_first = service.settings, service.admission.front_end == 0
         self._service = service
         self._polls: list[Callable[[], None]] = []
@@ -52,7 +108,7 @@ class HttpServer:
         self._uvicorn = _Uvicorn(_configure(service, self._store, tls))
 
     async def serve(self, listener: socket.socket) -> None:
-        """Returns after `stop`."""
+        """Serve on `listener` until `stop` is called."""
         watching = asyncio.create_task(self._watch())
         stopped = threading.Event()
         for poll in self._polls:
@@ -88,10 +144,12 @@ class HttpServer:
 
 
 class _Uvicorn(uvicorn.Server):
+    """A uvicorn server that leaves signals alone, and wakes less often."""
+
     _wake: Callable[[], object] | None = None
 
     def stop(self) -> None:
-        """From any thread."""
+        """End the main loop, from any thread."""
         self.should_exit = True
         if self._wake:
             self._wake()
@@ -144,35 +202,35 @@ def _configure(service: Service, store: "Store | None", tls: Tls | None) -> uvic
     return config
 
 
-class FrontEnd:
-    def __init__(self, shared: Shared, index: int, supervisor: Pipe, key_pipes: Sequence[Pipe]) -> None:
-        """`key_pipes` are this front-end's ends of the pipes that carry new keys."""
-        settings = shared.settings
-        self._shared = shared
-        self._index = index
-        self._supervisor = supervisor
-        admission = Admission(settings, shared.shared_counts, index)
-        self._service = Service(
-            settings, shared.keys, admission, shared.mode, Registry(shared.adapters_folder)
+def announce(service: Service, url: str) -> None:
+    """Log the banner: what is served, its limits, and a request to try."""
+    model, engine = service.serving()
+    checkpoint, family = model.checkpoint, model.family
+    if checkpoint.device.fallback:
+        logger.warning(
+            "RUNNING ON THE CPU, with Prefrontal's own executor. It suits trials and tests, not production. "
+            "--device cuda fails instead of falling back."
         )
-        self._http = HttpServer(self._service, key_pipes)
-
-    def run(self) -> None:
-        # A thread that renders a long prompt must not keep the event loop from the GIL for long.
-        sys.setswitchinterval(0.001)
-        uvloop.run(self._serve())
-
-    async def _serve(self) -> None:
-        settings, drain, admission = self._shared.settings, self._shared.drain, self._service.admission
-        if settings.api_server_count == 1:  # It is the main process.
-            for number in STOP_SIGNALS:
-                asyncio.get_running_loop().add_signal_handler(number, drain.on_signal, number, admission)
-        serving = asyncio.create_task(self._http.serve(self._shared.listener))
-        SupervisorClient(self._service, self._supervisor, self._index, self._shared.url, drain.end).start()
-        while not serving.done() and not drain.is_over(admission):
-            await asyncio.sleep(TICK_SECONDS)
-        # Without a drain, the supervisor has given up on the engine that replies may be waiting for.
-        is_waiting = not admission.all_attached and not admission.draining
-        self._service.detach(engine_lost() if is_waiting else shutting_down())
-        self._http.stop(int(max(min(drain.seconds_left, settings.shutdown_timeout), FLUSH_SECONDS)))
-        await serving
+    for warning in model.warnings:
+        logger.warning(warning)
+    routes = routes_of(model, engine)
+    reads = [name for name, has in (("reasoning", family.reasoning), ("tool calls", family.calls)) if has]
+    kind = f"Family      {family.name} ({' and '.join(reads) or 'content only'})"
+    page = f"Playground  {url}/"
+    if checkpoint.pooling:
+        kind, page = f"Routes      {', '.join(routes)}", f"Reference   {url}/docs"
+    body = {"model": model.name, **_EXAMPLES[routes[0]]}
+    key = ' -H "authorization: Bearer $API_KEY"' if service.keys else ""
+    unix_socket = f"--unix-socket {shlex.quote(service.settings.uds)} " if service.settings.uds else ""
+    cache = f"  KV cache    {engine.kv_cache_tokens} tokens\n" if engine.kv_cache_tokens else ""
+    logger.info(
+        "Ready\n"
+        f"  Model       {', '.join(checkpoint.names)}\n"
+        f"  Device      {checkpoint.device.name}, {checkpoint.dtype}\n"
+        f"  {kind}\n"
+        f"  Limits      {engine.max_model_len} tokens of context, {engine.max_num_seqs} sequences at once\n"
+        f"{cache}"
+        f"  {page}\n"
+        f"  Try         curl {unix_socket}{url}{routes[0]}{key} -H 'content-type: application/json' "
+        f"-d {shlex.quote(json.dumps(body))}"
+    )

@@ -23,8 +23,10 @@ _EXIT_SECONDS = 10
 
 
 class FrontEndProcesses:
+    """The main process's handle on its front-ends: it starts them, watches them and passes signals on."""
+
     def __init__(self, shared: Shared, supervisor_pipes: Sequence[Connection]) -> None:
-        """Starts them. Raises `StartupError` if the settings let no front-end run."""
+        """Start the processes. Raises `StartupError` if the settings let no front-end run."""
         self._shared = shared
         self._admission = Admission(shared.settings, shared.shared_counts, len(supervisor_pipes))
         # By index: each that still runs, and the pipe on which it says why it can't.
@@ -40,7 +42,7 @@ class FrontEndProcesses:
             raise
 
     def run(self) -> None:
-        """Returns when all have ended. Raises `StartupError` if that is because one failed."""
+        """Wait until all front-ends have ended. Raises `StartupError` if that is because one failed."""
         drain = self._shared.drain
         grace = FLUSH_SECONDS + self._shared.settings.store_timeout + _EXIT_SECONDS
         try:
@@ -70,7 +72,7 @@ class FrontEndProcesses:
         key_pipes = [multiprocessing.Pipe(duplex=False) for _ in supervisor_pipes[1:]]
         # The first goes ahead, so that it alone sets the store up, or finds a fault in the settings.
         self._start(0, supervisor_pipes[0], [sending for _, sending in key_pipes])
-        if reason := self._hear(0):
+        if reason := self._receive(0):
             raise StartupError(reason)
         for index, (new_keys, _) in enumerate(key_pipes, start=1):
             self._start(index, supervisor_pipes[index], [new_keys])
@@ -88,8 +90,8 @@ class FrontEndProcesses:
             pipe.close()
         self._running[index] = process, ours
 
-    def _hear(self, index: int) -> str | None:
-        """A front-end's next word: None once it is set up, or why it can't go on."""
+    def _receive(self, index: int) -> str | None:
+        """Receive a front-end's next message: None once it is set up, or why it can't go on."""
         try:
             reason: str | None = self._running[index][1].recv()
         except EOFError:
@@ -97,9 +99,10 @@ class FrontEndProcesses:
         return reason
 
     def _note_death(self, index: int, status: int) -> None:
+        """Begin the drain after a front-end's death, and stop counting that front-end's sequences."""
         reason = None
         while not reason and self._running[index][1].poll():
-            reason = self._hear(index)
+            reason = self._receive(index)
         del self._running[index]
         self._failure = self._failure or reason or "A front-end process died."
         self._admission.begin_drain()
@@ -115,7 +118,10 @@ class FrontEndProcesses:
 def _run_front_end(
     shared: Shared, index: int, supervisor: Connection, key_pipes: Sequence[Connection], main: Connection
 ) -> None:
-    """It sees the drain in shared memory, and stops at once if its pipe to the supervisor is closed."""
+    """The body of a front-end's process.
+
+    It ignores signals: it sees the drain in shared memory, and stops at once if the supervisor's pipe closes.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     configure_logs(shared.settings.log_tracebacks)

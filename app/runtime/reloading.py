@@ -1,6 +1,7 @@
 """Reloads the API keys and the TLS certificates when their files change.
 
-The first front-end alone reads the file, and sends the keys to the others. So all agree on each key's index.
+The first front-end alone reads the key file, and sends the keys to the others, so that all agree on each
+key's index. Each front-end reads the certificates itself.
 """
 
 import contextlib
@@ -36,7 +37,7 @@ class WatchedFiles:
     def __init__(
         self, paths: Sequence[str], reload: Callable[[Sequence[bytes]], None], kept: str | None
     ) -> None:
-        """`kept` is None in a front-end that leaves the complaints to another."""
+        """`kept` says what stays in use after a refusal. It is None if another front-end logs that."""
         self._paths = paths
         self._reload = reload
         self._kept = kept
@@ -65,7 +66,7 @@ class WatchedFiles:
 
 
 def poll_until(stopped: threading.Event, poll: Callable[[], None]) -> None:
-    """In a thread, so that a slow mount doesn't hold up the event loop."""
+    """Call `poll` each second, in a thread, so that a slow mount doesn't hold up the event loop."""
 
     def run() -> None:
         while not stopped.wait(POLL_SECONDS):
@@ -78,6 +79,8 @@ def poll_until(stopped: threading.Event, poll: Callable[[], None]) -> None:
 
 
 class KeyReloader:
+    """Reloads the key file in the first front-end, and sends new keys to the others."""
+
     def __init__(self, service: Service, path: str, other_front_ends: Sequence[Connection] = ()) -> None:
         self._service = service
         self._path = path
@@ -114,6 +117,7 @@ class KeyReloader:
         logger.info("Reloaded %s: %s", self._path, _difference(earlier, keys))
 
     def _check_priorities(self) -> None:
+        """Warn once if keys have priorities that the engine's scheduler ignores."""
         # All keys have a priority, or none has.
         if next(iter(self._service.keys.values())).priority is None:
             return
@@ -125,7 +129,7 @@ class KeyReloader:
 
 
 def follow_keys(service: Service, first_front_end: Connection) -> None:
-    """The other end of a `KeyReloader`'s pipe."""
+    """Take over, in a thread, the keys that the first front-end's `KeyReloader` sends."""
 
     def run() -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -136,6 +140,7 @@ def follow_keys(service: Service, first_front_end: Connection) -> None:
 
 
 def _difference(earlier: Keys, keys: Keys) -> str:
+    """The names of the keys that were added, revoked or changed, for the log."""
     names = {
         "added": [key.name for digest, key in keys.items() if digest not in earlier],
         "revoked": [key.name for digest, key in earlier.items() if digest not in keys],
@@ -145,10 +150,10 @@ def _difference(earlier: Keys, keys: Keys) -> str:
 
 
 class _ListeningContext(ssl.SSLContext):
-    """The event loop keeps the context that it was given, so this one passes each connection to `current`.
+    """A TLS context that passes each new connection to `current`, which can be replaced.
 
-    Loading new files into a context in use would leave it broken if the key didn't fit the certificate, and
-    could never remove an authority.
+    The event loop keeps the context that it was given. Loading new files into that would leave it broken if
+    the key didn't fit the certificate, and could never remove an authority.
     """
 
     current: ssl.SSLContext
@@ -158,7 +163,7 @@ class _ListeningContext(ssl.SSLContext):
 
 
 class Tls:
-    """Each front-end has one. Connections that are open keep the certificate with which they began."""
+    """A front-end's TLS context, renewed when its files change. Open connections keep their certificate."""
 
     def __init__(self, settings: Settings, reports: bool) -> None:
         self._settings = settings

@@ -25,9 +25,93 @@ from app.settings import Settings
 from parsers.family_registry import check_parser_names
 
 
+def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:
+    """Run the server until it is stopped or fails, and then end the process with its status."""
+    configure_logs(settings.log_tracebacks)
+    try:
+        check_parser_names(settings.reasoning_parser, settings.tool_call_parser)
+    except LookupError as error:
+        raise StartupError(error.args[0]) from None
+    allow_cpu_fallback(settings.device)
+    # Each stream is an open file, and the usual soft limit is 1,024.
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    with contextlib.ExitStack() as cleanup:
+        # prometheus_client reads this on import, so what uses it is imported only below.
+        os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
+        if settings.api_server_count > 1:
+            folder = tempfile.TemporaryDirectory(prefix="prefrontal-metrics-", ignore_cleanup_errors=True)
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = cleanup.enter_context(folder)
+        if settings.headless:
+            failure = _run_headless(settings, engine_flags)
+        else:
+            keys = load_keys(settings)
+            listener, url = cleanup.enter_context(listening(settings))
+            failure = _run_front_ends(settings, engine_flags, keys, listener, url)
+    if failure:
+        print(f"prefrontal: {failure}", file=sys.stderr)
+    sys.stderr.flush()
+    # A thread may be deep in an import or a tokenizer, and nothing of it is worth waiting for.
+    os._exit(1 if failure else 0)
+
+
+def _run_front_ends(
+    settings: Settings, engine_flags: list[str], keys: Keys, listener: socket.socket, url: str
+) -> str | None:
+    """Run the front-ends and the engine's supervisor. Returns why the server failed, if it did."""
+    logger.info("Listening on %s; loading the model", f"unix:{settings.uds}" if settings.uds else url)
+
+    from app.engine.launch.supervisor import Supervisor
+    from app.generation.admission import SharedCounts
+    from app.runtime.front_end_processes import FrontEndProcesses
+    from app.runtime.shared_state import Drain, Shared
+
+    count = settings.api_server_count
+    # It is made when the first adapter is loaded.
+    adapters_folder = Path(tempfile.gettempdir(), f"prefrontal-adapters-{secrets.token_hex(16)}")
+    # Beside several front-ends the main process has a column of its own, in which it marks the drain.
+    shared_counts = SharedCounts(count if count == 1 else count + 1, len(keys))
+    drain = Drain(settings.shutdown_timeout)
+    shared = Shared(settings, keys, listener, url, shared_counts, EngineMode(count), drain, adapters_folder)
+    supervisor_ends, front_end_ends = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
+    if count == 1:
+        from app.runtime.front_end import FrontEnd
+
+        run = FrontEnd(shared, 0, front_end_ends[0], []).run
+    else:
+        run = FrontEndProcesses(shared, front_end_ends).run
+    supervisor = Supervisor(settings, engine_flags, list(supervisor_ends), drain.end)
+    supervisor.start()
+    try:
+        run()
+    except StartupError as error:
+        return supervisor.failure or str(error)
+    else:
+        return supervisor.failure
+    finally:
+        supervisor.stop()
+        shutil.rmtree(adapters_folder, ignore_errors=True)
+
+
+def _run_headless(settings: Settings, engine_flags: list[str]) -> str | None:
+    """Run only the engine's supervisor, until a signal comes. Returns why it failed, if it did."""
+    from app.engine.launch.supervisor import Supervisor
+
+    done = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: done.set())
+    supervisor = Supervisor(settings, engine_flags, [], done.set)
+    supervisor.start()
+    done.wait()
+    supervisor.stop()
+    return supervisor.failure
+
+
 @contextlib.contextmanager
 def listening(settings: Settings) -> Iterator[tuple[socket.socket, str]]:
-    """The socket, and the URL that clients give."""
+    """Open the port or the Unix socket. Yields it, and the URL at which clients reach it."""
     scheme = "https" if settings.ssl_certfile else "http"
     if not settings.uds:
         listener = _on_port(settings.host, settings.port)
@@ -74,92 +158,10 @@ def _on_path(path: Path) -> socket.socket:
 
 
 def _remove_if_stale(path: Path) -> None:
-    """A server that was killed leaves its socket's file. Any other file, or a socket in use, stays."""
+    """Remove the socket file that a killed server has left. Any other file, or a socket in use, stays."""
     if not path.is_socket():
         return
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        if probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+    with socket.socket(socket.AF_UNIX) as client:
+        client.setblocking(False)
+        if client.connect_ex(str(path)) == errno.ECONNREFUSED:
             path.unlink(missing_ok=True)
-
-
-def serve(settings: Settings, engine_flags: list[str]) -> NoReturn:
-    configure_logs(settings.log_tracebacks)
-    try:
-        check_parser_names(settings.reasoning_parser, settings.tool_call_parser)
-    except LookupError as error:
-        raise StartupError(error.args[0]) from None
-    allow_cpu_fallback(settings.device)
-    # Each stream is an open file, and the usual soft limit is 1,024.
-    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    with contextlib.ExitStack() as cleanup:
-        # prometheus_client reads this on import, so what uses it is imported only below.
-        os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
-        if settings.api_server_count > 1:
-            folder = tempfile.TemporaryDirectory(prefix="prefrontal-metrics-", ignore_cleanup_errors=True)
-            os.environ["PROMETHEUS_MULTIPROC_DIR"] = cleanup.enter_context(folder)
-        if settings.headless:
-            failure = _run_headless(settings, engine_flags)
-        else:
-            keys = load_keys(settings)
-            listener, url = cleanup.enter_context(listening(settings))
-            failure = _run_front_ends(settings, engine_flags, keys, listener, url)
-    if failure:
-        print(f"prefrontal: {failure}", file=sys.stderr)
-    sys.stderr.flush()
-    # A thread may be deep in an import or a tokenizer, and nothing of it is worth waiting for.
-    os._exit(1 if failure else 0)
-
-
-def _run_front_ends(
-    settings: Settings, engine_flags: list[str], keys: Keys, listener: socket.socket, url: str
-) -> str | None:
-    """Returns why the server failed, if it did."""
-    logger.info("Listening on %s; loading the model", f"unix:{settings.uds}" if settings.uds else url)
-
-    from app.engine.launch.supervisor import Supervisor
-    from app.generation.admission import SharedCounts
-    from app.runtime.front_end_processes import FrontEndProcesses
-    from app.runtime.shared_state import Drain, Shared
-
-    count = settings.api_server_count
-    # It is made when the first adapter is loaded.
-    adapters_folder = Path(tempfile.gettempdir(), f"prefrontal-adapters-{secrets.token_hex(16)}")
-    # Beside several front-ends the main process has a column of its own, in which it marks the drain.
-    shared_counts = SharedCounts(count if count == 1 else count + 1, len(keys))
-    drain = Drain(settings.shutdown_timeout)
-    shared = Shared(settings, keys, listener, url, shared_counts, EngineMode(count), drain, adapters_folder)
-    supervisor_ends, front_end_ends = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
-    if count == 1:
-        from app.runtime.front_end import FrontEnd
-
-        run = FrontEnd(shared, 0, front_end_ends[0], []).run
-    else:
-        run = FrontEndProcesses(shared, front_end_ends).run
-    supervisor = Supervisor(settings, engine_flags, list(supervisor_ends), drain.end)
-    supervisor.start()
-    try:
-        run()
-    except StartupError as error:
-        return supervisor.failure or str(error)
-    else:
-        return supervisor.failure
-    finally:
-        supervisor.stop()
-        shutil.rmtree(adapters_folder, ignore_errors=True)
-
-
-def _run_headless(settings: Settings, engine_flags: list[str]) -> str | None:
-    from app.engine.launch.supervisor import Supervisor
-
-    done = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: done.set())
-    supervisor = Supervisor(settings, engine_flags, [], done.set)
-    supervisor.start()
-    done.wait()
-    supervisor.stop()
-    return supervisor.failure

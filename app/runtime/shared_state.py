@@ -15,12 +15,12 @@ from app.logs import logger
 from app.settings import Settings
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# The least time that clients get to read replies that have been written.
+# The minimum time that clients get to read replies that have been written.
 FLUSH_SECONDS = 3
 
 
 class Drain:
-    """The deadline for replies in flight, in shared memory. The ledger says whether a drain has begun."""
+    """The deadline for replies in flight, in shared memory. `Admission` says whether a drain has begun."""
 
     def __init__(self, shutdown_timeout: float) -> None:
         # Known in the main process alone.
@@ -33,6 +33,7 @@ class Drain:
         return float(self._deadline.value) - time.monotonic()
 
     def is_over(self, admission: Admission) -> bool:
+        """Whether the deadline has passed, or a drain has left no reply in flight."""
         return self.seconds_left <= 0 or (admission.draining and not admission.sequences)
 
     def end(self, seconds: float = 0) -> None:
@@ -41,7 +42,7 @@ class Drain:
             self._deadline.value = time.monotonic() + seconds
 
     def on_signal(self, number: int, admission: Admission) -> None:
-        """The first signal begins the drain. Ctrl-C during the drain ends it."""
+        """Begin the drain at the first signal, and end it at a later Ctrl-C."""
         if not self.is_signalled:
             self.is_signalled = True
             self.end(self._timeout)
@@ -53,8 +54,10 @@ class Drain:
 
 @dataclass(frozen=True)
 class Shared:
+    """What the main process gives to each front-end. It is pickled for those in child processes."""
+
     settings: Settings
-    # Those at the start.
+    # As they were at start-up.
     keys: Keys
     listener: socket.socket
     url: str

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import pickle
 import threading
@@ -26,23 +27,129 @@ from app.engine.launch.pipe_messages import (
 from app.errors import ApiError, StartupError, one_line
 from app.generation.served_model import ServedModel
 from app.generation.service import Service
+from app.heap import trim_heap
 from app.logs import log_failure, logger
 from app.lora_adapters import Loader
 from app.pooling.pooling_model import PoolingModel
 from app.prompt import PromptError
-from app.runtime import memory
-from app.runtime.banner import announce
 
 if TYPE_CHECKING:
     from app.engine.client.engine import Engine
 
-Send = Callable[[ToSupervisor], None]
+_Send = Callable[[ToSupervisor], None]
 
 
-class EngineLink:
-    """Its methods are for the event loop."""
+class SupervisorClient(threading.Thread):
+    """Reads the supervisor's messages, loads the tokenizer and template, and connects to each engine.
 
-    def __init__(self, service: Service, launch: int, send: Send, on_serving: Callable[[], None]) -> None:
+    It is a thread, because importing vLLM and loading a tokenizer take seconds, and the port answers
+    meanwhile. It leaves whatever touches the service to the event loop.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        supervisor: Connection,
+        index: int,
+        on_serving: Callable[[], None],
+        on_orphaned: Callable[[], None],
+    ) -> None:
+        """`on_serving` is called each time that an engine serves, and `on_orphaned` if the pipe closes."""
+        super().__init__(name="supervisor-client", daemon=True)
+        self._loop = asyncio.get_running_loop()
+        self._service = service
+        self._supervisor = supervisor
+        self._index = index
+        self._on_serving = on_serving
+        self._on_orphaned = on_orphaned
+        self._model: ServedModel | None = None
+        self._link: _EngineLink | None = None
+        # A long message blocks until the supervisor reads it, and that may be busy killing the engine.
+        self._sender = ThreadPoolExecutor(1, "supervisor-sender")
+
+    def run(self) -> None:
+        try:
+            gc.disable()  # Nearly all that loading makes will last, so collecting would only cost time.
+            # The host is importing vLLM too, so this is done by the time that its first notice comes.
+            importlib.import_module("app.engine.client.engine")
+            while True:
+                self._handle(self._supervisor.recv())
+        except (EOFError, ConnectionError):
+            self._on_loop(self._on_orphaned)
+        except Exception as error:
+            if self._service.settings.log_tracebacks:
+                logger.exception("The model's tokenizer or template failed to load")
+            reason = one_line(error)
+            if not isinstance(error, StartupError | PromptError):
+                reason = f"Can't prepare the model: {reason}"
+            self._send(FailureReport(None, reason))
+
+    def _handle(self, message: ToFrontEnd) -> None:
+        if isinstance(message, Diagnosis):
+            self._on_loop(self._service.recovery.take_diagnosis, message)
+        elif isinstance(message, Notice):
+            self._follow(message)
+        elif self._link:
+            self._on_loop(self._link.abort_front_end, message.front_end)
+
+    def _follow(self, message: Notice) -> None:
+        if self._link is None or self._link.launch != message.launch:
+            self._link = _EngineLink(self._service, message.launch, self._send, self._on_serving)
+        match message.stage:
+            case Stage.CONFIGURED:
+                self._config = pickle.loads(message.payload)
+                if self._model is None:
+                    self._load()
+            case Stage.READY:
+                # Connecting blocks for minutes if the engine dies first, and the next launch must not wait.
+                arguments = (self._link, self._config, message.payload)
+                threading.Thread(target=self._connect, args=arguments, daemon=True).start()
+            case Stage.TRIALS:
+                self._on_loop(self._link.may_hold_trials.set)
+            case Stage.SERVING:
+                self._on_loop(self._link.may_serve.set)
+            case Stage.DOWN:
+                self._on_loop(self._link.leave)
+
+    def _load(self) -> None:
+        from app.engine.client.checkpoint import Checkpoint
+        from app.engine.client.engine import Connector
+
+        settings = self._service.settings
+        checkpoint = Checkpoint(self._config, settings, describe_device(settings.device))
+        model_class = PoolingModel if checkpoint.pooling else ServedModel
+        self._model = model_class(checkpoint, settings)
+        pieces = self._model.vocabulary.pieces
+        self._connector = Connector(
+            checkpoint, pieces, self._index, settings.api_server_count, self._service.mode
+        )
+        _settle_memory()
+
+    def _connect(self, link: "_EngineLink", config: Any, addresses: bytes) -> None:
+        try:
+            engine = self._connector.connect(config, pickle.loads(addresses))
+        except Exception as error:
+            log_failure("connecting to the engine", error)
+            self._send(FailureReport(link.launch, "The engine could not be reached."))
+        else:
+            self._on_loop(link.join, self._model, engine)
+
+    def _send(self, message: ToSupervisor) -> None:
+        """Send a message from any thread. If that fails, the supervisor is gone, and `run` finds out."""
+        self._sender.submit(self._supervisor.send, message)
+
+    def _on_loop(self, callback: Callable[..., None], *args: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed: the server is exiting.
+            self._loop.call_soon_threadsafe(callback, *args)
+
+
+class _EngineLink:
+    """Takes a front-end through one launch of the engine: joining, trials, serving, and leaving.
+
+    Its methods run on the event loop.
+    """
+
+    def __init__(self, service: Service, launch: int, send: _Send, on_serving: Callable[[], None]) -> None:
         self.launch = launch
         self.may_hold_trials = asyncio.Event()
         self.may_serve = asyncio.Event()
@@ -53,6 +160,7 @@ class EngineLink:
         self._leaving: asyncio.Task[None] | None = None
 
     def join(self, model: ServedModel, engine: "Engine") -> None:
+        """Start to use an engine that has been connected, unless it has died meanwhile."""
         if self._leaving:
             engine.close()
             return
@@ -66,12 +174,12 @@ class EngineLink:
         engine.spawn(self._serve(model, engine))
 
     def leave(self) -> None:
-        """The engine is down. Safe to repeat."""
+        """Let go of an engine that is down, and report what ran on it. Safe to repeat."""
         if self._leaving is None:
             self._leaving = asyncio.create_task(self._report_death())
 
     def abort_front_end(self, index: int) -> None:
-        """Until this front-end has joined the engine, no other can have been served by it."""
+        """Abort the sequences of a front-end that has died. It can have none until this one has joined."""
         if self._engine and not self._leaving:
             self._engine.spawn(self._engine.abort_front_end(index))
 
@@ -98,7 +206,10 @@ class EngineLink:
         await self._service.recovery.resume(engine)
 
     async def _serve_adapters(self, model: ServedModel, engine: "Engine") -> None:
-        """The other front-ends wait for the first, since none serves until all have held their trials."""
+        """Publish the adapters' usage, and in the first front-end load those of `--lora-modules`.
+
+        The others wait for that, since none serves until all have held their trials.
+        """
         service = self._service
         engine.spawn(service.adapter_usage.keep_published())
         if service.admission.front_end == 0 and not service.has_served:
@@ -112,112 +223,15 @@ class EngineLink:
     async def _report_death(self) -> None:
         try:
             self._send(await self._service.lose(self._engine) if self._engine else DeathReport())
-        except Exception as error:  # The supervisor would wait for the losses for ever.
+        except Exception as error:  # The supervisor would wait for the report for ever.
             log_failure("letting go of the engine", error)
             self._send(FailureReport(None, "A front-end could not let go of the engine."))
         self._engine = None
 
 
-class SupervisorClient(threading.Thread):
-    """A thread, because importing vLLM and loading a tokenizer take seconds, and the port answers meanwhile.
-
-    It leaves whatever touches the service to the event loop.
-    """
-
-    def __init__(
-        self, service: Service, supervisor: Connection, index: int, url: str, on_orphaned: Callable[[], None]
-    ) -> None:
-        super().__init__(name="supervisor-client", daemon=True)
-        self._loop = asyncio.get_running_loop()
-        self._service = service
-        self._supervisor = supervisor
-        self._index = index
-        self._url = url
-        self._on_orphaned = on_orphaned
-        self._model: ServedModel | None = None
-        self._link: EngineLink | None = None
-        # A long message blocks until the supervisor reads it, and that may be busy killing the engine.
-        self._sender = ThreadPoolExecutor(1, "supervisor-sender")
-
-    def run(self) -> None:
-        try:
-            memory.begin_loading()
-            # The host is importing vLLM too, so this is done by the time that its first notice comes.
-            importlib.import_module("app.engine.client.engine")
-            while True:
-                self._handle(self._supervisor.recv())
-        except (EOFError, ConnectionError):
-            self._on_loop(self._on_orphaned)
-        except Exception as error:
-            if self._service.settings.log_tracebacks:
-                logger.exception("The model's tokenizer or template failed to load")
-            reason = one_line(error)
-            if not isinstance(error, StartupError | PromptError):
-                reason = f"Can't prepare the model: {reason}"
-            self._send(FailureReport(None, reason))
-
-    def _handle(self, message: ToFrontEnd) -> None:
-        if isinstance(message, Diagnosis):
-            self._on_loop(self._service.recovery.take_diagnosis, message)
-        elif isinstance(message, Notice):
-            self._follow(message)
-        elif self._link:
-            self._on_loop(self._link.abort_front_end, message.front_end)
-
-    def _follow(self, message: Notice) -> None:
-        if self._link is None or self._link.launch != message.launch:
-            self._link = EngineLink(self._service, message.launch, self._send, self._on_serving)
-        match message.stage:
-            case Stage.CONFIGURED:
-                self._config = pickle.loads(message.payload)
-                if self._model is None:
-                    self._load()
-            case Stage.READY:
-                # Connecting blocks for minutes if the engine dies first, and the next start must not wait.
-                arguments = (self._link, self._config, message.payload)
-                threading.Thread(target=self._connect, args=arguments, daemon=True).start()
-            case Stage.TRIALS:
-                self._on_loop(self._link.may_hold_trials.set)
-            case Stage.SERVING:
-                self._on_loop(self._link.may_serve.set)
-            case Stage.DOWN:
-                self._on_loop(self._link.leave)
-
-    def _load(self) -> None:
-        from app.engine.client.checkpoint import Checkpoint
-        from app.engine.client.engine import Connector
-
-        settings = self._service.settings
-        checkpoint = Checkpoint(self._config, settings, describe_device(settings.device))
-        model_class = PoolingModel if checkpoint.pooling else ServedModel
-        self._model = model_class(checkpoint, settings)
-        pieces = self._model.vocabulary.pieces
-        self._connector = Connector(
-            checkpoint, pieces, self._index, settings.api_server_count, self._service.mode
-        )
-        memory.finish_loading()
-
-    def _connect(self, link: EngineLink, config: Any, addresses: bytes) -> None:
-        try:
-            engine = self._connector.connect(config, pickle.loads(addresses))
-        except Exception as error:
-            log_failure("connecting to the engine", error)
-            self._send(FailureReport(link.launch, "The engine could not be reached."))
-        else:
-            self._on_loop(link.join, self._model, engine)
-
-    def _on_serving(self) -> None:
-        if not self._service.ready:
-            return  # The last front-end to join says so.
-        if self._service.has_served:
-            logger.info("The engine is serving again")
-        else:
-            announce(self._service, self._url)
-
-    def _send(self, message: ToSupervisor) -> None:
-        """Safe from any thread. An error means that the supervisor is gone, which `run` finds too."""
-        self._sender.submit(self._supervisor.send, message)
-
-    def _on_loop(self, callback: Callable[..., None], *args: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed: the server is exiting.
-            self._loop.call_soon_threadsafe(callback, *args)
+def _settle_memory() -> None:
+    """Collect garbage again, but never scan what has been loaded, and give back what loading has freed."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+    gc.enable()
+    trim_heap()

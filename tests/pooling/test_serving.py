@@ -8,7 +8,7 @@ import pytest
 
 from app.engine.controls import Activity
 from app.pooling.pooling_prompts import PoolingPrompts
-from app.runtime.banner import announce
+from app.runtime.front_end import announce
 from tests.support.client import KEYS, wait_until
 from tests.support.pooling import pooling_server, prompts, refusal
 
@@ -69,7 +69,7 @@ def test_tokenize_gives_what_is_embedded(embedder):
 @pytest.mark.parametrize("name", ["embedder", "reranker"])
 def test_the_banner_has_a_request_that_works(request, name):
     server = request.getfixturevalue(name)
-    with mock.patch("app.runtime.banner.logger") as logger:
+    with mock.patch("app.runtime.front_end.logger") as logger:
         announce(server.core.service, "")
     logger.warning.assert_not_called()
     command = logger.info.call_args.args[0].partition("curl ")[2]

@@ -55,13 +55,13 @@ class SupervisedServer(LocalServer):
             "app.engine.launch.supervisor.EngineGroup": lambda *_: _StubGroup(self),
             "app.engine.launch.supervisor._FIRST_BACK_OFF": 0,
             "app.engine.client.engine._HEARTBEAT_SECONDS": 0.1,
-            "app.runtime.supervisor_client.memory": mock.Mock(),
+            "app.runtime.supervisor_client.gc": mock.Mock(),
         }.items():
             self._patches.enter_context(mock.patch(target, replacement))
         self._pipe, theirs = Pipe()
 
         async def follow():
-            client = SupervisorClient(self.core.service, theirs, 0, self.url, lambda: None)
+            client = SupervisorClient(self.core.service, theirs, 0, lambda: None, lambda: None)
             client._model, client._connector = self.core.model, self.core.connector
             client.start()
 
