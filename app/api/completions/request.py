@@ -57,9 +57,9 @@ class CompletionRequest(GenerateRequest):
         task.repeats_prompt = self.stream and (self.echo or self.return_token_ids)
         echoed = self.logprobs if self.echo else None
         # `echo` and `prompt_logprobs` both score the prompt, each with its own number of alternatives.
-        wanted = [top for top in (echoed, self.prompt_logprobs) if top is not None]
-        if wanted:
-            task.sampling.prompt_logprobs = max(wanted)
+        tops = [top for top in (echoed, self.prompt_logprobs) if top is not None]
+        if tops:
+            task.sampling.prompt_logprobs = max(tops)
         return task
 
     def _prompts(self) -> Sequence[str | list[int]]:

@@ -36,14 +36,14 @@ def test_a_custom_call_has_its_input_bare(xml, step, more):
     body = {"messages": saying(f"Hm.</think>{written}", step=step), "tools": [PATCH, PUT], "n": 2, **more}
     whole = xml.post(CHAT, **body)
     ChatCompletion.model_validate(whole, strict=True)
-    wanted = [
+    expected = [
         ("custom", {"name": "patch", "input": SCRIPT}),
         ("custom", {"name": "patch", "input": "other key"}),
         ("function", {"name": "put", "arguments": '{"n": 1}'}),
     ]
     calls = [call for choice in whole["choices"] for call in choice["message"]["tool_calls"]]
     for each in (calls, streamed_calls(xml, **body)):
-        assert [(call["type"], call[call["type"]]) for call in each] == wanted * 2
+        assert [(call["type"], call[call["type"]]) for call in each] == expected * 2
 
 
 def test_the_sdk_folds_a_custom_call_and_sends_it_back(xml):

@@ -79,8 +79,8 @@ def texts(task):
     return [text_of(message.content) for message in task.prompt.messages]
 
 
-@pytest.mark.parametrize(("part", "medium"), MEDIA)
-def test_media_become_a_note(protocol, part, medium):
+@pytest.mark.parametrize(("part", "modality"), MEDIA)
+def test_media_become_a_note(protocol, part, modality):
     shown = say("user", text("See."), part)
     for history, at in [
         (protocol.step([text("See."), part]), 2),
@@ -91,12 +91,12 @@ def test_media_become_a_note(protocol, part, medium):
     ]:
         task = protocol.task(*history)
         seen, note = texts(task)[at].split("\n")
-        assert seen == "See." and medium in note.lower() and "left out" in note
-        assert task.adjusted == {f"history.{medium}": "omitted"}
+        assert seen == "See." and modality in note.lower() and "left out" in note
+        assert task.adjusted == {f"history.{modality}": "omitted"}
 
 
-@pytest.mark.parametrize(("part", "medium"), MEDIA)
-def test_media_that_the_user_has_just_attached_are_refused(protocol, part, medium):
+@pytest.mark.parametrize(("part", "modality"), MEDIA)
+def test_media_that_the_user_has_just_attached_are_refused(protocol, part, modality):
     before = [*protocol.step([IMAGE]), say("assistant", text("Done."))]
     for after in ([], [say("system", text("Be brief."))]):
         with pytest.raises(ApiError, match="only text") as caught:
@@ -116,16 +116,16 @@ def test_what_stands_beside_a_result_is_the_tools_too():
 
 
 @pytest.mark.parametrize(
-    ("part", "wanted"),
+    ("part", "expected"),
     [
         ({"type": "margin_note", "text": "Mind the gap."}, "Mind the gap."),
         ({"type": "margin_note", "id": 7, "content": [text("Mind the gap.")]}, "Mind the gap."),
         ({"type": "hologram", "data": BYTES}, "[Content of the type 'hologram' was left out.]"),
     ],
 )
-def test_an_unknown_part_becomes_its_text_or_a_note(protocol, part, wanted):
+def test_an_unknown_part_becomes_its_text_or_a_note(protocol, part, expected):
     task = protocol.task(say("user", part))
-    assert (texts(task), task.adjusted) == ([wanted], {"history.other": "text"})
+    assert (texts(task), task.adjusted) == ([expected], {"history.other": "text"})
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_tools_own_json_is_its_text(protocol, output):
 
 
 @pytest.mark.parametrize(
-    ("output", "medium"),
+    ("output", "modality"),
     [
         ({"content": [text("Kept."), {"type": "image", "data": BYTES, "mimeType": "image/png"}]}, "image"),
         ([text("Kept."), {"type": "audio", "data": BYTES}], "audio"),
@@ -157,9 +157,9 @@ def test_a_tools_own_json_is_its_text(protocol, output):
         ({"type": "file", "file": {"filename": "Kept.", "file_data": BYTES}}, "file"),
     ],
 )
-def test_bytes_inside_a_tools_json_become_a_note(protocol, output, medium):
+def test_bytes_inside_a_tools_json_become_a_note(protocol, output, modality):
     task = protocol.task(*protocol.step(output))
-    assert "Kept." in texts(task)[2] and task.adjusted[f"history.{medium}"] == "omitted"
+    assert "Kept." in texts(task)[2] and task.adjusted[f"history.{modality}"] == "omitted"
 
 
 @pytest.mark.parametrize(

@@ -46,14 +46,14 @@ def read(protocol, result):
 
 
 def any_json(rng, depth=0):
-    shape = rng.random() + depth / 6
-    if shape < 0.55:
+    roll = rng.random() + depth / 6
+    if roll < 0.55:
         members = {key: any_json(rng, depth + 1) for key in rng.sample(KEYS, rng.randint(0, 3))}
         if rng.random() < 0.5:
             members |= {"type": rng.choice(TYPES), "text": f"W{rng.randrange(10**6)}W"}
         # One key that no part has is what tells data from a part.
         return members | {"rank": 0} if members.get("type") in TYPES[:3] else members
-    if shape < 0.75:
+    if roll < 0.75:
         return [any_json(rng, depth + 1) for _ in range(rng.randint(1, 3))]
     letters = "".join(rng.choices("ACGTacgt", k=rng.choice([8, 640])))
     return rng.choice([letters, letters, "https://a.example/cat.png", "a.txt", 0, 2.5, True, False])

@@ -185,16 +185,16 @@ def test_anthropics_own_spellings_of_thinking(xml, fields, thinks):
 
 
 @pytest.mark.parametrize(
-    ("choice", "wanted"),
+    ("choice", "expected"),
     [
         ({"type": "auto", "disable_parallel_tool_use": True}, ("auto", None, False)),
         ({"type": "any"}, ("required", None, True)),
         ({"type": "tool", "name": "dim"}, ("required", "dim", True)),
     ],
 )
-def test_tool_choices(choice, wanted):
+def test_tool_choices(choice, expected):
     use = MessagesRequest(messages=saying(), max_tokens=9, tools=[DIM], tool_choice=choice).task().tools
-    assert (use.mode, use.name, use.parallel) == wanted
+    assert (use.mode, use.name, use.parallel) == expected
 
 
 def test_hosted_tools_are_left_out_and_reported(xml):

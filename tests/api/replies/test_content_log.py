@@ -9,13 +9,13 @@ from tests.support.replay import say, saying
 from tests.support.wire import beside, line_of
 
 WRITTEN = '<think>secret plan</think>Four.<tool_call>{"name": "put", "arguments": {"n": 1}}</tool_call>'
-MOST = 400
+MAX_LOGGED = 400
 LOGGING = {"enable_log_requests": True, "enable_log_outputs": True}
 
 
 @pytest.fixture(scope="module")
 def server(hermes):
-    with beside(hermes, **LOGGING, max_log_len=MOST, health_needs_engine=True) as server:
+    with beside(hermes, **LOGGING, max_log_len=MAX_LOGGED, health_needs_engine=True) as server:
         assert server.http.get("/health").is_success
         yield server
 
@@ -75,8 +75,8 @@ def test_texts_are_cut(server, events):
         "/v1/completions", prompt=[say(" on", repeat=200, step=50) + "x" * 999, say("b")], max_tokens=300
     )
     request, *outputs = events
-    assert list(map(len, request["prompts"])) == [MOST, len(say("b"))]
-    assert {each["index"]: len(each["content"]) for each in outputs} == {0: MOST, 1: 1}
+    assert list(map(len, request["prompts"])) == [MAX_LOGGED, len(say("b"))]
+    assert {each["index"]: len(each["content"]) for each in outputs} == {0: MAX_LOGGED, 1: 1}
 
 
 @pytest.mark.slow

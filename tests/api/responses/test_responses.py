@@ -84,7 +84,7 @@ def test_a_history_makes_the_same_prompt_as_in_chat(xml):
 def test_reasoning_comes_back_in_any_of_its_forms(xml):
     first = respond(xml, input=say("señor amber</think>Ash."), include=["reasoning.encrypted_content"])
     summary = [{"type": "summary_text", "text": "in short"}]
-    for fields, wanted in [
+    for fields, expected in [
         ({"encrypted_content": first["output"][0]["encrypted_content"], "summary": summary}, "señor amber"),
         ({"encrypted_content": "gAAAAAB-another-provider", "summary": summary, "content": None}, "in short"),
         ({"encrypted_content": "prefrontal:cut", "summary": []}, ""),
@@ -95,7 +95,7 @@ def test_reasoning_comes_back_in_any_of_its_forms(xml):
             {"type": "function_call", "call_id": "a", "name": "dim", "arguments": ""},
             {"type": "function_call_output", "call_id": "a", "output": REPORT},
         ]
-        assert f"<think>\n{wanted}\n</think>" in prompt_of(xml, RESPONSES, input=items, tools=[DIM])
+        assert f"<think>\n{expected}\n</think>" in prompt_of(xml, RESPONSES, input=items, tools=[DIM])
 
 
 @pytest.mark.parametrize("step", [1, 500])
@@ -135,7 +135,7 @@ def test_an_item_may_declare_tools(xml):
 
 
 @pytest.mark.parametrize(
-    ("choice", "wanted"),
+    ("choice", "expected"),
     [
         ("required", ("required", None, ["mcp__lamps__dim", "patch"])),
         ({"type": "custom", "name": "patch"}, ("required", "patch", ["mcp__lamps__dim", "patch"])),
@@ -143,16 +143,16 @@ def test_an_item_may_declare_tools(xml):
         ({"type": "allowed_tools", "tools": [PATCH, {"type": "web_search"}]}, ("auto", None, ["patch"])),
     ],
 )
-def test_tool_choices(choice, wanted):
+def test_tool_choices(choice, expected):
     use = ResponsesRequest(input="Go.", tools=[LAMPS, PATCH], tool_choice=choice).task().tools
-    assert (use.mode, use.name, [tool.name for tool in use.tools]) == wanted
+    assert (use.mode, use.name, [tool.name for tool in use.tools]) == expected
 
 
 def test_hosted_tools_are_left_out_and_reported(xml):
     tools = [{"type": "web_search_preview"}, DIM, {"type": "local_shell"}, {"type": "x\r\ny: z"}]
     reply = xml.http.post(RESPONSES, json={"input": "Go.", "tools": tools, "store": True})
-    wanted = "tools.web_search=omitted, tools.local_shell=omitted, tools.other=omitted, store=false"
-    assert reply.headers["x-request-adjusted"] == wanted
+    expected = "tools.web_search=omitted, tools.local_shell=omitted, tools.other=omitted, store=false"
+    assert reply.headers["x-request-adjusted"] == expected
     assert [tool["name"] for tool in reply.json()["tools"]] == ["dim"]
 
 
