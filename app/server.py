@@ -11,9 +11,9 @@ from starlette.middleware.cors import CORSMiddleware
 
 from app.api.http.access_log import AccessLog
 from app.api.http.auth import RATE_HEADERS, CheckAccess
-from app.api.http.errors import error_response
 from app.api.http.gate import Gate
 from app.api.http.operator_middleware import add_operators_middleware
+from app.api.http.reply_responses import error_response
 from app.api.http.routing import DirectRouting, openapi_schema
 from app.api.ops import admin, playground, status, token_routes
 from app.api.routes import conversation_routes, model_routes, response_routes

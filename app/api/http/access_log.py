@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.http.auth import POLLED_PATHS
 from app.api.http.context import RequestContext, begin_context, new_id
-from app.api.http.errors import error_response
+from app.api.http.reply_responses import error_response
 from app.api.http.routing import request_models
 from app.errors import ApiError, internal_error
 from app.generation.generation import GenerationView

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.http.context import context_of
-from app.api.http.errors import error_response
+from app.api.http.reply_responses import error_response
 from app.errors import ApiError
 from app.generation.rates import Rates
 from app.generation.service import Service

@@ -15,7 +15,7 @@ from app import work
 from app.api.http import frame_writers as frames
 from app.api.http.auth import POLLED_PATHS
 from app.api.http.context import context_of
-from app.api.http.errors import error_response
+from app.api.http.reply_responses import error_response
 from app.errors import ApiError, client_left
 from app.generation.admission import SMALL_BODY_BYTES, BodyTicket, KeyIsBusy
 from app.generation.service import Service

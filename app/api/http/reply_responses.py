@@ -1,4 +1,4 @@
-"""Sends a reply over HTTP: as server-sent events, or as one body of any size."""
+"""Sends a reply over HTTP: as server-sent events, as one body of any size, or as an error."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +13,8 @@ from app.api.http.frame_writers import FrameWriter, frame_writer, watching_clien
 from app.api.replies.encoders import StreamEvent
 from app.api.replies.large_json import encode, json_pieces
 from app.api.replies.reply import BinaryValue, GenerationReply, Reply
+from app.decoding import UndecodableBody
+from app.errors import ApiError, anthropic_error, openai_error
 from app.settings import Settings
 from app.work import in_thread
 
@@ -34,6 +36,9 @@ _MAX_ENGINE_IDS = 8
 # The first bytes of a large response are made on the event loop, since most have no more.
 _INLINE_BYTES = 2**15
 _CHUNK_BYTES = 2**20
+_ANTHROPIC_PATHS = "/v1/messages"
+# Some clients give their character set as a Content-Encoding.
+_PLAIN_CODINGS = frozenset({b"", b"identity", b"chunked", b"utf-8", b"utf8"})
 
 
 class ReplyResponse(Response):
@@ -223,3 +228,30 @@ class LargeJsonResponse(Response):
         while len(taken) < size and (piece := next(self._pieces, None)) is not None:
             taken += piece
         return bytes(taken)
+
+
+def error_response(scope: Scope, error: ApiError) -> Response:
+    """The response for `error`, in the form that the route's clients expect. The access log learns of it."""
+    context = context_of(scope)
+    # Only now, since a body that a proxy has unpacked may still have the header.
+    if isinstance(error, UndecodableBody) and _is_compressed(context.headers):
+        message = "A compressed request body is not supported. Send plain JSON, with no Content-Encoding."
+        error = ApiError(message, code="unsupported_encoding", status=415)
+    context.error = error
+    headers = {}
+    if error.retry_after:
+        headers["retry-after"] = str(error.retry_after)
+    if error.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    if error.status == 415:
+        headers["accept-encoding"] = "identity"
+    if context.path.startswith(_ANTHROPIC_PATHS):
+        body = anthropic_error(error, context.caller.request_id)
+    else:
+        body = openai_error(error)
+    return Response(encode(body), error.status, headers, "application/json")
+
+
+def _is_compressed(headers: dict[bytes, bytes]) -> bool:
+    codings = b"%b,%b" % (headers.get(b"content-encoding", b""), headers.get(b"transfer-encoding", b""))
+    return not _PLAIN_CODINGS.issuperset(coding.strip() for coding in codings.lower().split(b","))

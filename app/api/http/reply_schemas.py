@@ -9,6 +9,17 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
 class Alternative(BaseModel):
     token: str
     bytes: list[int]

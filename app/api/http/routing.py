@@ -17,7 +17,8 @@ from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.api.http.context import context_of
-from app.api.http.errors import ErrorBody, error_response
+from app.api.http.reply_responses import error_response
+from app.api.http.reply_schemas import ErrorBody
 from app.errors import ApiError
 
 _REFERENCE = "#/components/schemas/{model}"
