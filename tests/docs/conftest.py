@@ -3,7 +3,6 @@
 import pytest
 
 OUTDATED = ("CHANGELOG.md", "development.md", "glossary.md", "performance.md", "vllm-flags.md")
-OUTDATED += ("README.md", "adding-a-family.md", "operations.md", "prompts.md")
 
 
 @pytest.fixture(autouse=True)

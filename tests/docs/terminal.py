@@ -180,7 +180,7 @@ class Terminal:
             self._releases[release] = options
         elif action == "upgrade":
             chart, reuse, *changes = options
-            assert (chart, reuse) == (self._releases[release][0], "--reuse-values")
+            assert (chart, reuse) == (self._releases[release][0], "--reset-then-reuse-values")
             self._releases[release] += changes
         rendered = run("helm", "template", release, *self._releases[release])
         manifests = {each["kind"]: each for each in yaml.safe_load_all(rendered) if each}

@@ -13,8 +13,8 @@ from tests.docs.pages import PAGES, ROOT
 FOLDERS = ("app", "benchmarks", "docker", "logprobs", "parsers", "tests")
 # Files that a page tells its reader to write.
 READERS_OWN = {"acme_family.py", "my_processors.py"}
-# Flags that a page gives as examples of other spellings.
-ABBREVIATED = {"--tensor-parallel", "--disable-prefix-caching"}
+OTHER_SPELLINGS = {"--tensor-parallel", "--disable-prefix-caching"}
+HELM_FLAGS = {"--reuse-values", "--reset-then-reuse-values"}
 
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -48,7 +48,7 @@ def test_flags_exist(page):
     """Those in the text, that is. The flags in examples are checked as these are run."""
     spans = re.findall(r"`((?:--|prefrontal )[^`\n]+)`", page.read_text())
     flags = {flag for span in spans for flag in re.findall(r"--[a-z][\w-]*(?![\w*-])", span)}
-    flags = {flag.replace("_", "-") for flag in flags} - _known_flags() - ABBREVIATED
+    flags = {flag.replace("_", "-") for flag in flags} - _known_flags() - OTHER_SPELLINGS - HELM_FLAGS
     missing = [flag for flag in flags if re.sub("^--(no|disable)-", "--", flag) not in _known_flags()]
     assert not missing, missing
 
