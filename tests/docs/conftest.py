@@ -2,7 +2,7 @@
 
 import pytest
 
-OUTDATED = ("CHANGELOG.md", "development.md", "glossary.md", "performance.md", "vllm-flags.md")
+OUTDATED = ("development.md", "performance.md", "vllm-flags.md")
 
 
 @pytest.fixture(autouse=True)
