@@ -141,13 +141,13 @@ class PoolingPlanner:
             raise ApiError(message, param=param)
 
     def _pooling(self) -> Pooling:
-        pooling, traits = self.task.pooling, self.model.traits
-        if pooling.dimensions is None or traits.is_matryoshka:
+        pooling, config = self.task.pooling, self.model.pooling_config
+        if pooling.dimensions is None or config.is_matryoshka:
             return pooling
-        if pooling.dimensions == traits.embedding_size:
+        if pooling.dimensions == config.embedding_size:
             return replace(pooling, dimensions=None)
         raise ApiError(
-            f"This model's embeddings have {traits.embedding_size} dimensions, and its configuration doesn't "
+            f"This model's embeddings have {config.embedding_size} dimensions, and its configuration doesn't "
             "say that they can be shortened. If they can (Matryoshka), start the server with "
             """--hf-overrides '{"is_matryoshka": true}'.""",
             param="dimensions",
@@ -187,7 +187,7 @@ class PoolingBatch(Run[BatchView]):
             model_name=planner.task.model or planner.model.name,
             adjusted=planner.adjusted,
             task=planner.task,
-            labels=planner.model.traits.labels,
+            labels=planner.model.pooling_config.labels,
         )
         super().__init__(view, requests, ticket)
         self._params = planner.params

@@ -30,15 +30,15 @@ class PoolingModel(ServedModel):
         self.compiler.close()
 
         assert checkpoint.pooling
-        self.traits = traits = checkpoint.pooling
+        self.pooling_config = config = checkpoint.pooling
         tokenizer = checkpoint.tokenizer
         self.around_text = around_text(tokenizer)
         self.around_pair = self.around_text
         self.score_template = None
-        if len(traits.labels) == 1:
+        if len(config.labels) == 1:
             self.score_template = self._score_template(settings)
-            if traits.separates_pairs:
-                self.around_pair = around_pair(tokenizer, traits.has_token_types)
+            if config.separates_pairs:
+                self.around_pair = around_pair(tokenizer, config.has_token_types)
 
     def _score_template(self, settings: Settings) -> "ScoreTemplate | None":
         """The score template, if one is asked for. A reranker's own is often its base model's, for chat."""
@@ -46,8 +46,8 @@ class PoolingModel(ServedModel):
         source, kwargs = None, {}
         if settings.chat_template:
             source = self.template
-        elif self.traits.score_template_kwargs is not None:
-            kwargs = dict(self.traits.score_template_kwargs)
+        elif self.pooling_config.score_template_kwargs is not None:
+            kwargs = dict(self.pooling_config.score_template_kwargs)
             source = load_template(tokenizer, kwargs.pop("chat_template", "default"))
         if source is None:
             return None

@@ -110,7 +110,7 @@ class PoolingPrompts:
 
     def pairs(self, query: Input, documents: Iterable[Input]) -> Iterator[PairPrompt]:
         """A cross-encoder's prompt for each document. The query is tokenized and cut once for all."""
-        if self._model.score_template is None and self._model.traits.separates_pairs:
+        if self._model.score_template is None and self._model.pooling_config.separates_pairs:
             yield from self._segmented(query, documents)
             return
         first = self._limited_text(query)
@@ -185,7 +185,7 @@ class PoolingPrompts:
         return prompt.ids
 
     def _encode(self, text: str, limits: PromptLimits) -> list[int]:
-        if self._model.traits.lowercases:
+        if self._model.pooling_config.lowercases:
             text = limits.fitted(text).lower()
         return self._model.prompts.encode_within(text, False, limits).tolist()
 
