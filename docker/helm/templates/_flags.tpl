@@ -76,10 +76,10 @@ that flag, since without it every name is answered. Probes and scrapes send an a
     {{- $host = printf "%s.%s" $host . -}}
     {{- $hosts = append $hosts $host -}}
   {{- end -}}
-  {{- if $.Values.ingress.enabled -}}
+  {{- if ($.Values.ingress).enabled -}}
     {{- range $.Values.ingress.hosts }}{{ $hosts = append $hosts .host }}{{ end -}}
   {{- end -}}
-  {{- if $.Values.httpRoute.enabled }}{{ $hosts = concat $hosts ($.Values.httpRoute.hostnames | default list) }}{{ end -}}
+  {{- if ($.Values.httpRoute).enabled }}{{ $hosts = concat $hosts ($.Values.httpRoute.hostnames | default list) }}{{ end -}}
   {{- compact $hosts | uniq | join "," -}}
 {{- end -}}
 {{- end }}
@@ -97,7 +97,7 @@ that flag, since without it every name is answered. Probes and scrapes send an a
 {{- if include "prefrontal.keysSecret" . }}
 - --api-key-file=/etc/prefrontal/keys
 {{- end }}
-{{- if .Values.tls.existingSecret }}
+{{- if (.Values.tls).existingSecret }}
 - --ssl-certfile=/etc/prefrontal-tls/tls.crt
 - --ssl-keyfile=/etc/prefrontal-tls/tls.key
 {{- end }}

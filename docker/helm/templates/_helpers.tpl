@@ -1,3 +1,5 @@
+{{/* Helm drops a section that a values file leaves empty, such as a bare `tls:`, so an optional one may be missing. */}}
+
 {{- define "prefrontal.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-prefrontal" .Release.Name) (contains "prefrontal" .Release.Name) -}}
 {{- .Values.fullnameOverride | default $name | trunc 63 | trimSuffix "-" -}}
@@ -42,7 +44,7 @@ annotations: {{- toYaml . | nindent 2 }}
 
 {{/* Empty for the namespace's default account. */}}
 {{- define "prefrontal.serviceAccount" -}}
-{{- $account := .Values.serviceAccount -}}
+{{- $account := .Values.serviceAccount | default dict -}}
 {{- if and $account.name .Values.serviceAccountName (ne $account.name .Values.serviceAccountName) -}}
 {{- fail "Give serviceAccount.name or serviceAccountName, not both." -}}
 {{- end -}}
@@ -75,7 +77,7 @@ job="{{ include "prefrontal.name" . }}", namespace="{{ .Release.Namespace }}"
 
 {{/* Empty without the SQLite store. */}}
 {{- define "prefrontal.storeClaim" -}}
-{{- $sqlite := .Values.store.sqlite -}}
+{{- $sqlite := (.Values.store).sqlite | default dict -}}
 {{- if $sqlite.enabled -}}
 {{- if .Values.store.postgresqlSecret -}}
 {{- fail "Give store.postgresqlSecret or store.sqlite.enabled, not both." -}}
@@ -95,7 +97,7 @@ is for SQLite's indexes, free pages and log.
 {{- define "prefrontal.maxStoreBytes" -}}
 {{- $isOwn := and (include "prefrontal.storeClaim" .) (not .Values.store.sqlite.existingClaim) -}}
 {{- if and $isOwn (not .Values.envFrom) (not (include "prefrontal.setting" (list . "--max-store-bytes"))) -}}
-{{- $size := .Values.store.sqlite.size -}}
+{{- $size := .Values.store.sqlite.size | required "store.sqlite.enabled needs store.sqlite.size." -}}
 {{- $units := dict "K" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 0x400 "Mi" 0x100000 "Gi" 0x40000000 "Ti" 0x10000000000 -}}
 {{- $bytes := mulf (regexFind "^[0-9.]+" $size) (get $units (regexFind "[KMGT]i?$" $size)) | int64 -}}
 {{- /* Half. A claim of under 20Gi keeps as much of the server's default, 10 GiB, as three quarters of it hold. */ -}}

@@ -1,7 +1,7 @@
 {{/* "true" if the server speaks TLS, and else empty. */}}
 {{- define "prefrontal.tls" -}}
 {{- $flags := include "prefrontal.flags" . | fromJson -}}
-{{- $tls := .Values.tls -}}
+{{- $tls := .Values.tls | default dict -}}
 {{- if or $tls.existingSecret (include "prefrontal.setting" (list . "--ssl-certfile")) -}}
 true
 {{- else if $tls.enabled -}}
@@ -38,7 +38,7 @@ liveness:
 {{- define "prefrontal.probes" -}}
 {{- $probes := dict -}}
 {{- range $kind, $probe := include "prefrontal.defaultProbes" . | fromYaml -}}
-  {{- $own := get $.Values.probes $kind | default dict -}}
+  {{- $own := get ($.Values.probes | default dict) $kind | default dict -}}
   {{- if or $own.exec $own.tcpSocket -}}
     {{- $_ := unset $probe "httpGet" -}}
   {{- else if include "prefrontal.tls" $ -}}

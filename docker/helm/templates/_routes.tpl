@@ -164,7 +164,7 @@ feature, and GKE's own gateways refuse a route that has them.
 
 {{/* The name of the InferencePool that the pods are in. Empty without one. */}}
 {{- define "prefrontal.pool" -}}
-{{- $pool := .Values.inferencePool -}}
+{{- $pool := .Values.inferencePool | default dict -}}
 {{- if and $pool.create $pool.existingPool -}}
 {{- fail "Give inferencePool.create or inferencePool.existingPool, not both." -}}
 {{- end -}}
@@ -178,13 +178,13 @@ The labels are those of the Gateway API, and of the picker's charts in llm-d and
 {{- define "prefrontal.poolPeers" -}}
 {{- $peers := list -}}
 {{- with include "prefrontal.pool" . -}}
-  {{- $picker := $.Values.inferencePool.endpointPicker -}}
+  {{- $picker := $.Values.inferencePool.endpointPicker | default dict -}}
   {{- $name := $picker.name | default (printf "%s-epp" (trunc 40 .)) -}}
   {{- $usual := list (dict "llm-d-router-gateway" $name) (dict "inferencepool" $name) -}}
   {{- range ternary $usual (list $picker.podLabels) (empty $picker.podLabels) -}}
     {{- $peers = append $peers (dict "podSelector" (dict "matchLabels" .)) -}}
   {{- end -}}
-  {{- range $.Values.httpRoute.parentRefs -}}
+  {{- range ($.Values.httpRoute).parentRefs -}}
     {{- $namespace := dict "kubernetes.io/metadata.name" (.namespace | default $.Release.Namespace) -}}
     {{- /* A longer name is no label's value. */ -}}
     {{- if le (len .name) 63 -}}

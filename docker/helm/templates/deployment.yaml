@@ -1,10 +1,10 @@
 {{- $keys := include "prefrontal.keysSecret" . -}}
 {{- $claim := include "prefrontal.cacheClaim" . -}}
 {{- $storeClaim := include "prefrontal.storeClaim" . -}}
-{{- $storeSecret := .Values.store.postgresqlSecret -}}
+{{- $storeSecret := (.Values.store).postgresqlSecret -}}
 {{- $maxStoreBytes := include "prefrontal.maxStoreBytes" . -}}
 {{- $sidecars := include "prefrontal.sidecars" . | fromJson -}}
-{{- $tlsSecret := .Values.tls.existingSecret -}}
+{{- $tlsSecret := (.Values.tls).existingSecret -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -30,7 +30,7 @@ spec:
     spec:
       # A Service named prefrontal or vllm would set PREFRONTAL_PORT or VLLM_PORT to a URL.
       enableServiceLinks: false
-      automountServiceAccountToken: {{ .Values.serviceAccount.automount | default false }}
+      automountServiceAccountToken: {{ (.Values.serviceAccount).automount | default false }}
       {{- with include "prefrontal.serviceAccount" . }}
       serviceAccountName: {{ quote . }}
       {{- end }}

@@ -1,5 +1,5 @@
 {{- if and (include "prefrontal.pool" .) .Values.inferencePool.create }}
-{{- $picker := .Values.inferencePool.endpointPicker }}
+{{- $picker := .Values.inferencePool.endpointPicker | default dict }}
 {{- $port := include "prefrontal.targetPort" . }}
 {{- range append (.Values.extraPorts | default list) (dict "name" "http" "containerPort" 8000) }}
 {{- if eq (toString .name) $port }}{{ $port = int .containerPort | toString }}{{ end }}
@@ -22,6 +22,6 @@ spec:
   endpointPickerRef:
     name: {{ $picker.name | default nil | required "inferencePool.create needs inferencePool.endpointPicker.name." | quote }}
     port:
-      number: {{ $picker.port }}
-    failureMode: {{ $picker.failureMode }}
+      number: {{ $picker.port | required "inferencePool.create needs inferencePool.endpointPicker.port." }}
+    failureMode: {{ $picker.failureMode | required "inferencePool.create needs inferencePool.endpointPicker.failureMode." }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- if .Values.networkPolicy.enabled }}
+{{- if (.Values.networkPolicy).enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

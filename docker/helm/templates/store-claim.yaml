@@ -1,4 +1,4 @@
-{{- $sqlite := .Values.store.sqlite }}
+{{- $sqlite := (.Values.store).sqlite | default dict }}
 {{- if and $sqlite.enabled (not $sqlite.existingClaim) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -13,5 +13,5 @@ spec:
   {{- end }}
   resources:
     requests:
-      storage: {{ $sqlite.size }}
+      storage: {{ $sqlite.size | required "store.sqlite.enabled needs store.sqlite.size." }}
 {{- end }}

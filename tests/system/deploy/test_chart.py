@@ -191,6 +191,12 @@ def test_a_stored_values_file_of_version_1_gives_the_same_manifests(plain):
     assert render(values) == plain
 
 
+def test_an_optional_section_may_be_left_empty(plain):
+    """That is what remains when a user comments out its lines."""
+    sections = ("tls", "store", "probes", "ingress", "httpRoute", "inferencePool", "networkPolicy")
+    assert render(dict.fromkeys((*sections, "serviceAccount"))) == plain
+
+
 def test_selectors_find_what_they_are_for(full):
     pods = full["Deployment"]["spec"]["template"]["metadata"]["labels"].items()
     service = full["Service"]["metadata"]["labels"].items()
@@ -222,7 +228,7 @@ def test_the_dashboard_arrives_unchanged(full):
     [
         ({"replicaCount": 2}, "replicaCount"),
         ({"model": ""}, "model"),
-        ({"store": None}, "store"),
+        ({"store": {"sqlite": {"enabled": True, "size": None}}}, "store.sqlite.size"),
         ({"gpu": {"count": 0}}, "count"),
         ({"apiKeys": {"keys": [{"key": "two words"}]}}, "key"),
         ({"apiKeys": {"keys": [{"key": "a"}], "existingSecret": "b"}}, "not both"),
