@@ -190,9 +190,9 @@ def test_a_cached_image_does_not_wait_for_the_processor(vision, processor, proto
 def test_keys_take_turns_at_the_processor(vision, processor, library):
     with ThreadPoolExecutor(6) as pool, held_processor(processor) as (greys, release):
         replies = [pool.submit(post, vision, asking(plain(160 + number))) for number in range(5)]
-        wait_until(lambda: len(library._jobs) == 5 and library._turn._waiting)
+        wait_until(lambda: len(library._jobs) == 5 and library._thread_semaphore._waiting)
         replies.append(pool.submit(post, vision, asking(plain(170)), "unnamed"))
-        wait_until(lambda: len(library._turn._waiting) == 2)
+        wait_until(lambda: len(library._thread_semaphore._waiting) == 2)
         release()
         assert {reply.result().status_code for reply in replies} == {200}
     assert greys.index(170) <= 2
