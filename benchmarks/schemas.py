@@ -146,9 +146,9 @@ def measure(subject, tokenizer, lines, verbose):
 
 
 def spread(seconds):
-    p50, p90, p99, most = np.percentile(seconds, [50, 90, 99, 100]) * 1000
+    p50, p90, p99, peak = np.percentile(seconds, [50, 90, 99, 100]) * 1000
     return (
-        f"ms: mean {np.mean(seconds) * 1000:.3f}, p50 {p50:.3f}, p90 {p90:.3f}, p99 {p99:.3f}, max {most:.1f}"
+        f"ms: mean {np.mean(seconds) * 1000:.3f}, p50 {p50:.3f}, p90 {p90:.3f}, p99 {p99:.3f}, max {peak:.1f}"
     )
 
 

@@ -1,6 +1,6 @@
-"""Runs the real supervisor with `--device auto`, and breaks the driver when the first start has ended.
+"""Runs the real supervisor with `--device auto`, and breaks the driver when the first launch has ended.
 
-Prints the device of each start that got as far as its configuration, and then why the supervisor gave up.
+Prints the device of each launch that got as far as its configuration, and then why the supervisor gave up.
 """
 
 import os
@@ -19,7 +19,7 @@ from tests.gpu.cuda_platform.stub_driver import FAULT_VARIABLE
 class _Supervisor(Supervisor):
     def _run_once(self, front_ends):
         end = super()._run_once(front_ends)
-        # No model loads on the stub driver, and a first start that loads none is not repeated.
+        # No model loads on the stub driver, and a first launch that loads none is not repeated.
         self._is_loaded = True
         Path(os.environ[FAULT_VARIABLE]).touch()
         return end

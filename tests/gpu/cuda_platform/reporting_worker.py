@@ -1,4 +1,4 @@
-"""A worker that writes down what it finds in its process, and then fails the start."""
+"""A worker that writes down what it finds in its process, and then fails the launch."""
 
 import gc
 import json
@@ -18,7 +18,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 class Worker(WorkerBase):
     def __init__(self, vllm_config, rank, **_):
         if rank != 0:
-            threading.Event().wait()  # The start must not fail before the first has reported.
+            threading.Event().wait()  # The launch must not fail before the first has reported.
         process = psutil.Process()
         facts = {
             "title": process.cmdline()[0].strip(),
@@ -33,7 +33,7 @@ class Worker(WorkerBase):
             "switch_interval": sys.getswitchinterval(),
             "torch_threads": torch.get_num_threads(),
             "has_used_cuda": torch.cuda.is_initialized(),
-            # If these changed from start to start, each restart would compile the model again.
+            # If these changed between launches, each restart would compile the model again.
             "compile_cache_keys": compute_env_and_config_hashes(vllm_config)[:2],
             "ancestors": [each.pid for each in process.parents()],
         }

@@ -1,4 +1,4 @@
-"""A start on vLLM's CUDA platform, with the stub engine in the place of the engine and its workers."""
+"""A launch on vLLM's CUDA platform, with the stub engine in the place of the engine and its workers."""
 
 import copy
 import pickle

@@ -14,7 +14,7 @@ from tests.gpu.cuda_platform.checkpoints import write_checkpoint
 pytestmark = pytest.mark.slow
 
 SEPARATE = "VLLM_ENABLE_V1_MULTIPROCESSING"
-# Each start has its own.
+# Each launch has its own.
 VARYING = (SEPARATE, "VLLM_RPC_BASE_PATH")
 
 
