@@ -17,9 +17,12 @@ _TEXT = """\
 <!-- Written by `python -m tests.cli.flags_page`, from app/settings.py and app/cli. -->
 # The flags of `vllm serve`
 
-This is what becomes of each of the {count} flags of vLLM 0.35.0. `prefrontal serve --help=WORD` gives the
-same for the flags with that word in their name. [Configuration](configuration.md) has the spellings, and what
-else differs.
+This is what becomes of each of the {count} flags of vLLM 0.35.0. [Configuration](configuration.md) has the
+spellings, and what else differs. To see only the flags with some word in their name:
+
+```sh
+prefrontal serve --help=lora
+```
 
 ## Honoured by the front-end
 
