@@ -53,7 +53,7 @@ def expected_family(name):
     return next((family for pattern, family in FAMILIES.items() if re.match(pattern, name)), None)
 
 
-# The others are read back in `derivation/test_choice.py`.
+# The others are read back in `derivation/test_selection.py`.
 OURS = [name for name in NAMES if expected_family(name) not in (None, "think", "inkling", "muse")]
 
 

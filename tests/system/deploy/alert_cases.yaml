@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each check lists every alert that fires at that time.
-rule_files: [../../docker/helm/monitoring/alerts.yaml]
+rule_files: [../../../docker/helm/monitoring/alerts.yaml]
 evaluation_interval: 1m
 
 tests:
