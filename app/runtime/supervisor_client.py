@@ -27,7 +27,7 @@ from app.engine.launch.pipe_messages import (
 from app.errors import ApiError, StartupError, one_line
 from app.generation.served_model import ServedModel
 from app.generation.service import Service
-from app.heap import trim_heap
+from app.heap import settle_heap
 from app.logs import log_failure, logger
 from app.lora_adapters import Loader
 from app.pooling.pooling_model import PoolingModel
@@ -123,7 +123,7 @@ class SupervisorClient(threading.Thread):
         self._connector = Connector(
             checkpoint, pieces, self._index, settings.api_server_count, self._service.mode
         )
-        _settle_memory()
+        settle_heap()
 
     def _connect(self, link: "_EngineLink", config: Any, addresses: bytes) -> None:
         try:
@@ -227,11 +227,3 @@ class _EngineLink:
             log_failure("letting go of the engine", error)
             self._send(FailureReport(None, "A front-end could not let go of the engine."))
         self._engine = None
-
-
-def _settle_memory() -> None:
-    """Collect garbage again, but never scan what has been loaded, and give back what loading has freed."""
-    gc.freeze()
-    gc.set_threshold(20_000, 10, 10)
-    gc.enable()
-    trim_heap()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from time import monotonic
 from typing import Any
 
@@ -153,23 +154,25 @@ class _EventStream:
 
 def sse_frames(events: Iterable[StreamEvent]) -> bytes:
     """Frame `events` as server-sent events."""
-    frames = []
+    pieces: list[bytes] = []
     for event in events:
         data = event.data
         if type(data) is not bytes:  # As `StreamEvent.json`, without a call for each token.
             data = encode(data)
-        if event.name:
-            frames.append(b"event: %b\ndata: %b\n\n" % (event.name.encode(), data))
-        else:
-            frames.append(b"data: %b\n\n" % data)
-    text = b"".join(frames)
+        pieces += (_frame_head(event.name), data, b"\n\n")
+    text = b"".join(pieces)
     return text if text.isascii() else escape_line_separators(text)
 
 
+@cache
+def _frame_head(name: str) -> bytes:
+    return b"event: %b\ndata: " % name.encode() if name else b"data: "
+
+
 def _frames_in_pieces(events: Iterable[StreamEvent], done: bytes) -> Iterator[bytes]:
-    """What `sse_frames` gives for named events, made only as it is drawn."""
+    """What `sse_frames` gives, made only as it is drawn."""
     for event in events:
-        yield b"event: %b\ndata: " % event.name.encode()
+        yield _frame_head(event.name)
         yield from map(escape_line_separators, event.json_pieces())
         yield b"\n\n"
     yield done
