@@ -82,7 +82,6 @@ class Choice:
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> list[Delta]:
         """What one output of the engine adds. If the choice ends with it, `finish_reason` is set."""
         builder = self._builder
-        self._step_start = len(self.token_ids)
         entries = None
         if rows is not None and self._top_logprobs is not None:
             entries = read_rows(rows, self._top_logprobs)
@@ -90,7 +89,9 @@ class Choice:
             deltas = builder.pass_through(tokens[0], entries[0] if entries else None)
             if deltas is not None:
                 self.token_ids.append(tokens[0])
+                self._step_start = -1
                 return deltas
+        self._step_start = len(self.token_ids)
         deltas, started = [], perf_counter()
         if not self._only_scores_prompt:
             self._read(tokens, entries, ending, deltas)

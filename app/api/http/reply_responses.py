@@ -91,6 +91,7 @@ class _EventStream:
     Closing: the request's task writes the last step and the closing frames together, in one write.
     """
 
+    __slots__ = ("_last_write", "_reply", "_settings", "_writer")
     _writer: FrameWriter
 
     def __init__(self, reply: GenerationReply, settings: Settings) -> None:
@@ -138,7 +139,12 @@ class _EventStream:
                 self._last_write = monotonic()
 
     def _write(self, events: list[StreamEvent]) -> None:
-        self._writer.write(sse_frames(events))
+        event = events[0]
+        data = event.data
+        if len(events) == 1 and type(data) is bytes and data.isascii():  # The usual step, without a loop.
+            self._writer.write(b"".join((_frame_head(event.name), data, b"\n\n")))
+        else:
+            self._writer.write(sse_frames(events))
         self._last_write = monotonic()
 
     async def _finish(self, scope: Scope) -> None:
@@ -154,13 +160,7 @@ class _EventStream:
 
 def sse_frames(events: Iterable[StreamEvent]) -> bytes:
     """Frame `events` as server-sent events."""
-    pieces: list[bytes] = []
-    for event in events:
-        data = event.data
-        if type(data) is not bytes:  # As `StreamEvent.json`, without a call for each token.
-            data = encode(data)
-        pieces += (_frame_head(event.name), data, b"\n\n")
-    text = b"".join(pieces)
+    text = b"".join([b"%b%b\n\n" % (_frame_head(event.name), event.json()) for event in events])
     return text if text.isascii() else escape_line_separators(text)
 
 
