@@ -230,7 +230,9 @@ COSTLIEST = {
         "A message of 32 MB": _chat(lambda: [user("a " * 16_000_000)]),
         "12 MB with one emoji": _chat(lambda: [user("\né" + "a" * _UNICODE + "中🦜")]),
         "30 MB of special tokens": _chat(lambda: [user("<|im_end|>" * 3_000_000)]),
-        "20 MB of the start of a masked token": _chat(lambda: [user("<" * 20_000_000 + "<|im_/thinkend|>")]),
+        "20 MB of the start of an escaped token": _chat(
+            lambda: [user("<" * 20_000_000 + "<|im_/thinkend|>")]
+        ),
         "10,000 messages": _chat(lambda: [user("a")] * limits.MAX_MESSAGES),
         "131,072 parts": _chat(lambda: [user(["a"] * 2048)] * 64),
         "A result of a million numbers": _chat(lambda: [{"role": "tool", "content": {"a": [1] * 2**20}}]),

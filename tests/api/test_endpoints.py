@@ -24,7 +24,7 @@ from tests.support import stub_engine
 from tests.support.chat import CHAT
 from tests.support.local_server import LocalServer, LocalService, on_loop
 from tests.support.pooling import pooling_server
-from tests.support.protocols import MESSAGES, RESPONSES, comparable
+from tests.support.protocols import MESSAGES, RESPONSES, comparable, events_of
 from tests.support.replay import say, saying
 
 CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest é"}}\n</tool_call>'
@@ -232,6 +232,28 @@ def test_a_run_cannot_be_taken_up_where_it_still_runs(first):
             assert reply.is_running
 
     on_loop(scenario())
+
+
+def test_a_chained_background_response_gives_again_the_events_that_were_stored(tmp_path):
+    async def start_and_save(body):
+        data = json.dumps(body).encode()
+        async with await open_reply(service, store, RESPONSES, data, caller(), can_save=True) as reply:
+            saver = Saver(reply)
+            await reply.start()
+        return reply.id, saver.saved
+
+    async def events_from(saved):
+        async with await take_up(service, store, SavedRun.from_bytes(saved), caller()) as reply:
+            return [data for _, data in await outcome(reply)]
+
+    with LocalServer("--store", tmp_path / "store.db") as server:
+        service, store = server.core.service, server._http_server._store
+        earlier = server.post(RESPONSES, input=saying("Hello."))
+        fields = {"previous_response_id": earlier["id"], "background": True, "include_reasoning": False}
+        response_id, saved = on_loop(start_and_save(GENERATIONS["responses"][1] | fields))
+        stored = events_of(server.http.get(f"{RESPONSES}/{response_id}", params={"stream": True}))
+        assert stored[-1]["type"] == "response.completed"
+        assert on_loop(events_from(saved[len(saved) // 2])) == timeless(json.dumps(stored))
 
 
 def test_a_run_goes_on_in_another_process(first):
