@@ -1,0 +1,1 @@
+"""The Prefrontal server. docs/development.md says how its parts fit together."""

@@ -7,7 +7,7 @@ from unittest import mock
 
 from vllm.config import ParallelConfig
 from vllm.utils.system_utils import get_mp_context
-from vllm.v1.engine.core_client import AsyncMPClient
+from vllm.v1.engine.core_client import AsyncMPClient, EngineCoreClient
 
 from app.cli.flags import parse_serve_flags
 from app.engine.client.checkpoint import Checkpoint
@@ -36,11 +36,11 @@ def _front_end(config, checkpoint):
     one_engine = copy.copy(config)
     one_engine.parallel_config = ParallelConfig()
     with (
-        mock.patch.multiple(
-            local_server,
-            _config=lambda *_: config,
-            _checkpoint=lambda *_: checkpoint,
-            AsyncMPClient=lambda _, *others: AsyncMPClient(one_engine, *others),
+        mock.patch.multiple(local_server, _config=lambda *_: config, _checkpoint=lambda *_: checkpoint),
+        mock.patch.object(
+            EngineCoreClient,
+            "make_async_mp_client",
+            lambda _, *others: AsyncMPClient(one_engine, *others),
         ),
         local_server.LocalServer(model=checkpoint.source) as server,
     ):
