@@ -69,7 +69,7 @@ def thought(family, rng):
     ]
     if family.calls:
         call = family.write_calls([("put", {"text": "a"}, None)])
-        markup += [call, message_boundary(family) + call, *family.calls.openers]
+        markup += dict.fromkeys([call, message_boundary(family) + call, *family.calls.openers])
         markup += [opener + rng.choice(ENVELOPES) for opener in family.calls.openers]
     parts = ["So"]
     for _ in range(rng.randint(1, 3)):
