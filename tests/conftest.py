@@ -20,7 +20,7 @@ from tests.support.templates import XML_TEMPLATE
 _TESTS = Path(__file__).parent
 # The folders of the first process. `runtime`, `model` and `gpu` start vLLM in processes of their own, and
 # running them one server at a time keeps the suite within its memory. The others even out the time.
-_FIRST_PROCESS = {"runtime", "model", "parsers", "grammar", "engine", "gpu"}
+_FIRST_PROCESS = {"runtime", "model", "parsers", "grammar", "engine", "gpu", "store", "generation", "pooling"}
 # A process of the tests only grows. So the real servers run early, and a browser and the many tokenizers of
 # the prompt tests come once those have ended.
 _ORDER = {"runtime": -2, "model": -1, "gpu": -1, "playground": 1, "prompt": 2}

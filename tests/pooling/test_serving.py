@@ -1,6 +1,6 @@
 """What a pooling model's server shares with any other: routes, keys, limits, metrics and the log."""
 
-import threading
+import time
 from unittest import mock
 
 import jsonschema
@@ -9,6 +9,7 @@ import pytest
 from app.engine.controls import Activity
 from app.pooling.pooling_prompts import PoolingPrompts
 from app.runtime.front_end import announce
+from app.work import checkpoint
 from tests.support.client import KEYS, wait_until
 from tests.support.pooling import pooling_server, prompts, refusal
 
@@ -138,12 +139,14 @@ def test_a_paused_engine_takes_no_batch(embedder):
 
 
 def test_tokenizing_holds_up_no_other_request_and_ends_with_its_client(embedder, monkeypatch):
-    single, may_go_on, seen = PoolingPrompts.single, threading.Event(), []
+    single, seen = PoolingPrompts.single, []
 
     def slow_single(self, given):
         if given.content == "slow":
             seen.append(given)
-            may_go_on.wait(60)
+            for _ in range(6000):  # A minute's work, which looks up as the real tokenizer does.
+                checkpoint()
+                time.sleep(0.01)
         return single(self, given)
 
     monkeypatch.setattr(PoolingPrompts, "single", slow_single)
@@ -152,7 +155,6 @@ def test_tokenizing_holds_up_no_other_request_and_ends_with_its_client(embedder,
         wait_until(lambda: seen)
         embedder.post(PATH, input="a")
     wait_until(embedder.is_idle)
-    may_go_on.set()
     wait_until(lambda: any(line["status"] == 499 for line in embedder.request_log[lines:]))
     assert len(seen) == 1
 

@@ -33,6 +33,7 @@ def _shared_models():
     def shared(checkpoint, settings):
         if settings.chat_template not in models:
             models[settings.chat_template] = build(checkpoint, settings)
+            models[settings.chat_template].compiler.close = lambda: None  # The next server needs it.
         return models[settings.chat_template]
 
     with mock.patch.object(local_server, "ServedModel", shared):

@@ -30,7 +30,6 @@ from app.errors import engine_lost, shutting_down
 from app.generation.admission import Admission, SharedCounts
 from app.generation.served_model import ServedModel
 from app.generation.service import Service
-from app.grammar import Compiler
 from app.keys import load_keys
 from app.lora_adapters import Registry
 from app.pooling.pooling_model import PoolingModel
@@ -39,7 +38,7 @@ from app.settings import Settings
 from parsers import Vocabulary
 from tests.support.client import Client
 from tests.support.stub_engine import StubEngine
-from tests.support.templates import SMOLLM3, XML_TEMPLATE
+from tests.support.templates import SMOLLM3
 
 MAX_MODEL_LEN = 32768
 MAX_NUM_SEQS = 4
@@ -59,14 +58,7 @@ class LocalService:
         self.service = service_for(settings)
         checkpoint = copy.copy(_checkpoint(model, max_model_len, options))
         checkpoint.names = settings.served_model_name or [model]
-        # Each compiler has a process of 130 MB, so only those of the usual templates are kept.
-        self.shares_compiler = settings.chat_template in (None, XML_TEMPLATE[1])
-        with (
-            mock.patch.object(Vocabulary, "from_tokenizer", _vocabulary),
-            mock.patch(
-                "app.generation.served_model.Compiler", _compiler if self.shares_compiler else Compiler
-            ),
-        ):
+        with mock.patch.object(Vocabulary, "from_tokenizer", _vocabulary):
             self.model = (PoolingModel if checkpoint.pooling else ServedModel)(checkpoint, settings)
         self.connector = Connector(checkpoint, self.model.vocabulary.pieces, 0, 1, self.service.mode)
         self.connector._stats = _stats()  # A process can register vLLM's metrics only once.
@@ -118,8 +110,7 @@ class LocalServer(Client):
         self._stop_engine()
         self._http_server.stop(1)
         self._serving.result(60)
-        if not self.core.shares_compiler:
-            self.core.model.compiler.close()
+        self.core.model.compiler.close()  # Its process has 130 MB.
 
     def _start_engine(self):
         on_loop(self.core.attach())
@@ -170,7 +161,6 @@ def _checkpoint(model, max_model_len, options):
 
 # What is built for a vocabulary takes seconds, and is found again by its identity.
 _vocabulary = cache(Vocabulary.from_tokenizer)
-_compiler = cache(Compiler)
 
 
 @cache

@@ -32,10 +32,7 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 def pooling_server(kind, *flags, server_class=LocalServer, **options):
     """The model is served under the name `kind`."""
-    with (
-        mock.patch("tests.support.local_server._compiler"),
-        mock.patch("tests.support.local_server.Compiler"),
-    ):
+    with mock.patch("app.generation.served_model.Compiler"):
         return server_class("--served-model-name", kind, *flags, model=_model(kind), **options)
 
 
