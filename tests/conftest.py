@@ -72,6 +72,12 @@ def _folder(item):
     return next(part for part in item.path.relative_to(_TESTS).parts if part != "system")
 
 
+@pytest.fixture
+def unmerged_steps(monkeypatch):
+    """A front-end that falls behind merges steps, so the clock would decide how deltas are cut."""
+    monkeypatch.setattr("app.engine.client.dispatch._BACKLOG_STEPS", 10**9)
+
+
 def local_server(*flags, **options):
     from tests.support.local_server import LocalServer  # It imports vLLM, which many tests can do without.
 

@@ -55,6 +55,7 @@ POOLINGS = {
     "/score": ("reranker", {"text_1": "a colour", "text_2": ["red", "four", "blue"]}),
     "/rerank": ("reranker", {"query": "a colour", "documents": ["red", "four", "blue"]}),
 }
+pytestmark = pytest.mark.usefixtures("unmerged_steps")
 every_generation = pytest.mark.parametrize(("path", "body"), GENERATIONS.values(), ids=GENERATIONS)
 
 
@@ -68,12 +69,6 @@ def first():
 def second():
     with LocalServer() as server:
         yield server
-
-
-@pytest.fixture(autouse=True)
-def steps_come_one_by_one(monkeypatch):
-    """A front-end that falls behind merges steps, so two runs would cut their deltas differently."""
-    monkeypatch.setattr(dispatch, "_BACKLOG_STEPS", math.inf)
 
 
 @pytest.fixture(autouse=True)

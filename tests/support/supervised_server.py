@@ -24,6 +24,7 @@ def _one_model(checkpoint, settings):
     """Making one takes seconds."""
     if checkpoint.source not in _models:
         _models[checkpoint.source] = ServedModel(checkpoint, settings)
+        _models[checkpoint.source].compiler.close = lambda: None  # The next server needs it.
     return _models[checkpoint.source]
 
 

@@ -55,6 +55,7 @@ def test_usage_adds_up_over_choices_and_counts_the_prompt_once(hermes):
     assert three["total_tokens"] == one["prompt_tokens"] + 18
 
 
+@pytest.mark.usefixtures("unmerged_steps")
 def test_continuous_usage(hermes):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = hermes.events(CHAT, messages=saying("red green blue"), stream_options=options)

@@ -52,6 +52,7 @@ def test_a_request_and_its_output(server, events):
 
 
 @pytest.mark.parametrize("logs_deltas", [True, False])
+@pytest.mark.usefixtures("unmerged_steps")
 def test_a_streams_deltas(server, events, monkeypatch, logs_deltas):
     service = server.service
     monkeypatch.setattr(
