@@ -79,7 +79,6 @@ EVIDENCE = {
     "resent bodies": ("app.api.fields.parsing._History._find", any_history_found),
     "inline planning": ("app.generation.service._plan_inline", any_result),
     "prototypes": ("app.engine.client.inputs.Inputs._prototype", any_result_reused),
-    "step decoder": ("app.engine.client.zmq_fastpath._Array.tolist", bool),
     "batched metrics": ("app.engine.client.stats.Stats._record_steps", any_steps_together),
     "shared gaps": ("app.metrics.bisect_right", any_gaps_together),
     "zmq": ("app.engine.client.zmq_fastpath.ZmqFastPath._receive", bool),

@@ -192,7 +192,7 @@ def _unknown_flag(typed: str) -> StartupError:
         return StartupError("--omni is not supported: it starts vLLM-Omni, another server. Use `vllm serve`.")
     similar = get_close_matches(name.replace("_", "-"), _BY_SPELLING, n=1, cutoff=0.8)
     advice = f"Did you mean {similar[0]}?" if similar else "See prefrontal serve --help."
-    return StartupError(f"{name} is not a flag of Prefrontal or of vLLM 0.35.0. {advice}")
+    return StartupError(f"{name} is not a flag of Prefrontal or of vLLM 0.36.0. {advice}")
 
 
 def _read_config_file(path: str) -> list[Option]:

@@ -181,6 +181,9 @@ _REPLIES: dict[str, FlagRule] = {
 
 _INPUTS: dict[str, FlagRule] = {
     "--enable-prompt-embeds": _NO_EMBEDS,
+    "--enable-prompt-token-ids": Refused(
+        "a chat request can't bring its own token ids.", "Leave it out, and send them to `/v1/completions`."
+    ),
     "--enable-mm-embeds": _NO_EMBEDS,
     "--trust-request-mm-kwargs": Refused(
         "a request can't change how its media are processed.", "Set that with `--mm-processor-kwargs`."
@@ -210,6 +213,7 @@ _ROUTES: dict[str, FlagRule] = {
     ),
     "--enable-flash-late-interaction": Unneeded("the front-end computes no score on a GPU."),
     "--tokens-only": Refused(_NO_GENERATE_ROUTE, "Leave it out, and send token ids to `/v1/completions`."),
+    "--endpoint-plugin-stop-timeout": Unneeded("no plug-in adds routes."),
     "--grpc": _NO_GRPC,
     "--grpc-port": _NO_GRPC,
     "--weight-transfer-config": Unneeded("the routes that update weights aren't served."),
@@ -242,7 +246,7 @@ _LOGS: dict[str, FlagRule] = {
     "--aggregate-engine-logging": Unneeded(_NO_STATS_LOG),
     "--enable-logging-iteration-details": Unneeded(_NO_STATS_LOG),
     "--cudagraph-metrics": Unneeded(_NO_STATS_LOG),
-    "--collect-detailed-traces": Unneeded("nothing in vLLM 0.35.0 reads it. A span always has its timings."),
+    "--collect-detailed-traces": Unneeded("nothing in vLLM 0.36.0 reads it. A span always has its timings."),
 }
 
 FLAG_RULES = _FORMATS | _REPLIES | _INPUTS | _ROUTES | _PROCESSES | _LOGS

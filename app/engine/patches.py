@@ -77,7 +77,7 @@ def _check_live(owner: Any, path: str) -> None:
 
 
 def _missing(target: str) -> StartupError:
-    return StartupError(f"This vLLM has no {target}, which Prefrontal needs. Install vllm==0.35.0.")
+    return StartupError(f"This vLLM has no {target}, which Prefrontal needs. Install vllm==0.36.0.")
 
 
 # In the engine host.
@@ -290,13 +290,12 @@ def process_items(processor: Any, inputs: Any, timing: Any) -> Any:
 
 
 def take_over_messages(
-    client: Any, *, receive: Callable[..., Any], send: Callable[..., Any], decoder: object, queue: object
+    client: Any, *, receive: Callable[..., Any], send: Callable[..., Any], queue: object
 ) -> None:
     """Start the client's task that reads the engine, with these in place of its own parts."""
     replacements = {
         "resources.output_socket.recv_multipart": receive,
         "input_socket.send_multipart": send,
-        "decoder": decoder,
         "outputs_queue": queue,
     }
     for path, replacement in replacements.items():

@@ -17,7 +17,7 @@ _TEXT = """\
 <!-- Written by `python -m tests.cli.flags_page`, from app/settings.py and app/cli. -->
 # The flags of `vllm serve`
 
-This is what becomes of each of the {count} flags of vLLM 0.35.0. [Configuration](configuration.md) has the
+This is what becomes of each of the {count} flags of vLLM 0.36.0. [Configuration](configuration.md) has the
 spellings, and what else differs. To see only the flags with some word in their name:
 
 ```sh

@@ -19,10 +19,6 @@ def _process_every_request(inputs, request, chosen):
     return inputs._process(request, chosen, request.prompt.tolist())
 
 
-def _decode_as_vllm_does(decoder, frames):
-    return super(type(decoder), decoder).decode(frames)
-
-
 def observe_each(metric, values):
     for value in values:
         metric.observe(value)
@@ -63,7 +59,6 @@ _REPLACEMENTS = {
     "resent bodies": ("app.api.fields.parsing._parse_new_parts", lambda *_: None),
     "inline planning": ("app.generation.service._plan_inline", lambda planner: None),
     "prototypes": ("app.engine.client.inputs.Inputs._prototype", _process_every_request),
-    "step decoder": ("app.engine.client.zmq_fastpath._StepDecoder.decode", _decode_as_vllm_does),
     "batched metrics": ("app.engine.client.stats.Stats._flush_soon", lambda stats: stats.flush()),
     "shared gaps": ("app.engine.client.stats.observe_all", observe_each),
     # This one takes effect when the front-end next joins an engine.

@@ -154,10 +154,23 @@ class StubEngine(threading.Thread):
             self.steps_left -= 1
             if self.steps_left < 0:
                 raise Crash({"by": "kill"})
-        if running:
-            self._send_step([self._advance(*sequence) for sequence in running])
+        if running and self._is_pooling:
+            self._send_step([self._pool(request) for request, _ in running])
+        elif running:
+            self._generate(*zip(*running, strict=True))
 
-    def _advance(self, request, playback):
+    def _generate(self, requests, playbacks):
+        sampled = [playback.advance() for playback in playbacks]
+        outputs = list(map(self._append, requests, sampled))
+        logprobs = self._player.logprobs(playbacks, sampled)
+        wanted = [
+            (index, index, len(outputs[index].new_token_ids))
+            for index, request in enumerate(requests)
+            if request.sampling_params.num_logprobs is not None
+        ]
+        self._send_step(outputs, logprobs.gather_requests(wanted, len(outputs)) if wanted else None)
+
+    def _begin_output(self, request):
         output = EngineCoreOutput(request.request_id, [])
         if request.events:
             request.record_event(EngineCoreEventType.SCHEDULED)
@@ -165,11 +178,16 @@ class StubEngine(threading.Thread):
         if request.take_prefill_stats():
             size = request.num_prompt_tokens
             output.prefill_stats = PrefillStats(num_prompt_tokens=size, num_computed_tokens=size)
-        if self._is_pooling:
-            output.pooling_output, output.finish_reason = self._player.pool(request), FinishReason.STOP
-            del self._sequences[request.request_id]
-            return output
-        sampled = playback.advance()
+        return output
+
+    def _pool(self, request):
+        output = self._begin_output(request)
+        output.pooling_output, output.finish_reason = self._player.pool(request), FinishReason.STOP
+        del self._sequences[request.request_id]
+        return output
+
+    def _append(self, request, sampled):
+        output = self._begin_output(request)
         for token in sampled:
             output.new_token_ids.append(token)
             request.append_output_token_ids(token)
@@ -178,14 +196,12 @@ class StubEngine(threading.Thread):
                 output.kv_transfer_params = next_leg(request)
                 del self._sequences[request.request_id]
                 break
-        if logprobs := self._player.logprobs([playback], [sampled]):
-            output.new_logprobs = logprobs.slice_request(0, len(output.new_token_ids))
         return output
 
-    def _send_step(self, outputs):
+    def _send_step(self, outputs, logprobs=None):
         running = min(len(self._sequences), self._config.scheduler_config.max_num_seqs)
         stats = SchedulerStats(num_running_reqs=running, num_waiting_reqs=len(self._sequences) - running)
-        self._send(EngineCoreOutputs(outputs=outputs, scheduler_stats=stats))
+        self._send(EngineCoreOutputs(outputs=outputs, scheduler_stats=stats, packed_logprobs=logprobs))
 
     def _send(self, message):
         self._outputs.send_multipart(self._encoder.encode(message))

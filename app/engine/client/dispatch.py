@@ -1,7 +1,8 @@
 """Carries each output of an engine step to the receiver of its sequence."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, pairwise, repeat
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
@@ -13,11 +14,14 @@ from app.engine.engine_request import Ending
 from app.engine.processor_registry import processor_failed
 from app.errors import ApiError, internal_error, unavailable
 from app.logs import log_failure
+from logprobs import Rows
 
 # The event loop accepts one connection a turn, so a large step lets it turn after this many outputs.
 _OUTPUTS_PER_TURN = 128
 # With this many steps waiting, the front-end has fallen behind the engine.
 _BACKLOG_STEPS = 3
+
+_Output = tuple[EngineCoreOutput, Rows | None]
 
 
 class Dispatcher:
@@ -81,18 +85,19 @@ class Dispatcher:
                     self._resend(sequence)
                 continue
             record = StepRecord(step.engine_index, step.timestamp, step.scheduler_stats)
+            outputs = with_logprobs(step)
             for start in range(0, len(step.outputs), _OUTPUTS_PER_TURN):
                 if start:
                     await asyncio.sleep(0)
-                self._deliver_outputs(step.outputs[start : start + _OUTPUTS_PER_TURN], record)
+                self._deliver_outputs(islice(outputs, _OUTPUTS_PER_TURN), record)
             self._stats.note_step(record)
         for count, sequence in enumerate(list(self._merged), start=1):
             self._deliver_merged(sequence)
             if count % _OUTPUTS_PER_TURN == 0:
                 await asyncio.sleep(0)
 
-    def _deliver_outputs(self, outputs: list[EngineCoreOutput], step: StepRecord) -> None:
-        for output in outputs:
+    def _deliver_outputs(self, outputs: Iterable[_Output], step: StepRecord) -> None:
+        for output, rows in outputs:
             if output.prefill_stats:
                 step.prefills.append(output.prefill_stats)
             sequence = self.sequences.get(output.request_id)
@@ -102,16 +107,18 @@ class Dispatcher:
                 is_first = not sequence.first_token_at
                 self._stats.note_output(sequence, output, step)
                 if is_first or output.finish_reason is not None or self._has_backlog:
-                    self._deliver_unusual(sequence, output, is_first=is_first)
+                    self._deliver_unusual(sequence, output, rows, is_first=is_first)
                 else:
-                    sequence.receiver.advance(output.new_token_ids, output.new_logprobs, None)
+                    sequence.receiver.advance(output.new_token_ids, rows, None)
             except Exception as error:
                 self._give_up(sequence, error)
 
-    def _deliver_unusual(self, sequence: SequenceState, output: EngineCoreOutput, *, is_first: bool) -> None:
+    def _deliver_unusual(
+        self, sequence: SequenceState, output: EngineCoreOutput, rows: Rows | None, *, is_first: bool
+    ) -> None:
         """Deliver a sequence's first or last output, or any during a backlog."""
         if self._has_backlog:
-            if not is_first and output.finish_reason is None and output.new_logprobs is None:
+            if not is_first and output.finish_reason is None and rows is None:
                 self._merged.setdefault(sequence, []).extend(output.new_token_ids)
                 return
             self._deliver_merged(sequence)
@@ -133,7 +140,7 @@ class Dispatcher:
             ending = _ending(output)
         if is_first:
             sequence.receiver.begin(sequence.cached_tokens, output.new_prompt_logprobs_tensors)
-        sequence.receiver.advance(output.new_token_ids, output.new_logprobs, ending)
+        sequence.receiver.advance(output.new_token_ids, rows, ending)
 
     def _deliver_merged(self, sequence: SequenceState) -> None:
         tokens = self._merged.pop(sequence, None)
@@ -178,6 +185,17 @@ class Dispatcher:
         self._stats.note_finish(sequence, reason)
         if sequence.request.sampling.logits_processors:
             self.processors_ran = True
+
+
+def with_logprobs(step: EngineCoreOutputs) -> Iterator[_Output]:
+    """Each output of a step, with its rows of the logprobs that the step holds for all of them."""
+    if step.packed_logprobs is None:
+        return zip(step.outputs, repeat(None))
+    ids, values, ranks, starts = step.packed_logprobs
+    assert starts is not None
+    spans = pairwise([*starts, len(ranks)])
+    rows = [(ids[at:end], values[at:end], ranks[at:end]) if at < end else None for at, end in spans]
+    return zip(step.outputs, rows, strict=True)
 
 
 def _ending(output: EngineCoreOutput) -> Ending:

@@ -6,7 +6,6 @@ the event loop on each step. We keep vLLM's task, since it also answers utility 
 data-parallel engines, and replace the parts that it calls:
 
     its socket's `recv_multipart`    `_receive`, which reads the socket without asyncio
-    its decoder                      `_StepDecoder`, which leaves logprobs as bytes
     its queue                        this object, whose `put_nowait` collects the steps
 
 The steps are delivered from inside `_receive`, at the moment when it finds nothing more to read and would
@@ -21,10 +20,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import zmq
-from msgspec import Struct, msgpack
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.engine.core_client import AsyncMPClient
-from vllm.v1.serial_utils import MsgpackDecoder
 
 from app.engine import patches
 
@@ -35,12 +32,10 @@ _NOBLOCK = int(zmq.NOBLOCK)
 _MORE = int(zmq.SNDMORE)
 # Copying an image's tensors would hold up every stream. ZMQ keeps a larger frame alive until it is sent.
 _MAX_COPIED_BYTES = 2**18
-# From numpy's name for a type to `memoryview`'s.
-_FORMATS: dict[str, Any] = {"<i4": "i", "<i8": "q", "<f4": "f", "<f8": "d"}
 
 
 class ZmqFastPath:
-    """Stands in for the sockets, the decoder and the queue of vLLM's client."""
+    """Stands in for the sockets and the queue of vLLM's client."""
 
     def __init__(
         self,
@@ -59,9 +54,7 @@ class ZmqFastPath:
         self._has_failed = False
         self._descriptor: int = self._outputs.get(zmq.FD)
         self._loop = asyncio.get_running_loop()
-        patches.take_over_messages(
-            client, receive=self._receive, send=self._send, decoder=_StepDecoder(), queue=self
-        )
+        patches.take_over_messages(client, receive=self._receive, send=self._send, queue=self)
         self._loop.add_reader(self._descriptor, self._wake)
 
     def close(self) -> None:
@@ -118,42 +111,3 @@ class ZmqFastPath:
         for frame in frames[:-1]:
             self._inputs.send(frame, _NOBLOCK | _MORE, len(frame) < _MAX_COPIED_BYTES)
         self._inputs.send(frames[-1], _NOBLOCK, len(frames[-1]) < _MAX_COPIED_BYTES)
-
-
-class _Array(Struct, array_like=True, gc=False):
-    """A small ndarray as vLLM encodes it. Logprobs are only ever turned into lists."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    data: msgpack.Ext
-
-    def tolist(self) -> list[Any]:
-        data = self.data.data
-        if not data:
-            return []
-        return memoryview(data).cast(_FORMATS[self.dtype], self.shape).tolist()
-
-
-class _Output(EngineCoreOutput):
-    new_logprobs: tuple[_Array, _Array, _Array, Any] | None = None
-
-
-class _Step(EngineCoreOutputs):
-    outputs: list[_Output] = []  # noqa: RUF012
-
-
-class _StepDecoder(MsgpackDecoder):
-    """Decodes a step, and leaves its logprobs as bytes.
-
-    vLLM's decoder makes three ndarrays for each output with logprobs, in six calls back into Python. Doing
-    without them saves 13% of the CPU time of a token with logprobs.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(EngineCoreOutputs)
-        self._inline = msgpack.Decoder(_Step, ext_hook=self.ext_hook, dec_hook=self.dec_hook)
-
-    def decode(self, frames: list[zmq.Frame]) -> EngineCoreOutputs:
-        if len(frames) == 1:
-            return self._inline.decode(frames[0])
-        return super().decode(frames)  # Larger arrays travel in frames of their own.

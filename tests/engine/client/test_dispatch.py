@@ -1,16 +1,20 @@
 import asyncio
 from array import array
+from itertools import accumulate
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.outputs import LogprobsLists
 
 from app.engine.client.dispatch import Dispatcher
 from app.engine.client.stats import ParentRequest, SequenceState, Stats
 from app.engine.controls import EngineMode
 from app.engine.engine_request import Ending, EngineRequest
 from app.engine.sampling_options import Sampling
+from logprobs import read_rows
 
 FAILURE_TOKEN = 99
 
@@ -20,6 +24,7 @@ class Recorder:
 
     def __init__(self, dispatcher, sequence_id, stop_at=None, break_at=None, **sampling):
         self.calls = []
+        self.scored = []
         self._end = lambda: dispatcher.end(sequence_id, finished=True)
         self._stop_at, self._break_at = stop_at, break_at
         request = EngineRequest(
@@ -39,6 +44,8 @@ class Recorder:
         if self._break_at in tokens:
             raise ValueError
         self.calls.append((tokens, ending) if ending else tokens)
+        if rows is not None:
+            self.scored += [entry.token_id for entry in read_rows(rows, 0)]
         if self._stop_at in tokens:
             self._end()
 
@@ -67,6 +74,15 @@ def dispatcher(aborted):
 
 def out(token, sequence_id="a", **fields):
     return EngineCoreOutput(sequence_id, [token], **fields)
+
+
+def step_with_logprobs(outputs, asking):
+    """A step as the scheduler packs it, in which the outputs at the positions `asking` have logprobs."""
+    counts = [len(output.new_token_ids) for output in outputs]
+    ids = np.array([[token] for output in outputs for token in output.new_token_ids])
+    every_row = LogprobsLists(ids, -1.0 * ids, ids[:, 0], [0, *accumulate(counts)])
+    packed = every_row.gather_requests([(at, at, counts[at]) for at in asking], len(outputs))
+    return EngineCoreOutputs(outputs=outputs, packed_logprobs=packed)
 
 
 def deliver(dispatcher, *steps):
@@ -100,8 +116,17 @@ def test_a_backlog_is_merged_but_for_first_and_last_outputs(dispatcher):
 
 def test_outputs_with_logprobs_are_never_merged(dispatcher):
     a = Recorder(dispatcher, "a")
-    deliver(dispatcher, *(out(token, new_logprobs="rows") for token in (1, 2, 3)))
+    asyncio.run(dispatcher.deliver([step_with_logprobs([out(token)], [0]) for token in (1, 2, 3)]))
     assert a.calls == ["begin", [1], [2], [3]]
+
+
+def test_each_output_gets_its_own_rows_of_the_steps_logprobs(dispatcher):
+    receivers = [Recorder(dispatcher, str(number)) for number in range(300)]
+    outputs = [EngineCoreOutput(str(number), [number] * (1 + number % 3)) for number in range(300)]
+    asking = [number for number in range(300) if number % 7 in (1, 2, 4)]
+    asyncio.run(dispatcher.deliver([step_with_logprobs(outputs, asking)]))
+    for number, receiver in enumerate(receivers):
+        assert receiver.scored == (outputs[number].new_token_ids if number in asking else [])
 
 
 def test_nothing_follows_a_stop_string_in_merged_tokens(dispatcher, aborted):

@@ -9,14 +9,14 @@ from functools import cache
 from itertools import count
 from unittest import mock
 
-from vllm.v1.engine import EngineCoreEventType, EngineCoreRequest, FinishReason
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from app.cli.flags import parse_serve_flags
 from app.engine.client.checkpoint import Checkpoint
+from app.engine.client.dispatch import with_logprobs
 from app.engine.client.inputs import Inputs
-from app.engine.client.zmq_fastpath import _StepDecoder
 from app.engine.device import describe_device
 from app.engine.engine_request import EngineRequest, Snapshot
 from app.engine.launch.engine_args import engine_arguments, engine_config
@@ -108,7 +108,7 @@ class _Engine:
             self._outcome.counts["steps in flight"] += len(core.batch_queue or ())
             self._outcome.counts["chunks"] += sum(each.is_prefill_chunk for each in core.scheduler.running)
             for step in (by_front_end or {}).values():
-                self._receive(_StepDecoder().decode(MsgpackEncoder().encode(step)))
+                self._receive(MsgpackDecoder(EngineCoreOutputs).decode(MsgpackEncoder().encode(step)))
                 steps += bool(step.outputs)
 
     def _receive(self, step):
@@ -119,16 +119,16 @@ class _Engine:
         if drafts := step.scheduler_stats and step.scheduler_stats.spec_decoding_stats:
             counts["accepted drafts"] += drafts.num_accepted_tokens
             counts["rejected drafts"] += drafts.num_verified_tokens - drafts.num_accepted_tokens
-        for output in step.outputs:
+        for output, rows in with_logprobs(step):
             counts["preemptions"] += sum(e.type == EngineCoreEventType.PREEMPTED for e in output.events or ())
-            self._note(output, self._outcome.results[output.request_id])
+            self._note(output, rows, self._outcome.results[output.request_id])
 
-    def _note(self, output, result):
+    def _note(self, output, rows, result):
         sampling = _request(output.request_id).sampling
         result.tokens += output.new_token_ids
         result.text = toy_model.tokenizer().decode(result.tokens)
-        if output.new_logprobs is not None:
-            result.entries += read_rows(output.new_logprobs, sampling.logprobs)
+        if rows is not None:
+            result.entries += read_rows(rows, sampling.logprobs)
         if output.new_prompt_logprobs_tensors is not None:
             result.prompt_entries += read_rows(output.new_prompt_logprobs_tensors, sampling.prompt_logprobs)
         if sampling.logits_processors and processor_failed(output, self._inputs.failure_token):

@@ -50,5 +50,5 @@ class TransformersPlatform(Platform):
         if vllm_config.model_config is not None and not can_page(vllm_config.model_config.hf_config):
             cache = vllm_config.cache_config
             cache.enable_prefix_caching = False
-            # For a hybrid model vLLM has already derived these from prefix caching.
-            cache.mamba_cache_mode, cache.mamba_block_size = "none", None
+            # For a hybrid model vLLM has already derived this from prefix caching.
+            cache.mamba_block_size = None
