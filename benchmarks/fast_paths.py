@@ -29,7 +29,6 @@ CASES = {
     "batched metrics": ["chat"],
     "pass-through": ["chat", "logprobs"],
     "splits": ["tools"],
-    "step decoder": ["logprobs"],
     "direct routing": ["short"],
     "resent bodies": ["agent"],
     "inline planning": ["short"],
