@@ -20,12 +20,16 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from app.cache import DEFAULT_CACHE_BYTES
 from parsers.family import Effort
 
+# A list in brackets. Those inside it, or with a port after them, are an IPv6 address's.
+_LIST = re.compile(r"(?<![^\s,])\[((?:[^][]|\[[^][]*\])*)\](?![^\s,])")
+
 
 def _words(value: Any) -> Any:
     """The items of a list that is given as several words, as text with commas or spaces, or as JSON."""
     text = " ".join(map(str, value)) if isinstance(value, list) else value
     if text.lstrip().startswith("["):
-        text = re.sub(r"""[\[\]"']""", " ", text)
+        # The quotes may be JSON's or Python's, or a shell may have removed them.
+        text = re.sub("[\"']", " ", _LIST.sub(r"\1", text))
     return text.replace(",", " ").split()
 
 

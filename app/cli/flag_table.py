@@ -59,7 +59,7 @@ class SameAs:
 
 @dataclass(frozen=True)
 class Unneeded:
-    """The server starts without the flag, and says why."""
+    """The server does what the flag is for without it, so it starts, and says why."""
 
     reason: str
 
@@ -70,6 +70,8 @@ class Refused:
 
     reason: str
     instead: str = "Leave it out."
+    # A value that asks for nothing, beside those that leave any flag unset.
+    empty_value: str = ""
 
 
 FlagRule = SameAs | Unneeded | Refused
@@ -115,12 +117,19 @@ _USE_VLLM = "Leave it out, or use `vllm serve`."
 _NO_PLUG_IN = Unneeded("no parser plug-in is loaded, and Prefrontal reads the format itself.")
 _NO_GRPC = Refused("only HTTP is served.", _USE_VLLM)
 _NO_PORT_SUPERVISOR = Unneeded("it only tunes `--data-parallel-multi-port-external-lb`.")
-_NO_STATS_LOG = "statistics go to `/metrics`, and none to the log."
-_NO_EMBEDS = Unneeded("a request that brings its own embeddings is refused.")
-_NO_EXPERTS = Unneeded("replies don't carry the routed experts.")
-_NO_SCALING = Unneeded("`/scale_elastic_ep` isn't served. Restart with another `--data-parallel-size`.")
-_NO_FAULT_ROUTES = Unneeded("a failed engine is restarted without a controller, and its replies resume.")
-_NO_DRAFT_METRICS = Unneeded("the figures of speculation are in `/metrics`, and replies don't carry them.")
+_NO_STEP_LOG = Refused(
+    "the figures of single steps aren't logged.", "Leave it out, and read the totals in `/metrics`."
+)
+_NO_EMBEDS = Refused("a request can't bring its own embeddings.", _USE_VLLM)
+_NO_EXPERTS = Refused("replies don't carry the routed experts.", _USE_VLLM)
+_NO_FAULT_ROUTES = Refused(
+    "the routes for a controller of faults aren't served.",
+    "Leave it out: a failed engine is restarted without one, and its replies resume.",
+)
+_NO_DRAFT_METRICS = Refused(
+    "replies don't carry the figures of speculation.", "Leave it out, and read them in `/metrics`."
+)
+_NO_FINGERPRINT = Refused("no `system_fingerprint` is computed.", "Give one with `--fingerprint-value`.")
 _NO_GENERATE_ROUTE = "`/inference/v1/generate` isn't served."
 
 _FORMATS: dict[str, FlagRule] = {
@@ -165,6 +174,8 @@ _REPLIES: dict[str, FlagRule] = {
     "--fingerprint-mode": Unneeded(
         "replies have a `system_fingerprint` only if `--fingerprint-value` gives one."
     ),
+    "--fingerprint-mode full": _NO_FINGERPRINT,
+    "--fingerprint-mode hash": _NO_FINGERPRINT,
     "--stream-interval": Unneeded(
         "each step is sent at once, and a stream's tokens are sent together when the server falls behind."
     ),
@@ -176,7 +187,9 @@ _REPLIES: dict[str, FlagRule] = {
     "--enable-return-routed-experts": _NO_EXPERTS,
     "--aux-output-config.enable_return_routed_experts": _NO_EXPERTS,
     "--return-sampling-mask": Refused("replies don't carry the sampling mask.", _USE_VLLM),
-    "--enable-trace-replay": Unneeded("a request can't dictate its output. `prompt_logprobs` scores a text."),
+    "--enable-trace-replay": Refused(
+        "a request can't dictate its output.", "Leave it out, and score a text with `prompt_logprobs`."
+    ),
 }
 
 _INPUTS: dict[str, FlagRule] = {
@@ -194,10 +207,12 @@ _INPUTS: dict[str, FlagRule] = {
     "--mm-tensor-ipc torch_shm": Unneeded("tensors reach the engine over its socket, as by default."),
     "--interleave-mm-strings": Unneeded("media always stay where they stand in a message's text."),
     "--mm-tensor-refs-config": Refused(_NO_GENERATE_ROUTE, _USE_VLLM),
-    "--default-mm-loras": Unneeded(
-        "no adapter is chosen by a request's media. Load it with `--lora-modules`, and name it as the model."
+    "--default-mm-loras": Refused(
+        "no adapter is chosen by a request's media.",
+        "Load it with `--lora-modules`, and name it as the request's model.",
+        empty_value="{}",
     ),
-    "--io-processor-plugin": Unneeded("it only affects `/pooling`, which isn't served."),
+    "--io-processor-plugin": Refused("it is for `/pooling`, which isn't served.", _USE_VLLM),
     "--renderer-num-workers": Unneeded("a large prompt is prepared in the front-end's own pool of threads."),
     "--max-tokenize-tokens": Unneeded("`/tokenize` and `/detokenize` have limits of their own."),
 }
@@ -208,15 +223,16 @@ _ROUTES: dict[str, FlagRule] = {
     "--enable-scale-out": Unneeded(
         "the `render` routes are always served, and `derender` and `/inference/v1/generate` never."
     ),
-    "--enable-offline-docs": Unneeded(
-        "the playground and `/openapi.json` need no network. `/docs` still loads its scripts from a CDN."
+    "--enable-offline-docs": Refused(
+        "`/docs` loads its scripts from a CDN.",
+        "Leave it out: the playground and `/openapi.json` need no network.",
     ),
     "--enable-flash-late-interaction": Unneeded("the front-end computes no score on a GPU."),
     "--tokens-only": Refused(_NO_GENERATE_ROUTE, "Leave it out, and send token ids to `/v1/completions`."),
     "--endpoint-plugin-stop-timeout": Unneeded("no plug-in adds routes."),
     "--grpc": _NO_GRPC,
     "--grpc-port": _NO_GRPC,
-    "--weight-transfer-config": Unneeded("the routes that update weights aren't served."),
+    "--weight-transfer-config": Refused("the routes that update weights aren't served.", _USE_VLLM),
     "--checkpoint-prepare-on-startup": Refused(
         "the engine would wait for `/checkpoint/restore`, which isn't served.", _USE_VLLM
     ),
@@ -233,8 +249,10 @@ _PROCESSES: dict[str, FlagRule] = {
     "--dp-supervisor-probe-timeout-s": _NO_PORT_SUPERVISOR,
     "--dp-supervisor-probe-failure-threshold": _NO_PORT_SUPERVISOR,
     "--headless-client-handshake-address": Refused("it is for vLLM's Rust front-end."),
-    "--enable-elastic-ep": _NO_SCALING,
-    "--elastic-ep-max-dp-size": _NO_SCALING,
+    "--enable-elastic-ep": Refused(
+        "`/scale_elastic_ep` isn't served.", "Leave it out, and restart with another `--data-parallel-size`."
+    ),
+    "--elastic-ep-max-dp-size": Unneeded("it only tunes `--enable-elastic-ep`."),
     "--enable-fault-tolerance": _NO_FAULT_ROUTES,
     "--fault-tolerance-config": _NO_FAULT_ROUTES,
 }
@@ -243,9 +261,9 @@ _LOGS: dict[str, FlagRule] = {
     "--disable-uvicorn-access-log": SameAs("access_log", is_opposite=True),
     "--log-error-stack": SameAs("log_tracebacks"),
     "--disable-log-stats": Unneeded("no statistics are logged, and `/metrics` is always served."),
-    "--aggregate-engine-logging": Unneeded(_NO_STATS_LOG),
-    "--enable-logging-iteration-details": Unneeded(_NO_STATS_LOG),
-    "--cudagraph-metrics": Unneeded(_NO_STATS_LOG),
+    "--aggregate-engine-logging": Unneeded("statistics go to `/metrics`, and none to the log."),
+    "--enable-logging-iteration-details": _NO_STEP_LOG,
+    "--cudagraph-metrics": _NO_STEP_LOG,
     "--collect-detailed-traces": Unneeded("nothing in vLLM 0.36.0 reads it. A span always has its timings."),
 }
 

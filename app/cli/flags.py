@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
@@ -42,7 +43,7 @@ def parse_serve_flags(words: list[str]) -> tuple[Settings, list[str]]:
     """The settings and the engine's command line. An unneeded flag gets a line on standard error."""
     model, options = read_options(words)
     routed = _RoutedOptions()
-    for option in options:
+    for option in _in_effect(options, routed.notes):
         routed.add(option)
     settings = _settings(routed.settings)
     if not (model or settings.model):
@@ -52,6 +53,24 @@ def parse_serve_flags(words: list[str]) -> tuple[Settings, list[str]]:
         print(f"prefrontal: {note}", file=sys.stderr)
     engine_flags = [word for option in routed.engine for word in option.words()]
     return settings, [model, *engine_flags] if model else engine_flags
+
+
+def _in_effect(options: list[Option], notes: dict[str, str]) -> Iterator[Option]:
+    """The options that no other one overrides, by vLLM's rules. A JSON object that is lost gets a note."""
+    dotted = {option.flag for option in options if option.keys}
+    last = {option.flag: option for option in options}
+    for option in options:
+        name = option.flag.name
+        if option.keys:
+            # vLLM joins only the keys that follow one spelling, and keeps the last spelling's.
+            yield replace(option, spelling=name)
+        elif option.flag in dotted:
+            notes[f"{name} whole"] = (
+                f"{name} is given whole and by key. As in vLLM, only what is given by key is used. "
+                "To keep both, give all of it in one way."
+            )
+        elif name not in FLAG_RULES or option is last[option.flag]:
+            yield option
 
 
 @dataclass
@@ -82,7 +101,7 @@ class _RoutedOptions:
             case Unneeded(reason):
                 outcome = "has no effect" if option.is_off else "isn't needed"
                 self.notes[entry] = f"{shown} {outcome}: {reason}"
-            case Refused() if _asks_for_nothing(option):
+            case Refused() as rule if _asks_for_nothing(option, rule):
                 self.notes[entry] = f"{shown} isn't needed: it is always off."
             case Refused(reason, instead):
                 raise StartupError(f"{shown} is not supported: {reason} {instead}")
@@ -110,11 +129,11 @@ def _rule_entry(option: Option) -> str:
     return narrow if narrow in FLAG_RULES else name
 
 
-def _asks_for_nothing(option: Option) -> bool:
+def _asks_for_nothing(option: Option, rule: Refused) -> bool:
     """Whether the option only turns its feature off, or leaves it unset."""
     if option.keys:
         return _rule_entry(option) != option.flag.name and not _dotted_value(option)
-    return option.is_off or option.values in (("",), ("None",))
+    return option.is_off or option.values in (("",), ("None",), (rule.empty_value,))
 
 
 def _for_setting(option: Option, rule: SameAs) -> Option:
@@ -141,10 +160,10 @@ def _settings(options: dict[str, list[Option]]) -> Settings:
 def _setting_value(setting: str, given: list[Option]) -> Any:
     """What pydantic gets for a setting. None leaves it unset. The last option wins, but lists add up."""
     kind = setting_type(setting)
-    if dotted := [option for option in given if option.keys]:
+    if given[0].keys:
         if kind is not dict:
             raise StartupError(f"{flag_name(setting)} is not a JSON object, so it has no keys.")
-        return json.dumps(_joined_object(dotted))
+        return json.dumps(_joined_object(given))
     if kind is bool:
         return not given[-1].is_off
     if kind is list:

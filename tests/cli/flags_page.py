@@ -42,7 +42,7 @@ A parser plug-in has [a condition](configuration.md#parser-plug-ins).
 
 ## Refused
 
-The server stops at once, with the reason. A switch that is given in its off form only gets a line.
+The server stops at once, with the reason. A flag that is turned off, or set to `None`, only gets a line.
 
 | Flag | Why | Instead |
 |---|---|---|

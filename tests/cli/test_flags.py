@@ -9,6 +9,8 @@ from app.cli.flags import parse_serve_flags
 from app.errors import StartupError
 from parsers import choose_family, get_family
 
+IPV6_ORIGINS = ["http://[::1]:3", "http://a"]
+
 
 def parse(line):
     return parse_serve_flags(shlex.split(line))
@@ -133,11 +135,63 @@ def test_a_bad_file_is_one_line(tmp_path, text, cause):
         ("m --structured-outputs-config.reasoning_parser qwen3", "reasoning_parser", "qwen3"),
         ("m --default-chat-template-kwargs.rule=--", "default_chat_template_kwargs", {"rule": "--"}),
         ("--port 1 m", "port", 1),
+        ("""m --allowed-origins '["http://[::1]:3", "http://a"]'""", "allowed_origins", IPV6_ORIGINS),
+        ("""m --allowed-origins "['http://[::1]:3']" '["http://a"]'""", "allowed_origins", IPV6_ORIGINS),
+        ("m --allowed-origins [http://[::1]:3, http://a]", "allowed_origins", IPV6_ORIGINS),
+        ("m --allowed-hosts [::1]:3 a", "allowed_hosts", ["[::1]:3", "a"]),
+        ("""m --allowed-hosts '["[::1]"]'""", "allowed_hosts", ["[::1]"]),
     ],
 )
 def test_other_ways_to_give_a_setting(line, setting, value):
     settings, engine = parse(line)
     assert (getattr(settings, setting), engine) == (value, ["m"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--enable-prompt-embeds",
+        "--enable-mm-embeds",
+        "--enable-return-routed-experts",
+        """--aux-output-config '{"enable_return_routed_experts": true}'""",
+        "--enable-elastic-ep",
+        "--weight-transfer-config {}",
+        "--weight-transfer-config.backend nccl",
+        "--default-mm-loras.image /adapter",
+        "--no-enable-trace-replay --enable-trace-replay",
+    ],
+)
+def test_a_flag_for_a_feature_that_is_missing_stops_the_start(words):
+    with pytest.raises(StartupError, match="is not supported"):
+        parse(f"m {words}")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--enable-prompt-embeds --no-enable-prompt-embeds",
+        """--aux-output-config '{"enable_return_routed_experts": false}'""",
+        "--weight-transfer-config None",
+        "--default-mm-loras {}",
+        "--fingerprint-mode none",
+    ],
+)
+def test_such_a_flag_is_harmless_when_it_asks_for_nothing(words):
+    assert parse(f"m {words}")[1] == ["m"]
+
+
+@pytest.mark.parametrize("flag", ["--default-chat-template-kwargs", "-cc", "--structured-outputs-config"])
+def test_an_object_that_its_dotted_keys_replace_gets_a_line(flag, capsys):
+    settings, engine = parse(f"""m {flag} '{{"reasoning_parser": "SECRET"}}' {flag}.backend 2""")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "is given whole and by key" in line
+    assert "SECRET" not in f"{line} {settings} {engine}"
+    assert settings.default_chat_template_kwargs == {"backend": 2} or engine[-1] == "2"
+
+
+def test_keys_after_different_spellings_of_a_flag_are_all_kept():
+    _, engine = parse("m -cc.mode 3 --compilation-config.backend eager")
+    assert engine == ["m", "--compilation-config.mode", "3", "--compilation-config.backend", "eager"]
 
 
 def test_each_key_of_a_json_flag_goes_its_own_way(capsys):
