@@ -5,11 +5,10 @@ thinking, which `plugins/logits/thinking_budgets.py` enforces in the workers.
 """
 
 import base64
-import json
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import msgspec
 
@@ -18,6 +17,7 @@ from app.errors import ApiError, StartupError
 from parsers.introspection import ReasoningAutomaton
 
 if TYPE_CHECKING:
+    from vllm.engine.arg_utils import EngineArgs
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine import EngineCoreRequest
 
@@ -48,19 +48,6 @@ class Grammar:
     special_by_id: bool = True
     param: str = "response_format"
 
-    def dumps(self, generation_id: str = "") -> str:
-        """The text that the engine is sent.
-
-        The engine compiles equal texts only once, so the id keeps one request's work from another's.
-        """
-        return f"{json.dumps([self.markers, self.special_by_id, generation_id])}\n{self.rules}"
-
-    @classmethod
-    def loads(cls, text: str) -> Self:
-        head, _, rules = text.partition("\n")
-        markers, special_by_id, _ = json.loads(head)
-        return cls(rules, tuple(markers), special_by_id)
-
     def too_costly(self) -> ApiError:
         message = f"The grammar for {self.param} is too ambiguous or complex to follow, or led to a dead end."
         return ApiError(message, param=self.param)
@@ -68,6 +55,23 @@ class Grammar:
     def conflict(self, fields: list[str]) -> ApiError:
         message = f"With this {' and '.join(fields)}, no token is left that {self.param} allows."
         return ApiError(message, param=fields[0])
+
+
+class SentGrammar(msgspec.Struct):
+    """A sequence's grammar as the engine is sent it, in the one string that vLLM has for a grammar."""
+
+    grammar: Grammar
+    # The choices of one generation share a compiled grammar, and no others do.
+    generation_id: str
+    # The tokens that a resumed sequence has written already.
+    output: Sequence[int]
+
+    def dumps(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        return msgspec.json.decode(text, type=cls)
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,7 @@ class Restrictions:
     @classmethod
     def of(cls, request: "EngineCoreRequest") -> Self:
         params = request.sampling_params
+        assert params and params.max_tokens is not None
         bad_words, stops = params.bad_words_token_ids or [], frozenset(params.all_stop_token_ids)
         return cls(params.allowed_token_ids, bad_words, stops, params.max_tokens)
 
@@ -96,22 +101,24 @@ def restricting_fields(sampling: "Sampling") -> list[str]:
     return [name for name in _RESTRICTING_FIELDS if getattr(sampling, name)]
 
 
-def install_grammar_backend(args: Any) -> None:
+def install_grammar_backend(args: "EngineArgs") -> None:
     """Have the engine load our grammar backend. Call it before its configuration is made from `args`."""
     backend = args.structured_outputs_config.backend
     # All of these mean ours: it reads xgrammar's dialects, and runs them on llguidance.
     if backend not in ("auto", "xgrammar", "guidance"):
         raise StartupError(f"Structured output takes the auto, xgrammar or guidance backend, not {backend}.")
-    patches.import_in_engine_core(args, "app.engine.plugins.engine_core")
+    # This makes the engine core import a module, on any node. VLLM_PLUGINS could turn a plug-in off.
+    args.reasoning_parser_plugin = "app.engine.plugins.engine_core"
 
 
-def constrain(request: "EngineCoreRequest", grammar: Grammar) -> None:
-    """Attach the grammar to vLLM's request.
+def constrain(request: "EngineCoreRequest", grammar: Grammar, output: Sequence[int]) -> None:
+    """Attach the grammar to vLLM's request for a sequence that has written `output` so far.
 
     Call it after vLLM has checked the request, or vLLM would compile the grammar with its own backend.
     """
     generation_id, _, _choice = request.request_id.rpartition("-")
-    patches.set_grammar(request.sampling_params, grammar.dumps(generation_id), BACKEND)
+    assert request.sampling_params
+    patches.set_grammar(request.sampling_params, SentGrammar(grammar, generation_id, output).dumps(), BACKEND)
     # A reasoning parser that vLLM picks by itself, as for gpt-oss, would hold the grammar back.
     request.reasoning_ended = True
 

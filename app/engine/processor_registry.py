@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from app.engine import patches
-
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.sampling_params import SamplingParams
@@ -75,15 +73,14 @@ class Processors:
     ) -> None:
         """Add the chosen processors to a sequence's parameters.
 
-        A worker can tell the scheduler nothing but tokens, so a failure is a stop on `failure_token`.
-        Processors get `drawn_seed` if the parameters have no seed.
+        A worker can tell the scheduler nothing but tokens, so a failure is a stop on `failure_token`, which
+        must be among the parameters' stop tokens. Processors get `drawn_seed` if the parameters have no seed.
         """
         if not chosen:
             return
         seed = (drawn_seed if params.seed is None else params.seed) % 2**63
         choice = [request_id, seed, failure_token, dict(chosen)]
         params.extra_args = {**(params.extra_args or {}), PROCESSORS_KEY: choice}
-        patches.add_stop_token(params, failure_token)
 
     async def take_seconds(self, client: "AsyncMPClient") -> dict[str, float]:
         """The time spent in each processor since this was last asked, by any front-end."""

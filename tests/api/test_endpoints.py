@@ -15,7 +15,7 @@ from app.api.endpoints import ENDPOINTS, open_reply, take_up
 from app.api.fields.parsing import parse
 from app.api.replies.large_json import encode
 from app.engine.client import dispatch
-from app.engine.plugins.restore import restore_output
+from app.engine.plugins.engine_core import restore_output
 from app.errors import ApiError
 from app.generation.saved_runs import SavedRun
 from app.generation.task import Caller

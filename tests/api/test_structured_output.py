@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from app.engine.constraints import Grammar
+from app.engine.constraints import SentGrammar
 from app.errors import unavailable
 from app.grammar import compiler
 from app.sandbox import Overrun, Sandbox
@@ -36,7 +36,7 @@ def calls(*tags):
 
 def grammar_sent(server):
     sent = server.core.stub.received[-1].sampling_params.structured_outputs
-    return sent and Grammar.loads(sent.grammar).rules
+    return sent and SentGrammar.loads(sent.grammar).grammar.rules
 
 
 def refusal(server, **fields):

@@ -6,7 +6,6 @@ from functools import cache
 
 import numpy as np
 
-from app.engine.constraints import Grammar
 from app.engine.grammar_matcher import Matcher
 from app.grammar import Format, family_for
 from app.grammar.grammar_builder import GrammarBuilder
@@ -107,7 +106,7 @@ class Constrained:
         self._tail += prefill
 
     def matcher(self):
-        return Matcher(self.builder.tokens, Grammar.loads(self.constraint.grammar.dumps()), [self.model.eos])
+        return Matcher(self.builder.tokens, self.constraint.grammar, [self.model.eos])
 
     def is_marked(self, text):
         """Whether the server would send this answer with a `schema_error`."""

@@ -5,6 +5,7 @@ import itertools
 import random
 import weakref
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from vllm.config import StructuredOutputsConfig
 from vllm.sampling_params import SamplingParams
 
 from app.engine import grammar_matcher, patches
-from app.engine.constraints import Grammar, constrain, install_grammar_backend
+from app.engine.constraints import SentGrammar, constrain, install_grammar_backend
 from app.engine.plugins import grammar_backend
 from app.errors import StartupError
 from app.grammar import Format
@@ -25,8 +26,8 @@ def shared(regex="a*", pacer=None):
     return grammar_backend.SharedGrammar(matcher, pacer or grammar_backend.Pacer())
 
 
-def metered(regex):
-    return grammar_backend.MeteredGrammar(shared(regex))
+def metered(regex, on_giving_up=lambda _: None):
+    return grammar_backend.MeteredGrammar(shared(regex), on_giving_up)
 
 
 def take_step(grammar, seconds_a_mask, monkeypatch):
@@ -40,12 +41,14 @@ def take_step(grammar, seconds_a_mask, monkeypatch):
 
 def test_a_grammar_that_overspends_its_time_fails_its_request(monkeypatch):
     def steps_taken(seconds_a_mask):
-        grammar = metered("a*")
+        named = []
+        grammar = metered("a*", named.append)
         for step in range(500):
             grammar.shared.pacer.requests_to_skip([])
             if not take_step(grammar, seconds_a_mask, monkeypatch):
-                assert grammar.has_given_up
+                assert named == ["request"]
                 return step
+        assert not named
         return 500
 
     assert steps_taken(0.015) == 500
@@ -55,7 +58,7 @@ def test_a_grammar_that_overspends_its_time_fails_its_request(monkeypatch):
 @pytest.mark.parametrize(("seconds_a_mask", "masks"), [(0.004, 128), (0.1, 6)])
 def test_the_choices_of_a_request_share_the_time_of_a_step(monkeypatch, seconds_a_mask, masks):
     request = shared()
-    choices = [grammar_backend.MeteredGrammar(request) for _ in range(128)]
+    choices = [grammar_backend.MeteredGrammar(request, Mock()) for _ in range(128)]
     for choice in choices:
         take_step(choice, seconds_a_mask, monkeypatch)
     assert sum(choice.last_step == 0 for choice in choices) == masks
@@ -66,8 +69,8 @@ def test_the_choices_of_a_request_share_the_time_of_a_step(monkeypatch, seconds_
 def test_slow_sequences_take_turns_and_quick_ones_never_wait(monkeypatch, n, seconds_a_mask, at_once):
     pacer = grammar_backend.Pacer()
     requests = [shared(pacer=pacer) for _ in range(40 // n)]
-    slow = [grammar_backend.MeteredGrammar(request) for request in requests for _ in range(n)]
-    quick = grammar_backend.MeteredGrammar(shared(pacer=pacer))
+    slow = [grammar_backend.MeteredGrammar(request, Mock()) for request in requests for _ in range(n)]
+    quick = grammar_backend.MeteredGrammar(shared(pacer=pacer), Mock())
     running = [SimpleNamespace(structured_output_request=SimpleNamespace(grammar=g)) for g in [*slow, quick]]
     running.append(SimpleNamespace(structured_output_request=None))
 
@@ -92,7 +95,7 @@ def test_choices_go_on_with_the_same_masks_when_their_lexer_is_full(monkeypatch)
     roomy = [Constrained(format=Format("regex", regex)).matcher() for _ in range(3)]
     monkeypatch.setattr(grammar_matcher, "LIMITS", LLParserLimits(max_lexer_states=500, verbose_errors=False))
     request = shared(regex)
-    choices = [grammar_backend.MeteredGrammar(request) for _ in roomy]
+    choices = [grammar_backend.MeteredGrammar(request, Mock()) for _ in roomy]
     bitmask = torch.zeros(1, len(roomy[0].mask()), dtype=torch.int32)
     for _ in range(150):
         request.pacer.requests_to_skip([])
@@ -109,21 +112,24 @@ def test_choices_go_on_with_the_same_masks_when_their_lexer_is_full(monkeypatch)
 def test_only_the_choices_of_one_request_share_a_compiled_grammar(monkeypatch):
     constrained = Constrained(format=Format("regex", "ab"))
     monkeypatch.setattr(grammar_backend.Vocabulary, "from_tokenizer", lambda _: constrained.model.vocabulary)
-    backend = grammar_backend.Backend(SimpleNamespace(model_config=SimpleNamespace(get_vocab_size=int)), None)
+    config = SimpleNamespace(model_config=SimpleNamespace(get_vocab_size=int))
+    backend = grammar_backend.Backend(config, None, grammar_backend.Pacer(), Mock())
 
-    def compiled(sequence_id):
+    def compiled(sequence_id, output=()):
         request = SimpleNamespace(request_id=sequence_id, sampling_params=SamplingParams())
-        constrain(request, constrained.constraint.grammar)
+        constrain(request, constrained.constraint.grammar, output)
         text = request.sampling_params.structured_outputs.grammar
-        assert Grammar.loads(text).rules == constrained.constraint.grammar.rules
+        assert SentGrammar.loads(text).grammar == constrained.constraint.grammar
         return backend.compile_grammar(None, text, {constrained.model.eos})
 
     first, second, other = map(compiled, ["chatcmpl-a-0", "chatcmpl-a-1", "chatcmpl-b-0"])
     assert first.shared is second.shared is not other.shared
     assert first.accept_tokens("request", [ord("a")])
     assert [each.validate_tokens([ord("b")]) for each in (first, second)] == [[ord("b")], []]
+    resumed = compiled("chatcmpl-a-2", [ord("a")])
+    assert resumed.shared is first.shared and resumed.validate_tokens([ord("b")]) == [ord("b")]
     kept = weakref.ref(first.shared)
-    del first, second
+    del first, second, resumed
     assert kept() is None
 
 

@@ -7,8 +7,7 @@ from multiprocessing import get_context
 
 import torch
 
-from app.engine import patches
-from app.engine.constraints import limit_thinking
+from app.engine.constraints import install_grammar_backend, limit_thinking
 from app.engine.device import allow_cpu_fallback, fit_to_device
 from app.engine.processor_registry import Processors
 from tests.support.processors import FAILURE_TOKEN, SPECS
@@ -43,9 +42,6 @@ def _prepare():
 def _engine():
     from vllm import EngineArgs, LLMEngine
 
-    from app.engine.plugins.restore import restore_output
-
-    patches.on_new_request(restore_output)
     args = EngineArgs(
         model=SMOLLM2,
         max_model_len=192,
@@ -56,6 +52,7 @@ def _engine():
     )
     fit_to_device(args)
     Processors(SPECS).configure(args)
+    install_grammar_backend(args)
     return LLMEngine.from_engine_args(args)
 
 
@@ -94,6 +91,8 @@ def _params(request_id, regex=None, thinking=None, processors=(), **options):
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
     grammar = StructuredOutputsParams(regex=regex) if regex else None
+    if processors:
+        options["stop_token_ids"] = [*options.get("stop_token_ids", ()), FAILURE_TOKEN]
     params = SamplingParams(**{"temperature": 0, "structured_outputs": grammar, **options})
     if thinking:
         limit_thinking(params, thinking)

@@ -26,7 +26,7 @@ from vllm.v1.metrics.stats import PrefillStats, SchedulerStats
 from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder, UtilityResult
 
-from app.engine.plugins.restore import restore_output
+from app.engine.plugins.engine_core import restore_output
 from tests.replay.replay_script import Crash, Player
 from tests.support.stub_controls import StubControls, next_leg
 from tests.support.stub_pooler import StubPooler

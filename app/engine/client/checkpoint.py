@@ -64,6 +64,7 @@ class LoraSupport:
     """What the engine's configuration allows of LoRA adapters."""
 
     def __init__(self, config: VllmConfig) -> None:
+        assert config.lora_config
         self._config = config.lora_config
         # How many adapters one batch can hold.
         self.max_loras: int = self._config.max_loras
@@ -97,7 +98,7 @@ class Checkpoint:
         self.renderer = _renderer_for(config)
         self.tokenizer: Any = self.renderer.get_tokenizer()
         self.source: str = model.model
-        self.names: list[str] = settings.served_model_name or [model.served_model_name]
+        self.names: list[str] = settings.served_model_name or [str(model.served_model_name)]
         self.architectures: list[str] = model.architectures or []
         self.vocab_size: int = model.get_vocab_size()
         self.dtype = str(model.dtype).removeprefix("torch.")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from threading import Lock
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 import numpy as np
@@ -29,6 +29,9 @@ from app.engine.kv_transfer import KvTransfer
 from app.engine.processor_registry import Chosen, Processors, spare_token
 from app.engine.sampling_options import MAX_STOP_TOKENS, Sampling
 from app.errors import ApiError, StartupError, engine_lost
+
+if TYPE_CHECKING:
+    from vllm.tasks import SupportedTask
 
 _TokenIds = tuple[int, ...]
 
@@ -55,7 +58,7 @@ class Inputs:
         self._checkpoint = checkpoint
         self._pieces = pieces
         self._can_score_prompts = not config.cache_config.kv_sharing_fast_prefill
-        self._adapters_change_encoder = config.lora_config and config.lora_config.enable_tower_connector_lora
+        self._lora_config = config.lora_config
         self._max_model_len: int = config.model_config.max_model_len
         self._prototypes: LRUCache[str, EngineCoreRequest] = LRUCache(_PROTOTYPES_KEPT)
         self._lock = Lock()
@@ -63,17 +66,20 @@ class Inputs:
         self.failure_token = -1
 
     def core_requests(
-        self, request: EngineRequest, ids: Sequence[str], first_index: int = 0
+        self, request: EngineRequest, ids: Sequence[str], first_index: int = 0, output: Sequence[int] = ()
     ) -> list[EngineCoreRequest]:
-        """vLLM's request for each of these sequences, which are among the request's `n`."""
-        tokens = np.frombuffer(request.prompt, np.int32)
-        self._check_prompt(tokens)
+        """vLLM's request for each of these sequences, which are among the request's `n`.
+
+        `output` is what a resumed sequence has written already.
+        """
+        tokens = self._checked_prompt(request, room=1)
         if request.lora:
             request.lora.check_files()
         chosen = self._choose_processors(request.sampling)
         if chosen and request.drawn_seed is None:
             request.drawn_seed = secrets.randbits(63)
         prototype = self._prototype(request, chosen)
+        assert prototype.sampling_params
         core_requests = [
             msgspec.structs.replace(
                 prototype,
@@ -94,16 +100,17 @@ class Inputs:
                 core_request.mm_features = self._features(request)
         if request.grammar:
             for core_request in core_requests:
-                constrain(core_request, request.grammar)
+                constrain(core_request, request.grammar, output)
         return core_requests
 
     def resumed_request(self, snapshot: Snapshot) -> EngineCoreRequest:
-        """vLLM's request for the rest of a sequence. `plugins/restore.py` is the engine's side of it."""
+        """vLLM's request for the rest of a sequence. `restore_output` is the engine's side of it."""
         if len(snapshot.request.prompt) + len(snapshot.output) >= self._max_model_len:
             raise engine_lost()  # Under --max-model-len auto, a new launch may fit less than the last.
-        (core_request,) = self.core_requests(snapshot.request, [snapshot.id], snapshot.index)
+        (core_request,) = self.core_requests(snapshot.request, [snapshot.id], snapshot.index, snapshot.output)
         if snapshot.output:
             params = core_request.sampling_params
+            assert params
             params.extra_args = {**(params.extra_args or {}), OUTPUT_KEY: snapshot.output}
             _skip_scoring(params)
             if (transfer := snapshot.request.kv_transfer) and transfer.reads_remote_blocks:
@@ -112,16 +119,26 @@ class Inputs:
 
     def _features(self, request: EngineRequest) -> list[MultiModalFeatureSpec]:
         features = [item.feature for item in request.media]
-        if request.lora and self._adapters_change_encoder:
+        if request.lora and self._lora_config and self._lora_config.enable_tower_connector_lora:
             # Workers share an encoder's output between all requests that have its identifier.
             return [replace(each, identifier=f"{request.lora.id}:{each.identifier}") for each in features]
         return features
 
-    def _check_prompt(self, tokens: Any) -> None:
-        """Make the checks that vLLM would have made, had it seen the real prompt."""
-        if not 0 < len(tokens) < self._max_model_len or tokens.max() >= self._checkpoint.vocab_size:
+    def _checked_prompt(self, request: EngineRequest, room: int) -> Any:
+        """The prompt as an array, after the checks that vLLM would have made, had it seen the real prompt.
+
+        It must leave `room` tokens of the context. vLLM's encoder takes an array in place of a list.
+        """
+        tokens = np.frombuffer(request.prompt, np.int32)
+        limit = self._checkpoint.vocab_size
+        # The placeholders of media may lie past the model's own tokens. They have no logits to be scored by.
+        if request.media and request.sampling.prompt_logprobs is None:
+            limit = max(limit, self._checkpoint.tokenizer.max_token_id + 1)
+        # Read as unsigned, a negative id is too large.
+        if not 0 < len(tokens) <= self._max_model_len - room or tokens.view(np.uint32).max() >= limit:
             message = "The prompt is empty, too long, or has a token that the model lacks."
-            raise ApiError(message, param="prompt")
+            raise ApiError(message, param="prompt" if room else None)
+        return tokens
 
     def _prototype(self, request: EngineRequest, chosen: Chosen) -> EngineCoreRequest:
         sampling = request.sampling
@@ -141,6 +158,7 @@ class Inputs:
         try:
             params = self._params(request, chosen)
             processed = self._processor.process_inputs("", tokens_input(prompt), params, ("generate",))
+            assert processed.sampling_params
             _check_decodable(processed.sampling_params)
             _check_no_dead_end(processed.sampling_params)
         except (VLLMValidationError, ValueError, msgspec.ValidationError) as error:
@@ -152,6 +170,8 @@ class Inputs:
         self._check_sampling(request.sampling)
         values = self._sampling_values(request.sampling)
         values["min_tokens"] = min(values["min_tokens"], request.max_tokens)
+        if chosen:
+            values["stop_token_ids"] = [*values.get("stop_token_ids", ()), self.failure_token]
         params = SamplingParams(
             **values,
             seed=request.sampling.seed,
@@ -159,6 +179,8 @@ class Inputs:
             detokenize=False,
             skip_clone=True,
         )
+        if self._lora_config:  # vLLM leaves this check to the engine, after a stream has begun.
+            self._lora_config.validate_prompt_logprobs(params)
         Processors.attach(params, chosen, request.request_id, self.failure_token, request.drawn_seed or 0)
         return params
 
@@ -216,9 +238,9 @@ class PoolingInputs(Inputs):
     A task that the model lacks kills the engine, so no request names one. All get the engine's own.
     """
 
-    _task: ModelTask
+    _task: Literal["embed", "classify"]
 
-    def choose_task(self, supported: Sequence[str]) -> ModelTask:
+    def choose_task(self, supported: "Sequence[SupportedTask]") -> ModelTask:
         """Settle the task from those that the engine's workers support. Call it before any request."""
         model = self._processor.model_config
         # A model that has this combined task can also embed, which vLLM would rank lower.
@@ -227,19 +249,16 @@ class PoolingInputs(Inputs):
             task = model.get_pooling_task(single)
         except RuntimeError as error:
             raise StartupError(f"--pooler-config: {error}") from None
-        if task not in ("embed", "classify"):
+        if task != "embed" and task != "classify":
             raise StartupError(f"{model.model} has the task {task}. Only embed and classify are served.")
         self._task = task
         return task
 
     def core_requests(
-        self, request: EngineRequest, ids: Sequence[str], first_index: int = 0
+        self, request: EngineRequest, ids: Sequence[str], first_index: int = 0, output: Sequence[int] = ()
     ) -> list[EngineCoreRequest]:
         (sequence_id,) = ids
-        tokens = np.frombuffer(request.prompt, np.int32)
-        # Unlike a prompt that gets a reply, this one may fill the context.
-        if not 0 < len(tokens) <= self._max_model_len or tokens.max() >= self._checkpoint.vocab_size:
-            raise ApiError("An input is empty, too long, or has a token that the model lacks.")
+        tokens = self._checked_prompt(request, room=0)  # It gets no reply, so it may fill the context.
         if request.lora:
             request.lora.check_files()
         core_request = EngineCoreRequest(
@@ -349,6 +368,6 @@ def _can_go_on_from(
     output: _TokenIds, params: SamplingParams, allowed: set[int], bad_words: Sequence[_TokenIds]
 ) -> bool:
     """Whether a sequence can write `output` and still need another token."""
-    if len(output) >= params.max_tokens or not allowed.issuperset(output):
+    if len(output) >= (params.max_tokens or 0) or not allowed.issuperset(output):
         return False
     return not any(token in banned_after(output[:at], bad_words) for at, token in enumerate(output))

@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 import torch
@@ -222,7 +222,10 @@ class _KnownItems(BaseMultiModalProcessorCache):
     def _nothing_to_do(self, *args: Any, **options: Any) -> None:
         pass
 
-    touch_sender_cache_item = clear_cache = make_stats = _nothing_to_do
+    touch_sender_cache_item = clear_cache = _nothing_to_do
+
+    def make_stats(self, *, delta: bool = False) -> NoReturn:
+        raise NotImplementedError
 
 
 def _encoder_tokens(replacement: Any) -> int:
@@ -254,16 +257,16 @@ class SentTensors:
 
     def __init__(self, capacity: int) -> None:
         # The size of each item, by its hash.
-        self._sizes = LRUCache[str, int](capacity, getsizeof=lambda size: size)
+        self._sizes = LRUCache[str | None, int](capacity, getsizeof=lambda size: size)
 
     def without_known(self, request: EngineCoreRequest) -> EngineCoreRequest:
         """The request without the tensors that the engine has. It must be the next one that is sent."""
         # The engine marks all that a request names as used, before it takes in anything new.
-        for feature in request.mm_features:
+        for feature in request.mm_features or ():
             self._sizes.get(feature.mm_hash)
         features = []
-        for feature in request.mm_features:
-            if feature.mm_hash in self._sizes:
+        for feature in request.mm_features or ():
+            if feature.data is None or feature.mm_hash in self._sizes:
                 features.append(replace(feature, data=None))
                 continue
             features.append(feature)

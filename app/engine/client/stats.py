@@ -8,16 +8,16 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from prometheus_client import Gauge
 from vllm.config import VllmConfig
 from vllm.tracing import SpanAttributes, SpanKind, extract_trace_context, init_tracer, instrument_manual
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, FinishReason
+from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import PrefillStats, PromptTokenStats, SchedulerStats
 
-from app.engine import patches
 from app.engine.engine_request import EngineRequest, Receiver, Snapshot
 from app.metrics import observe_all
 
@@ -112,7 +112,7 @@ class Stats:
     """
 
     def __init__(self, config: VllmConfig, engines: list[int], front_ends: int) -> None:
-        self._logger = patches.prometheus_logger_with(_StepGauge)(config, engines)
+        self._logger: Any = _StatLogger(config, engines)
         self._logger.log_engine_initialized()
         self._engines = engines
         self._delay = _FLUSH_SECONDS if front_ends == 1 else _SHARED_FLUSH_SECONDS
@@ -264,6 +264,12 @@ class _StepGauge(Gauge):
         self._value.set(float(value), timestamp=_StepGauge.step_time)
 
 
+class _StatLogger(PrometheusStatLogger):
+    """vLLM's Prometheus logger, with our gauges."""
+
+    _gauge_cls = _StepGauge
+
+
 class _Tracer:
     """Writes the `llm_request` span of vLLM's front-end, under the client's `traceparent`."""
 
@@ -305,7 +311,7 @@ def _by_engine(notes: list[_Note]) -> Iterable[tuple[int, list[_Note]]]:
 
 
 def _note_events(sequence: SequenceState, output: EngineCoreOutput) -> None:
-    for event in output.events:
+    for event in output.events or ():
         if event.type is EngineCoreEventType.QUEUED:
             # A resumed sequence is queued a second time.
             sequence.queued_at = sequence.queued_at or event.timestamp

@@ -1,7 +1,7 @@
 """Turns the engine's flags into vLLM's configuration, with vLLM's own parser."""
 
-from argparse import Namespace
-from typing import NoReturn
+from argparse import ArgumentParser, Namespace
+from typing import NoReturn, cast
 
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from pydantic import ValidationError
@@ -26,10 +26,18 @@ class _Parser(FlexibleArgumentParser):
         raise StartupError(f"{message}. See prefrontal serve --help.")
 
 
+class _FittedArgs(AsyncEngineArgs):
+    """vLLM's arguments, which are fitted to the model as soon as its configuration has been read."""
+
+    def create_model_config(self) -> ModelConfig:
+        model = super().create_model_config()
+        _fit_to_pooling(self, model)
+        return model
+
+
 def engine_help() -> str:
     parser = AsyncEngineArgs.add_cli_args(_Parser(prog="prefrontal serve MODEL"))
-    patches.list_all_flags(_Parser)
-    return parser.format_help()
+    return ArgumentParser.format_help(parser)  # vLLM's own would list only the groups of flags.
 
 
 def engine_arguments(settings: Settings, flags: list[str]) -> Namespace:
@@ -41,10 +49,8 @@ def engine_arguments(settings: Settings, flags: list[str]) -> Namespace:
 
 
 def _fitted_arguments(settings: Settings, flags: list[str]) -> Namespace:
-    device = describe_device(settings.device)  # Without a device, vLLM can't even list its flags.
-    patches.check_targets(patches.TARGETS)
-    if device.fallback:
-        patches.check_targets(patches.CPU_TARGETS)
+    describe_device(settings.device)  # Without a device, vLLM can't even list its flags.
+    patches.check_vllm()
     parser = AsyncEngineArgs.add_cli_args(_Parser())
     parser.add_argument("model_tag", nargs="?", default=settings.model)
     args = parser.parse_args(flags)
@@ -58,14 +64,13 @@ def _fitted_arguments(settings: Settings, flags: list[str]) -> Namespace:
     fit_to_device(args)
     Processors(settings.logits_processor).configure(args)
     install_grammar_backend(args)
-    patches.on_model_config(_fit_to_pooling)
     return args
 
 
 def engine_config(args: Namespace, front_ends: int) -> VllmConfig:
     """vLLM's configuration for these arguments. It reads the model's, which may take a download."""
     try:
-        engine_args = AsyncEngineArgs.from_cli_args(args)
+        engine_args = _FittedArgs.from_cli_args(args)
         patches.set_front_end_count(engine_args, front_ends)
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     except Exception as error:
@@ -73,6 +78,12 @@ def engine_config(args: Namespace, front_ends: int) -> VllmConfig:
     if config.model_config.runner_type not in ("generate", "pooling"):
         raise StartupError(f"{args.model} is not a model that generates text or pools it.")
     return config
+
+
+def fit_to_model(args: Namespace) -> None:
+    """Fit the arguments to the model, for vLLM's headless launcher, which makes its configuration itself."""
+    model = AsyncEngineArgs.from_cli_args(args).create_model_config()
+    _fit_to_pooling(cast(EngineArgs, args), model)  # They have the same fields.
 
 
 def _explain(model: str, error: BaseException) -> str:
@@ -103,7 +114,7 @@ def _fit_to_pooling(args: EngineArgs, model: ModelConfig) -> None:
     _refuse_unserved(args, model)
     # vLLM's workers refuse to start with a logits processor, and ours was added for every model.
     args.logits_processors = model.logits_processors = None
-    _leave_out_spare_positions(model)
+    _leave_out_spare_positions(args, model)
 
     # Most poolers raise if a step holds only a part of a prompt. vLLM lets each of these flags cause that.
     is_on_cpu = describe_device("auto").fallback
@@ -118,6 +129,7 @@ def _fit_to_pooling(args: EngineArgs, model: ModelConfig) -> None:
 
 def _refuse_unserved(args: EngineArgs, model: ModelConfig) -> None:
     pooler = model.pooler_config
+    assert pooler
     has_processors = PROCESSORS_KEY in args.additional_config or set(model.logits_processors or ()) - {
         LOGITS_HOOK
     }
@@ -133,7 +145,7 @@ def _refuse_unserved(args: EngineArgs, model: ModelConfig) -> None:
             raise StartupError(f"{what} is not supported for a pooling model.")
 
 
-def _leave_out_spare_positions(model: ModelConfig) -> None:
+def _leave_out_spare_positions(args: EngineArgs, model: ModelConfig) -> None:
     """Shorten the context to the positions that the model can use.
 
     vLLM may take the whole table for the context, and then a prompt that fills it kills the engine.
@@ -142,4 +154,4 @@ def _leave_out_spare_positions(model: ModelConfig) -> None:
     is_absolute = getattr(config, "position_embedding_type", "absolute") == "absolute"
     if config.model_type in _OFFSET_POSITIONS and is_absolute:
         positions = config.max_position_embeddings - config.pad_token_id - 1
-        model.max_model_len = min(model.max_model_len, positions)
+        args.max_model_len = model.max_model_len = min(model.max_model_len, positions)

@@ -98,7 +98,7 @@ def _run_as_children(config: Any, listeners: Any, supervisor: Connection) -> Non
     with launch_core_engines(config, Executor.get_class(config), True, listeners.addresses) as launch:
         pass  # Leaving the block waits until every engine has loaded the model.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    stats_address = launch.coordinator and launch.coordinator.get_stats_publish_address()
+    stats_address = launch.addresses.frontend_stats_publish_address
     supervisor.send(_ready_report(listeners, stats_address))
     _watch(launch, supervisor)
 
@@ -138,15 +138,16 @@ def _death(manager: Any) -> Death:
     if not isinstance(manager, CoreEngineProcManager):  # Ray's actors have no exit status.
         return Death.FAILED
     # If it exited cleanly, none is named as failed.
-    return Death.of_exit(manager.finished_procs().get(manager.failed_proc_name, 0))
+    return Death.of_exit(manager.finished_procs().get(manager.failed_proc_name or "", 0))
 
 
 def _run_headless(settings: Settings, flags: list[str]) -> None:
     from vllm.entrypoints.cli.serve import run_headless
 
-    from app.engine.launch.engine_args import engine_arguments
+    from app.engine.launch.engine_args import engine_arguments, fit_to_model
 
     args = engine_arguments(settings, flags)
+    fit_to_model(args)
     args.api_server_count, args.headless_client_handshake_address = 0, None
     keep_device(settled_device(settings.device))
     logger.info("Starting headless engines for %s", args.model)

@@ -11,13 +11,13 @@ vLLM's `LLM` class runs an engine. Workers, if there are several, are started by
 import multiprocessing
 import os
 
+import torch
 import zmq
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.utils import numa_utils
 from vllm.utils.network_utils import get_open_zmq_ipc_path, zmq_socket_ctx
-from vllm.utils.platform_utils import cuda_is_initialized
 from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.utils import CoreEngine, CoreEngineLaunch, EngineZmqAddresses, wait_for_engine_startup
 from vllm.v1.executor import Executor
@@ -47,7 +47,7 @@ def _needs_new_process(config: VllmConfig) -> bool:
     has_no_device = current_platform.is_out_of_tree() and current_platform.device_type == "cpu"
     if not current_platform.is_cuda() and not has_no_device:
         return True
-    if cuda_is_initialized() or envs.VLLM_ENABLE_CUDA_COMPATIBILITY:  # The latter sets LD_LIBRARY_PATH.
+    if torch.cuda.is_initialized() or envs.VLLM_ENABLE_CUDA_COMPATIBILITY:  # The latter sets LD_LIBRARY_PATH.
         return True
     with numa_utils.configure_subprocess(config, local_rank=0, dp_local_rank=0, process_kind="EngineCore"):
         # vLLM has now settled whether the engine is to be started through `numactl`.

@@ -1,10 +1,64 @@
-"""The one module of ours that vLLM's engine core imports. Importing it installs our parts there."""
+"""What we add to vLLM's engine core. It imports this module, which installs the additions."""
+
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
 
 from app.engine import patches
-from app.engine.plugins import grammar_backend, restore, unapplied_lora
+from app.engine.engine_request import OUTPUT_KEY
+from app.engine.plugins import grammar_backend, unapplied_lora
+from app.errors import StartupError
 
-patches.on_grammar_manager(grammar_backend.install)
+
+class SchedulerExtension(Scheduler):
+    """Gives a scheduler our grammar backend, and lets it go on with sequences from an earlier engine."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._pacer = grammar_backend.install(self)
+
+    def add_request(self, request: Request) -> None:
+        restore_output(request)
+        super().add_request(request)
+
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        for request in self._pacer.requests_to_skip(self.running):
+            step_after = self.current_step + 2  # vLLM's `schedule` begins by counting its step.
+            request.next_decode_eligible_step = max(request.next_decode_eligible_step, step_after)
+        return super().schedule(throttle_prefills)
+
+
+def extended(scheduler: type) -> type:
+    """A subclass of `scheduler` with our extension, under the same name."""
+    if not issubclass(scheduler, Scheduler):
+        raise StartupError(f"--scheduler-cls: {scheduler.__name__} is no subclass of vLLM's Scheduler.")
+    return type(scheduler.__name__, (SchedulerExtension, scheduler), {})
+
+
+def restore_output(request: Request) -> None:
+    """Give a resumed request its output so far, so that it looks as if the scheduler had preempted it.
+
+    A preempted request has lost its KV cache and its slot in the workers, and has kept only its prompt, its
+    parameters and its output. Workers rebuild the rest from those three: noise follows the seed and the
+    position, penalties are counted again, and `min_tokens`, bad words, thinking limits and processors read
+    the output. Appending the output to the prompt would get most of these wrong.
+
+    A grammar's state outlasts a preemption in the scheduler, so a new grammar is sent the output too.
+    """
+    extra_args = request.sampling_params.extra_args if request.sampling_params else None
+    if not extra_args or OUTPUT_KEY not in extra_args:
+        return
+    # It is taken out, since vLLM logs a request's parameters when a step fails.
+    request.append_output_token_ids(extra_args.pop(OUTPUT_KEY))
+    # Otherwise a hit in the prefix cache that reaches past the prompt fails an assertion in the scheduler.
+    request.num_preemptions = 1
+    # The prefill was reported with the sequence's first token.
+    request.prefill_stats = None
+
+
+patches.extend_scheduler(extended)
 patches.hide_grammars_in_logs()
 patches.allow_aborting_front_ends()
-patches.on_new_request(restore.restore_output)
 patches.on_added_lora(unapplied_lora.check_workers)

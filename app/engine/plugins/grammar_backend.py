@@ -15,14 +15,17 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from time import thread_time
 from typing import Any
 from weakref import WeakValueDictionary
 
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend, StructuredOutputGrammar
 
-from app.engine import patches
-from app.engine.constraints import BACKEND, GAVE_UP, Grammar
+from app.engine.constraints import BACKEND, GAVE_UP, Grammar, SentGrammar
 from app.engine.grammar_matcher import Matcher, MatcherVocabulary
 from parsers import Vocabulary
 
@@ -51,7 +54,7 @@ class Pacer:
         # Whether a running sequence may be slow. While none is, a step costs nothing more.
         self.is_needed = False
 
-    def requests_to_skip(self, running: Iterable[Any]) -> list[Any]:
+    def requests_to_skip(self, running: Iterable[Request]) -> list[Request]:
         """Begin a step, and give those of the scheduler's requests that it is to leave out."""
         self.step += 1
         if not self.is_needed:
@@ -107,11 +110,13 @@ class SharedGrammar:
 class MeteredGrammar(StructuredOutputGrammar):
     """One sequence's place in its grammar, with a limit on the time of its masks.
 
-    Once that is overspent it rejects the next token, which fails this request alone.
+    Once that is overspent it rejects the next token, which fails this request alone, and tells
+    `on_giving_up` the request's id.
     """
 
-    def __init__(self, shared: SharedGrammar) -> None:
+    def __init__(self, shared: SharedGrammar, on_giving_up: Callable[[str], None]) -> None:
         self.shared = shared
+        self._on_giving_up = on_giving_up
         self._matcher, self._lexer = shared.new_matcher()
         self._taken = array("i")
         self._credit = BURST_SECONDS
@@ -150,11 +155,13 @@ class MeteredGrammar(StructuredOutputGrammar):
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
         if self._matcher.has_ended:
             return True
-        if self.shared.has_given_up:
-            return False
-        started = thread_time()
-        accepted = self._advance(tokens)
-        self._spend(thread_time() - started)
+        accepted = False
+        if not self.shared.has_given_up:
+            started = thread_time()
+            accepted = self._advance(tokens)
+            self._spend(thread_time() - started)
+        if not accepted and self.has_given_up:
+            self._on_giving_up(request_id)
         return accepted
 
     def _advance(self, tokens: list[int]) -> bool:
@@ -210,58 +217,53 @@ class MeteredGrammar(StructuredOutputGrammar):
 class Backend(StructuredOutputBackend):
     """The structured-output backend under the name `BACKEND`."""
 
-    def __init__(self, config: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, config: VllmConfig, tokenizer: Any, pacer: Pacer, on_giving_up: Callable[[str], None]
+    ) -> None:
         super().__init__(config, tokenizer, config.model_config.get_vocab_size())
         self._tokens = MatcherVocabulary(Vocabulary.from_tokenizer(tokenizer))
-        self.pacer = Pacer()
-        # By the grammar's text, which names its request.
-        self._shared = WeakValueDictionary[str, SharedGrammar]()
+        self._pacer = pacer
+        self._on_giving_up = on_giving_up
+        # By the grammar and the id of its request.
+        self._shared = WeakValueDictionary[tuple[Grammar, str], SharedGrammar]()
         self._lock = threading.Lock()
 
     def compile_grammar(
-        self, request_type: Any, grammar_spec: str, stop_token_ids: set[int] | None = None
+        self, request_type: object, grammar_spec: str, stop_token_ids: set[int] | None = None
     ) -> MeteredGrammar:
         """Make a sequence's grammar, in a thread of its own. A front-end has tried it in its sandbox."""
+        sent = SentGrammar.loads(grammar_spec)
         stops = stop_token_ids or {self.tokenizer.eos_token_id}
-        new = SharedGrammar(lambda: Matcher(self._tokens, Grammar.loads(grammar_spec), stops), self.pacer)
+        new = SharedGrammar(partial(Matcher, self._tokens, sent.grammar, stops), self._pacer)
         with self._lock:
-            shared = self._shared.setdefault(grammar_spec, new)
-        return MeteredGrammar(shared)
+            shared = self._shared.setdefault((sent.grammar, sent.generation_id), new)
+        grammar = MeteredGrammar(shared, self._on_giving_up)
+        grammar.catch_up(sent.output)
+        return grammar
 
     def destroy(self) -> None:
         """It holds nothing but memory."""
 
 
-def install(manager: Any) -> Callable[[list[Any]], list[Any]] | None:
+def install(scheduler: Scheduler) -> Pacer:
     """Add the backend before the engine's first step, since building it would pause every stream.
 
-    Returns the function that says which requests skip a step.
+    Returns the pacer, which says which requests skip a step.
     """
-    if manager.vllm_config.model_config.runner_type == "pooling":
-        return None
-    backend = manager.backends[BACKEND] = Backend(manager.vllm_config, manager.tokenizer)
+    pacer, config, manager = Pacer(), scheduler.vllm_config, scheduler.structured_output_manager
+    if config.model_config.runner_type == "pooling":
+        return pacer
+
+    def note_giving_up(request_id: str) -> None:
+        scheduler.requests[request_id].stop_reason = GAVE_UP
+
+    manager.backends[BACKEND] = Backend(config, manager.tokenizer, pacer, note_giving_up)
     # llguidance compiles by recursion, and a thread's stack may be small by default.
     threading.stack_size(_STACK_BYTES)
     manager.executor = ThreadPoolExecutor(_COMPILING_THREADS)
-    accept_tokens = manager.accept_tokens
-
-    def accept_or_explain(request: Any, tokens: list[int]) -> bool:
-        if accept_tokens(request, tokens):
-            return True
-        if getattr(request.structured_output_request.grammar, "has_given_up", False):
-            request.stop_reason = GAVE_UP
-        return False
-
-    manager.accept_tokens = accept_or_explain
-    patches.on_compiled_grammar(manager, _catch_up)
-    return backend.pacer.requests_to_skip
+    return pacer
 
 
-def _grammar_of(request: Any) -> MeteredGrammar | None:
+def _grammar_of(request: Request) -> MeteredGrammar | None:
     structured = request.structured_output_request
     return structured.grammar if structured and isinstance(structured.grammar, MeteredGrammar) else None
-
-
-def _catch_up(request: Any, grammar: Any) -> None:
-    if request.num_output_tokens:
-        grammar.catch_up(request.output_token_ids)

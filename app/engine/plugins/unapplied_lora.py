@@ -7,9 +7,11 @@ No worker can tell by itself, since under pipeline parallelism it has only some 
 core asks all of them what they had no layer for. Weights that are in every answer are not applied.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import chain
 from typing import Any
+
+from vllm.v1.executor import Executor
 
 from app.engine import patches
 from app.logs import logger
@@ -24,9 +26,10 @@ _NO_LAYER = "match no layer of the model that takes LoRA"
 _MAX_NAMED = 8
 
 
-def check_workers(executor: Any, adapter_id: int) -> None:
+def check_workers(executor: Executor, adapter_id: int) -> None:
     """Check what the executor's workers together apply of an adapter that they hold."""
-    answers = executor.collective_rpc(_ask_worker, args=(adapter_id,))
+    ask: Callable[..., tuple[Unapplied, bool]] = _ask_worker  # vLLM's annotation leaves no room for `args`.
+    answers = executor.collective_rpc(ask, args=(adapter_id,))
     if not any(answers):  # An executor without workers, such as one that replays scripts, has no layers.
         return
     first, *others = (unapplied for unapplied, _ in answers)

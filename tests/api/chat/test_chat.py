@@ -15,7 +15,7 @@ def test_the_sdk_rebuilds_a_stream_whose_last_choice_steps_first(hermes, monkeyp
     stub = hermes.core.stub
     send_step, held = stub._send_step, []
 
-    def send_backwards(outputs):
+    def send_backwards(outputs, logprobs=None):
         held.extend(outputs)
         if sum(output.finish_reason is not None for output in held) == 3:
             for output in sorted(held, key=lambda output: output.request_id, reverse=True):

@@ -1,16 +1,16 @@
 """The executor that the engine core drives, with its one worker in the same process."""
 
 from concurrent.futures import Future
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from vllm.config import ModelConfig, VllmConfig
 from vllm.lora.request import LoRARequest
-from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.executor.abstract import Executor
+from vllm.v1.executor import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -30,7 +30,7 @@ class CpuExecutor(Executor):
         torch.compiler.set_stance("force_eager")
         bases = [self._worker_class()]
         if extension := self.parallel_config.worker_extension_cls:
-            bases.append(resolve_obj_by_qualname(extension))
+            bases.append(resolve_name(extension))
         self._worker = type("Worker", tuple(bases), {})(self.vllm_config)
 
     def _worker_class(self) -> type["Worker"]:
@@ -38,7 +38,7 @@ class CpuExecutor(Executor):
 
     def collective_rpc(
         self,
-        method: str,
+        method: Any,
         timeout: float | None = None,
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,

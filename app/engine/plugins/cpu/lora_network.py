@@ -33,7 +33,7 @@ class LoadedAdapters:
         self._layers = {
             name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)
         }
-        self._loaded: LRUCache[int, Weights] = LRUCache(config.max_cpu_loras)
+        self._loaded: LRUCache[int, Weights] = LRUCache(config.max_cpu_loras or config.max_loras)
         self._chosen: dict[str, LoRARequest | None] = {}
 
     def load(self, adapter: LoRARequest) -> Weights:

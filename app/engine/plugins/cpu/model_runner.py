@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import override
 from vllm.config import VllmConfig
-from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
@@ -60,7 +60,7 @@ class Sampler(CPUSampler):
             expanded_local_pos=torch.zeros_like(rows),
             seq_lens_upper_bound_np=lengths.numpy(),
         )
-        scored = processed if self.logprobs_mode in PROCESSED_LOGPROBS_MODES else logits
+        scored = processed if self.logprobs_mode.startswith("processed") else logits
         return SampledTokens(token_ids.tolist(), self._logprobs(scored, token_ids, rows))
 
     def _logprobs(
@@ -80,18 +80,19 @@ class Sampler(CPUSampler):
             logits_mode=self.logprobs_mode.endswith("logits"),
         )
 
+    @override
     def _sample_random(
         self,
-        logits: torch.Tensor,
-        rows: torch.Tensor,
-        slots: np.ndarray,
-        positions: torch.Tensor,
+        processed_logits: torch.Tensor,
+        expanded_idx_mapping: torch.Tensor,
+        idx_mapping_np: np.ndarray,
+        pos: torch.Tensor,
         top_k: torch.Tensor | None,
         top_p: torch.Tensor | None,
-        *_: Any,
-        **__: Any,
+        use_fused_sampler: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        logits = apply_top_k_top_p_pytorch(logits, top_k, top_p, allow_cpu_sync=True)
+        logits = apply_top_k_top_p_pytorch(processed_logits, top_k, top_p, allow_cpu_sync=True)
+        slots, positions = idx_mapping_np, pos
         token_ids = logits.argmax(dim=-1)
         states = self.sampling_states
         for row in np.flatnonzero(states.temperature_np[slots]):
@@ -131,7 +132,7 @@ def _apply_grammar(row: torch.Tensor, bitmask: np.ndarray) -> None:
     row.masked_fill_(torch.from_numpy(allowed == 0), -torch.inf)
 
 
-def _as_on_gpu(states: CPURequestState) -> SimpleNamespace:
+def _as_on_gpu(states: CPURequestState) -> Any:
     """The request state as custom logits processors see it on a GPU worker."""
     tensors = {
         name: SimpleNamespace(gpu=getattr(states, name), np=getattr(states, name).numpy())
@@ -240,6 +241,7 @@ class ModelRunner:
     def _add(self, new: NewRequestData) -> None:
         self._remove(new.req_id)
         params, token_ids = new.sampling_params, new.prefill_token_ids
+        assert params and params.max_tokens is not None
         self._states.add_request(
             new.req_id, new.prompt_len, token_ids, new.num_computed_tokens, params.max_tokens
         )
@@ -266,6 +268,7 @@ class ModelRunner:
         if first >= last:
             return
         count = request.params.prompt_logprobs
+        assert count is not None
         if count == -1:
             count = logits.shape[1]
         scores = compute_topk_scores(

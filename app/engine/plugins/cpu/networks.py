@@ -204,7 +204,8 @@ class VisionEncoder:
         self._outputs: dict[str, torch.Tensor] = {}
 
     def encode(self, feature: MultiModalFeatureSpec) -> None:
-        tiles = feature.data.get_data()
+        assert feature.data
+        tiles: dict[str, Any] = feature.data.get_data()
         output = self._model.get_image_features(
             tiles["pixel_values"][None], tiles["pixel_attention_mask"][None]
         )

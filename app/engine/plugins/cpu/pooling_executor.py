@@ -17,6 +17,7 @@ from transformers import (
 )
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.pooler.seqwise import pooler_for_classify, pooler_for_embed
+from vllm.pooling_params import PoolingParams
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
@@ -83,6 +84,7 @@ class PoolingNetwork:
 
     def __init__(self, config: VllmConfig, weights: PreTrainedModel) -> None:
         model = config.model_config
+        assert model.pooler_config
         self._weights = weights
         self._padding = getattr(weights.config, "pad_token_id", None) or 0
         # An encoder's classifier differs from one architecture to the next, so transformers runs it, and
@@ -99,12 +101,12 @@ class PoolingNetwork:
 
     def pool(self, requests: Sequence[NewRequestData]) -> list[torch.Tensor]:
         """One forward pass over whole prompts, which are padded on the right to the longest."""
-        prompts = [torch.tensor(list(request.prompt_token_ids)) for request in requests]
+        prompts = [torch.tensor(list(request.prompt_token_ids or ())) for request in requests]
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         token_ids = pad_sequence(prompts, batch_first=True, padding_value=self._padding)
         is_token = torch.arange(token_ids.shape[1]) < lengths[:, None]
         inputs = {"input_ids": token_ids, "attention_mask": is_token.long()}
-        if any(request.pooling_params.extra_kwargs for request in requests):
+        if any(_params(request).extra_kwargs for request in requests):
             inputs["token_type_ids"] = _token_types(requests, token_ids)
         if self._gives_logits:
             states = self._weights(**inputs).logits
@@ -113,10 +115,15 @@ class PoolingNetwork:
         return list(self._pooler(states, _metadata(requests, lengths)))
 
 
+def _params(request: NewRequestData) -> PoolingParams:
+    assert request.pooling_params
+    return request.pooling_params
+
+
 def _token_types(requests: Sequence[NewRequestData], token_ids: torch.Tensor) -> torch.Tensor:
     types = torch.zeros_like(token_ids)
     for row, request in zip(types, requests, strict=True):
-        if extra := request.pooling_params.extra_kwargs:
+        if extra := _params(request).extra_kwargs:
             start, end = extra["compressed_token_type_ids"]
             row[start:end] = 1
     return types
@@ -127,7 +134,7 @@ def _metadata(requests: Sequence[NewRequestData], lengths: torch.Tensor) -> Pool
         prompt_lens=lengths,
         prompt_token_ids=None,
         prompt_token_ids_cpu=None,
-        pooling_params=[request.pooling_params for request in requests],
+        pooling_params=list(map(_params, requests)),
         pooling_states=[PoolingStates() for _ in requests],
     )
     metadata.build_pooling_cursor(np.asarray(lengths), lengths, torch.device("cpu"))
@@ -170,4 +177,4 @@ class PoolingWorker(Worker):
 def _group(request: NewRequestData) -> tuple[int, int]:
     """The key of the prompts that share a forward pass: one adapter, and less padding than tokens."""
     adapter_id = request.lora_request.lora_int_id if request.lora_request else 0
-    return adapter_id, len(request.prompt_token_ids).bit_length()
+    return adapter_id, request.prompt_len.bit_length()

@@ -108,7 +108,7 @@ class _ChosenProcessors:
     def add_request(self, slot: int, params: "SamplingParams") -> bool:
         self._states.pop(slot, None)
         self._tracked.drop(slot)
-        if PROCESSORS_KEY not in (params.extra_args or ()):
+        if not params.extra_args or PROCESSORS_KEY not in params.extra_args:
             return False
         request_id, seed, failure_token, chosen = params.extra_args[PROCESSORS_KEY]
         state = self._states[slot] = _ProcessorState(request_id, seed, failure_token)

@@ -14,6 +14,7 @@ class LogitsHook(LogitsEditor, LogitsProcessor):
     """A `LogitsEditor` that is made from vLLM's configuration."""
 
     def __init__(self, vllm_config: VllmConfig, req_states: LogitsProcRequestState) -> None:
+        assert isinstance(vllm_config.additional_config, dict)
         processors = load_processors(vllm_config.additional_config.get(PROCESSORS_KEY, ()))
         vocabulary = Vocabulary.from_tokenizer(cached_tokenizer_from_config(vllm_config.model_config))
         super().__init__(processors, vocabulary, req_states, vllm_config.num_speculative_tokens)

@@ -81,7 +81,7 @@ class ThinkingBudgets:
     def add_request(self, slot: int, params: "SamplingParams") -> bool:
         self._budgets.pop(slot, None)
         self._tracked.drop(slot)
-        if LIMIT_KEY not in (params.extra_args or ()):
+        if not params.extra_args or LIMIT_KEY not in params.extra_args:
             return False
         limit = WorkerLimit(*params.extra_args[LIMIT_KEY])
         tracker = self._tracker(limit.packed_format)
