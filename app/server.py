@@ -15,7 +15,8 @@ from app.api.http.gate import Gate
 from app.api.http.operator_middleware import add_operators_middleware
 from app.api.http.reply_responses import error_response
 from app.api.http.routing import DirectRouting, openapi_schema
-from app.api.ops import admin, playground, status, token_routes
+from app.api.http.unknown_routes import on_unknown_route
+from app.api.ops import admin, playground, render_port, status, token_routes
 from app.api.routes import conversation_routes, model_routes, response_routes
 from app.cache import set_cache_budget
 from app.errors import ApiError
@@ -53,7 +54,7 @@ def create_app(service: Service, store: "Store | None" = None) -> FastAPI:
         exception_handlers={
             ApiError: _on_api_error,
             RequestValidationError: _on_bad_parameter,
-            HTTPException: _on_unknown_route,
+            HTTPException: on_unknown_route,
         },
     )
     app.state.service = service
@@ -81,6 +82,18 @@ def create_app(service: Service, store: "Store | None" = None) -> FastAPI:
     return app
 
 
+def create_render_app(service: Service) -> FastAPI:
+    """Build the application of --render-port. It has no store, and none of the other routes."""
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: render_port.on_other_route})
+    app.state.service = service
+    app.include_router(render_port.router)
+    app.add_middleware(DirectRouting, routes=app.routes)
+    app.add_middleware(Gate, service=service)
+    app.add_middleware(render_port.AdmitStrangers, settings=service.settings)
+    app.add_middleware(AccessLog, settings=service.settings, routes=app.routes)
+    return app
+
+
 async def _on_api_error(request: Request, error: ApiError) -> Response:
     return error_response(request.scope, error)
 
@@ -89,11 +102,3 @@ async def _on_bad_parameter(request: Request, cause: RequestValidationError) -> 
     problem = cause.errors()[0]
     name = problem["loc"][1]
     return error_response(request.scope, ApiError(f"{name}: {problem['msg']}.", param=name))
-
-
-async def _on_unknown_route(request: Request, cause: HTTPException) -> Response:
-    advice = " /docs lists the routes." if request.app.openapi_url else ""
-    error = ApiError(f"{cause.detail}.{advice}", code="unknown_route", status=cause.status_code)
-    response = error_response(request.scope, error)
-    response.headers.update(cause.headers or {})
-    return response

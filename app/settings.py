@@ -188,6 +188,9 @@ class Settings(BaseSettings):
     host: str = _setting("server", "127.0.0.1", "the address to listen on")
     port: int = _setting("server", 8000, "the port to listen on", ge=0, le=65535)
     uds: str | None = _setting("server", None, "listen on this Unix socket, in place of the host and port")
+    render_port: int | None = _setting(
+        "server", None, "also serve token ids here, with no key or TLS, for llm-d's picker", ge=0, le=65535
+    )
     root_path: str = _setting("server", "", "the path prefix that a proxy in front strips")
     api_server_count: int = _setting("server", 1, "front-end processes on the one engine", ge=1)
     headless: bool = _setting("server", False, "run engines alone, for a front-end on another node")
@@ -318,8 +321,8 @@ class Settings(BaseSettings):
             raise ValueError("it needs --enable-log-requests")
         return enabled
 
-    @field_validator("port", mode="before")
+    @field_validator("port", "render_port", mode="before")
     @classmethod
-    def _ignore_service_link(cls, port: Any) -> Any:
+    def _ignore_service_link(cls, port: Any, info: ValidationInfo) -> Any:
         # Kubernetes sets PREFRONTAL_PORT=tcp://... in every pod beside a Service named prefrontal.
-        return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
+        return cls.model_fields[str(info.field_name)].default if str(port).startswith("tcp://") else port

@@ -11,7 +11,7 @@ from app.api.chat.encoder import ChatEncoder
 from app.api.chat.request import ChatRequest
 from app.api.completions.encoder import CompletionEncoder
 from app.api.completions.request import CompletionRequest
-from app.api.fields.parsing import read_json, work_on_body
+from app.api.fields.parsing import read_json, read_json_as, work_on_body
 from app.api.messages.encoder import MessagesEncoder
 from app.api.messages.request import MessagesRequest
 from app.api.pooling.pooling_request import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
@@ -20,9 +20,12 @@ from app.api.replies.reply import GenerationReply, PoolingReply, Reply
 from app.api.responses.encoder import ResponsesEncoder
 from app.api.responses.request import ResponsesRequest
 from app.api.responses.stored_replies import responses_reply
+from app.engine.engine_request import ModelTask
+from app.errors import ApiError
 from app.generation.saved_runs import SavedRun
 from app.generation.service import Service
 from app.generation.task import Caller
+from app.json_types import JsonObject
 from app.pooling.pooling_prompts import PoolingTask
 
 if TYPE_CHECKING:
@@ -49,6 +52,14 @@ ENDPOINTS = {
     "/rerank": Endpoint(RerankRequest, write_ranking),
 }
 
+_PAIRS: dict[str, str] = {"query": "/rerank", **dict.fromkeys(("queries", "text_1", "data_1"), "/score")}
+# For each task of a model: the first of these fields that a body has decides where /invocations goes.
+_INVOKED_PATHS: dict[ModelTask, dict[str, str]] = {
+    "generate": {"messages": "/v1/chat/completions", "prompt": "/v1/completions"},
+    "embed": {"input": "/v1/embeddings", "messages": "/v1/embeddings", **_PAIRS},
+    "classify": {"input": "/classify", "messages": "/classify", **_PAIRS},
+}
+
 
 async def open_reply(
     service: Service, store: "Store | None", path: str, data: bytes, caller: Caller, *, can_save: bool = False
@@ -64,6 +75,23 @@ async def open_reply(
     if can_save:
         reply.allow_saving(path, data)
     return reply
+
+
+async def open_invocation(service: Service, data: bytes, caller: Caller) -> Reply[Any]:
+    """As `open_reply`, for the endpoint that the body's fields call for."""
+    _, engine = service.serving()
+    paths = _INVOKED_PATHS[engine.model_task]
+
+    def choose_model(fields: JsonObject) -> type[Any]:
+        for name, path in paths.items():
+            if fields.get(name) is not None:
+                return ENDPOINTS[path].request
+        raise ApiError(f"The body must have one of: {', '.join(paths)}.")
+
+    body = await read_json_as(data, choose_model, caller, service.settings)
+    del data
+    path = next(path for path, endpoint in ENDPOINTS.items() if endpoint.request is type(body))
+    return await _reply_to(service, None, path, body, caller, writes_store=False)
 
 
 async def take_up(service: Service, store: "Store | None", saved: SavedRun, caller: Caller) -> Reply[Any]:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
 from app.api.http.connection import Connection
 from app.errors import engine_lost, shutting_down
@@ -26,7 +27,8 @@ from app.metrics import HTTP_METRICS, LOOP_LAG
 from app.runtime.reloading import KeyReloader, Tls, follow_keys, poll_until
 from app.runtime.shared_state import FLUSH_SECONDS, STOP_SIGNALS, Shared
 from app.runtime.supervisor_client import SupervisorClient
-from app.server import create_app
+from app.server import create_app, create_render_app
+from app.settings import Settings
 
 if TYPE_CHECKING:
     from app.store.store import Store
@@ -69,7 +71,7 @@ class FrontEnd:
         if settings.api_server_count == 1:  # It is the main process.
             for number in STOP_SIGNALS:
                 asyncio.get_running_loop().add_signal_handler(number, drain.on_signal, number, admission)
-        serving = asyncio.create_task(self._http.serve(self._shared.listener))
+        serving = asyncio.create_task(self._http.serve(self._shared.listener, self._shared.render_listener))
         SupervisorClient(self._service, self._supervisor, self._index, self._on_serving, drain.end).start()
         while not serving.done() and not drain.is_over(admission):
             await asyncio.sleep(TICK_SECONDS)
@@ -105,25 +107,31 @@ class HttpServer:
         elif settings.api_key_file:
             follow_keys(service, *key_pipes)
         self._store = _open_store(service)
-        self._uvicorn = _Uvicorn(_configure(service, self._store, tls))
+        set_uvicorn_level(settings.uvicorn_log_level or "error")
+        # That of the main port, and that of the render port if there is one.
+        self._servers = [_Uvicorn(_configure(create_app(service, self._store), settings, tls))]
+        if settings.render_port is not None:
+            self._servers.append(_Uvicorn(_configure(create_render_app(service), settings, tls=None)))
 
-    async def serve(self, listener: socket.socket) -> None:
-        """Serve on `listener` until `stop` is called."""
+    async def serve(self, listener: socket.socket, render_listener: socket.socket | None = None) -> None:
+        """Serve until `stop` is called. `render_listener` is for settings that have a render port."""
+        ports = zip(self._servers, filter(None, (listener, render_listener)), strict=True)
         watching = asyncio.create_task(self._watch())
         stopped = threading.Event()
         for poll in self._polls:
             poll_until(stopped, poll)
         try:
             async with self._store.running() if self._store else contextlib.nullcontext():
-                await self._uvicorn.serve([listener])
+                await asyncio.gather(*(server.serve([port]) for server, port in ports))
         finally:
             watching.cancel()
             stopped.set()
 
     def stop(self, grace_seconds: int) -> None:
         """Close the port, and give responses that are under way this long to be read."""
-        self._uvicorn.config.timeout_graceful_shutdown = grace_seconds
-        self._uvicorn.stop()
+        for server in self._servers:
+            server.config.timeout_graceful_shutdown = grace_seconds
+            server.stop()
         if self._store:
             self._store.end_streams()
 
@@ -136,7 +144,7 @@ class HttpServer:
             LOOP_LAG.observe(max(time.monotonic() - due, 0))
             HTTP_METRICS.flush()
             self._service.admission.outputs.count()
-            for connection in list(self._uvicorn.server_state.connections):
+            for connection in [each for server in self._servers for each in server.server_state.connections]:
                 try:
                     cast(Connection, connection).check_progress(TICK_SECONDS, client_timeout)
                 except Exception as error:
@@ -176,11 +184,8 @@ def _open_store(service: Service) -> "Store | None":
     return Store(service.settings, lambda: service.keys)
 
 
-def _configure(service: Service, store: "Store | None", tls: Tls | None) -> uvicorn.Config:
-    settings = service.settings
-    set_uvicorn_level(settings.uvicorn_log_level or "error")
+def _configure(app: FastAPI, settings: Settings, tls: Tls | None) -> uvicorn.Config:
     new_connection: Any = partial(Connection, settings)
-    app = create_app(service, store)
     # Starlette would build it at the first request, and --middleware that is broken must stop the start.
     app.middleware_stack = app.build_middleware_stack()
     config = uvicorn.Config(
@@ -193,7 +198,7 @@ def _configure(service: Service, store: "Store | None", tls: Tls | None) -> uvic
         server_header=False,
         proxy_headers=bool(settings.forwarded_allow_ips),
         forwarded_allow_ips=settings.forwarded_allow_ips,
-        root_path=settings.root_path,
+        root_path=app.root_path,
         backlog=socket.SOMAXCONN,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         ssl_context_factory=(lambda *_: tls.context) if tls else None,

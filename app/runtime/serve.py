@@ -62,6 +62,10 @@ def _run_front_ends(
 ) -> str | None:
     """Run the front-ends and the engine's supervisor. Returns why the server failed, if it did."""
     logger.info("Listening on %s; loading the model", f"unix:{settings.uds}" if settings.uds else url)
+    render_listener = None
+    if settings.render_port is not None:
+        render_listener = _on_port(settings.host, settings.render_port, "--render-port")
+        logger.info("Port %d gives token ids to anyone who reaches it", render_listener.getsockname()[1])
 
     from app.engine.launch.supervisor import Supervisor
     from app.generation.admission import SharedCounts
@@ -74,7 +78,10 @@ def _run_front_ends(
     # Beside several front-ends the main process has a column of its own, in which it marks the drain.
     shared_counts = SharedCounts(count if count == 1 else count + 1, len(keys))
     drain = Drain(settings.shutdown_timeout)
-    shared = Shared(settings, keys, listener, url, shared_counts, EngineMode(count), drain, adapters_folder)
+    mode = EngineMode(count)
+    shared = Shared(
+        settings, keys, listener, url, render_listener, shared_counts, mode, drain, adapters_folder
+    )
     supervisor_ends, front_end_ends = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
     if count == 1:
         from app.runtime.front_end import FrontEnd
@@ -114,7 +121,7 @@ def listening(settings: Settings) -> Iterator[tuple[socket.socket, str]]:
     """Open the port or the Unix socket. Yields it, and the URL at which clients reach it."""
     scheme = "https" if settings.ssl_certfile else "http"
     if not settings.uds:
-        listener = _on_port(settings.host, settings.port)
+        listener = _on_port(settings.host, settings.port, "--port")
         yield listener, f"{scheme}://{_host_in_url(settings.host)}:{listener.getsockname()[1]}"
         return
     path = Path(settings.uds)
@@ -126,7 +133,7 @@ def listening(settings: Settings) -> Iterator[tuple[socket.socket, str]]:
         _remove_if_stale(path)
 
 
-def _on_port(host: str, port: int) -> socket.socket:
+def _on_port(host: str, port: int, flag: str) -> socket.socket:
     try:
         return socket.create_server(
             (host, port),
@@ -136,7 +143,7 @@ def _on_port(host: str, port: int) -> socket.socket:
         )
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
-        raise StartupError(f"Can't listen on {host}:{port}: {reason}. See --host and --port.") from None
+        raise StartupError(f"Can't listen on {host}:{port}: {reason}. See --host and {flag}.") from None
 
 
 def _host_in_url(host: str) -> str:

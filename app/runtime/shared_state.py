@@ -61,6 +61,7 @@ class Shared:
     keys: Keys
     listener: socket.socket
     url: str
+    render_listener: socket.socket | None
     shared_counts: SharedCounts
     mode: EngineMode
     drain: Drain

@@ -158,7 +158,15 @@ inferencePool:
   labels: {}
   annotations: {}
 
-# Closes every port but the Service's.
+# A second port, which gives token ids with no key, for llm-d's picker. It has a Service of its own, NAME-render,
+# inside the cluster. Neither the Ingress nor the HTTPRoute leads to it.
+render:
+  enabled: false
+  port: 8100
+  # Under the NetworkPolicy, who may call it beside the pool's picker.
+  from: []
+
+# Closes every port but the Services'.
 networkPolicy:
   enabled: false
   # Who may call those, Prometheus included. Empty means anyone. A pool's gateway and picker are added.

@@ -83,8 +83,10 @@ def beside(server, key=None, **values):
     """A front-end with settings of its own, on the model and the engine of a local server."""
     service = new_service(**values)
     service.attach(*server.core.service.serving())
-    with _serving(service) as url:
+    render_listener = None if service.settings.render_port is None else socket.create_server(("127.0.0.1", 0))
+    with _serving(service, render_listener=render_listener) as url:
         client = Client(url, key)
+        client.render_port = render_listener and render_listener.getsockname()[1]
         client.service, client.stub, client.request_log = service, server.core.stub, _request_log()
         with client.http:
             yield client
@@ -95,11 +97,11 @@ def new_service(**values):
 
 
 @contextlib.contextmanager
-def _serving(service, grace_seconds=1):
+def _serving(service, grace_seconds=1, render_listener=None):
     _request_log()
     with listening(service.settings) as (listener, url), listener:
         server = HttpServer(service)
-        serving = asyncio.run_coroutine_threadsafe(server.serve(listener), _loop())
+        serving = asyncio.run_coroutine_threadsafe(server.serve(listener, render_listener), _loop())
         try:
             yield url
         finally:

@@ -26,7 +26,7 @@ from app.cache import SharedCache, decoded_size
 from app.decoding import check_depth, check_weight, decode_body, normalize_json
 from app.errors import ApiError
 from app.generation.task import Caller
-from app.json_types import count_marks
+from app.json_types import JsonObject, count_marks
 from app.settings import Settings
 from app.work import in_thread
 
@@ -51,14 +51,32 @@ _cache = SharedCache[Any]()
 
 async def read_json(data: bytes, model: type[Body], caller: Caller, settings: Settings) -> Body:
     """Decode and validate a body. Raises a 413 if that would cost too much, and a 400 for any fault in it."""
+    await _weigh(data, caller, settings)
+    if issubclass(model, HistoryBody):
+        return await work_on_body(caller, lambda: parse_resent(data, model, caller.key.cache_owner))
+    return await work_on_body(caller, lambda: parse(data, model))
+
+
+async def read_json_as(
+    data: bytes, choose_model: Callable[[JsonObject], type[Body]], caller: Caller, settings: Settings
+) -> Body:
+    """As `read_json`, for a body whose own fields say which model it has."""
+    await _weigh(data, caller, settings)
+
+    def read() -> Body:
+        value = decode_body(normalize_json(data))
+        return _validate(value, choose_model(value))
+
+    return await work_on_body(caller, read)
+
+
+async def _weigh(data: bytes, caller: Caller, settings: Settings) -> None:
+    """Note what `work_on_body` must know of a body. Raises a 413 if decoding it would cost too much."""
     caller.body_bytes = len(data)
     if len(data) > _INLINE_BYTES:
         await in_thread(check_weight, data, settings.max_body_bytes)
     elif len(data) > _INLINE_MARKS:
         caller.has_many_values = count_marks(data) > _INLINE_MARKS
-    if issubclass(model, HistoryBody):
-        return await work_on_body(caller, lambda: parse_resent(data, model, caller.key.cache_owner))
-    return await work_on_body(caller, lambda: parse(data, model))
 
 
 async def work_on_body(caller: Caller, work: Callable[[], _Result]) -> _Result:

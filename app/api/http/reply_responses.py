@@ -1,6 +1,7 @@
 """Sends a reply over HTTP: as server-sent events, as one body of any size, or as an error."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from time import monotonic
@@ -37,7 +38,8 @@ _MAX_ENGINE_IDS = 8
 # The first bytes of a large response are made on the event loop, since most have no more.
 _INLINE_BYTES = 2**15
 _CHUNK_BYTES = 2**20
-_ANTHROPIC_PATHS = "/v1/messages"
+# With /v1 missing or doubled too.
+_ANTHROPIC_PATH = re.compile(r"(/+v1)*/+(messages|complete)\b")
 # Some clients give their character set as a Content-Encoding.
 _PLAIN_CODINGS = frozenset({b"", b"identity", b"chunked", b"utf-8", b"utf8"})
 
@@ -248,7 +250,9 @@ def error_response(scope: Scope, error: ApiError) -> Response:
         headers["www-authenticate"] = "Bearer"
     if error.status == 415:
         headers["accept-encoding"] = "identity"
-    if context.path.startswith(_ANTHROPIC_PATHS):
+    # Both APIs have routes such as /v1/files, and only a header says which was meant.
+    is_anthropics = error.code == "unknown_route" and b"anthropic-version" in context.headers
+    if is_anthropics or _ANTHROPIC_PATH.match(context.path):
         body = anthropic_error(error, context.caller.request_id)
     else:
         body = openai_error(error)

@@ -137,13 +137,13 @@ async def detokenize(request: Request) -> Response:
 @router.post("/v1/chat/completions/render", **describe(ChatRequest, RenderedRequest))
 async def render_chat_completion(request: Request) -> Response:
     """The tokens and sampling parameters that the engine would be given for this request."""
-    return await _render(request, await _read_task(request, ChatRequest))
+    return await _render(request, await read_task(request, ChatRequest))
 
 
 @router.post("/v1/completions/render", **describe(CompletionRequest, RenderedRequests))
 async def render_completion(request: Request) -> Response:
     """What the engine would be given for this request, as a list with an entry for each prompt."""
-    return await _render(request, await _read_task(request, CompletionRequest), as_list=True)
+    return await _render(request, await read_task(request, CompletionRequest), as_list=True)
 
 
 @router.post("/v1/responses/render", **describe(ResponsesRequest, RenderedRequest))
@@ -157,10 +157,10 @@ async def render_response(request: Request) -> Response:
 @router.post("/v1/messages/render", **describe(MessagesRequest, RenderedRequest, error=AnthropicErrorBody))
 async def render_message(request: Request) -> Response:
     """The tokens and sampling parameters that the engine would be given for this request."""
-    return await _render(request, await _read_task(request, MessagesRequest))
+    return await _render(request, await read_task(request, MessagesRequest))
 
 
-async def _read_task(request: Request, model: type[Any]) -> Task:
+async def read_task(request: Request, model: type[Any]) -> Task:
     body = await read_body(request, model)
     return await work_on_body(context_of(request.scope).caller, body.task)
 

@@ -5,8 +5,8 @@ from pydantic import BaseModel, ConfigDict
 
 from app.api.chat.request import ChatRequest
 from app.api.completions.request import CompletionRequest
-from app.api.endpoints import open_reply
-from app.api.fields.parsing import read_json, work_on_body
+from app.api.endpoints import open_invocation, open_reply
+from app.api.fields.parsing import work_on_body
 from app.api.http.context import context_of, read_body, receive_body, service_of
 from app.api.http.reply_responses import BytesResponse, ReplyResponse
 from app.api.http.reply_schemas import (
@@ -29,8 +29,6 @@ from app.api.replies.large_json import encode
 from app.api.responses.request import ResponsesRequest
 from app.api.responses.stored_replies import BackgroundReply, responses_task
 from app.api.routes.response_routes import BackgroundResponse
-from app.engine.engine_request import ModelTask
-from app.errors import ApiError
 from app.generation.service import require_generation
 
 openai = direct_router("OpenAI")
@@ -39,19 +37,11 @@ pooling = direct_router("Pooling")
 # The two routes that Amazon SageMaker asks of a container.
 sagemaker = direct_router("SageMaker")
 
-_PAIRS: dict[str, str] = {"query": "/rerank", **dict.fromkeys(("queries", "text_1", "data_1"), "/score")}
-# For each task of a model: the first of these fields that a body has decides where /invocations goes.
-_INVOKED_PATHS: dict[ModelTask, dict[str, str]] = {
-    "generate": {"messages": "/v1/chat/completions", "prompt": "/v1/completions"},
-    "embed": {"input": "/v1/embeddings", "messages": "/v1/embeddings", **_PAIRS},
-    "classify": {"input": "/classify", "messages": "/classify", **_PAIRS},
-}
 
-
-async def respond(request: Request, path: str, data: bytes | None = None) -> Response:
-    """Answer as the endpoint at `path` does. `data` is the body, if that has been received already."""
+async def respond(request: Request, path: str) -> Response:
+    """Answer as the endpoint at `path` does."""
     state, caller = request.app.state, context_of(request.scope).caller
-    reply = await open_reply(state.service, state.store, path, data or await receive_body(request), caller)
+    reply = await open_reply(state.service, state.store, path, await receive_body(request), caller)
     return BackgroundResponse(reply) if isinstance(reply, BackgroundReply) else ReplyResponse(reply)
 
 
@@ -149,12 +139,5 @@ async def ping(request: Request) -> Response:
 @sagemaker.post("/invocations", **describe(Invocation, Invocation, streams=True))
 async def invocations(request: Request) -> Response:
     """Goes to the route that the body's fields call for."""
-    data = await receive_body(request)
-    body = await read_json(data, Invocation, context_of(request.scope).caller, service_of(request).settings)
-    fields = body.model_extra or {}
-    _, engine = service_of(request).serving()
-    paths = _INVOKED_PATHS[engine.model_task]
-    for name, path in paths.items():
-        if fields.get(name) is not None:
-            return await respond(request, path, data)
-    raise ApiError(f"The body must have one of: {', '.join(paths)}.")
+    caller = context_of(request.scope).caller
+    return ReplyResponse(await open_invocation(service_of(request), await receive_body(request), caller))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from app.api.http.context import context_of, service_of
@@ -114,12 +114,6 @@ async def list_input_items(request: Request, response_id: str, paging: PagingQue
     """The items that the response answered, those of its chain or its conversation included."""
     store, owner = own_store(request)
     return await page_response(request, await store.input_items(owner, response_id, paging))
-
-
-@router.post("/compact", include_in_schema=False)
-async def not_served() -> None:
-    """Give the 404 that clients look for. Taken for a response's id, this route would get a 405."""
-    raise HTTPException(404)
 
 
 async def _stored_response(request: Request, response_id: str) -> Response:

@@ -70,11 +70,14 @@ that flag, since without it every name is answered. Probes and scrapes send an a
 {{- with include "prefrontal.setting" (list . "--allowed-hosts") -}}
   {{- /* Flags add up, but a flag replaces the variable. */ -}}
   {{- $hosts := ternary list (list .) (hasKey (include "prefrontal.flags" $ | fromJson) "--allowed-hosts") -}}
-  {{- $host := include "prefrontal.name" $ -}}
-  {{- $hosts = append $hosts $host -}}
-  {{- range list $.Release.Namespace "svc" "cluster.local" -}}
-    {{- $host = printf "%s.%s" $host . -}}
+  {{- $services := list (include "prefrontal.name" $) -}}
+  {{- if ($.Values.render).enabled }}{{ $services = append $services (include "prefrontal.renderName" $) }}{{ end -}}
+  {{- range $host := $services -}}
     {{- $hosts = append $hosts $host -}}
+    {{- range list $.Release.Namespace "svc" "cluster.local" -}}
+      {{- $host = printf "%s.%s" $host . -}}
+      {{- $hosts = append $hosts $host -}}
+    {{- end -}}
   {{- end -}}
   {{- if ($.Values.ingress).enabled -}}
     {{- range $.Values.ingress.hosts }}{{ $hosts = append $hosts .host }}{{ end -}}
@@ -88,6 +91,9 @@ that flag, since without it every name is answered. Probes and scrapes send an a
 - {{ .Values.model | quote }}
 - --host=0.0.0.0
 - --port=8000
+{{- if (.Values.render).enabled }}
+- --render-port={{ int .Values.render.port }}
+{{- end }}
 - --device=cuda
 - --tensor-parallel-size={{ include "prefrontal.tensorParallelSize" . }}
 - --shutdown-timeout={{ int .Values.shutdown.drainSeconds }}

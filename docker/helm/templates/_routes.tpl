@@ -171,11 +171,16 @@ feature, and GKE's own gateways refuse a route that has them.
 {{- $pool.existingPool | default (ternary (include "prefrontal.name" .) "" ($pool.create | default false)) -}}
 {{- end }}
 
+{{/* The name of the Service for --render-port. */}}
+{{- define "prefrontal.renderName" -}}
+{{- printf "%s-render" (include "prefrontal.name" . | trunc 56 | trimSuffix "-") -}}
+{{- end }}
+
 {{/*
-The pods of the pool's gateways and endpoint picker, as peers of a NetworkPolicy in JSON. Both call pods directly.
-The labels are those of the Gateway API, and of the picker's charts in llm-d and in the Inference Extension.
+The pods of the pool's endpoint picker, as peers of a NetworkPolicy in JSON.
+The labels are those of the picker's charts in llm-d and in the Inference Extension.
 */}}
-{{- define "prefrontal.poolPeers" -}}
+{{- define "prefrontal.pickerPeers" -}}
 {{- $peers := list -}}
 {{- with include "prefrontal.pool" . -}}
   {{- $picker := $.Values.inferencePool.endpointPicker | default dict -}}
@@ -184,6 +189,14 @@ The labels are those of the Gateway API, and of the picker's charts in llm-d and
   {{- range ternary $usual (list $picker.podLabels) (empty $picker.podLabels) -}}
     {{- $peers = append $peers (dict "podSelector" (dict "matchLabels" .)) -}}
   {{- end -}}
+{{- end -}}
+{{- toJson $peers -}}
+{{- end }}
+
+{{/* Those, and the pods of the pool's gateways, by the Gateway API's label. Both call pods directly. */}}
+{{- define "prefrontal.poolPeers" -}}
+{{- $peers := include "prefrontal.pickerPeers" . | fromJsonArray -}}
+{{- if include "prefrontal.pool" . -}}
   {{- range ($.Values.httpRoute).parentRefs -}}
     {{- $namespace := dict "kubernetes.io/metadata.name" (.namespace | default $.Release.Namespace) -}}
     {{- /* A longer name is no label's value. */ -}}

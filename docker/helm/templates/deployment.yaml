@@ -77,6 +77,9 @@ spec:
           {{- end }}
           ports:
             - {name: http, containerPort: 8000}
+            {{- if (.Values.render).enabled }}
+            - {name: render, containerPort: {{ int .Values.render.port }}}
+            {{- end }}
             {{- with .Values.extraPorts }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- $gpus := dict "limits" (dict .Values.gpu.resource .Values.gpu.count) }}
           resources: {{- merge $gpus (deepCopy (.Values.resources | default dict)) | toYaml | nindent 12 }}

@@ -21,4 +21,11 @@ spec:
               app.kubernetes.io/name: prefrontal-check
               app.kubernetes.io/instance: {{ $.Release.Name | quote }}
       {{- end }}
+    {{- if (.Values.render).enabled }}
+    {{- $peers := concat (.Values.render.from | default list) (include "prefrontal.pickerPeers" . | fromJsonArray) }}
+    {{- if not $peers }}{{ fail "With a networkPolicy and no inferencePool, render.from must say who may call the render port." }}{{ end }}
+    - ports:
+        - port: render
+      from: {{- toYaml $peers | nindent 8 }}
+    {{- end }}
 {{- end }}

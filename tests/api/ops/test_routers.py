@@ -1,8 +1,11 @@
 """What routers and platforms ask of a vLLM server."""
 
+from unittest import mock
+
 import httpx
 import pytest
 
+from app.decoding import decode_body
 from tests.support.chat import CHAT
 from tests.support.replay import say, saying
 from tests.support.sidecar import bodies
@@ -51,6 +54,12 @@ def test_invocations_goes_by_the_body(hermes):
     assert hermes.events("/invocations", prompt=say("Hi"))[0]["choices"][0]["text"] == "Hi"
     assert "messages, prompt" in hermes.http.post("/invocations", json={"inputs": "Hi"}).text
     assert hermes.http.post("/invocations", json={"prompt": "a", "n": 0}).json()["error"]["param"] == "n"
+
+
+def test_invocations_decodes_its_body_once(hermes):
+    with mock.patch("app.api.fields.parsing.decode_body", wraps=decode_body) as decode:
+        hermes.post("/invocations", messages=saying("Hi"))
+    assert decode.call_count == 1
 
 
 def test_a_router_may_choose_the_data_parallel_rank(hermes):

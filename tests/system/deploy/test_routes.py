@@ -5,9 +5,11 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
+import yaml
 
+from app.cli.flags import parse_serve_flags
 from app.server import create_app
-from tests.system.deploy.chart import OPERATORS, SURROUNDINGS, refusal, render
+from tests.system.deploy.chart import CHART, OPERATORS, SURROUNDINGS, container, helm, refusal, render
 
 NGINX = "nginx.ingress.kubernetes.io"
 WAYS_IN = {"ingress": {"enabled": True, "hosts": [{}]}, "httpRoute": OPERATORS["httpRoute"]}
@@ -227,3 +229,31 @@ def test_a_pool_does_not_close_a_policy_that_lets_anyone_in():
 )
 def test_wrong_values_are_refused_by_name(values, cause):
     assert cause in refusal(values)
+
+
+def test_only_the_picker_reaches_the_render_port():
+    values = SURROUNDINGS | {
+        "tls": {},
+        "render": {"enabled": True},
+        "inferencePool": {"existingPool": "qwen"},
+        "httpRoute": {"enabled": True, "parentRefs": [{"name": "edge"}], "exposeMetrics": True},
+        "extraArgs": ["--allowed-hosts=llm.example.com"],
+    }
+    manifests = list(filter(None, yaml.safe_load_all(helm("template", "chat", CHART, values=values))))
+    mentions = {(each["kind"], each["metadata"]["name"]): each for each in manifests if "render" in str(each)}
+    service = mentions.pop(("Service", "chat-prefrontal-render"))["spec"]
+    by_kind = {kind: manifest for (kind, _), manifest in mentions.items()}
+    assert by_kind.keys() == {"Deployment", "NetworkPolicy"}
+
+    settings, _ = parse_serve_flags(container(by_kind)["args"])
+    assert {"name": "render", "containerPort": settings.render_port} in container(by_kind)["ports"]
+    assert "chat-prefrontal-render.default.svc" in settings.allowed_hosts
+    assert (service["type"], service["ports"][0]["targetPort"]) == ("ClusterIP", "render")
+    _, rule = by_kind["NetworkPolicy"]["spec"]["ingress"]
+    assert rule["ports"] == [{"port": "render"}]
+    assert [list(peer["podSelector"]["matchLabels"].values()) for peer in rule["from"]] == [["qwen-epp"]] * 2
+
+
+def test_the_render_port_is_off_by_default_and_never_open_to_all_under_a_policy():
+    assert "render" not in str(render({"inferencePool": POOL, "networkPolicy": {"enabled": True}}))
+    assert "render.from" in refusal({"render": {"enabled": True}, "networkPolicy": {"enabled": True}})

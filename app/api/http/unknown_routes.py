@@ -1,0 +1,137 @@
+"""Says why no route takes a request: the feature is not served, or the client's base URL is wrong.
+
+No message quotes the request's path. It names only routes that are written here or that the server has.
+"""
+
+from collections.abc import Iterable
+from itertools import dropwhile
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from app.api.http.context import context_of
+from app.api.http.reply_responses import error_response
+from app.errors import ApiError
+
+_USE_VLLM = "Use `vllm serve` for that."
+_ONE_BY_ONE = "Send the requests one by one, as many at once as you like: the engine batches them."
+_SEND_IDS = "Send token ids to /v1/completions, and ask for `return_token_ids`."
+
+# The routes of other servers that this one lacks, with what to do. Each path stands for those below it too.
+_UNSERVED: dict[tuple[str, ...], str] = {
+    # vLLM's.
+    ("/v1/audio",): "No audio is transcribed or spoken. A model that hears takes audio in a chat message.",
+    ("/v1/realtime", "/v1/live"): "There are no live sessions. Stream from /v1/chat/completions.",
+    ("/v1/chat/completions/batch", "/v1/batches", "/v1/messages/batches"): _ONE_BY_ONE,
+    ("/inference/v1/generate",): _SEND_IDS,
+    ("/v1/chat/completions/derender", "/v1/completions/derender"): "/detokenize gives the text of token ids.",
+    ("/inference/v1/render_fingerprint",): "/tokenizer_info has the tokenizer's settings and the template.",
+    ("/abort_requests", "/inference/v1/abort_requests"): "Close a request's connection to abort it.",
+    ("/pooling",): "Use /v1/embeddings, /classify or /score. None gives a value for each token.",
+    ("/cohere",): "Use /v1/chat/completions.",
+    ("/v2/embed",): "Use /v1/embeddings.",
+    ("/v1/decisions", "/v1/systemone"): "Ask /v1/chat/completions with a `response_format` and `logprobs`.",
+    ("/generative_scoring",): "Score tokens with `logprobs` in /v1/completions.",
+    ("/health_generate", "/readyz"): "Probe /ready. An engine that hangs is restarted without a probe.",
+    ("/server_info", "/get_world_size"): "See /version, /v1/models and /metrics.",
+    ("/reset_mm_cache", "/reset_encoder_cache"): "Restart the server to empty the caches of media.",
+    ("/release_kv_cache_memory",): "/sleep frees the GPU's memory.",
+    ("/adapters",): "Use /v1/load_lora_adapter and /v1/unload_lora_adapter.",
+    ("/collective_rpc", "/checkpoint"): _USE_VLLM,
+    (
+        "/init_weight_transfer_engine",
+        "/shutdown_weight_transfer_engine",
+        "/start_weight_update",
+        "/start_draft_weight_update",
+        "/update_weights",
+        "/finish_weight_update",
+        "/update_weight_version",
+        "/weight_info",
+        "/weight_checker",
+    ): f"A running server's weights can't be changed. {_USE_VLLM}",
+    ("/scale_elastic_ep", "/is_scaling_elastic_ep"): "Restart with another --data-parallel-size.",
+    ("/v1/fault_tolerance",): "A failed engine is restarted without a controller. /ready says when.",
+    # OpenAI's and Anthropic's.
+    ("/v1/responses/compact",): "Shorten the conversation in the client.",
+    ("/v1/complete",): "Use /v1/messages, or /v1/completions for a raw prompt.",
+    ("/v1/files", "/v1/uploads"): "No files are stored. Put a file's text or data into the message.",
+    ("/v1/vector_stores",): "Nothing is searched here. /v1/embeddings makes vectors for your own index.",
+    ("/v1/images", "/v1/videos"): "Only text is generated.",
+    ("/v1/moderations",): "Serve a guard model, and ask it through /v1/chat/completions or /classify.",
+    ("/v1/fine_tuning",): "Nothing is trained here. Serve a trained adapter with --lora-modules.",
+    ("/v1/evals",): "Run the evaluation in a client.",
+    ("/v1/assistants", "/v1/threads", "/v1/chatkit"): "Use /v1/responses and /v1/conversations.",
+    ("/v1/agents", "/v1/sessions", "/v1/environments", "/v1/containers", "/v1/skills"): (
+        "No agent or tool runs in the server. Declare the tools as functions, and run them in the client."
+    ),
+    ("/v1/organization", "/v1/organizations"): "Keys are set in --api-key-file, and usage is in /metrics.",
+    # Ollama's.
+    ("/api/chat", "/api/generate", "/api/embed", "/api/tags", "/api/show"): (
+        "Set the client to OpenAI's API, with a base URL that ends in /v1."
+    ),
+}
+
+_BASE_URL = "The base URL ends in /v1 for OpenAI's clients, and has no /v1 for Anthropic's."
+# A base URL that is a whole route, or has another provider's prefix, leaves one of these at the path's end.
+_MAIN_ROUTES = ("/chat/completions", "/completions", "/responses", "/messages", "/embeddings", "/models")
+
+
+async def on_unknown_route(request: Request, cause: HTTPException) -> Response:
+    """Answer a request that no route takes: with a 404, or a 405 if only its method is wrong."""
+    path = context_of(request.scope).path
+    docs = " /docs lists the routes." if request.app.openapi_url else ""
+    # This comes first, since a route with a parameter may match the path under another method.
+    if message := _why_unserved(path):
+        return error_response(request.scope, _not_found(message))
+    if cause.status_code == 404:
+        message = _mistake(path, request.app.routes) or f"There is no such route.{docs}"
+        return error_response(request.scope, _not_found(message))
+    error = ApiError(f"{cause.detail}.{docs}", code="unknown_route", status=cause.status_code)
+    response = error_response(request.scope, error)
+    response.headers.update(cause.headers or {})
+    return response
+
+
+def _why_unserved(path: str) -> str | None:
+    """The message for a route that is known and not served, whatever the base URL."""
+    bare = _without_version(path)
+    for paths, advice in _UNSERVED.items():
+        for known in paths:
+            if f"{bare}/".startswith(f"{_without_version(known)}/"):
+                return f"Prefrontal does not serve {known}. {advice}"
+    return None
+
+
+def _mistake(path: str, routes: Iterable[BaseRoute]) -> str | None:
+    """What is wrong with a path that was meant for one of `routes`."""
+    bare = _without_version(path)
+    if not bare and "v1" in path:
+        return "/v1 is the base URL for OpenAI's clients, and no route itself. Try /v1/models."
+    for route in routes:
+        if isinstance(route, Route) and any(map(route.path_regex.match, (f"/v1{bare}", bare))):
+            if route.path_regex.match(path):  # The route itself has found nothing.
+                return None
+            return f"{_fault(path, route.path)} The route is {route.path_format}."
+    if ending := next((each for each in _MAIN_ROUTES if bare.endswith(each)), None):
+        return f"There is no such route. Did you mean /v1{ending}? {_BASE_URL}"
+    return None
+
+
+def _fault(path: str, meant: str) -> str:
+    given = path.split("/").count("v1")
+    if given == meant.split("/").count("v1"):
+        return "The path has a slash too many."
+    if not meant.startswith("/v1/"):
+        return "This route has no /v1."
+    return f"The path {'has /v1 twice' if given else 'lacks /v1'}. {_BASE_URL}"
+
+
+def _without_version(path: str) -> str:
+    """The path without any /v1 at its start, and without spare slashes."""
+    return "".join(f"/{step}" for step in dropwhile("v1".__eq__, filter(None, path.split("/"))))
+
+
+def _not_found(message: str) -> ApiError:
+    return ApiError(message, code="unknown_route", status=404)
