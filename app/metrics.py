@@ -123,6 +123,9 @@ def render_metrics(ready: bool, sequences: int, preparing: int, asleep: bool, ex
         values[index] = labels["sleep_state"] == state
     for index, _ in _PAGE.samples_of("vllm:num_requests_waiting")[:1]:
         values[index] += preparing
+    by_reason = _PAGE.samples_of("vllm:num_requests_waiting_by_reason")
+    for index in [index for index, labels in by_reason if labels["reason"] == "deferred"][:1]:
+        values[index] += preparing
     for name, value in (("prefrontal_ready", ready), ("prefrontal_open_sequences", sequences)):
         ((index, _),) = _PAGE.samples_of(name)
         values[index] = value

@@ -1,6 +1,7 @@
 """The entry to the core for every protocol: it admits, plans and starts runs, and owns those in flight."""
 
 import contextlib
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -30,6 +31,7 @@ from app.work import in_thread
 
 if TYPE_CHECKING:
     from app.engine.client.engine import Engine
+    from app.engine.client.stats import Stats
 
 
 Result = TypeVar("Result")
@@ -39,6 +41,12 @@ AnyRun = TypeVar("AnyRun", bound=Run[Any])
 _INLINE_NEW_CHARACTERS = 2**13
 _INLINE_HISTORY_BYTES = 2**18
 _INLINE_HISTORY_MESSAGES = 256
+
+# For each refusal by a limit that vLLM has too, the name by which its metric knows the limit.
+_QUEUE_LIMITS = {
+    "too_many_sequences": "max_num_queued_reqs",
+    "too_many_prompt_tokens": "max_num_queued_tokens",
+}
 
 
 class Service:
@@ -64,6 +72,7 @@ class Service:
         self.has_served = False
         self._model: ServedModel | None = None
         self._engine: Engine | None = None
+        self._stats: Stats | None = None
 
     @property
     def ready(self) -> bool:
@@ -76,7 +85,7 @@ class Service:
             raise self.mode.error()
 
     def attach(self, model: ServedModel, engine: "Engine") -> None:
-        self._model, self._engine = model, engine
+        self._model, self._engine, self._stats = model, engine, engine.stats
         self.mode.set(Activity.RUNNING)  # A pause ends with the engine that was paused.
         self.admission.note_attached(True)
 
@@ -98,8 +107,8 @@ class Service:
         return self.recovery.pause(engine) if was_attached else self.recovery.death_report_in_trials()
 
     def flush_metrics(self) -> None:
-        if self._engine:
-            self._engine.flush_metrics()
+        if self._stats:
+            self._stats.flush()
 
     def lora_metrics(self) -> list[Metric]:
         support = self._model.checkpoint.lora if self._model else None
@@ -124,14 +133,18 @@ class Service:
     async def admit(self, key: Key, sequences: int, plan: Callable[[Ticket], Awaitable[AnyRun]]) -> AnyRun:
         """Find room for a run, and have `plan` make it. It holds its place until it ends or is closed."""
         self.mode.check_takes_requests()
-        ticket = self.admission.admit(key, sequences)
+        ticket = None
         try:
+            ticket = self.admission.admit(key, sequences)
             run = await plan(ticket)
             if run.view.id in self.runs:
                 raise ApiError("This run is going on here already.", code="run_not_resumable", status=409)
             ticket.queue(sum(len(request.prompt) for request in run.requests))
-        except BaseException:
-            ticket.close()
+        except BaseException as error:
+            if ticket:
+                ticket.close()
+            if self._stats and isinstance(error, ApiError) and error.code in _QUEUE_LIMITS:
+                self._stats.record_rejection(_QUEUE_LIMITS[error.code])
             raise
         self.runs[run.view.id] = run
         run.on_close = self._forget
@@ -159,7 +172,7 @@ class Service:
         require_generation(*self.serving())
         planner = self._planner(task, caller)
         with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
-            return await _make_plans(planner, ticket)
+            return await self._timed_plans(planner, ticket)
 
     def adapter_for(self, name: str | None) -> LoraAdapter | None:
         """What a request's `model` chooses: None is the base model. Raises a 404 for an unknown name."""
@@ -191,10 +204,20 @@ class Service:
         require_generation(planner.model, self._engine)
 
         async def plan(ticket: Ticket) -> Generation:
-            plans = await _make_plans(planner, ticket)
+            plans = await self._timed_plans(planner, ticket)
             return Generation(run_id or new_run_id(), planner, plans, ticket)
 
         return await self.admit(caller.key, task.prompt_count * planner.task.n, plan)
+
+    async def _timed_plans(self, planner: Planner, ticket: Ticket) -> list[Plan]:
+        """Make a task's plans, and record the time and the lookups of media that this took."""
+        assert self._stats
+        is_chat, started = isinstance(planner.task.prompt, Conversation), time.perf_counter()
+        plans = await _make_plans(planner, ticket)
+        self._stats.record_rendering("chat" if is_chat else "completion", time.perf_counter() - started)
+        if planner.items and planner.model.media:
+            self._stats.record_media_cache(*planner.model.media.library.take_cache_counts())
+        return plans
 
     async def _prepare_leg(
         self, task: Task, transfer: KvTransfer, caller: Caller, run_id: str | None

@@ -76,6 +76,7 @@ class MediaLibrary:
         # where a few images would evict every conversation.
         max_share = 1 / 10 if processor.cache_bytes else 0
         self._metadata = SharedCache[ProcessedMedia | MediaError](max_share)
+        self._queries = self._hits = 0
         self._jobs: dict[str, _Job] = {}
         self._thread = ThreadPoolExecutor(1, "media")
         self._thread_semaphore = FairSemaphore(1, 1)
@@ -102,7 +103,9 @@ class MediaLibrary:
 
     async def processed(self, file: MediaFile) -> ProcessedMedia | MediaError:
         """The item with its tensors. Each waits its own turn, so a request with many holds up no other."""
+        self._queries += 1
         if known := self._tensors.get(file.digest):
+            self._hits += 1
             return known
         if isinstance(failure := self._metadata.get(file.digest), MediaError):
             return failure
@@ -110,6 +113,11 @@ class MediaLibrary:
         if isinstance(item, ProcessedMedia):
             self._tensors.put(file.digest, item, _ENTRY_BYTES + item.tensor_bytes)
         return item
+
+    def take_cache_counts(self) -> tuple[int, int]:
+        """How often `processed` was called since this was last asked, and how often it had the tensors."""
+        counts, self._queries, self._hits = (self._queries, self._hits), 0, 0
+        return counts
 
     async def without_tensors(self, file: MediaFile) -> ProcessedMedia | MediaError:
         """The item without its tensors, for a prompt that won't run."""

@@ -1,5 +1,8 @@
+from contextlib import closing
+
 import jsonschema
 
+from app.keys import ANONYMOUS
 from tests.support.chat import CHAT, PUT
 from tests.support.replay import say, saying
 
@@ -8,6 +11,25 @@ def test_routers_find_one_series_of_each_gauge(hermes):
     lines = hermes.http.get("/metrics").text.splitlines()
     for gauge in ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc", "cache_config_info"):
         assert sum(line.startswith(f"vllm:{gauge}{{") for line in lines) == 1
+
+
+def test_the_time_to_make_a_prompt_is_recorded_by_its_kind(hermes):
+    def counts():
+        name = "vllm:request_render_duration_seconds_count"
+        return [hermes.metric(name, request_type=kind) for kind in ("chat", "completion")]
+
+    chats, completions = counts()
+    hermes.chat(saying("a"), n=2)
+    assert counts() == [chats + 1, completions]
+    hermes.post("/v1/completions", prompt=say("a"))
+    assert counts() == [chats + 1, completions + 1]
+
+
+def test_a_request_that_is_being_prepared_waits_for_a_reason(hermes):
+    with closing(hermes.core.service.admission.admit(ANONYMOUS, 3)):
+        assert hermes.metric("vllm:num_requests_waiting") == 3
+        assert hermes.metric("vllm:num_requests_waiting_by_reason", reason="deferred") == 3
+    assert hermes.metric("vllm:num_requests_waiting_by_reason") == 0
 
 
 def test_our_metrics(hermes):

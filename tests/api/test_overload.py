@@ -32,11 +32,10 @@ def test_sequences_are_bounded(keyed, held):
         lambda: keyed.metric("vllm:num_requests_waiting") == keyed.metric("vllm:num_requests_running") == 4
     )
     before = keyed.metric("prefrontal_rejections_total", reason="too_many_sequences")
-    assert refusal(keyed.http.post(CHAT, json={**ENDLESS, "stream": True})) == (
-        503,
-        "too_many_sequences",
-        True,
-    )
+    in_vllms_words = keyed.metric("vllm:admission_rejections_total", reason="max_num_queued_reqs")
+    response = keyed.http.post(CHAT, json={**ENDLESS, "stream": True})
+    assert refusal(response) == (503, "too_many_sequences", True)
+    assert keyed.metric("vllm:admission_rejections_total", reason="max_num_queued_reqs") == in_vllms_words + 1
     wait_until(lambda: keyed.metric("prefrontal_rejections_total", reason="too_many_sequences") == before + 1)
 
 
@@ -44,8 +43,10 @@ def test_waiting_prompt_tokens_are_bounded(keyed, held):
     held(**ENDLESS, n=4)
     wait_until(lambda: keyed.metric("vllm:num_requests_running") == 4)
     assert held(path="/v1/completions", prompt=[5] * 5000).recv(12) == b"HTTP/1.1 200"
+    before = keyed.metric("vllm:admission_rejections_total", reason="max_num_queued_tokens")
     response = keyed.http.post("/v1/completions", json={"prompt": [5] * 1001})
     assert refusal(response) == (503, "too_many_prompt_tokens", True)
+    assert keyed.metric("vllm:admission_rejections_total", reason="max_num_queued_tokens") == before + 1
 
 
 def test_a_keys_cap_holds_that_key_alone(keyed, held):

@@ -90,6 +90,11 @@ def test_traceparent_reaches_the_span(server):
     server.http.post(CHAT, json={"messages": saying("a")}, headers={"traceparent": f"00-{trace}-{parent}-01"})
     (span,) = wait_until(lambda: [span for span in server.collector.spans if span.trace_id.hex() == trace])
     assert (span.name, span.parent_span_id.hex()) == ("llm_request", parent)
+    values = {each.key.removeprefix("gen_ai."): each.value for each in span.attributes}
+    assert values["request.model"].string_value == server.model
+    assert [each.string_value for each in values["response.finish_reasons"].array_value.values] == ["stop"]
+    assert values["usage.output_tokens"].int_value == values["usage.completion_tokens"].int_value == 2
+    assert values["usage.input_tokens"].int_value == values["usage.prompt_tokens"].int_value > 0
 
 
 def test_routers_find_one_series_of_each_gauge(server):

@@ -21,7 +21,7 @@ def _process_every_request(inputs, request, chosen):
 
 def observe_each(metric, values):
     for value in values:
-        metric.observe(value)
+        type(metric).observe(metric, value)
 
 
 def run_through_sqlalchemy(prepared, connection, values):

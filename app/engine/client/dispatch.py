@@ -98,13 +98,11 @@ class Dispatcher:
 
     def _deliver_outputs(self, outputs: Iterable[_Output], step: StepRecord) -> None:
         for output, rows in outputs:
-            if output.prefill_stats:
-                step.prefills.append(output.prefill_stats)
             sequence = self.sequences.get(output.request_id)
             if sequence is None:
                 continue
             try:
-                is_first = not sequence.first_token_at
+                is_first = not sequence.stats.first_token_ts
                 self._stats.note_output(sequence, output, step)
                 if is_first or output.finish_reason is not None or self._has_backlog:
                     self._deliver_unusual(sequence, output, rows, is_first=is_first)

@@ -56,7 +56,7 @@ class Engine:
         self._client = client
         self._checkpoint = checkpoint
         self._inputs = inputs
-        self._stats = stats
+        self.stats = stats
         self._dispatcher = Dispatcher(
             inputs, stats, mode, self._abort_soon, self._on_stopping, self._resend_soon
         )
@@ -110,8 +110,8 @@ class Engine:
         self._closed = True
         self._stop_sending()
         self._dispatcher.deliver_all_merged()
-        self._stats.mute(False)
-        self._stats.clear_gauges()
+        self.stats.mute(False)
+        self.stats.clear_gauges()
         if self._fast_path:
             self._fast_path.close()
         self._client.shutdown()
@@ -170,7 +170,7 @@ class Engine:
         copy = replace(snapshot, id=f"{snapshot.id}-trial")
         receiver, first_engine = _TrialReceiver(copy.id), self._client.engine_ranks_managed[0]
         sequence = SequenceState(copy.id, copy.request, receiver, ParentRequest(1), first_engine, copy.index)
-        self._stats.mute(True)
+        self.stats.mute(True)
         self._dispatcher.sequences[copy.id] = sequence
         with contextlib.suppress(ApiError, TimeoutError):
             await self._send_rest_of(sequence, copy, with_all_tensors=True)
@@ -179,7 +179,7 @@ class Engine:
         # Under async scheduling, the first answer may come while a step with the copy is still running.
         await self._ping()
         await self._ping()
-        self._stats.mute(False)
+        self.stats.mute(False)
 
     @property
     def max_trial_seconds(self) -> float:
@@ -220,9 +220,6 @@ class Engine:
     def kv_event_sources(self) -> dict[int, Any]:
         return self._client.get_kv_event_sources()
 
-    def flush_metrics(self) -> None:
-        self._stats.flush()
-
     async def _translate(self, request: EngineRequest, ids: list[str]) -> list[EngineCoreRequest]:
         if request.sampling.bad_words:  # vLLM tokenizes them.
             return await in_thread(self._inputs.core_requests, request, ids)
@@ -235,7 +232,7 @@ class Engine:
             core_request = await in_thread(self._inputs.resumed_request, snapshot)
         else:
             core_request = self._inputs.resumed_request(snapshot)
-        if sequence.first_token_at:  # Its times are on the clock of that engine's node.
+        if sequence.stats.first_token_ts:  # Its times are on the clock of that engine's node.
             core_request.data_parallel_rank = self._client.engine_ranks_managed.index(sequence.engine_index)
         if sequence.id in self._dispatcher.sequences and not self._client.resources.engine_dead:
             if sequence.request.media and not with_all_tensors:

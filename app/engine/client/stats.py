@@ -1,22 +1,31 @@
 """What a front-end records of each sequence and step, for vLLM's metrics and traces.
 
-The figures go to vLLM's own Prometheus logger, so that its metrics keep their names, labels and buckets.
+The figures are collected in vLLM's own `IterationStats` and go to its Prometheus logger, so that its metrics
+keep their names, labels, buckets and meanings.
 """
 
 import asyncio
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+from weakref import WeakSet
 
 from msgspec import Struct
-from prometheus_client import Gauge
+from prometheus_client import Gauge, Histogram
 from vllm.config import VllmConfig
-from vllm.tracing import SpanAttributes, SpanKind, extract_trace_context, init_tracer, instrument_manual
+from vllm.renderers.metrics import observe_request_render_duration
+from vllm.tracing import SpanKind, extract_trace_context, init_tracer, instrument_manual
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, FinishReason
 from vllm.v1.metrics.loggers import PrometheusStatLogger
-from vllm.v1.metrics.stats import PrefillStats, PromptTokenStats, SchedulerStats
+from vllm.v1.metrics.stats import (
+    FinishedRequestStats,
+    IterationStats,
+    LoRARequestStates,
+    MultiModalCacheStats,
+    RequestStateStats,
+    SchedulerStats,
+)
 
 from app.engine.engine_request import EngineRequest, Receiver, Snapshot
 from app.metrics import observe_all
@@ -25,6 +34,8 @@ from app.metrics import observe_all
 _FLUSH_SECONDS = 1.0
 _SHARED_FLUSH_SECONDS = 0.05
 _BEFORE_ANY_STEP = 1e-9
+# This collects nothing: `AdapterUsage` tells which adapters are in use, over all front-ends.
+_NO_LORA_STATES = LoRARequestStates()
 
 
 @dataclass(slots=True)
@@ -47,46 +58,19 @@ class SequenceState:
     engine_index: int
     # Which of the request's `n` it is.
     index: int = 0
-    tokens: int = 0
     cached_tokens: int = 0
-    preemptions: int = 0
-    # On the engine's monotonic clock; 0 until it has happened.
-    queued_at: float = 0.0
-    scheduled_at: float = 0.0
-    first_token_at: float = 0.0
-    last_token_at: float = 0.0
-    # On the front-end's wall clock, from the request's arrival.
-    first_token_latency: float = 0.0
-    latency: float = 0.0
-    finish_reason: int | None = None
+    # Its `first_token_ts` is 0 until the first output has come.
+    stats: RequestStateStats = field(init=False)
+
+    def __post_init__(self) -> None:
+        # No request can decline a watermark. The engine says whether it has applied one.
+        can_have_watermark = self.request.pooling is None
+        self.stats = RequestStateStats(
+            arrival_time=self.request.arrival, is_watermark_skipped=can_have_watermark
+        )
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.id, self.request, self.index, self.receiver.output())
-
-    @property
-    def queue_time(self) -> float:
-        return self.scheduled_at - self.queued_at
-
-    @property
-    def prefill_time(self) -> float:
-        return self.first_token_at - self.scheduled_at
-
-    @property
-    def decode_time(self) -> float:
-        return self.last_token_at - self.first_token_at
-
-    @property
-    def inference_time(self) -> float:
-        return self.last_token_at - self.scheduled_at
-
-    @property
-    def time_per_token(self) -> float:
-        return self.decode_time / max(self.tokens - 1, 1)
-
-    @property
-    def computed_tokens(self) -> int:
-        """How many of the prompt's tokens were not in the cache."""
-        return len(self.request.prompt) - self.cached_tokens
 
 
 class StepRecord(Struct):
@@ -95,13 +79,8 @@ class StepRecord(Struct):
     engine_index: int
     timestamp: float
     scheduler_stats: SchedulerStats | None
+    # The tokens that it has generated, and those of prompts that it has finished computing.
     tokens: int = 0
-    prefills: list[PrefillStats] = []
-    # For each output that isn't its sequence's first, the time of the one before it.
-    previous_output_times: list[float] = []
-
-
-_Note = TypeVar("_Note", StepRecord, SequenceState)
 
 
 class Stats:
@@ -112,52 +91,89 @@ class Stats:
     """
 
     def __init__(self, config: VllmConfig, engines: list[int], front_ends: int) -> None:
-        self._logger: Any = _StatLogger(config, engines)
+        self._logger = _StatLogger(config, engines)
         self._logger.log_engine_initialized()
+        self._model_name = str(config.model_config.served_model_name)
         self._engines = engines
         self._delay = _FLUSH_SECONDS if front_ends == 1 else _SHARED_FLUSH_SECONDS
-        self._steps: list[StepRecord] = []
-        self._begun: list[SequenceState] = []
-        self._finished: list[SequenceState] = []
+        # The notes since the last flush, by engine.
+        self._iterations = defaultdict[int, IterationStats](IterationStats)
+        self._steps = defaultdict[int, list[StepRecord]](list)
         self._timer: asyncio.TimerHandle | None = None
         self._is_muted = False
         endpoint = config.observability_config.otlp_traces_endpoint
-        self._tracer = _Tracer(endpoint) if endpoint else None
+        self._tracer = _Tracer(endpoint, self._model_name) if endpoint else None
 
     def note_output(self, sequence: SequenceState, output: EngineCoreOutput, step: StepRecord) -> None:
+        stats, iteration = sequence.stats, self._iterations[step.engine_index]
         count = len(output.new_token_ids)
         step.tokens += count
-        sequence.tokens += count
-        if output.events:
-            _note_events(sequence, output)
-        if sequence.first_token_at:
-            step.previous_output_times.append(sequence.last_token_at)
-        else:
-            self._note_first_output(sequence, output, step)
-        sequence.last_token_at = step.timestamp
+        if not stats.first_token_ts or output.events or output.num_nans_in_logits:
+            self._note_unusual_output(sequence, output, step)
+            return
+        # This is all that vLLM's `update_from_output` does with any other output.
+        stats.num_generation_tokens += count
+        iteration.num_generation_tokens += count
+        iteration.inter_token_latencies_iter.append(step.timestamp - stats.last_token_ts)
+        stats.last_token_ts = step.timestamp
 
     def note_step(self, step: StepRecord) -> None:
-        self._steps.append(step)
+        self._steps[step.engine_index].append(step)
         self._flush_soon()
 
     def note_finish(self, sequence: SequenceState, reason: FinishReason) -> None:
-        sequence.finish_reason = reason
-        sequence.latency = time.time() - sequence.request.arrival
-        self._finished.append(sequence)
+        if self._is_muted:
+            return
+        request, parent = sequence.request, sequence.parent
+        iteration = self._iterations[sequence.engine_index]
+        iteration.iteration_timestamp = time.time()
+        # One that ended while it waited has no times for the histograms.
+        has_begun = bool(sequence.stats.scheduled_ts)
+        described = iteration if has_begun else IterationStats()
+        described.update_from_finished_request(
+            finish_reason=reason,
+            request_id=request.request_id,
+            num_prompt_tokens=len(request.prompt),
+            max_tokens_param=request.max_tokens,
+            req_stats=sequence.stats,
+            num_cached_tokens=sequence.cached_tokens,
+        )
+        if not has_begun:
+            self._logger.counter_request_success[reason][sequence.engine_index].inc()
+        parent.unfinished -= 1
+        parent.max_tokens_generated = max(parent.max_tokens_generated, sequence.stats.num_generation_tokens)
+        if not parent.unfinished and (has_begun or parent.max_tokens_generated):
+            iteration.n_params_iter.append(request.n)
+            iteration.max_num_generation_tokens_iter.append(parent.max_tokens_generated)
+        if self._tracer:
+            self._tracer.record(sequence, described.finished_requests[-1])
         self._flush_soon()
-        if self._tracer and not self._is_muted:
-            self._tracer.record(sequence)
+
+    def record_rendering(self, kind: Literal["chat", "completion"], seconds: float) -> None:
+        """Record how long a request's prompts took to make."""
+        observe_request_render_duration(self._model_name, kind, seconds)
+
+    def record_media_cache(self, queries: int, hits: int) -> None:
+        """Record how many items were looked up in the cache of processed media, and how many were found."""
+        self._logger.record(None, None, MultiModalCacheStats(queries=queries, hits=hits), self._engines[0])
+
+    def record_rejection(self, limit: str) -> None:
+        """Record that a limit on the queue has refused a request. `limit` is its setting's name."""
+        self._logger.record_admission_rejection(limit)
 
     def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
         if not self._is_muted:
-            self._record_notes()
-        self._steps, self._begun, self._finished = [], [], []
+            for engine in self._steps.keys() | self._iterations.keys():
+                self._record_steps(engine, self._steps[engine])
+            _BatchedHistogram.flush_all()
+        self._steps.clear()
+        self._iterations.clear()
 
     def mute(self, is_muted: bool) -> None:
-        """Stop or resume recording. What is noted meanwhile, as in a trial, is discarded."""
+        """Stop or resume recording sequences and steps. What is noted meanwhile, as in a trial, is lost."""
         self.flush()
         self._is_muted = is_muted
 
@@ -168,87 +184,36 @@ class Stats:
         for engine in self._engines:
             self._logger.record(SchedulerStats(), None, engine_idx=engine)
 
-    def _note_first_output(self, sequence: SequenceState, output: EngineCoreOutput, step: StepRecord) -> None:
-        sequence.engine_index = step.engine_index
-        sequence.first_token_at = step.timestamp
-        sequence.first_token_latency = time.time() - sequence.request.arrival
-        if output.prefill_stats:
-            sequence.cached_tokens = output.prefill_stats.num_cached_tokens
-        self._begun.append(sequence)
+    def _note_unusual_output(
+        self, sequence: SequenceState, output: EngineCoreOutput, step: StepRecord
+    ) -> None:
+        stats, iteration = sequence.stats, self._iterations[step.engine_index]
+        is_first = not stats.first_token_ts
+        if is_first:
+            sequence.engine_index = step.engine_index
+            iteration.iteration_timestamp = time.time()
+            if output.prefill_stats:
+                sequence.cached_tokens = output.prefill_stats.num_cached_tokens
+                step.tokens += output.prefill_stats.num_computed_tokens
+        elif output.events:  # A resumed sequence is queued a second time.
+            output.events = [event for event in output.events if event.type is not EngineCoreEventType.QUEUED]
+        iteration.update_from_output(output, step.timestamp, is_first, stats, _NO_LORA_STATES, None)
 
     def _flush_soon(self) -> None:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._delay, self.flush)
 
-    def _record_notes(self) -> None:
-        for engine, steps in _by_engine(self._steps):
-            self._record_steps(engine, steps)
-        for engine, begun in _by_engine(self._begun):
-            latencies = [sequence.first_token_latency for sequence in begun]
-            observe_all(self._logger.histogram_time_to_first_token[engine], latencies)
-        for engine, finished in _by_engine(self._finished):
-            for reason, count in Counter(sequence.finish_reason for sequence in finished).items():
-                self._logger.counter_request_success[reason][engine].inc(count)
-            if with_tokens := [sequence for sequence in finished if sequence.first_token_at]:
-                self._record_finished(engine, with_tokens)
-
     def _record_steps(self, engine: int, steps: list[StepRecord]) -> None:
-        log = self._logger
-        prompts = PromptTokenStats()
         latest = next((step for step in reversed(steps) if step.scheduler_stats), None)
-        step_sizes = []
         for step in steps:
-            computed_before = prompts.computed
-            for prefill in step.prefills:
-                prompts.update_from_output(prefill)
-            if step.tokens or step.prefills:
-                step_sizes.append(prompts.computed - computed_before + step.tokens)
             if step is latest or _has_counts(step.scheduler_stats):
                 _StepGauge.step_time = step.timestamp
-                log.record(step.scheduler_stats, None, engine_idx=engine)
-        gaps = [step.timestamp - previous for step in steps for previous in step.previous_output_times]
-        observe_all(log.histogram_inter_token_latency[engine], gaps)
-        observe_all(log.histogram_iteration_tokens[engine], step_sizes)
-        log.counter_generation_tokens[engine].inc(sum(step.tokens for step in steps))
-        if prompts.total:
-            self._record_prompts(engine, prompts)
-
-    def _record_prompts(self, engine: int, prompts: PromptTokenStats) -> None:
-        log = self._logger
-        log.counter_prompt_tokens[engine].inc(prompts.total)
-        log.counter_prompt_tokens_cached[engine].inc(prompts.cached_tokens)
-        for source in prompts.ALL_SOURCES:
-            log.counter_prompt_tokens_by_source[source][engine].inc(prompts.get_by_source(source))
-
-    def _record_finished(self, engine: int, finished: list[SequenceState]) -> None:
-        log = self._logger
-        # Each of these stands for its request, in the metrics that describe a request's sequences together.
-        last_of_request = []
-        for sequence in finished:
-            parent = sequence.parent
-            parent.unfinished -= 1
-            parent.max_tokens_generated = max(parent.max_tokens_generated, sequence.tokens)
-            if not parent.unfinished:
-                last_of_request.append(sequence)
-        for histogram, values in (
-            (log.histogram_e2e_time_request, [each.latency for each in finished]),
-            (log.histogram_queue_time_request, [each.queue_time for each in finished]),
-            (log.histogram_prefill_time_request, [each.prefill_time for each in finished]),
-            (log.histogram_decode_time_request, [each.decode_time for each in finished]),
-            (log.histogram_inference_time_request, [each.inference_time for each in finished]),
-            (log.histogram_request_time_per_output_token, [each.time_per_token for each in finished]),
-            (log.histogram_request_num_preemptions, [each.preemptions for each in finished]),
-            (log.histogram_num_prompt_tokens_request, [len(each.request.prompt) for each in finished]),
-            (log.histogram_prefill_kv_computed_request, [each.computed_tokens for each in finished]),
-            (log.histogram_num_generation_tokens_request, [each.tokens for each in finished]),
-            (log.histogram_max_tokens_request, [each.request.max_tokens for each in finished]),
-            (log.histogram_n_request, [each.request.n for each in last_of_request]),
-            (
-                log.histogram_max_num_generation_tokens_request,
-                [each.parent.max_tokens_generated for each in last_of_request],
-            ),
-        ):
-            observe_all(histogram[engine], values)
+                self._logger.record(step.scheduler_stats, None, engine_idx=engine)
+        self._logger.record(None, self._iterations[engine], engine_idx=engine)
+        # The logger has taken all these steps for one.
+        step_sizes = self._logger.histogram_iteration_tokens[engine]
+        assert isinstance(step_sizes, _BatchedHistogram)
+        step_sizes.unrecorded[:] = [step.tokens for step in steps if step.tokens]
 
 
 class _StepGauge(Gauge):
@@ -264,61 +229,68 @@ class _StepGauge(Gauge):
         self._value.set(float(value), timestamp=_StepGauge.step_time)
 
 
+class _BatchedHistogram(Histogram):
+    """A histogram that only lists what it observes, until `flush_all` records all of that together."""
+
+    _all: ClassVar[WeakSet["_BatchedHistogram"]] = WeakSet()
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.unrecorded: list[float] = []
+        vars(self)["observe"] = self.unrecorded.append  # A method would cost each token a call in Python.
+        self._all.add(self)
+
+    @classmethod
+    def flush_all(cls) -> None:
+        for histogram in cls._all:
+            if histogram.unrecorded:
+                observe_all(histogram, histogram.unrecorded)
+                histogram.unrecorded.clear()
+
+
 class _StatLogger(PrometheusStatLogger):
-    """vLLM's Prometheus logger, with our gauges."""
+    """vLLM's Prometheus logger, with our gauges and histograms."""
 
     _gauge_cls = _StepGauge
+    _histogram_cls = _BatchedHistogram
 
 
 class _Tracer:
     """Writes the `llm_request` span of vLLM's front-end, under the client's `traceparent`."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, model_name: str) -> None:
         init_tracer("vllm.llm_engine", endpoint)
+        self._model_name = model_name
 
-    def record(self, sequence: SequenceState) -> None:
+    def record(self, sequence: SequenceState, finished: FinishedRequestStats) -> None:
         request = sequence.request
         attributes = {
-            SpanAttributes.GEN_AI_REQUEST_ID: request.request_id,
-            SpanAttributes.GEN_AI_REQUEST_N: request.n,
-            SpanAttributes.GEN_AI_REQUEST_MAX_TOKENS: request.max_tokens,
-            SpanAttributes.GEN_AI_REQUEST_TOP_P: request.sampling.top_p,
-            SpanAttributes.GEN_AI_REQUEST_TEMPERATURE: request.sampling.temperature,
-            SpanAttributes.GEN_AI_USAGE_PROMPT_TOKENS: len(request.prompt),
-            SpanAttributes.GEN_AI_USAGE_COMPLETION_TOKENS: sequence.tokens,
-            SpanAttributes.GEN_AI_LATENCY_E2E: sequence.latency,
-            SpanAttributes.GEN_AI_LATENCY_TIME_TO_FIRST_TOKEN: sequence.first_token_latency,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_QUEUE: sequence.queue_time,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_PREFILL: sequence.prefill_time,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_DECODE: sequence.decode_time,
-            SpanAttributes.GEN_AI_LATENCY_TIME_IN_MODEL_INFERENCE: sequence.prefill_time
-            + sequence.decode_time,
+            "request.id": request.request_id,
+            "request.model": request.lora.name if request.lora else self._model_name,
+            "request.n": request.n,
+            "request.max_tokens": request.max_tokens,
+            "request.top_p": request.sampling.top_p,
+            "request.temperature": request.sampling.temperature,
+            "response.finish_reasons": [str(finished.finish_reason)],
+            "usage.input_tokens": finished.num_prompt_tokens,
+            "usage.output_tokens": finished.num_generation_tokens,
+            # vLLM still has these two under the names that OpenTelemetry has deprecated.
+            "usage.prompt_tokens": finished.num_prompt_tokens,
+            "usage.completion_tokens": finished.num_generation_tokens,
+            "latency.e2e": finished.e2e_latency,
+            "latency.time_to_first_token": sequence.stats.first_token_latency,
+            "latency.time_in_queue": finished.queued_time,
+            "latency.time_in_model_prefill": finished.prefill_time,
+            "latency.time_in_model_decode": finished.decode_time,
+            "latency.time_in_model_inference": finished.inference_time,
         }
         instrument_manual(
             span_name="llm_request",
             start_time=int(request.arrival * 1e9),
-            attributes={name: value for name, value in attributes.items() if value is not None},
+            attributes={f"gen_ai.{name}": value for name, value in attributes.items() if value is not None},
             context=extract_trace_context(request.trace_headers),
             kind=SpanKind.SERVER,
         )
-
-
-def _by_engine(notes: list[_Note]) -> Iterable[tuple[int, list[_Note]]]:
-    groups = defaultdict(list)
-    for note in notes:
-        groups[note.engine_index].append(note)
-    return groups.items()
-
-
-def _note_events(sequence: SequenceState, output: EngineCoreOutput) -> None:
-    for event in output.events or ():
-        if event.type is EngineCoreEventType.QUEUED:
-            # A resumed sequence is queued a second time.
-            sequence.queued_at = sequence.queued_at or event.timestamp
-        elif event.type is EngineCoreEventType.PREEMPTED:
-            sequence.preemptions += 1
-        elif not sequence.scheduled_at:
-            sequence.scheduled_at = event.timestamp
 
 
 def _has_counts(stats: SchedulerStats | None) -> bool:

@@ -61,7 +61,9 @@ def aborted():
 @pytest.fixture
 def dispatcher(aborted):
     stats = Mock(Stats)
-    stats.note_output = lambda sequence, output, step: setattr(sequence, "first_token_at", step.timestamp)
+    stats.note_output = lambda sequence, output, step: setattr(
+        sequence.stats, "first_token_ts", step.timestamp
+    )
     return Dispatcher(
         SimpleNamespace(failure_token=FAILURE_TOKEN),
         stats,
