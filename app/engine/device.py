@@ -109,6 +109,7 @@ def fit_to_device(args: "EngineArgs") -> None:
             raise DeviceError(f"{flag} needs a GPU, and the model is running on the CPU.")
     # By default PyTorch's threads spin for long, which halves the speed when the front-end needs a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    args.mm_device_do_normalize = False  # The encoders of transformers take pixels that are normalised.
     if args.dtype == "auto":
         args.dtype = "float32"  # Most CPUs emulate the 16-bit types, several times slower.
     if args.max_num_seqs is None:

@@ -14,6 +14,7 @@ MAX_IMAGES = 3
 VISION = {
     "model": SMOLVLM,
     "max_model_len": 2048,
+    "mm_device_do_normalize": False,
     "mm_processor_kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}},
     "limit_mm_per_prompt": {"image": MAX_IMAGES},
 }

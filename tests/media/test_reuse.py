@@ -44,6 +44,17 @@ def hashes(server):
     return [feature.mm_hash for feature in last_request(server).mm_features]
 
 
+def test_vllms_metrics_count_the_lookups_and_hits_of_the_cache(vision):
+    def counts():
+        return [vision.metric(f"vllm:mm_cache_{kind}_total") for kind in ("queries", "hits")]
+
+    queries, hits = counts()
+    ask(vision, 171)
+    assert counts() == [queries + 1, hits]
+    ask(vision, 171, 172)
+    assert counts() == [queries + 3, hits + 1]
+
+
 def test_a_resent_image_is_decoded_and_sent_once(vision, decoded):
     stub = vision.core.stub
     before = stub.tensors_received
@@ -110,7 +121,7 @@ def test_images_past_the_context_are_not_processed(vision, decoded):
 def test_an_adapter_that_changes_the_encoder_shares_no_output(vision):
     request = on_loop(planned(vision, 10)).request
     inputs, identifiers = vision.core.service._engine._inputs, set()
-    with mock.patch.object(inputs, "_adapters_change_encoder", True):
+    with mock.patch.object(inputs, "_lora_config", mock.Mock(enable_tower_connector_lora=True)):
         for adapter in (None, mock.Mock(id=1), mock.Mock(id=2)):
             request.lora = adapter
             identifiers |= {feature.identifier for feature in inputs._features(request)}
