@@ -162,8 +162,20 @@ class Loader:
 
     async def load_all(self, modules: Sequence[LoraModule]) -> None:
         """Load the adapters of `--lora-modules`. An earlier launch of the engine may have loaded some."""
+        if self._engine.controls.has_fixed_lora_slots and len(modules) > self._support.max_loras:
+            reason = "Under data parallelism, a mixture of experts must hold all its adapters at once."
+            raise ApiError(f"{reason} Give --max-loras {len(modules)}.")
         for module in modules:
             await self.load(module, may_replace=True, is_at_start_up=True)
+
+    async def restore_slots(self) -> None:
+        """After a restart, give all engines the adapters in one order, if their slots must be the same.
+
+        Otherwise each engine reads an adapter when a request first needs it there.
+        """
+        if self._engine.controls.has_fixed_lora_slots:
+            for adapter in sorted(self._registry.listed().values(), key=lambda adapter: adapter.id):
+                await self._try_in_engine(adapter)
 
     async def load(self, module: LoraModule, *, may_replace: bool, is_at_start_up: bool = False) -> None:
         """Load an adapter, or raise `ApiError`. If it replaces one, running requests keep the old weights."""

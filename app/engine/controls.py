@@ -113,6 +113,14 @@ class Controls:
         for call in self._calls:
             call.cancel()
 
+    @property
+    def has_fixed_lora_slots(self) -> bool:
+        """Whether each adapter must keep one slot, the same in all engines, as their experts share tokens."""
+        from vllm.lora.dp_manager import resolve_dp_lora_mode
+
+        config = self._client.vllm_config
+        return resolve_dp_lora_mode(config.lora_config, config.parallel_config) is not None
+
     async def add_lora(self, adapter: LoraAdapter) -> None:
         if self._mode.activity is Activity.ASLEEP:  # The worker would write to memory that it has given back.
             raise self._mode.error()

@@ -212,8 +212,11 @@ class _EngineLink:
         """
         service = self._service
         engine.spawn(service.adapter_usage.keep_published())
-        if service.admission.front_end == 0 and not service.has_served:
-            await Loader(service.adapters, model.checkpoint, engine).load_all(service.settings.lora_modules)
+        loader = Loader(service.adapters, model.checkpoint, engine)
+        if service.has_served:
+            await loader.restore_slots()
+        elif service.admission.front_end == 0:
+            await loader.load_all(service.settings.lora_modules)
 
     def _on_lost(self, reason: str, was_killed: bool) -> None:
         if self._leaving is None:

@@ -4,15 +4,20 @@ import gc
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
+from vllm.config import LoRAConfig
 
 from app.cli.flags import parse_serve_flags
-from app.errors import StartupError
+from app.errors import ApiError, StartupError
+from app.lora_adapters import Loader
+from app.settings import LoraModule
 from tests.support.adapters import write_adapter
 from tests.support.chat import CHAT
 from tests.support.client import wait_until
+from tests.support.local_server import on_loop
 from tests.support.operated import PLAIN, operated_server
 from tests.support.replay import say, saying
 
@@ -165,3 +170,26 @@ def test_the_flag_takes_vllms_forms(monkeypatch):
     for variable in ("a=/a b=/b", f'[{{"name": "a", "path": "/a"}}, {as_json}]'):
         monkeypatch.setenv("PREFRONTAL_LORA_MODULES", variable)
         assert [each.name for each in parse_serve_flags(["m"])[0].lora_modules] == ["a", "b"]
+
+
+def test_engines_whose_experts_share_tokens_get_all_adapters_in_one_order(server, tmp_path, monkeypatch):
+    service, calls = server.core.service, server.core.stub.controls.calls
+    checkpoint, engine = server.core.model.checkpoint, service.serving()[1]
+    loader = Loader(service.adapters, checkpoint, engine)
+    modules = [LoraModule(name=name, path=write_adapter(tmp_path / name)) for name in ("z", "a")]
+    on_loop(loader.load_all(modules))
+
+    def restored():
+        calls.clear()
+        on_loop(loader.restore_slots())
+        return [adapter[1] for method, adapter in calls if method == "add_lora"]
+
+    assert restored() == []
+    parallel = SimpleNamespace(data_parallel_size=2, is_moe_model=True, local_engines_only=False)
+    monkeypatch.setattr(server.core.config, "parallel_config", parallel)
+    monkeypatch.setattr(server.core.config, "lora_config", LoRAConfig(max_loras=2))
+    monkeypatch.delenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    assert restored() == sorted(adapter.id for adapter in service.adapters.listed().values())
+    monkeypatch.setattr(checkpoint.lora, "max_loras", 1)
+    with pytest.raises(ApiError, match="Give --max-loras 2"):
+        on_loop(loader.load_all(modules))
