@@ -1,5 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+VERSION ?=
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
@@ -7,7 +8,7 @@ INSTALLED := .venv/installed
 # Without cached bytecode, every start of a server would compile vLLM and PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow lint bench lock install
+.PHONY: serve test test-slow lint bench try-vllm lock install
 
 # A variable, so that --store in ARGS or in a --config file wins. `PREFRONTAL_STORE= make serve` stores nothing.
 serve: $(INSTALLED)
@@ -27,6 +28,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+try-vllm: $(INSTALLED)
+	$(BIN)/python -m tests.engine.upgrade.try_version --version "$(VERSION)" $(ARGS)
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --group dev --quiet --no-header --no-annotate \

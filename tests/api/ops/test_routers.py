@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from app.decoding import decode_body
+from app.engine.patches import pinned_version
 from tests.support.chat import CHAT
 from tests.support.replay import say, saying
 from tests.support.sidecar import bodies
@@ -40,7 +41,7 @@ def test_render_reads_the_store_and_refuses_what_would_be_refused(operated):
 
 def test_probes_need_no_key_and_the_tokenizer_does(operated):
     with httpx.Client(base_url=operated.url, trust_env=False) as anyone:
-        assert anyone.get("/version").json()["version"] == "0.36.0"
+        assert anyone.get("/version").json()["version"] == pinned_version()
         assert anyone.get("/load").json().keys() == {"server_load"}
         assert anyone.get("/ping").status_code == anyone.post("/ping").status_code == 200
         assert anyone.get("/tokenizer_info").status_code == anyone.post("/invocations").status_code == 401

@@ -1,8 +1,17 @@
 """What reaches the engine of a request's sampling fields."""
 
-import pytest
+from array import array
+from functools import partial
 
-from app.engine.sampling_options import SamplingOptions
+import pytest
+from vllm.config import LoRAConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.inputs import tokens_input
+from vllm.sampling_params import SamplingParams
+
+from app.engine.engine_request import EngineRequest
+from app.engine.sampling_options import Sampling, SamplingOptions
+from app.errors import ApiError
 from tests.support.replay import saying
 
 # Two values for every field that goes to the engine as it is.
@@ -80,3 +89,38 @@ def test_fields_that_leave_no_token_are_refused(hermes, allowed, fields, cause):
     response = allowing(hermes, *allowed, **fields)
     assert response.status_code == (400 if cause else 200)
     assert cause is None or cause in response.json()["error"]["message"]
+
+
+def is_refused(check, error):
+    try:
+        check()
+    except error:
+        return True
+    return False
+
+
+def test_the_checks_of_a_prompt_refuse_what_vllms_own_refuse(hermes):
+    inputs = hermes.core.service.serving()[1]._inputs
+    model = hermes.core.config.model_config
+    size, context = model.get_vocab_size(), model.max_model_len
+    prompts = [[5] * length for length in (0, 1, context - 1, context, context + 1)]
+    prompts += [[5, token, 5] for token in (-(2**31), -1, 0, size - 1, size, 2**31 - 1)]
+
+    def ours(prompt):
+        fields = {"n": 1, "max_tokens": 1, "sampling": Sampling(), "arrival": 0, "request_id": "r"}
+        inputs.core_requests(EngineRequest(prompt=array("i", prompt), **fields), ["r-0"])
+
+    def theirs(prompt):
+        inputs._processor.process_inputs("r", tokens_input(prompt), SamplingParams(), ("generate",))
+
+    refusals = [is_refused(partial(ours, prompt), ApiError) for prompt in prompts]
+    assert refusals == [is_refused(partial(theirs, prompt), VLLMValidationError) for prompt in prompts]
+    assert sum(refusals) == 7
+
+
+def test_a_prompt_is_not_scored_where_an_adapter_may_change_the_logits(hermes, monkeypatch):
+    inputs = hermes.core.service.serving()[1]._inputs
+    monkeypatch.setattr(inputs, "_lora_config", LoRAConfig(target_modules=["lm_head"]))
+    body = {"prompt": "a b", "echo": True, "logprobs": 1, "stream": True, "cache_salt": "new"}
+    response = hermes.http.post("/v1/completions", json=body)
+    assert response.status_code == 400 and "lm_head LoRA" in response.text
