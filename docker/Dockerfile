@@ -25,6 +25,28 @@ RUN --mount=type=cache,target=/root/.cache/uv \
 # `vllm download-kernels` runs this same command, but itself fails on a machine with no GPU.
 RUN PIP_NO_CACHE_DIR=1 python -m flashinfer download-kernels
 
+# The GPUs to compile DeepEP for, such as "9.0a 10.0a". Empty leaves it out.
+ARG DEEPEP_ARCHITECTURES=""
+COPY docker/extras/install_deepep.sh docker/extras/
+RUN if [ -n "$DEEPEP_ARCHITECTURES" ]; then \
+        apt-get update \
+        && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends git \
+        && rm -rf /var/lib/apt/lists/* \
+        && TORCH_CUDA_ARCH_LIST="$DEEPEP_ARCHITECTURES" bash docker/extras/install_deepep.sh; \
+    fi
+
+# Any of nixl, lmcache and mooncake, with commas or spaces between them, in the versions of vLLM's own image.
+# LMCache needs older releases of three locked packages, so those may move. The other connectors leave them.
+ARG KV_CONNECTORS=""
+COPY docker/extras/*.txt docker/extras/
+RUN --mount=type=cache,target=/root/.cache/uv \
+    if [ -n "$KV_CONNECTORS" ]; then \
+        grep --invert-match --extended-regexp '^(grpcio|numpy|protobuf)==' requirements.lock > kept.txt \
+        && uv pip install --link-mode copy --compile-bytecode --requirement pyproject.toml \
+            $(printf -- '--requirement docker/extras/%s.txt ' $(echo "$KV_CONNECTORS" | tr , ' ')) \
+            --constraint kept.txt --override docker/extras/overrides.txt; \
+    fi
+
 COPY . .
 RUN uv build --no-cache --wheel && uv pip install --no-cache --compile-bytecode --no-deps dist/*.whl
 

@@ -33,8 +33,10 @@ def _serve(words: list[str]) -> int:
             return 0
 
     from app.cli.flags import parse_serve_flags
+    from app.cli.preflight import check_start
 
     settings, engine_flags = parse_serve_flags(words)
+    check_start(settings, engine_flags)
 
     from app.runtime.serve import serve
 
@@ -66,6 +68,11 @@ def _inspect(words: list[str]) -> int:
         parser.add_argument(flag, metavar=flag.rpartition("-")[2].upper(), help="as for prefrontal serve")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's tokenizer code")
     arguments = parser.parse_args(words)
+
+    from app.cli.preflight import check_model, check_template
+
+    check_model(arguments.model, needs_config=False)
+    check_template(arguments.chat_template)
 
     from app.cli.inspection import inspect_model
 

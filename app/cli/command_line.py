@@ -142,7 +142,7 @@ def _find_option(typed: str) -> Option | None:
         spelling = _completed(spelling)
     if spelling in _BY_SPELLING:
         return Option(_BY_SPELLING[spelling], spelling, keys=dot + keys)
-    if spelling != "--omni" and _has_other_platform():
+    if spelling != "--omni" and has_other_platform():
         return Option(Flag(spelling, Takes.ANY), spelling, keys=dot + keys)
     return None
 
@@ -160,7 +160,7 @@ def _completed(prefix: str) -> str:
     return found[0] if found else prefix
 
 
-def _has_other_platform() -> bool:
+def has_other_platform() -> bool:
     """Whether a plug-in for other hardware is installed. It may add flags, which only vLLM's parser knows."""
     return any(entry.name != "prefrontal" for entry in entry_points(group="vllm.platform_plugins"))
 

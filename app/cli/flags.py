@@ -1,5 +1,6 @@
 """The flags of `prefrontal serve`: ours become the settings, and the engine's go on to it."""
 
+import contextlib
 import json
 import re
 import sys
@@ -53,6 +54,24 @@ def parse_serve_flags(words: list[str]) -> tuple[Settings, list[str]]:
         print(f"prefrontal: {note}", file=sys.stderr)
     engine_flags = [word for option in routed.engine for word in option.words()]
     return settings, [model, *engine_flags] if model else engine_flags
+
+
+def engine_values(engine_flags: list[str]) -> tuple[str | None, dict[str, Any]]:
+    """The model, and the value of each engine flag. A JSON object's members are there as `--flag.key` too."""
+    model, options = read_options(engine_flags)
+    values: dict[str, Any] = {}
+    for option in options:
+        name = option.flag.name
+        if option.keys:
+            values[name] = _merged(values.get(name), _joined_object([option]))
+        elif option.values and option.values[0].lstrip().startswith("{"):
+            with contextlib.suppress(ValueError):  # vLLM's parser says what is wrong with it.
+                values[name] = json.loads(option.values[0])
+        else:
+            values[name] = option.values[0] if option.values else not option.is_off
+    objects = {name: value for name, value in values.items() if isinstance(value, dict)}
+    keys = {f"{name}.{key}": value for name, members in objects.items() for key, value in members.items()}
+    return model, values | keys
 
 
 def _in_effect(options: list[Option], notes: dict[str, str]) -> Iterator[Option]:

@@ -1,6 +1,6 @@
 """A request to a pooling model, and the token ids of each of its inputs, cut to fit the context."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,6 +26,8 @@ class Input:
     param: str
     # A query or a document is cut to this many tokens before anything else is done. 0 is no limit.
     max_tokens: int = 0
+    # Whether it is a document that loses its end, and is not refused, if its prompt overflows the context.
+    may_be_cut: bool = False
 
 
 @dataclass(slots=True, kw_only=True)
@@ -72,10 +74,12 @@ def cut_pair(first: list[int], second: list[int], keep: int, side: Side) -> tupl
 
 # Token ids, and the positions among them that have token type 1.
 PairPrompt = tuple[list[int], tuple[int, int] | None]
+# Makes the prompt for an input, which may still be too long.
+_Writer = Callable[[Input], PairPrompt]
 
 
 class PoolingPrompts:
-    """Tokenizes one task's inputs. It does no I/O and changes no argument, so it may run in a thread."""
+    """Tokenizes one task's inputs. It does no I/O, so it may run in a thread. It adds to `task.adjusted`."""
 
     def __init__(
         self, task: PoolingTask, model: PoolingModel, max_model_len: int, settings: Settings, scope: str = ""
@@ -91,11 +95,45 @@ class PoolingPrompts:
         self._limits = limits(task.truncate_prompt, side)
         # The length to which prompts are cut. None refuses those that are too long.
         self._keep = self._limits.keep or None
+        self._shortest_cut = max_model_len
         # For a text that has a limit of its own, which takes away its end.
         self._limits_of_start = limits(-1, "right")
 
     def single(self, given: Input) -> list[int]:
         """The prompt for one input."""
+        return self._fitted(given, lambda each: (self._alone(each), None))[0]
+
+    def pairs(self, query: Input, documents: Iterable[Input]) -> Iterator[PairPrompt]:
+        """A cross-encoder's prompt for each document. The query is tokenized and cut once for all."""
+        if self._model.score_template is None and self._model.pooling_config.separates_pairs:
+            write = self._segmented(query)
+        else:
+            write = partial(self._joined, self._limited_text(query))
+        return (self._fitted(document, write) for document in documents)
+
+    def _fitted(self, given: Input, write: _Writer) -> PairPrompt:
+        """The finished prompt that `write` makes of an input, or of as much of a document as fits."""
+        try:
+            tokens, second_segment = write(given)
+            return self._finished(tokens, given.param), second_segment
+        except ApiError as error:
+            if error.code != "context_length_exceeded" or not given.may_be_cut:
+                raise
+            context = self._max_model_len
+            limit = len(
+                self._text_tokens(replace(given, max_tokens=min(given.max_tokens or context, context)))
+            )
+            # A text may be tokenized otherwise inside a template than alone, so one cut may not be enough.
+            while limit > 0:
+                tokens, second_segment = write(replace(given, max_tokens=limit))
+                if len(tokens) <= context:
+                    self._shortest_cut = min(self._shortest_cut, limit)
+                    self._task.adjusted["max_tokens_per_doc"] = self._shortest_cut
+                    return self._finished(tokens, given.param), second_segment
+                limit -= len(tokens) - context
+            raise
+
+    def _alone(self, given: Input) -> list[int]:
         special = self._wanted(self._model.around_text)
         if isinstance(given.content, str):
             tokens = self._text_tokens(given)
@@ -106,33 +144,29 @@ class PoolingPrompts:
         else:
             self._model.check_tokens(given.content, given.param)
             tokens, special = given.content, SpecialTokens()
-        return self._finished(special.around(self._truncated(tokens, special)), given.param)
+        return special.around(self._truncated(tokens, special))
 
-    def pairs(self, query: Input, documents: Iterable[Input]) -> Iterator[PairPrompt]:
-        """A cross-encoder's prompt for each document. The query is tokenized and cut once for all."""
-        if self._model.score_template is None and self._model.pooling_config.separates_pairs:
-            yield from self._segmented(query, documents)
-            return
-        first = self._limited_text(query)
-        for document in documents:
-            second = self._limited_text(document)
-            if template := self._model.score_template:
-                with self._errors_of(document.param):
-                    tokens = self._templated(template, first, second)
-                yield self._finished(tokens, document.param), None
-            else:
-                yield self.single(Input(first + second, document.param)), None
+    def _joined(self, query: str, document: Input) -> PairPrompt:
+        """The pair as one text: in the score template, or else with nothing between the two."""
+        text = self._limited_text(document)
+        if template := self._model.score_template:
+            with self._errors_of(document.param):
+                return self._templated(template, query, text), None
+        return self._alone(Input(query + text, document.param)), None
 
-    def _segmented(self, query: Input, documents: Iterable[Input]) -> Iterator[PairPrompt]:
+    def _segmented(self, query: Input) -> _Writer:
         special = self._wanted(self._model.around_pair)
         query_tokens = self._text_tokens(query)
         if self._keep is None and len(query_tokens) + special.count > self._max_model_len:
             raise self._too_long(query.param, f"{len(query_tokens) + special.count} tokens")
-        for document in documents:
+
+        def write(document: Input) -> PairPrompt:
             pair = query_tokens, self._text_tokens(document)
             if self._keep is not None:
                 pair = cut_pair(*pair, self._room(special.count), self._side)
-            yield self._finished(special.around(*pair), document.param), special.second_segment(*pair)
+            return special.around(*pair), special.second_segment(*pair)
+
+        return write
 
     def _templated(self, template: ScoreTemplate, query: str, document: str) -> list[int]:
         """Render a pair. If that is too long, cut the two texts, since the model answers at the very end."""

@@ -7,7 +7,7 @@ key's index. Each front-end reads the certificates itself.
 import contextlib
 import ssl
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -199,12 +199,22 @@ class Tls:
             raise StartupError("--ssl-keyfile needs --ssl-certfile.")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.verify_mode = ssl.VerifyMode(settings.ssl_cert_reqs)
-        try:
+        key = f" with --ssl-keyfile {settings.ssl_keyfile}" if settings.ssl_keyfile else ""
+        with _using(f"--ssl-certfile {settings.ssl_certfile}{key}"):
             context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password)
-            if settings.ssl_ca_certs:
+        if settings.ssl_ca_certs:
+            with _using(f"--ssl-ca-certs {settings.ssl_ca_certs}"):
                 context.load_verify_locations(settings.ssl_ca_certs)
-            if settings.ssl_ciphers:
+        if settings.ssl_ciphers:
+            with _using("--ssl-ciphers"):
                 context.set_ciphers(settings.ssl_ciphers)
-        except OSError as error:
-            raise StartupError(f"Can't use the files of the --ssl-* flags: {error}.") from None
         return context
+
+
+@contextlib.contextmanager
+def _using(flag: str) -> Iterator[None]:
+    """Name the flag in OpenSSL's errors, which name no file."""
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"Can't use {flag}: {error}.") from None

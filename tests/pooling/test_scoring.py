@@ -112,6 +112,35 @@ def test_limits_cut_the_query_the_document_or_the_pair(reranker, tokenizer):
     ]
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/rerank", {}),
+        ("/rerank", {"max_tokens_per_doc": 4096}),
+        ("/score", {"max_tokens_per_doc": 500}),
+    ],
+)
+def test_a_long_document_loses_its_end_and_the_query_stays_whole(reranker, tokenizer, path, fields):
+    query, documents = "a b c " * 100, ["short", "one two three " * 30_000]
+    body = {"query" if path == "/rerank" else "queries": query, "documents": documents, **fields}
+    response = reranker.http.post(path, json=body)
+    assert response.headers["x-request-adjusted"] == "max_tokens_per_doc=209"
+    expected = expected_pairs(tokenizer, [query] * 2, ["short", "one two three " * 69 + "one two"])
+    assert len(expected[1][0]) == 512
+    assert sent_pairs(reranker, 2) == expected
+    assert "x-request-adjusted" not in reranker.http.post(path, json=body | {"documents": "short"}).headers
+
+
+def test_an_embedder_reranks_a_long_document_by_its_beginning(embedder, tokenizer):
+    document = "one two three " * 400
+    assert (
+        embedder.post("/rerank", query="q", documents=document)["results"][0]["document"]["text"] == document
+    )
+    (prompt,) = prompts(embedder)
+    context = embedder.core.config.model_config.max_model_len
+    assert prompt == [*tokenizer.encode(document)[: context - 1], tokenizer.sep_token_id]
+
+
 def test_a_score_template_writes_the_pair_and_keeps_its_end(tokenizer):
     with pooling_server("reranker", "--chat-template", SCORE_TEMPLATE) as server:
         server.post("/rerank", query="q", documents="yes [SEP] verdict", instruction="be fair")
@@ -123,6 +152,8 @@ def test_a_score_template_writes_the_pair_and_keeps_its_end(tokenizer):
             tokenizer.encode("judge [SEP] q [SEP] a b [SEP] verdict"),
         ]
         assert received(server, 1)[0].pooling_params.extra_kwargs is None
+        server.post("/rerank", query="q", documents="a " * 505 + "b " * 100)
+        assert prompts(server) == [tokenizer.encode(f"judge [SEP] q [SEP] {'a ' * 504}[SEP] verdict")]
         pair = {"query": "q", "documents": "d"}
         assert "no room" in refusal(server, "/rerank", **pair, truncate_prompt_tokens=7)["message"]
         for name in ("messages", "unread"):
@@ -156,7 +187,8 @@ REFUSED = [
     ("/rerank", {"query": "a", "documents": ["b"] * 2049}, "documents", "limit is 2048"),
     ("/rerank", {"query": "a", "documents": ["b", {"image": "c"}]}, "documents[1]", "only text"),
     ("/rerank", {"query": "a", "documents": {"content": [{"type": "image_url"}]}}, "documents", "only text"),
-    ("/rerank", {"query": "a", "documents": ["b", "b " * 509]}, "documents[1]", "513 tokens"),
+    ("/score", {"queries": "a", "documents": ["b", "b " * 509]}, "documents[1]", "513 tokens"),
+    ("/rerank", {"query": "a " * 509, "documents": ["b"]}, "documents[0]", "513 tokens"),
     ("/rerank", {"query": "a " * 600, "documents": ["b"]}, "query", "too long"),
     ("/rerank", {"query": "a", "documents": "b", "top_n": -1}, "top_n", "greater than"),
     ("/rerank", {"query": "a", "documents": "b", "instruction": "c"}, "instruction", "score template"),

@@ -207,9 +207,13 @@ class PairRequest(PoolingRequest):
     instruction: str | None = Field(None, description="A variable for the score template.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the score template.")
 
-    def pair_task(self, queries_field: str, documents_field: str) -> PoolingTask:
+    def pair_task(
+        self, queries_field: str, documents_field: str, *, always_fits: bool = False
+    ) -> PoolingTask:
+        """A document that overflows the context is cut if it has a limit, and with `always_fits` anyway."""
         queries = self._inputs(queries_field, self.max_tokens_per_query)
-        documents = self._inputs(documents_field, self.max_tokens_per_doc)
+        may_be_cut = always_fits or self.max_tokens_per_doc > 0
+        documents = self._inputs(documents_field, self.max_tokens_per_doc, may_be_cut)
         if len(queries) not in (1, len(documents)):
             message = f"{queries_field} must have one text, or one for each of {documents_field}."
             raise ApiError(message, param=queries_field)
@@ -220,12 +224,14 @@ class PairRequest(PoolingRequest):
         _check_template_kwargs(task.score_template_kwargs)
         return task
 
-    def _inputs(self, field: str, max_tokens: int) -> list[Input]:
+    def _inputs(self, field: str, max_tokens: int, may_be_cut: bool = False) -> list[Input]:
         given = getattr(self, field)
         if not isinstance(given, list):
-            return [Input(_text(given, field), field, max_tokens)]
+            return [Input(_text(given, field), field, max_tokens, may_be_cut)]
         places = [f"{field}[{at}]" for at in range(len(given))]
-        return [Input(_text(each, at), at, max_tokens) for each, at in zip(given, places, strict=True)]
+        return [
+            Input(_text(each, at), at, max_tokens, may_be_cut) for each, at in zip(given, places, strict=True)
+        ]
 
 
 def _text(given: PairText, param: str) -> str:
@@ -298,4 +304,4 @@ class RerankRequest(PairRequest):
     return_documents: bool = True
 
     def task(self) -> PoolingTask:
-        return self.pair_task("query", "documents")
+        return self.pair_task("query", "documents", always_fits=True)
