@@ -141,6 +141,9 @@ class Settings(BaseSettings):
     default_chat_template_kwargs: Annotated[Json[dict[str, Any]], NoDecode] = _setting(
         "model", {}, "template variables for every request, as a JSON object"
     )
+    cohere_format: Literal["cmd3", "cmd4"] = _setting(
+        "model", "cmd4", "the format of prompts under --tokenizer-mode cohere"
+    )
     reasoning_parser: str | None = _setting("model", None, "overrides the detected reasoning format")
     tool_call_parser: str | None = _setting("model", None, "overrides the detected call format")
     tool_strict_level: Literal["auto", "function", "parameter"] = _setting(

@@ -29,6 +29,10 @@ class Vocabulary:
         if hasattr(tokenizer, "mistral"):
             return cls._from_mistral(tokenizer.mistral.instruct_tokenizer.tokenizer)
         ids: dict[str, int] = tokenizer.get_vocab()
+        if hasattr(tokenizer, "sp"):  # A bare SentencePiece model, whose control pieces are the special ones.
+            controls = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
+            pieces = [_sentencepiece(token) for token in sorted(ids, key=ids.__getitem__)]
+            return cls(pieces, controls, frozenset(controls.values()))
         added_tokens = tokenizer.added_tokens_decoder
         size = max([*ids.values(), *added_tokens]) + 1
         pieces = [b""] * size

@@ -153,8 +153,6 @@ _FORMATS: dict[str, FlagRule] = {
     "--anthropic-disabled-thinking-effort": Unneeded(
         "thinking is turned off in whatever way the template reads, in every protocol."
     ),
-    "--tokenizer-mode cohere": Unneeded("the model's chat template writes the prompts."),
-    "--cohere-format": Unneeded("the model's chat template writes the prompts."),
     "--cohere-is-reasoning-model": Unneeded("it only affects `/cohere/v2/chat`, which isn't served."),
     "--trust-request-chat-template": Refused(
         "a request can't bring its own template.", "Give the template with `--chat-template`."

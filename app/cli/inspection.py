@@ -8,6 +8,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer, PreTrainedConfig
+from transformers.utils import has_file
 
 from app.errors import StartupError
 from app.prompt import (
@@ -28,6 +29,8 @@ from parsers.derivation.selection import DERIVED, CallSupport, Selection
 from parsers.family import EFFORTS
 
 _LABEL_WIDTH = 13
+# How the architectures begin for which vLLM may write prompts with code, though they have a template.
+_MAY_HAVE_CODE = ("DeepseekV32", "DeepseekV4", "Ergo", "Inkling", "KimiK3", "Qwen4")
 
 # The sample conversation. Each text differs from the others, so that it can be found in a prompt.
 _SYSTEM_TEXT = "Give times in UTC."
@@ -105,23 +108,35 @@ def inspect_model(
 
 def _load(model: str, override: str | None, options: dict[str, Any]) -> _ModelFiles:
     try:
-        config, _ = PreTrainedConfig.get_config_dict(model, **options)
-        tokenizer = AutoTokenizer.from_pretrained(model, **options)
-        template = load_template(tokenizer, override)
-        if template:
-            architectures = config.get("architectures") or []
-            return _ModelFiles(tokenizer, Vocabulary.from_tokenizer(tokenizer), architectures, template)
+        if files := _load_without_vllm(model, override, options):
+            return files
 
-        # Importing vLLM takes seconds, and only a model without a template needs it.
-        from app.engine.client.checkpoint import code_renderer, load_renderer
+        from app.engine.client.checkpoint import load_renderer
+        from app.engine.client.code_renderers import code_renderer
 
         loaded = load_renderer(model, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"Can't load the tokenizer of {model!r}: {reason}") from error
-    vocabulary = Vocabulary.from_tokenizer(loaded.tokenizer)
-    renderer = code_renderer(loaded, vocabulary)
-    return _ModelFiles(loaded.tokenizer, vocabulary, loaded.model_config.architectures, renderer=renderer)
+    tokenizer, architectures = loaded.tokenizer, loaded.model_config.architectures
+    vocabulary = Vocabulary.from_tokenizer(tokenizer)
+    if renderer := code_renderer(loaded, vocabulary):
+        return _ModelFiles(tokenizer, vocabulary, architectures, renderer=renderer)
+    return _ModelFiles(tokenizer, vocabulary, architectures, load_template(tokenizer, override))
+
+
+def _load_without_vllm(model: str, override: str | None, options: dict[str, Any]) -> _ModelFiles | None:
+    """The files of a model whose prompts a template writes. Importing vLLM takes seconds."""
+    config, _ = PreTrainedConfig.get_config_dict(model, **options)
+    architectures = config.get("architectures") or []
+    if any(name.startswith(_MAY_HAVE_CODE) for name in architectures):
+        return None
+    if has_file(model, "params.json", revision=options["revision"]):  # Mistral's format.
+        return None
+    tokenizer = AutoTokenizer.from_pretrained(model, **options)
+    if template := load_template(tokenizer, override):
+        return _ModelFiles(tokenizer, Vocabulary.from_tokenizer(tokenizer), architectures, template)
+    return None
 
 
 def _prompt_source(files: _ModelFiles, override: str | None) -> str:
@@ -262,7 +277,7 @@ class _TemplateReport:
         except PromptError as error:
             return f"FAILS: {error.message}"
         parser = Parser(self._family, self._vocabulary, prompt_tail=tail, tools={"tide": _SCHEMA})
-        calls = parser.parse(self._builder.encode(output, add_special_tokens=False)).calls
+        calls = parser.parse(self._builder.encode_markup(output)).calls
         if [(call.name, _decoded(call.arguments)) for call in calls] == [("tide", _ARGUMENTS)]:
             return f"survives template and parser: tide({json.dumps(_ARGUMENTS)})"
         found = ", ".join(f"{call.name}({call.arguments})" for call in calls) or "no call"

@@ -16,6 +16,7 @@ from app.errors import ApiError
 from app.generation.served_model import Items, ServedModel
 from app.generation.task import Caller, Task
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
+from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
 from app.prompt import Conversation, Prompt, PromptError, PromptLimits, PromptTooLong
 from app.prompt.prompt_limits import MAX_COUNTED_TOKENS
@@ -142,6 +143,9 @@ class Planner:
         thinking, tools = self.task.thinking, self.task.tools
         if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
             given = structs.replace(given, tools=())
+        if names := self.model.request_fields:
+            fields = {name: value for name, value in _chat_fields(self.task).items() if name in names}
+            given = structs.replace(given, template_kwargs={**given.template_kwargs, **fields})
         prompt = self.model.prompts.build(
             given,
             thinking=thinking.switch(self.settings),
@@ -235,6 +239,9 @@ class Planner:
         if tools and not model.reads_calls:
             adjusted["tools"] = "unparsed"
         max_tokens = self._max_tokens(len(prompt.tokens), adjusted)
+        grammar_request = self._grammar_request(family, prompt, tools)
+        if model.checkpoint.is_diffusion:
+            self._check_for_diffusion(grammar_request)
         request = EngineRequest(
             prompt=prompt.tokens,
             media=prompt.media,
@@ -261,9 +268,21 @@ class Planner:
             is_constrained=needs_grammar(tools, task.format),
             may_fall_back=self._may_fall_back(),
             adjusted=adjusted,
-            grammar_request=self._grammar_request(family, prompt, tools),
+            grammar_request=grammar_request,
             compiler=model.compiler,
         )
+
+    def _check_for_diffusion(self, grammar_request: GrammarRequest | None) -> None:
+        """Refuse what acts on one token after another. Such a model settles a whole block at once."""
+        task = self.task
+        asked = {
+            task.format.param if task.format else "tool_choice": grammar_request,
+            "logits_processors": task.sampling.logits_processors,
+        }
+        for param, value in asked.items():
+            if value:
+                message = "A diffusion model's output can't be constrained, by a format, a forced or strict "
+                raise ApiError(f"{message}tool, or a logits processor.", param=param)
 
     def _may_fall_back(self) -> bool:
         """Whether the content fallback applies. It can't show hidden reasoning, or be a format or a call."""
@@ -334,9 +353,31 @@ class Planner:
             return None
         answer_at = max_tokens - reserve if reserve else None
         start = read_tail(prompt.tail, family.reasoning, family.header).start
-        return self.model.thinking_limits.limit(
+        limit = self.model.thinking_limits.limit(
             family, start, has_tools=tools is not None, budget=budget, answer_at=answer_at
         )
+        if limit and self.model.checkpoint.is_diffusion:  # Its sampler calls no logits processor.
+            if policy.budget is not None and budget is not None:
+                raise ApiError("A diffusion model can't be held to a budget.", param="thinking_token_budget")
+            adjusted["answer_reserve" if budget is None else "thinking_budget"] = "ignored"
+            return None
+        return limit
+
+
+def _chat_fields(task: Task) -> JsonObject:
+    """What the task asks of the reply, as a chat request would say it."""
+    fields: JsonObject = {}
+    if tools := task.tools:
+        named = tools.name and {"type": "function", "function": {"name": tools.name}}
+        fields = {"tool_choice": named or tools.mode, "parallel_tool_calls": tools.parallel}
+    # vLLM's own field only constrains the output.
+    if (format := task.format) and not format.param.startswith("structured_outputs"):
+        if format.kind == "json_object":
+            fields["response_format"] = {"type": "json_object"}
+        elif format.kind == "json_schema":
+            schema = {"name": "response", "schema": format.value}
+            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return fields
 
 
 def short_tail(tail: str, family: Family) -> str:

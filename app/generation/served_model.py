@@ -4,7 +4,6 @@ import time
 from array import array
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,6 +50,7 @@ _WARNINGS = {
         "If the model has a format of its own, name it with --reasoning-parser and --tool-call-parser."
     ),
 }
+_TEMPLATE_IGNORED = "--chat-template has no effect: as in `vllm serve`, code writes this model's prompts."
 
 
 class ServedModel:
@@ -65,17 +65,23 @@ class ServedModel:
         self.token_text = TokenText(self.vocabulary.pieces)
         self.longest_piece = max(map(len, self.vocabulary.pieces))
 
-        self.template = template = load_template(tokenizer, settings.chat_template)
-        renderer = None if template else checkpoint.code_renderer(self.vocabulary)
-        if not template and not renderer:
-            self.template = template = checkpoint.processor_template()
+        self.template = load_template(tokenizer, settings.chat_template)
+        renderer = checkpoint.code_renderer(self.vocabulary, settings.chat_template and self.template)
+        template = None
+        if not renderer:
+            self.template = template = self.template or checkpoint.processor_template()
+        default_kwargs = settings.default_chat_template_kwargs
+        if renderer and "cohere_format" in renderer.variables:
+            default_kwargs = {"cohere_format": settings.cohere_format} | default_kwargs
+        # The fields of a request that its prompt may tell the model of.
+        self.request_fields = renderer.request_fields if renderer else ()
         try:
             selection = select_model_family(
                 tokenizer,
                 checkpoint.architectures,
                 template=template,
                 renderer=renderer,
-                default_kwargs=settings.default_chat_template_kwargs,
+                default_kwargs=default_kwargs,
                 reasoning_parser=settings.reasoning_parser,
                 tool_call_parser=settings.tool_call_parser,
             )
@@ -93,17 +99,16 @@ class ServedModel:
             template=template,
             renderer=renderer,
             trust_control_tokens=settings.trust_control_tokens,
-            default_kwargs=settings.default_chat_template_kwargs,
+            default_kwargs=default_kwargs,
             content_format=settings.chat_template_content_format,
             placeholders=Placeholders(processor.limits, processor.placeholder) if processor else None,
         )
         if template:
-            has_code = checkpoint.code_renderer(self.vocabulary) is not None
-            self.warnings += ineffective_flags(settings, self.prompts, has_code_renderer=has_code)
-        self.media = self._load_media(settings, writes_ids=bool(renderer and renderer.writes_ids))
-        self.thinking_limits = ThinkingLimits(
-            self.vocabulary, partial(self.prompts.encode, add_special_tokens=False)
-        )
+            self.warnings += ineffective_flags(settings, self.prompts)
+        elif renderer and settings.chat_template and not renderer.takes_template:
+            self.warnings.append(_TEMPLATE_IGNORED)
+        self.media = self._load_media(settings)
+        self.thinking_limits = ThinkingLimits(self.vocabulary, self.prompts.encode_markup)
         self.thinking_limits.prepare(self.family)
         self.compiler = Compiler((self.family, self.raw_family), self.vocabulary)
         # The first parser of each kind compiles its tables, which no request should wait for.
@@ -115,12 +120,10 @@ class ServedModel:
     def input_modalities(self) -> list[str]:
         return ["text", *self.media.limits] if self.media else ["text"]
 
-    def _load_media(self, settings: Settings, *, writes_ids: bool) -> "ModelMedia | None":
+    def _load_media(self, settings: Settings) -> "ModelMedia | None":
         """Set up the model's media, or return None if it reads only text here."""
         checkpoint, fault = self.checkpoint, self.checkpoint.media_fault
-        if writes_ids and checkpoint.media_processor:
-            fault = "Its prompts are written by vLLM's code. Give it a template, with --chat-template."
-        elif processor := checkpoint.media_processor:
+        if processor := checkpoint.media_processor:
             is_cached = checkpoint.engine_cache_bytes > 0
             media = ModelMedia(processor, self.prompts.control_tokens, settings, is_cached=is_cached)
             fault = media.fault_with(self.prompts)
@@ -235,7 +238,7 @@ class ThinkingLimits:
         return self._unlimited[family, has_tools]
 
 
-def ineffective_flags(settings: Settings, prompts: PromptBuilder, *, has_code_renderer: bool) -> list[str]:
+def ineffective_flags(settings: Settings, prompts: PromptBuilder) -> list[str]:
     """Warnings for flags that have no effect on a model whose prompts a chat template writes."""
     warnings = []
     form = settings.chat_template_content_format
@@ -243,10 +246,5 @@ def ineffective_flags(settings: Settings, prompts: PromptBuilder, *, has_code_re
     if form != "auto" and "user" not in roles:
         warnings.append(
             f"--chat-template-content-format {form} has no effect: the chat template would garble that form."
-        )
-    if has_code_renderer and not settings.chat_template:
-        warnings.append(
-            "The checkpoint's chat template writes the prompts, where under this --tokenizer-mode vLLM would "
-            "write them with its own code. For that, serve a copy of the tokenizer that has no template."
         )
     return warnings

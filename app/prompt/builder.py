@@ -34,6 +34,7 @@ from app.prompt.tokens.escaping import (
     ESCAPE_PREFIX,
     MAX_ESCAPE_LENGTH,
     Escaper,
+    Spacer,
     unescape,
     with_zero_width_spaces,
 )
@@ -149,6 +150,8 @@ class PromptBuilder:
             usual, self._escapers = self._escapers, escapers(is_trusting=True)
             if self._lets_through(usual.control_tokens):
                 self._escapers = usual
+            elif plain := usual.plain_placeholders - vocabulary.added.keys():
+                self._escapers.for_media = Spacer(plain)
 
         self._closer = (family.reasoning or Reasoning()).closer.strip()
         self._exchange_tokens = {writer: writer.exchange_tokens(self._count) for writer in self._writers}
@@ -226,8 +229,12 @@ class PromptBuilder:
         return prompt
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Tokenize a short raw prompt, in which special tokens are meant as such."""
+        """Tokenize a short raw prompt, as the tokenizer itself would."""
         return self.encode_within(text, add_special_tokens, DEFAULT_LIMITS).tolist()
+
+    def encode_markup(self, text: str) -> list[int]:
+        """Tokenize a short text whose special tokens are meant as such. Mistral's `encode` reads none."""
+        return self._tokenizer.encode(text).tolist()
 
     def encode_within(self, text: str, add_special_tokens: bool, limits: PromptLimits) -> "array[int]":
         """Tokenize a raw prompt of any length, or raise `PromptError`.

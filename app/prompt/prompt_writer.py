@@ -16,6 +16,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -24,7 +25,7 @@ from app.prompt.chat_messages import INSTRUCTION_ROLES, Conversation, HistoryCal
 from app.prompt.history.adapt import adapt_history, message_dicts
 from app.prompt.history.normalize import normalize
 from app.prompt.marker_escaping import CutMarkers, RenderHistory, escape_cut_markers, find_cut_markers
-from app.prompt.media_placeholders import MediaForms, Placeholders, find_media_forms, item_order
+from app.prompt.media_placeholders import MEDIA_ROLES, MediaForms, Placeholders, find_media_forms, item_order
 from app.prompt.prompt_limits import PromptError
 from app.prompt.template.capabilities import CapabilityDetector, TemplateCapabilities
 from app.prompt.template.chat_template import ChatTemplate, Renderer, Rendering
@@ -65,8 +66,7 @@ class PromptWriter:
         if isinstance(self.renderer, ChatTemplate):
             self.media_forms = find_media_forms(placeholders, added_tokens, self._render_sample)
         else:
-            # vLLM's renderers would try to load a media part themselves.
-            self.media_forms = MediaForms((), placeholders.spell)
+            self.media_forms = MediaForms(set(product(MEDIA_ROLES, placeholders.media)), placeholders.spell)
 
     def exchange_tokens(self, count: Callable[[str], int]) -> int:
         """The fewest tokens that a past question and its answer take, beside their texts."""

@@ -73,14 +73,18 @@ def family_of(
     architectures: Sequence[str] = (),
     reasoning_parser: str | None = None,
     tool_call_parser: str | None = None,
+    *,
+    known: Family | None = None,
 ) -> Selection:
-    """Select a model's family. Raises `LookupError` for a flag that can't be followed."""
-    found = detect_family(template.source if template else None, architectures)
+    """Select a model's family. Raises `LookupError` for a flag that can't be followed.
+
+    `known` is the family that goes with the model's own code for prompts.
+    """
+    found = known or detect_family(template.source if template else None, architectures)
     layout, described = None, ""
     if template:
         id_forms = [family.call_ids for family in (found or PLAIN, PLAIN, *declared_families())]
         layout = TurnLayout(SampleRenderer(template, list(dict.fromkeys(id_forms))))
-        # Code that writes prompts is chosen by the model's architecture, as its family was.
         if template.source or found is None:
             found, described = _search(layout, found)
     family = choose_family(found, reasoning_parser, tool_call_parser)

@@ -1,4 +1,4 @@
-r"""Qwen3-Coder and Qwen3.5 to 3.8.
+r"""Qwen3-Coder, Qwen3.5 to 3.8, and Qwen4.
 
 Need it.\n</think>\n\n<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>
 </tool_call>
@@ -34,6 +34,6 @@ QWEN_XML = Family(
         "Qwen3_5MoeForConditionalGeneration",
     ),
     reasoning_signs=("<think>", "</think>"),
-    reasoning_parsers=("qwen3", "mimo", "step3p5"),
-    tool_call_parsers=("qwen3_coder", "qwen3_xml", "step3p5", "step5"),
+    reasoning_parsers=("qwen3", "qwen4", "mimo", "step3p5"),
+    tool_call_parsers=("qwen3_coder", "qwen3_xml", "qwen4", "step3p5", "step5"),
 )

@@ -103,14 +103,5 @@ def test_the_content_format(template, form, text):
     prompts = builder(template, form)
     messages = [Message("system", "a"), Message("user", [TextPart("b"), TextPart("c")])]
     assert prompts.build(Conversation(messages)).text == text
-    warnings = ineffective_flags(
-        Settings(chat_template_content_format=form), prompts, has_code_renderer=False
-    )
+    warnings = ineffective_flags(Settings(chat_template_content_format=form), prompts)
     assert len(warnings) == (template == TAKES_TEXT)
-
-
-def test_a_template_that_displaces_vllms_code_is_reported():
-    prompts = builder(TAKES_TEXT, "auto")
-    (warning,) = ineffective_flags(Settings(), prompts, has_code_renderer=True)
-    assert "--tokenizer-mode" in warning
-    assert ineffective_flags(Settings(chat_template=TAKES_TEXT), prompts, has_code_renderer=True) == []

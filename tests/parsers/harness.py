@@ -26,7 +26,8 @@ MARKER_TOKENS = """
 <|end|> <|call|> <|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|tool_response> <|tool_call|>
 <|message_model|> <|end_message|> <|content_thinking|> <|content_text|> <|content_invoke_tool_json|> <|eom|>
 <|START_THINKING|> <|END_THINKING|> <|START_ACTION|> <|END_ACTION|> <|START_RESPONSE|> <|END_RESPONSE|>
-<|START_TEXT|> <|END_TEXT|> <|tool_call_start|> <|inner_prefix|> <|inner_suffix|>
+<|START_TEXT|> <|END_TEXT|> <|tool_call_start|> <|inner_prefix|> <|inner_suffix|> <ctrl1> <ctrl2> <ctrl3>
+<ctrl4>
 """.split()  # noqa: SIM905
 PAD = "<|pad|>"
 HEADER = "<|im_start|>assistant\n"

@@ -8,9 +8,10 @@ from tempfile import TemporaryDirectory
 import pytest
 from huggingface_hub import hf_hub_download
 
-from app.engine.client.checkpoint import code_renderer, load_renderer
+from app.engine.client.checkpoint import load_renderer
+from app.engine.client.code_renderers import code_renderer
 from app.prompt import PromptBuilder, select_model_family
-from parsers import Vocabulary, get_family
+from parsers import Vocabulary
 from tests.prompt.samples import BARE_TOOL, RICH, TIDE, chat, lost_words, say, tool_loop
 from tests.support.loaded import load as load_tokenizer
 from tests.support.templates import SMOLLM2
@@ -33,9 +34,9 @@ def load(mode):
         loaded = load_renderer(SMOLLM2, tokenizer_mode=mode)
         tokenizer, vocabulary = load_tokenizer(SMOLLM2)
     renderer = code_renderer(loaded, vocabulary)
-    architectures = get_family(mode).architectures
-    family = select_model_family(loaded.tokenizer, architectures, template=None, renderer=renderer).family
-    assert (family.name, family.header) == (mode, "[/INST]" if mode == "mistral" else "<｜Assistant｜>")
+    family = select_model_family(loaded.tokenizer, (), template=None, renderer=renderer).family
+    expected = ("mistral_array", "[/INST]") if mode == "mistral" else (mode, "<｜Assistant｜>")
+    assert (family.name, family.header) == expected
     builder = PromptBuilder(tokenizer, vocabulary, family, template=None, renderer=renderer)
     return builder, loaded.tokenizer, vocabulary
 

@@ -1,46 +1,26 @@
 """What a front-end needs to know of the model, read from vLLM's configuration and its renderer."""
 
-import copy
-import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.config import DeviceConfig, ModelConfig, VllmConfig
 from vllm.lora.peft_helper import PEFTHelper
-from vllm.renderers import ChatParams, renderer_from_config
+from vllm.renderers import renderer_from_config
 from vllm.renderers.hf import resolve_chat_template
-from vllm.tokenizers.registry import tokenizer_args_from_config
 from vllm.transformers_utils.config import get_sentence_transformers_chat_template_kwargs
 from vllm.v1.engine.input_processor import InputProcessor
 
 from app.engine import patches
+from app.engine.client.code_renderers import VllmRenderer, code_renderer
 from app.engine.client.media_processor import MediaProcessor, engine_cache_bytes
 from app.engine.device import CPU_VISION_TYPES, Device
 from app.engine.kv_transfer import connector_names
+from app.engine.model_support import check_model, renderer_mode, rendering_code
 from app.engine.processor_registry import Processors
 from app.engine.sampling_options import SamplingOptions
 from app.settings import Settings
 from parsers import Vocabulary
-
-
-class _RendererInfo(NamedTuple):
-    """The variables that a renderer reads, and whether its ids are used in place of its text."""
-
-    variables: frozenset[str]
-    # Some keep a user's special tokens as text while they tokenize, which their text alone wouldn't show.
-    writes_ids: bool
-
-
-# The renderers of models that ship code in place of a chat template.
-_CODE_RENDERERS = {
-    "DeepseekV32Renderer": _RendererInfo(frozenset({"thinking"}), False),
-    "DeepseekV4Renderer": _RendererInfo(frozenset({"thinking", "reasoning_effort"}), False),
-    "DeepseekV41Renderer": _RendererInfo(frozenset({"thinking", "reasoning_effort"}), True),
-    "InklingRenderer": _RendererInfo(frozenset({"reasoning_effort"}), True),
-    "KimiK3Renderer": _RendererInfo(frozenset({"thinking", "thinking_effort"}), True),
-    "MistralRenderer": _RendererInfo(frozenset({"reasoning_effort"}), True),
-}
 
 
 @dataclass(frozen=True)
@@ -103,6 +83,7 @@ class Checkpoint:
         self.vocab_size: int = model.get_vocab_size()
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.device = device
+        self.is_diffusion: bool = model.is_diffusion
         self.pooling = _pooling_model_info(model)
         self.compact_json: bool = config.structured_outputs_config.disable_any_whitespace
         self.schedules_by_priority: bool = config.scheduler_config.policy == "priority"
@@ -133,61 +114,37 @@ class Checkpoint:
             return None
         return resolve_chat_template(self.tokenizer, None, None, model_config=self.renderer.model_config)
 
-    def code_renderer(self, vocabulary: Vocabulary) -> "VllmRenderer | None":
+    def code_renderer(self, vocabulary: Vocabulary, template: str | None) -> VllmRenderer | None:
         """The model's own rendering code, if it has that in place of a chat template."""
-        return code_renderer(self.renderer, vocabulary)
+        return code_renderer(self.renderer, vocabulary, template)
 
     def _load_media_processor(self, config: VllmConfig, settings: Settings) -> None:
         # It measures the encoder's room by processing the largest items, so all launches share this one.
         self.input_processor = InputProcessor(config, self.renderer)
         model = config.model_config
-        if model.runner_type != "generate" or model.is_encoder_decoder:
+        if model.runner_type != "generate":
             self.media_fault = "Only a decoder that writes text is given media."
             return
         if self.device.fallback and model.hf_config.model_type not in CPU_VISION_TYPES:
             self.media_fault = "The CPU executor has no encoder for it."
             return
         encoder_tokens = self.input_processor.mm_encoder_cache_size
+        code = rendering_code(type(self.renderer))
         processor = MediaProcessor(
-            config, self.renderer.mm_processor, encoder_tokens, settings.max_image_pixels
+            config,
+            self.renderer.mm_processor,
+            encoder_tokens,
+            settings.max_image_pixels,
+            keeps_alpha=bool(code and code.keeps_alpha),
         )
         if processor.limits:
             self.media_processor = processor
 
 
-class VllmRenderer:
-    """One of vLLM's renderers, as an `app.prompt.CodeRenderer`: it turns messages into a prompt."""
-
-    def __init__(self, renderer: Any, vocabulary: Vocabulary) -> None:
-        self._renderer = renderer
-        self._pieces = vocabulary.pieces
-        self.name = type(renderer).__name__
-        self.variables, self.writes_ids = _CODE_RENDERERS[self.name]
-        # Mistral's logs a traceback, with the messages in it, for each conversation that it refuses.
-        logging.getLogger("vllm.renderers.mistral").setLevel(logging.CRITICAL)
-
-    def render(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any]
-    ) -> tuple[str, list[int] | None]:
-        kwargs = {name: value for name, value in variables.items() if value is not None}
-        # vLLM edits calls and tools in place.
-        messages, kwargs = copy.deepcopy((messages, kwargs))
-        params = ChatParams(chat_template_kwargs={**kwargs, "tokenize": self.writes_ids})
-        _, prompt = self._renderer.render_messages(messages, params)
-        if not self.writes_ids:
-            return prompt["prompt"], None
-        ids = list(prompt["prompt_token_ids"])
-        return b"".join(map(self._pieces.__getitem__, ids)).decode(errors="replace"), ids
-
-
-def code_renderer(renderer: Any, vocabulary: Vocabulary) -> VllmRenderer | None:
-    """Wrap what `renderer_from_config` gave. None when the model is rendered by a chat template."""
-    return VllmRenderer(renderer, vocabulary) if type(renderer).__name__ in _CODE_RENDERERS else None
-
-
 def load_renderer(model: str, **model_options: Any) -> Any:
     """vLLM's renderer for a model, with its `tokenizer` and `model_config`. It needs no weights or device."""
     config = ModelConfig(model, **model_options)
+    check_model(config)
     return renderer_from_config(VllmConfig(model_config=config, device_config=DeviceConfig("cpu")))
 
 
@@ -214,8 +171,7 @@ def _renderer_for(config: VllmConfig) -> Any:
     processor of media or a model's own rendering code may make such calls here. Other models do without the
     two copies, which for 128,000 tokens take 190 MiB.
     """
-    mode, *_ = tokenizer_args_from_config(config.model_config)
-    if mode == "hf" and not config.model_config.is_multimodal_model:
+    if renderer_mode(config.model_config) == "hf" and not config.model_config.is_multimodal_model:
         return patches.renderer_with_one_tokenizer(config)
     return renderer_from_config(config)
 

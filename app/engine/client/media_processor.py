@@ -78,11 +78,13 @@ class _ProcessedItem(NamedTuple):
 class MediaProcessor:
     """Makes the model's tensors and prompt tokens for media, as the media library's `ModelProcessor`."""
 
-    def __init__(self, config: VllmConfig, processor: Any, encoder_tokens: int, max_pixels: int) -> None:
+    def __init__(
+        self, config: VllmConfig, processor: Any, encoder_tokens: int, max_pixels: int, *, keeps_alpha: bool
+    ) -> None:
         model, options = config.model_config, config.model_config.get_multimodal_config()
         self._processor = processor
         self._model_class = get_model_cls(model)
-        self.decoders = _decoders_for(model, processor.info, max_pixels)
+        self.decoders = _decoders_for(model, processor.info, max_pixels, keeps_alpha=keeps_alpha)
         allowed = processor.info.allowed_mm_limits
         self._modalities: dict[Modality, str] = {modality: modality for modality in MODEL_MODALITIES}
         if _CHUNK in allowed:
@@ -161,8 +163,10 @@ class MediaProcessor:
 
     def _from_cache(self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]) -> Any:
         files = [file for file, _ in items]
-        inputs = self._inputs(tokens.tolist(), files, [None] * len(files), [file.digest for file in files])
-        inputs.cache = cache = _KnownItems([processed.result for _, processed in items])
+        results = [processed.result for _, processed in items]
+        prompt = _with_written_items(tokens.tolist(), results)
+        inputs = self._inputs(prompt, files, [None] * len(files), [file.digest for file in files])
+        inputs.cache = cache = _KnownItems(results)
         try:
             return self._processor.apply(inputs, _UNTIMED)
         except Exception:
@@ -228,6 +232,21 @@ class _KnownItems(BaseMultiModalProcessorCache):
         raise NotImplementedError
 
 
+def _with_written_items(prompt: list[int], results: Sequence[_ProcessedItem]) -> list[int]:
+    """The prompt with all the tokens of each item for which the processor looks for no placeholder.
+
+    In Mistral's format the tokenizer writes those. Here it has left only each item's first.
+    """
+    position = 0
+    for result in results:
+        update = result.prompt_updates[0]
+        if update.target == []:
+            position = prompt.index(update.content.full[0], position)
+            prompt[position : position + 1] = update.content.full
+            position += len(update.content.full)
+    return prompt
+
+
 def _encoder_tokens(replacement: Any) -> int:
     """How many of the tokens that replace a placeholder are filled by the encoder."""
     if replacement.is_embed is None:
@@ -283,11 +302,14 @@ def engine_cache_bytes(config: VllmConfig) -> int:
     return int(config.model_config.get_multimodal_config().mm_processor_cache_gb * 2**30)
 
 
-def _decoders_for(config: ModelConfig, info: Any, max_pixels: int) -> dict[Modality, Decoder]:
+def _decoders_for(
+    config: ModelConfig, info: Any, max_pixels: int, *, keeps_alpha: bool
+) -> dict[Modality, Decoder]:
     """A decoder for each modality, set up by --media-io-kwargs, with the limits of its sandbox."""
     multimodal = config.get_multimodal_config()
     options = multimodal.media_io_kwargs
-    background = tuple(ImageMediaIO(**options.get("image", {})).rgba_background_color)
+    image_io = ImageMediaIO(**{"image_mode": None if keeps_alpha else "RGB", **options.get("image", {})})
+    background = tuple(image_io.rgba_background_color) if image_io.image_mode else None
     video_options = {}
     if info.allowed_mm_limits.get("video"):
         backend = get_video_loader_backend_for_processor(get_video_processor_cls_name(config))

@@ -13,6 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from app.engine import patches
 from app.engine.constraints import install_grammar_backend
 from app.engine.device import DeviceError, describe_device, fit_to_device
+from app.engine.model_support import check_model
 from app.engine.processor_registry import LOGITS_HOOK, PROCESSORS_KEY, Processors
 from app.errors import StartupError, one_line
 from app.settings import Settings
@@ -31,6 +32,7 @@ class _FittedArgs(AsyncEngineArgs):
 
     def create_model_config(self) -> ModelConfig:
         model = super().create_model_config()
+        check_model(model)
         _fit_to_pooling(self, model)
         return model
 
@@ -83,6 +85,7 @@ def engine_config(args: Namespace, front_ends: int) -> VllmConfig:
 def fit_to_model(args: Namespace) -> None:
     """Fit the arguments to the model, for vLLM's headless launcher, which makes its configuration itself."""
     model = AsyncEngineArgs.from_cli_args(args).create_model_config()
+    check_model(model)
     _fit_to_pooling(cast(EngineArgs, args), model)  # They have the same fields.
 
 

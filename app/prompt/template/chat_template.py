@@ -20,6 +20,7 @@ from app.decoding import normalize_text
 from app.json_types import JsonObject
 from app.prompt.prompt_limits import PromptError, count_step, current_limiter
 from app.prompt.template.jinja_sandbox import SANDBOX
+from parsers import get_family
 from parsers.derivation.sample_turns import Template
 from parsers.derivation.selection import Selection, family_of
 
@@ -48,6 +49,10 @@ class CodeRenderer(Protocol):
     """A model's own code for writing prompts, in place of a chat template."""
 
     @property
+    def family(self) -> str | None:
+        """The name of the family that reads its model's output, if one is known."""
+
+    @property
     def variables(self) -> Set[str]:
         """The template kwargs it reads."""
 
@@ -56,7 +61,10 @@ class CodeRenderer(Protocol):
         """It tokenizes too, and keeps special tokens in messages as text by itself."""
 
     def render(self, messages: list[JsonObject], variables: JsonObject) -> tuple[str, list[int] | None]:
-        """The text and any ids. `variables` holds the kwargs, `tools` and `add_generation_prompt`."""
+        """The text and any ids. `variables` holds the kwargs, `tools` and `add_generation_prompt`.
+
+        A part such as `{"type": "image"}` becomes the placeholder that the model's processor looks for.
+        """
 
 
 class Renderer(Protocol):
@@ -204,7 +212,8 @@ def select_model_family(
 
     named_tokens = getattr(tokenizer, "special_tokens_map", {})
     renderable = Template(render, with_tools.variables - named_tokens.keys(), template or "")
-    return family_of(renderable, architectures, reasoning_parser, tool_call_parser)
+    known = get_family(renderer.family) if renderer and renderer.family else None
+    return family_of(renderable, architectures, reasoning_parser, tool_call_parser, known=known)
 
 
 # The choice of a family and the prompts use the same template, and a large one takes a second to compile.

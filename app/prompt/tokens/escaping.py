@@ -164,6 +164,19 @@ class Escaper:
         return nested or _has(self._token, rest, self._longest) or self._ends_in_beginning(rest)
 
 
+class Spacer(Escaper):
+    """Breaks up some strings for good, with a zero-width space, wherever a client's text spells them.
+
+    That is for a placeholder of ordinary tokens, where the renderer tokenizes and would never unescape.
+    """
+
+    def _escaped_opener(self, opener: re.Match[str]) -> str:
+        return f"{opener[0]}\u200b"
+
+    def _gap_after(self, text: str) -> str:
+        return f"{text}\u200b"
+
+
 def unescape(text: str, *, keep: EscapeKind | None = None) -> str:
     """Restore what each escape hides, but for those of the kind `keep`.
 

@@ -253,7 +253,8 @@ class PromptTokenizer:
     def _encode_whole(self, text: str, limits: PromptLimits) -> "array[int] | None":
         """The ids of the whole text, without cutting it into segments.
 
-        None if an escape hides a special token, or the normalizer makes one out of look-alike characters.
+        None if an escape hides a special token, if the normalizer makes one out of look-alike characters, or
+        if the tokenizer fails to read one.
         """
         is_control = self._plain.forbidden.__contains__
 
@@ -270,7 +271,7 @@ class PromptTokenizer:
             return _packed(ids)
 
         tokens = _collected(map(counted, self._raw_windows(text)), limits)
-        return tokens if spelled >= 0 else None
+        return tokens if spelled == 0 or (spelled > 0 and self.backend.has_token_rules) else None
 
     def _encode_segments(
         self, text: str, max_new: float, scope: str, markers: MarkerTokenizer | None, *, at_start: bool

@@ -42,6 +42,7 @@ class PythonBackend:
     """Any tokenizer with transformers' `encode`. How it treats text around special tokens is unknown."""
 
     splits_exactly = False
+    has_token_rules = False
     strips = True
     strips_left = frozenset[str]()
     strips_right = frozenset[str]()
@@ -68,6 +69,9 @@ class PythonBackend:
 
 class RustBackend:
     """A `tokenizers` tokenizer, which cuts text at added tokens and handles each segment by itself."""
+
+    # Where it leaves a special token as text, that is by the model's own rule, such as `single_word`.
+    has_token_rules = True
 
     def __init__(self, wrapper: Any, special: Mapping[str, int]) -> None:
         self._wrapper = wrapper

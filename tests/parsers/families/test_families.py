@@ -84,6 +84,11 @@ SAMPLES = [
     ("mistral_array", "[TOOL_CALLS] " + ARRAY.replace("}},", '}, "id": "abcdefghi"},')),
     ("granite3", "<think>Hm.</think><|tool_call|>" + ARRAY),
     ("granite3", "<tool_call> " + ARRAY),
+    (
+        "ergo",
+        '<ctrl1>Hm.<ctrl2><ctrl3>{"name":"tide","arguments":{"port":"Brest"}}<ctrl4>'
+        '<ctrl3>{"name":"moon","arguments":{"days":2}}<ctrl4>',
+    ),
     ("llama3_json", "<|python_tag|>" + ARRAY[1:-1].replace("},", "};").replace("arguments", "parameters")),
     ("pythonic", '[tide(port="Brest"), moon(days=2)]'),
     ("llama4_pythonic", "<|python_start|>[tide(port='Brest'),\n moon(days = 2),]<|python_end|>"),

@@ -116,3 +116,12 @@ def test_a_limit_on_new_text_counts_only_what_is_not_cached(smollm2):
     subject.encode(history)
     longer = history + "<|im_start|>Next."
     assert subject.encode(longer, max_new=20).tolist() == smollm2.encode(longer)
+
+
+def test_a_tokenizer_that_reads_no_special_token_still_gives_them(smollm2):
+    class Literal:
+        def encode(self, text, add_special_tokens):
+            return smollm2.encode(text, add_special_tokens=False, split_special_tokens=True)
+
+    text = "<|im_start|>Hi.<|im_end|>"
+    assert PromptTokenizer(Literal(), special_tokens(smollm2)).encode(text).tolist() == smollm2.encode(text)
