@@ -1,9 +1,11 @@
 """How the command starts, refuses to start, and dies."""
 
+import re
 import socket
 import subprocess
 import sys
 
+import httpx
 import pytest
 import trustme
 
@@ -76,6 +78,25 @@ def test_tls_and_giving_up(tmp_path):
         assert server.process.wait(60) == 1
         assert "Giving up" in server.log
         assert "sk-secret" not in server.log + str(server.request_log)
+
+
+@pytest.mark.slow
+def test_a_file_that_is_no_certificate_is_named():
+    assert f"--ssl-certfile {__file__}: " in refusal(SMOLLM2, "--port", 0, "--ssl-certfile", __file__)
+
+
+@pytest.mark.slow
+def test_the_render_port_is_plain_beside_tls_and_several_front_ends(tmp_path):
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "tls.pem")
+    flags = ("--ssl-certfile", tmp_path / "tls.pem", "--api-key", "sk-a", "--api-server-count", 2)
+    with Server.replay(*flags, "--render-port", 0, verify=trusting(authority), key="sk-a") as server:
+        port = re.search(r"Port (\d+) gives token ids", server.wait_ready().log)[1]
+        url, body = f"http://127.0.0.1:{port}{CHAT}/render", {"messages": saying("a")}
+        expected = {"token_ids": server.post(f"{CHAT}/render", **body)["token_ids"]}
+        assert all(httpx.post(url, json=body, trust_env=False).json() == expected for _ in range(8))
+        server.process.terminate()
+        assert server.process.wait(60) == 0
 
 
 @pytest.mark.slow
