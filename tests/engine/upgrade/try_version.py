@@ -62,7 +62,8 @@ class Clone:
         if failure := self.run("flags", ".venv/bin/python", "-m", "tests.cli.flags_page", "--read-vllm"):
             return lines_of(failure, r"\w+Error.*")
         difference = self.run("flags", "git", "diff", "--exit-code", "app/cli/vllm_flags.txt")
-        return lines_of(difference, r"[+-]--[a-z].*")
+        changes = re.findall(r"^([+-])(--[a-z].*)", difference, re.MULTILINE)
+        return [f"{'new' if sign == '+' else 'gone'}: {flag}" for sign, flag in changes]
 
     def check_tests(self, flags):
         arguments = f"ARGS={_TEST_LIMIT} --deselect tests/engine/upgrade {shlex.join(flags)}"
