@@ -1,6 +1,7 @@
 """The report of `prefrontal inspect`: how a model's format is read, from its tokenizer and config alone."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.utils import has_file
 
-from app.errors import StartupError
+from app.errors import StartupError, one_line
 from app.prompt import (
     CodeRenderer,
     Conversation,
@@ -78,6 +79,8 @@ def inspect_model(
     revision: str | None = None,
 ) -> str:
     """The report on a model, as text. The arguments are the flags of `prefrontal serve` of those names."""
+    if os.path.isdir(model) and not os.listdir(model):
+        raise StartupError(f"The folder {model} is empty. Name the one that has the model's tokenizer.")
     options = {"trust_remote_code": trust_remote_code, "revision": revision}
     try:
         files = _load(model, chat_template, options)
@@ -116,8 +119,7 @@ def _load(model: str, override: str | None, options: dict[str, Any]) -> _ModelFi
 
         loaded = load_renderer(model, **options)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise StartupError(f"Can't load the tokenizer of {model!r}: {reason}") from error
+        raise StartupError(f"Can't load the tokenizer of {model!r}: {one_line(error)}") from error
     tokenizer, architectures = loaded.tokenizer, loaded.model_config.architectures
     vocabulary = Vocabulary.from_tokenizer(tokenizer)
     if renderer := code_renderer(loaded, vocabulary):

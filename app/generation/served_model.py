@@ -110,7 +110,9 @@ class ServedModel:
         self.media = self._load_media(settings)
         self.thinking_limits = ThinkingLimits(self.vocabulary, self.prompts.encode_markup)
         self.thinking_limits.prepare(self.family)
-        self.compiler = Compiler((self.family, self.raw_family), self.vocabulary)
+        # A pooling model generates nothing, so it never needs the compiler's process.
+        families = self.family, self.raw_family
+        self.compiler = Compiler(families, self.vocabulary, lazy=checkpoint.pooling is not None)
         # The first parser of each kind compiles its tables, which no request should wait for.
         for family, tools in ((self.raw_family, None), (self.family, None), (self.family, {"tool": {}})):
             Parser(family, self.vocabulary, tools=tools)

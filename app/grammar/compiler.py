@@ -39,9 +39,10 @@ class Compiler:
     the time what another has sent.
     """
 
-    def __init__(self, families: Sequence[Family], vocabulary: Vocabulary) -> None:
+    def __init__(self, families: Sequence[Family], vocabulary: Vocabulary, *, lazy: bool = False) -> None:
+        """If `lazy`, its process starts only with the first job."""
         self._families = list(dict.fromkeys([*families, *map(with_calls, families)]))
-        self._sandbox = Sandbox(GrammarBuilder, self._families, vocabulary, limits=LIMITS)
+        self._sandbox = Sandbox(GrammarBuilder, self._families, vocabulary, limits=LIMITS, lazy=lazy)
         # Clients send the same schemas and tools with request after request.
         self._cache = SharedCache[Any]()
 

@@ -25,9 +25,8 @@ class PoolingModel(ServedModel):
 
     def __init__(self, checkpoint: "Checkpoint", settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        # Nothing is generated, so there are no calls to warn of, and no grammars that need a process.
+        # Nothing is generated, so there are no calls to warn of.
         self.warnings = []
-        self.compiler.close()
 
         assert checkpoint.pooling
         self.pooling_config = config = checkpoint.pooling

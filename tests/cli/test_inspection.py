@@ -108,3 +108,11 @@ def test_it_says_whether_a_prompt_extends_the_last_and_why_not(template, tool_lo
 
 def test_the_report_has_a_row_for_the_prefix_cache():
     assert f"Prefix cache tool loop: {EXTENDS}" in inspect_model(SMOLLM2)
+
+
+def test_a_folder_without_a_tokenizer_gets_whole_sentences(tmp_path):
+    with pytest.raises(StartupError, match=f"The folder {tmp_path} is empty"):
+        inspect_model(str(tmp_path))
+    (tmp_path / "README.md").touch()
+    with pytest.raises(StartupError, match=r"^Can't load the tokenizer of [^\n]*\.$"):
+        inspect_model(str(tmp_path))

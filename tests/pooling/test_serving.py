@@ -189,3 +189,9 @@ def test_openapi_describes_each_request_and_its_reply(embedder, reranker):
         for described, value in ((operation["requestBody"], body), (operation["responses"]["200"], reply)):
             schema = described["content"]["application/json"]["schema"]
             jsonschema.validate(value, schema | {"components": spec["components"]})
+
+
+def test_no_process_is_started_for_grammars():
+    with mock.patch("app.sandbox.Sandbox._start") as start, pooling_server("embedder") as server:
+        server.post("/v1/embeddings", input="a")
+    start.assert_not_called()
