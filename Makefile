@@ -30,7 +30,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 try-vllm: $(INSTALLED)
-	$(BIN)/python -m tests.engine.upgrade.try_version --version "$(VERSION)" $(ARGS)
+	$(BIN)/python -m tests.system.upgrade.try_version --version "$(VERSION)" $(ARGS)
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --group dev --quiet --no-header --no-annotate \

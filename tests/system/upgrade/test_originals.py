@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.upgrade import originals, try_version
+from tests.system.upgrade import originals, try_version
 
 SOURCE = """\
 class Engine:

@@ -1,6 +1,6 @@
 """Tells which of the parts of vLLM in `originals.txt` have changed since they were last read.
 
-python -m tests.engine.upgrade.originals --accept    # once the changes have been read
+python -m tests.system.upgrade.originals --accept    # once the changes have been read
 """
 
 import ast

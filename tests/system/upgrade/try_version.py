@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from app.engine.patches import pinned_version
-from tests.engine.upgrade import originals
+from tests.system.upgrade import originals
 
 ROOT = Path(__file__).parents[3]
 CLONES = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "prefrontal-vllm")
@@ -66,7 +66,7 @@ class Clone:
         return [f"{'new' if sign == '+' else 'gone'}: {flag}" for sign, flag in changes]
 
     def check_tests(self, flags):
-        arguments = f"ARGS={_TEST_LIMIT} --deselect tests/engine/upgrade {shlex.join(flags)}"
+        arguments = f"ARGS={_TEST_LIMIT} --deselect tests/system/upgrade {shlex.join(flags)}"
         return lines_of(self.run("tests", "make", "test", arguments), r"(?:FAILED|ERROR) tests/.*")
 
 
