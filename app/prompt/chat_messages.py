@@ -15,6 +15,8 @@ from app.media.media_items import Modality
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 INSTRUCTION_ROLES = ("system", "developer")
+# The only key of a past call's arguments if they were no JSON object. Its value is their text.
+RAW_ARGUMENTS = "raw_arguments"
 
 
 class TextPart(Struct, frozen=True):

@@ -17,6 +17,7 @@ from app.decoding import decode_arguments
 from app.errors import ApiError
 from app.generation.choice import fallback_content
 from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, TextPart
+from app.prompt.chat_messages import RAW_ARGUMENTS
 from app.work import checkpoint
 
 _EMPTY = ("", [TextPart("")])
@@ -212,7 +213,7 @@ def read_call(call_id: str | None, name: str, arguments: Any) -> HistoryCall:
         return HistoryCall(name, {}, call_id)
     values = decode_arguments(text)
     if values is None:
-        values = {"raw_arguments": text}
+        values = {RAW_ARGUMENTS: text}
     return HistoryCall(name, values, call_id, arguments_text=text)
 
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from app.json_types import JsonObject
 from app.prompt.chat_messages import (
     INSTRUCTION_ROLES,
+    RAW_ARGUMENTS,
     Content,
     HistoryCall,
     Message,
@@ -332,6 +333,7 @@ def _call_dict(call: HistoryCall, form: ArgumentForm | None) -> JsonObject:
     arguments: JsonObject | str = call.arguments
     if form is ArgumentForm.TEXT:
         arguments = call.arguments_text or json.dumps(call.arguments, ensure_ascii=False)
-    elif form is ArgumentForm.EITHER:
-        arguments = call.arguments_text or call.arguments
+    elif form is ArgumentForm.EITHER and call.arguments_text and RAW_ARGUMENTS in call.arguments:
+        # Sound arguments stay an object, as in vLLM: clients encode them anew, each in its own way.
+        arguments = call.arguments_text
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
