@@ -27,6 +27,7 @@ _MARK = "".join(secrets.choice("123456789") for _ in range(24))
 _MARKED = re.compile(f"{_MARK}([0-9])([0-9]{{7}})")
 # With the newlines that `text_of` has put around it.
 _MARKED_LINE = re.compile(f"\n?{_MARK}([0-9])[0-9]{{7}}\n?")
+_MARKED_AND_NEWLINE = (re.compile(f"{_MARKED.pattern}\n"), re.compile(f"\n{_MARKED.pattern}"))
 
 # Gives the prompt for some messages, with these forms, or "" when the template refuses them.
 RenderWithMedia = Callable[[list[Message], "MediaForms"], str]
@@ -75,6 +76,10 @@ class MediaForms:
         self.as_parts = as_parts
         self._spell = spell
 
+    def spelled_out(self) -> "MediaForms":
+        """The forms in which every item is its placeholder, and none a part."""
+        return MediaForms((), self._spell)
+
     def unmarked(self, messages: list[JsonObject]) -> list[JsonObject]:
         """The messages' dicts, with a part or a placeholder in place of each mark."""
         seen = Counter[Modality]()
@@ -95,6 +100,13 @@ class MediaForms:
                 return mark[0]
             return self._spell(modality, seen[modality]) or ""
 
+        def unless_unwritten(line: re.Match[str]) -> str:
+            """Some processors need no placeholder, as PaliGemma's. The item then has no line either."""
+            modality = MODEL_MODALITIES[int(line[1])]
+            return line[0] if (role, modality) in self.as_parts or self._spell(modality, 1) else ""
+
+        for pattern in _MARKED_AND_NEWLINE:
+            texts = [pattern.sub(unless_unwritten, text) for text in texts]
         texts = [_MARKED.sub(spelled, text) for text in texts]
         if isinstance(content, str) and _MARK not in texts[0]:
             return message | {"content": texts[0]}

@@ -93,7 +93,7 @@ def builder(template, form):
 @pytest.mark.parametrize(
     ("template", "form", "text"),
     [
-        (TAKES_BOTH, "auto", "<system>a<user>(b)(c)"),
+        (TAKES_BOTH, "auto", "<system>(a)<user>(b)(c)"),
         (TAKES_BOTH, "string", "<system>a<user>b\nc"),
         (TAKES_BOTH, "openai", "<system>(a)<user>(b)(c)"),
         (TAKES_TEXT, "openai", "<system>a<user>b\nc"),

@@ -75,6 +75,10 @@ class TemplateCapabilities:
     """The roles whose content may be a string."""
     parts_roles: frozenset[str] = frozenset()
     """The roles whose content may be a list of parts."""
+    usual_formats: dict[str, str] = field(default_factory=dict)
+    """The form of content that vLLM would give it, for each role in which the form changes the prompt."""
+    parts_with_tools: bool = True
+    """Parts in the message that it puts the tools in. Llama 4's prints those as Python would."""
     empty_content: dict[str, str] = field(default_factory=dict)
     """For each role in which it refuses a message that says nothing, what such a message says instead."""
     reasoning_alone: bool = False
@@ -148,18 +152,27 @@ class TemplateCapabilities:
     """A result with no call before it."""
 
     def preferring(self, content_format: str) -> "TemplateCapabilities":
-        """Where the template takes both forms of content, leave it only `string` or only parts (`openai`)."""
-        if content_format == "string":
-            return replace(self, parts_roles=self.parts_roles - self.string_roles)
-        if content_format == "openai":
-            return replace(self, string_roles=self.string_roles - self.parts_roles)
-        return self
+        """Where the template takes both forms of content, leave it only `string` or only parts (`openai`).
+
+        A tool's result is a string under either, as in vLLM. `auto` stands for the `usual_formats`.
+        """
+        formats = self.usual_formats
+        if content_format != "auto":
+            formats = dict.fromkeys(ROLE_CONTEXTS, content_format) | {"tool": "string"}
+        chosen = self.string_roles & self.parts_roles & formats.keys()
+        as_strings = {role for role in chosen if formats[role] == "string"}
+        return replace(
+            self,
+            string_roles=self.string_roles - (chosen - as_strings),
+            parts_roles=self.parts_roles - as_strings,
+        )
 
     def plainest(self) -> "TemplateCapabilities":
         """Only the capabilities of plain turns, for a history whose pieces are taken only singly."""
         return TemplateCapabilities(
             string_roles=self.string_roles,
             parts_roles=self.parts_roles,
+            parts_with_tools=self.parts_with_tools,
             empty_content=self.empty_content,
             reasoning_alone=self.reasoning_alone,
             system=self.system,
@@ -191,9 +204,15 @@ class CapabilityDetector(InputFormat):
         self._any_reasoning: JsonObject = dict.fromkeys(self._reasoning_fields, THOUGHT)
 
     def capabilities(self) -> TemplateCapabilities:
+        parts_roles = frozenset(role for role in ROLE_CONTEXTS if self._takes_parts(role))
         found = TemplateCapabilities(
             string_roles=frozenset(ROLE_CONTEXTS) - self.parts_only_roles,
-            parts_roles=frozenset(role for role in ROLE_CONTEXTS if self._takes_parts(role)),
+            parts_roles=parts_roles,
+            usual_formats=self._usual_formats(),
+            parts_with_tools=not any(
+                _prints_parts(self._with_content(role, text_parts(PART_WORDS), tools=[_TOOL]))
+                for role in parts_roles & {"system", "user"}
+            ),
             result_role=self.result_role,
             required_reasoning_key=self.required_reasoning_key,
             needs_tool_list=self.variables["tools"] == [],
@@ -244,16 +263,31 @@ class CapabilityDetector(InputFormat):
     # Content
 
     def _takes_parts(self, role: str) -> bool:
+        text = self._with_content(role, text_parts(PART_WORDS))
+        return all(word in text for word in PART_WORDS) and not _prints_parts(text)
+
+    def _usual_formats(self) -> dict[str, str]:
+        """vLLM gives parts to a template that takes them, but for results. Strings are quicker to render."""
+        if self._renderer.texts is None:  # A model's own code gets content as it was sent.
+            return {}
+        text = f" {PART_WORDS[0]} "
+        formats = {
+            role: "openai"
+            for role in ROLE_CONTEXTS
+            if self._with_content(role, text) != self._with_content(role, text_parts([text]))
+        }
+        return formats | {"tool": "string"}
+
+    def _with_content(self, role: str, content: object, **variables: object) -> str:
+        """The prompt for a short conversation in which this role's message has this content."""
         roles = ROLE_CONTEXTS[role]
         messages = sample_messages(*roles)
         if role == "tool":
             # Many templates show a result only after its call.
             steps = [self._step(form, content="") for form in (ArgumentForm.OBJECT, ArgumentForm.TEXT)]
             messages = next(filter(self.shows, steps), messages)
-        messages[roles.index(role)]["content"] = text_parts(PART_WORDS)
-        text = self.render(messages)
-        prints_the_list = f"'{PART_WORDS[0]}'" in text or f'"{PART_WORDS[0]}"' in text
-        return all(word in text for word in PART_WORDS) and not prints_the_list
+        messages[roles.index(role)]["content"] = content
+        return self.render(messages, **variables)
 
     def _with_empty_content(self, found: TemplateCapabilities) -> TemplateCapabilities:
         stand_ins = {role: self._min_content(role) for role in ROLE_CONTEXTS}
@@ -441,3 +475,8 @@ class CapabilityDetector(InputFormat):
             if THOUGHT in self.render(answered, add_generation_prompt=False, **thinking):
                 return name
         return None
+
+
+def _prints_parts(prompt: str) -> bool:
+    """Whether the sample parts are in the prompt as the Python or JSON of their list."""
+    return f"'{PART_WORDS[0]}'" in prompt or f'"{PART_WORDS[0]}"' in prompt
