@@ -136,7 +136,7 @@ def _load_without_vllm(model: str, override: str | None, options: dict[str, Any]
     if has_file(model, "params.json", revision=options["revision"]):  # Mistral's format.
         return None
     tokenizer = AutoTokenizer.from_pretrained(model, **options)
-    if template := load_template(tokenizer, override):
+    if template := load_template(tokenizer, override, config.get("model_type")):
         return _ModelFiles(tokenizer, Vocabulary.from_tokenizer(tokenizer), architectures, template)
     return None
 
@@ -148,6 +148,8 @@ def _prompt_source(files: _ModelFiles, override: str | None) -> str:
         return "no chat template: give one with --chat-template, or use /v1/completions"
     if override:
         return "written by --chat-template"
+    if files.template == load_template(files.tokenizer, None, "gpt_oss"):
+        return "written as the Harmony library writes them"
     return "written by the model's template"
 
 

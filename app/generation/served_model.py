@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
+from app.decoding import normalize_text
 from app.engine.constraints import ReasoningFormat, ThinkingLimit
 from app.errors import ApiError, StartupError
 from app.grammar import Compiler
@@ -65,12 +66,13 @@ class ServedModel:
         self.token_text = TokenText(self.vocabulary.pieces)
         self.longest_piece = max(map(len, self.vocabulary.pieces))
 
-        self.template = load_template(tokenizer, settings.chat_template)
+        self.template = load_template(tokenizer, settings.chat_template, checkpoint.model_type)
         renderer = checkpoint.code_renderer(self.vocabulary, settings.chat_template and self.template)
-        template = None
-        if not renderer:
-            self.template = template = self.template or checkpoint.processor_template()
-        default_kwargs = settings.default_chat_template_kwargs
+        without_tools = None
+        if not (renderer or settings.chat_template) and (templates := checkpoint.media_templates()):
+            self.template, without_tools = map(normalize_text, templates)
+        template = None if renderer else self.template
+        default_kwargs = checkpoint.template_kwargs | settings.default_chat_template_kwargs
         if renderer and "cohere_format" in renderer.variables:
             default_kwargs = {"cohere_format": settings.cohere_format} | default_kwargs
         # The fields of a request that its prompt may tell the model of.
@@ -91,6 +93,9 @@ class ServedModel:
         self.raw_family = get_family("plain")
         self.reads_calls = selection.calls is not CallSupport.UNREAD
         self.warnings = [_WARNINGS[selection.calls]] if selection.calls in _WARNINGS else []
+        content_format = settings.chat_template_content_format
+        if content_format == "auto" and template and checkpoint.gives_strings_to(without_tools or template):
+            content_format = "string"
         processor = checkpoint.media_processor
         self.prompts = PromptBuilder(
             tokenizer,
@@ -100,7 +105,7 @@ class ServedModel:
             renderer=renderer,
             trust_control_tokens=settings.trust_control_tokens,
             default_kwargs=default_kwargs,
-            content_format=settings.chat_template_content_format,
+            content_format=content_format,
             placeholders=Placeholders(processor.limits, processor.placeholder) if processor else None,
         )
         if template:

@@ -187,6 +187,11 @@ class RenderLimiter:
             except PromptError as error:
                 raise _Stopped(error) from None
 
+    def leave_loop(self) -> None:
+        """Have the prompt made again in a thread, if it is being made on the event loop."""
+        if self._on_loop:
+            raise _Stopped(TooMuchWork())
+
     def add_escapes(self, characters: int) -> None:
         """Count the characters that escaping has added."""
         self._room_for_escapes -= characters

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm import envs
 from vllm.config import DeviceConfig, ModelConfig, VllmConfig
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.renderers import renderer_from_config
-from vllm.renderers.hf import resolve_chat_template
+from vllm.renderers.hf import resolve_chat_template, resolve_chat_template_content_format
 from vllm.transformers_utils.config import get_sentence_transformers_chat_template_kwargs
 from vllm.v1.engine.input_processor import InputProcessor
 
@@ -80,6 +81,14 @@ class Checkpoint:
         self.source: str = model.model
         self.names: list[str] = settings.served_model_name or [str(model.served_model_name)]
         self.architectures: list[str] = model.architectures or []
+        self.model_type: str = model.hf_config.model_type
+        # What vLLM's environment variables say of gpt-oss's prompts, for `harmony.jinja`.
+        self.template_kwargs: dict[str, Any] = {}
+        if self.model_type == "gpt_oss":
+            self.template_kwargs = {
+                "start_date": envs.VLLM_SYSTEM_START_DATE,
+                "instructions_in_system": envs.VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS,
+            }
         self.vocab_size: int = model.get_vocab_size()
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.device = device
@@ -94,6 +103,7 @@ class Checkpoint:
         # From `generation_config.json`, under vLLM's --generation-config and --override-generation-config.
         defaults = model.get_diff_sampling_param()
         self.sampling_defaults = _sampling_values(defaults)
+        self.skips_special_tokens = bool(defaults.get("skip_special_tokens", True))
         self.default_max_tokens: int | None = defaults.get("max_tokens")
         # As in vLLM, the operator's own max_new_tokens is a cap, where the model's is a default.
         self.max_tokens_cap = self.default_max_tokens
@@ -108,11 +118,27 @@ class Checkpoint:
         if model.supports_multimodal_inputs:
             self._load_media_processor(config, settings)
 
-    def processor_template(self) -> str | None:
-        """The chat template that a model which takes media keeps with its processor, if any."""
-        if not self.renderer.model_config.is_multimodal_model:
+    def media_templates(self) -> tuple[str, str] | None:
+        """The templates that vLLM chooses for a model that takes media: with tools, and without.
+
+        The processor may have one of its own, and vLLM has some for models that lack one or have a wrong one.
+        """
+        model = self.renderer.model_config
+        if not model.is_multimodal_model:
             return None
-        return resolve_chat_template(self.tokenizer, None, None, model_config=self.renderer.model_config)
+        with_tools = resolve_chat_template(self.tokenizer, None, [], model_config=model)
+        without_tools = resolve_chat_template(self.tokenizer, None, None, model_config=model) or with_tools
+        return (with_tools or without_tools, without_tools) if without_tools else None
+
+    def gives_strings_to(self, template: str) -> bool:
+        """Whether vLLM joins a message's parts for this template, though it may be able to take them."""
+        if self.model_type == "gpt_oss":  # vLLM runs no template for it.
+            return False
+        model = self.renderer.model_config
+        found = resolve_chat_template_content_format(
+            template, None, "auto", self.tokenizer, model_config=model
+        )
+        return found == "string"
 
     def code_renderer(self, vocabulary: Vocabulary, template: str | None) -> VllmRenderer | None:
         """The model's own rendering code, if it has that in place of a chat template."""

@@ -4,13 +4,15 @@ A template is parsed once. Its syntax tree tells which strings it searches for o
 before it is compiled: loops count their steps, and a mark shows where the generation prompt begins.
 """
 
+import copy
+import inspect
 import json
 import secrets
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -30,6 +32,10 @@ _MANY_MESSAGES = 2048
 _TAIL_MARK = f"\0{secrets.token_hex(12)}"
 # The methods by which a template looks for a string.
 _SEARCHES = frozenset({"split", "rsplit", "partition", "rpartition", "find", "rfind", "index", "rindex"})
+_HARMONY_TEMPLATE = Path(__file__).with_name("harmony.jinja")
+# Their `apply_chat_template` only runs the template: transformers' own, and vLLM's wrapper for threads.
+_PLAIN_TOKENIZER_MODULES = ("transformers.tokenization_utils_base", "vllm.tokenizers.hf")
+_NOT_VARIABLES = frozenset({"self", "conversation", "documents", "chat_template", "tokenize", "kwargs"})
 
 
 class Rendering(NamedTuple):
@@ -104,17 +110,22 @@ class CodeAdapter:
         self.writes_ids = code.writes_ids
 
     def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
-        limiter, profiler = current_limiter(), sys.getprofile()
-        # Its loops count no steps. Its calls can, but that makes it several times slower.
-        if limiter and len(messages) > _MANY_MESSAGES:
-            sys.setprofile(count_step)
-        try:
-            text, ids = self._code.render(messages, variables)
-        finally:
-            sys.setprofile(profiler)
-        if limiter and len(text) > limiter.max_output:
-            limiter.overflow()
-        return Rendering(text, ids=ids)
+        return _within_limits(partial(self._code.render, messages, variables), len(messages))
+
+
+def _within_limits(code: Callable[[], tuple[str, list[int] | None]], message_count: int) -> Rendering:
+    """Run code that writes a prompt, and that knows nothing of the `RenderLimiter`."""
+    limiter, profiler = current_limiter(), sys.getprofile()
+    # Its loops count no steps. Its calls can, but that makes it several times slower.
+    if limiter and message_count > _MANY_MESSAGES:
+        sys.setprofile(count_step)
+    try:
+        text, ids = code()
+    finally:
+        sys.setprofile(profiler)
+    if limiter and len(text) > limiter.max_output:
+        limiter.overflow()
+    return Rendering(text, ids=ids)
 
 
 class ChatTemplate:
@@ -161,14 +172,42 @@ class ChatTemplate:
         return Rendering("".join(pieces), "".join(pieces[mark:]))
 
 
-def load_template(tokenizer: Any, override: str | None) -> str | None:
+class TokenizerTemplate(ChatTemplate):
+    """A template that is run by the tokenizer's own `apply_chat_template`, which may do more than that.
+
+    Kimi K2.5's gives the template its tools as TypeScript. Only the text is taken from it, so escapes work.
+    """
+
+    def __init__(self, source: str, tokenizer: Any, method: Callable[..., object]) -> None:
+        super().__init__(source, {})
+        self._apply = partial(tokenizer.apply_chat_template, chat_template=source, tokenize=False)
+        # As in vLLM, it gets the kwargs that it or the template names.
+        self.variables |= inspect.signature(method).parameters.keys() - _NOT_VARIABLES
+
+    def render(self, messages: list[JsonObject], variables: JsonObject) -> Rendering:
+        if limiter := current_limiter():
+            limiter.leave_loop()
+        wanted = self.variables | {"tools", "add_generation_prompt"}
+        kwargs = {name: value for name, value in variables.items() if name in wanted}
+
+        def apply() -> tuple[str, None]:
+            # It may edit them, and the caches hold them.
+            return self._apply(**copy.deepcopy({"conversation": messages, **kwargs})), None
+
+        return _within_limits(apply, len(messages))
+
+
+def load_template(tokenizer: Any, override: str | None, model_type: str | None = None) -> str | None:
     """The source of the model's chat template, if it has one.
 
     `override` is a path, the template itself, or the name of one of the tokenizer's templates.
     """
     own = getattr(tokenizer, "chat_template", None)
     named = own if isinstance(own, dict) else {"default": own}
-    if override is None:
+    source: str | None
+    if override is None and model_type == "gpt_oss":
+        source = _HARMONY_TEMPLATE.read_text(encoding="utf-8")
+    elif override is None:
         # The template for tools is the one that shows the model's family.
         source = named.get("tool_use") or named.get("default")
     elif "{{" in override or "{%" in override:
@@ -180,14 +219,19 @@ def load_template(tokenizer: Any, override: str | None) -> str | None:
     return normalize_text(source)
 
 
-def renderers_for(tokenizer: Any, template: str | None, code: CodeRenderer | None) -> list[Renderer]:
+def renderers_for(
+    tokenizer: Any, template: str | None, code: CodeRenderer | None, without_tools: str | None = None
+) -> list[Renderer]:
     """A model's renderers: the first for requests with tools, the last for others. Most have just one."""
     if code:
         return [CodeAdapter(code)]
     if not template:
         return []
+    without_tools = without_tools or _template_without_tools(tokenizer, template)
+    sources = dict.fromkeys([template, without_tools or template])
+    if method := _own_apply_chat_template(tokenizer):
+        return [TokenizerTemplate(source, tokenizer, method) for source in sources]
     named_tokens = json.dumps(getattr(tokenizer, "special_tokens_map", {}), default=str)
-    sources = dict.fromkeys([template, _template_without_tools(tokenizer, template) or template])
     return [_compiled(source, named_tokens) for source in sources]
 
 
@@ -220,6 +264,12 @@ def select_model_family(
 @lru_cache(maxsize=2)
 def _compiled(source: str, named_tokens: str) -> ChatTemplate:
     return ChatTemplate(source, json.loads(named_tokens))
+
+
+def _own_apply_chat_template(tokenizer: Any) -> Callable[..., object] | None:
+    """The method with which the tokenizer's class replaces that of transformers, if it has one."""
+    classes = (cls for cls in type(tokenizer).__mro__ if cls.__module__ not in _PLAIN_TOKENIZER_MODULES)
+    return next(filter(None, (vars(cls).get("apply_chat_template") for cls in classes)), None)
 
 
 def _template_without_tools(tokenizer: Any, template: str) -> str | None:
