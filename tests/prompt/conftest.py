@@ -8,7 +8,7 @@ from app.prompt import PromptBuilder, load_template
 from app.prompt.tokens.tokenizer import tokenizer_for
 from parsers import detect_family, get_family
 from tests.support.loaded import load
-from tests.support.templates import SMOLLM2, SMOLLM3, TEMPLATES
+from tests.support.templates import SMOLLM2, SMOLLM3, template_path
 
 kept_tokenizer = cache(tokenizer_for)
 
@@ -17,7 +17,7 @@ def make_builder(template=None, *, model=SMOLLM2, family=None, **options):
     """`template` is the name of one of trl's, or Jinja source. Without it, the model's own is used."""
     tokenizer, vocabulary = load(model)
     if template and "{" not in template:
-        template = str(TEMPLATES / f"{template}.jinja")
+        template = str(template_path(template))
     source = load_template(tokenizer, template)
     family = get_family(family) if family else detect_family(source) or get_family("plain")
     return PromptBuilder(tokenizer, vocabulary, family, template=source, **options)

@@ -7,6 +7,7 @@ from app.api.chat.request import ConversationFields
 from tests.support.templates import TEMPLATES
 
 ALL_TEMPLATES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if "training" not in path.stem)
+ALL_TEMPLATES.append("harmony")
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A harbour."}}}
 TIDE = {
     "type": "function",

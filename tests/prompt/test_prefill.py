@@ -9,7 +9,7 @@ from parsers import Start
 from parsers.parser import read_tail
 from tests.prompt.samples import ALL_TEMPLATES, TIDE, chat, say, tool_loop
 from tests.support.loaded import load
-from tests.support.templates import SMOLLM2, SMOLLM3, TEMPLATES
+from tests.support.templates import SMOLLM2, SMOLLM3, template_path
 
 QUESTION = [say("user", "How many?")]
 
@@ -18,7 +18,7 @@ QUESTION = [say("user", "How many?")]
 def served(name):
     """With the family that a server would choose, which knows the template's header."""
     tokenizer, vocabulary = load(SMOLLM2)
-    source = load_template(tokenizer, str(TEMPLATES / f"{name}.jinja"))
+    source = load_template(tokenizer, str(template_path(name)))
     family = select_model_family(tokenizer, [], template=source).family
     return family, family.reasoning and PromptBuilder(tokenizer, vocabulary, family, template=source)
 

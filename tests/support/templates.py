@@ -11,3 +11,9 @@ GRANITE = "ibm-granite/granite-4.0-350m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def template_path(name):
+    """The file of one of trl's templates, or of our own for gpt-oss, `harmony`."""
+    folder = Path(__file__).parents[2] / "app/prompt/template" if name == "harmony" else TEMPLATES
+    return folder / f"{name}.jinja"

@@ -8,7 +8,7 @@ import pytest
 from app.prompt import PromptBuilder, PromptError, load_template
 from parsers import Vocabulary, get_family
 from tests.prompt.samples import ALL_TEMPLATES, TIDE, call, chat, noise, parts, say
-from tests.support.templates import SMOLLM2, SMOLLM3, TEMPLATES
+from tests.support.templates import SMOLLM2, SMOLLM3, template_path
 
 
 def fitting_history(rng, capabilities):
@@ -51,7 +51,7 @@ def assert_as_transformers(builder, tokenizer, source, rng):
 def test_trl_templates(builder_for, smollm2, name):
     rng = random.Random(name)
     for _ in range(8):
-        assert_as_transformers(builder_for(name), smollm2, (TEMPLATES / f"{name}.jinja").read_text(), rng)
+        assert_as_transformers(builder_for(name), smollm2, template_path(name).read_text(), rng)
 
 
 @pytest.mark.parametrize("model", [SMOLLM2, SMOLLM3])
