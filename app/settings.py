@@ -152,6 +152,9 @@ class Settings(BaseSettings):
     trust_control_tokens: bool = _setting(
         "model", False, "let special tokens in messages, and markers in tools' results, act as such"
     )
+    enable_prompt_token_ids: bool = _setting(
+        "model", False, "take a conversation's tokens from kv_transfer_params, also without a KV transfer"
+    )
     logits_processor: Items = _setting(
         "model", [], "NAME=module:object, a processor that requests may choose"
     )

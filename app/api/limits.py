@@ -20,6 +20,7 @@ MAX_MEMBERS = 2**17
 MAX_EXTRA_KEYS = 64
 MAX_TOOLS = 1024
 MAX_NAME_LENGTH = 256
+MAX_ROLE_LENGTH = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_CHOICES = 2**16
@@ -29,7 +30,7 @@ MAX_PROMPT_IDS = 2**20
 MAX_OPTIONS = 1024
 MAX_TEMPLATE_KWARGS = 64
 MAX_TEMPLATE_KWARGS_BYTES = 2**20
-MAX_TOP_LOGPROBS = 2**20
+_MAX_TOP_LOGPROBS = 2**20
 MAX_DETOKENIZED = 2**20
 
 
@@ -39,6 +40,11 @@ def max_items(count: int) -> Any:
     Without `fail_fast`, pydantic builds an error for every bad item.
     """
     return Field(max_length=count, fail_fast=True)
+
+
+def alternatives(default: int | None) -> Any:
+    """The field for a number of alternatives in logprobs."""
+    return Field(default, ge=-1, le=_MAX_TOP_LOGPROBS, description="-1 is the whole vocabulary.")
 
 
 def members_within_limit(*keys: str) -> BeforeValidator:

@@ -192,9 +192,6 @@ _REPLIES: dict[str, FlagRule] = {
 
 _INPUTS: dict[str, FlagRule] = {
     "--enable-prompt-embeds": _NO_EMBEDS,
-    "--enable-prompt-token-ids": Refused(
-        "a chat request can't bring its own token ids.", "Leave it out, and send them to `/v1/completions`."
-    ),
     "--enable-mm-embeds": _NO_EMBEDS,
     "--trust-request-mm-kwargs": Refused(
         "a request can't change how its media are processed.", "Set that with `--mm-processor-kwargs`."

@@ -26,6 +26,8 @@ _Name = Annotated[str, Field(min_length=1, max_length=1024)]
 _Blocks = Annotated[list[_Count], Field(max_length=_MAX_BYTES, fail_fast=True)]
 _Groups = Annotated[list[_Blocks], Field(max_length=_MAX_BYTES, fail_fast=True)]
 
+# `prompt_features` are the media that go with `prompt_token_ids`. A prompt with media is always made anew.
+_NOT_FOR_ENGINE = {"prefrontal_prompt", "prompt_token_ids", "prompt_features"}
 _PEER = ("remote_engine_id", "remote_request_id", "remote_host", "remote_port")
 # What each connector needs to reach a peer's blocks, by the start of its name. The first match holds.
 _NEEDED = {"NixlPush": (*_PEER, "tp_size"), "Nixl": (*_PEER, "remote_block_ids")}
@@ -55,6 +57,8 @@ class KvTransfer(BaseModel):
     tp_size: _Size = 1
     pp_size: _Size = 1
     dcp_size: _Size = 1
+    # The prompt as the prefill leg had it, which spares the decode leg its tokenizing. No connector reads it.
+    prompt_token_ids: Annotated[_Blocks, Field(min_length=1)] | None = None
     # Ours: the `prompt_digest` of the prefill leg.
     prefrontal_prompt: _Name | None = None
 
@@ -64,8 +68,6 @@ class KvTransfer(BaseModel):
             raise ValueError("Only one of do_remote_decode and do_remote_prefill can be true")
         if any(name.startswith("_") for name in self.model_extra or ()):
             raise ValueError("Names that begin with _ are the engine's own")
-        if "prompt_token_ids" in (self.model_extra or ()):
-            raise ValueError("prompt_token_ids is not supported: the prompt is made from the request")
         try:
             size = len(msgpack.encode(self.for_engine()))
         except OverflowError:
@@ -80,7 +82,7 @@ class KvTransfer(BaseModel):
         return bool(self.do_remote_prefill or self.remote_block_ids)
 
     def for_engine(self) -> JsonObject:
-        return self.model_dump(exclude_unset=True, exclude={"prefrontal_prompt"})
+        return self.model_dump(exclude_unset=True, exclude=_NOT_FOR_ENGINE)
 
     def check_for(self, connectors: Sequence[str]) -> None:
         """Raise a 400 unless the object has all that these connectors need."""

@@ -19,6 +19,8 @@ from parsers import Kind, Outcome
 FinishReason = Literal["stop", "length", "tool_calls", "bad_call"]
 # Ten times what a token with markup takes.
 _SLOW_STEP_SECONDS = 0.00025
+# A step's logprobs are as wide as any request asks, which may be the vocabulary. Wider ones are cut first.
+_MAX_READ_COLUMNS = 64
 
 
 def fallback_content(reasoning: str) -> str:
@@ -84,6 +86,9 @@ class Choice:
         builder = self._builder
         entries = None
         if rows is not None and self._top_logprobs is not None:
+            if rows[0].shape[1] > _MAX_READ_COLUMNS:
+                width = self._top_logprobs + 1
+                rows = rows[0][:, :width], rows[1][:, :width], rows[2]
             entries = read_rows(rows, self._top_logprobs)
         if len(tokens) == 1 and ending is None:  # The usual step.
             deltas = builder.pass_through(tokens[0], entries[0] if entries else None)

@@ -3,17 +3,16 @@
 from app.engine.engine_request import EngineRequest
 from app.engine.kv_transfer import FIELD, KvTransfer, prompt_digest
 from app.errors import ApiError
-from app.generation.task import Task
+from app.generation.task import Caller, Task
 from app.json_types import JsonObject
-from app.keys import ANONYMOUS, Key
 
 
-def check_leg(transfer: KvTransfer, task: Task, key: Key, connectors: list[str]) -> None:
+def check_leg(transfer: KvTransfer, task: Task, caller: Caller, connectors: list[str]) -> None:
     """Refuse `kv_transfer_params` from an untrusted key, or on a request for several sequences.
 
     The object names hosts that workers will contact, and blocks that may hold anyone's prompt.
     """
-    if connectors and key is not ANONYMOUS and not (key.kv_transfer or key.admin):
+    if connectors and not caller.is_trusted_proxy:
         message = f"{FIELD} needs a key that is marked `kv_transfer` in --api-key-file."
         raise ApiError(message, param=FIELD, code="trusted_key_required", status=403)
     transfer.check_for(connectors)

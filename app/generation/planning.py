@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 from msgspec import structs
 
@@ -18,8 +19,10 @@ from app.generation.task import Caller, Task
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
 from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
-from app.prompt import Conversation, Prompt, PromptError, PromptLimits, PromptTooLong
+from app.prompt import Conversation, Message, Prompt, PromptError, PromptLimits, PromptTooLong, TooMuchWork
+from app.prompt.chat_messages import count_calls
 from app.prompt.prompt_limits import MAX_COUNTED_TOKENS
+from app.prompt.prompt_writer import call_ids
 from app.prompt.tools.tool_schemas import indexed_tools
 from app.settings import Settings
 from app.work import checkpoint
@@ -33,6 +36,7 @@ MAX_PROMPT_LOGPROBS = 2**19
 MAX_BATCH_TOKENS = 2**23
 MAX_REPEATED_TOKENS = 2**21
 _MAX_TAIL = 2**12
+_FORWARDED = "kv_transfer_params.prompt_token_ids"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -124,7 +128,8 @@ class Planner:
         given = self.task.prompt
         try:
             if isinstance(given, Conversation):
-                yield self._rendered(given, limits, max_new, on_loop=on_loop)
+                forwarded = self._forwarded(given, limits, on_loop=on_loop)
+                yield forwarded or self._rendered(given, limits, max_new, on_loop=on_loop)
                 return
             if not limits.cut:
                 for each in given:
@@ -158,6 +163,27 @@ class Planner:
         if self.items and self.model.media:
             return self.model.media.expanded(prompt, self.items)
         return prompt
+
+    def _forwarded(self, given: Conversation, limits: PromptLimits, *, on_loop: bool) -> Prompt | None:
+        """The prompt of the tokens that a proxy has forwarded, or None if the messages must be rendered."""
+        task = self.task
+        is_allowed = self.caller.is_trusted_proxy and (
+            task.kv_transfer or self.settings.enable_prompt_token_ids
+        )
+        if not task.forwarded_ids or not is_allowed or given.has_media or given.continue_final_message:
+            return None
+        if on_loop:
+            raise TooMuchWork
+        self.model.check_tokens(task.forwarded_ids, _FORWARDED)
+        prompt = self._raw_prompt(task.forwarded_ids, limits)
+        # Tokens don't show where the history ends, and the parser must not start from a tag that a user
+        # typed. So they must end as the prompt of an empty question does, whose tail is known.
+        question = structs.replace(given, messages=[Message("user", "")], tools=(), documents=())
+        tail = self._rendered(question, limits, math.inf, on_loop=False).tail
+        if not prompt.text.endswith(tail):
+            return None
+        calls, ids = count_calls(given.messages), call_ids(given.messages)
+        return replace(prompt, tail=tail, past_calls=calls, past_call_ids=ids)
 
     def _check_raw_length(self, given: str | list[int], limits: PromptLimits) -> None:
         if isinstance(given, str):
@@ -204,11 +230,28 @@ class Planner:
         if prompt.media:
             message = f"The prompt has {len(prompt.tokens)} tokens, and one with media can't be truncated."
             raise ApiError(message, param="truncate_prompt_tokens")
-        if self.task.truncation_side == "left":
-            tokens, tail = prompt.tokens[-keep:], prompt.tail
-        else:
+        added = self._added_start(prompt)[:keep]
+        if self.task.truncation_side == "right":
             tokens, tail = prompt.tokens[:keep], ""
-        return replace(prompt, tokens=tokens, text=self.model.decode(tokens), tail=tail, is_decoded=True)
+        else:
+            added = added if self.task.keeps_added_start else []
+            tokens, tail = (
+                array("i", added) + prompt.tokens[len(prompt.tokens) - keep + len(added) :],
+                prompt.tail,
+            )
+        text = self.model.decode(tokens[len(added) :])
+        return replace(prompt, tokens=tokens, text=text, tail=tail, is_decoded=True)
+
+    def _added_start(self, prompt: Prompt) -> list[int]:
+        """The tokens that the tokenizer has put before a raw text. They are no part of that text."""
+        if (
+            prompt.is_decoded
+            or isinstance(self.task.prompt, Conversation)
+            or not self.task.add_special_tokens
+        ):
+            return []
+        with_added, (first, *_) = (self.model.prompts.encode("a", adds) for adds in (True, False))
+        return list(takewhile(first.__ne__, with_added))
 
     @property
     def _param(self) -> str:
@@ -238,6 +281,8 @@ class Planner:
         adjusted: dict[str, object] = {}
         if tools and not model.reads_calls:
             adjusted["tools"] = "unparsed"
+        if task.forwarded_ids and prompt.ids != task.forwarded_ids:
+            adjusted[_FORWARDED] = "replaced"
         max_tokens = self._max_tokens(len(prompt.tokens), adjusted)
         grammar_request = self._grammar_request(family, prompt, tools)
         if model.checkpoint.is_diffusion:

@@ -192,6 +192,7 @@ class Service:
         model, engine = self.serving()
         lora = self._adapter_for(task.model, model)
         task.settle_logprobs(self.settings)
+        task.settle_alternatives(model.checkpoint.vocab_size, engine.max_logprobs)
         task = self._with_n_clamped(task, caller.key, engine)
         if caller.key.priority is not None:
             task = with_keys_priority(task, caller.key)
@@ -223,7 +224,7 @@ class Service:
         self, task: Task, transfer: KvTransfer, caller: Caller, run_id: str | None
     ) -> Generation:
         model, _ = self.serving()
-        check_leg(transfer, task, caller.key, model.checkpoint.kv_connectors)
+        check_leg(transfer, task, caller, model.checkpoint.kv_connectors)
         try:
             generation = await self._prepare(task, caller, run_id)
         except BaseException:

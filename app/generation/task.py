@@ -10,12 +10,14 @@ from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.grammar import Format, ToolUse
-from app.keys import Key
+from app.keys import ANONYMOUS, Key
 from app.prompt import Conversation, Side
 from app.settings import LogprobsScope, Settings
 
 Mode = Literal["on", "off", "model"]
 NO_LIMIT = -1
+# As a number of alternatives in logprobs.
+WHOLE_VOCABULARY = -1
 _EFFORT_BUDGETS: dict[str, int] = {"minimal": 256, "low": 1024, "medium": 4096}
 
 
@@ -79,8 +81,12 @@ class Task:
     # Keep this many tokens of each prompt, from its end; -1 is as many as fit.
     truncate_prompt: int | None = None
     truncation_side: Side = "left"
+    # Whether a text that is cut at its start keeps what the tokenizer puts there, such as BOS.
+    keeps_added_start: bool = False
     cache_salt: str | None = None
     kv_transfer: KvTransfer | None = None
+    # The conversation's tokens, from a proxy that has had them made already.
+    forwarded_ids: list[int] | None = None
     # Fields that are served otherwise than they were asked, with the value that holds.
     # They go into a header and a metric's label, so neither may be a client's text.
     adjusted: dict[str, object] = field(default_factory=dict)
@@ -106,6 +112,19 @@ class Task:
             if self.sampling.logprobs is not None:
                 self.adjusted["logprobs_scope"] = "answer"
 
+    def settle_alternatives(self, vocab_size: int, max_logprobs: int) -> None:
+        """Put a number in place of `WHOLE_VOCABULARY`, or raise a 400 if --max-logprobs forbids it."""
+        sampling = self.sampling
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(sampling, name) != WHOLE_VOCABULARY:
+                continue
+            if WHOLE_VOCABULARY < max_logprobs < vocab_size:
+                is_top = name == "logprobs" and isinstance(self.prompt, Conversation)
+                param = "top_logprobs" if is_top else name
+                message = f"{param}: -1 asks for all {vocab_size} tokens of the vocabulary"
+                raise ApiError(f"{message}, and --max-logprobs allows {max_logprobs}.", param=param)
+            setattr(sampling, name, vocab_size)
+
 
 @dataclass(slots=True)
 class Caller:
@@ -127,6 +146,11 @@ class Caller:
     def sender(self) -> bytes | str:
         """Who is given a fair share, and is held to account: the key or, without keys, the address."""
         return self.key.digest or _network_of(self.address)
+
+    @property
+    def is_trusted_proxy(self) -> bool:
+        """Whether its `kv_transfer_params` are believed. On a server without keys, everyone's are."""
+        return self.key is ANONYMOUS or self.key.kv_transfer or self.key.admin
 
     def as_sender(self) -> Sender:
         """The sender with its key's name and caches, as a request to the engine carries it."""

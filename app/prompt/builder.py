@@ -409,7 +409,7 @@ class PromptBuilder:
                 **thinking,
             }
             return writer.write(
-                conversation, messages, tools, variables, scope=scope, cached_only=cached_only
+                conversation, messages, tools, variables, escaper, scope=scope, cached_only=cached_only
             )
         except RecursionError:
             raise PromptError("The messages or tools are nested too deeply.", conversation.param) from None

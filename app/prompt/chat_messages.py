@@ -59,7 +59,8 @@ class HistoryCall(Struct, frozen=True):
 class Message(Struct, frozen=True):
     """One turn of a conversation, or a tool's result."""
 
-    role: Role
+    role: Role | str
+    """A chat message may have any other. `history/custom_roles.py` fits those to a template."""
     content: Content | None = ""
     """None only beside calls, where some templates tell it from an empty string."""
     reasoning: str | None = None

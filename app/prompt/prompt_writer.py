@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from app.json_types import JsonObject
 from app.prompt.chat_messages import INSTRUCTION_ROLES, Conversation, HistoryCall, Message, TextPart
 from app.prompt.history.adapt import adapt_history, message_dicts
+from app.prompt.history.custom_roles import custom_roles, fit_roles, roles_taken, taking
 from app.prompt.history.normalize import normalize
 from app.prompt.marker_escaping import CutMarkers, RenderHistory, escape_cut_markers, find_cut_markers
 from app.prompt.media_placeholders import MEDIA_ROLES, MediaForms, Placeholders, find_media_forms, item_order
@@ -94,8 +95,9 @@ class PromptWriter:
     def _render_sample(self, messages: list[Message], media_forms: MediaForms | None = None) -> str:
         """The prompt, or "" when the template refuses."""
         messages = normalize(Conversation(messages), _NO_ESCAPER, self._family)
-        adapted, _ = adapt_history(messages, [], self.capabilities, self._family)
-        attempt = self._attempt(self.capabilities, [], self._sample_variables)
+        capabilities = taking(self.capabilities, custom_roles(messages))
+        adapted, _ = adapt_history(messages, [], capabilities, self._family)
+        attempt = self._attempt(capabilities, [], self._sample_variables)
         attempt.media_forms = media_forms
         try:
             return unescape(attempt.render(adapted).text)
@@ -108,21 +110,22 @@ class PromptWriter:
         messages: list[Message],
         tools: list[JsonObject],
         variables: JsonObject,
+        escaper: Escaper,
         *,
         scope: str = "",
         cached_only: bool = False,
     ) -> Rendering:
         """Adapt and render a conversation, or raise `PromptError` with the template's reason.
 
-        `messages`, `tools` and `variables` are those of the conversation, escaped. `scope` and
+        `messages`, `tools` and `variables` are those of the conversation, escaped by `escaper`. `scope` and
         `cached_only` are as for `ToolFitter.fit`.
         """
         failures: list[str] = []
-        for capabilities in self._capabilities_to_try(tools):
+        for history, capabilities in self._ways_to_try(messages, tools, escaper):
             fitted = tools
             if capabilities.tools:
                 fitted = self.tool_fitter.fit(tools, scope=scope, cached_only=cached_only)
-            adapted, shown_tools = adapt_history(messages, fitted, capabilities, self._family)
+            adapted, shown_tools = adapt_history(history, fitted, capabilities, self._family)
             adapted = escape_cut_markers(adapted, self.cut_markers, self._family)
             attempt = self._attempt(capabilities, shown_tools, variables)
             if conversation.has_media:
@@ -142,13 +145,20 @@ class PromptWriter:
         reason = unescape(failures[0])[:_MAX_REASON_LENGTH]
         raise PromptError(f"The chat template can't render this request: {reason}", conversation.param)
 
-    def _capabilities_to_try(self, tools: list[JsonObject]) -> Iterator[TemplateCapabilities]:
+    def _ways_to_try(
+        self, messages: list[Message], tools: list[JsonObject], escaper: Escaper
+    ) -> Iterator[tuple[list[Message], TemplateCapabilities]]:
         """The detected capabilities and then ever fewer, since samples can't cover every history."""
-        yield self.capabilities
-        yield self.capabilities.plainest()
-        if tools and self.capabilities.tools:
-            yield self.capabilities.without_tools()
-            yield self.capabilities.plainest().without_tools()
+        capabilities = self.capabilities
+        if roles := custom_roles(messages):
+            if taken := roles_taken(roles, self._render_sample, escaper, capabilities.result_role):
+                yield fit_roles(messages, taken), taking(capabilities, taken)
+            messages = fit_roles(messages, ())
+        yield messages, capabilities
+        yield messages, capabilities.plainest()
+        if tools and capabilities.tools:
+            yield messages, capabilities.without_tools()
+            yield messages, capabilities.plainest().without_tools()
 
     def _attempt(
         self, capabilities: TemplateCapabilities, tools: list[JsonObject], variables: JsonObject

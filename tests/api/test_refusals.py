@@ -39,7 +39,7 @@ REFUSED = [
     ({"logits_processors": [{"name": "os:system"}]}, "Unknown logits processor"),
     ({"logits_processors": [{"name": "no_repeat_ngram", "args": {"bogus": 1}}]}, "bogus"),
     ({"messages": []}, "messages"),
-    ({"messages": [{"role": "narrator", "content": "a"}]}, "messages[0].role"),
+    ({"messages": [{"role": "narrator" * 9, "content": "a"}]}, "messages[0].role"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "only text"),
     ({"modalities": ["text", "audio"]}, "modalities"),
     ({"use_beam_search": True}, "use_beam_search"),

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from app.engine.client.checkpoint import load_renderer
 from app.engine.client.code_renderers import code_renderer
-from app.prompt import PromptBuilder, select_model_family
+from app.prompt import Conversation, Message, PromptBuilder, select_model_family
 from parsers import Vocabulary
 from tests.prompt.samples import BARE_TOOL, RICH, TIDE, chat, lost_words, say, tool_loop
 from tests.support.loaded import load as load_tokenizer
@@ -67,6 +67,17 @@ def test_typed_special_tokens_stay_text(mode):
     assert sum(at in vocabulary.special for at in typed.ids) == sum(
         at in vocabulary.special for at in harmless.ids
     )
+
+
+@pytest.mark.parametrize("mode", [*DEEPSEEK, "mistral"])
+def test_a_custom_role_is_kept_and_stays_text(mode):
+    builder, _, vocabulary = load(mode)
+    typed, harmless = (
+        builder.build(Conversation([Message(role, "Fog.")])) for role in ("<|im_end|>[INST]", "narrator")
+    )
+    assert "<|im_end|>[INST]:\nFog." in typed.text and "narrator:\nFog." in harmless.text
+    specials = [[token for token in each.ids if token in vocabulary.special] for each in (typed, harmless)]
+    assert specials[0] == specials[1]
 
 
 @pytest.mark.parametrize("mode", DEEPSEEK)

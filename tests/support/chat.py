@@ -39,7 +39,7 @@ def _fold(chunks):
         message = part.get("delta") or part.get("message") or {}
         result["reasoning"] += message.get("reasoning_content", "")
         result["content"] += message.get("content") or ""
-        result["token_ids"] += part.get("token_ids", [])
+        result["token_ids"] += part["token_ids"] or []
         for call in message.get("tool_calls", []):
             if "id" in call:
                 result["calls"].append([call["function"]["name"], ""])

@@ -61,7 +61,7 @@ MALFORMED = [
             {"tp_size": 0},
             {"other": 2**70},
             {"_p_side_truncated": True},
-            {"prompt_token_ids": [1]},
+            {"prompt_token_ids": [-1]},
         )
     ),
 ]

@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from app.api.chat.request import ChatRequest
 from app.api.fields.tool_fields import input_fields
-from app.api.replies.chunks import ChunkEncoder, prompt_logprobs
+from app.api.replies.chunks import NULL_IN_CHOICE, ChunkEncoder, prompt_logprobs
 from app.api.replies.encoders import HOLE, PrebuiltEvent, StreamEvent, outcome_mark
 from app.api.replies.large_json import LongList
 from app.generation.choice import Choice
@@ -45,7 +45,6 @@ class ChatEncoder(ChunkEncoder):
         # By choice: the arguments so far of a custom call, which wait for its outcome.
         self._held: dict[int, list[str]] = {}
         self._has_opened = False
-        self._prompt_logprobs = request.prompt_logprobs or 0
         # Whether one text, and its logprob entries, are all that changes from one token's chunk to the next.
         self._prebuilds = not (self.returns_ids or self.usage_in_every_chunk or reasoning_field == "both")
         self._prebuilt: list[_PrebuiltChunk | None] = [None] * len(generation.choices)
@@ -67,14 +66,16 @@ class ChatEncoder(ChunkEncoder):
     def whole(self, transcripts: list[Transcript]) -> JsonObject:
         choices = self.generation.choices
         return {
-            **self.envelope,
+            **self.empty_reply(),
+            "prompt_logprobs": None,
             "choices": [self._whole_choice(*pair) for pair in zip(choices, transcripts, strict=True)],
             "usage": self.usage(),
             **self._about_prompt(choices[0]),
         }
 
     def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Raw:
-        return prompt_logprobs(self.generation.token_text, entries, self._prompt_logprobs)
+        top = self.generation.task.sampling.prompt_logprobs or 0
+        return prompt_logprobs(self.generation.token_text, entries, top)
 
     def _opening(self, choice: Choice) -> list[StreamEvent]:
         """A chunk with each choice's role, in order, since OpenAI's SDK places choices as they first appear.
@@ -83,8 +84,11 @@ class ChatEncoder(ChunkEncoder):
         """
         self._has_opened = True
         role = {"role": self._role, "content": ""}
-        first, *others = (_part(each, role) for each in self.generation.choices)
-        return [self.chunk(first, **self._about_prompt(choice)), *map(self.chunk, others)]
+        first, *others = (self._part(each, role) for each in self.generation.choices)
+        # The step's tokens are counted with the chunks that bring them.
+        usage = {"usage": self.usage(before_output=True)} if self.usage_in_every_chunk else {}
+        about_prompt = self._about_prompt(choice)
+        return [self.chunk(first, **about_prompt, **usage), *(self.chunk(each, **usage) for each in others)]
 
     def _chunks(self, choice: Choice, deltas: list[Delta]) -> list[StreamEvent]:
         opening = [] if self._has_opened else self._opening(choice)
@@ -95,7 +99,7 @@ class ChatEncoder(ChunkEncoder):
             self._prebuild(choice, deltas[0])
         if self.returns_ids and (token_ids := choice.new_token_ids):
             # A step's ids go with its first chunk, even if they brought no text.
-            parts = parts or [_part(choice, {})]
+            parts = parts or [self._part(choice, {})]
             parts[0]["token_ids"] = token_ids
         return [*opening, *map(self.chunk, parts)]
 
@@ -104,7 +108,7 @@ class ChatEncoder(ChunkEncoder):
         if not self._prebuilds or delta.kind is Kind.CALL or choice.index in self._held:
             return
         logprobs = _logprobs({self._channel(delta.kind): HOLE}) if delta.entries else None
-        event = self.chunk(_part(choice, self._text_body(delta, HOLE), logprobs))
+        event = self.chunk(self._part(choice, self._text_body(delta, HOLE), logprobs))
         self._prebuilt[choice.index] = _PrebuiltChunk(event, delta)
 
     def _delta_part(self, choice: Choice, delta: Delta) -> JsonObject | None:
@@ -115,8 +119,8 @@ class ChatEncoder(ChunkEncoder):
         elif delta.text:
             body = self._text_body(delta, delta.text)
         if delta.entries:
-            return _part(choice, body, self._delta_logprobs(delta.kind, delta.entries))
-        return _part(choice, body) if body else None
+            return self._part(choice, body, self._delta_logprobs(delta.kind, delta.entries))
+        return self._part(choice, body) if body else None
 
     def _call_fields(self, choice: Choice, delta: Delta) -> JsonObject:
         """What a delta adds to its call. That may be nothing."""
@@ -140,8 +144,13 @@ class ChatEncoder(ChunkEncoder):
             return dict.fromkeys(self._reasoning_fields, text)
         return {"content": text}
 
+    def _part(self, choice: Choice, body: JsonObject, logprobs: JsonObject | None = None) -> JsonObject:
+        """The member of a chunk's `choices`."""
+        part = {"index": choice.index, "delta": body, "logprobs": logprobs, "finish_reason": None}
+        return part | {"token_ids": [] if self.returns_ids else None}
+
     def _last_part(self, choice: Choice) -> JsonObject:
-        return _part(choice, {}) | self.ending(choice)
+        return self._part(choice, {}) | self.ending(choice) | {"weight_versions": None}
 
     def _delta_logprobs(self, kind: Kind, entries: list[Entry]) -> JsonObject:
         return _logprobs({self._channel(kind): self.generation.token_text.objects(entries)})
@@ -149,8 +158,9 @@ class ChatEncoder(ChunkEncoder):
     def _whole_logprobs(self, transcript: Transcript) -> JsonObject:
         def entries_of(channel: str) -> LongList:
             is_its = (self._channel(kind) == channel for kind in transcript.entry_kinds)
-            return LongList(compress(transcript.entries, is_its), self.generation.token_text.objects)
+            return LongList(compress(transcript.entries, is_its), self.generation.token_text.objects, width)
 
+        width = self.generation.task.sampling.logprobs or 0
         channels = map(self._channel, dict.fromkeys(transcript.entry_kinds))
         return _logprobs({channel: entries_of(channel) for channel in channels})
 
@@ -165,7 +175,7 @@ class ChatEncoder(ChunkEncoder):
         written = {"index": choice.index, "message": self._message(transcript), "logprobs": None}
         if self.generation.task.sampling.logprobs is not None:
             written["logprobs"] = self._whole_logprobs(transcript)
-        written |= self.ending(choice)
+        written |= self.ending(choice) | NULL_IN_CHOICE
         if self.returns_ids:
             written["token_ids"] = choice.token_ids
         return written
@@ -174,6 +184,8 @@ class ChatEncoder(ChunkEncoder):
         message: JsonObject = {"role": self._role, "content": transcript.text(Kind.CONTENT), "refusal": None}
         if reasoning := transcript.text(Kind.REASONING):
             message |= dict.fromkeys(self._reasoning_fields, reasoning)
+        elif "reasoning" in self._reasoning_fields:  # vLLM's name for it.
+            message["reasoning"] = None
         if calls := transcript.calls:
             message["content"] = message["content"] or None
             message["tool_calls"] = [self._whole_call(call) for call in calls]
@@ -187,17 +199,11 @@ class ChatEncoder(ChunkEncoder):
         return written | outcome_mark(call.outcome)
 
     def _about_prompt(self, choice: Choice) -> JsonObject:
-        about: JsonObject = {}
-        if self.returns_ids:
-            about["prompt_token_ids"] = choice.prompt.tokens
+        ids = choice.prompt.tokens if self.returns_ids else None
+        about: JsonObject = {"prompt_token_ids": ids, "prompt_text": None}
         if choice.prompt_scores is not None:
             about["prompt_logprobs"] = choice.prompt_scores
         return about
-
-
-def _part(choice: Choice, body: JsonObject, logprobs: JsonObject | None = None) -> JsonObject:
-    """The member of a chunk's `choices`."""
-    return {"index": choice.index, "delta": body, "logprobs": logprobs, "finish_reason": None}
 
 
 def _call(call_id: str, call_type: str, **fields: str) -> JsonObject:

@@ -1,7 +1,7 @@
 """The messages of a chat request, as the core's messages."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NotRequired, Required
+from typing import Annotated, Any, NotRequired, Required, get_args
 
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
@@ -18,8 +18,11 @@ from app.api.fields.past_reasoning import (
 )
 from app.errors import ApiError
 from app.json_types import JsonObject
-from app.prompt import Content, HistoryCall, Message, Part, TextPart
+from app.prompt import Content, HistoryCall, Message, Part, Role, TextPart
 
+_Role = Annotated[
+    str, Field(min_length=1, max_length=limits.MAX_ROLE_LENGTH, examples=[*get_args(Role), "function"])
+]
 _Parts = Annotated[list[JsonObject | str], limits.max_items(limits.MAX_PARTS)]
 # A tool's result may be any JSON. `_read_content` refuses that for the other roles.
 _Content = Annotated[str | _Parts | JsonObject | Any, Field(union_mode="left_to_right")]
@@ -41,7 +44,7 @@ class PastCall(TypedDict, total=False):
 class ChatInputMessage(TypedDict, total=False):
     """A message of the history. Any other key reaches the chat template as it is."""
 
-    role: Required[Literal["system", "developer", "user", "assistant", "tool", "function"]]
+    role: Required[_Role]
     content: _Content | None
     name: str | None
     reasoning_content: str | None

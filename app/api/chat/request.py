@@ -224,7 +224,7 @@ class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
     tool_choice: ToolMode | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=limits.MAX_TOP_LOGPROBS)
+    top_logprobs: int = limits.alternatives(0)
     logprobs_scope: LogprobsScope | None = Field(
         None, description="The tokens in logprobs.content. A request for token ids defaults to all."
     )

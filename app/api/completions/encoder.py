@@ -8,12 +8,13 @@ from typing import Any
 from msgspec import Raw
 
 from app.api.completions.request import CompletionRequest
-from app.api.replies.chunks import ChunkEncoder, prompt_logprobs
+from app.api.replies.chunks import NULL_IN_CHOICE, ChunkEncoder, prompt_logprobs
 from app.api.replies.encoders import StreamEvent
 from app.api.replies.large_json import LongList, encode
 from app.generation.choice import Choice
 from app.generation.delta import Delta, Transcript
 from app.generation.generation import GenerationView
+from app.generation.task import WHOLE_VOCABULARY
 from app.json_types import JsonObject
 from app.prompt import Prompt
 from logprobs import Entry, TokenText
@@ -43,7 +44,7 @@ class Columns:
             "top_logprobs": (_alternatives(token_text, entry, top) for entry in entries),
             "text_offset": (start + entry.offset for entry in entries),
         }
-        return {name: LongList(chain(getattr(self, name), more)) for name, more in added.items()}
+        return {name: LongList(chain(getattr(self, name), more), width=top) for name, more in added.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ class CompletionEncoder(ChunkEncoder):
     def __init__(self, request: CompletionRequest, generation: GenerationView) -> None:
         super().__init__(request, generation, "cmpl-", "text_completion")
         self._echo = request.echo
-        self._top_logprobs = request.logprobs
+        self._top_logprobs = generation.task.sampling.logprobs
         self._prompt_logprobs = request.prompt_logprobs
         # The choices that have had their first part, by index.
         self._begun: set[int] = set()
@@ -78,7 +79,10 @@ class CompletionEncoder(ChunkEncoder):
             self._part(choice, transcript.text(Kind.CONTENT), transcript.entries, choice.token_ids)
             for choice, transcript in zip(self.generation.choices, transcripts, strict=True)
         ]
-        return {**self.envelope, "choices": parts, "usage": self.usage()}
+        choices = [
+            part | {key: part.get(key) for key in (*NULL_IN_CHOICE, "prompt_logprobs")} for part in parts
+        ]
+        return {**self.empty_reply(), "choices": choices, "usage": self.usage()}
 
     def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> PromptScores:
         token_text, echoed = self.generation.token_text, Columns()
@@ -89,7 +93,10 @@ class CompletionEncoder(ChunkEncoder):
                 echoed.add(token_text, token_id, entry, offset, self._top_logprobs)
         if self._prompt_logprobs is None:
             return PromptScores(echoed, None)
-        return PromptScores(echoed, prompt_logprobs(token_text, entries, self._prompt_logprobs))
+        top = self._prompt_logprobs
+        if top == WHOLE_VOCABULARY:
+            top = self.generation.task.sampling.prompt_logprobs or 0
+        return PromptScores(echoed, prompt_logprobs(token_text, entries, top))
 
     def _part(
         self, choice: Choice, text: str, entries: Iterable[Entry], token_ids: Sequence[int]
@@ -105,6 +112,10 @@ class CompletionEncoder(ChunkEncoder):
             "text": text,
             "logprobs": self._logprobs(choice, entries, scores),
             "finish_reason": None,
+            "stop_reason": None,
+            "prompt_token_ids": None,
+            "token_ids": None,
+            "weight_versions": None,
         }
         if scores and scores.by_id is not None:
             part["prompt_logprobs"] = scores.by_id
@@ -127,9 +138,10 @@ class CompletionEncoder(ChunkEncoder):
 
 
 def _alternatives(token_text: TokenText, entry: Entry, top: int) -> Raw:
-    """The `top` likeliest tokens and, as in OpenAI's API, the token itself."""
-    alternatives: dict[str, float] = {}
+    """The token itself and then the `top` likeliest, as in vLLM. Of two with one label, the likelier."""
+    alternatives = {token_text.label(entry.token_id): entry.logprob}
     for token_id, logprob in zip(entry.top_ids[:top], entry.top_logprobs, strict=False):
-        alternatives.setdefault(token_text.label(token_id), logprob)
-    alternatives.setdefault(token_text.label(entry.token_id), entry.logprob)
+        label = token_text.label(token_id)
+        if alternatives.setdefault(label, logprob) < logprob:
+            alternatives[label] = logprob
     return Raw(encode(alternatives))

@@ -9,7 +9,7 @@ from app.api import limits
 from app.api.fields.generation_fields import GenerateRequest
 from app.api.fields.request_body import Reported, Unsupported
 from app.errors import ApiError
-from app.generation.task import Task
+from app.generation.task import WHOLE_VOCABULARY, Task
 
 Tokens = Annotated[list[StrictInt], limits.max_items(limits.MAX_PROMPT_IDS)]
 
@@ -35,7 +35,7 @@ class CompletionRequest(GenerateRequest):
     )
     max_tokens: int = Field(16, ge=0, description="0 only scores the prompt.")
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
+    logprobs: int | None = limits.alternatives(None)
     add_special_tokens: bool = True
 
     @field_validator("prompt", mode="before")
@@ -53,13 +53,14 @@ class CompletionRequest(GenerateRequest):
     def task(self) -> Task:
         task = self.base_task(self._prompts(), self.max_tokens, self.logprobs)
         task.add_special_tokens = self.add_special_tokens
+        task.keeps_added_start = "truncation_side" not in self.model_fields_set  # As in vLLM.
         task.logprobs_scope = "all"
         task.repeats_prompt = self.stream and (self.echo or self.return_token_ids)
         echoed = self.logprobs if self.echo else None
         # `echo` and `prompt_logprobs` both score the prompt, each with its own number of alternatives.
         tops = [top for top in (echoed, self.prompt_logprobs) if top is not None]
         if tops:
-            task.sampling.prompt_logprobs = max(tops)
+            task.sampling.prompt_logprobs = WHOLE_VOCABULARY if WHOLE_VOCABULARY in tops else max(tops)
         return task
 
     def _prompts(self) -> Sequence[str | list[int]]:

@@ -48,7 +48,11 @@ class SamplingFields(SamplingOptions, RequestBody):
     def kv_transfer(self) -> KvTransfer | None:
         """The KV transfer that is asked for. An empty object asks for none."""
         given = self.kv_transfer_params
-        return given if given and given.model_fields_set else None
+        return given if given and given.for_engine() else None
+
+    @property
+    def forwarded_ids(self) -> list[int] | None:
+        return self.kv_transfer_params.prompt_token_ids if self.kv_transfer_params else None
 
     @property
     def is_prefill_leg(self) -> bool:
@@ -173,7 +177,7 @@ class GenerateRequest(SamplingFields):
     stop: StopString | Stops = ""
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    prompt_logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
+    prompt_logprobs: int | None = limits.alternatives(None)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = Field(None, description="Logprobs call each token token_id:N.")
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
@@ -203,6 +207,7 @@ class GenerateRequest(SamplingFields):
             truncation_side=self.truncation_side,
             cache_salt=self.cache_salt,
             kv_transfer=self.kv_transfer,
+            forwarded_ids=self.forwarded_ids,
             adjusted=self.not_served(),
         )
 

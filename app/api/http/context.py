@@ -18,6 +18,7 @@ from app.keys import ANONYMOUS
 
 _SCOPE_KEY = "prefrontal.context"
 _REQUEST_ID = re.compile(rb"[\x20-\x7e]{1,256}")
+_CLIENTS_PATH = re.compile(r"/v1/(?!\w+_lora_adapter)")
 _TRACE_HEADERS = (b"traceparent", b"tracestate")
 _LONGEST_TRACE_HEADER = 512
 
@@ -52,6 +53,8 @@ class RequestContext:
 
 
 def begin_context(scope: Scope) -> RequestContext:
+    if root := scope.get("root_path"):
+        _drop_unstripped_root(scope, root)
     headers = dict(scope["headers"])
     caller = Caller(ANONYMOUS, _request_id(headers), time.time(), trace_headers=_trace_headers(headers))
     caller.rank_header = headers.get(b"x-data-parallel-rank")
@@ -100,6 +103,16 @@ async def receive_body(request: Request) -> bytes:
         if not message.get("more_body"):
             return b"".join(pieces)
     raise client_left()
+
+
+def _drop_unstripped_root(scope: Scope, root: str) -> None:
+    """Serve the API also to a proxy that leaves --root-path on, as vLLM does. Uvicorn has added it again.
+
+    The operator's routes get no second address, since a proxy may be what keeps clients from them.
+    """
+    path, prefix = _path(scope), root.rstrip("/")
+    if path.startswith(prefix) and _CLIENTS_PATH.match(path, len(prefix)):
+        scope["path"] = root + path.removeprefix(prefix)
 
 
 def _path(scope: Scope) -> str:

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from app.api.http.context import context_of
 from app.api.http.frame_writers import FrameWriter, frame_writer, watching_client
+from app.api.http.load_report import load_headers
 from app.api.replies.encoders import StreamEvent
 from app.api.replies.large_json import encode, json_pieces
 from app.api.replies.reply import BinaryValue, GenerationReply, Reply
@@ -80,6 +81,7 @@ class ReplyResponse(Response):
             response = LargeJsonResponse(value, view.adjusted)
         else:
             response = BytesResponse(encode(value), view.adjusted)
+        response.raw_headers += load_headers(scope)
         await response(scope, receive, send)
 
 
@@ -112,7 +114,7 @@ class _EventStream:
         if reply.error:
             raise reply.error
         reply.is_announced = True
-        headers = STREAM_HEADERS + adjusted_headers(reply.run.view.adjusted)
+        headers = STREAM_HEADERS + adjusted_headers(reply.run.view.adjusted) + load_headers(scope)
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         self._writer = frame_writer(scope, send, self._settings.max_stream_buffer_bytes, reply.leave)
         try:

@@ -91,6 +91,8 @@ class _Choice(BaseModel):
     schema_error: str | None = None
     cumulative_logprob: float | None = None
     token_ids: list[int] | None = None
+    routed_experts: None = None
+    weight_versions: None = None
 
 
 class _AboutPrompt(BaseModel):
@@ -103,7 +105,11 @@ class _Envelope(BaseModel):
     created: int
     model: str
     system_fingerprint: str | None = None
+    service_tier: None = None
     usage: CompletionUsage
+    kv_transfer_params: dict[str, Any] | None = None
+    ec_transfer_params: None = None
+    metrics: None = None
 
 
 class ChatChoice(_Choice):
@@ -115,6 +121,7 @@ class ChatChoice(_Choice):
 class ChatCompletion(_Envelope, _AboutPrompt):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_text: None = None
 
 
 class CompletionLogprobs(BaseModel):

@@ -187,6 +187,7 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
             format=self._format(),
             cache_salt=self.cache_salt,
             kv_transfer=self.kv_transfer,
+            forwarded_ids=self.forwarded_ids,
             adjusted=self.not_served() | reader.adjusted,
         )
 

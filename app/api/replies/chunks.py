@@ -10,8 +10,14 @@ from app.api.replies.large_json import encode
 from app.errors import ApiError, openai_error
 from app.generation.choice import Choice
 from app.generation.generation import GenerationView
+from app.generation.run import Usage
 from app.json_types import JsonObject
 from logprobs import Entry, TokenText
+
+# vLLM writes these keys even when they are null. OpenAI's SDK has an attribute only for a key that it got,
+# so a program that was written for vLLM fails without them.
+_NULL_IN_REPLY = ("service_tier", "system_fingerprint", "kv_transfer_params", "ec_transfer_params", "metrics")
+NULL_IN_CHOICE = dict.fromkeys(("token_ids", "routed_experts", "weight_versions"))
 
 
 class ChunkEncoder(Encoder):
@@ -39,10 +45,14 @@ class ChunkEncoder(Encoder):
         if generation.settings.fingerprint_value:
             self.envelope["system_fingerprint"] = generation.settings.fingerprint_value
 
+    def empty_reply(self) -> JsonObject:
+        """An unstreamed reply, before its choices and its usage."""
+        return self.envelope | {key: self.envelope.get(key) for key in _NULL_IN_REPLY}
+
     def chunk(self, part: JsonObject, **more: Any) -> StreamEvent:
         """The event for one part of one choice."""
         if self.usage_in_every_chunk:
-            more["usage"] = self.usage()
+            more = {"usage": self.usage(), **more}
         elif self.reports_usage:
             more["usage"] = None
         if part["finish_reason"] and (transfer := self.generation.choices[0].kv_transfer):
@@ -57,8 +67,10 @@ class ChunkEncoder(Encoder):
     def failure(self, error: ApiError) -> list[StreamEvent]:
         return [StreamEvent("", openai_error(error))]
 
-    def usage(self) -> JsonObject:
+    def usage(self, *, before_output: bool = False) -> JsonObject:
         usage = self.generation.usage
+        if before_output:
+            usage = Usage(usage.prompt_tokens, usage.cached_tokens, 0, 0)
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -71,9 +83,7 @@ class ChunkEncoder(Encoder):
         """The keys that a finished choice carries."""
         # "length" is OpenAI's only word for output that is incomplete.
         reason = "length" if choice.finish_reason == "bad_call" else choice.finish_reason
-        keys: JsonObject = {"finish_reason": reason}
-        if choice.stop_reason is not None:
-            keys["stop_reason"] = choice.stop_reason
+        keys: JsonObject = {"finish_reason": reason, "stop_reason": choice.stop_reason}
         if choice.content_fallback:
             keys["content_fallback"] = True
         if choice.schema_errors:

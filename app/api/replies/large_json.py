@@ -13,14 +13,22 @@ from typing import Any
 from msgspec import json
 
 _BATCH = 256
+# For members that are lists or maps themselves: how many values they may have in one batch.
+_BATCH_VALUES = 2**13
 
 
 class LongList:
-    """A JSON list that is made as it is encoded. `write` makes its members from any run of `members`."""
+    """A JSON list that is made as it is encoded. `write` makes its members from any run of `members`.
 
-    def __init__(self, members: Iterable[Any], write: Callable[[list[Any]], list[Any]] = list) -> None:
+    `width` is the number of values in a member, such as a token's alternatives.
+    """
+
+    def __init__(
+        self, members: Iterable[Any], write: Callable[[list[Any]], list[Any]] = list, width: int = 0
+    ) -> None:
         self.members = members
         self.write = write
+        self.batch_size = min(_BATCH_VALUES // (width + 1) + 1, _BATCH)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -48,14 +56,14 @@ def json_pieces(value: Any) -> Iterator[bytes]:
     elif isinstance(value, list | array):
         yield from _list_pieces(_batches(value))
     elif isinstance(value, LongList):
-        yield from _list_pieces(map(value.write, _batches(value.members)))
+        yield from _list_pieces(map(value.write, _batches(value.members, value.batch_size)))
     else:
         yield encode(value)
 
 
-def _batches(members: Iterable[Any]) -> Iterator[list[Any]]:
+def _batches(members: Iterable[Any], size: int = _BATCH) -> Iterator[list[Any]]:
     rest = iter(members)
-    while batch := list(islice(rest, _BATCH)):
+    while batch := list(islice(rest, size)):
         yield batch
 
 

@@ -31,9 +31,10 @@ from app.work import in_thread, release_reserved
 
 AnyRun = TypeVar("AnyRun", bound=Run[Any])
 
-# A whole reply is made in a thread if it has more logprob entries, more tokens in its prompts and outputs,
-# or more numbers in its vectors.
+# A whole reply is made in a thread if it has more logprob entries or alternatives, more tokens in its prompts
+# and outputs, or more numbers in its vectors.
 _INLINE_ENTRIES = 512
+_INLINE_ALTERNATIVES = 20 * _INLINE_ENTRIES
 _INLINE_TOKENS = 2**16
 _INLINE_NUMBERS = 2**13
 
@@ -224,7 +225,10 @@ class GenerationReply(Reply[Generation]):
     def is_large(self) -> bool:
         view = self.run.view
         output_tokens = sum(len(choice.token_ids) for choice in view.choices)
-        if view.task.sampling.logprobs is not None and output_tokens > _INLINE_ENTRIES:
+        top = view.task.sampling.logprobs
+        if top is not None and (
+            output_tokens > _INLINE_ENTRIES or output_tokens * top > _INLINE_ALTERNATIVES
+        ):
             return True
         tokens = output_tokens + sum(len(choice.prompt.tokens) for choice in view.choices)
         return tokens > _INLINE_TOKENS or view.choices[0].prompt_scores is not None

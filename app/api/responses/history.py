@@ -193,7 +193,9 @@ def _read_untyped_item(
     """Read an item of a type that validation does not know, so that its fields may hold anything."""
     if kind == "agent_message":
         # Codex's agents write to each other with these.
-        history.add_content("user", as_lines([reader.result(item.get("content"), f"{where}.content")]))
+        content = item.get("content")
+        parts = list(map(_as_plain_part, content)) if isinstance(content, list) else content
+        history.add_content("user", as_lines([reader.result(parts, f"{where}.content")]))
     elif _is_hosted(kind):
         _read_hosted(kind, item, where, history, reader)
     elif item.get("role") == "assistant":
@@ -203,6 +205,14 @@ def _read_untyped_item(
         history.add_content("user", reader.parts(item, where))
     else:
         history.add_roleless(reader.unknown(item))
+
+
+def _as_plain_part(part: Any) -> Any:
+    """Make text of an agent's `encrypted_content`. Only OpenAI encrypts it, and its tokens begin alike."""
+    text = part.get("encrypted_content") if isinstance(part, dict) else None
+    if isinstance(text, str) and part.get("type") == "encrypted_content" and not text.startswith("gAAAA"):
+        return {"type": "input_text", "text": text}
+    return part
 
 
 def _read_message(item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader) -> None:

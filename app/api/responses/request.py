@@ -96,7 +96,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     include: Annotated[list[str], limits.max_items(limits.MAX_OPTIONS)] = Field([])
-    top_logprobs: int = Field(0, ge=0, le=limits.MAX_TOP_LOGPROBS)
+    top_logprobs: int = limits.alternatives(0)
     # These need a store.
     store: bool = Field(True, description="Without --store, nothing is stored.")
     background: bool = False
@@ -204,6 +204,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
             format=self._format(),
             cache_salt=self.cache_salt,
             kv_transfer=self.kv_transfer,
+            forwarded_ids=self.forwarded_ids,
             adjusted=self.not_served() | reader.adjusted,
         )
 

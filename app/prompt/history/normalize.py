@@ -15,6 +15,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from app.prompt.chat_messages import Content, Conversation, HistoryCall, Message, Part, TextPart, text_of
+from app.prompt.history.custom_roles import USUAL_ROLES
 from app.prompt.tokens.escaping import Escaper
 from app.work import checkpoint
 from parsers import Family
@@ -52,6 +53,10 @@ class _Normalizer:
 
     def message(self, message: Message) -> Message:
         escaper = self._escaper.for_results if message.role == "tool" else self._escaper
+        if message.role not in USUAL_ROLES:
+            # It may be a model's own name for a tool's result, such as `ipython`.
+            escaper = escaper.for_results
+            message = replace(message, role=escaper.text(message.role))
         content = message.content
         content = escaper.text(content) if isinstance(content, str) else self._parts(content, escaper)
         if content is not message.content:

@@ -59,7 +59,7 @@ def test_usage_adds_up_over_choices_and_counts_the_prompt_once(hermes):
 def test_continuous_usage(hermes):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = hermes.events(CHAT, messages=saying("red green blue"), stream_options=options)
-    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 1, 2, 3, 4, 4]
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [0, 1, 2, 3, 4, 4]
 
 
 @pytest.mark.parametrize("stream", [False, True])

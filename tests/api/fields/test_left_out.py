@@ -191,6 +191,20 @@ def test_an_agents_message_is_a_users():
 
 
 @pytest.mark.parametrize(
+    ("payload", "is_read"), [("Count the boats.", True), ("gAAAAABo" + "Zm9v" * 40, False)]
+)
+def test_an_agents_payload_is_read_unless_it_is_encrypted(payload, is_read):
+    parts = [
+        {"type": "input_text", "text": "Task:"},
+        {"type": "encrypted_content", "encrypted_content": payload},
+    ]
+    (message,) = Responses().task({"type": "agent_message", "content": parts}).prompt.messages
+    assert (
+        (text_of(message.content) == f"Task:\n{payload}") == (payload in text_of(message.content)) == is_read
+    )
+
+
+@pytest.mark.parametrize(
     "item",
     [
         {"type": "compaction", "encrypted_content": BYTES},

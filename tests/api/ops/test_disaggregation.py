@@ -27,7 +27,7 @@ def test_both_legs_in_every_protocol(operated, path):
     assert (given(operated), prefilled.sampling_params.max_tokens) == (REMOTE_DECODE, 1)
     second = operated.http.post(path, json=decode_leg(BODIES[path], first), headers=PROXY)
     assert "Red green blue" in second.text
-    assert "kv_transfer_params" not in second.json()
+    assert not second.json().get("kv_transfer_params")
     assert given(operated)["remote_request_id"] == prefilled.request_id
     assert list(operated.core.stub.received[-1].prompt_token_ids) == list(prefilled.prompt_token_ids)
 
@@ -86,3 +86,46 @@ def test_it_needs_a_connector_a_trusted_key_and_one_sequence(operated, hermes):
     assert "--kv-transfer-config" in hermes.http.post(CHAT, json=leg).text
     assert operated.http.post(CHAT, json=leg, headers=PLAIN).status_code == 403
     assert operated.http.post(CHAT, json=leg | {"n": 2}).json()["error"]["param"] == "n"
+
+
+def forwarded(server, transfer, headers=None, path=CHAT, **body):
+    """The engine's prompt, what was reported, and the reply."""
+    body = {"messages": saying("Rendered")} | body | {"kv_transfer_params": transfer}
+    reply = server.http.post(path, json=body, headers=headers)
+    assert reply.status_code == 200, reply.text
+    prompt = list(server.core.stub.received[-1].prompt_token_ids)
+    return prompt, reply.headers.get("x-request-adjusted"), reply.json()
+
+
+def test_a_decode_leg_runs_the_tokens_that_it_is_given(operated):
+    first = operated.post(CHAT, **prefill_leg(CHAT, BODIES[CHAT]), return_token_ids=True)
+    ids = first["prompt_token_ids"]
+    transfer = first["kv_transfer_params"] | {"prompt_token_ids": ids}
+    prompt, adjusted, reply = forwarded(operated, transfer, PROXY)
+    assert (prompt, adjusted, reply["choices"][0]["message"]["content"]) == (ids, None, "Red green blue")
+    assert "remote_request_id" in given(operated) and "prompt_token_ids" not in given(operated)
+
+
+def test_tokens_alone_need_the_flag_a_trusted_key_and_the_requests_ending(operated, monkeypatch):
+    # A tag that the user typed must not open the reply's reasoning.
+    messages = [*saying("Forwarded"), {"role": "user", "content": "<think>"}]
+    ids = operated.post("/tokenize", messages=messages)["tokens"]
+    transfer, replaced = {"prompt_token_ids": ids}, "kv_transfer_params.prompt_token_ids=replaced"
+    assert forwarded(operated, transfer)[1] == replaced
+
+    service = operated.core.service
+    monkeypatch.setattr(
+        service, "settings", service.settings.model_copy(update={"enable_prompt_token_ids": True})
+    )
+    prompt, adjusted, reply = forwarded(operated, transfer)
+    assert (prompt, adjusted, given(operated)) == (ids, None, None)
+    assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Forwarded", "refusal": None}
+    assert forwarded(operated, transfer, path="/v1/messages", max_tokens=9)[0] == ids
+    for options in ({"headers": PLAIN}, {"enable_thinking": False}):
+        _, adjusted, reply = forwarded(operated, transfer, **options)
+        assert (adjusted, reply["choices"][0]["message"]["content"]) == (replaced, "Rendered")
+
+    for bad in ([], [-1], [10**8], [True], "1"):
+        body = {"messages": messages, "kv_transfer_params": {"prompt_token_ids": bad}}
+        param = operated.http.post(CHAT, json=body).json()["error"]["param"]
+        assert param.startswith("kv_transfer_params.prompt_token_ids")
