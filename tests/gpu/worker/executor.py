@@ -99,7 +99,6 @@ class _GpuWorker(Worker):
 
 class InterpretedExecutor(CpuExecutor):
     def _init_executor(self):
-        torch.compiler.set_stance("force_eager")
         self._worker = _GpuWorker(self.vllm_config)
         self.drafter = self._worker.runner.speculator
 
