@@ -1,0 +1,53 @@
+"""From HTTP to the sampled token, on vLLM's Qwen3, its attention kernel and its GPU worker."""
+
+from functools import partial
+
+import pytest
+
+from tests.gpu.serving import tiny_models
+from tests.gpu.serving.harness import (
+    GENERATING,
+    ask,
+    assert_counted,
+    assert_greedy,
+    assert_limited,
+    assert_prompt_scored,
+    limits,
+    prompt_for,
+    serve,
+    together,
+)
+from tests.support.chat import user
+
+QUESTION = [user("When is high tide?")]
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return tiny_models.dense(folder)
+
+
+@pytest.fixture(scope="module")
+def server(folder, model):
+    with serve(folder, *GENERATING) as server:
+        yield server
+
+
+def test_tokens_and_logprobs_are_those_of_transformers(server, model):
+    assert_greedy(ask(server, QUESTION), model, prompt_for(QUESTION))
+
+
+def test_so_are_the_logprobs_of_a_prompt(server, model):
+    assert_prompt_scored(server, model, prompt_for(QUESTION))
+
+
+def test_a_budget_a_grammar_and_a_processor_each_hold_their_own_request(server, model):
+    limited, counted, plain = together(
+        partial(ask, server, QUESTION, **limits(4, 3)),
+        partial(ask, server, QUESTION, logits_processors=[{"name": "count"}]),
+        partial(ask, server, QUESTION),
+    )
+    prompt = prompt_for(QUESTION)
+    assert_limited(limited, model, prompt, 4, 3)
+    assert_counted(counted, model, prompt)
+    assert_greedy(plain, model, prompt)
