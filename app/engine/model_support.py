@@ -31,8 +31,8 @@ class RenderingCode(NamedTuple):
     request_fields: tuple[str, ...] = ()
     # Whether it runs a template that --chat-template gives.
     takes_template: bool = False
-    # Whether images reach the model's processor with their transparency.
-    keeps_alpha: bool = False
+    # If it drops an image from a tool's result: the placeholder, which it is then given as text.
+    image_in_result: str | None = None
 
 
 _EFFORT = "reasoning_effort"
@@ -43,7 +43,9 @@ CODE_RENDERERS = {
         "cohere", ("cohere_format", "documents", "enable_thinking"), writes_ids=False, takes_template=True
     ),
     "deepseek_v32.DeepseekV32Renderer": RenderingCode("deepseek_v32", ("thinking",), writes_ids=False),
-    "deepseek_v4.DeepseekV4Renderer": RenderingCode("deepseek_v4", ("thinking", _EFFORT), writes_ids=False),
+    "deepseek_v4.DeepseekV4Renderer": RenderingCode(
+        "deepseek_v4", ("thinking", _EFFORT), writes_ids=False, image_in_result="<｜deepseek_image｜>"
+    ),
     "deepseek_v4.DeepseekV41Renderer": RenderingCode("deepseek_v41", ("thinking", _EFFORT)),
     "ergo.ErgoRenderer": RenderingCode("ergo", ("thinking",)),
     "inkling.InklingRenderer": RenderingCode(
@@ -54,12 +56,11 @@ CODE_RENDERERS = {
         ("thinking", "thinking_effort"),
         continues=False,
         request_fields=("tool_choice", "response_format"),
-        keeps_alpha=True,
     ),
     "mistral.MistralRenderer": RenderingCode(None, (_EFFORT,), request_fields=("response_format",)),
     "qwen4.Qwen4Renderer": RenderingCode("qwen_xml", ("enable_thinking", _EFFORT), continues=False),
 }
-# HYV4's only makes sure that its template gets text in place of parts, which we find out by trying.
+# HYV4's differs only in giving the model's own template text in place of parts.
 TEMPLATE_RENDERERS = frozenset({"hf.HfRenderer", "hy_v4.HYV4Renderer"})
 UNSERVED_MODES = {
     "kimi_audio": "Kimi-Audio is for transcription, and those routes aren't served",

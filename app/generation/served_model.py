@@ -94,8 +94,10 @@ class ServedModel:
         self.reads_calls = selection.calls is not CallSupport.UNREAD
         self.warnings = [_WARNINGS[selection.calls]] if selection.calls in _WARNINGS else []
         content_format = settings.chat_template_content_format
-        if content_format == "auto" and template and checkpoint.gives_strings_to(without_tools or template):
-            content_format = "string"
+        if content_format == "auto" and template:
+            is_own = not settings.chat_template
+            if checkpoint.gives_strings_to(without_tools or template, is_own=is_own):
+                content_format = "string"
         processor = checkpoint.media_processor
         self.prompts = PromptBuilder(
             tokenizer,

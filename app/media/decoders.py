@@ -75,11 +75,10 @@ class _Worker:
             return error
 
 
-def decode_image(data: bytes, max_pixels: int, background: Colour | None = (255, 255, 255)) -> Image.Image:
+def decode_image(data: bytes, max_pixels: int, background: Colour = (255, 255, 255)) -> Image.Image:
     """Decode an image as a browser would show it: upright, in RGB, and without its metadata.
 
-    Without a `background` it keeps its mode and its transparency. Of an animation, this gives the first
-    frame. For a client's file it must run in a `Decoder`.
+    Of an animation, this gives the first frame. For a client's file it must run in a `Decoder`.
     """
     image = _open_image(data, max_pixels)
     # Damaged metadata raise all kinds of errors, and viewers show the picture all the same.
@@ -89,9 +88,6 @@ def decode_image(data: bytes, max_pixels: int, background: Colour | None = (255,
         # Pillow would clip these values to 255, which makes nearly all of them white.
         image = image.point(lambda value: value / 257).convert("L")
         image.info.pop("transparency", None)
-    if background is None:
-        image.info = {name: value for name, value in image.info.items() if name == "transparency"}
-        return image
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         front = _converted(image, "RGBA")
         image = Image.new("RGB", image.size, background)

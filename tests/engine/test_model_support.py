@@ -6,28 +6,19 @@ from unittest import mock
 import pytest
 import transformers
 from vllm.config import ModelConfig
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from app.engine.launch.engine_args import engine_config
 from app.engine.model_support import check_model
 from app.errors import StartupError
+from tests.runtime.test_command import refusal
 from tests.support.replay import saying
 from tests.support.templates import EMBEDDER, SMOLLM2
-
-
-def start(model, *flags):
-    """As far as the engine's host goes before it loads weights."""
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
-    return engine_config(parser.parse_args(["--model", str(model), *flags]), 1)
 
 
 @pytest.mark.slow
 def test_whisper(tmp_path):
     transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(tmp_path)
-    with pytest.raises(StartupError, match="only transcribes speech"):
-        start(tmp_path)
+    assert "only transcribes speech" in refusal(tmp_path, "--port", 0)
 
 
 @pytest.mark.slow
@@ -42,7 +33,7 @@ def test_unlimited_ocr_2_which_has_no_tokenizer_mode_of_its_own(tmp_path):
     config |= {"language_config": text, "sparse_attention_config": sparse}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match="Unlimited-OCR 2"):
-        start(tmp_path)
+        check_model(ModelConfig(str(tmp_path)))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from app.engine.client.code_renderers import VllmRenderer, code_renderer
 from app.engine.client.media_processor import MediaProcessor, engine_cache_bytes
 from app.engine.device import CPU_VISION_TYPES, Device
 from app.engine.kv_transfer import connector_names
-from app.engine.model_support import check_model, renderer_mode, rendering_code
+from app.engine.model_support import check_model, renderer_mode
 from app.engine.processor_registry import Processors
 from app.engine.sampling_options import SamplingOptions
 from app.settings import Settings
@@ -130,11 +130,16 @@ class Checkpoint:
         without_tools = resolve_chat_template(self.tokenizer, None, None, model_config=model) or with_tools
         return (with_tools or without_tools, without_tools) if without_tools else None
 
-    def gives_strings_to(self, template: str) -> bool:
-        """Whether vLLM joins a message's parts for this template, though it may be able to take them."""
+    def gives_strings_to(self, template: str, *, is_own: bool) -> bool:
+        """Whether vLLM joins a message's parts for this template, though it may be able to take them.
+
+        `is_own` says that the template is the model's, and not the operator's.
+        """
         if self.model_type == "gpt_oss":  # vLLM runs no template for it.
             return False
         model = self.renderer.model_config
+        if is_own and renderer_mode(model) == "hy_v4":
+            return True
         found = resolve_chat_template_content_format(
             template, None, "auto", self.tokenizer, model_config=model
         )
@@ -155,13 +160,8 @@ class Checkpoint:
             self.media_fault = "The CPU executor has no encoder for it."
             return
         encoder_tokens = self.input_processor.mm_encoder_cache_size
-        code = rendering_code(type(self.renderer))
         processor = MediaProcessor(
-            config,
-            self.renderer.mm_processor,
-            encoder_tokens,
-            settings.max_image_pixels,
-            keeps_alpha=bool(code and code.keeps_alpha),
+            config, self.renderer.mm_processor, encoder_tokens, settings.max_image_pixels
         )
         if processor.limits:
             self.media_processor = processor

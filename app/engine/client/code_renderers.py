@@ -36,6 +36,7 @@ class VllmRenderer:
         self._renderer = renderer
         self._vocabulary = vocabulary
         self._continues = code.continues
+        self._image_in_result = code.image_in_result
         self._params = ChatParams(chat_template=template if code.takes_template else None)
         self.family = code.family
         self.variables = frozenset(code.variables)
@@ -54,11 +55,13 @@ class VllmRenderer:
     def _with_stand_ins(self, message: JsonObject) -> JsonObject:
         if not isinstance(parts := message.get("content"), list):
             return message
-        role = message["role"]
-        parts = [self._stand_in(part["type"], role) if _is_media(part) else part for part in parts]
+        if self._image_in_result and message["role"] == "tool":
+            as_text = {"type": "text", "text": self._image_in_result}
+            parts = [as_text if part.get("type") == "image" else part for part in parts]
+        parts = [self._stand_in(part["type"]) if _is_media(part) else part for part in parts]
         return message | {"content": parts}
 
-    def _stand_in(self, modality: str, role: str) -> JsonObject:
+    def _stand_in(self, modality: str) -> JsonObject:
         """A part for which vLLM loads nothing: it takes the item to be in its cache, under the `uuid`."""
         return {"type": f"{modality}_url", f"{modality}_url": None, "uuid": modality}
 
@@ -107,25 +110,25 @@ class _MistralRenderer(VllmRenderer):
         super().__init__(renderer, code, vocabulary, template)
         self._tokenizer = renderer.get_tokenizer()
         self.family = _mistral_family(self._tokenizer, vocabulary)
+        if self._tokenizer.version < 15:  # Its results take only text, in which it reads no control token.
+            self._image_in_result = _MARK
         # It logs a traceback, with the messages in it, for each conversation that it refuses.
         logging.getLogger("vllm.renderers.mistral").setLevel(logging.CRITICAL)
 
-    def _stand_in(self, modality: str, role: str) -> JsonObject:
+    def _stand_in(self, modality: str) -> JsonObject:
         if modality == "audio":
             return {"type": "input_audio", "input_audio": {"data": _silence(), "format": "wav"}}
-        if role == "tool" and self._tokenizer.version < 15:  # Its results take only text.
-            return {"type": "text", "text": _MARK}
         return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{_pixel()}"}}
 
     def _ids(self, messages: list[JsonObject], kwargs: JsonObject) -> list[int]:
-        has_media = any(isinstance(message.get("content"), list) for message in messages)
+        has_parts = any(isinstance(message.get("content"), list) for message in messages)
         if messages[-1]["role"] == "assistant" and not kwargs.get("continue_final_message"):
             # The library takes a final answer only as a prefill, which lacks just the end of the turn.
             kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
             ids = [*super()._ids(messages, kwargs), self._tokenizer.eos_token_id]
         else:
             ids = super()._ids(messages, kwargs)
-        return self._with_placeholders(ids) if has_media else ids
+        return self._with_placeholders(ids) if has_parts else ids
 
     def _with_placeholders(self, ids: list[int]) -> list[int]:
         image, image_end, audio = map(self._vocabulary.added.get, ("[IMG]", "[IMG_END]", "[AUDIO]"))

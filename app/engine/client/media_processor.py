@@ -78,13 +78,11 @@ class _ProcessedItem(NamedTuple):
 class MediaProcessor:
     """Makes the model's tensors and prompt tokens for media, as the media library's `ModelProcessor`."""
 
-    def __init__(
-        self, config: VllmConfig, processor: Any, encoder_tokens: int, max_pixels: int, *, keeps_alpha: bool
-    ) -> None:
+    def __init__(self, config: VllmConfig, processor: Any, encoder_tokens: int, max_pixels: int) -> None:
         model, options = config.model_config, config.model_config.get_multimodal_config()
         self._processor = processor
         self._model_class = get_model_cls(model)
-        self.decoders = _decoders_for(model, processor.info, max_pixels, keeps_alpha=keeps_alpha)
+        self.decoders = _decoders_for(model, processor.info, max_pixels)
         allowed = processor.info.allowed_mm_limits
         self._modalities: dict[Modality, str] = {modality: modality for modality in MODEL_MODALITIES}
         if _CHUNK in allowed:
@@ -302,14 +300,11 @@ def engine_cache_bytes(config: VllmConfig) -> int:
     return int(config.model_config.get_multimodal_config().mm_processor_cache_gb * 2**30)
 
 
-def _decoders_for(
-    config: ModelConfig, info: Any, max_pixels: int, *, keeps_alpha: bool
-) -> dict[Modality, Decoder]:
+def _decoders_for(config: ModelConfig, info: Any, max_pixels: int) -> dict[Modality, Decoder]:
     """A decoder for each modality, set up by --media-io-kwargs, with the limits of its sandbox."""
     multimodal = config.get_multimodal_config()
     options = multimodal.media_io_kwargs
-    image_io = ImageMediaIO(**{"image_mode": None if keeps_alpha else "RGB", **options.get("image", {})})
-    background = tuple(image_io.rgba_background_color) if image_io.image_mode else None
+    background = tuple(ImageMediaIO(**options.get("image", {})).rgba_background_color)
     video_options = {}
     if info.allowed_mm_limits.get("video"):
         backend = get_video_loader_backend_for_processor(get_video_processor_cls_name(config))
