@@ -8,7 +8,13 @@ from typing_extensions import TypedDict
 
 from app.api import limits
 from app.api.fields.content_parts import ContentReader, as_lines, check_part_count
-from app.api.fields.history_builder import CachedHistory, HistoryBuilder, read_call, read_history
+from app.api.fields.history_builder import (
+    CachedHistory,
+    HistoryBuilder,
+    read_call,
+    read_history,
+    without_billing_line,
+)
 from app.api.fields.past_reasoning import (
     first_spelling,
     is_reasoning,
@@ -82,6 +88,8 @@ def _read_message(given: ChatInputMessage, where: str, reader: ContentReader) ->
         thoughts = None
     else:
         content, thoughts = _read_content(given.get("content"), role, f"{where}.content", reader)
+    if role == "system" and content:
+        content = _as_instructions(content)
     if given.get("audio") is not None:
         audio = {"type": "audio", "audio": given["audio"]}
         content = _with_parts(content, [reader.attachment("audio", audio, f"{where}.audio")])
@@ -110,6 +118,18 @@ def _read_message(given: ChatInputMessage, where: str, reader: ContentReader) ->
         name=given.get("name"),
         extra=extra or None,
     )
+
+
+def _as_instructions(content: Content) -> Content:
+    if isinstance(content, str):
+        return without_billing_line(content)
+    kept: list[Part] = []
+    for part in content:
+        if (text := without_billing_line(part.text)) == part.text:
+            kept.append(part)
+        elif text:
+            kept.append(TextPart(text))
+    return kept or ""
 
 
 def _extra_keys(given: Mapping[str, Any], where: str) -> JsonObject:

@@ -1,6 +1,7 @@
 """Build typed messages from the items or blocks in which a protocol sends a history."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, Tex
 from app.prompt.chat_messages import RAW_ARGUMENTS
 from app.work import checkpoint
 
+_BILLING_LINE = re.compile(r"\s*+x-anthropic-billing-header:.*\n*")
 _EMPTY = ("", [TextPart("")])
 Item = TypeVar("Item")
 
@@ -197,6 +199,15 @@ def only_known_types(is_known: Callable[[str], bool]) -> WrapValidator:
         return handler(item)
 
     return WrapValidator(validate)
+
+
+def without_billing_line(instructions: str) -> str:
+    """Instructions without Claude Code's first line, which a gateway from Messages to chat passes on too.
+
+    It has a hash that changes with each request, so nothing after it would be cached.
+    """
+    line = _BILLING_LINE.match(instructions)
+    return instructions[line.end() :] if line else instructions
 
 
 def read_call(call_id: str | None, name: str, arguments: Any) -> HistoryCall:

@@ -17,6 +17,7 @@ from app.api.fields.history_builder import (
     read_call,
     read_history,
     required_string,
+    without_billing_line,
 )
 from app.api.fields.past_reasoning import is_reasoning, read_block
 from app.api.fields.request_body import RequestObject
@@ -30,8 +31,6 @@ from app.prompt import Content, MediaPart, Message, Part, TextPart, Tool, text_o
 _MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-# Claude Code puts a hash in this line that changes with each request, and nothing after it would be cached.
-_BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 # Claude Code sends notes of its own beside a tool's result, as the user's text. A user message would start a
 # new turn, and many templates would then drop the reasoning of the steps so far, so they join the result.
 _REMINDER = re.compile(r"\s*(?><system-reminder>.*?</system-reminder>\s*)+", re.DOTALL)
@@ -201,7 +200,7 @@ class _BlockReader:
             texts = [content]
         else:
             texts = [self._system_text(block, f"{where}[{at}]") for at, block in enumerate(content)]
-        paragraphs = [_BILLING_LINE.sub("", text) for text in texts]
+        paragraphs = [without_billing_line(text) for text in texts]
         if any(paragraphs):
             self._history.add_content(
                 "system", "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
