@@ -309,7 +309,11 @@ class Planner:
             family=family,
             vocabulary=model.vocabulary,
             tools=shared_tools,
-            skip_special_tokens=task.skip_special_tokens,
+            skip_special_tokens=(
+                model.checkpoint.skips_special_tokens
+                if task.skip_special_tokens is None
+                else task.skip_special_tokens
+            ),
             is_constrained=needs_grammar(tools, task.format),
             may_fall_back=self._may_fall_back(),
             adjusted=adjusted,

@@ -76,7 +76,8 @@ class Task:
     kept_logprob_bytes: int = 0
     # Whether each choice of a stream begins with its whole prompt, as text or as ids.
     repeats_prompt: bool = False
-    skip_special_tokens: bool = True
+    # None leaves it to the model.
+    skip_special_tokens: bool | None = None
     add_special_tokens: bool = True
     # Keep this many tokens of each prompt, from its end; -1 is as many as fit.
     truncate_prompt: int | None = None

@@ -39,7 +39,9 @@ class SamplingFields(SamplingOptions, RequestBody):
 
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = Field(
+        None, description="True, unless the model's `generation_config.json` says otherwise."
+    )
     kv_transfer_params: KvTransfer | None = Field(
         None, description="For a proxy that separates prefill from decode."
     )
