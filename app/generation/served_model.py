@@ -104,6 +104,7 @@ class ServedModel:
             self.vocabulary,
             self.family,
             template=template,
+            template_without_tools=without_tools,
             renderer=renderer,
             trust_control_tokens=settings.trust_control_tokens,
             default_kwargs=default_kwargs,

@@ -112,6 +112,7 @@ class PromptBuilder:
         family: Family,
         *,
         template: str | None,
+        template_without_tools: str | None = None,
         renderer: CodeRenderer | None = None,
         trust_control_tokens: bool = False,
         default_kwargs: Mapping[str, Any] | None = None,
@@ -126,7 +127,7 @@ class PromptBuilder:
         self._default_kwargs = dict(default_kwargs or {})
         _check_kwargs(self._default_kwargs, _RESERVED_KWARGS)
 
-        renderers = renderers_for(tokenizer, template, renderer)
+        renderers = renderers_for(tokenizer, template, renderer, template_without_tools)
         self._writers = [
             PromptWriter(each, family, self._default_kwargs, content_format) for each in renderers
         ]

@@ -53,7 +53,9 @@ class PromptWriter:
         self.renderer = renderer
         self._family = family
         detector = CapabilityDetector(renderer, family, defaults)
-        self.capabilities = detector.capabilities().preferring(content_format)
+        detected = detector.capabilities()
+        self.capabilities = detected.preferring(content_format)
+        self._with_tools = self.capabilities if detected.parts_with_tools else detected.preferring("string")
         self.thinking = ThinkingVariables(detector.sample_prompt, renderer.variables, family)
         self._reports_tail = _reports_tail(renderer, detector)
         self.tool_fitter = ToolFitter(detector.tool_prompt)
@@ -61,6 +63,8 @@ class PromptWriter:
         self._sample_variables |= self.thinking.variables(True, None)
         self.cut_markers = self._find_cut_markers()
         self.media_forms: MediaForms | None = None
+        takes_strings = isinstance(renderer, ChatTemplate) and "user" in detected.string_roles
+        self._spells_media = content_format == "string" and takes_strings
 
     def learn_media(self, placeholders: Placeholders, added_tokens: Collection[str]) -> None:
         """Find out how the renderer gets media. Called once, for a model that takes any."""
@@ -128,8 +132,9 @@ class PromptWriter:
             adapted, shown_tools = adapt_history(history, fitted, capabilities, self._family)
             adapted = escape_cut_markers(adapted, self.cut_markers, self._family)
             attempt = self._attempt(capabilities, shown_tools, variables)
-            if conversation.has_media:
-                attempt.media_forms = self.media_forms
+            if conversation.has_media and (forms := self.media_forms):
+                as_text = self._spells_media or (shown_tools and not capabilities.parts_with_tools)
+                attempt.media_forms = forms.spelled_out() if as_text else forms
             try:
                 rendering = self._finish(attempt, adapted, conversation)
             except PromptError:
@@ -149,7 +154,7 @@ class PromptWriter:
         self, messages: list[Message], tools: list[JsonObject], escaper: Escaper
     ) -> Iterator[tuple[list[Message], TemplateCapabilities]]:
         """The detected capabilities and then ever fewer, since samples can't cover every history."""
-        capabilities = self.capabilities
+        capabilities = self._with_tools if tools else self.capabilities
         if roles := custom_roles(messages):
             if taken := roles_taken(roles, self._render_sample, escaper, capabilities.result_role):
                 yield fit_roles(messages, taken), taking(capabilities, taken)
