@@ -90,6 +90,31 @@ TOOL_REQUESTS = {
     },
     "after_tool_loop": {"messages": [SYSTEM, QUESTION, *STEP, ANSWER, FOLLOW_UP], "tools": TOOLS},
 }
+# What else clients send, in forms that vLLM evens out before a chat template gets them.
+_ESCAPED_CALL = CALLS[0] | {"function": {"name": "weather", "arguments": '{"city":"Troms\\u00f8"}'}}
+TEMPLATE_REQUESTS = {
+    "effort": {"messages": [QUESTION], "reasoning_effort": "low"},
+    "developer": {"messages": [said("developer", "Be brief."), QUESTION]},
+    "billing_line": {"messages": [said("system", "x-anthropic-billing-header: cch=1\nBe brief."), QUESTION]},
+    "prefill": {
+        "messages": [QUESTION, ANSWER],
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+    },
+    "null_content": {"messages": [QUESTION, STEP[0] | {"content": None}, STEP[1]], "tools": TOOLS},
+    "text_beside_call": {
+        "messages": [QUESTION, STEP[0] | {"content": "Let me look."}, STEP[1]],
+        "tools": TOOLS,
+    },
+    "result_in_parts": {
+        "messages": [QUESTION, STEP[0], _result("call00001", [text("It is -3 °C."), text("It snows.")])],
+        "tools": TOOLS,
+    },
+    "arguments_encoded_anew": {
+        "messages": [QUESTION, said("assistant", "", tool_calls=[_ESCAPED_CALL]), STEP[1]],
+        "tools": TOOLS,
+    },
+}
 # In this order, the later ones find their images in each front-end's cache.
 IMAGE_REQUESTS = {
     "image": {"messages": [user(WIDE, text("What is this?"))]},

@@ -69,7 +69,7 @@ class FrontEnds:
 
     def __init__(self, folder, *flags, vllm_flags=ANY_TOOL_PARSER, **model_options):
         folder, flags = str(folder), list(map(str, flags))
-        with ExitStack() as stack:
+        with ExitStack() as stack, _importing_models_here():
             self._vllm = _VllmFrontEnd(folder, [*flags, *vllm_flags], model_options)
             stack.callback(self._vllm.close)
             self.server = stack.enter_context(_unshared_server(folder, flags, model_options))
@@ -92,6 +92,11 @@ class FrontEnds:
 
     def vllms(self, body):
         return on_loop(self._vllm.send(body))
+
+
+def _importing_models_here():
+    """vLLM would start a process to look at a model's class, which takes ten seconds for each new one."""
+    return mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda look: look())
 
 
 def _unshared_server(folder, flags, model_options):

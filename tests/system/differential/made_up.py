@@ -1,6 +1,7 @@
 """Made-up checkpoints without weights: a real vocabulary, a real template and a real configuration class."""
 
 import json
+import re
 from functools import cache
 from pathlib import Path
 
@@ -41,6 +42,16 @@ def tokenizer_with(special, added="", chat_template=None, **named):
     backend.add_special_tokens(special.split())
     backend.add_tokens(added.split())
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=chat_template, **named)
+
+
+def tokenizer_for_template(source, ends, added="", special="", **named):
+    """A tokenizer with this template, in which the tokens that it writes between bars are special.
+
+    So are `ends`, of which the first is the `eos_token`.
+    """
+    barred = " ".join(sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>", source))))
+    named = {"bos_token": "<bos>", "eos_token": ends.split()[0], **named}
+    return tokenizer_with(f"{ends} {barred} {special}", added, source, **named)
 
 
 def save(folder, config, *parts, **generation):
