@@ -17,7 +17,8 @@ from tests.gpu.serving.harness import (
     serve,
     together,
 )
-from tests.support.chat import user
+from tests.support.chat import COMPLETIONS, user
+from tests.support.client import wait_until
 
 QUESTION = [user("When is high tide?")]
 
@@ -51,3 +52,15 @@ def test_a_budget_a_grammar_and_a_processor_each_hold_their_own_request(server, 
     assert_limited(limited, model, prompt, 4, 3)
     assert_counted(counted, model, prompt)
     assert_greedy(plain, model, prompt)
+
+
+def test_a_processor_that_raises_fails_its_own_request_only(server):
+    """`echo` writes the prompt backwards, and raises at a token that it has already written."""
+    fields = {"prompt": "tedit", "logits_processors": [{"name": "echo"}]}
+    short, long = together(
+        partial(server.post, COMPLETIONS, max_tokens=4, **fields),
+        partial(server.http.post, COMPLETIONS, json=fields | {"max_tokens": 5}),
+    )
+    assert short["choices"][0]["text"] == "tide"
+    assert (long.status_code, long.json()["error"]["code"]) == (500, "processor_error")
+    wait_until(lambda: server.metric("prefrontal_processor_seconds_total") > 0)
