@@ -27,7 +27,8 @@ from app.prompt.prompt_limits import (
     TooMuchWork,
 )
 from app.prompt.prompt_writer import PromptWriter, call_ids
-from app.prompt.template.capabilities import SAMPLE_CALL, TemplateCapabilities
+from app.prompt.template.capabilities import TemplateCapabilities
+from app.prompt.template.capability_detector import SAMPLE_CALL
 from app.prompt.template.chat_template import CodeRenderer, Rendering, renderers_for
 from app.prompt.template.jinja_sandbox import SANDBOX
 from app.prompt.tokens.escaping import (

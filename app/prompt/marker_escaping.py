@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from app.prompt.chat_messages import Message, TextPart, text_of
 from app.prompt.history.adapt import NOTE_TAGS
 from app.prompt.history.past_calls import RESULT_TAGS
-from app.prompt.template.capabilities import SAMPLE_CALL
+from app.prompt.template.capability_detector import SAMPLE_CALL
 from app.prompt.template.chat_template import Renderer
 from app.prompt.tokens.escaping import EscapeKind, Escaper, escape_markers
 from app.prompt.tokens.tokenizer import PromptTokenizer

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from app.json_types import JsonObject
 from app.media.media_items import MODEL_MODALITIES, Modality
 from app.prompt.chat_messages import Message, TextPart, text_of
-from app.prompt.template.capabilities import PART_WORDS, SAMPLE_CALL
+from app.prompt.template.capability_detector import PART_WORDS, SAMPLE_CALL
 from parsers.derivation.input_format import ANSWER
 
 # The roles whose media a model gets.

@@ -28,7 +28,8 @@ from app.prompt.history.normalize import normalize
 from app.prompt.marker_escaping import CutMarkers, RenderHistory, escape_cut_markers, find_cut_markers
 from app.prompt.media_placeholders import MEDIA_ROLES, MediaForms, Placeholders, find_media_forms, item_order
 from app.prompt.prompt_limits import PromptError
-from app.prompt.template.capabilities import CapabilityDetector, TemplateCapabilities
+from app.prompt.template.capabilities import TemplateCapabilities
+from app.prompt.template.capability_detector import CapabilityDetector
 from app.prompt.template.chat_template import ChatTemplate, Renderer, Rendering
 from app.prompt.template.thinking_variables import ThinkingVariables
 from app.prompt.tokens.escaping import Escaper, unescape
