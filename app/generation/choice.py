@@ -85,7 +85,9 @@ class Choice:
         """What one output of the engine adds. If the choice ends with it, `finish_reason` is set."""
         builder = self._builder
         entries = None
-        if rows is not None and self._top_logprobs is not None:
+        if tokens and self._top_logprobs is not None:
+            if rows is None:
+                raise ValueError("The engine sent tokens without the logprobs that were asked for.")
             if rows[0].shape[1] > _MAX_READ_COLUMNS:
                 width = self._top_logprobs + 1
                 rows = rows[0][:, :width], rows[1][:, :width], rows[2]

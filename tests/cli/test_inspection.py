@@ -58,6 +58,9 @@ def test_a_wrong_parser_flag_shows_as_a_failed_call():
 
 
 def test_mistakes_get_one_line(tmp_path):
+    with pytest.raises(StartupError, match="is empty"):
+        inspect_model(str(tmp_path))
+    (tmp_path / "notes.txt").touch()
     with pytest.raises(StartupError, match=r"Can't load the tokenizer of [^\n]*$"):
         inspect_model(str(tmp_path))
     with pytest.raises(StartupError, match="Can't read the chat template"):

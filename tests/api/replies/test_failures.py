@@ -46,3 +46,11 @@ def test_later_it_is_an_event_and_nothing_looks_finished(server, path):
     assert response.status_code == 200
     assert "The server is shutting down" in text
     assert not any(ending in text for ending in ('"finish_reason":"', "response.completed", "message_stop"))
+
+
+def test_logprobs_that_the_engine_leaves_out_fail_the_reply(shared, monkeypatch):
+    send_step = shared.core.stub._send_step
+    monkeypatch.setattr(shared.core.stub, "_send_step", lambda outputs, logprobs=None: send_step(outputs))
+    body = BODIES[CHAT](say("a b"))
+    assert shared.http.post(CHAT, json=body | {"logprobs": True}).status_code == 500
+    assert shared.http.post(CHAT, json=body).status_code == 200
