@@ -17,7 +17,6 @@ from app.errors import ApiError
 from app.generation.served_model import Items, ServedModel
 from app.generation.task import Caller, Task
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
-from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
 from app.prompt import Conversation, Message, Prompt, PromptError, PromptLimits, PromptTooLong, TooMuchWork
 from app.prompt.chat_messages import count_calls
@@ -136,7 +135,7 @@ class Planner:
                     self._check_raw_length(each, limits)
             for each in given:
                 checkpoint()
-                yield self._raw_prompt(each, limits)
+                yield self._raw_prompt(self._with_suffix(each), limits)
         except PromptTooLong as error:
             raise self.too_long(error.size) from None
         except PromptError as error:
@@ -149,7 +148,7 @@ class Planner:
         if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
             given = structs.replace(given, tools=())
         if names := self.model.request_fields:
-            fields = {name: value for name, value in _chat_fields(self.task).items() if name in names}
+            fields = {name: value for name, value in self.task.chat_fields().items() if name in names}
             given = structs.replace(given, template_kwargs={**given.template_kwargs, **fields})
         prompt = self.model.prompts.build(
             given,
@@ -190,6 +189,17 @@ class Planner:
             limits.fitted(given)
         elif len(given) > limits.context:
             raise self.too_long(f"{len(given)} tokens")
+
+    def _with_suffix(self, given: str | list[int]) -> str | list[int]:
+        """The prompt for filling in the middle, if the task asks for that."""
+        suffix = self.task.suffix
+        if suffix is None or not isinstance(given, str):
+            return given
+        written = self.model.checkpoint.fill_in_prompt(given, suffix)
+        if written is None and suffix:
+            message = "This model takes no suffix. Write its own fill-in tokens into the prompt."
+            raise ApiError(message, param="suffix")
+        return written or given
 
     def _raw_prompt(self, given: str | list[int], limits: PromptLimits) -> Prompt:
         if isinstance(given, str):
@@ -411,22 +421,6 @@ class Planner:
             adjusted["answer_reserve" if budget is None else "thinking_budget"] = "ignored"
             return None
         return limit
-
-
-def _chat_fields(task: Task) -> JsonObject:
-    """What the task asks of the reply, as a chat request would say it."""
-    fields: JsonObject = {}
-    if tools := task.tools:
-        named = tools.name and {"type": "function", "function": {"name": tools.name}}
-        fields = {"tool_choice": named or tools.mode, "parallel_tool_calls": tools.parallel}
-    # vLLM's own field only constrains the output.
-    if (format := task.format) and not format.param.startswith("structured_outputs"):
-        if format.kind == "json_object":
-            fields["response_format"] = {"type": "json_object"}
-        elif format.kind == "json_schema":
-            schema = {"name": "response", "schema": format.value}
-            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
-    return fields
 
 
 def short_tail(tail: str, family: Family) -> str:

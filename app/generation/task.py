@@ -10,6 +10,7 @@ from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.grammar import Format, ToolUse
+from app.json_types import JsonObject
 from app.keys import ANONYMOUS, Key
 from app.prompt import Conversation, Side
 from app.settings import LogprobsScope, Settings
@@ -79,6 +80,8 @@ class Task:
     # None leaves it to the model.
     skip_special_tokens: bool | None = None
     add_special_tokens: bool = True
+    # The text that follows the gap which each raw prompt's reply is to fill.
+    suffix: str | None = None
     # Keep this many tokens of each prompt, from its end; -1 is as many as fit.
     truncate_prompt: int | None = None
     truncation_side: Side = "left"
@@ -99,6 +102,21 @@ class Task:
     @property
     def all_logprobs(self) -> bool:
         return self.logprobs_scope == "all"
+
+    def chat_fields(self) -> JsonObject:
+        """What the task asks of the reply, as a chat request would say it."""
+        fields: JsonObject = {}
+        if tools := self.tools:
+            named = tools.name and {"type": "function", "function": {"name": tools.name}}
+            fields = {"tool_choice": named or tools.mode, "parallel_tool_calls": tools.parallel}
+        # vLLM's own field only constrains the output.
+        if (format := self.format) and not format.param.startswith("structured_outputs"):
+            if format.kind == "json_object":
+                fields["response_format"] = {"type": "json_object"}
+            elif format.kind == "json_schema":
+                schema = {"name": "response", "schema": format.value}
+                fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return fields
 
     def settle_logprobs(self, settings: Settings) -> None:
         """Take from the server's settings what the request leaves open about its logprobs."""

@@ -19,7 +19,6 @@ class CompletionRequest(GenerateRequest):
 
     unsupported: ClassVar[dict[str, Unsupported]] = {
         **GenerateRequest.unsupported,
-        "suffix": Unsupported("Write the model's own fill-in tokens into the prompt.", harmless=[""]),
         "thinking_token_budget": Unsupported("Use /v1/chat/completions.", harmless=[-1]),
     }
     reported: ClassVar[dict[str, Reported]] = {
@@ -34,6 +33,7 @@ class CompletionRequest(GenerateRequest):
         | Annotated[list[Tokens], limits.max_items(limits.MAX_PROMPTS)]
     )
     max_tokens: int = Field(16, ge=0, description="0 only scores the prompt.")
+    suffix: str | None = Field(None, description="The text after the gap, for a model that fills one in.")
     echo: bool = False
     logprobs: int | None = limits.alternatives(None)
     add_special_tokens: bool = True
@@ -53,6 +53,11 @@ class CompletionRequest(GenerateRequest):
     def task(self) -> Task:
         task = self.base_task(self._prompts(), self.max_tokens, self.logprobs)
         task.add_special_tokens = self.add_special_tokens
+        if not (self.echo or task.truncate_prompt is not None or isinstance(self._prompts()[0], list)):
+            task.suffix = self.suffix
+        elif self.suffix:
+            message = "suffix can't go with echo, truncate_prompt_tokens or a prompt of token ids."
+            raise ApiError(message, param="suffix")
         task.keeps_added_start = "truncation_side" not in self.model_fields_set  # As in vLLM.
         task.logprobs_scope = "all"
         task.repeats_prompt = self.stream and (self.echo or self.return_token_ids)

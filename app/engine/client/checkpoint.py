@@ -149,6 +149,11 @@ class Checkpoint:
         """The model's own rendering code, if it has that in place of a chat template."""
         return code_renderer(self.renderer, vocabulary, template)
 
+    def fill_in_prompt(self, prefix: str, suffix: str) -> str | None:
+        """The prompt that asks for the text between these two, if vLLM knows the model's form of it."""
+        written: str | None = self.renderer.render_completion_suffix(prefix, suffix)
+        return written
+
     def _load_media_processor(self, config: VllmConfig, settings: Settings) -> None:
         # It measures the encoder's room by processing the largest items, so all launches share this one.
         self.input_processor = InputProcessor(config, self.renderer)

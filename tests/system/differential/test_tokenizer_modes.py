@@ -145,6 +145,9 @@ def deepseek(folder, mode):
         if mode == "deepseek_v4":
             assert len(front_ends.ours(IMAGE_IN_RESULT).media) == 1
         if mode != "deepseek_v32":
+            front_ends.server.post("/v1/completions", prompt="def f(", suffix="return x")
+            sent = front_ends.model.decode(list(front_ends.server.core.stub.received[-1].prompt_token_ids))
+            assert sent == "<｜fim▁begin｜>def f(<｜fim▁hole｜>return x<｜fim▁end｜>"
             assert_typed_placeholder_stays_text(front_ends, "<｜deepseek_image｜>")
     assert "written by vLLM's code" in inspect_model(str(folder))
 
