@@ -54,6 +54,11 @@ def blocks_of(page):
     ]
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def is_shown_by(block, printed):
     """Whether all that an output block shows is in what was printed.
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from app.settings import Settings
-from tests.docs.pages import PAGES, ROOT
+from tests.docs.pages import PAGES, ROOT, anchors_of
 
 FOLDERS = ("app", "benchmarks", "docker", "logprobs", "parsers", "tests")
 # Files that a page tells its reader to write.
@@ -25,7 +25,7 @@ def test_links_lead_somewhere(page):
     broken = []
     for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / name if name else page
-        if not target.exists() or (anchor and anchor not in _anchors(target)):
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(f"{name}#{anchor}")
     assert not broken, broken
 
@@ -51,11 +51,6 @@ def test_flags_exist(page):
     flags = {flag.replace("_", "-") for flag in flags} - _known_flags() - OTHER_SPELLINGS - HELM_FLAGS
     missing = [flag for flag in flags if re.sub("^--(no|disable)-", "--", flag) not in _known_flags()]
     assert not missing, missing
-
-
-def _anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @cache

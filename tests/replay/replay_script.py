@@ -13,16 +13,21 @@ The last `[[say:HEX]]` in a prompt is the script: the hex of zlib-compressed JSO
     step_ms replaces REPLAY_STEP_MS from this request on, for every request
     label   the request's name in the timeline
 
+For prompts that can't hold a script, REPLAY_SCRIPTS names a JSON file that maps regular
+expressions to scripts. The first that is found in the prompt is played.
+
 The token at output position i has logprob -(i % 8 + 1) / 64; alternative k
 (from 1) is the token whose id is k higher, with a logprob k lower. Sampling
 parameters, grammars and logits processors have no effect: there are no logits.
 """
 
 import json
+import os
 import re
 import zlib
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 from vllm.v1.outputs import LogprobsLists
@@ -60,12 +65,14 @@ class Player:
         self._tokenizer = tokenizer
         self._vocab_size = len(tokenizer)
         self._encode = lru_cache(256)(lambda text: tokenizer.encode(text, add_special_tokens=False))
+        path = os.environ.get("REPLAY_SCRIPTS")
+        self._by_prompt = json.loads(Path(path).read_text()) if path else {}
 
     def load(self, prompt_ids, sampling_params, queued="", position=0):
         """`queued` may hold a script, which wins over those in the prompt."""
         prompt = self._tokenizer.decode(list(prompt_ids))
         found = SCRIPT.findall(prompt + queued)
-        script = json.loads(zlib.decompress(bytes.fromhex(found[-1]))) if found else NO_SCRIPT
+        script = json.loads(zlib.decompress(bytes.fromhex(found[-1]))) if found else self._script_for(prompt)
         if script.get("crash") == -1:
             raise Crash(script)
         if script.get("report"):
@@ -76,6 +83,10 @@ class Player:
         tokens = script.get("ids") or [token for piece in pieces for token in self._encode(piece)]
         tokens = tokens * script.get("repeat", 1) + [self._tokenizer.eos_token_id]
         return Playback(script, tokens, sampling_params.logprobs, position)
+
+    def _script_for(self, prompt):
+        scripts = (script for pattern, script in self._by_prompt.items() if re.search(pattern, prompt))
+        return next(scripts, NO_SCRIPT)
 
     def logprobs(self, playbacks, sampled):
         """For the tokens that each playback has just written."""
