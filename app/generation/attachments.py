@@ -14,9 +14,9 @@ from msgspec import structs
 
 from app.errors import ApiError
 from app.generation.admission import Ticket
-from app.generation.planning import Planner, cache_salt
+from app.generation.planning import Planner
 from app.generation.served_model import Items, ModelMedia
-from app.generation.task import Task
+from app.generation.task import Task, cache_salt
 from app.media.media_items import (
     MediaError,
     MediaFile,

@@ -1,11 +1,12 @@
 """A request for a generation, and its caller, in terms that no protocol owns."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from ipaddress import IPv6Address, IPv6Network
 from typing import Literal
 
-from app.engine.engine_request import Sender
+from app.engine.engine_request import LoraAdapter, Sender
 from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
@@ -206,3 +207,14 @@ def with_keys_priority(task: Task, key: Key) -> Task:
         return task
     adjusted = {**task.adjusted, "priority": granted} if asked else task.adjusted
     return replace(task, sampling=task.sampling.model_copy(update={"priority": granted}), adjusted=adjusted)
+
+
+def cache_salt(task: Task, caller: Caller, lora: LoraAdapter | None = None) -> str | None:
+    """The salt that keeps the prefix caches of keys, clients' salts and adapters apart."""
+    salt = caller.key.cache_owner + (task.cache_salt or "").encode()
+    if lora:
+        salt += lora.cache_salt.encode()
+    if not salt:
+        return None
+    # A digest has a shape that every KV store accepts, and one key can't spell another's.
+    return hashlib.sha256(salt).hexdigest()

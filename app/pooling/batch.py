@@ -14,10 +14,10 @@ from app.engine.quarantine import Quarantine
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.generation.admission import Ticket
-from app.generation.planning import MAX_BATCH_TOKENS, cache_salt, too_many_prompts
 from app.generation.run import Run, RunView, Usage, new_run_id
 from app.generation.service import Service, routes_of, unserved_route
-from app.generation.task import Caller, Task
+from app.generation.task import Caller, Task, cache_salt
+from app.generation.task_prompts import MAX_BATCH_TOKENS, too_many_prompts
 from app.pooling.pooling_model import PoolingModel
 from app.pooling.pooling_prompts import PairPrompt, PoolingPrompts, PoolingTask
 from app.settings import Settings

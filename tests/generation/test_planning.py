@@ -5,8 +5,8 @@ from unittest.mock import AsyncMock
 import pytest
 
 from app.engine.constraints import LIMIT_KEY, UNLIMITED
-from app.generation.planning import cache_salt, short_tail
-from app.generation.task import Caller, Task
+from app.generation.planning import short_tail
+from app.generation.task import Caller, Task, cache_salt
 from app.keys import Key
 from app.work import in_thread
 from parsers import get_family
@@ -125,7 +125,7 @@ def test_a_rendering_that_is_slow_moves_to_a_thread(hermes, monkeypatch):
 )
 def test_counting_goes_past_the_context_and_has_its_own_limit(hermes, monkeypatch, path, field):
     monkeypatch.setattr(hermes.core.model, "longest_piece", 5)
-    monkeypatch.setattr("app.generation.planning.MAX_COUNTED_TOKENS", 2**18)
+    monkeypatch.setattr("app.generation.task_prompts.MAX_COUNTED_TOKENS", 2**18)
     monkeypatch.setattr("app.prompt.prompt_limits.MAX_COUNTED_TOKENS", 2**18)
     counted = hermes.post(path, model="", **{field: [user(" tide" * 200_000)]})
     assert counted.get("count", counted.get("input_tokens")) > 200_000
@@ -145,7 +145,7 @@ def test_ids_may_not_stand_for_too_much_text(hermes, monkeypatch):
 
 
 def test_many_prompts_are_limited_together_and_measured_first(hermes, monkeypatch):
-    monkeypatch.setattr("app.generation.planning.MAX_BATCH_TOKENS", 100)
+    monkeypatch.setattr("app.generation.task_prompts.MAX_BATCH_TOKENS", 100)
     assert hermes.http.post("/v1/completions", json={"prompt": [" tide" * 60] * 2}).status_code == 413
     monkeypatch.setattr(hermes.core.model.prompts, "encode_within", None)
     reply = hermes.http.post("/v1/completions", json={"prompt": ["a", "a" * 8_000_000]})
@@ -153,7 +153,7 @@ def test_many_prompts_are_limited_together_and_measured_first(hermes, monkeypatc
 
 
 def test_a_stream_repeats_only_so_many_prompt_tokens(hermes, monkeypatch):
-    monkeypatch.setattr("app.generation.planning.MAX_REPEATED_TOKENS", 100)
+    monkeypatch.setattr("app.generation.task_prompts.MAX_REPEATED_TOKENS", 100)
     body = {"prompt": " tide" * 60, "echo": True, "stream": True, "max_tokens": 1}
     assert hermes.http.post("/v1/completions", json=body).status_code == 200
     assert hermes.http.post("/v1/completions", json=body | {"n": 2}).json()["error"]["param"] == "n"

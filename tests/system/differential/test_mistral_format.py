@@ -180,7 +180,6 @@ def test_another_servers_call_ids_are_made_to_fit(v13):
 
 @pytest.mark.slow
 def test_voxtral_hears(tmp_path):
-    pytest.importorskip("soundfile")  # vLLM needs it for this model, and doesn't install it.
     encoder = {"dim": 64, "n_layers": 1, "head_dim": 32, "hidden_dim": 128, "n_heads": 2, "vocab_size": 100}
     encoder |= {"audio_encoding_args": SPECTRUM | {"sampling_rate": 16000}}
     whisper = {"encoder_args": encoder, "downsample_args": {"downsample_factor": 4}}

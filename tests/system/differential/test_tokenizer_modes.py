@@ -311,7 +311,6 @@ def ergo(folder, mode):
 
 @case("cohere")
 def cohere(folder, mode):
-    pytest.importorskip("cohere_melody")  # vLLM needs it for this mode, and doesn't install it.
     pairs = ("THINKING", "ACTION", "RESPONSE", "TEXT", "TOOL_RESULT")
     added = " ".join(f"<|{side}_{name}|>" for name in pairs for side in ("START", "END"))
     special = "<BOS_TOKEN> <|START_OF_TURN_TOKEN|> <|SYSTEM_TOKEN|> <|USER_TOKEN|> <|CHATBOT_TOKEN|>"

@@ -1,0 +1,232 @@
+"""From a task to its prompts: rendered or tokenized, and then cut to the context or refused."""
+
+import math
+import sys
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from msgspec import structs
+
+from app.errors import ApiError
+from app.generation.served_model import Items, ServedModel
+from app.generation.task import Caller, Task, cache_salt
+from app.prompt import Conversation, Message, Prompt, PromptError, PromptLimits, PromptTooLong, TooMuchWork
+from app.prompt.chat_messages import count_calls
+from app.prompt.prompt_limits import MAX_COUNTED_TOKENS
+from app.prompt.prompt_writer import call_ids
+from app.settings import Settings
+from app.work import checkpoint
+
+# Prompt tokens times (alternatives + 1), over all the prompts and choices of a request.
+MAX_PROMPT_LOGPROBS = 2**19
+# Over all of a request's prompts.
+MAX_BATCH_TOKENS = 2**23
+MAX_REPEATED_TOKENS = 2**21
+FORWARDED_IDS = "kv_transfer_params.prompt_token_ids"
+
+
+@dataclass(slots=True)
+class TaskPrompts:
+    """Makes one task's prompts. It does no I/O and changes no argument, so it may run in a thread."""
+
+    task: Task
+    caller: Caller
+    model: ServedModel
+    max_model_len: int
+    settings: Settings
+    # The media that the task's marks stand for.
+    items: Items = field(default=(), kw_only=True)
+
+    def fitted_prompts(self, max_new: float, *, on_loop: bool) -> list[Prompt]:
+        """The prompts, each within the context. The arguments are `PromptBuilder.build`'s."""
+        prompts: list[Prompt] = []
+        tokens = text_bytes = 0
+        limits = self._limits(self.max_model_len)
+        for made in self._prompts(limits, max_new, on_loop=on_loop):
+            prompt = self._fitted(made)
+            prompts.append(prompt)
+            tokens += len(prompt.tokens)
+            # Text that was decoded from ids comes on top of the body's.
+            text_bytes += sys.getsizeof(prompt.text) if prompt.is_decoded else 0
+            if len(prompts) > 1 and (tokens > MAX_BATCH_TOKENS or text_bytes > 8 * limits.max_characters):
+                raise too_many_prompts(
+                    f"{MAX_BATCH_TOKENS} tokens, or {8 * limits.max_characters} bytes of text,"
+                )
+        self._check_prompt_logprobs(prompts)
+        if self.task.repeats_prompt and tokens * self.task.n > MAX_REPEATED_TOKENS:
+            message = f"A stream repeats at most {MAX_REPEATED_TOKENS} prompt tokens, over all its choices."
+            raise ApiError(f"{message} Ask for fewer choices, or don't stream.", param="n")
+        return prompts
+
+    def prompts(self) -> list[Prompt]:
+        """The prompts alone, even if they don't fit the context, up to `MAX_COUNTED_TOKENS`."""
+        return list(self._prompts(self._limits(max(self.max_model_len, MAX_COUNTED_TOKENS))))
+
+    def _limits(self, context: int) -> PromptLimits:
+        task = self.task
+        keep = None if self.items else task.truncate_prompt
+        return PromptLimits.of(
+            self.settings.max_body_bytes, self.model.longest_piece, context, keep, task.truncation_side
+        )
+
+    def _prompts(
+        self, limits: PromptLimits, max_new: float = math.inf, *, on_loop: bool = False
+    ) -> Iterator[Prompt]:
+        given = self.task.prompt
+        try:
+            if isinstance(given, Conversation):
+                forwarded = self._forwarded(given, limits, on_loop=on_loop)
+                yield forwarded or self._rendered(given, limits, max_new, on_loop=on_loop)
+                return
+            if not limits.cut:
+                for each in given:
+                    self._check_raw_length(each, limits)
+            for each in given:
+                checkpoint()
+                yield self._raw_prompt(self._with_suffix(each), limits)
+        except PromptTooLong as error:
+            raise self.too_long(error.size) from None
+        except PromptError as error:
+            raise ApiError(error.message, param=error.param or self._param, code=error.code) from None
+
+    def _rendered(
+        self, given: Conversation, limits: PromptLimits, max_new: float, *, on_loop: bool
+    ) -> Prompt:
+        thinking, tools = self.task.thinking, self.task.tools
+        if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
+            given = structs.replace(given, tools=())
+        if names := self.model.request_fields:
+            fields = {name: value for name, value in self.task.chat_fields().items() if name in names}
+            given = structs.replace(given, template_kwargs={**given.template_kwargs, **fields})
+        prompt = self.model.prompts.build(
+            given,
+            thinking=thinking.switch(self.settings),
+            effort=thinking.effort,
+            limits=limits,
+            on_loop=on_loop,
+            max_new=max_new,
+            scope=cache_salt(self.task, self.caller) or "",
+        )
+        if self.items and self.model.media:
+            return self.model.media.expanded(prompt, self.items)
+        return prompt
+
+    def _forwarded(self, given: Conversation, limits: PromptLimits, *, on_loop: bool) -> Prompt | None:
+        """The prompt of the tokens that a proxy has forwarded, or None if the messages must be rendered."""
+        task = self.task
+        is_allowed = self.caller.is_trusted_proxy and (
+            task.kv_transfer or self.settings.enable_prompt_token_ids
+        )
+        if not task.forwarded_ids or not is_allowed or given.has_media or given.continue_final_message:
+            return None
+        if on_loop:
+            raise TooMuchWork
+        self.model.check_tokens(task.forwarded_ids, FORWARDED_IDS)
+        prompt = self._raw_prompt(task.forwarded_ids, limits)
+        # Tokens don't show where the history ends, and the parser must not start from a tag that a user
+        # typed. So they must end as the prompt of an empty question does, whose tail is known.
+        question = structs.replace(given, messages=[Message("user", "")], tools=(), documents=())
+        tail = self._rendered(question, limits, math.inf, on_loop=False).tail
+        if not prompt.text.endswith(tail):
+            return None
+        calls, ids = count_calls(given.messages), call_ids(given.messages)
+        return replace(prompt, tail=tail, past_calls=calls, past_call_ids=ids)
+
+    def _check_raw_length(self, given: str | list[int], limits: PromptLimits) -> None:
+        if isinstance(given, str):
+            limits.fitted(given)
+        elif len(given) > limits.context:
+            raise self.too_long(f"{len(given)} tokens")
+
+    def _with_suffix(self, given: str | list[int]) -> str | list[int]:
+        """The prompt for filling in the middle, if the task asks for that."""
+        suffix = self.task.suffix
+        if suffix is None or not isinstance(given, str):
+            return given
+        written = self.model.checkpoint.fill_in_prompt(given, suffix)
+        if written is None and suffix:
+            message = "This model takes no suffix. Write its own fill-in tokens into the prompt."
+            raise ApiError(message, param="suffix")
+        return written or given
+
+    def _raw_prompt(self, given: str | list[int], limits: PromptLimits) -> Prompt:
+        if isinstance(given, str):
+            return Prompt(
+                self.model.prompts.encode_within(given, self.task.add_special_tokens, limits), given
+            )
+        self.model.check_tokens(given, "prompt")
+        kept = given[-limits.keep :] if limits.cut == "left" else given[: limits.keep or None]
+        if (size := self.model.text_bytes(kept)) > limits.max_characters:
+            raise self.too_long(
+                f"{size} bytes of text (no prompt may have more than {limits.max_characters})"
+            )
+        return Prompt(array("i", kept), self.model.decode(kept), is_decoded=True)
+
+    def _check_prompt_logprobs(self, prompts: list[Prompt]) -> None:
+        alternatives = self.task.sampling.prompt_logprobs
+        if alternatives is None:
+            return
+        size = sum(len(prompt.tokens) for prompt in prompts) * (alternatives + 1) * self.task.n
+        if size > MAX_PROMPT_LOGPROBS:
+            message = f"This asks for {size} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}."
+            raise ApiError(f"{message} Ask for fewer alternatives or prompts.", param="prompt_logprobs")
+
+    def _fitted(self, prompt: Prompt) -> Prompt:
+        longest = self.max_model_len - 1  # The reply needs a token too.
+        keep = self.task.truncate_prompt
+        if keep == -1:
+            keep = longest
+        if keep is not None and len(prompt.tokens) > keep:
+            prompt = self._truncated(prompt, keep)
+        if not prompt.tokens:
+            raise ApiError("The prompt is empty.", param="prompt")
+        if len(prompt.tokens) > longest:
+            raise self.too_long(f"{len(prompt.tokens)} tokens")
+        return prompt
+
+    def _truncated(self, prompt: Prompt, keep: int) -> Prompt:
+        if prompt.media:
+            message = f"The prompt has {len(prompt.tokens)} tokens, and one with media can't be truncated."
+            raise ApiError(message, param="truncate_prompt_tokens")
+        added = self._added_start(prompt)[:keep]
+        if self.task.truncation_side == "right":
+            tokens, tail = prompt.tokens[:keep], ""
+        else:
+            added = added if self.task.keeps_added_start else []
+            tokens, tail = (
+                array("i", added) + prompt.tokens[len(prompt.tokens) - keep + len(added) :],
+                prompt.tail,
+            )
+        text = self.model.decode(tokens[len(added) :])
+        return replace(prompt, tokens=tokens, text=text, tail=tail, is_decoded=True)
+
+    def _added_start(self, prompt: Prompt) -> list[int]:
+        """The tokens that the tokenizer has put before a raw text. They are no part of that text."""
+        if (
+            prompt.is_decoded
+            or isinstance(self.task.prompt, Conversation)
+            or not self.task.add_special_tokens
+        ):
+            return []
+        with_added, (first, *_) = (self.model.prompts.encode("a", adds) for adds in (True, False))
+        return list(takewhile(first.__ne__, with_added))
+
+    @property
+    def _param(self) -> str:
+        return self.task.prompt.param if isinstance(self.task.prompt, Conversation) else "prompt"
+
+    def too_long(self, size: str) -> ApiError:
+        # Agents recognise the first sentence, which is OpenAI's, and compact their history.
+        return ApiError(
+            f"This model's maximum context length is {self.max_model_len} tokens. "
+            f"The prompt is too long: it has {size}, and the reply needs room too.",
+            param=self._param,
+            code="context_length_exceeded",
+        )
+
+
+def too_many_prompts(limit: str) -> ApiError:
+    message = f"The prompts have more than {limit} in all. Send fewer at once."
+    return ApiError(message, code="request_too_large", status=413)
