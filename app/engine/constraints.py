@@ -17,7 +17,7 @@ from app.errors import ApiError, StartupError
 from parsers.introspection import ReasoningAutomaton
 
 if TYPE_CHECKING:
-    from vllm.engine.arg_utils import EngineArgs
+    from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine import EngineCoreRequest
 
@@ -101,7 +101,7 @@ def restricting_fields(sampling: "Sampling") -> list[str]:
     return [name for name in _RESTRICTING_FIELDS if getattr(sampling, name)]
 
 
-def install_grammar_backend(args: "EngineArgs") -> None:
+def install_grammar_backend(args: "AsyncEngineArgs") -> None:
     """Have the engine load our grammar backend. Call it before its configuration is made from `args`."""
     backend = args.structured_outputs_config.backend
     # All of these mean ours: it reads xgrammar's dialects, and runs them on llguidance.

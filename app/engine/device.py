@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from app.engine.plugins.cpu.plugin import DEVICE_VARIABLE
 
 if TYPE_CHECKING:
-    from vllm.engine.arg_utils import EngineArgs
+    from vllm.engine.arg_utils import AsyncEngineArgs
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
 
@@ -89,7 +89,7 @@ def default_stall_seconds(device: Device) -> float:
     return max(seconds, _CPU_STALL_SECONDS) if device.fallback else seconds
 
 
-def fit_to_device(args: "EngineArgs") -> None:
+def fit_to_device(args: "AsyncEngineArgs") -> None:
     """On the CPU executor, refuse the flags it can't honour and fill in defaults that suit a CPU."""
     if not _on_fallback():
         # As `vllm serve` does, since a driver that has been used doesn't survive a fork. The CPU executor

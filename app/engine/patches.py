@@ -17,7 +17,7 @@ from app.logs import logger
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.engine.arg_utils import EngineArgs
+    from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
     from vllm.renderers import BaseRenderer
     from vllm.sampling_params import SamplingParams
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # Each is `module:attribute`. The comment names the code that relies on it.
 TARGETS = (
     # set_front_end_count
-    "vllm.engine.arg_utils:EngineArgs._api_process_count",
+    "vllm.engine.arg_utils:AsyncEngineArgs._api_process_count",
     # startup_threads
     "vllm.v1.engine.utils:_configure_uniproc_startup_threads",
     # extend_scheduler
@@ -87,7 +87,7 @@ def _missing(target: str) -> StartupError:
 # In the engine host.
 
 
-def set_front_end_count(engine_args: "EngineArgs", count: int) -> None:
+def set_front_end_count(engine_args: "AsyncEngineArgs", count: int) -> None:
     """Tell vLLM how many front-ends will share the engine, as `vllm serve` does. It has no flag for it."""
     engine_args._api_process_count = count
     engine_args._api_process_rank = -1 if count > 1 else 0
@@ -179,9 +179,10 @@ def set_grammar(params: "SamplingParams", grammar: str, backend: str) -> None:
 
 def renderer_with_one_tokenizer(config: "VllmConfig") -> "BaseRenderer[Any]":
     """vLLM's renderer, without the pool of tokenizers that it makes for calls that truncate or pad."""
-    from vllm.renderers import base, renderer_from_config
+    from vllm.renderers import renderer_from_config
 
-    make_pool = vars(base)["maybe_make_thread_pool"]
+    base = resolve_name("vllm.renderers.base")
+    make_pool = base.maybe_make_thread_pool
     _replace(base, "maybe_make_thread_pool", lambda tokenizer, copies: tokenizer)
     try:
         return renderer_from_config(config)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 if TYPE_CHECKING:
-    from vllm.engine.arg_utils import EngineArgs
+    from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.engine.core_client import AsyncMPClient
@@ -35,7 +35,7 @@ class Processors:
     def names(self) -> list[str]:
         return list(self._loaded)
 
-    def configure(self, args: "EngineArgs") -> None:
+    def configure(self, args: "AsyncEngineArgs") -> None:
         """Have every worker load the logits hook. Thinking limits need this too."""
         others = [other for other in args.logits_processors or () if other != LOGITS_HOOK]
         args.logits_processors = [*others, LOGITS_HOOK]

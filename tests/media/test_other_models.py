@@ -122,7 +122,6 @@ def test_counts_need_no_tensors(qwen_vl, tmp_path):
 
 
 def test_audio_gets_its_tokens(qwen_audio, monkeypatch):
-    """vLLM's audio decoders are an extra that the project doesn't install."""
     assert "could not be decoded as audio" in Chat().send(qwen_audio, user(audio_part(b"noise"))).text
     decoder = qwen_audio.core.model.checkpoint.media_processor.decoders["audio"]
     one_second = np.zeros(16000, np.float32), 16000

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.engine.core_client import AsyncMPClient, EngineCoreClient
+from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.executor import Executor
 
 from app.engine.client.checkpoint import Checkpoint
@@ -330,7 +330,7 @@ class Connector:
 
     def connect(self, config: VllmConfig, addresses: dict[str, Any]) -> Engine:
         """Connect, and block until the engine has said what it settled on, such as the context length."""
-        client = EngineCoreClient.make_async_mp_client(
+        client = AsyncMPClient.make_async_mp_client(
             config, Executor.get_class(config), True, addresses, self._count, self._index
         )
         self._stats = self._stats or Stats(config, client.engine_ranks_managed, self._count)

@@ -19,7 +19,6 @@ from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from app.engine.client.checkpoint import Checkpoint
 from app.engine.constraints import banned_after, constrain, limit_thinking
@@ -334,7 +333,7 @@ def _check_decodable(params: SamplingParams) -> None:
         raise ApiError(message, param="stop_token_ids")
     # Plain numbers were typed and checked on the way in. Containers are tried as the engine will try them.
     if params.logit_bias or params.allowed_token_ids or params.bad_words:
-        MsgpackDecoder(SamplingParams).decode(MsgpackEncoder().encode(params))
+        msgspec.msgpack.decode(msgspec.msgpack.encode(params), type=SamplingParams)
 
 
 def _check_no_dead_end(params: SamplingParams) -> None:

@@ -27,7 +27,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_cls
 from vllm.multimodal.cache import engine_receiver_cache_from_config
 from vllm.multimodal.cache.base import BaseMultiModalProcessorCache, MultiModalCache
-from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, MediaDecodedBudget, VideoMediaIO
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.multimodal.video import get_video_loader_backend_for_processor
@@ -136,8 +136,7 @@ class MediaProcessor:
             for name, field in item.result.tensors.items()
             if MultiModalCache.get_leaf_size(field) > _MAX_METADATA_FIELD_BYTES
         }
-        tensors = MultiModalKwargsItem({**item.result.tensors, **fields})
-        return replace(item, result=item.result._replace(tensors=tensors))
+        return replace(item, result=item.result._replace(tensors=item.result.tensors | fields))
 
     def expand(
         self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]

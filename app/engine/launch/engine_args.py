@@ -6,7 +6,7 @@ from typing import NoReturn, cast
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from pydantic import ValidationError
 from vllm.config import ModelConfig, VllmConfig
-from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -86,7 +86,7 @@ def fit_to_model(args: Namespace) -> None:
     """Fit the arguments to the model, for vLLM's headless launcher, which makes its configuration itself."""
     model = AsyncEngineArgs.from_cli_args(args).create_model_config()
     check_model(model)
-    _fit_to_pooling(cast(EngineArgs, args), model)  # They have the same fields.
+    _fit_to_pooling(cast(AsyncEngineArgs, args), model)  # They have the same fields.
 
 
 def _explain(model: str, error: BaseException) -> str:
@@ -110,7 +110,7 @@ def _is_missing_model(error: BaseException) -> bool:
     return False
 
 
-def _fit_to_pooling(args: EngineArgs, model: ModelConfig) -> None:
+def _fit_to_pooling(args: AsyncEngineArgs, model: ModelConfig) -> None:
     """Fit the arguments to a pooling model, once vLLM has read the model's configuration."""
     if model.runner_type != "pooling":
         return
@@ -130,7 +130,7 @@ def _fit_to_pooling(args: EngineArgs, model: ModelConfig) -> None:
         args.max_num_batched_tokens = max(args.max_num_batched_tokens or 0, model.max_model_len)
 
 
-def _refuse_unserved(args: EngineArgs, model: ModelConfig) -> None:
+def _refuse_unserved(args: AsyncEngineArgs, model: ModelConfig) -> None:
     pooler = model.pooler_config
     assert pooler
     has_processors = PROCESSORS_KEY in args.additional_config or set(model.logits_processors or ()) - {
@@ -148,7 +148,7 @@ def _refuse_unserved(args: EngineArgs, model: ModelConfig) -> None:
             raise StartupError(f"{what} is not supported for a pooling model.")
 
 
-def _leave_out_spare_positions(args: EngineArgs, model: ModelConfig) -> None:
+def _leave_out_spare_positions(args: AsyncEngineArgs, model: ModelConfig) -> None:
     """Shorten the context to the positions that the model can use.
 
     vLLM may take the whole table for the context, and then a prompt that fills it kills the engine.

@@ -17,7 +17,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.utils import numa_utils
-from vllm.utils.network_utils import get_open_zmq_ipc_path, zmq_socket_ctx
+from vllm.utils.network_utils import get_open_zmq_ipc_path
 from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.utils import CoreEngine, CoreEngineLaunch, EngineZmqAddresses, wait_for_engine_startup
 from vllm.v1.executor import Executor
@@ -81,7 +81,8 @@ class LoneEngine:
     def await_loading(self) -> None:
         """Tell the engine where the front-ends are, and return when it has loaded the model."""
         config = self._config
-        with zmq_socket_ctx(self._handshake_address, zmq.ROUTER, bind=True) as handshake:
+        with zmq.Context() as context, context.socket(zmq.ROUTER) as handshake:
+            handshake.bind(self._handshake_address)
             wait_for_engine_startup(
                 handshake,
                 core_engines=[CoreEngine(index=0, local=True)],
