@@ -19,9 +19,9 @@ from parsers.arguments.literal import MAX_DEPTH, LiteralReader
 from parsers.arguments.scalars import LITERALS, MAX_SCALAR_LENGTH, number, unfinished_value
 from parsers.schema import Schema
 
-# Among the types, this one admits a quoted JSON string.
+# Among the types, this one admits a quoted string, as JSON or Python writes it.
 QUOTED = "quoted"
-_OPENERS = {"{": "object", "[": "array", "(": "array", '"': QUOTED}
+_OPENERS = {"{": "object", "[": "array", "(": "array", '"': QUOTED, "'": QUOTED}
 _NUMBER_SO_FAR = re.compile(r"[+-]?[0-9_]*\.?[0-9]*([eE][+-]?[0-9]*)?")
 # How much text between elements is held for a closer that may name it.
 _MAX_STRAY_LENGTH = 2048

@@ -1,5 +1,7 @@
 """A derived family's grammar admits what its template writes, and nothing but valid calls."""
 
+import json
+
 import pytest
 
 from app.grammar import ToolUse
@@ -32,3 +34,12 @@ def test_what_the_template_writes_is_admitted_and_what_is_admitted_is_read(name)
     for parsed in Constrained(derived(name), ToolUse(TOOLS, "required"), markers="text").walks(3):
         assert parsed.calls
         check_calls(parsed)
+
+
+@pytest.mark.parametrize("value", ['"it\'s"', "'it\\'s'"])
+def test_a_string_in_tags_loses_either_kind_of_quotes_that_the_grammar_admits(value):
+    forced = Constrained(derived("JSON values in tags"), ToolUse(TOOLS, "required"), markers="text")
+    output = f"<do>tide\n<k>port</k><v>{value}</v><k>days</k><v>2</v></do>"
+    assert forced.accepts(output)
+    (call,) = forced.parse(list(output.encode())).calls
+    assert json.loads(call.arguments) == {"port": "it's", "days": 2}
