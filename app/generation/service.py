@@ -214,10 +214,12 @@ class Service:
         """Make a task's plans, and record the time and the lookups of media that this took."""
         assert self._stats
         is_chat, started = isinstance(planner.task.prompt, Conversation), time.perf_counter()
-        plans = await _make_plans(planner, ticket)
+        try:
+            plans = await _make_plans(planner, ticket)
+        finally:
+            if planner.model.media:
+                self._stats.record_media_cache(*planner.model.media.library.take_cache_counts())
         self._stats.record_rendering("chat" if is_chat else "completion", time.perf_counter() - started)
-        if planner.items and planner.model.media:
-            self._stats.record_media_cache(*planner.model.media.library.take_cache_counts())
         return plans
 
     async def _prepare_leg(

@@ -15,7 +15,7 @@ def runs_here(monkeypatch):
     def ask(*, is_cuda=True, has_used_cuda=False, needs_dp_coordinator=False, **changes):
         platform = SimpleNamespace(is_cuda=lambda: is_cuda, is_out_of_tree=lambda: False)
         monkeypatch.setattr(lone_engine, "current_platform", platform)
-        monkeypatch.setattr(lone_engine, "cuda_is_initialized", lambda: has_used_cuda)
+        monkeypatch.setattr("torch.cuda.is_initialized", lambda: has_used_cuda)
         monkeypatch.setattr(lone_engine, "numa_utils", mock.MagicMock())
         parallel = {
             "data_parallel_size": 1,
