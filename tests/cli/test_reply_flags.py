@@ -36,6 +36,7 @@ def set_flags(hermes, monkeypatch):
 )
 def test_usage_and_the_fingerprint_are_in_every_chunk(hermes, set_flags, path, body):
     assert not any(chunk.keys() & {"usage", "system_fingerprint"} for chunk in hermes.events(path, **body))
+    assert not hermes.post(path, **body).keys() & {"service_tier", "system_fingerprint"}
     set_flags("--enable-force-include-usage", "--fingerprint-value", "fleet-7")
     chunks = hermes.events(path, **body, stream_options={"include_usage": False})
     assert all(chunk["usage"]["prompt_tokens"] for chunk in chunks)

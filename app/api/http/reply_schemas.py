@@ -105,7 +105,6 @@ class _Envelope(BaseModel):
     created: int
     model: str
     system_fingerprint: str | None = None
-    service_tier: None = None
     usage: CompletionUsage
     kv_transfer_params: dict[str, Any] | None = None
     ec_transfer_params: None = None

@@ -15,8 +15,9 @@ from app.json_types import JsonObject
 from logprobs import Entry, TokenText
 
 # vLLM writes these keys even when they are null. OpenAI's SDK has an attribute only for a key that it got,
-# so a program that was written for vLLM fails without them.
-_NULL_IN_REPLY = ("service_tier", "system_fingerprint", "kv_transfer_params", "ec_transfer_params", "metrics")
+# so a program that was written for vLLM fails without them. OpenAI's own keys are left out instead: the SDK
+# knows those, and validators of its schema refuse a null `service_tier` or `system_fingerprint`.
+_NULL_IN_REPLY = ("kv_transfer_params", "ec_transfer_params", "metrics")
 NULL_IN_CHOICE = dict.fromkeys(("token_ids", "routed_experts", "weight_versions"))
 
 
@@ -47,7 +48,7 @@ class ChunkEncoder(Encoder):
 
     def empty_reply(self) -> JsonObject:
         """An unstreamed reply, before its choices and its usage."""
-        return self.envelope | {key: self.envelope.get(key) for key in _NULL_IN_REPLY}
+        return self.envelope | dict.fromkeys(_NULL_IN_REPLY)
 
     def chunk(self, part: JsonObject, **more: Any) -> StreamEvent:
         """The event for one part of one choice."""
