@@ -39,7 +39,9 @@ def opened():
 def test_a_reply_has_each_key_of_vllms(hermes, path, reply_type, choice_type):
     reply = hermes.post(path, **BODIES[path])
     (choice,) = reply["choices"]
-    assert (reply.keys(), choice.keys()) == (reply_type.model_fields.keys(), choice_type.model_fields.keys())
+    # These two are OpenAI's, and validators of its schema refuse them as nulls.
+    assert reply.keys() == reply_type.model_fields.keys() - {"service_tier", "system_fingerprint"}
+    assert choice.keys() == choice_type.model_fields.keys()
     about_prompt = reply if path == CHAT else choice
     assert (about_prompt["prompt_logprobs"], about_prompt["prompt_token_ids"], choice["token_ids"]) == (
         None,
