@@ -13,6 +13,7 @@ from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
 from app.prompt.chat_messages import Conversation, Message, count_calls, text_of
 from app.prompt.history.adapt import tool_dict
+from app.prompt.history.loaded_tools import place_tools
 from app.prompt.history.normalize import normalize
 from app.prompt.marker_escaping import ModelEscapers
 from app.prompt.media_placeholders import Placeholders
@@ -401,6 +402,7 @@ class PromptBuilder:
         opens_turn = conversation.add_generation_prompt and not conversation.continue_final_message
         escaper = self._escaper_for(conversation)
         try:
+            conversation = place_tools(conversation)
             messages = normalize(conversation, escaper, self._family)
             tools = [escaper.json(tool_dict(tool)) for tool in conversation.tools]
             variables = {

@@ -40,6 +40,12 @@ class MediaPart(TextPart, frozen=True):
     asks_low_detail: bool = False
 
 
+class ToolReference(TextPart, frozen=True):
+    """In a result, a loaded tool that the template writes by itself. Its text is the tool's definition."""
+
+    name: str
+
+
 # Every kind of part has a text.
 Part: TypeAlias = TextPart
 # Some templates render a string and a list of one part differently, so the two are kept apart.
@@ -71,6 +77,11 @@ class Message(Struct, frozen=True):
     name: str | None = None
     extra: JsonObject | None = None
     """Keys of the client's own, such as `prefix`, for a template that reads them."""
+    loaded_tools: "Sequence[Tool | str]" = ()
+    """In a result or in instructions, the tools that can be called from here on: definitions, or names.
+
+    Only those among the conversation's `tools` count. `history/loaded_tools.py` writes them.
+    """
 
 
 class Tool(Struct, frozen=True):
@@ -85,6 +96,8 @@ class Tool(Struct, frozen=True):
 
     Templates print a tool as JSON, so the order of its keys and any extra keys are part of the prompt.
     """
+    deferred: bool = False
+    """It belongs at the message that loads it. Without such a message it stands at the top, as any other."""
 
 
 class Conversation(Struct, frozen=True):
@@ -93,6 +106,7 @@ class Conversation(Struct, frozen=True):
     messages: Sequence[Message]
     """At least one."""
     tools: Sequence[Tool] = ()
+    """All that the model may call, with those that messages load."""
     template_kwargs: Mapping[str, Any] = {}
     documents: Sequence[JsonObject] = ()
     add_generation_prompt: bool = True

@@ -89,7 +89,7 @@ class MediaForms:
         content, role = message.get("content"), message["role"]
         if not content:
             return message
-        texts = [content] if isinstance(content, str) else [part["text"] for part in content]
+        texts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
         if not any(_MARK in text for text in texts):
             return message
 
@@ -110,7 +110,8 @@ class MediaForms:
         texts = [_MARKED.sub(spelled, text) for text in texts]
         if isinstance(content, str) and _MARK not in texts[0]:
             return message | {"content": texts[0]}
-        return message | {"content": [part for text in texts for part in _parts(text)]}
+        references = [] if isinstance(content, str) else [part for part in content if "text" not in part]
+        return message | {"content": [part for text in texts for part in _parts(text)] + references}
 
 
 def _parts(text: str) -> list[JsonObject]:

@@ -245,6 +245,8 @@ class ConversationSizes:
                 other += len(message.call_id or "")
             if message.name or message.extra:
                 other += len(message.name or "") + self._json_size(message.extra, param)
+            if message.loaded_tools:
+                other += self._json_size(message.loaded_tools, "tools")
             shown += size
             previous = message.role
         if conversation.tools or conversation.documents or conversation.template_kwargs:

@@ -24,11 +24,12 @@ from app.json_types import JsonObject
 from app.prompt.chat_messages import INSTRUCTION_ROLES, Conversation, HistoryCall, Message, TextPart
 from app.prompt.history.adapt import adapt_history, message_dicts
 from app.prompt.history.custom_roles import custom_roles, fit_roles, roles_taken, taking
+from app.prompt.history.loaded_tools import write_loaded_tools
 from app.prompt.history.normalize import normalize
 from app.prompt.marker_escaping import CutMarkers, RenderHistory, escape_cut_markers, find_cut_markers
 from app.prompt.media_placeholders import MEDIA_ROLES, MediaForms, Placeholders, find_media_forms, item_order
 from app.prompt.prompt_limits import PromptError
-from app.prompt.template.capabilities import TemplateCapabilities
+from app.prompt.template.capabilities import LoadingForm, TemplateCapabilities
 from app.prompt.template.capability_detector import CapabilityDetector
 from app.prompt.template.chat_template import ChatTemplate, Renderer, Rendering
 from app.prompt.template.thinking_variables import ThinkingVariables
@@ -130,7 +131,10 @@ class PromptWriter:
             fitted = tools
             if capabilities.tools:
                 fitted = self.tool_fitter.fit(tools, scope=scope, cached_only=cached_only)
-            adapted, shown_tools = adapt_history(history, fitted, capabilities, self._family)
+            # A template that rewrites schemas may skip some of one, which only text keeps whole.
+            form = LoadingForm.TEXT if self.tool_fitter.rewrites_schemas else capabilities.loading
+            history, referenced = write_loaded_tools(history, tools, form, escaper)
+            adapted, shown_tools = adapt_history(history, [*fitted, *referenced], capabilities, self._family)
             adapted = escape_cut_markers(adapted, self.cut_markers, self._family)
             attempt = self._attempt(capabilities, shown_tools, variables)
             if conversation.has_media and (forms := self.media_forms):

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import Raw
+from msgspec.structs import replace
 from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
 from app.api import limits
@@ -17,7 +18,7 @@ from app.api.fields.request_body import RequestBody
 from app.decoding import decode_arguments
 from app.errors import ApiError
 from app.generation.choice import fallback_content
-from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, TextPart
+from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, TextPart, Tool
 from app.prompt.chat_messages import RAW_ARGUMENTS
 from app.work import checkpoint
 
@@ -50,14 +51,14 @@ class HistoryBuilder:
         """Add a whole message, as chat sends them."""
         self._messages.append(message)
 
-    def add_content(self, role: Role, content: Content) -> None:
-        """Add a message. The assistant's content joins its open turn."""
+    def add_content(self, role: Role, content: Content, loaded_tools: Sequence[Tool | str] = ()) -> None:
+        """Add a message. The assistant's content joins its open turn. Only instructions load tools."""
         if role == "assistant":
             self._assistant_turn().add(content)
         else:
             self._close_turn()
             self._flush_roleless()
-            self._messages.append(Message(role, content))
+            self._messages.append(Message(role, content, loaded_tools=tuple(loaded_tools)))
 
     def add_roleless(self, parts: list[Part]) -> None:
         """Add content that has no role, as a user message.
@@ -84,12 +85,14 @@ class HistoryBuilder:
             raise ApiError(f"A turn takes at most {limits.MAX_PARTS} calls.", param=self._param)
         calls.append(call)
 
-    def add_result(self, call_id: str | None, content: Content) -> None:
+    def add_result(
+        self, call_id: str | None, content: Content, loaded_tools: Sequence[Tool | str] = ()
+    ) -> None:
         self._results += 1
         if self._results > limits.MAX_RESULTS:
             raise ApiError(f"A history takes at most {limits.MAX_RESULTS} tool results.", param=self._param)
         self._close_turn()
-        self._messages.append(Message("tool", content, call_id=call_id))
+        self._messages.append(Message("tool", content, call_id=call_id, loaded_tools=tuple(loaded_tools)))
 
     def ends_in_result(self) -> bool:
         return self._open_turn is None and bool(self._messages) and self._messages[-1].role == "tool"
@@ -99,7 +102,7 @@ class HistoryBuilder:
         if parts:
             result = self._messages[-1]
             content = as_lines([result.content or "", *(part.text for part in parts)], "\n\n")
-            self._messages[-1] = Message("tool", content, call_id=result.call_id)
+            self._messages[-1] = replace(result, content=content)
 
     def finish(self) -> list[Message]:
         """Close what is open, and return all the messages."""

@@ -18,8 +18,10 @@ from app.prompt.chat_messages import (
     Content,
     HistoryCall,
     Message,
+    Part,
     Role,
     Tool,
+    ToolReference,
     joined,
     text_of,
 )
@@ -321,12 +323,18 @@ def _calling_message_dict(message: Message, capabilities: TemplateCapabilities) 
 def _content(content: Content, role: str, capabilities: TemplateCapabilities) -> str | list[JsonObject]:
     """The content in the form that it came in, unless the template takes only the other."""
     if not isinstance(content, str):
-        if role in capabilities.parts_roles:
-            return [{"type": "text", "text": part.text} for part in content]
+        if role in capabilities.parts_roles or (content and isinstance(content[-1], ToolReference)):
+            return [_part_dict(part) for part in content]
         content = text_of(content)
     if role in capabilities.string_roles:
         return content
     return [{"type": "text", "text": content}]
+
+
+def _part_dict(part: Part) -> JsonObject:
+    if isinstance(part, ToolReference):
+        return {"type": "tool_reference", "name": part.name}
+    return {"type": "text", "text": part.text}
 
 
 def _call_dict(call: HistoryCall, form: ArgumentForm | None) -> JsonObject:

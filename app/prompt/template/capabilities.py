@@ -20,6 +20,19 @@ class ArgumentForm(Enum):
     EITHER = auto()
 
 
+class LoadingForm(Enum):
+    """How a template takes a tool that is loaded in the middle of a conversation."""
+
+    TEXT = auto()
+    """It has no way of its own, so the definition joins the text of the message that loads it."""
+    REFERENCES = auto()
+    """As a `tool_reference` part of a result, which names one of `tools` that has `defer_loading`."""
+    REFERENCES_AFTER_TEXT = auto()
+    """The same, also in a result that has text."""
+    SYSTEM_MESSAGE = auto()
+    """Under `tools`, in a system message."""
+
+
 @dataclass(frozen=True)
 class TemplateCapabilities:
     """What one template renders without help. A flag is true if it renders that thing in full.
@@ -78,6 +91,7 @@ class TemplateCapabilities:
     """Tools, in a history that the assistant begins."""
     bare_tools: bool = False
     """A tool with no description and no parameters."""
+    loading: LoadingForm = LoadingForm.TEXT
 
     arguments: ArgumentForm | None = None
     """None: it renders no past calls."""
@@ -143,4 +157,4 @@ class TemplateCapabilities:
 
     def without_tools(self) -> "TemplateCapabilities":
         """The same, with tools described in the system message."""
-        return replace(self, tools=False)
+        return replace(self, tools=False, loading=LoadingForm.TEXT)

@@ -11,11 +11,12 @@ find out. `InputFormat` does that first.
 """
 
 from dataclasses import replace
+from os.path import commonprefix
 from typing import Any
 
 from app.json_types import JsonObject
 from app.prompt.chat_messages import INSTRUCTION_ROLES, HistoryCall
-from app.prompt.template.capabilities import ArgumentForm, TemplateCapabilities
+from app.prompt.template.capabilities import ArgumentForm, LoadingForm, TemplateCapabilities
 from app.prompt.template.chat_template import Renderer
 from parsers import Family
 from parsers.derivation.input_format import (
@@ -49,6 +50,8 @@ _TOOL = {
     "type": "function",
     "function": {"name": _TOOL_NAME, "description": _TOOL_DESCRIPTION, "parameters": _SCHEMA},
 }
+_LOADED_DESCRIPTION = "dhow"
+_LOADED_FUNCTION = {"name": _OTHER_TOOL_NAME, "description": _LOADED_DESCRIPTION, "parameters": _SCHEMA}
 _BARE_TOOL = {"type": "function", "function": {"name": _TOOL_NAME}}
 # In a template that takes each call as a message of its own, the key of the call's name.
 _CALL_NAME_FIELD = "metadata"
@@ -88,7 +91,8 @@ class CapabilityDetector(InputFormat):
         found = self._with_tool_capabilities(found)
         found = self._with_call_capabilities(found)
         found = self._with_reasoning_capabilities(found)
-        return self._with_step_capabilities(found)
+        found = self._with_step_capabilities(found)
+        return replace(found, loading=self._loading_form(found))
 
     def sample_prompt(self, variables: JsonObject) -> str:
         """The prompt for one question, or "" when the template refuses these variables."""
@@ -314,6 +318,38 @@ class CapabilityDetector(InputFormat):
             user_within_steps=followed.startswith(until_result),
             answer_drops_reasoning=THOUGHT in alone and THOUGHT not in answered,
         )
+
+    # Loaded tools
+
+    def _loading_form(self, found: TemplateCapabilities) -> LoadingForm:
+        """The template's own way to write a tool after a result, with all before it left as it was."""
+        if not found.tools or found.arguments is None:
+            return LoadingForm.TEXT
+        *step, result = self._step(found.arguments, **found.blank_content)
+        beginning = self.render([*step, result], tools=[_TOOL]).partition(_ARGUMENT_WORDS[0])[0]
+        # What opens the assistant's turn, after a result as after a question.
+        prompts = [self.render(messages, tools=[_TOOL]) for messages in ([*step, result], step[:1])]
+        ending = commonprefix([prompt[::-1] for prompt in prompts])[::-1]  # noqa: RUF071
+
+        def loads(last: list[JsonObject], *tools: JsonObject, word: str = "") -> bool:
+            before, _, after = self.render([*step, *last], tools=[_TOOL, *tools]).partition(
+                _ARGUMENT_WORDS[0]
+            )
+            is_in_place = before == beginning and after.endswith(ending)
+            return is_in_place and after.count(_LOADED_DESCRIPTION) == 1 and word in after
+
+        loaded = {"type": "function", "function": _LOADED_FUNCTION}
+        deferred = loaded | {"function": _LOADED_FUNCTION | {"defer_loading": True}, "defer_loading": True}
+        reference = {"type": "tool_reference", "name": _OTHER_TOOL_NAME}
+        if loads([result | {"content": [reference]}], deferred):
+            mixed = result | {"content": [*text_parts(PART_WORDS[:1]), reference]}
+            takes_text = loads([mixed], deferred, word=PART_WORDS[0])
+            return LoadingForm.REFERENCES_AFTER_TEXT if takes_text else LoadingForm.REFERENCES
+        is_anywhere = found.late_system and found.late_without_opening and found.system_after_result
+        system = {"role": "system", "content": "", "tools": [loaded]}
+        if is_anywhere and found.user_after_result and loads([result, system], word=RESULT_WORDS[0]):
+            return LoadingForm.SYSTEM_MESSAGE
+        return LoadingForm.TEXT
 
     # Past reasoning
 
