@@ -74,7 +74,7 @@ def create_app(service: Service, store: "Store | None" = None) -> FastAPI:
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=["x-request-id", "x-request-adjusted", "retry-after", *RATE_HEADERS],
+            expose_headers=["x-request-id", "request-id", "x-request-adjusted", "retry-after", *RATE_HEADERS],
         )
     if settings.middleware:
         add_operators_middleware(app, settings.middleware)

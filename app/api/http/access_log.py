@@ -57,8 +57,10 @@ class AccessLog:
             nonlocal headers
             if headers is None:
                 context.status = int(message["status"])
-                request_id = (b"x-request-id", context.caller.request_id.encode())
-                headers = message["headers"] = [*message.get("headers", ()), request_id]
+                request_id = context.caller.request_id.encode()
+                headers = message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
+                if b"anthropic-version" in context.headers or context.path.startswith("/v1/messages"):
+                    headers.append((b"request-id", request_id))  # The name that Anthropic's SDKs read.
             await send(message)
 
         try:

@@ -38,6 +38,8 @@ class Connection(HttpToolsProtocol):
         self._last_bytes_received = 0
         self._stalled_seconds = 0.0
         self._server_is_stopping = False
+        # The `Upgrade` headers of the request that is being read again without them.
+        self._declined: list[tuple[bytes, bytes]] = []
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -123,16 +125,17 @@ class Connection(HttpToolsProtocol):
         return True
 
     def _decline_upgrade(self) -> None:
-        """Serve a request with an `Upgrade` header as if it had none. Java's client sends `h2c` unasked.
+        """Serve a request with an `Upgrade` header as an ordinary one. Java's client sends `h2c` unasked.
 
         The parser stops after the headers of such a request, and takes the rest for another protocol. So a
         new parser is given the same headers without that one. It then reads the rest as usual: the body,
-        however it is framed, and any further requests.
+        however it is framed, and any further requests. The app still gets the header.
         """
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         if method == b"CONNECT":  # It is an upgrade whatever its headers say.
             raise httptools.HttpParserInvalidMethodError
         lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        self._declined = [header for header in self.headers if header[0] == b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own has.
         self._parse(b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines)))
@@ -142,6 +145,9 @@ class Connection(HttpToolsProtocol):
         self._check_headers()
         if self.parser.should_upgrade():
             return
+        if self._declined:
+            self.headers += self._declined
+            self._declined = []
         super().on_headers_complete()
         scope: Any = self.scope
         if scope["http_version"] != "1.1":

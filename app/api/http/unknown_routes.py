@@ -79,8 +79,9 @@ _MAIN_ROUTES = ("/chat/completions", "/completions", "/responses", "/messages", 
 
 
 async def on_unknown_route(request: Request, cause: HTTPException) -> Response:
-    """Answer a request that no route takes: with a 404, or a 405 if only its method is wrong."""
-    path = context_of(request.scope).path
+    """Answer a request that no route takes: with a 404, or a 405 or 426 if only its method is wrong."""
+    context = context_of(request.scope)
+    path = context.path
     docs = " /docs lists the routes." if request.app.openapi_url else ""
     # This comes first, since a route with a parameter may match the path under another method.
     if message := _why_unserved(path):
@@ -88,10 +89,21 @@ async def on_unknown_route(request: Request, cause: HTTPException) -> Response:
     if cause.status_code == 404:
         message = _mistake(path, request.app.routes) or f"There is no such route.{docs}"
         return error_response(request.scope, _not_found(message))
+    if request.method == "GET" and _asks_for_websocket(context.headers):
+        # Codex falls back to HTTP at once on this status, and after several tries on any other.
+        message = "WebSockets are not served. Send a POST, with `stream` for server-sent events."
+        response = error_response(request.scope, ApiError(message, code="unsupported_websocket", status=426))
+        response.headers.update({"upgrade": "HTTP/1.1", "connection": "upgrade"})  # A 426 must have these.
+        return response
     error = ApiError(f"{cause.detail}.{docs}", code="unknown_route", status=cause.status_code)
     response = error_response(request.scope, error)
     response.headers.update(cause.headers or {})
     return response
+
+
+def _asks_for_websocket(headers: dict[bytes, bytes]) -> bool:
+    # A proxy drops `Upgrade` unless it is set to pass it on, but keeps the handshake's other headers.
+    return b"websocket" in headers.get(b"upgrade", b"").lower() or b"sec-websocket-key" in headers
 
 
 def _why_unserved(path: str) -> str | None:

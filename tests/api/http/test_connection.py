@@ -36,6 +36,27 @@ def test_an_upgrade_is_ignored_however_the_request_is_cut(hermes, upgrade, chunk
             assert answers(connection, 1) == ["a"]
 
 
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [(WEBSOCKET, 426), (("sec-websocket-key: c2FtcGxl",), 426), (H2C, 405), ((), 405)],
+    ids=["direct", "through-a-proxy", "h2c", "plain"],
+)
+def test_a_websocket_gets_a_426_and_the_connection_goes_on(hermes, headers, status):
+    def get(*more):
+        return "\r\n".join(["GET /v1/responses HTTP/1.1", "host: localhost", *more, "\r\n"]).encode()
+
+    with connect(hermes) as connection:
+        connection.sendall(get(*headers) + get() + b"".join(post({"messages": saying("a")})))
+        assert [each for each, _ in read_responses(connection, 3)] == [status, 405, 200]
+
+
+def test_a_websocket_needs_a_key_to_learn_that(keyed):
+    headers = dict(line.split(": ") for line in WEBSOCKET)
+    response = keyed.http.get("/v1/responses", headers=headers)
+    assert (response.status_code, response.json()["error"]["code"]) == (426, "unsupported_websocket")
+    assert keyed.http.get("/v1/responses", headers=headers | {"authorization": ""}).status_code == 401
+
+
 def test_pipelined_upgrades(hermes):
     forms = {"a": (H2C, False), "b": ((), False), "c": (H2C, True), "d": (H2C, False)}
     requests = [

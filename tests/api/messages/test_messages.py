@@ -296,3 +296,15 @@ def test_system_messages_change_the_effort_and_the_tools():
         "The tool shut can be called from here on.\n\nThe tool dim must not be called from here on."
     )
     assert task.adjusted == {"messages.clear_at": "never", "history.tool_removal": "text"}
+
+
+def test_the_sdk_finds_the_id_of_a_request(hermes):
+    headers = {"x-request-id": "r-7"}
+    message = hermes.anthropic.messages.create(
+        model=hermes.model, messages=saying("a"), max_tokens=9, extra_headers=headers
+    )
+    assert (
+        message._request_id
+        == hermes.anthropic.models.retrieve(hermes.model, extra_headers=headers)._request_id
+        == "r-7"
+    )
