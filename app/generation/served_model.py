@@ -72,6 +72,7 @@ class ServedModel:
         if not (renderer or settings.chat_template) and (templates := checkpoint.media_templates()):
             self.template, without_tools = map(normalize_text, templates)
         template = None if renderer else self.template
+        self.has_chat_template = bool(renderer or template)
         default_kwargs = checkpoint.template_kwargs | settings.default_chat_template_kwargs
         if renderer and "cohere_format" in renderer.variables:
             default_kwargs = {"cohere_format": settings.cohere_format} | default_kwargs

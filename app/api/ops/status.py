@@ -3,17 +3,19 @@
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from msgspec import json
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel, Field
 
 from app.api.http.context import service_of
 from app.api.http.routing import failures
+from app.api.ops.codex_catalogue import CodexCatalogue, codex_catalogue
 from app.engine.controls import Activity
 from app.engine.engine_request import LoraAdapter, ModelTask
+from app.generation.service import Service
 from app.json_types import JsonObject
 from app.metrics import render_metrics
 from app.work import in_thread
@@ -81,10 +83,35 @@ async def ready(request: Request) -> Status:
 
 
 @router.get("/v1/models", responses=failures())
-async def list_models(request: Request) -> ModelList:
+async def list_models(
+    request: Request,
+    client_version: Annotated[str | None, Query(description="With any, the list is Codex's.")] = None,
+) -> ModelList | CodexCatalogue:
     """The served model under each of its names, and then its adapters; 503 while there is no engine."""
-    model, engine = service_of(request).serving()
-    cards = [
+    service = service_of(request)
+    model, engine = service.serving()
+    adapters = service.adapters.listed().values()
+    if client_version is not None:
+        names = [each.name for each in adapters]
+        return codex_catalogue(model, names, engine.max_model_len, service.settings)
+    cards = _base_cards(service)
+    cards += [_adapter_card(cards[0], each) for each in adapters]
+    return ModelList(data=cards, first_id=cards[0].id, last_id=cards[-1].id)
+
+
+@router.get("/v1/models/{name:path}", responses=failures())
+async def retrieve_model(name: str, request: Request) -> ModelCard:
+    """One model or adapter of the list."""
+    model, _ = service_of(request).serving()
+    cards = _base_cards(service_of(request))
+    if adapter := service_of(request).adapter_for(name):
+        return _adapter_card(cards[0], adapter)
+    return next(card for card in cards if card.id == (name or model.name))
+
+
+def _base_cards(service: Service) -> list[ModelCard]:
+    model, engine = service.serving()
+    return [
         ModelCard(
             id=name,
             created=model.created,
@@ -99,18 +126,6 @@ async def list_models(request: Request) -> ModelList:
         )
         for name in model.checkpoint.names
     ]
-    cards += [_adapter_card(cards[0], each) for each in service_of(request).adapters.listed().values()]
-    return ModelList(data=cards, first_id=cards[0].id, last_id=cards[-1].id)
-
-
-@router.get("/v1/models/{name:path}", responses=failures())
-async def retrieve_model(name: str, request: Request) -> ModelCard:
-    """One model or adapter of the list."""
-    model, _ = service_of(request).serving()
-    cards = (await list_models(request)).data
-    if adapter := service_of(request).adapter_for(name):
-        return _adapter_card(cards[0], adapter)
-    return next(card for card in cards if card.id == (name or model.name))
 
 
 def _adapter_card(base: ModelCard, adapter: LoraAdapter) -> ModelCard:

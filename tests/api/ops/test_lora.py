@@ -55,6 +55,8 @@ def test_an_adapter_is_listed_and_chosen_in_every_protocol(server, tmp_path):
     base, card = server.openai.models.list()
     assert (card.id, card.root, card.parent, base.parent) == ("team/sql", path, base.id, None)
     assert server.http.get("/v1/models/team/sql").json()["root"] == path
+    for_codex = server.http.get("/v1/models?client_version=0.177.3").json()["models"]
+    assert [entry["slug"] for entry in for_codex] == [base.id, "team/sql"]
     for create in (
         lambda: server.openai.chat.completions.create(model="team/sql", messages=saying("a")),
         lambda: server.openai.completions.create(model="team/sql", prompt=say("a")),
