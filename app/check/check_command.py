@@ -1,10 +1,14 @@
-"""The `prefrontal check` command: its flags, and the URL, key and TLS settings that they come to."""
+"""The `prefrontal check` command: its flags, and the URL, key and TLS settings that they come to.
+
+`prefrontal connect` reaches a server with the same flags.
+"""
 
 import argparse
 import asyncio
 import os
 import re
 import ssl
+from collections.abc import Callable
 from contextlib import aclosing
 
 import httpx
@@ -12,12 +16,12 @@ import httpx
 from app.check.checked_model import CheckedModel
 from app.check.http_client import CheckClient, Credential, Target
 from app.check.report import Report, TableReport, print_error
-from app.check.suite import CHECK_NAMES, CannotCheck, find_model, run_checks
+from app.check.suite import CHECK_NAMES, CannotCheck, choose_card, list_cards, run_checks
 from app.errors import StartupError
 from app.keys import secret_in_file
 
 # The first is also the one that curl lines name when the key came in another way.
-_KEY_VARIABLES = ("PREFRONTAL_API_KEY", "VLLM_API_KEY")
+KEY_VARIABLES = ("PREFRONTAL_API_KEY", "VLLM_API_KEY")
 # What people paste along with a server's address.
 _ROUTE = re.compile(r"(/v1(/(chat/completions|completions|responses|messages|embeddings|models))?|/docs)$")
 
@@ -40,12 +44,10 @@ def check(words: list[str]) -> int:
 
 
 async def _run(options: argparse.Namespace, report: Report) -> None:
-    target = _target(options)
-    report.url, report.credential = target.url, target.credential
-    async with aclosing(
-        CheckClient(target, _tls_context(options), options.timeout, report.waiting)
-    ) as client:
-        card = await find_model(client, options.model, options.wait, report)
+    async with aclosing(client_for(options, report.waiting)) as client:
+        report.url, report.credential = client.target.url, client.target.credential
+        cards = await list_cards(client, options.wait, report.waiting)
+        card = choose_card(cards, options.model, client.target.url)
         await run_checks(CheckedModel(client, card), options.only, report)
 
 
@@ -57,14 +59,8 @@ def parse_options(words: list[str], check_names: list[str]) -> argparse.Namespac
         epilog="The status is 0 if all holds, and 1 if not. A model's poor answer doesn't fail the run.",
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    add("url", metavar="URL", help="such as localhost:8000 or https://example.com/llm/v1")
-    add("--model", metavar="NAME", help="a served name or an adapter (default: the first that is listed)")
-    add("--api-key", metavar="KEY", help=f"also {' or '.join(_KEY_VARIABLES)}")
-    add("--api-key-file", metavar="FILE", help="the server's key file: its key with name=check, or its first")
-    add("--wait", metavar="SECONDS", type=_seconds, default=0, help="wait so long for a server that loads")
-    add("--timeout", metavar="SECONDS", type=_seconds, default=300, help="for each request (default: 300)")
-    add(
+    add_server_flags(parser, timeout=300)
+    parser.add_argument(
         "--only",
         metavar="CHECK",
         nargs="+",
@@ -72,11 +68,33 @@ def parse_options(words: list[str], check_names: list[str]) -> argparse.Namespac
         choices=check_names,
         help=f"some of: {', '.join(check_names)}",
     )
-    add("--json", action="store_true", help="print one JSON object in place of the table")
+    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
+    return parser.parse_args(words)
+
+
+def add_server_flags(parser: argparse.ArgumentParser, timeout: int) -> None:
+    """Add the URL, and the flags that say how to reach that server and which of its models is meant."""
+    add = parser.add_argument
+    add("url", metavar="URL", help="such as localhost:8000 or https://example.com/llm/v1")
+    add("--model", metavar="NAME", help="a served name or an adapter (default: the first that is listed)")
+    add("--api-key", metavar="KEY", help=f"also {' or '.join(KEY_VARIABLES)}")
+    add("--api-key-file", metavar="FILE", help="the server's key file: its key with name=check, or its first")
+    add("--wait", metavar="SECONDS", type=_seconds, default=0, help="wait so long for a server that loads")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        default=timeout,
+        help=f"for each request (default: {timeout})",
+    )
     add("--cacert", metavar="FILE", help="trust this certificate authority")
     add("--insecure", action="store_true", help="don't verify the server's certificate")
     add("--cert", metavar="FILE", help="a client certificate and its private key, in one PEM file")
-    return parser.parse_args(words)
+
+
+def client_for(options: argparse.Namespace, on_wait: Callable[[str], None]) -> CheckClient:
+    """A client for the server that those flags describe."""
+    return CheckClient(_target(options), _tls_context(options), options.timeout, on_wait)
 
 
 def _seconds(text: str) -> float:
@@ -141,8 +159,8 @@ def _credential(options: argparse.Namespace) -> Credential | None:
     if not secret and options.api_key_file:
         secret = _key_in_file(options.api_key_file)
     if secret:
-        return _sendable(Credential(secret, _KEY_VARIABLES[0], is_exported=False))
-    for variable in _KEY_VARIABLES:
+        return _sendable(Credential(secret, KEY_VARIABLES[0], is_exported=False))
+    for variable in KEY_VARIABLES:
         # The server reads these variables too, so they may hold its list of keys.
         value = os.environ.get(variable, "")
         if secrets := re.findall(r"""[^\s,\[\]"']+""", value):

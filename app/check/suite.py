@@ -67,17 +67,17 @@ class _Cards(Struct):
     data: list[SeenCard]
 
 
-async def find_model(client: CheckClient, name: str | None, wait: float, report: Report) -> SeenCard:
-    """The card of the named model, or else of the first that is no adapter. It waits up to `wait` seconds."""
-    cards = await _wait_for_cards(client, wait, report)
+def choose_card(cards: list[SeenCard], name: str | None, url: str) -> SeenCard:
+    """The card of the named model, or else of the first that is no adapter."""
     for card in cards:
         if card.id == name or not (name or card.parent):
             return card
     served = ", ".join(card.id for card in cards) or "none"
-    raise CannotCheck(f"{client.target.url} has no model {name or 'to check'}. It serves: {served}.")
+    raise CannotCheck(f"{url} has no model {name or 'to use'}. It serves: {served}.")
 
 
-async def _wait_for_cards(client: CheckClient, wait: float, report: Report) -> list[SeenCard]:
+async def list_cards(client: CheckClient, wait: float, on_wait: Callable[[str], None]) -> list[SeenCard]:
+    """The server's models. It waits up to `wait` seconds for one that is starting."""
     deadline = monotonic() + wait
     while True:
         try:
@@ -85,7 +85,7 @@ async def _wait_for_cards(client: CheckClient, wait: float, report: Report) -> l
         except (Fault, Skipped) as error:
             if monotonic() >= deadline or not _is_temporary(error):
                 raise CannotCheck(_why_not(client, error, wait)) from None
-            report.waiting(f"Waiting for {client.target.url}. {error}")
+            on_wait(f"Waiting for {client.target.url}. {error}")
         await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -109,8 +109,8 @@ def _why_not(client: CheckClient, error: Exception, wait: float) -> str:
     if status in _NOT_READY:
         return f"{url} is not ready, and --wait SECONDS would wait for it. {error}"
     if isinstance(error, BrokenConnection) and url.startswith("http://"):
-        return f"Can't check {url}. {error} If the server has TLS, begin the URL with https://."
-    return f"Can't check {url}. {error}"
+        return f"Can't use {url}. {error} If the server has TLS, begin the URL with https://."
+    return f"Can't use {url}. {error}"
 
 
 async def run_checks(model: CheckedModel, only: list[str] | None, report: Report) -> None:

@@ -17,9 +17,11 @@ def main() -> int:
     commands.add_parser("serve", help="serve a model", add_help=False)
     commands.add_parser("inspect", help="show how a model's format is read; needs no weights", add_help=False)
     commands.add_parser("check", help="try a running server's promises", add_help=False)
+    commands.add_parser("connect", help="print a coding agent's settings for a server", add_help=False)
     command = parser.parse_args(sys.argv[1:2]).command
+    run = {"serve": _serve, "inspect": _inspect, "check": _check, "connect": _connect}[command]
     try:
-        return {"serve": _serve, "inspect": _inspect, "check": _check}[command](sys.argv[2:])
+        return run(sys.argv[2:])
     except StartupError as error:
         print(f"prefrontal: {error}", file=sys.stderr)
         return 1
@@ -84,3 +86,9 @@ def _check(words: list[str]) -> int:
     from app.check.check_command import check
 
     return check(words)
+
+
+def _connect(words: list[str]) -> int:
+    from app.cli.connect_command import connect
+
+    return connect(words)

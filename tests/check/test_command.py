@@ -83,7 +83,7 @@ def test_a_root_path(run, refusal):
 
 
 def test_an_unreachable_server(run, refusal, closed_port):
-    line = f"Can't check http://127.0.0.1:{closed_port}. No connection: nothing listens there."
+    line = f"Can't use http://127.0.0.1:{closed_port}. No connection: nothing listens there."
     assert refusal(f"127.0.0.1:{closed_port}") == f"prefrontal: {line}\n"
     assert run(f"127.0.0.1:{closed_port}", "--wait", 0.05)["error"] == line
 

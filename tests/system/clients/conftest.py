@@ -30,6 +30,7 @@ NODE_PACKAGES = {
     ],
     "codex": ["@openai/codex@0.177.3"],
     "claude-code": ["@anthropic-ai/claude-code@2.1.358"],
+    "opencode": ["opencode-ai@1.19.5"],
 }
 
 

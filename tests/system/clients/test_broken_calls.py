@@ -16,15 +16,12 @@ from tests.system.clients.agents import CONTEXT, agents_sdk, claude_code, codex
 pytestmark = pytest.mark.slow
 
 QUESTION, ANSWER = "Make the file.", "That call went wrong."
-# Codex offers its custom `apply_patch` only to a model that it knows by name.
-KNOWN_TO_CODEX = "gpt-5.5"
 PATCH = "*** Begin Patch\n*** Add File: ran\n+x\n*** End Patch"
 
 
 @pytest.fixture(scope="module")
 def server():
-    flags = [*XML_TEMPLATE, "--served-model-name", "pilot", KNOWN_TO_CODEX]
-    with local_server(*flags, max_model_len=CONTEXT) as server:
+    with local_server(*XML_TEMPLATE, max_model_len=CONTEXT) as server:
         yield server
 
 
@@ -81,8 +78,7 @@ def test_claude_code(server, installed, project, run, meets, request, outcome, d
     ids=["function", "custom"],
 )
 def test_codex(server, installed, home, project, run, meets, call):
-    flags = ["--sandbox", "workspace-write", "--model", KNOWN_TO_CODEX]
-    meets(call, codex(server, installed, run, home, *flags))
+    meets(call, codex(server, installed, run, home, "--sandbox", "workspace-write"))
     assert not list(project.iterdir())
 
 

@@ -41,7 +41,8 @@ def test_codex(server, installed, home, project, run):
             return xml_call("view_image", path=name)
         return xml_call("exec_command", cmd=f"cat {name}")
 
-    session = Session(server, project, call)
+    # The catalogue has told it that the model reads only text, so it writes a note of its own.
+    session = Session(server, project, call, "you do not support image inputs")
     ask = codex(server, installed, run, home)
     first, *later = QUESTIONS
     assert [ask(first), *(ask("resume", "--last", question) for question in later)] == ANSWERS
