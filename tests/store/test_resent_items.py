@@ -1,6 +1,7 @@
 """Items that a client sends although the store has them, whole or by their id."""
 
 import pytest
+from openai.types.responses import ResponseToolSearchOutputItem
 
 from tests.support.protocols import RESPONSES, xml_call
 from tests.support.replay import say
@@ -87,3 +88,26 @@ def test_a_reply_that_was_cut_is_continued_from_the_store(server):
     written = first["output"][-1]["content"][0]["text"]
     for items in ([], first["output"]):
         assert answer(server, items, previous_response_id=first["id"], **plain)[0].endswith(written)
+
+
+def test_a_chain_keeps_a_search_and_the_tools_that_it_loaded(server):
+    tools = [{"type": "tool_search", "execution": "client"}]
+    server.core.stub.queued.append(say(f"</think>{xml_call('tool_search', query='light')}", step=9))
+    first = server.post(RESPONSES, input=[ASK], tools=tools)
+    (call,) = first["output"]
+    output = {"type": "tool_search_output", "call_id": call["call_id"], "tools": [DIM]}
+    server.core.stub.queued.append(say(f"</think>{xml_call('dim', level=4)}", step=9))
+    second = server.post(
+        RESPONSES, input=[without_id(call), output], tools=tools, previous_response_id=first["id"]
+    )
+    before, after = prompts_of(server, 2)
+    assert after.count("<function=tool_search>") == 1 and after.startswith(before)
+    assert second["output"][0]["arguments"] == '{"level": 4}'
+    listed = fetch(server, f"{RESPONSES}/{second['id']}/input_items", order="asc")["data"][1:]
+    assert listed[0] == call and listed[1]["id"].startswith("tso_")
+    ResponseToolSearchOutputItem.model_validate(listed[1])
+    result = {"type": "function_call_output", "call_id": second["output"][0]["call_id"], "output": SHORT}
+    prompt, adjusted = answer(server, [output, result], tools=tools, previous_response_id=second["id"])
+    assert (
+        prompt.startswith(after) and prompt.count('"name": "dim"') == 1 and "history.duplicates" in adjusted
+    )

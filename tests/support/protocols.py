@@ -107,7 +107,21 @@ def fold_response(events):
     return final
 
 
+def _check_search(item, events):
+    """It has no deltas. One that can't be run has no arguments, and no last event."""
+    is_runnable = item.get("outcome") in (None, "repaired")
+    assert item["status"] == ("completed" if is_runnable else "incomplete")
+    added, *rest = events
+    assert (added["type"], added["item"]["status"]) == ("response.output_item.added", "in_progress")
+    assert [(event["type"], event["item"]) for event in rest] == [
+        ("response.output_item.done", item)
+    ] * is_runnable
+    assert is_runnable or item["arguments"] == {}
+
+
 def _check_item(item, events):
+    if item["type"] == "tool_search_call":
+        return _check_search(item, events)
     stem, key = {
         "reasoning": ("reasoning_text", "text"),
         "message": ("output_text", "text"),
@@ -135,6 +149,7 @@ def _check_item(item, events):
     for event in (event for event in events if event["type"].endswith(".done")):
         assert event.get("item", item) == item and event.get("part", holder) == holder
         assert event.get(key, holder[key]) == holder[key]
+    return None
 
 
 def fold_message(events):

@@ -7,7 +7,7 @@ from msgspec import DecodeError, json
 from pydantic import Field
 
 from app.api import limits
-from app.api.fields.request_body import quoted
+from app.api.fields.request_body import Reported, quoted
 from app.errors import ApiError
 from app.grammar import ToolUse
 from app.prompt import Tool
@@ -15,6 +15,8 @@ from parsers import Outcome
 
 ToolName = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
 ToolMode = Literal["auto", "none", "required"]
+# For a tool's `allowed_callers`. No program runs here, so the model calls every tool itself.
+DIRECT_CALLS = Reported("direct", harmless=[["direct"], []])
 
 
 # A built-in tool's type is one of these, often with a version after it.

@@ -34,7 +34,7 @@ _MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required"
 # Claude Code sends notes of its own beside a tool's result, as the user's text. A user message would start a
 # new turn, and many templates would then drop the reasoning of the steps so far, so they join the result.
 _REMINDER = re.compile(r"\s*(?><system-reminder>.*?</system-reminder>\s*)+", re.DOTALL)
-# What the model is told, by the type of a block. It is shown every tool all the time.
+# What the model is told, by the type of a block. It can still call a tool that was removed.
 _TOOL_CHANGES = {
     "tool_addition": "can be called from here on",
     "tool_removal": "must not be called from here on",
@@ -48,6 +48,7 @@ class MessagesTool(RequestObject):
     input_schema: JsonObject | None = None
     input_examples: Annotated[list[Any], limits.max_items(limits.MAX_OPTIONS)] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
     @property
     def builtin_type(self) -> str | None:
@@ -139,11 +140,6 @@ def read_messages(
     return opening.finish() + read_history(messages, _read_message, "messages", reader, known)
 
 
-def read_tools(declared: list[MessagesTool]) -> list[Tool]:
-    """The tools that the model is shown, which are all but the built-in ones."""
-    return [_read_tool(tool, f"tools[{at}]") for at, tool in enumerate(declared) if not tool.builtin_type]
-
-
 def latest_effort(messages: list[InputMessage]) -> str | None:
     """The effort of the last message that sets one."""
     for message in reversed(messages):
@@ -162,7 +158,8 @@ def tools_in(messages: list[InputMessage]) -> Iterator[MessagesTool]:
                 yield tool
 
 
-def _read_tool(tool: MessagesTool, where: str) -> Tool:
+def read_tool(tool: MessagesTool, where: str) -> Tool:
+    """A tool of the client's own, as the model is shown it."""
     if tool.name is None:
         raise ApiError(f"{where}.name is needed, beside input_schema.", param=f"{where}.name")
     lines = [f"Example input: {json_text(example)}" for example in tool.input_examples or ()]
@@ -197,13 +194,14 @@ class _BlockReader:
 
     def read_system(self, content: Blocks, where: str) -> None:
         if isinstance(content, str):
-            texts = [content]
+            texts, added = [content], []
         else:
             texts = [self._system_text(block, f"{where}[{at}]") for at, block in enumerate(content)]
+            added = list(_added_tools(content))
         paragraphs = [without_billing_line(text) for text in texts]
         if any(paragraphs):
             self._history.add_content(
-                "system", "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
+                "system", "\n\n".join(paragraph for paragraph in paragraphs if paragraph), added
             )
 
     def read_user(self, blocks: list[InputBlock], where: str) -> None:
@@ -262,7 +260,29 @@ class _BlockReader:
             content = self._reader.json(block.get("content"))
         if block.get("is_error") or block.get("status") == "failed":
             content = _marked_as_error(content)
-        self._history.add_result(block.get("tool_use_id"), content)
+        self._history.add_result(block.get("tool_use_id"), content, _referenced_tools(block))
+
+
+def _added_tools(blocks: list[InputBlock]) -> Iterator[Tool | str]:
+    """The tools that a system message adds: the definition of a new one, or the name of a declared one."""
+    for block in blocks:
+        if block["type"] != "tool_addition":
+            continue
+        tool = block.get("tool") or {}
+        definition = tool.get("definition")
+        if definition and definition.name and not definition.builtin_type:
+            yield read_tool(definition, "")
+        elif name := tool.get("name"):
+            yield name
+
+
+def _referenced_tools(result: InputBlock) -> list[str]:
+    """The names in a result's `tool_reference` blocks. A declared tool is only looked up later."""
+    content = result.get("content")
+    if result["type"] != "tool_result" or not isinstance(content, list):
+        return []
+    references = (part for part in content if isinstance(part, dict) and part.get("type") == "tool_reference")
+    return [part["tool_name"] for part in references if isinstance(part.get("tool_name"), str)]
 
 
 def _marked_as_error(content: Content) -> Content:

@@ -14,14 +14,14 @@ from app.api.fields.request_body import (
     CHAT_ONLY,
     CHAT_TEMPLATE,
     CONVERSATION_UNSUPPORTED,
-    TOOL_REPORTED,
     VLLM_REPORTED,
     Reported,
     RequestObject,
     Unsupported,
 )
 from app.api.fields.thinking_fields import Effort, ThinkingFields, ThinkingOptions
-from app.api.fields.tool_fields import left_out
+from app.api.fields.tool_fields import DIRECT_CALLS, left_out
+from app.api.messages.deferred_tools import shown_tools
 from app.api.messages.history import (
     Blocks,
     InputMessage,
@@ -29,7 +29,6 @@ from app.api.messages.history import (
     MessagesToolChoice,
     latest_effort,
     read_messages,
-    read_tools,
     tools_in,
 )
 from app.errors import ApiError
@@ -87,7 +86,7 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
         "fallbacks": Reported(),
         "fallback_credit_token": Reported(),
         "server_timeout_minutes": Reported(),
-        **TOOL_REPORTED,
+        "tools.allowed_callers": DIRECT_CALLS,
         **VLLM_REPORTED,
         **CHAT_ONLY,
     }
@@ -96,6 +95,7 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
     system: Blocks = ""
     thinking: MessagesThinking | bool | None = None
     tools: Annotated[list[MessagesTool], limits.max_items(limits.MAX_TOOLS)] = Field([])
+    tool_choice: MessagesToolChoice = MessagesToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()
     # These are only reported.
     mcp_servers: Annotated[list[Any], limits.max_items(limits.MAX_OPTIONS)] = Field([])
@@ -104,8 +104,10 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
     @cached_property
     def all_tools(self) -> list[MessagesTool]:
         """The declared tools, and then those that the history defines, which replace any of the same name."""
-        added = {tool.name: tool for tool in tools_in(self.messages) if tool.name}
-        tools = [tool for tool in self.tools if tool.name not in added] + list(added.values())
+        added: dict[str | None, MessagesTool] = {
+            tool.name: tool for tool in tools_in(self.messages) if tool.name
+        }
+        tools = [added.pop(tool.name, tool) for tool in self.tools] + list(added.values())
         if len(tools) > limits.MAX_TOOLS:
             raise ApiError(f"The limit is {limits.MAX_TOOLS} tools, with those in messages.", param="tools")
         return tools
@@ -130,9 +132,10 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
             raise ApiError("messages must hold at least one message.", param="messages")
         prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
         refuse_malformed(messages, prefilled=prefilled)
+        forced = self.tool_choice.name if self.tool_choice.type == "tool" else None
         return Conversation(
             messages,
-            tools=read_tools(self.all_tools),
+            tools=shown_tools(self.tools, self.all_tools, messages, forced, reader),
             template_kwargs=self.template_kwargs(),
             continue_final_message=prefilled,
             parts_are_lines=True,
@@ -167,7 +170,6 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
     max_tokens: int = Field(ge=0, description="Clamped to the context that is left. 0 only fills the cache.")
     stream: bool = False
     stop_sequences: Stops = Field([])
-    tool_choice: MessagesToolChoice = MessagesToolChoice(type="auto")
     output_format: FlatFormat | None = Field(None, description="The older name of output_config.format.")
 
     def task(self) -> Task:

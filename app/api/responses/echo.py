@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from msgspec import Raw
 
 from app.api.replies.large_json import encode
-from app.api.responses.tool_set import ResponsesTool
+from app.api.responses.tool_set import ResponsesTool, is_client_search
 from app.errors import ApiError
 from app.generation.generation import GenerationView
 from app.json_types import JsonObject
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MAX_REPEATED_BYTES = 2**23
 # For each of the fields that are only repeated. OpenAI's own limits on `metadata` come to 9,216 characters.
 MAX_LABEL_BYTES = 2**16
+_TOOL_TYPES = ("function", "custom", "namespace")
 _LABELS = ("metadata", "prompt_cache_key", "safety_identifier")
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _AS_SENT = ("background", "max_tool_calls", "parallel_tool_calls", "top_logprobs")
@@ -26,7 +27,7 @@ _ALWAYS = {"service_tier": "default", "truncation": "disabled"}
 
 def repeated_fields(request: "ResponsesRequest") -> dict[str, Raw]:
     """The JSON of the fields that can be long. Raises a 400 if they are too long."""
-    tools = [_tool(tool) for tool in request.tools if tool["type"] in ("function", "custom", "namespace")]
+    tools = [_tool(tool) for tool in request.tools if tool["type"] in _TOOL_TYPES or is_client_search(tool)]
     values = {
         "instructions": request.instructions,
         "tools": tools,

@@ -18,14 +18,15 @@ from app.api.fields.history_builder import (
 )
 from app.api.fields.past_reasoning import read_block, report_unread, split_reasoning
 from app.api.fields.request_body import without_nulls
-from app.api.responses.tool_set import ResponsesTool, ResponsesTools, function_name
+from app.api.responses.tool_set import ResponsesTools, ToolSet, ToolSource, function_name
 from app.errors import ApiError
 from app.generation.choice import fallback_content
 from app.json_types import JsonObject, first_string
-from app.prompt import Content, Message, text_of
+from app.prompt import Content, Message, Tool, text_of
 
 NO_STORE = "This server stores nothing, because it was started without --store."
 RESEND = "Send the whole conversation in input, earlier output items included."
+_TOOL_ITEMS: tuple[ToolSource, ...] = ("additional_tools", "tool_search_output")
 _UNFINISHED = ("in_progress", "incomplete")
 
 # Each hosted tool has its own names for what it was asked, and for what came of it.
@@ -104,7 +105,7 @@ def read_input(
     messages = read_history(items, read_at, "input", reader, known)
     if instructions:
         messages.insert(0, Message("system", instructions))
-    if not messages:
+    if all(message.loaded_tools and not message.content for message in messages):
         raise ApiError(
             "input is required, with at least one message, unless there are instructions.", param="input"
         )
@@ -135,11 +136,19 @@ def prefill_of(
     return final
 
 
-def tools_in(items: Sequence[InputItem]) -> Iterator[tuple[list[ResponsesTool], int]]:
-    """The lists of tools that items add to those of the request, each with its item's position."""
+def add_tools_in(items: Sequence[InputItem], place: Callable[[int], str], tool_set: ToolSet) -> None:
+    """Add the tools that items bring. `place` gives the place of the item at a position."""
     for at, item in enumerate(items):
-        if "tools" in item and item.get("type") in ("additional_tools", "tool_search_output"):
-            yield item["tools"] or [], at
+        if "tools" in item:
+            _add_tools_of(item, place(at), tool_set)
+
+
+def _add_tools_of(item: InputItem, where: str, tool_set: ToolSet) -> list[Tool]:
+    """Add the tools of one item, and return those that it loads."""
+    for source in _TOOL_ITEMS:
+        if item.get("type") == source:
+            return tool_set.add(item.get("tools") or [], f"{where}.tools", source)
+    return []
 
 
 def type_of(item: InputItem) -> str:
@@ -176,9 +185,11 @@ def read_item(item: InputItem, where: str, history: HistoryBuilder, reader: Cont
         case "function_call_output" | "custom_tool_call_output":
             history.add_result(call_id, reader.result(item.get("output"), f"{where}.output"))
         case "additional_tools":
-            pass  # It holds only what `tools_in` reads.
+            if tools := _add_tools_of(item, where, ToolSet()):
+                history.add_content("developer", "", tools)
         case "tool_search_output":
-            history.add_result(call_id, "The tools that were found can now be called.")
+            tools = _add_tools_of(item, where, ToolSet())
+            history.add_result(call_id, "\n".join(tool.name for tool in tools) or "No tool was found.", tools)
         case "item_reference":
             # With a store, the item has been put in its place.
             advice = f"{RESEND} Most clients do so with store: false."

@@ -48,6 +48,10 @@ def listed(stored: StoredItem) -> JsonObject:
             item.setdefault("input", "")
         case "function_call_output" | "custom_tool_call_output":
             item["output"] = _output(item.get("output", ""))
+        case "tool_search_call" | "tool_search_output":
+            payload: JsonObject = {"arguments": {}} if kind == "tool_search_call" else {"tools": []}
+            execution = "client" if "call_id" in item else "server"
+            return {"execution": execution, "status": "completed", **payload} | item
         case "additional_tools":
             return {"role": "developer", "tools": []} | item
         case _:

@@ -13,6 +13,8 @@ from app.api.fields.tool_fields import input_fields
 from app.api.replies.encoders import HOLE, PrebuiltEvent, StreamEvent
 from app.api.replies.large_json import encode
 from app.api.responses.request import ResponsesRequest
+from app.api.responses.tool_set import ClientTool
+from app.decoding import decode_arguments
 from app.errors import ApiError, openai_error
 from app.generation.delta import Block
 from app.generation.generation import GenerationView
@@ -20,7 +22,13 @@ from app.json_types import JsonObject
 from logprobs import Entry
 from parsers import Kind
 
-ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
 # So many logprob entries make one piece of JSON. `json_pieces` takes a few hundred pieces at a time.
 _ENTRIES_A_PIECE = 4
 # By an item's type: the stem of the events that carry its text, and the text's key in the last of them.
@@ -29,6 +37,8 @@ _TEXT_EVENTS = {
     "message": ("response.output_text", "text"),
     "function_call": ("response.function_call_arguments", "arguments"),
     "custom_tool_call": ("response.custom_tool_call_input", "input"),
+    # It has no such events.
+    "tool_search_call": ("", "arguments"),
 }
 # Codex gives up on a stream that has no event for five minutes, and takes no comment for one.
 _MAX_QUIET_SECONDS = 10
@@ -50,7 +60,7 @@ class OutputItem:
         self._has_encrypted_content = self.hidden or "reasoning.encrypted_content" in request.include
         if block.kind is Kind.CALL:
             self._tool = request.tool_set.client_tool(block.name)
-            self.type = "custom_tool_call" if self._tool.custom else "function_call"
+            self.type = _call_type(self._tool)
         elif block.kind is Kind.REASONING:
             self.type = "reasoning"
         else:
@@ -108,6 +118,8 @@ class OutputItem:
         return fields
 
     def _call(self, *, has_ended: bool) -> JsonObject:
+        if self._tool.is_search:
+            return self._search(has_ended=has_ended)
         fields = {"call_id": self.block.call_id, "name": self._tool.name}
         if self._tool.namespace:
             fields["namespace"] = self._tool.namespace
@@ -116,6 +128,23 @@ class OutputItem:
         else:
             fields["arguments"] = self.block.text
         return fields
+
+    def _search(self, *, has_ended: bool) -> JsonObject:
+        """A search's arguments are an object, which can't be left open. So only a whole call has any."""
+        fields: JsonObject = {"call_id": self.block.call_id, "execution": "client", "arguments": {}}
+        if has_ended and self.block.is_runnable:
+            # Only JSON that is nested too deeply stays text.
+            values = decode_arguments(self.block.text)
+            fields["arguments"] = self.block.text if values is None else values
+        elif has_ended:
+            fields["partial_arguments"] = self.block.text
+        return fields
+
+
+def _call_type(tool: ClientTool) -> str:
+    if tool.is_search:
+        return "tool_search_call"
+    return "custom_tool_call" if tool.custom else "function_call"
 
 
 class ItemEvents:
@@ -127,8 +156,8 @@ class ItemEvents:
         self._numbers = numbers
         self._stem, self._text_key = _TEXT_EVENTS[item.type]
         self._is_call = item.block.kind is Kind.CALL
-        # A custom call's input is sent when the call has ended.
-        self._holds_text = item.type == "custom_tool_call"
+        # A custom call's input and a search's arguments are sent when the call has ended.
+        self._holds_text = item.type in ("custom_tool_call", "tool_search_call")
         self._quiet_since = monotonic()
 
         # The fields by which an event says what it belongs to.
@@ -184,7 +213,7 @@ class ItemEvents:
 
     def _heartbeat(self) -> list[StreamEvent]:
         """An empty delta now and then, while the text is held."""
-        if monotonic() - self._quiet_since < _MAX_QUIET_SECONDS:
+        if not self._stem or monotonic() - self._quiet_since < _MAX_QUIET_SECONDS:
             return []
         self._quiet_since = monotonic()
         return [self._event(f"{self._stem}.delta", **self._place, delta="")]
@@ -212,6 +241,8 @@ class ItemEvents:
         return events
 
     def _close_call(self, written: JsonObject) -> list[StreamEvent]:
+        if not self._stem:
+            return []
         events = self._delta(written["input"]) if self._holds_text else []
         whole = {key: written[key] for key in ("name", self._text_key)}
         return [*events, self._event(f"{self._stem}.done", **self._place, **whole)]

@@ -17,21 +17,25 @@ from app.api.fields.request_body import (
     OBFUSCATION,
     OFF,
     OPENAI_REPORTED,
-    TOOL_REPORTED,
     VLLM_REPORTED,
     Reported,
     RequestObject,
     Unsupported,
 )
 from app.api.fields.thinking_fields import ReasoningOptions, ThinkingFields
+from app.api.fields.tool_fields import DIRECT_CALLS
 from app.api.responses.echo import repeated_fields
-from app.api.responses.history import InputItem, InputItems, prefill_of, read_input, tools_in
+from app.api.responses.history import InputItem, InputItems, add_tools_in, prefill_of, read_input
 from app.api.responses.tool_set import ResponsesTools, ToolChoice, ToolSet
 from app.generation.task import Task
 from app.grammar import Format
 from app.prompt import Conversation, Message
 
-_TOOL_REPORTED = TOOL_REPORTED | {"tools.output_schema": Reported(), "tools.async": OFF}
+_TOOL_REPORTED = {
+    "tools.allowed_callers": DIRECT_CALLS,
+    "tools.output_schema": Reported(),
+    "tools.async": OFF,
+}
 # A response repeats its logprobs, as JSON, when it ends. A background one logs all those events too.
 _KEPT_LOGPROB_BYTES = 270
 
@@ -161,8 +165,8 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         """The tools of the request, and those that its input items add."""
         tool_set = ToolSet()
         tool_set.add(self.tools, "tools")
-        for tools, position in tools_in(self._all_items):
-            tool_set.add(tools, f"{self._place(position)}.tools")
+        add_tools_in(self._all_items, self._place, tool_set)
+        tool_set.show_unreachable(self.tool_choice)
         return tool_set
 
     @property

@@ -24,9 +24,13 @@ from app.work import in_thread
 if TYPE_CHECKING:
     from app.store.store import Store
 
-_ID_PREFIXES = ID_PREFIXES | {"function_call_output": "fco", "custom_tool_call_output": "ctco"}
-_CALLS = ("function_call", "custom_tool_call")
-_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_ID_PREFIXES = ID_PREFIXES | {
+    "function_call_output": "fco",
+    "custom_tool_call_output": "ctco",
+    "tool_search_output": "tso",
+}
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
 # No JSON of this size is too heavy.
 _LIGHT_BYTES = 2**18
 

@@ -14,7 +14,7 @@ from app.api.fields.request_body import RequestObject
 from app.api.http.context import context_of, read_body, service_of
 from app.api.http.reply_schemas import ConversationObject, DeletedConversation, ItemList, ListedItem
 from app.api.http.routing import describe
-from app.api.responses.history import AnyItem, InputItem, placed, read_item, tools_in
+from app.api.responses.history import AnyItem, InputItem, add_tools_in, placed, read_item
 from app.api.responses.listing import listed
 from app.api.responses.stored_input import for_storing, load_context, with_referenced
 from app.api.responses.tool_set import ToolSet
@@ -131,6 +131,5 @@ def _checked(given: list[InputItem], context: StoredContext) -> list[StoredItem]
     history, reader, tool_set = HistoryBuilder("items"), ContentReader(), ToolSet()
     for item, where in placed(items, "items"):
         read_item(item, where, history, reader)
-    for tools, at in tools_in(items):
-        tool_set.add(tools, f"items[{at}].tools")
+    add_tools_in(items, "items[{}]".format, tool_set)
     return for_storing(given, "items", context, final_ids=True)
