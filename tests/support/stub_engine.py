@@ -1,7 +1,7 @@
 """A thread that stands in for vLLM's engine process, and plays the scripts of `tests/replay`.
 
 It speaks the engine's protocol over real ZMQ sockets, so everything in the front-end is the real thing,
-vLLM's client included. It has no KV cache, compiles no grammar and scores no prompt.
+vLLM's client included. It compiles no grammar and scores no prompt, and has no cache unless it is given one.
 For a pooling model, `stub_pooler.py` stands in for the scripts.
 """
 
@@ -41,6 +41,10 @@ class StubEngine(threading.Thread):
         self.received = deque(maxlen=64)
         # A `say(...)` for each of the coming sequences, for tests whose prompts should hold no script.
         self.queued = deque()
+        # A function from a prompt's ids to a `say(...)`, for a model that answers by what it reads.
+        self.answer = None
+        # A `StubPrefixCache`, if a test needs one.
+        self.prefix_cache = None
         # How it crashed, in a script's words.
         self.crashed_by = None
         # It is killed once it has run this many steps, not counting those of trials.
@@ -117,13 +121,16 @@ class StubEngine(threading.Thread):
         self.received.append(core_request)
         if core_request.abort_immediately:
             return
-        request = Request.from_engine_core_request(core_request, None)
+        block_hasher = self.prefix_cache and self.prefix_cache.block_hasher
+        request = Request.from_engine_core_request(core_request, block_hasher)
         restore_output(request)
         request.record_event(EngineCoreEventType.QUEUED)
         if self._is_pooling:
             self._sequences[request.request_id] = request, None
             return
         queued = self.queued.popleft() if self.queued else ""
+        if self.answer:
+            queued = self.answer(core_request.prompt_token_ids)
         playback = self._player.load(
             core_request.prompt_token_ids, request.sampling_params, queued, request.num_output_tokens
         )
@@ -176,8 +183,9 @@ class StubEngine(threading.Thread):
             request.record_event(EngineCoreEventType.SCHEDULED)
             output.events = request.take_events()
         if request.take_prefill_stats():
-            size = request.num_prompt_tokens
-            output.prefill_stats = PrefillStats(num_prompt_tokens=size, num_computed_tokens=size)
+            cached = self.prefix_cache.look_up(request) if self.prefix_cache else 0
+            output.prefill_stats = PrefillStats()
+            output.prefill_stats.set(request.num_prompt_tokens, cached, 0)
         return output
 
     def _pool(self, request):
@@ -194,6 +202,8 @@ class StubEngine(threading.Thread):
             if check_stop(request, self._config.model_config.max_model_len):
                 output.finish_reason, output.stop_reason = request.get_finished_reason(), request.stop_reason
                 output.kv_transfer_params = next_leg(request)
+                if self.prefix_cache:
+                    self.prefix_cache.keep(request)
                 del self._sequences[request.request_id]
                 break
         return output
