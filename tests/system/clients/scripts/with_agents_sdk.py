@@ -1,14 +1,19 @@
-"""A session with one turn for each question. Prints the answers as a JSON list."""
+"""A session with one turn for each question. Prints the answers as a JSON list.
+
+The variable TRUNCATION sets that field, and CONVERSATION names a stored conversation to go on with.
+"""
 
 import asyncio
 import base64
 import json
+import os
 import sys
 from pathlib import Path
 
 from agents import (
     Agent,
     CustomTool,
+    ModelSettings,
     OpenAIChatCompletionsModel,
     OpenAIConversationsSession,
     OpenAIResponsesModel,
@@ -58,8 +63,8 @@ TOOLS = {
 
 async def ask(agent, question, options):
     if delivery == "whole":
-        return await Runner.run(agent, question, **options)
-    result = Runner.run_streamed(agent, question, **options)
+        return await Runner.run(agent, question, max_turns=100, **options)
+    result = Runner.run_streamed(agent, question, max_turns=100, **options)
     async for _ in result.stream_events():
         pass
     return result
@@ -75,7 +80,9 @@ async def options_for_memory(client):
         case "conversations_session":
             return {"session": OpenAIConversationsSession(openai_client=client)}
         case "conversation_id":
-            return {"conversation_id": (await client.conversations.create()).id}
+            return {
+                "conversation_id": os.environ.get("CONVERSATION") or (await client.conversations.create()).id
+            }
 
 
 async def main():
@@ -86,6 +93,7 @@ async def main():
     }
     tools = [TOOLS[tool] for tool in tool_names.split(",")]
     agent = Agent("Caretaker", instructions="Mind the lamps.", model=models[protocol], tools=tools)
+    agent.model_settings = ModelSettings(truncation=os.environ.get("TRUNCATION"))
     options, answers = await options_for_memory(client), []
     for question in questions:
         result = await ask(agent, question, options)
