@@ -18,6 +18,7 @@ ADJUSTMENTS = Counter("prefrontal_adjustments", "Request fields clamped, relaxed
 USAGE = Counter("prefrontal_usage_tokens", "Prompt and completion tokens, by key name.", ["key", "kind"])
 REASONING_TOKENS = Counter("prefrontal_reasoning_tokens", "Tokens of reasoning.")
 BUDGET_HITS = Counter("prefrontal_thinking_budget_hits", "Choices whose reasoning ran to its limit.")
+REASONING_LOOPS = Counter("prefrontal_reasoning_loops", "Choices whose reasoning looped, and was closed.")
 CONTENT_FALLBACKS = Counter("prefrontal_content_fallbacks", "Choices answered from their reasoning.")
 TOOL_CALLS = Counter("prefrontal_tool_calls", "Tool calls delivered.")
 MALFORMED_CALLS = Counter("prefrontal_malformed_calls", "Tool calls that were repaired or broken.")

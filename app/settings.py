@@ -175,6 +175,9 @@ class Settings(BaseSettings):
     answer_reserve: int = _setting(
         "thinking", 1024, "the most tokens of a request's limit kept for the answer; 0 is off", ge=0
     )
+    loop_breaking: Literal["on", "off"] = _setting(
+        "thinking", "on", "close reasoning that has fallen into an exact cycle, so that the model answers"
+    )
     content_fallback: Literal["on", "off"] = _setting(
         "thinking", "on", "answer with the last line of the reasoning when there is nothing else"
     )

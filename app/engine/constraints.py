@@ -1,20 +1,24 @@
 """The constraints on a request's output, in the form in which they travel to the engine.
 
 There are two: a grammar, which `plugins/grammar_backend.py` enforces in the engine core, and a limit on
-thinking, which `plugins/logits/thinking_budgets.py` enforces in the workers.
+thinking, which `plugins/logits/thinking_budgets.py` enforces in the workers. Reasoning that loops gets such
+a limit from `plugins/loop_watch.py`.
 """
 
 import base64
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import msgspec
 
 from app.engine import patches
+from app.engine.token_cycles import LoopFinder
 from app.errors import ApiError, StartupError
-from parsers.introspection import ReasoningAutomaton
+from parsers import Vocabulary
+from parsers.introspection import Place, ReasoningAutomaton
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import AsyncEngineArgs
@@ -29,6 +33,10 @@ BACKEND = "prefrontal"
 GAVE_UP = "grammar"
 # Names the thinking limit in a sequence's `extra_args`.
 LIMIT_KEY = "prefrontal_thinking"
+# Asks there for the sequence to be watched for loops.
+LOOP_KEY = "prefrontal_loops"
+# How many tokens past its limit reasoning may go while a marker is under way. The head of a call is shorter.
+GRACE = 64
 # A number of tokens that no output reaches.
 UNLIMITED = 2**31
 
@@ -135,9 +143,41 @@ class ReasoningFormat(msgspec.Struct, frozen=True):
         """The format as text. Each limited request carries it, and a worker unpacks it only once."""
         return base64.b64encode(zlib.compress(msgspec.msgpack.encode(self), level=9)).decode()
 
-    @classmethod
-    def unpack(cls, packed: str) -> "ReasoningFormat":
-        return msgspec.msgpack.decode(zlib.decompress(base64.b64decode(packed)), type=cls)
+    @staticmethod
+    @cache
+    def unpack(packed: str) -> "ReasoningFormat":
+        return msgspec.msgpack.decode(zlib.decompress(base64.b64decode(packed)), type=ReasoningFormat)
+
+
+class WatchedReasoning(NamedTuple):
+    """Reasoning that is to be closed if it loops, as it stands in a request's `extra_args`."""
+
+    packed_format: str
+    starts_open: bool
+    # The tokens from where a loop is found to where the ending is due. No step has more drafts.
+    delay: int
+
+    def has_ended(self, output: Sequence[int], vocabulary: Vocabulary) -> bool:
+        """Whether the output has left its reasoning for good, or has none."""
+        automaton = ReasoningFormat.unpack(self.packed_format).automaton
+        return automaton.after(automaton.start(self.starts_open), output, vocabulary) == automaton.ended
+
+    def was_closed(self, output: Sequence[int], vocabulary: Vocabulary) -> bool:
+        """Whether a finished output has a loop, and then the ending just where the engine forces it."""
+        found_at = LoopFinder().read(output)
+        if found_at is None:
+            return False
+        form, due = ReasoningFormat.unpack(self.packed_format), found_at + self.delay
+        automaton, ending = form.automaton, [*form.lead_in, *form.closer]
+        state = automaton.after(automaton.start(self.starts_open), output[:due], vocabulary)
+        for at in range(due, len(output)):
+            if state == automaton.ended:
+                break
+            place = automaton.places[state]
+            if place is Place.REASONING or (place is Place.UNDECIDED and at >= due + GRACE):
+                return list(output[at : at + len(ending)]) == ending
+            state = automaton.after(state, [output[at]], vocabulary)
+        return False
 
 
 @dataclass(frozen=True)
@@ -153,6 +193,14 @@ class ThinkingLimit:
     budget: int | None = None
     # The latest position in the output, from 0, at which the closer may begin.
     close_by: int | None = None
+    # `WatchedReasoning.delay`. With None, loops are left alone.
+    loop_delay: int | None = None
+
+    @property
+    def watched(self) -> WatchedReasoning | None:
+        if self.loop_delay is None:
+            return None
+        return WatchedReasoning(self.packed_format, self.starts_open, self.loop_delay)
 
 
 class WorkerLimit(NamedTuple):
@@ -167,6 +215,8 @@ class WorkerLimit(NamedTuple):
 
 def limit_thinking(params: "SamplingParams", limit: ThinkingLimit) -> None:
     """Add the limit to a sequence's parameters. The lead-in is left out if it doesn't fit."""
+    if watched := limit.watched:
+        params.extra_args = {**(params.extra_args or {}), LOOP_KEY: list(watched)}
     if limit.budget is None and limit.close_by is None:
         return
     budget, close_by = _clamped(limit.budget), _clamped(limit.close_by)
@@ -181,6 +231,18 @@ def limit_thinking(params: "SamplingParams", limit: ThinkingLimit) -> None:
         close_by=close_by - len(lead_in),
     )
     params.extra_args = {**(params.extra_args or {}), LIMIT_KEY: list(sent)}
+
+
+def close_reasoning_at(params: "SamplingParams", reasoning: WatchedReasoning, due: int) -> None:
+    """Make the ending due at this position of the output, unless the sequence's own limit comes sooner."""
+    extra_args = params.extra_args or {}
+    if LIMIT_KEY in extra_args:
+        limit = WorkerLimit(*extra_args[LIMIT_KEY])
+    else:
+        form = ReasoningFormat.unpack(reasoning.packed_format)
+        first_token = [*form.lead_in, *form.closer][0]
+        limit = WorkerLimit(reasoning.packed_format, first_token, reasoning.starts_open, UNLIMITED, UNLIMITED)
+    params.extra_args = {**extra_args, LIMIT_KEY: list(limit._replace(close_by=min(limit.close_by, due)))}
 
 
 def _clamped(tokens: int | None) -> int:

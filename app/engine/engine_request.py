@@ -154,6 +154,8 @@ class Ending:
     kv_transfer: JsonObject | None = None
     # What a pooling model gives in place of tokens.
     vector: Vector | None = None
+    # Whether the limit was the request's `repetition_detection`.
+    repeated: bool = False
 
 
 class Receiver(Protocol):

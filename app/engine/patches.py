@@ -5,7 +5,8 @@ which Python would let pass in silence. So each target is checked at start-up: t
 `check_vllm`, in the engine host, and those on a live object as it is patched.
 """
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from importlib import metadata
 from operator import attrgetter
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
     from vllm.renderers import BaseRenderer
-    from vllm.sampling_params import SamplingParams
+    from vllm.sampling_params import RepetitionDetectionParams, SamplingParams
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core_client import AsyncMPClient
     from vllm.v1.executor import Executor
+    from vllm.v1.request import Request
 
 # Each is `module:attribute`. The comment names the code that relies on it.
 TARGETS = (
@@ -32,6 +35,10 @@ TARGETS = (
     "vllm.v1.engine.utils:_configure_uniproc_startup_threads",
     # extend_scheduler
     "vllm.config:SchedulerConfig.get_scheduler_cls",
+    # send_to_workers_again
+    "vllm.v1.core.sched.scheduler:Scheduler._preempt_request",
+    # replace_repetition_check
+    "vllm.v1.core.sched.utils:check_sequence_repetition",
     # on_added_lora
     "vllm.v1.executor:Executor.add_lora",
     # set_grammar
@@ -112,6 +119,25 @@ def extend_scheduler(extend: Callable[[type], type]) -> None:
 
     choose = SchedulerConfig.get_scheduler_cls
     _replace(SchedulerConfig, "get_scheduler_cls", lambda config: extend(choose(config)))
+
+
+def send_to_workers_again(scheduler: "Scheduler", request: "Request") -> None:
+    """Have the workers take a request in anew, with its parameters as they are now. Call it between steps.
+
+    What the steps in flight have sampled for it is dropped, as when vLLM resets its prefix cache.
+    """
+    from vllm.v1.request import RequestStatus
+
+    if request.status == RequestStatus.RUNNING:
+        scheduler.running.remove(request)
+        scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+    else:  # It has been preempted already.
+        request.drop_stale_output = True
+
+
+def replace_repetition_check(check: "Callable[[Sequence[int], RepetitionDetectionParams], bool]") -> None:
+    """Have the scheduler use `check` for `repetition_detection`."""
+    _replace(resolve_name("vllm.v1.core.sched.utils"), "check_sequence_repetition", check)
 
 
 def on_added_lora(check: "Callable[[Executor, int], None]") -> None:

@@ -4,9 +4,9 @@ They are declared here alone: the protocols inherit them, and the engine's param
 is declared.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 # The sizes of the tables in vLLM's sampler, which raises inside a step when one overflows.
 MAX_LISTED_TOKENS = 1024
@@ -16,6 +16,9 @@ MAX_BAD_WORD_LENGTH = 1024
 MAX_PROCESSORS = 16
 _MAX_PROCESSOR_NAME_LENGTH = 256
 _MAX_BIAS = 100.0
+# The scheduler searches this much of an output after each of its tokens.
+MAX_PATTERN_SIZE = 1024
+MAX_REPETITION_TOKENS = 8192
 
 
 def _clamp_bias(bias: float) -> float:
@@ -35,6 +38,29 @@ class ProcessorChoice(BaseModel):
     args: dict[str, Any] | None = None
 
 
+class RepetitionDetection(BaseModel):
+    """Ends an output as soon as its last tokens are `min_count` copies of one pattern."""
+
+    max_pattern_size: int = Field(0, ge=0, le=MAX_PATTERN_SIZE, description="In tokens. 0 turns it off.")
+    min_pattern_size: int = Field(0, ge=0)
+    min_count: int = Field(0, ge=0, le=MAX_REPETITION_TOKENS)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _null_is_absent(cls, value: Any) -> Any:
+        return 0 if value is None else value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("min_pattern_size must not exceed max_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("min_count must be at least 2")
+        if self.max_pattern_size * self.min_count > MAX_REPETITION_TOKENS:
+            raise ValueError(f"max_pattern_size times min_count must be at most {MAX_REPETITION_TOKENS}")
+        return self
+
+
 class SamplingOptions(BaseModel):
     """OpenAI's sampling fields, and vLLM's additions under its names.
 
@@ -50,6 +76,7 @@ class SamplingOptions(BaseModel):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: float | None = Field(default=None, ge=0.001, le=1000)
+    repetition_detection: RepetitionDetection | None = None
     seed: int | None = Field(default=None, ge=-(2**63), le=2**63 - 1)
     logit_bias: dict[TokenId, _Bias] | None = Field(
         default=None, max_length=MAX_LISTED_TOKENS, fail_fast=True

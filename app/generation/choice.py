@@ -15,8 +15,9 @@ from app.json_types import JsonObject
 from logprobs import Entry, Rows, read_rows
 from parsers import Kind, Outcome
 
-# "length" is the token limit alone. "bad_call" is any other end of a choice with a call that can't be run.
-FinishReason = Literal["stop", "length", "tool_calls", "bad_call"]
+# "length" is the token limit alone, and "repetition" the request's `repetition_detection`. "bad_call" is any
+# other end of a choice with a call that can't be run.
+FinishReason = Literal["stop", "length", "repetition", "tool_calls", "bad_call"]
 # Ten times what a token with markup takes.
 _SLOW_STEP_SECONDS = 0.00025
 # A step's logprobs are as wide as any request asks, which may be the vocabulary. Wider ones are cut first.
@@ -43,6 +44,8 @@ class Choice:
         # The stop string that matched, or the stop token if it wasn't EOS.
         self.stop_reason: str | int | None = None
         self.content_fallback = False
+        # Whether the engine closed the reasoning because it looped. It is known once the choice has finished.
+        self.reasoning_loop = False
         # Why a finished value doesn't fit its schema: by the call's index, or under None for the answer.
         self.schema_errors: dict[int | None, str] = {}
         # Whether one of those is the answer's or a strict call's, for which the client asked for a guarantee.
@@ -64,6 +67,11 @@ class Choice:
     def new_token_ids(self) -> list[int]:
         """The tokens of the latest `advance`."""
         return self.token_ids[self._step_start :].tolist()
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the choice has finished where the model had more to write."""
+        return self.finish_reason in ("length", "repetition")
 
     @property
     def reasoning_tokens(self) -> int:
@@ -148,7 +156,9 @@ class Choice:
         elif not truncated:
             self.stop_reason = ending.stop_token
 
-        if truncated:
+        if truncated and ending.repeated:
+            self.finish_reason, self.stop_reason = "repetition", "repetition_detected"
+        elif truncated:
             self.finish_reason = "length"
         elif not all(outcome.is_runnable for outcome in builder.outcomes):
             self.finish_reason = "bad_call"
@@ -160,6 +170,7 @@ class Choice:
         has_answered = builder.has_content or builder.calls or builder.stop_string
         if self._plan.may_fall_back and not has_answered:
             self._fall_back(deltas)
+        self.reasoning_loop = self._had_loop_closed()
         self._record_metrics()
 
     def _fall_back(self, deltas: list[Delta]) -> None:
@@ -174,13 +185,21 @@ class Choice:
     def _record_metrics(self) -> None:
         for counter, amount in (
             (metrics.REASONING_TOKENS, self.reasoning_tokens),
-            (metrics.BUDGET_HITS, self._hit_budget()),
+            (metrics.BUDGET_HITS, self._hit_budget() and not self.reasoning_loop),
+            (metrics.REASONING_LOOPS, self.reasoning_loop),
             (metrics.CONTENT_FALLBACKS, self.content_fallback),
         ):
             if amount:
                 counter.inc(amount)
         for outcome in self.outcomes:
             metrics.count_call(outcome)
+
+    def _had_loop_closed(self) -> bool:
+        """Read from the tokens what the engine did, so that a run which is taken up says the same."""
+        limit = self._plan.request.thinking_limit
+        if not self.reasoning_tokens or limit is None or (watched := limit.watched) is None:
+            return False
+        return watched.was_closed(self.token_ids, self._plan.vocabulary)
 
     def _hit_budget(self) -> bool:
         limit = self._plan.request.thinking_limit

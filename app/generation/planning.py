@@ -7,6 +7,7 @@ from functools import partial
 
 from app.engine.constraints import ThinkingLimit
 from app.engine.engine_request import EngineRequest, LoraAdapter
+from app.engine.token_cycles import LOOP_NOTICE
 from app.errors import ApiError
 from app.generation.task import cache_salt
 from app.generation.task_prompts import FORWARDED_IDS, TaskPrompts
@@ -201,12 +202,18 @@ class Planner(TaskPrompts):
             adjusted["thinking_budget"] = budget
         # Only a limit that the client set is shared out between reasoning and answer.
         reserve = policy.answer_reserve(self.settings, max_tokens if self.task.max_tokens else None)
-        if budget is None and not reserve:
+        loop_delay = self._loop_delay()
+        if family.reasoning is None or (budget is None and not reserve and loop_delay is None):
             return None
         answer_at = max_tokens - reserve if reserve else None
         start = read_tail(prompt.tail, family.reasoning, family.header).start
         limit = self.model.thinking_limits.limit(
-            family, start, has_tools=tools is not None, budget=budget, answer_at=answer_at
+            family,
+            start,
+            has_tools=tools is not None,
+            budget=budget,
+            answer_at=answer_at,
+            loop_delay=loop_delay,
         )
         if limit and self.model.checkpoint.is_diffusion:  # Its sampler calls no logits processor.
             if policy.budget is not None and budget is not None:
@@ -214,6 +221,13 @@ class Planner(TaskPrompts):
             adjusted["answer_reserve" if budget is None else "thinking_budget"] = "ignored"
             return None
         return limit
+
+    def _loop_delay(self) -> int | None:
+        """`ThinkingLimit.loop_delay`. A trainer must get only tokens that the model has sampled."""
+        checkpoint = self.model.checkpoint
+        if self.settings.loop_breaking == "off" or self.task.asks_for_token_ids or checkpoint.is_diffusion:
+            return None
+        return max(LOOP_NOTICE, checkpoint.max_drafts)
 
 
 def short_tail(tail: str, family: Family) -> str:

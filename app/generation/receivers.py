@@ -184,7 +184,7 @@ class ValidatingReceiver(ChoiceReceiver):
         self._validation = Validation(plan)
 
     def _holds(self, deltas: list[Delta]) -> bool:
-        if values := self._validation.finished_values(deltas, self._choice.finish_reason):
+        if values := self._validation.finished_values(deltas, self._choice):
             self._waiting = []
             self._owner.spawn(self._validate(values, deltas), "validating a value")
         return bool(values)
@@ -211,12 +211,12 @@ class Validation:
         self._transcript = Transcript()
         self._passed = 0
 
-    def finished_values(self, deltas: list[Delta], finish_reason: str | None) -> list[Block]:
+    def finished_values(self, deltas: list[Delta], choice: Choice) -> list[Block]:
         """The values in doubt that this step finishes. A cut answer, or a call that can't be run, is none."""
         self._transcript.extend(deltas)
         blocks = self._transcript.blocks
         end = len(blocks)
-        if blocks and finish_reason in (None, "length") and not blocks[-1].is_runnable:
+        if blocks and (choice.is_cut or not choice.finish_reason) and not blocks[-1].is_runnable:
             end -= 1
         finished, self._passed = blocks[self._passed : end], end
         return [block for block in finished if self._is_in_doubt(block)]

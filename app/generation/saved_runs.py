@@ -43,15 +43,16 @@ class _SavedEnding(Struct, array_like=True):
     stop_token: int | None
     kv_transfer: JsonObject | None
     vector: bytes | None
+    repeated: bool = False
 
     @classmethod
     def of(cls, ending: Ending) -> "_SavedEnding":
         vector = None if ending.vector is None else ending.vector.tobytes()
-        return cls(ending.truncated, ending.stop_token, ending.kv_transfer, vector)
+        return cls(ending.truncated, ending.stop_token, ending.kv_transfer, vector, ending.repeated)
 
     def restored(self) -> Ending:
         vector = None if self.vector is None else np.frombuffer(self.vector, np.float32)
-        return Ending(self.truncated, self.stop_token, self.kv_transfer, vector)
+        return Ending(self.truncated, self.stop_token, self.kv_transfer, vector, self.repeated)
 
 
 class _Step(Struct, array_like=True, tag="step", gc=False):

@@ -228,14 +228,25 @@ class ThinkingLimits:
                 self._without_numbers(family, has_tools=has_tools)
 
     def limit(
-        self, family: Family, start: Start, *, has_tools: bool, budget: int | None, answer_at: int | None
+        self,
+        family: Family,
+        start: Start,
+        *,
+        has_tools: bool,
+        budget: int | None,
+        answer_at: int | None,
+        loop_delay: int | None = None,
     ) -> ThinkingLimit | None:
         """A request's limit, if it needs one. The answer must have begun by the position `answer_at`."""
-        if family.reasoning is None or start is Start.CLOSED or (budget is None and answer_at is None):
+        if family.reasoning is None or start is Start.CLOSED:
+            return None
+        if budget is None and answer_at is None and loop_delay is None:
             return None
         limit = self._without_numbers(family, has_tools=has_tools)
         close_by = None if answer_at is None else answer_at - len(limit.closer)
-        return replace(limit, starts_open=start is Start.OPEN, budget=budget, close_by=close_by)
+        return replace(
+            limit, starts_open=start is Start.OPEN, budget=budget, close_by=close_by, loop_delay=loop_delay
+        )
 
     def _without_numbers(self, family: Family, *, has_tools: bool) -> ThinkingLimit:
         if (family, has_tools) not in self._unlimited:

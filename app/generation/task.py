@@ -74,6 +74,8 @@ class Task:
     logprobs_scope: LogprobsScope | None = "answer"
     # Logprobs call each token `token_id:N`. None leaves it to `settle_logprobs`.
     tokens_as_ids: bool | None = None
+    # Whether the reply lists the ids of its tokens.
+    returns_token_ids: bool = False
     # The memory that each logprob takes until the reply ends. 0 if it is sent at once, and not kept.
     kept_logprob_bytes: int = 0
     # Whether each choice of a stream begins with its whole prompt, as text or as ids.
@@ -103,6 +105,11 @@ class Task:
     @property
     def all_logprobs(self) -> bool:
         return self.logprobs_scope == "all"
+
+    @property
+    def asks_for_token_ids(self) -> bool:
+        """Whether the client reads the output's ids, in a list or in logprobs, as a trainer does."""
+        return self.returns_token_ids or bool(self.tokens_as_ids and self.sampling.logprobs is not None)
 
     def chat_fields(self) -> JsonObject:
         """What the task asks of the reply, as a chat request would say it."""

@@ -96,14 +96,16 @@ export class Choice {
     this.node.classList.toggle("waiting", this.isEmpty);
   }
 
-  #finish({ finish_reason: reason, stop_reason: stop, content_fallback: fallback }) {
-    this.#ending = { finish_reason: reason, stop_reason: stop, content_fallback: fallback };
+  #finish({ finish_reason: reason, stop_reason: stop, content_fallback: fallback, reasoning_loop: loop }) {
+    this.#ending = { finish_reason: reason, stop_reason: stop, content_fallback: fallback, reasoning_loop: loop };
     this.node.classList.toggle("answerable", reason === "tool_calls");
     const hasBrokenCall = this.#calls.some((call) => call.outcome === "broken");
     const notes = [
       hasBrokenCall && "The model wrote a call that is past repair.",
       reason === "length" && !hasBrokenCall && "Cut off by the token limit.",
-      typeof stop === "string" && `Ended at the stop string ${JSON.stringify(stop)}.`,
+      reason === "repetition" && "Cut off where it repeated itself.",
+      reason !== "repetition" && typeof stop === "string" && `Ended at the stop string ${JSON.stringify(stop)}.`,
+      loop && "The reasoning fell into a loop, and was closed.",
       fallback && "The model wrote no answer, so this is the last line of its reasoning.",
       !(this.#content.text || this.#calls.length) && "The answer is empty.",
     ];

@@ -25,6 +25,8 @@ CHANGING = frozenset(
         "output",
         "usage",
         "content_fallback",
+        "reasoning_loop",
+        "repetition_detected",
         "end_turn",
     }
 )

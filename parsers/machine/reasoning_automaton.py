@@ -69,6 +69,34 @@ class ReasoningAutomaton(msgspec.Struct, frozen=True):
     open_start: int
     ended: int
 
+    def start(self, is_open: bool) -> int:
+        """The first state, by whether the prompt leaves the block open."""
+        return self.open_start if is_open else self.undecided_start
+
+    def after(self, state: int, tokens: Iterable[int], vocabulary: Vocabulary) -> int:
+        """The state to which these tokens lead from `state`."""
+        known: list[dict[int, int]] = [{} for _ in self.transitions]
+        for token in tokens:
+            if state == self.ended:
+                break
+            following = known[state].get(token)
+            if following is None:
+                following = state
+                for column in self._columns_of(token, vocabulary):
+                    following = self.transitions[following][column]
+                known[state][token] = following
+            state = following
+        return state
+
+    def _columns_of(self, token: int, vocabulary: Vocabulary) -> list[int]:
+        if token in self.token_columns:
+            return [self.token_columns[token]]
+        if token in vocabulary.special:
+            return [self.special_column]
+        # A model may have more tokens than its tokenizer.
+        piece = vocabulary.pieces[token] if token < len(vocabulary.pieces) else b""
+        return [self.byte_columns[byte] for byte in piece]
+
 
 def reasoning_automaton(family: Family, vocabulary: Vocabulary, *, calls: bool) -> ReasoningAutomaton:
     """The automaton of a family that reasons. `calls` says whether tools are declared."""

@@ -17,7 +17,7 @@ PAGE = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
 def test_the_line_for_evaluations_leaves_thinking_alone():
     line = re.search(r"### Comparing evaluation scores.*?```sh\n(.*?)\n```", PAGE, re.DOTALL)[1]
     settings, engine_flags = parse_serve_flags(shlex.split(line.replace("\\\n", ""))[2:])
-    assert (settings.content_fallback, engine_flags) == ("off", ["MODEL"])
+    assert (settings.content_fallback, settings.loop_breaking, engine_flags) == ("off", "off", ["MODEL"])
     for effort in EFFORTS:
         policy = ThinkingPolicy("on", effort)
         assert policy.token_budget(settings, template_reads_effort=False) is None

@@ -4,7 +4,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from app.engine.constraints import LIMIT_KEY, UNLIMITED
+from app.engine.constraints import LIMIT_KEY, LOOP_KEY, UNLIMITED
 from app.generation.planning import short_tail
 from app.generation.task import Caller, Task, cache_salt
 from app.keys import Key
@@ -24,7 +24,7 @@ def given(server, **fields):
 
 def test_the_models_defaults_fill_what_a_request_leaves_out(hermes):
     (default,), (own,) = given(hermes), given(hermes, temperature=1)
-    assert (default["temperature"], default["top_p"], default["extra_args"]) == (0.6, 0.95, None)
+    assert (default["temperature"], default["top_p"], [*default["extra_args"]]) == (0.6, 0.95, [LOOP_KEY])
     assert (own["temperature"], own["top_p"]) == (1.0, 0.95)
 
 

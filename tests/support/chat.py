@@ -21,15 +21,21 @@ def user(content, **fields):
 
 def whole(server, messages, **fields):
     reply = server.chat(messages, **fields)
-    ChatCompletion.model_validate(reply, strict=True)
+    ChatCompletion.model_validate(_in_openais_words(reply), strict=True)
     return _fold([reply])
 
 
 def streamed(server, messages, **fields):
     chunks = server.events(CHAT, messages=messages, stream_options={"include_usage": True}, **fields)
     for chunk in chunks:
-        ChatCompletionChunk.model_validate(chunk, strict=True)
+        ChatCompletionChunk.model_validate(_in_openais_words(chunk), strict=True)
     return _fold(chunks)
+
+
+def _in_openais_words(reply):
+    """vLLM's finish reason for `repetition_detection` is not in OpenAI's schema."""
+    known = {"repetition": {"finish_reason": "length"}}
+    return reply | {"choices": [each | known.get(each["finish_reason"], {}) for each in reply["choices"]]}
 
 
 def _fold(chunks):
@@ -52,7 +58,7 @@ def _fold(chunks):
         if part["finish_reason"]:
             keys = ("finish_reason", "stop_reason", "content_fallback", "cumulative_logprob")
             result |= {key: part.get(key) for key in keys}
-            result |= {key: part[key] for key in part.keys() & {"schema_error"}}
+            result |= {key: part[key] for key in part.keys() & {"schema_error", "reasoning_loop"}}
     usage = chunks[-1]["usage"]
     return result | {"tokens": usage["completion_tokens"], **usage["completion_tokens_details"]}
 

@@ -204,6 +204,7 @@ class GenerateRequest(SamplingFields):
             format=self._format(),
             kept_logprob_bytes=0 if self.stream else PackedEntries.BYTES_PER_LOGPROB,
             tokens_as_ids=self.return_tokens_as_token_ids,
+            returns_token_ids=self.return_token_ids,
             skip_special_tokens=self.skip_special_tokens,
             truncate_prompt=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,

@@ -98,7 +98,6 @@ VLLM_UNSUPPORTED = {
     "logprob_token_ids": Unsupported(harmless=[[]]),
     "return_token_offsets": Unsupported(harmless=[False]),
     "return_prompt_text": Unsupported("Use /tokenize.", harmless=[False]),
-    "repetition_detection": Unsupported("Use the no_repeat_ngram logits processor."),
     "vllm_xargs": Unsupported("Use logits_processors.", harmless=[{}]),
     "ec_transfer_params": Unsupported(harmless=[{}]),
     "mm_processor_kwargs": Unsupported("The operator sets them, with --mm-processor-kwargs.", harmless=[{}]),

@@ -86,7 +86,7 @@ class CompletionUsage(BaseModel):
 
 class _Choice(BaseModel):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "repetition", "tool_calls"]
     stop_reason: str | int | None = None
     schema_error: str | None = None
     cumulative_logprob: float | None = None
@@ -115,6 +115,7 @@ class ChatChoice(_Choice):
     message: AssistantMessage
     logprobs: ChatLogprobs | None
     content_fallback: bool = False
+    reasoning_loop: bool = False
 
 
 class ChatCompletion(_Envelope, _AboutPrompt):
@@ -214,6 +215,8 @@ class ResponseObject(BaseModel, extra="allow"):
     output: list[ReasoningItem | MessageItem | FunctionCallItem | CustomToolCallItem]
     usage: ResponseUsage | None
     content_fallback: bool = False
+    reasoning_loop: bool = False
+    repetition_detected: bool = False
     end_turn: Literal[False] | None = None
 
 
@@ -289,6 +292,8 @@ class MessageObject(BaseModel):
     content: list[ThinkingBlock | TextBlock | ToolUseBlock]
     stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "schema_enforcement_failed"]
     stop_sequence: str | None
+    reasoning_loop: bool = False
+    repetition_detected: bool = False
     usage: MessageUsage
 
 

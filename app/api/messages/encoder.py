@@ -28,6 +28,7 @@ _DELTAS = {
 _STOP_REASONS = {
     "stop": "end_turn",
     "length": "max_tokens",
+    "repetition": "max_tokens",
     "tool_calls": "tool_use",
     "bad_call": "max_tokens",
 }
@@ -136,14 +137,17 @@ class MessagesEncoder(BlockEncoder):
         }
 
     def _ending(self) -> JsonObject:
+        return _NO_ENDING | self._stop_reason() | self.loop_marks()
+
+    def _stop_reason(self) -> JsonObject:
         finish_reason, matched = self.choice.finish_reason, self.choice.stop_reason
         assert finish_reason
         # It comes before the token limit, which would leave a client free to run all but the last call.
         if Outcome.BROKEN in self.choice.outcomes or self.choice.fails_strict_schema:
-            return _NO_ENDING | {"stop_reason": "schema_enforcement_failed"}
+            return {"stop_reason": "schema_enforcement_failed"}
         if finish_reason == "stop" and isinstance(matched, str):
-            return _NO_ENDING | {"stop_reason": "stop_sequence", "stop_sequence": matched}
-        return _NO_ENDING | {"stop_reason": _STOP_REASONS[finish_reason]}
+            return {"stop_reason": "stop_sequence", "stop_sequence": matched}
+        return {"stop_reason": _STOP_REASONS[finish_reason]}
 
     def _usage(self) -> JsonObject:
         usage = self.generation.usage

@@ -87,6 +87,8 @@ class ChunkEncoder(Encoder):
         keys: JsonObject = {"finish_reason": reason, "stop_reason": choice.stop_reason}
         if choice.content_fallback:
             keys["content_fallback"] = True
+        if choice.reasoning_loop:
+            keys["reasoning_loop"] = True
         if choice.schema_errors:
             keys["schema_error"] = " ".join(_placed(*item) for item in choice.schema_errors.items())
         if choice.cumulative_logprob is not None and not self.generation.task.thinking.hidden:

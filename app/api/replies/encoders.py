@@ -139,6 +139,14 @@ class BlockEncoder(Encoder):
             keys["schema_error"] = error
         return keys
 
+    def loop_marks(self) -> dict[str, bool]:
+        """The keys that a finished reply carries if its reasoning looped, or if a repetition ended it."""
+        marks = {
+            "reasoning_loop": self.choice.reasoning_loop,
+            "repetition_detected": self.choice.finish_reason == "repetition",
+        }
+        return {key: True for key, holds in marks.items() if holds}
+
     def step(self, choice: Choice, deltas: list[Delta]) -> list[StreamEvent]:
         events: list[StreamEvent] = []
         if not self.begun:

@@ -85,7 +85,7 @@ class ResponsesEncoder(BlockEncoder):
         """The response as the last event has it. It is the same however often it is asked for."""
         if error is None:
             # Codex and the Agents SDK give up on an incomplete response, so a bad call marks only its item.
-            return self.response("incomplete" if self.choice.finish_reason == "length" else "completed")
+            return self.response("incomplete" if self.choice.is_cut else "completed")
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         return self.response("failed") | {"error": {"code": code, "message": error.message}}
 
@@ -113,6 +113,7 @@ class ResponsesEncoder(BlockEncoder):
             response["usage"] = self._usage()
             if self.choice.content_fallback:
                 response["content_fallback"] = True
+            response |= self.loop_marks()
         return response | self._echo
 
     def _event(self, kind: str, **fields: Any) -> StreamEvent:
@@ -123,10 +124,7 @@ class ResponsesEncoder(BlockEncoder):
 
     def _finished(self, item: OutputItem, *, is_last: bool) -> JsonObject:
         block = item.block
-        if block.kind is Kind.CALL:
-            is_complete = block.is_runnable
-        else:
-            is_complete = not (is_last and self.choice.finish_reason == "length")
+        is_complete = block.is_runnable if block.kind is Kind.CALL else not (is_last and self.choice.is_cut)
         return item.written("completed" if is_complete else "incomplete") | self.marks(block)
 
     def _usage(self) -> JsonObject:

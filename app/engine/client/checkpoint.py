@@ -93,6 +93,7 @@ class Checkpoint:
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.device = device
         self.is_diffusion: bool = model.is_diffusion
+        self.max_drafts: int = config.num_speculative_tokens
         self.pooling = _pooling_model_info(model)
         self.compact_json: bool = config.structured_outputs_config.disable_any_whitespace
         self.schedules_by_priority: bool = config.scheduler_config.policy == "priority"

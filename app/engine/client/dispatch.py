@@ -204,4 +204,5 @@ def _ending(output: EngineCoreOutput) -> Ending:
         truncated=output.finish_reason is not FinishReason.STOP,
         stop_token=stop_token,
         kv_transfer=output.kv_transfer_params,
+        repeated=output.finish_reason is FinishReason.REPETITION,
     )

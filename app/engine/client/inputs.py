@@ -16,7 +16,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.pooling_params import PoolingParams
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RepetitionDetectionParams, SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
@@ -212,6 +212,8 @@ class Inputs:
             values.update(top_p=1.0, top_k=1)
         if values.get("logit_bias") == {}:
             del values["logit_bias"]
+        if "repetition_detection" in values:
+            values["repetition_detection"] = RepetitionDetectionParams(**values["repetition_detection"])
         return values
 
     def _check_sampling(self, sampling: Sampling) -> None:

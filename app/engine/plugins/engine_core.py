@@ -4,23 +4,34 @@ from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from app.engine import patches
+from app.engine.constraints import BACKEND
 from app.engine.engine_request import OUTPUT_KEY
 from app.engine.plugins import grammar_backend, unapplied_lora
+from app.engine.plugins.loop_watch import LoopWatch
+from app.engine.token_cycles import ends_in_repetition
 from app.errors import StartupError
+from parsers import Vocabulary
 
 
 class SchedulerExtension(Scheduler):
-    """Gives a scheduler our grammar backend, and lets it go on with sequences from an earlier engine."""
+    """Gives a scheduler our grammar backend and a watch for loops, and lets it resume sequences."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._pacer = grammar_backend.install(self)
+        backend = self.structured_output_manager.backends.get(BACKEND)
+        # A pooling model has no backend, and no output to watch.
+        vocabulary = backend.vocabulary if isinstance(backend, grammar_backend.Backend) else Vocabulary([])
+        self._loops = LoopWatch(vocabulary, self.num_spec_tokens)
 
     def add_request(self, request: Request) -> None:
         restore_output(request)
+        self._loops.add(request)
         super().add_request(request)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
@@ -28,6 +39,14 @@ class SchedulerExtension(Scheduler):
             step_after = self.current_step + 2  # vLLM's `schedule` begins by counting its step.
             request.next_decode_eligible_step = max(request.next_decode_eligible_step, step_after)
         return super().schedule(throttle_prefills)
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        for request in self._loops.after_step():
+            patches.send_to_workers_again(self, request)
+        return outputs
 
 
 def extended(scheduler: type) -> type:
@@ -60,5 +79,6 @@ def restore_output(request: Request) -> None:
 
 patches.extend_scheduler(extended)
 patches.hide_grammars_in_logs()
+patches.replace_repetition_check(ends_in_repetition)
 patches.allow_aborting_front_ends()
 patches.on_added_lora(unapplied_lora.check_workers)

@@ -221,7 +221,8 @@ class Backend(StructuredOutputBackend):
         self, config: VllmConfig, tokenizer: Any, pacer: Pacer, on_giving_up: Callable[[str], None]
     ) -> None:
         super().__init__(config, tokenizer, config.model_config.get_vocab_size())
-        self._tokens = MatcherVocabulary(Vocabulary.from_tokenizer(tokenizer))
+        self.vocabulary = Vocabulary.from_tokenizer(tokenizer)
+        self._tokens = MatcherVocabulary(self.vocabulary)
         self._pacer = pacer
         self._on_giving_up = on_giving_up
         # By the grammar and the id of its request.

@@ -65,7 +65,12 @@ groups:
           description: The GPUs are full. Add replicas, or cap the busiest key.
 
       - alert: PrefrontalPreempting
-        expr: rate(vllm:num_preemptions_total{job="prefrontal"}[5m]) > 0.1
+        # Closing a loop in reasoning takes a preemption too, however empty the cache is.
+        expr: |
+          rate(vllm:num_preemptions_total{job="prefrontal"}[5m]) > 0.1
+          unless on (instance)
+          sum by (instance) (rate(vllm:num_preemptions_total{job="prefrontal"}[5m]))
+          - sum by (instance) (rate(prefrontal_reasoning_loops_total{job="prefrontal"}[5m])) <= 0.1
         for: 10m
         labels: {severity: warning}
         annotations:

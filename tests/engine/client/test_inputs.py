@@ -7,7 +7,7 @@ import pytest
 from vllm.config import LoRAConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RepetitionDetectionParams, SamplingParams
 
 from app.engine.engine_request import EngineRequest
 from app.engine.sampling_options import Sampling, SamplingOptions
@@ -38,7 +38,7 @@ def received(server, **fields):
 
 
 def test_no_field_is_left_untested():
-    tested_apart = {"stop_token_ids", "priority", "logits_processors"}
+    tested_apart = {"stop_token_ids", "priority", "logits_processors", "repetition_detection"}
     assert VALUES.keys() | tested_apart == SamplingOptions.model_fields.keys()
 
 
@@ -46,6 +46,12 @@ def test_no_field_is_left_untested():
 def test_a_request_never_gets_the_value_of_an_earlier_one(hermes, name):
     for value in VALUES[name] * 2:
         assert getattr(received(hermes, **{name: value}).sampling_params, name) == value
+
+
+def test_repetition_detection_comes_as_vllms_own_type(hermes):
+    for count in (2, 3):
+        request = received(hermes, repetition_detection={"max_pattern_size": 5, "min_count": count})
+        assert request.sampling_params.repetition_detection == RepetitionDetectionParams(5, 0, count)
 
 
 def test_stop_tokens_and_priority(hermes):

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from app.engine.constraints import LIMIT_KEY
+from app.engine.constraints import LIMIT_KEY, LOOP_KEY
 from app.engine.device import Device, allow_cpu_fallback
 from app.engine.processor_registry import LOGITS_HOOK, PROCESSORS_KEY
 from tests.gpu.cuda_platform.checkpoints import CONFIGS, write_checkpoint
@@ -60,7 +60,7 @@ def assert_serves_text(start, words, **differences):
     assert configuration == ON_A_GPU | differences
     message = json.loads(reply)["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "{}")
-    assert received["has_grammar"] and received["extra_args"] == {LIMIT_KEY, PROCESSORS_KEY}
+    assert received["has_grammar"] and received["extra_args"] == {LIMIT_KEY, LOOP_KEY, PROCESSORS_KEY}
 
 
 @pytest.mark.parametrize(

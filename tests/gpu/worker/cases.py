@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from app.grammar import Format
 from app.processors import Arguments, batched, per_request
+from tests.gpu.worker.toy_model import encode
 
 SPECS = [f"{name}={__name__}:{name}" for name in ("echo", "count")]
 
@@ -35,6 +36,8 @@ class Case:
     family: str = "hermes"
     budget: int | None = None
     answer_at: int | None = None
+    # Whether it is watched for loops, of which `engine.py` makes the shortest 12 tokens long.
+    watched: bool = False
     format: Format | None = None
     sampling: dict = field(default_factory=dict)
     # `length`, `stop`, or `failed` for a processor's failure.
@@ -58,6 +61,15 @@ CASES = {
         format=Format("json_schema", {"const": {"a": "XY"}}, compact=True),
         ending="stop",
     ),
+    "loop": Case(
+        "Stuck?",
+        "<think>" + "a" * 12 + "\n</think>AB<eos>",
+        max_tokens=20,
+        watched=True,
+        format=Format("regex", "AB"),
+        sampling={"logit_bias": {encode("a")[0]: 9}, "logprobs": 1},
+        ending="stop",
+    ),
     "per_request": Case("sgnidaerps", "spreading", sampling=_choosing("echo"), ending="failed"),
     "batched": Case("Count: 12", "3610501874", max_tokens=10, sampling={**_choosing("count"), "logprobs": 1}),
     "ngram": Case(
@@ -74,6 +86,16 @@ MORE_CASES = {
     "spelled_closer": Case(
         "Spelled<seed:think>", "abc\n</seed:think>ab", max_tokens=19, family="seed_oss", budget=4
     ),
+    "longer_loop": Case("Round?", "<think>" + "abcdefg" * 4 + "\n</think>ABC", max_tokens=34, watched=True),
+    "loop_within_budget": Case(
+        "Spelled<seed:think>",
+        "abcdefg" * 4 + "\n</seed:think>ab",
+        max_tokens=44,
+        family="seed_oss",
+        budget=35,
+        watched=True,
+    ),
+    "loop_in_answer": Case("On<think>", "a\n</think>" + "ABCDE" * 6, max_tokens=33, budget=2, watched=True),
     "closed_early": Case("Done<think>", max_tokens=8, budget=4, sampling={"logit_bias": {258: 30}}),
     "regex": Case(
         "Letters?",

@@ -14,6 +14,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from app.cli.flags import parse_serve_flags
+from app.engine import token_cycles
 from app.engine.client.checkpoint import Checkpoint
 from app.engine.client.dispatch import with_logprobs
 from app.engine.client.inputs import Inputs
@@ -37,7 +38,10 @@ _FLAGS = [
     *("--distributed-executor-backend", "tests.gpu.worker.executor.InterpretedExecutor"),
     *("--kv-cache-memory-bytes", str(2**21), "--logits-processor", *SPECS),
 ]
+_ALL_CASES = CASES | MORE_CASES
 _VOCABULARY = Vocabulary.from_tokenizer(toy_model.tokenizer())
+# The interpreter is too slow for loops of the real length. The notice covers the three drafts.
+token_cycles.LOOP_TOKENS, token_cycles.LOOP_NOTICE = 12, 3
 
 
 def run(flags, *, names, right=None, crash_every=None):
@@ -120,7 +124,9 @@ class _Engine:
             counts["accepted drafts"] += drafts.num_accepted_tokens
             counts["rejected drafts"] += drafts.num_verified_tokens - drafts.num_accepted_tokens
         for output, rows in with_logprobs(step):
-            counts["preemptions"] += sum(e.type == EngineCoreEventType.PREEMPTED for e in output.events or ())
+            preemptions = sum(e.type == EngineCoreEventType.PREEMPTED for e in output.events or ())
+            if not _ALL_CASES[output.request_id].watched:  # A loop brings one of its own.
+                counts["preemptions"] += preemptions
             self._note(output, rows, self._outcome.results[output.request_id])
 
     def _note(self, output, rows, result):
@@ -139,7 +145,7 @@ class _Engine:
 
 @cache
 def _request(name):
-    case = (CASES | MORE_CASES)[name]
+    case = _ALL_CASES[name]
     family = get_family(case.family)
     start = Start.OPEN if case.prompt.endswith(family.reasoning.opener) else Start.UNDECIDED
     grammar = None
@@ -155,7 +161,12 @@ def _request(name):
         arrival=0,
         request_id=name,
         thinking_limit=limits.limit(
-            family, start, has_tools=False, budget=case.budget, answer_at=case.answer_at
+            family,
+            start,
+            has_tools=False,
+            budget=case.budget,
+            answer_at=case.answer_at,
+            loop_delay=token_cycles.LOOP_NOTICE if case.watched else None,
         ),
         grammar=grammar,
     )

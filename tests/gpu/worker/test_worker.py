@@ -72,7 +72,7 @@ def test_nor_do_crashes_on_top_of_them(plain, crashing, name):
 
 
 def test_all_of_that_did_happen(plain, busy, crashing):
-    assert not +plain.counts
+    assert list(+plain.counts) == ["restored from the cache"]  # The request that loops, as it gets its limit.
     assert_tried(busy, FEATURES)
     assert_tried(crashing, FEATURES)
     restored = {name for name, result in crashing.results.items() if result.restorations}

@@ -13,7 +13,8 @@ tests:
       - {series: 'prefrontal_http_requests_total{job="prefrontal", instance="a", route="/v1/models", status="503"}', values: 0+500x60}
       - {series: 'prefrontal_failed_generations_total{job="prefrontal", instance="a"}', values: 0+2x60}
       - {series: 'prefrontal_engine_restarts_total{job="prefrontal", instance="a"}', values: 2x60}
-      - {series: 'vllm:num_preemptions_total{job="prefrontal", instance="a"}', values: 0+1x60}
+      - {series: 'vllm:num_preemptions_total{job="prefrontal", instance="a"}', values: 0+21x60}
+      - {series: 'prefrontal_reasoning_loops_total{job="prefrontal", instance="a"}', values: 0+20x60}
       - {series: 'vllm:request_success_total{job="prefrontal", instance="a"}', values: 0+100x60}
       - {series: 'prefrontal_content_fallbacks_total{job="prefrontal", instance="a"}', values: 0+5x60}
       - {series: 'prefrontal_tool_calls_total{job="prefrontal", instance="a"}', values: 0+100x60}
@@ -125,6 +126,7 @@ tests:
       - {series: 'vllm:request_queue_time_seconds_bucket{job="prefrontal", instance="a", le="60"}', values: 0+100x60}
       - {series: 'vllm:request_queue_time_seconds_bucket{job="prefrontal", instance="a", le="+Inf"}', values: 0+100x60}
       - {series: 'vllm:num_preemptions_total{job="prefrontal", instance="a"}', values: 0+30x60}
+      - {series: 'prefrontal_reasoning_loops_total{job="prefrontal", instance="a"}', values: 0+5x60}
     promql_expr_test:
       - {expr: *firing, eval_time: 8m, exp_samples: []}
       - expr: *firing

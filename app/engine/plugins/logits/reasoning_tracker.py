@@ -26,7 +26,7 @@ from enum import IntEnum
 import numpy as np
 import torch
 
-from app.engine.constraints import ReasoningFormat
+from app.engine.constraints import GRACE, ReasoningFormat
 from app.processors import PADDING, upload
 from parsers import Vocabulary
 from parsers.introspection import Place, ReasoningAutomaton
@@ -34,8 +34,6 @@ from parsers.introspection import Place, ReasoningAutomaton
 # The effect of a token with no text, and of the padding id.
 NO_EFFECT = 0
 _UNKNOWN = -1
-# How many tokens past its limit reasoning may go while a marker is under way. The head of a call is shorter.
-GRACE = 64
 # The budget counts from the end of the opener, or from here if the opener has not ended by then.
 OPENING_TOKENS = 24
 # Among the forced tokens, this stands for the request's own first one: the lead-in, or else the closer.

@@ -85,7 +85,7 @@ class ThinkingBudgets:
             return False
         limit = WorkerLimit(*params.extra_args[LIMIT_KEY])
         tracker = self._tracker(limit.packed_format)
-        state = tracker.automaton.open_start if limit.starts_open else tracker.automaton.undecided_start
+        state = tracker.automaton.start(limit.starts_open)
         has_grammar = params.structured_outputs is not None
         self._budgets[slot] = _BudgetState(limit, tracker, has_grammar, _Progress(0, state, 0))
         self._tracked.track(slot, from_output_length=min(limit.budget, limit.close_by))
