@@ -9,6 +9,7 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {
     413: "request_too_large",
     503: "overloaded_error",
 }
+CONTEXT_OVERFLOW = "context_length_exceeded"
 
 
 class ApiError(Exception):
@@ -43,6 +44,34 @@ class CallRefused(ApiError):
         super().__init__(message, code="engine_error", status=500)
 
 
+class ContextOverflow(ApiError):
+    """The prompt leaves the reply no room in the context.
+
+    Agents know this by their own vendor's words, and then shorten their history. So `param`, which says what
+    route it is, decides the message. `size` is how long the prompt is known to be, as in "9000 tokens or
+    more", and `tokens` is the number in that, if it counts tokens.
+    """
+
+    def __init__(self, size: str, tokens: int, max_model_len: int, param: str) -> None:
+        limit = f"This model's maximum context length is {max_model_len} tokens"
+        if param == "input":
+            message = (
+                "Your input exceeds the context window of this model. Please adjust your input and try "
+                f"again. {limit}, and the input has {size}."
+            )
+        elif param == "messages":
+            message = (
+                f"{limit}. However, your messages resulted in {size}. "
+                "Please reduce the length of the messages."
+            )
+        else:
+            message = f"{limit}. However, your prompt has {size}. Please reduce your prompt."
+        super().__init__(message, param=param, code=CONTEXT_OVERFLOW)
+        self.tokens = tokens or max_model_len + 1
+        # A prompt that just fills the context is too long as well.
+        self.max_tokens = min(max_model_len, self.tokens - 1)
+
+
 def unavailable(message: str, code: str, retry_after: int = 5) -> ApiError:
     return ApiError(message, code=code, status=503, retry_after=retry_after)
 
@@ -74,7 +103,12 @@ def anthropic_error(error: ApiError, request_id: str) -> JsonObject:
     """The body, or the event, in which Anthropic's protocol reports `error`."""
     usual = "api_error" if error.status >= 500 else "invalid_request_error"
     kind = _ANTHROPIC_TYPES.get(error.status, usual)
-    return {"type": "error", "error": {"type": kind, "message": error.message}, "request_id": request_id}
+    message = error.message
+    if isinstance(error, ContextOverflow):  # Claude Code reads from the numbers how much must go.
+        message = f"prompt is too long: {error.tokens} tokens > {error.max_tokens} maximum"
+    elif error.code == CONTEXT_OVERFLOW:
+        message = f"prompt is too long. {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id}
 
 
 class StartupError(Exception):

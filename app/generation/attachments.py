@@ -152,7 +152,7 @@ class _MediaBudget:
             return self._no_room
         self._tokens += item.tokens
         if self._tokens >= self.max_tokens:
-            raise self.planner.too_long(f"{self._tokens} tokens or more of media")
+            raise self.planner.too_long(f"{self._tokens} tokens or more of media", self._tokens)
         self._bytes += size
         if size and self.ticket:
             self.ticket.hold_tensors(name, size)

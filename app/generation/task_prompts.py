@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from msgspec import structs
 
-from app.errors import ApiError
+from app.errors import ApiError, ContextOverflow
 from app.generation.served_model import Items, ServedModel
 from app.generation.task import Caller, Task, cache_salt
 from app.prompt import Conversation, Message, Prompt, PromptError, PromptLimits, PromptTooLong, TooMuchWork
@@ -87,7 +87,7 @@ class TaskPrompts:
                 checkpoint()
                 yield self._raw_prompt(self._with_suffix(each), limits)
         except PromptTooLong as error:
-            raise self.too_long(error.size) from None
+            raise self.too_long(error.size, error.tokens) from None
         except PromptError as error:
             raise ApiError(error.message, param=error.param or self._param, code=error.code) from None
 
@@ -138,7 +138,7 @@ class TaskPrompts:
         if isinstance(given, str):
             limits.fitted(given)
         elif len(given) > limits.context:
-            raise self.too_long(f"{len(given)} tokens")
+            raise self.too_long(f"{len(given)} tokens", len(given))
 
     def _with_suffix(self, given: str | list[int]) -> str | list[int]:
         """The prompt for filling in the middle, if the task asks for that."""
@@ -183,7 +183,7 @@ class TaskPrompts:
         if not prompt.tokens:
             raise ApiError("The prompt is empty.", param="prompt")
         if len(prompt.tokens) > longest:
-            raise self.too_long(f"{len(prompt.tokens)} tokens")
+            raise self.too_long(f"{len(prompt.tokens)} tokens", len(prompt.tokens))
         return prompt
 
     def _truncated(self, prompt: Prompt, keep: int) -> Prompt:
@@ -217,14 +217,8 @@ class TaskPrompts:
     def _param(self) -> str:
         return self.task.prompt.param if isinstance(self.task.prompt, Conversation) else "prompt"
 
-    def too_long(self, size: str) -> ApiError:
-        # Agents recognise the first sentence, which is OpenAI's, and compact their history.
-        return ApiError(
-            f"This model's maximum context length is {self.max_model_len} tokens. "
-            f"The prompt is too long: it has {size}, and the reply needs room too.",
-            param=self._param,
-            code="context_length_exceeded",
-        )
+    def too_long(self, size: str, tokens: int = 0) -> ContextOverflow:
+        return ContextOverflow(size, tokens, self.max_model_len, self._param)
 
 
 def too_many_prompts(limit: str) -> ApiError:

@@ -220,12 +220,13 @@ class PromptBuilder:
         text, tokens = self._tokenized(rendering, sizes, limits, max_new, scope)
         if not tokens:
             raise PromptError("The chat template made an empty prompt of these messages.", conversation.param)
+        known_ids = call_ids(conversation.messages) | conversation.dropped_call_ids
         prompt = Prompt(
             tokens,
             unescape(text),
             tail=(self._prefill_escaper or self._escapers.for_text).unescape_for_parser(rendering.tail or ""),
             past_calls=count_calls(conversation.messages),
-            past_call_ids=call_ids(conversation.messages) | rendering.call_ids,
+            past_call_ids=known_ids | rendering.call_ids,
         )
         if conversation.has_media:
             self._prepare_for_media(prompt, rendering._replace(text=text), limits, scope)

@@ -117,6 +117,8 @@ class Conversation(Struct, frozen=True):
     """The request field that the messages came from. An error about the whole prompt names it."""
     has_media: bool = False
     """Whether a message may have a `MediaPart`, or the mark that `media_placeholders.py` makes for one."""
+    dropped_call_ids: frozenset[str] = frozenset()
+    """The ids of calls that the client may still have, though they are no longer among the messages."""
 
 
 def text_of(content: Content | None) -> str:

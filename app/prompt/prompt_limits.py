@@ -25,6 +25,7 @@ from typing import Any, Literal, NoReturn, Self
 from msgspec.json import encode as encode_json
 from msgspec.structs import replace
 
+from app.errors import CONTEXT_OVERFLOW
 from app.json_types import count_marks
 from app.prompt.chat_messages import INSTRUCTION_ROLES, Content, Conversation, Message, TextPart
 from app.work import checkpoint
@@ -69,13 +70,17 @@ class PromptError(Exception):
 
 
 class PromptTooLong(PromptError):
-    """The prompt can't fit. `size` is how long it is known to be, as in "9000000 characters"."""
+    """The prompt can't fit. `size` is how long it is known to be, as in "9000000 characters".
 
-    code: str | None = "context_length_exceeded"
+    If that counts tokens, `tokens` is the least that it has.
+    """
 
-    def __init__(self, size: str) -> None:
+    code: str | None = CONTEXT_OVERFLOW
+
+    def __init__(self, size: str, tokens: int = 0) -> None:
         super().__init__(f"The prompt is too long: it has {size}.")
         self.size = size
+        self.tokens = tokens
 
 
 class TooMuchWork(Exception):
@@ -301,7 +306,7 @@ class ConversationSizes:
     def _check_tokens(self, text_tokens: int, limits: PromptLimits, exchange_tokens: int) -> None:
         tokens = text_tokens + self.exchanges * exchange_tokens + self.calls
         if tokens > limits.context:
-            raise PromptTooLong(f"{tokens} tokens or more")
+            raise PromptTooLong(f"{tokens} tokens or more", tokens)
 
     def _shown(self, message: Message) -> list[TextPart]:
         """The texts of its content that no template takes for reasoning."""

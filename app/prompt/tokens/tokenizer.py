@@ -358,7 +358,7 @@ def _collected(pieces: Iterable[PackedIds], limits: PromptLimits) -> "array[int]
                 del tokens[: len(tokens) - limits.max_tokens]
         tokens.frombytes(piece)
         if len(tokens) > limits.max_tokens and not limits.cut:
-            raise PromptTooLong(f"more than {limits.max_tokens} tokens")
+            raise PromptTooLong(f"more than {limits.max_tokens} tokens", limits.max_tokens + 1)
     return tokens
 
 
