@@ -20,6 +20,7 @@ REASONING_TOKENS = Counter("prefrontal_reasoning_tokens", "Tokens of reasoning."
 BUDGET_HITS = Counter("prefrontal_thinking_budget_hits", "Choices whose reasoning ran to its limit.")
 REASONING_LOOPS = Counter("prefrontal_reasoning_loops", "Choices whose reasoning looped, and was closed.")
 CONTENT_FALLBACKS = Counter("prefrontal_content_fallbacks", "Choices answered from their reasoning.")
+CONTEXT_EDITS = Counter("prefrontal_context_edits", "Requests whose history was shortened.", ["kind"])
 TOOL_CALLS = Counter("prefrontal_tool_calls", "Tool calls delivered.")
 MALFORMED_CALLS = Counter("prefrontal_malformed_calls", "Tool calls that were repaired or broken.")
 CALL_OUTCOMES = Counter("prefrontal_call_outcomes", "Tool calls by how they ended.", ["outcome"])

@@ -37,8 +37,8 @@ ADMINISTRATIVE = {
     ),
     *("/pause", "/resume", "/is_paused", "/sleep", "/wake_up", "/is_sleeping"),
 }
-# Second paths of a route that has a row, and one that only answers 404.
-SECOND_PATHS = {"/v1/score", "/v1/rerank", "/v2/rerank", "/v1/responses/compact"}
+# Second paths of a route that has a row.
+SECOND_PATHS = {"/v1/score", "/v1/rerank", "/v2/rerank"}
 
 
 class Request(NamedTuple):
@@ -163,6 +163,8 @@ BY_SERVER = {
         f"POST {CHAT}, 20 alternatives": _generating(CHAT, logprobs=True, top_logprobs=20),
         f"POST {RESPONSES}, 20 alternatives, streamed": _generating(RESPONSES, top_logprobs=20, stream=True),
         f"POST {RESPONSES}, chained": _chained,
+        f"POST {RESPONSES}, truncated": _generating(RESPONSES, truncation="auto"),
+        f"POST {RESPONSES}/compact": _generating(f"{RESPONSES}/compact"),
         **{f"POST {path}": _prompting(path) for path in _PROMPTING},
         "POST /detokenize": lambda sender, scale: post("/detokenize", tokens=_ids(18_000 * scale)),
         f"GET {_RESPONSE}": _response("GET", reply=1000),

@@ -77,7 +77,7 @@ EVIDENCE = {
     "prebuilt events": ("app.api.chat.encoder._PrebuiltChunk.fill", bool),
     "pass-through": ("app.generation.delta_builder.DeltaBuilder.pass_through", any_result),
     "resent bodies": ("app.api.fields.parsing._History._find", any_history_found),
-    "inline planning": ("app.generation.service._plan_inline", any_result),
+    "inline planning": ("app.generation.preparing._plan_inline", any_result),
     "prototypes": ("app.engine.client.inputs.Inputs._prototype", any_result_reused),
     "batched metrics": ("app.engine.client.stats.Stats._record_steps", any_steps_together),
     "shared gaps": ("app.metrics.bisect_right", any_gaps_together),

@@ -17,9 +17,9 @@ from app.api.messages.request import MessagesRequest
 from app.api.pooling.pooling_request import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
 from app.api.pooling.pooling_values import write_classes, write_embeddings, write_ranking, write_scores
 from app.api.replies.reply import GenerationReply, PoolingReply, Reply
-from app.api.responses.encoder import ResponsesEncoder
-from app.api.responses.request import ResponsesRequest
-from app.api.responses.stored_replies import responses_reply
+from app.api.responses.encoder import CompactEncoder, ResponsesEncoder
+from app.api.responses.request import CompactRequest, ResponsesRequest
+from app.api.responses.stored_replies import responses_reply, responses_task
 from app.engine.engine_request import ModelTask
 from app.errors import ApiError
 from app.generation.saved_runs import SavedRun
@@ -45,6 +45,7 @@ ENDPOINTS = {
     "/v1/chat/completions": Endpoint(ChatRequest, ChatEncoder),
     "/v1/completions": Endpoint(CompletionRequest, CompletionEncoder),
     "/v1/responses": Endpoint(ResponsesRequest, ResponsesEncoder),
+    "/v1/responses/compact": Endpoint(CompactRequest, CompactEncoder),
     "/v1/messages": Endpoint(MessagesRequest, MessagesEncoder),
     "/v1/embeddings": Endpoint(EmbeddingRequest, write_embeddings),
     "/classify": Endpoint(ClassifyRequest, write_classes),
@@ -111,9 +112,13 @@ async def take_up(service: Service, store: "Store | None", saved: SavedRun, call
 async def _reply_to(
     service: Service, store: "Store | None", path: str, body: Any, caller: Caller, *, writes_store: bool
 ) -> Reply[Any]:
-    if isinstance(body, ResponsesRequest):
+    if isinstance(body, CompactRequest):
+        task = await responses_task(service, store, body, caller)
+    elif isinstance(body, ResponsesRequest):
         return await responses_reply(service, store, body, caller, writes=writes_store)
-    task, write = await work_on_body(caller, body.task), partial(ENDPOINTS[path].write, body)
+    else:
+        task = await work_on_body(caller, body.task)
+    write = partial(ENDPOINTS[path].write, body)
     if isinstance(task, PoolingTask):
         return PoolingReply(service, caller, task, write)
     return GenerationReply(service, caller, task, write, streams=body.stream)

@@ -244,6 +244,12 @@ class Ticket:
         self._change(_PROMPT_TOKENS, prompt_tokens)
         self._change(_PREPARING, -self._held[_PREPARING])
 
+    def add_prompt(self, tokens: int) -> None:
+        """Count more tokens of prompt for a run that has begun. They are never refused, but owed."""
+        if self.key.tokens_per_minute:
+            self.admission.rates.tokens.spend(self.key.index, self.admission.front_end, tokens)
+        self._change(_PROMPT_TOKENS, tokens)
+
     def hold_tensors(self, name: object, size: int) -> None:
         """Take room for tensors until the end, since a preemption or restart needs them. May raise a 503."""
         self.admission.hold_tensors(self.key, name, size)

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from app import metrics
+from app.context.compaction import Compaction
 from app.engine.constraints import restricting_fields
 from app.engine.quarantine import Quarantine
 from app.errors import ApiError
@@ -30,6 +31,21 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_CHARACTERS = 2**25
 
 
+@dataclass(slots=True)
+class CompactionView:
+    """The compaction that comes before a generation's reply, as far as it has come."""
+
+    # Whether a reply follows at all.
+    answers: bool
+    # One for each request for a summary.
+    choices: list[Choice] = field(default_factory=list)
+    result: Compaction | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return _usage_of(self.choices, 1)
+
+
 @dataclass(slots=True, kw_only=True)
 class GenerationView(RunView):
     """What encoders and logs may read of a generation. Its choices grow as it runs."""
@@ -39,23 +55,35 @@ class GenerationView(RunView):
     choices: Sequence[Choice]
     # The limit in force on each choice of the first prompt.
     max_tokens: int
+    max_model_len: int
     sampling_defaults: Mapping[str, Any]
     token_text: TokenText
     settings: Settings
     # When the first output of any choice came, by `time.time`.
     first_token_at: float | None = None
+    compaction: CompactionView | None = None
 
     @property
     def usage(self) -> Usage:
-        """The tokens so far. A prompt counts once, however many choices it has."""
-        prompt = cached = completion = reasoning = 0
-        for choice in self.choices:
-            if choice.index % self.task.n == 0:
-                prompt += len(choice.prompt.tokens)
-                cached += choice.cached_tokens
-            completion += len(choice.token_ids)
-            reasoning += choice.reasoning_tokens
-        return Usage(prompt, cached, completion, reasoning)
+        """The tokens so far, with those of summaries."""
+        summaries = self.compaction.choices if self.compaction else ()
+        return _usage_of([*summaries, *self._prompted_choices], self.task.n)
+
+    @property
+    def reply_usage(self) -> Usage:
+        """The tokens of the reply alone, from which a client learns how full the context is."""
+        return _usage_of(self._prompted_choices, self.task.n)
+
+    @property
+    def _prompted_choices(self) -> Sequence[Choice]:
+        compaction = self.compaction
+        return () if compaction and not (compaction.result and compaction.answers) else self.choices
+
+    def has_filled_context(self, choice: Choice) -> bool:
+        """Whether it was the context, and not the request's limit, that cut a choice."""
+        written = len(choice.token_ids)
+        is_full = len(choice.prompt.tokens) + written >= self.max_model_len
+        return is_full and (self.task.max_tokens is None or written < self.task.max_tokens)
 
 
 class Generation(Run[GenerationView]):
@@ -149,6 +177,18 @@ class Generation(Run[GenerationView]):
             completion.inc(usage.completion_tokens)
 
 
+def _usage_of(choices: Iterable[Choice], n: int) -> Usage:
+    """The tokens of choices that come `n` to a prompt. A prompt counts once."""
+    prompt = cached = completion = reasoning = 0
+    for choice in choices:
+        if choice.index % n == 0:
+            prompt += len(choice.prompt.tokens)
+            cached += choice.cached_tokens
+        completion += len(choice.token_ids)
+        reasoning += choice.reasoning_tokens
+    return Usage(prompt, cached, completion, reasoning)
+
+
 def _view_of(run_id: str, planner: Planner, plans: list[Plan]) -> GenerationView:
     task, model = planner.task, planner.model
     adjusted = dict(task.adjusted)
@@ -165,6 +205,7 @@ def _view_of(run_id: str, planner: Planner, plans: list[Plan]) -> GenerationView
         task=task,
         choices=choices,
         max_tokens=plans[0].request.max_tokens,
+        max_model_len=planner.max_model_len,
         sampling_defaults=model.checkpoint.sampling_defaults,
         token_text=model.token_text.as_ids if task.tokens_as_ids else model.token_text,
         settings=planner.settings,

@@ -128,7 +128,12 @@ class Run(ABC, Generic[View]):
 
     def restore(self, saved: SavedRun) -> None:
         """Go on from where `saved` stopped, once submitted. Raises a 409 if that was another run."""
-        self.output_log = OutputLog.restored(saved, self.view.model_name, self.requests)
+        log = OutputLog.restored(saved, self.view.model_name)
+        log.match_all(self.requests)
+        self._go_on_from(saved, log)
+
+    def _go_on_from(self, saved: SavedRun, log: OutputLog) -> None:
+        self.output_log = log
         self.view.created_at = saved.created_at
         # This engine may still hold the saved run's sequences, and a repeated id would kill it.
         self._sequence_prefix = f"{self.view.id}.{secrets.token_hex(4)}"

@@ -107,21 +107,33 @@ class OutputLog:
         self._outputs = defaultdict[int, list[_Output]](list)
         # The positions whose outputs came from a saved run, and have yet to be replayed.
         self._to_replay: set[int] = set()
+        self._saved: Sequence[SavedPrompt] = ()
 
     @classmethod
-    def restored(cls, saved: SavedRun, model_name: str, requests: Sequence[EngineRequest]) -> "OutputLog":
-        """The log of `saved`, whose seeds go to `requests`. Raises a 409 unless they are the saved ones."""
-        digests = [prompt.digest for prompt in saved.prompts]
-        if model_name != saved.model_name or digests != list(map(_digest, requests)):
-            message = "This server makes another prompt of the request, so it can't go on with its reply."
-            raise ApiError(message, code="run_not_resumable", status=409)
+    def restored(cls, saved: SavedRun, model_name: str) -> "OutputLog":
+        """The log of `saved`. Each request must then be matched with its saved prompt."""
+        if model_name != saved.model_name:
+            raise _not_resumable()
         log = cls()
-        for position, (prompt, request) in enumerate(zip(saved.prompts, requests, strict=True)):
-            request.drawn_seed = prompt.drawn_seed
+        log._saved = saved.prompts
+        for position, prompt in enumerate(saved.prompts):
             if prompt.outputs:
                 log._outputs[position] = list(prompt.outputs)
                 log._to_replay.add(position)
         return log
+
+    def match_all(self, requests: Sequence[EngineRequest]) -> None:
+        """Give `requests` the saved seeds. Raises a 409 unless they are the saved ones."""
+        if len(requests) != len(self._saved):
+            raise _not_resumable()
+        for position, request in enumerate(requests):
+            self.match(position, request)
+
+    def match(self, position: int, request: EngineRequest) -> None:
+        """As `match_all`, for one request of a run that makes them one after another."""
+        if self._saved[position].digest != _digest(request):
+            raise _not_resumable()
+        request.drawn_seed = self._saved[position].drawn_seed
 
     def saved_prompts(self, requests: Sequence[EngineRequest]) -> list[SavedPrompt]:
         return [
@@ -172,6 +184,11 @@ class _LoggingReceiver:
         saved_ending = _SavedEnding.of(ending) if ending else None
         self._outputs.append(_Step(self._index, tokens, _as_lists(rows), saved_ending))
         self._receiver.advance(tokens, rows, ending)
+
+
+def _not_resumable() -> ApiError:
+    message = "This server makes another prompt of the request, so it can't go on with its reply."
+    return ApiError(message, code="run_not_resumable", status=409)
 
 
 def _digest(request: EngineRequest) -> str:

@@ -14,33 +14,27 @@ from app.engine.kv_transfer import KvTransfer
 from app.engine.launch.pipe_messages import DeathReport
 from app.errors import ApiError, engine_lost, shutting_down, unavailable
 from app.generation.admission import Admission, Ticket
-from app.generation.attachments import has_media, plan_with_media, without_media
+from app.generation.compacting import CompactingGeneration, outlined
 from app.generation.disaggregation import check_leg, is_for_another_prompt
 from app.generation.generation import Generation
 from app.generation.planning import Plan, Planner
+from app.generation.preparing import edit_history, make_plans, make_prompts
 from app.generation.recovery import Recovery
 from app.generation.run import Run, new_run_id
 from app.generation.served_model import ServedModel
 from app.generation.task import Caller, Task, with_keys_priority
 from app.keys import Key, Keys
 from app.lora_adapters import AdaptersInUse, AdapterUsage, Registry
-from app.metrics import ADJUSTMENTS
-from app.prompt import Conversation, Prompt, TooMuchWork
+from app.metrics import ADJUSTMENTS, CONTEXT_EDITS
+from app.prompt import Conversation, Prompt
 from app.settings import Settings
-from app.work import in_thread
 
 if TYPE_CHECKING:
     from app.engine.client.engine import Engine
     from app.engine.client.stats import Stats
 
 
-Result = TypeVar("Result")
 AnyRun = TypeVar("AnyRun", bound=Run[Any])
-
-# Within these, a request is planned in a few milliseconds, which the event loop can afford.
-_INLINE_NEW_CHARACTERS = 2**13
-_INLINE_HISTORY_BYTES = 2**18
-_INLINE_HISTORY_MESSAGES = 256
 
 # For each refusal by a limit that vLLM has too, the name by which its metric knows the limit.
 _QUEUE_LIMITS = {
@@ -157,21 +151,26 @@ class Service:
         await run.submit(self._engine, self.recovery.quarantine)
         for field in run.view.adjusted:
             ADJUSTMENTS.labels(field).inc()
+        for edit in run.view.task.applied_edits if isinstance(run, Generation) else ():
+            CONTEXT_EDITS.labels(edit.kind).inc()
 
     async def render(self, task: Task, caller: Caller) -> list[Prompt]:
         """The prompts that `task` would run, even if they don't fit the context.
 
-        Media that are left out are added to `task.adjusted`, here and in `plan`.
+        Here and in `plan`, media that are left out are added to `task.adjusted`, and the history is edited
+        but never compacted.
         """
         planner = self._planner(task, caller)
         with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
-            return await _make_prompts(planner, ticket)
+            await edit_history(planner, ticket)
+            return await make_prompts(planner, ticket)
 
     async def plan(self, task: Task, caller: Caller) -> list[Plan]:
         """The plans that `task` would run. Raises whatever would refuse it."""
         require_generation(*self.serving())
         planner = self._planner(task, caller)
         with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
+            await edit_history(planner, ticket)
             return await self._timed_plans(planner, ticket)
 
     def adapter_for(self, name: str | None) -> LoraAdapter | None:
@@ -205,6 +204,14 @@ class Service:
         require_generation(planner.model, self._engine)
 
         async def plan(ticket: Ticket) -> Generation:
+            if compactor := await edit_history(planner, ticket, may_compact=True):
+                outline = await outlined(planner, compactor)
+                # A proxy discards a prefill leg's reply, so no summary is written for one.
+                if task.kv_transfer and task.kv_transfer.do_remote_decode:
+                    planner.task = outline.task
+                else:
+                    plans = await self._timed_plans(outline, ticket)
+                    return CompactingGeneration(run_id or new_run_id(), outline, plans, ticket, compactor)
             plans = await self._timed_plans(planner, ticket)
             return Generation(run_id or new_run_id(), planner, plans, ticket)
 
@@ -215,7 +222,7 @@ class Service:
         assert self._stats
         is_chat, started = isinstance(planner.task.prompt, Conversation), time.perf_counter()
         try:
-            plans = await _make_plans(planner, ticket)
+            plans = await make_plans(planner, ticket)
         finally:
             if planner.model.media:
                 self._stats.record_media_cache(*planner.model.media.library.take_cache_counts())
@@ -233,7 +240,7 @@ class Service:
             self._release_blocks(transfer)
             raise
         request = generation.requests[0]
-        if is_for_another_prompt(transfer, request):
+        if generation.view.compaction or is_for_another_prompt(transfer, request):
             self._release_blocks(transfer)
             request.kv_transfer = None
             generation.view.adjusted["kv_transfer_params"] = "recomputed"
@@ -294,50 +301,3 @@ def unserved_route(model: ServedModel, engine: "Engine", action: str) -> ApiErro
     routes = ", ".join(routes_of(model, engine))
     message = f"The model {model.name!r} can't {action}. It serves {routes}."
     return ApiError(message, param="model", code="unsupported_route")
-
-
-async def _make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
-    if has_media(planner.task):
-        return await _settle_media(planner, ticket, planner.plans, must_fit=True)
-    if plans := _plan_inline(planner):
-        return plans
-    return await in_thread(planner.plans)
-
-
-async def _make_prompts(planner: Planner, ticket: Ticket) -> list[Prompt]:
-    """The task's prompts, even if they don't fit the context."""
-    if has_media(planner.task):
-        return await _settle_media(planner, ticket, planner.prompts, must_fit=False)
-    return await in_thread(planner.prompts)
-
-
-async def _settle_media(
-    planner: Planner, ticket: Ticket, work: Callable[[], Result], *, must_fit: bool
-) -> Result:
-    """Run `work`, a method of the planner, once each media part has become an item or a note."""
-    if planner.model.media:
-        return await plan_with_media(planner, planner.model.media, ticket, work, must_fit=must_fit)
-    planner.task = await in_thread(without_media, planner.task)
-    return await in_thread(work)
-
-
-def _plan_inline(planner: Planner) -> list[Plan] | None:
-    """Plan on the event loop, or return None if the work could hold it up.
-
-    Doing without the thread saves 9% of a short request's CPU time.
-    """
-    task, body_bytes = planner.task, planner.caller.body_bytes
-    if task.prompt_count > 1:
-        return None
-    # A tool that the template has not seen may take many renderings, however short it is.
-    has_tools = isinstance(task.prompt, Conversation) and bool(task.prompt.tools)
-    with contextlib.suppress(TooMuchWork):
-        if body_bytes <= _INLINE_NEW_CHARACTERS and not has_tools:
-            return planner.plans(on_loop=True)
-        # An agent's next turn is long, but nearly all of it has been tokenized before.
-        is_history = (
-            isinstance(task.prompt, Conversation) and len(task.prompt.messages) <= _INLINE_HISTORY_MESSAGES
-        )
-        if is_history and body_bytes <= _INLINE_HISTORY_BYTES:
-            return planner.plans(max_new=_INLINE_NEW_CHARACTERS, on_loop=True)
-    return None

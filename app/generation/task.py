@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from ipaddress import IPv6Address, IPv6Network
 from typing import Literal
 
+from app.context.compaction import Compact
+from app.context.edits import AppliedEdit, Edit
 from app.engine.engine_request import LoraAdapter, Sender
 from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import Sampling
@@ -90,6 +92,10 @@ class Task:
     truncation_side: Side = "left"
     # Whether a text that is cut at its start keeps what the tokenizer puts there, such as BOS.
     keeps_added_start: bool = False
+    # What keeps a conversation within the context, and what those edits have done once they are made.
+    edits: Sequence[Edit] = ()
+    compact: Compact | None = None
+    applied_edits: list[AppliedEdit] = field(default_factory=list)
     cache_salt: str | None = None
     kv_transfer: KvTransfer | None = None
     # The conversation's tokens, from a proxy that has had them made already.

@@ -26,6 +26,7 @@ CHANGING = frozenset(
         "usage",
         "content_fallback",
         "reasoning_loop",
+        "compaction_usage",
         "repetition_detected",
         "end_turn",
     }

@@ -156,7 +156,7 @@ shapes:
       tools: [{type: function, function: {<<: *dim, strict: true}}]
   - client: claude-code
     path: /v1/messages?beta=true
-    adjusted: .*context_management=null.*
+    adjusted: tools.defer_loading=false
     body:
       <<: &claude_code
         max_tokens: 32000

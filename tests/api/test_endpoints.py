@@ -44,6 +44,13 @@ GENERATIONS = {
     ),
     "completions": ("/v1/completions", {"prompt": say("red green blue"), "logprobs": 1}),
     "responses": (RESPONSES, {"input": saying(SCRIPT), "tools": [{"type": "function", **TIDE}]}),
+    "a compaction": (
+        RESPONSES,
+        {
+            "input": saying("Red and green."),
+            "context_management": [{"type": "compaction", "compact_threshold": 1}],
+        },
+    ),
     "messages": (
         MESSAGES,
         {"messages": saying(SCRIPT), "max_tokens": 999, "tools": [{"name": "tide", "input_schema": SCHEMA}]},
@@ -129,7 +136,7 @@ def without_ids(value):
 
 
 def test_the_cases_cover_every_endpoint():
-    assert {path for path, _ in GENERATIONS.values()} | set(POOLINGS) == set(ENDPOINTS)
+    assert {path for path, _ in GENERATIONS.values()} | {*POOLINGS, f"{RESPONSES}/compact"} == set(ENDPOINTS)
 
 
 @every_generation

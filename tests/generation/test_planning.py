@@ -95,7 +95,7 @@ def test_masking_is_bounded(hermes):
     )
     error = reply.json()["error"]
     assert (reply.status_code, error["code"], error["param"]) == (400, "context_length_exceeded", "messages")
-    assert "it has 6000016 characters" in error["message"]
+    assert "in 6000016 characters" in error["message"]
 
 
 def test_long_history_is_refused_in_linear_time(hermes, monkeypatch):
@@ -110,7 +110,7 @@ def test_a_rendering_that_is_slow_moves_to_a_thread(hermes, monkeypatch):
     body = {"messages": [user("Hi.")] * 100}
     expected = hermes.post("/v1/chat/completions/render", **body)["token_ids"]
     monkeypatch.setattr("app.prompt.prompt_limits.MAX_SECONDS_ON_LOOP", -1)
-    monkeypatch.setattr("app.generation.service.in_thread", threaded := AsyncMock(wraps=in_thread))
+    monkeypatch.setattr("app.generation.preparing.in_thread", threaded := AsyncMock(wraps=in_thread))
     assert hermes.post("/v1/chat/completions/render", **body)["token_ids"] == expected
     threaded.assert_called_once()
 
@@ -131,7 +131,7 @@ def test_counting_goes_past_the_context_and_has_its_own_limit(hermes, monkeypatc
     assert counted.get("count", counted.get("input_tokens")) > 200_000
     reply = hermes.http.post(path, json={"model": "", field: [user("\U00020000" * 200_000)]})
     assert reply.status_code == 400
-    assert f"more than {2**18} tokens" in reply.text
+    assert f"more than {2**18} tokens" in reply.text or f"{2**18 + 1} tokens > " in reply.text
 
 
 def test_ids_may_not_stand_for_too_much_text(hermes, monkeypatch):

@@ -240,7 +240,6 @@ def test_refusals_of_the_routes(server):
         assert refusal(server.http.get(one + rest)) == expected
     assert server.http.post(f"{one}/cancel").status_code == 400
     assert server.http.get(one, params={"include[]": "x"}).headers["x-request-adjusted"] == "include=null"
-    assert refusal(server.http.post(f"{RESPONSES}/compact")) == (404, "unknown_route")
 
 
 def test_references_cant_pass_the_limit_on_a_body(server):

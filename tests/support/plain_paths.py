@@ -57,7 +57,7 @@ _REPLACEMENTS = {
     "prebuilt events": ("app.api.chat.encoder.ChatEncoder._prebuild", lambda *_: None),
     "pass-through": ("app.generation.delta_builder.DeltaBuilder.pass_through", lambda *_: None),
     "resent bodies": ("app.api.fields.parsing._parse_new_parts", lambda *_: None),
-    "inline planning": ("app.generation.service._plan_inline", lambda planner: None),
+    "inline planning": ("app.generation.preparing._plan_inline", lambda planner: None),
     "prototypes": ("app.engine.client.inputs.Inputs._prototype", _process_every_request),
     "batched metrics": ("app.engine.client.stats.Stats._flush_soon", lambda stats: stats.flush()),
     "shared gaps": ("app.engine.client.stats.observe_all", observe_each),

@@ -119,7 +119,18 @@ def _check_search(item, events):
     assert is_runnable or item["arguments"] == {}
 
 
+def _check_compaction(item, events):
+    added, *signs_of_life, done = events
+    assert (added["type"], added["item"]["id"]) == ("response.output_item.added", item["id"])
+    assert {(each["type"], each["item_id"]) for each in signs_of_life} == {
+        ("response.compaction.compacting", item["id"])
+    }
+    assert (done["type"], done["item"]) == ("response.output_item.done", item)
+
+
 def _check_item(item, events):
+    if item["type"] == "compaction":
+        return _check_compaction(item, events)
     if item["type"] == "tool_search_call":
         return _check_search(item, events)
     stem, key = {

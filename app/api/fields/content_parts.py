@@ -56,6 +56,8 @@ class ContentReader:
         # What the model could not take, in the form of `Task.adjusted`.
         self.adjusted: dict[str, object] = {}
         self.has_media = False
+        # The ids of the calls that a compaction stands for.
+        self.compacted_call_ids: frozenset[str] = frozenset()
         self._parts_read = 0
         self._arguments_weight = 0
 

@@ -15,11 +15,13 @@ from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 from app.api import limits
 from app.api.fields.content_parts import ContentReader, as_lines
 from app.api.fields.request_body import RequestBody
+from app.context.compaction import Compaction
 from app.decoding import decode_arguments
 from app.errors import ApiError
 from app.generation.choice import fallback_content
 from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, TextPart, Tool
 from app.prompt.chat_messages import RAW_ARGUMENTS
+from app.prompt.prompt_writer import call_ids
 from app.work import checkpoint
 
 _BILLING_LINE = re.compile(r"\s*+x-anthropic-billing-header:.*\n*")
@@ -39,12 +41,16 @@ class HistoryBuilder:
         self._messages: list[Message] = []
         self._open_turn: _AssistantTurn | None = None
         self._roleless: list[Part] = []
+        # The latest compaction, with the names of the tools that it loads, and the messages before it.
+        self._compaction: tuple[Compaction, Sequence[str]] | None = None
+        self._compacted: list[Message] = []
 
     def copy(self) -> Self:
         history = copy(self)
         history._messages = self._messages.copy()
         history._open_turn = self._open_turn.copy() if self._open_turn else None
         history._roleless = self._roleless.copy()
+        history._compacted = self._compacted.copy()
         return history
 
     def add(self, message: Message) -> None:
@@ -94,6 +100,17 @@ class HistoryBuilder:
         self._close_turn()
         self._messages.append(Message("tool", content, call_id=call_id, loaded_tools=tuple(loaded_tools)))
 
+    def add_compaction(self, compaction: Compaction, loaded_tools: Sequence[str]) -> None:
+        """Let a compaction stand for all that has been added so far."""
+        self._close_turn()
+        self._flush_roleless()
+        self._compacted += self._messages
+        self._compaction, self._messages = (compaction, loaded_tools), []
+
+    @property
+    def compacted_call_ids(self) -> frozenset[str]:
+        return frozenset(call_ids(self._compacted))
+
     def ends_in_result(self) -> bool:
         return self._open_turn is None and bool(self._messages) and self._messages[-1].role == "tool"
 
@@ -108,7 +125,11 @@ class HistoryBuilder:
         """Close what is open, and return all the messages."""
         self._close_turn()
         self._flush_roleless()
-        return self._messages
+        if self._compaction is None:
+            return self._messages
+        compaction, loaded_tools = self._compaction
+        loading = [Message("system", "", loaded_tools=loaded_tools)] if loaded_tools else []
+        return [*loading, *compaction.in_place_of(self._compacted), *self._messages]
 
     def _flush_roleless(self) -> None:
         if self._roleless:
@@ -185,6 +206,7 @@ def read_history(
             known.state = state.copy()
         read_item(items[at], at, state.history, state.reader)
     reader.add(state.reader, param)
+    reader.compacted_call_ids = state.history.compacted_call_ids
     return state.history.finish()
 
 

@@ -54,6 +54,16 @@ class ReplyResponse(Response):
         self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._run(scope, receive, send)
+        except ApiError as error:
+            if not (events := self._reply.refusal_events(error)):
+                raise
+            context_of(scope).error = error
+            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+            await send({"type": "http.response.body", "body": sse_frames(events)})
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = context_of(scope)
         async with self._reply as reply:
             run = reply.run

@@ -194,12 +194,26 @@ class CustomToolCallItem(_CallItem):
     partial_arguments: str | None = None
 
 
+class CompactionItem(BaseModel):
+    id: str
+    type: Literal["compaction"]
+    encrypted_content: str
+
+
 class ResponseUsage(BaseModel):
     input_tokens: int
     input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
     output_tokens: int
     output_tokens_details: dict[Literal["reasoning_tokens"], int]
     total_tokens: int
+
+
+class CompactedResponse(BaseModel):
+    id: str
+    object: Literal["response.compaction"]
+    created_at: int
+    output: list[CompactionItem]
+    usage: ResponseUsage
 
 
 class ResponseObject(BaseModel, extra="allow"):
@@ -212,8 +226,9 @@ class ResponseObject(BaseModel, extra="allow"):
     status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
     error: dict[Literal["code", "message"], str] | None
     incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
-    output: list[ReasoningItem | MessageItem | FunctionCallItem | CustomToolCallItem]
+    output: list[CompactionItem | ReasoningItem | MessageItem | FunctionCallItem | CustomToolCallItem]
     usage: ResponseUsage | None
+    compaction_usage: ResponseUsage | None = None
     content_fallback: bool = False
     reasoning_loop: bool = False
     repetition_detected: bool = False
@@ -276,12 +291,19 @@ class ToolUseBlock(BaseModel):
     schema_error: str | None = None
 
 
+class CompactionBlock(BaseModel):
+    type: Literal["compaction"]
+    content: str
+    encrypted_content: str
+
+
 class MessageUsage(BaseModel):
     input_tokens: int
     cache_read_input_tokens: int
     cache_creation_input_tokens: int
     output_tokens: int
     output_tokens_details: dict[Literal["thinking_tokens"], int]
+    iterations: list[dict[str, Any]] | None = None
 
 
 class MessageObject(BaseModel):
@@ -289,16 +311,26 @@ class MessageObject(BaseModel):
     type: Literal["message"]
     role: Literal["assistant"]
     model: str
-    content: list[ThinkingBlock | TextBlock | ToolUseBlock]
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "schema_enforcement_failed"]
+    content: list[CompactionBlock | ThinkingBlock | TextBlock | ToolUseBlock]
+    stop_reason: Literal[
+        "end_turn",
+        "max_tokens",
+        "stop_sequence",
+        "tool_use",
+        "schema_enforcement_failed",
+        "model_context_window_exceeded",
+        "compaction",
+    ]
     stop_sequence: str | None
     reasoning_loop: bool = False
     repetition_detected: bool = False
     usage: MessageUsage
+    context_management: dict[Literal["applied_edits"], list[dict[str, Any]]] | None = None
 
 
 class TokenCount(BaseModel):
     input_tokens: int
+    context_management: dict[Literal["original_input_tokens"], int] | None = None
 
 
 class AnthropicErrorDetail(BaseModel):

@@ -54,7 +54,6 @@ _UNSERVED: dict[tuple[str, ...], str] = {
     ("/scale_elastic_ep", "/is_scaling_elastic_ep"): "Restart with another --data-parallel-size.",
     ("/v1/fault_tolerance",): "A failed engine is restarted without a controller. /ready says when.",
     # OpenAI's and Anthropic's.
-    ("/v1/responses/compact",): "Shorten the conversation in the client.",
     ("/v1/complete",): "Use /v1/messages, or /v1/completions for a raw prompt.",
     ("/v1/files", "/v1/uploads"): "No files are stored. Put a file's text or data into the message.",
     ("/v1/vector_stores",): "Nothing is searched here. /v1/embeddings makes vectors for your own index.",

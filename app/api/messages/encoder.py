@@ -5,13 +5,20 @@ from typing import Any
 from msgspec import Raw
 from pydantic_core import from_json
 
+from app.api.fields.content_parts import ContentReader
+from app.api.fields.past_compactions import pack_compaction
 from app.api.fields.past_reasoning import encode_reasoning
+from app.api.messages.context_management import applied_edits
+from app.api.messages.history import read_system, tools_in
 from app.api.messages.request import MessagesRequest
 from app.api.replies.encoders import HOLE, BlockEncoder, PrebuiltEvent, StreamEvent
+from app.context.compaction import Compaction
 from app.errors import ApiError, anthropic_error
 from app.generation.delta import Block, Transcript
 from app.generation.generation import GenerationView
+from app.generation.run import Usage
 from app.json_types import JsonObject
+from app.prompt import Conversation
 from logprobs import Entry
 from parsers import Kind, Outcome
 from parsers.schema.keywords import MAX_REQUIRED
@@ -41,6 +48,7 @@ class MessagesEncoder(BlockEncoder):
     def __init__(self, request: MessagesRequest, generation: GenerationView) -> None:
         super().__init__(generation)
         self.reply_id = f"msg_{generation.id}"
+        self._request = request
         self._index = -1
         self._hides_reasoning = bool(generation.task.thinking.hidden)
         # The open block, if it is hidden reasoning. Its text waits there for the signature.
@@ -49,11 +57,26 @@ class MessagesEncoder(BlockEncoder):
     def whole(self, transcripts: list[Transcript]) -> JsonObject:
         (transcript,) = transcripts
         content = [self._written(block) | self.marks(block) for block in transcript.blocks]
-        return self._message(content, self._ending(), self._usage())
+        if (compaction := self.generation.compaction) and compaction.result:
+            content.insert(0, {"type": "compaction", **self._summary(compaction.result)})
+        return self._message(content, self._ending(), self._final_usage()) | self._applied_edits()
 
     def opening(self) -> list[StreamEvent]:
         usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
         return [_event("message_start", message=self._message([], _NO_ENDING, usage))]
+
+    def compacting(self) -> list[StreamEvent]:
+        return [_event("ping")]
+
+    def compacted(self, compaction: Compaction) -> list[StreamEvent]:
+        self._index += 1
+        empty = {"type": "compaction", "content": None, "encrypted_content": None}
+        return [
+            _event("content_block_start", index=self._index, content_block=empty),
+            # The SDK takes each such delta for the whole.
+            self._delta_event({"type": "compaction_delta", **self._summary(compaction)}),
+            _event("content_block_stop", index=self._index),
+        ]
 
     def open_block(self, block: Block) -> list[StreamEvent]:
         self._index += 1
@@ -79,13 +102,28 @@ class MessagesEncoder(BlockEncoder):
         return [self._delta_event({"type": "signature_delta", "signature": signature}), stop]
 
     def closing(self) -> list[StreamEvent]:
-        return [_event("message_delta", delta=self._ending(), usage=self._usage()), _event("message_stop")]
+        fields = {"delta": self._ending(), "usage": self._final_usage(), **self._applied_edits()}
+        return [_event("message_delta", **fields), _event("message_stop")]
 
     def failure(self, error: ApiError) -> list[StreamEvent]:
         return [StreamEvent("error", anthropic_error(error, self.generation.request_id))]
 
     def _delta_event(self, delta: JsonObject) -> StreamEvent:
         return _event("content_block_delta", index=self._index, delta=delta)
+
+    def _summary(self, compaction: Compaction) -> JsonObject:
+        """The fields of a `compaction` block."""
+        request, conversation = self._request, self.generation.task.prompt
+        assert isinstance(conversation, Conversation)
+        tools = [tool.model_dump(exclude_none=True) for tool in tools_in(request.messages)]
+        packed = pack_compaction(compaction, read_system(request.system, ContentReader()), tools)
+        packed.summary, packed.loaded = "", [tool.name for tool in conversation.tools if tool.deferred]
+        return {"content": compaction.summary, "encrypted_content": packed.encoded()}
+
+    def _applied_edits(self) -> JsonObject:
+        if not self._request.context_management.edits:
+            return {}
+        return {"context_management": applied_edits(self.generation.task.applied_edits)}
 
     def _written(self, block: Block) -> JsonObject:
         """The block as far as it has come."""
@@ -142,23 +180,40 @@ class MessagesEncoder(BlockEncoder):
     def _stop_reason(self) -> JsonObject:
         finish_reason, matched = self.choice.finish_reason, self.choice.stop_reason
         assert finish_reason
+        if self.generation.compaction and not self.generation.compaction.answers:
+            return {"stop_reason": "compaction", "stop_details": {"type": "compaction"}}
         # It comes before the token limit, which would leave a client free to run all but the last call.
         if Outcome.BROKEN in self.choice.outcomes or self.choice.fails_strict_schema:
             return {"stop_reason": "schema_enforcement_failed"}
         if finish_reason == "stop" and isinstance(matched, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
+        if finish_reason == "length" and self.generation.has_filled_context(self.choice):
+            return {"stop_reason": "model_context_window_exceeded"}
         return {"stop_reason": _STOP_REASONS[finish_reason]}
 
     def _usage(self) -> JsonObject:
-        usage = self.generation.usage
-        return {
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
-            "cache_read_input_tokens": usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
-            "server_tool_use": None,
-        }
+        usage = self.generation.reply_usage
+        details = {"thinking_tokens": usage.reasoning_tokens}
+        return _counts(usage) | {"output_tokens_details": details, "server_tool_use": None}
+
+    def _final_usage(self) -> JsonObject:
+        """The reply's usage. That of a summary is only among the `iterations`."""
+        if not (compaction := self.generation.compaction):
+            return self._usage()
+        iterations = [("compaction", compaction.usage)]
+        if compaction.answers:
+            iterations.append(("message", self.generation.reply_usage))
+        listed = [{"type": kind, **_counts(usage), "cache_creation": None} for kind, usage in iterations]
+        return self._usage() | {"iterations": listed}
+
+
+def _counts(usage: Usage) -> JsonObject:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }
 
 
 def _event(kind: str, **fields: Any) -> StreamEvent:

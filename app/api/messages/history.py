@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Annotated, Any, Literal, NotRequired, Required
 
-from pydantic import ConfigDict, Field, model_validator, with_config
+from pydantic import ConfigDict, Field, TypeAdapter, model_validator, with_config
 from typing_extensions import TypedDict
 
 from app.api import limits
@@ -19,6 +19,7 @@ from app.api.fields.history_builder import (
     required_string,
     without_billing_line,
 )
+from app.api.fields.past_compactions import PackedCompaction, decode_compaction, tools_packed_in
 from app.api.fields.past_reasoning import is_reasoning, read_block
 from app.api.fields.request_body import RequestObject
 from app.api.fields.thinking_fields import Effort
@@ -56,6 +57,9 @@ class MessagesTool(RequestObject):
         if self.type == "custom" or self.input_schema:
             return None
         return self.type
+
+
+_TOOLS = TypeAdapter(list[MessagesTool])
 
 
 class MessagesToolChoice(RequestObject):
@@ -110,6 +114,8 @@ class InputBlock(TypedDict, total=False):
     is_error: bool | None
     status: Any
     tool: ChangedTool | None
+    encrypted_content: Any
+    tool_changes: Any
 
 
 def _is_known(kind: str) -> bool:
@@ -135,9 +141,19 @@ class InputMessage(TypedDict):
 def read_messages(
     system: Blocks, messages: list[InputMessage], reader: ContentReader, known: CachedHistory | None
 ) -> list[Message]:
+    return read_system(system, reader) + read_history(messages, _read_message, "messages", reader, known)
+
+
+def read_system(system: Blocks, reader: ContentReader) -> list[Message]:
+    """The system prompt as a message, unless it is empty."""
     opening = HistoryBuilder("messages")
     _BlockReader(opening, reader).read_system(system, "system")
-    return opening.finish() + read_history(messages, _read_message, "messages", reader, known)
+    return opening.finish()
+
+
+def ends_in_summary(messages: list[InputMessage]) -> bool:
+    content = messages[-1].get("content")
+    return isinstance(content, list) and any(map(_is_summary, content[-1:]))
 
 
 def latest_effort(messages: list[InputMessage]) -> str | None:
@@ -149,13 +165,22 @@ def latest_effort(messages: list[InputMessage]) -> str | None:
 
 
 def tools_in(messages: list[InputMessage]) -> Iterator[MessagesTool]:
-    """The tools that system messages define."""
+    """The tools that system messages define, or did before a compaction."""
     for message in messages:
-        if message["role"] != "system" or not isinstance(content := message.get("content"), list):
+        if not isinstance(content := message.get("content"), list):
             continue
         for block in content:
-            if block["type"] == "tool_addition" and (tool := (block.get("tool") or {}).get("definition")):
-                yield tool
+            if block["type"] == "tool_addition" and message["role"] == "system":
+                if tool := (block.get("tool") or {}).get("definition"):
+                    yield tool
+            elif block["type"] == "compaction":
+                yield from tools_packed_in(block.get("encrypted_content"), _TOOLS, "messages")
+
+
+def _is_summary(block: InputBlock) -> bool:
+    """Whether it is a compaction that has succeeded."""
+    content = block.get("content")
+    return block["type"] == "compaction" and isinstance(content, str) and bool(content.strip())
 
 
 def read_tool(tool: MessagesTool, where: str) -> Tool:
@@ -210,6 +235,8 @@ class _BlockReader:
         for at, block in enumerate(blocks):
             if block["type"].endswith("tool_result"):
                 self._read_result(block, f"{where}[{at}]")
+            elif block["type"] == "compaction":
+                self._read_compaction(block)
             else:
                 parts += self._reader.parts(block, f"{where}[{at}]")
         if self._history.ends_in_result():
@@ -228,8 +255,7 @@ class _BlockReader:
             if is_reasoning(block):
                 self._history.add_reasoning(read_block(block, place, self._reader))
             elif kind == "compaction":
-                # The model didn't write this summary, and must not continue it.
-                self._history.add_roleless(self._reader.parts(block, place))
+                self._read_compaction(block)
             elif kind.endswith("tool_use"):
                 name = required_string(block, "name", place)
                 self._history.add_call(
@@ -251,6 +277,16 @@ class _BlockReader:
         if block["type"] == "tool_removal":
             self._reader.adjusted["history.tool_removal"] = "text"
         return f"The tool {name} {_TOOL_CHANGES[block['type']]}."
+
+    def _read_compaction(self, block: InputBlock) -> None:
+        """Let a summary stand for what came before it. A block without one stands for nothing."""
+        if not _is_summary(block):
+            return
+        if block.get("tool_changes"):
+            self._reader.adjusted["history.tool_changes"] = "omitted"
+        packed = decode_compaction(block.get("encrypted_content"), self._reader) or PackedCompaction()
+        packed.summary = block["content"]
+        packed.add_to(self._history, self._reader)
 
     def _read_result(self, block: InputBlock, where: str) -> None:
         if block["type"] == "tool_result":

@@ -21,20 +21,23 @@ from app.api.fields.request_body import (
 )
 from app.api.fields.thinking_fields import Effort, ThinkingFields, ThinkingOptions
 from app.api.fields.tool_fields import DIRECT_CALLS, left_out
+from app.api.messages.context_management import CompactionOptions, ContextManagement
 from app.api.messages.deferred_tools import shown_tools
 from app.api.messages.history import (
     Blocks,
     InputMessage,
     MessagesTool,
     MessagesToolChoice,
+    ends_in_summary,
     latest_effort,
     read_messages,
     tools_in,
 )
+from app.context.compaction import Compact
+from app.context.edits import Edit
 from app.errors import ApiError
 from app.generation.task import Task, ThinkingPolicy
 from app.grammar import Format
-from app.json_types import JsonObject
 from app.prompt import Conversation, Message
 
 _Messages = Annotated[
@@ -70,8 +73,6 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
 
     unsupported: ClassVar[dict[str, Unsupported]] = CHAT_TEMPLATE
     reported: ClassVar[dict[str, Reported]] = {
-        "context_management": Reported(),
-        "compaction": Reported(),
         "resumption": Reported(),
         # To clear a message would end the cached prefix there.
         "messages.clear_at": Reported("never", harmless=["never"]),
@@ -97,9 +98,9 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
     tools: Annotated[list[MessagesTool], limits.max_items(limits.MAX_TOOLS)] = Field([])
     tool_choice: MessagesToolChoice = MessagesToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()
-    # These are only reported.
+    context_management: ContextManagement = ContextManagement()
+    # This is only reported.
     mcp_servers: Annotated[list[Any], limits.max_items(limits.MAX_OPTIONS)] = Field([])
-    context_management: JsonObject | None = None
 
     @cached_property
     def all_tools(self) -> list[MessagesTool]:
@@ -119,6 +120,7 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
             prompt=prompt,
             model=self.model,
             thinking=self.thinking_policy(),
+            edits=self.context_management.read()[0],
             adjusted=self.not_served() | reader.adjusted,
         )
 
@@ -140,12 +142,15 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
             continue_final_message=prefilled,
             parts_are_lines=True,
             has_media=reader.has_media,
+            dropped_call_ids=reader.compacted_call_ids,
         )
 
     def not_served(self) -> dict[str, object]:
         adjusted = left_out(tool.builtin_type for tool in self.all_tools if tool.builtin_type)
         if self.mcp_servers:
             adjusted |= left_out(["mcp"])
+        if self.context_management.has_unknown_edits:
+            adjusted["context_management.edits"] = "omitted"
         return adjusted | super().not_served()
 
     def _effort(self) -> str | None:
@@ -160,7 +165,6 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
         "container": Unsupported("This server runs no code."),
         "thread": _STATELESS,
         "resumption": _STATELESS,
-        "compaction": Unsupported("Ask for a summary in a message."),
         "n": Unsupported("Use /v1/chat/completions.", harmless=[1]),
         "logprobs": Unsupported("Use /v1/chat/completions or /v1/responses.", harmless=[False]),
         "response_format": Unsupported("Use output_config.format."),
@@ -171,10 +175,12 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
     stream: bool = False
     stop_sequences: Stops = Field([])
     output_format: FlatFormat | None = Field(None, description="The older name of output_config.format.")
+    compaction: CompactionOptions | None = None
 
     def task(self) -> Task:
         reader = ContentReader()
         conversation = self.conversation(reader)
+        edits, compact = self._edits()
         return Task(
             prompt=conversation,
             model=self.model,
@@ -187,11 +193,22 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
             encodes_hidden_reasoning=True,
             tools=self.tool_choice.use(self.all_tools, conversation.tools),
             format=self._format(),
+            edits=edits,
+            compact=compact,
             cache_salt=self.cache_salt,
             kv_transfer=self.kv_transfer,
             forwarded_ids=self.forwarded_ids,
             adjusted=self.not_served() | reader.adjusted,
         )
+
+    def _edits(self) -> tuple[list[Edit], Compact | None]:
+        if self.compaction:
+            if self.context_management.edits:
+                raise ApiError("Give compaction or context_management, not both.", param="compaction")
+            return [], self.compaction.compact()
+        edits, compact = self.context_management.read()
+        # A client that goes on after a pause must get an answer, however low its trigger is.
+        return edits, None if ends_in_summary(self.messages) else compact
 
     def _format(self) -> Format | None:
         if self.output_config.format:

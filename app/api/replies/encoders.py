@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from app.api.replies.large_json import encode, json_pieces
+from app.context.compaction import Compaction
 from app.errors import ApiError
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta, EntryPlace, Transcript, adds_to, block_begun_by
@@ -110,15 +111,28 @@ class BlockEncoder(Encoder):
 
     def __init__(self, generation: GenerationView) -> None:
         super().__init__(generation)
-        (self.choice,) = generation.choices
         self.begun = False
+        # Until it has been written. It comes before the first block.
+        self._compaction = generation.compaction
         # The latest block. A call stays here after its outcome has closed it.
         self._block: Block | None = None
         self._is_open = False
 
+    @property
+    def choice(self) -> Choice:
+        return self.generation.choices[0]
+
     @abstractmethod
     def opening(self) -> list[StreamEvent]:
         """The events before the first block."""
+
+    @abstractmethod
+    def compacting(self) -> list[StreamEvent]:
+        """The events that show, now and then, that the model is still writing a summary."""
+
+    @abstractmethod
+    def compacted(self, compaction: Compaction) -> list[StreamEvent]:
+        """The events that give the finished summary."""
 
     @abstractmethod
     def open_block(self, block: Block) -> list[StreamEvent]:
@@ -152,6 +166,11 @@ class BlockEncoder(Encoder):
         if not self.begun:
             self.begun = True
             events += self.opening()
+        if self._compaction:
+            if not self._compaction.result:
+                return events + self.compacting()
+            events += self.compacted(self._compaction.result)
+            self._compaction = None
         for delta in deltas:
             if block := block_begun_by(delta, self._block):
                 events += self._close(is_last=False)

@@ -129,6 +129,10 @@ class Reply(ABC, Generic[AnyRun]):
         view, prompts = self.run.view, self.run.output_log.saved_prompts(self.run.requests)
         return SavedRun(*self._source, view.id, view.created_at, view.request_id, view.model_name, prompts)
 
+    def refusal_events(self, error: ApiError) -> list[StreamEvent]:
+        """The events of a whole stream that tell of a refusal, if the protocol wants that one in a stream."""
+        return []
+
     def deliver(self, choice: Choice, deltas: list[Delta]) -> None:
         """Take one step of a choice. Only a generation has any."""
 

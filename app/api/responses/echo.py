@@ -1,13 +1,13 @@
 """The fields of a response that repeat its request, as it was served."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
 from app.api.replies.large_json import encode
 from app.api.responses.tool_set import ResponsesTool, is_client_search
 from app.errors import ApiError
-from app.generation.generation import GenerationView
 from app.json_types import JsonObject
 
 if TYPE_CHECKING:
@@ -21,8 +21,7 @@ MAX_LABEL_BYTES = 2**16
 _TOOL_TYPES = ("function", "custom", "namespace")
 _LABELS = ("metadata", "prompt_cache_key", "safety_identifier")
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-_AS_SENT = ("background", "max_tool_calls", "parallel_tool_calls", "top_logprobs")
-_ALWAYS = {"service_tier": "default", "truncation": "disabled"}
+_AS_SENT = ("background", "max_tool_calls", "parallel_tool_calls", "top_logprobs", "truncation")
 
 
 def repeated_fields(request: "ResponsesRequest") -> dict[str, Raw]:
@@ -48,22 +47,24 @@ def repeated_fields(request: "ResponsesRequest") -> dict[str, Raw]:
     return fields
 
 
-def echo(request: "ResponsesRequest", generation: GenerationView, *, stored: bool) -> JsonObject:
+def echo(
+    request: "ResponsesRequest", model_name: str, sampling_defaults: Mapping[str, Any], *, stored: bool
+) -> JsonObject:
     """A response's settings: all its fields that don't change as it runs, but for its id and time."""
-    thinking = generation.task.thinking
+    thinking = request.thinking_policy()
     fields = {
-        "model": generation.model_name,
+        "model": model_name,
         **request.repeated,
         "reasoning": {
             "effort": "none" if thinking.mode == "off" else thinking.effort,
             "summary": request.summary,
         },
-        "max_output_tokens": generation.max_tokens if request.max_output_tokens else None,
-        **_sampling(request, generation),
+        "max_output_tokens": request.max_output_tokens,
+        **_sampling(request, sampling_defaults),
         **{name: getattr(request, name) for name in _AS_SENT},
         "previous_response_id": request.previous_response_id or None,
         "store": stored,
-        **_ALWAYS,
+        "service_tier": "default",
     }
     if request.conversation_id:
         fields["conversation"] = {"id": request.conversation_id}
@@ -102,11 +103,11 @@ def _text_format(request: "ResponsesRequest") -> JsonObject:
     return form
 
 
-def _sampling(request: "ResponsesRequest", generation: GenerationView) -> JsonObject:
+def _sampling(request: "ResponsesRequest", defaults: Mapping[str, Any]) -> JsonObject:
     """The request's value, or else the model's default, or else the one that changes nothing."""
     values = {}
     for name, neutral in _NEUTRAL_SAMPLING.items():
         values[name] = getattr(request, name)
         if values[name] is None:
-            values[name] = generation.sampling_defaults.get(name, neutral)
+            values[name] = defaults.get(name, neutral)
     return values

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
+from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from app.api import limits
@@ -16,9 +17,10 @@ from app.api.fields.history_builder import (
     read_history,
     required_string,
 )
+from app.api.fields.past_compactions import PackedCompaction, decode_compaction, tools_packed_in
 from app.api.fields.past_reasoning import read_block, report_unread, split_reasoning
 from app.api.fields.request_body import without_nulls
-from app.api.responses.tool_set import ResponsesTools, ToolSet, ToolSource, function_name
+from app.api.responses.tool_set import ResponsesTool, ResponsesTools, ToolSet, ToolSource, function_name
 from app.errors import ApiError
 from app.generation.choice import fallback_content
 from app.json_types import JsonObject, first_string
@@ -72,6 +74,7 @@ _TYPED_ITEMS = frozenset(
         "tool_search_output",
     }
 )
+_TOOLS = TypeAdapter[list[ResponsesTool]](ResponsesTools)
 AnyItem = Annotated[InputItem, only_known_types(_TYPED_ITEMS.__contains__)]
 
 InputItems = Annotated[
@@ -141,6 +144,19 @@ def add_tools_in(items: Sequence[InputItem], place: Callable[[int], str], tool_s
     for at, item in enumerate(items):
         if "tools" in item:
             _add_tools_of(item, place(at), tool_set)
+        elif item.get("type") == "compaction":
+            tool_set.add(_tools_of(item, place(at)), f"{place(at)}.encrypted_content", "tool_search_output")
+
+
+def tools_in(items: Sequence[InputItem]) -> list[ResponsesTool]:
+    """The definitions of the tools that items bring, for a compaction to keep."""
+    return [tool for item in items for tool in _tools_of(item, "input")]
+
+
+def _tools_of(item: InputItem, where: str) -> list[ResponsesTool]:
+    if item.get("type") == "compaction":
+        return tools_packed_in(item.get("encrypted_content"), _TOOLS, where)
+    return (item.get("tools") or []) if item.get("type") in _TOOL_ITEMS else []
 
 
 def _add_tools_of(item: InputItem, where: str, tool_set: ToolSet) -> list[Tool]:
@@ -198,6 +214,12 @@ def read_item(item: InputItem, where: str, history: HistoryBuilder, reader: Cont
             _read_untyped_item(kind, item, where, history, reader)
 
 
+def _own_compaction(item: InputItem, reader: ContentReader) -> PackedCompaction | None:
+    """What a compaction item holds. Another provider's can't be read, so it can't stand for anything."""
+    packed = decode_compaction(item.get("encrypted_content"), reader)
+    return packed if packed and packed.summary else None
+
+
 def _read_untyped_item(
     kind: str, item: InputItem, where: str, history: HistoryBuilder, reader: ContentReader
 ) -> None:
@@ -207,6 +229,10 @@ def _read_untyped_item(
         content = item.get("content")
         parts = list(map(_as_plain_part, content)) if isinstance(content, list) else content
         history.add_content("user", as_lines([reader.result(parts, f"{where}.content")]))
+    elif kind == "compaction" and (packed := _own_compaction(item, reader)):
+        packed.add_to(history, reader)
+    elif kind == "compaction_trigger":
+        pass  # It asks for something only as the last item.
     elif _is_hosted(kind):
         _read_hosted(kind, item, where, history, reader)
     elif item.get("role") == "assistant":

@@ -28,6 +28,7 @@ ID_PREFIXES = {
     "function_call": "fc",
     "custom_tool_call": "ctc",
     "tool_search_call": "tsc",
+    "compaction": "cmp",
 }
 # So many logprob entries make one piece of JSON. `json_pieces` takes a few hundred pieces at a time.
 _ENTRIES_A_PIECE = 4
@@ -65,9 +66,7 @@ class OutputItem:
             self.type = "reasoning"
         else:
             self.type = "message"
-        # The same in any process that writes this run, and no way to the response's id.
-        digest = hashlib.sha256(f"{generation.id}:item:{index}".encode()).hexdigest()
-        self.id = f"{ID_PREFIXES[self.type]}_{digest[:32]}"
+        self.id = item_id(self.type, generation, index)
         # The logprobs so far, each piece the JSON of a few. A stream repeats all of them in four events.
         self._logprobs: list[Raw] = []
         self._logprobs_bytes = 0
@@ -246,6 +245,12 @@ class ItemEvents:
         events = self._delta(written["input"]) if self._holds_text else []
         whole = {key: written[key] for key in ("name", self._text_key)}
         return [*events, self._event(f"{self._stem}.done", **self._place, **whole)]
+
+
+def item_id(kind: str, generation: GenerationView, index: int) -> str:
+    """An output item's id. It is the same in any process that writes this run, and no way to the run's."""
+    digest = hashlib.sha256(f"{generation.id}:item:{index}".encode()).hexdigest()
+    return f"{ID_PREFIXES[kind]}_{digest[:32]}"
 
 
 def numbered_event(kind: str, number: object, /, **fields: Any) -> StreamEvent:

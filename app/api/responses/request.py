@@ -11,6 +11,7 @@ from app.api import limits
 from app.api.fields.content_parts import ContentReader, refuse_malformed
 from app.api.fields.generation_fields import FlatFormat, SamplingFields, Stops, StopString, stop_strings
 from app.api.fields.history_builder import HistoryBody
+from app.api.fields.past_compactions import pack_compaction
 from app.api.fields.request_body import (
     CHAT_ONLY,
     CONVERSATION_UNSUPPORTED,
@@ -25,8 +26,10 @@ from app.api.fields.request_body import (
 from app.api.fields.thinking_fields import ReasoningOptions, ThinkingFields
 from app.api.fields.tool_fields import DIRECT_CALLS
 from app.api.responses.echo import repeated_fields
-from app.api.responses.history import InputItem, InputItems, add_tools_in, prefill_of, read_input
+from app.api.responses.history import InputItem, InputItems, add_tools_in, prefill_of, read_input, tools_in
 from app.api.responses.tool_set import ResponsesTools, ToolChoice, ToolSet
+from app.context.compaction import Compact, Compaction
+from app.context.edits import Truncate
 from app.generation.task import Task
 from app.grammar import Format
 from app.prompt import Conversation, Message
@@ -54,6 +57,11 @@ class NamedConversation(RequestObject):
     id: str
 
 
+class ContextEntry(RequestObject):
+    type: str = Field(description="`compaction`. Any other is left out.")
+    compact_threshold: int | None = Field(None, ge=0, description="Clamped to what the context allows.")
+
+
 class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     """The body of `/v1/responses`."""
 
@@ -70,8 +78,6 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     }
     reported: ClassVar[dict[str, Reported]] = {
         **OPENAI_REPORTED,
-        "truncation": Reported("disabled", harmless=["disabled"]),
-        "context_management": Reported(),
         "text.verbosity": Reported(),
         "reasoning.context": Reported("auto", harmless=["auto"]),
         "reasoning.mode": Reported("standard", harmless=["standard"]),
@@ -101,6 +107,8 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     parallel_tool_calls: bool = True
     include: Annotated[list[str], limits.max_items(limits.MAX_OPTIONS)] = Field([])
     top_logprobs: int = limits.alternatives(0)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: Annotated[list[ContextEntry], limits.max_items(limits.MAX_OPTIONS)] = Field([])
     # These need a store.
     store: bool = Field(True, description="Without --store, nothing is stored.")
     background: bool = False
@@ -111,9 +119,6 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     max_tool_calls: int | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
-    # These are only reported.
-    truncation: Literal["auto", "disabled"] = "disabled"
-    context_management: Annotated[list[Any], limits.max_items(limits.MAX_OPTIONS)] | None = None
 
     # The items of the previous response or the conversation, once they are loaded.
     _earlier: Sequence[InputItem] = ()
@@ -192,7 +197,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
 
     def task(self) -> Task:
         _ = self.repeated  # For a large body this is a thread, and the encoder is made on the event loop.
-        reader = ContentReader()
+        reader, compact = ContentReader(), self._compact()
         return Task(
             prompt=self.conversation(reader),
             model=self.model,
@@ -206,6 +211,9 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
             encodes_hidden_reasoning=True,
             tools=self.tool_set.use(self.tool_choice, parallel=self.parallel_tool_calls),
             format=self._format(),
+            # A history that is compacted in time never needs truncation.
+            edits=[Truncate()] if self.truncation == "auto" and not compact else [],
+            compact=compact,
             cache_salt=self.cache_salt,
             kv_transfer=self.kv_transfer,
             forwarded_ids=self.forwarded_ids,
@@ -229,7 +237,25 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
             parts_are_lines=True,
             param="input",
             has_media=reader.has_media,
+            dropped_call_ids=reader.compacted_call_ids,
         )
+
+    def encode_compaction(self, compaction: Compaction) -> str:
+        """The `encrypted_content` for a compaction of this request's history."""
+        resent = [Message("system", self.instructions or "")]
+        packed = pack_compaction(compaction, resent, list(map(dict, tools_in(self._all_items))))
+        packed.follows_questions = self._ends_in_trigger
+        return packed.encoded()
+
+    @property
+    def _ends_in_trigger(self) -> bool:
+        return any(item.get("type") == "compaction_trigger" for item in self.input_items[-1:])
+
+    def _compact(self) -> Compact | None:
+        if self._ends_in_trigger:
+            return Compact(is_forced=True, answers=False)
+        entries = [entry for entry in self.context_management if entry.type == "compaction"]
+        return Compact(max_tokens=entries[-1].compact_threshold) if entries else None
 
     def _format(self) -> Format | None:
         return self.text.format.format("text.format") if self.text.format else None
@@ -244,6 +270,21 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         adjusted = self.tool_set.adjusted | super().not_served()
         if self._asked_summary in ("auto", "concise"):
             adjusted["reasoning.summary"] = self.summary or "null"
+        if any(entry.type != "compaction" for entry in self.context_management):
+            adjusted["context_management"] = "omitted"
         if self._duplicates:
             adjusted["history.duplicates"] = "omitted"
         return adjusted
+
+
+class CompactRequest(ResponsesRequest):
+    """The body of `/v1/responses/compact`. What it says of the reply's form has no bearing on a summary."""
+
+    unsupported: ClassVar[dict[str, Unsupported]] = {
+        **ResponsesRequest.unsupported,
+        "stream": Unsupported("Stream a response whose input ends with a compaction_trigger.", [False]),
+        "background": Unsupported("End a background response's input with a compaction_trigger.", [False]),
+    }
+
+    def _compact(self) -> Compact:
+        return Compact(is_forced=True, answers=False)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from app.api.fields.parsing import work_on_body
 from app.api.replies.encoders import StreamEvent
 from app.api.replies.reply import GenerationReply
-from app.api.responses.encoder import ResponsesEncoder
+from app.api.responses.encoder import ResponsesEncoder, refused_stream
 from app.api.responses.history import NO_STORE, RESEND
 from app.api.responses.request import ResponsesRequest
 from app.api.responses.stored_input import duplicates_in, for_storing, load_context, with_referenced
-from app.errors import ApiError
+from app.errors import CONTEXT_OVERFLOW, ApiError
 from app.generation.service import Service
 from app.generation.task import Caller, Task
 from app.json_types import JsonObject
@@ -43,8 +43,7 @@ async def responses_reply(
         reply_class = BackgroundReply if body.background else _ForegroundReply
         return reply_class(service, caller, task, body, store, stored_input)
     task = await work_on_body(caller, partial(_task, body, context, is_kept=is_kept))
-    new_encoder = partial(ResponsesEncoder, body, stored=is_kept and body.store)
-    return GenerationReply(service, caller, task, new_encoder, streams=body.stream or body.background)
+    return _ResponsesReply(service, caller, task, body, stored=is_kept and body.store)
 
 
 async def responses_task(
@@ -122,14 +121,31 @@ def _task_and_input(body: ResponsesRequest, context: StoredContext | None) -> tu
     return task, ResponseInput(context, items, body.conversation_id)
 
 
-class _StoredReply(GenerationReply):
+class _ResponsesReply(GenerationReply):
+    """The reply to `POST /v1/responses`, whether or not it is stored."""
+
+    encoder: ResponsesEncoder
+
+    def __init__(
+        self, service: Service, caller: Caller, task: Task, body: ResponsesRequest, *, stored: bool
+    ) -> None:
+        new_encoder = partial(ResponsesEncoder, body, stored=stored)
+        super().__init__(service, caller, task, new_encoder, streams=body.stream or body.background)
+        self.body = body
+
+    def refusal_events(self, error: ApiError) -> list[StreamEvent]:
+        """OpenAI reports an overflow inside a stream, and that is where its agents look for it."""
+        if error.code != CONTEXT_OVERFLOW or not self.body.stream or self.body.background:
+            return []
+        return refused_stream(self.body, self._service.serving()[0], error)
+
+
+class _StoredReply(_ResponsesReply):
     """A reply that is written to the store before the engine gets it, and again before its end is told.
 
     The first write refuses the request early if the store is down, and leaves something to be failed after
     a crash.
     """
-
-    encoder: ResponsesEncoder
 
     def __init__(
         self,
@@ -140,9 +156,7 @@ class _StoredReply(GenerationReply):
         store: "Store",
         stored_input: ResponseInput,
     ) -> None:
-        new_encoder = partial(ResponsesEncoder, body, stored=body.store)
-        super().__init__(service, caller, task, new_encoder, streams=body.stream or body.background)
-        self.body = body
+        super().__init__(service, caller, task, body, stored=body.store)
         self.store = store
         self._recording = store.recording(owner_of(caller.key), stored_input)
 

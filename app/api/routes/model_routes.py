@@ -13,6 +13,7 @@ from app.api.http.reply_schemas import (
     AnthropicErrorBody,
     ChatCompletion,
     ClassificationList,
+    CompactedResponse,
     Completion,
     EmbeddingList,
     InputTokenCount,
@@ -26,10 +27,11 @@ from app.api.http.routing import describe, direct_router, failures
 from app.api.messages.request import CountTokensRequest, MessagesRequest
 from app.api.pooling.pooling_request import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
 from app.api.replies.large_json import encode
-from app.api.responses.request import ResponsesRequest
+from app.api.responses.request import CompactRequest, ResponsesRequest
 from app.api.responses.stored_replies import BackgroundReply, responses_task
 from app.api.routes.response_routes import BackgroundResponse
 from app.generation.service import require_generation
+from app.json_types import JsonObject
 
 openai = direct_router("OpenAI")
 anthropic = direct_router("Anthropic")
@@ -63,6 +65,12 @@ async def create_response(request: Request) -> Response:
     return await respond(request, "/v1/responses")
 
 
+@openai.post("/v1/responses/compact", **describe(CompactRequest, CompactedResponse))
+async def compact_response(request: Request) -> Response:
+    """Have the model summarize a conversation of any length, into one item that then stands for it."""
+    return await respond(request, "/v1/responses/compact")
+
+
 @openai.post("/v1/responses/input_tokens", **describe(ResponsesRequest, InputTokenCount))
 async def count_input_tokens(request: Request) -> Response:
     """The length of the prompt that this request would make, even if it doesn't fit the context."""
@@ -92,7 +100,11 @@ async def count_tokens(request: Request) -> Response:
     task = await work_on_body(caller, body.task)
     require_generation(*service.serving())
     (prompt,) = await service.render(task, caller)
-    return BytesResponse(encode({"input_tokens": len(prompt.tokens)}), task.adjusted)
+    count: JsonObject = {"input_tokens": len(prompt.tokens)}
+    if body.context_management.edits:
+        cleared = sum(edit.tokens for edit in task.applied_edits)
+        count["context_management"] = {"original_input_tokens": len(prompt.tokens) + cleared}
+    return BytesResponse(encode(count), task.adjusted)
 
 
 @pooling.post("/v1/embeddings", **describe(EmbeddingRequest, EmbeddingList))

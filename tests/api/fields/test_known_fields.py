@@ -34,7 +34,7 @@ GRANTED = {
 }
 # These shape the output or media, so they don't change a prompt of text.
 NOT_IN_THE_PROMPT = {
-    CountTokensRequest: {"tool_choice"},
+    CountTokensRequest: {"tool_choice", "compaction"},
     TokenizeRequest: {"response_format", "media_io_kwargs", "mm_processor_kwargs"},
 }
 
@@ -174,7 +174,7 @@ TOOL_REPORT = {"tools.allowed_callers": "direct", "tools.defer_loading": "false"
             {"output_config": {"task_budget": {"total": 9}}},
             {"output_config.task_budget": "null"},
         ),
-        (CountTokensRequest, {"context_management": {"edits": []}}, {"context_management": "null"}),
+        (ResponsesRequest, {"context_management": [{"type": "fold"}]}, {"context_management": "omitted"}),
     ],
 )
 def test_a_field_without_effect_is_reported(model, fields, adjusted):

@@ -176,7 +176,8 @@ def test_a_document_of_text_is_read(source):
 def test_a_compaction_block_is_its_summary():
     summary = {"type": "compaction", "content": "We spoke of tides."}
     task = Messages().task(say("assistant", summary), say("user", text("Go on.")))
-    assert (texts(task), task.adjusted) == (["We spoke of tides.", "Go on."], {})
+    assert [text.splitlines()[-1] for text in texts(task)] == ["We spoke of tides.", "Go on."]
+    assert task.adjusted == {}
     assert (
         not Messages()
         .task(say("user", text("Sum up.")), say("assistant", summary))

@@ -39,7 +39,6 @@ def test_no_route_that_is_served_is_called_unserved(hermes):
         ("/v1/files/SECRET/content", "does not serve /v1/files."),
         ("/v1/v1/batches", "does not serve /v1/batches."),
         ("/images/generations", "does not serve /v1/images."),
-        ("/v1/responses/compact", "does not serve /v1/responses/compact."),
         ("/v1/threads/SECRET/messages", "does not serve /v1/threads."),
         ("/chat/completions", "lacks /v1. The base URL ends in /v1"),
         ("/chat/completions/", "The route is /v1/chat/completions."),

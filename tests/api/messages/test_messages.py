@@ -202,10 +202,9 @@ def test_hosted_tools_are_left_out_and_reported(xml):
         "messages": saying(ANSWER),
         "max_tokens": 99,
         "tools": [SEARCH, DIM],
-        "context_management": {"edits": []},
     }
     reply = xml.http.post(f"{MESSAGES}?beta=true", json=body)
-    assert reply.headers["x-request-adjusted"] == "tools.web_search=omitted, context_management=null"
+    assert reply.headers["x-request-adjusted"] == "tools.web_search=omitted"
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}

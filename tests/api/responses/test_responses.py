@@ -251,7 +251,7 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
         ({"input": [{"content": "Go."}]}, "input[0].role", "needed"),
         ({"input": user(IMAGE)}, "input[0].content[0]", "only text"),
         ({"input": user({"type": "input_file", "file_id": "f"})}, "input[0].content[0]", "only text"),
-        ({"input": "a " * 40000}, "input", "maximum context length"),
+        ({"input": "a " * 40000, "stream": False}, "input", "maximum context length"),
         ({"tools": [{"type": "function", "function": {"name": "dim"}}]}, "tools[0].name", "needed"),
         (
             {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
