@@ -52,7 +52,7 @@ class CodexModel(BaseModel):
     base_instructions: str = Field(default_factory=lambda: _INSTRUCTIONS)
     apply_patch_tool_type: Literal["freeform"] = "freeform"
     shell_type: Literal["shell_command"] = "shell_command"
-    supports_search_tool: bool = False
+    supports_search_tool: bool = True
     supports_parallel_tool_calls: bool = True
     supports_reasoning_summaries: bool = True
     support_verbosity: bool = False

@@ -93,10 +93,6 @@ differences:
     tests:
       - "*::test_input_list_validation_stops_at_first_invalid_item"
       - "*::test_input_list_reports_only_first_invalid_item"
-  - why: A `tool_search` that the client runs is left out, as hosted tools are.
-    see: docs/responses.md#tools
-    fails_with: there are no tools
-    tests: ["*::test_client_tool_search_*"]
   - why: No tool runs in the server.
     see: docs/responses.md#tools
     fails_with: tool_output_tokens|output_messages
