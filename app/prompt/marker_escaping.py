@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from app.prompt.chat_messages import Message, TextPart, text_of
 from app.prompt.history.adapt import NOTE_TAGS
+from app.prompt.history.loaded_tools import TOOL_TAGS
 from app.prompt.history.past_calls import RESULT_TAGS
 from app.prompt.template.capability_detector import SAMPLE_CALL
 from app.prompt.template.chat_template import Renderer
@@ -93,7 +94,7 @@ def _result_markers(
     sought = [text for block in blocks for text in (*block.openers, block.closer)]
     for renderer in renderers:
         sought += [*renderer.searched, *renderer.erased]
-    ours = [*RESULT_TAGS, *NOTE_TAGS, TAUGHT.opener, TAUGHT.closer]
+    ours = [*RESULT_TAGS, *NOTE_TAGS, *TOOL_TAGS, TAUGHT.opener, TAUGHT.closer]
     used = "\0".join([*sought, *own_texts, *marker_texts(family), family.header, *ours])
     has_code = any(renderer.texts is None for renderer in renderers)
     markers = {text.strip() for text in sought if _TAG.fullmatch(text.strip())}

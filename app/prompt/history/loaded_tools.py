@@ -26,7 +26,10 @@ from app.prompt.prompt_limits import count_step
 from app.prompt.template.capabilities import LoadingForm
 from app.prompt.tokens.escaping import Escaper
 
-_HEADING = "You can now call these functions too:"
+# Around definitions that have to be written as text, and after them. The wording matters: without the tags,
+# or without the sentence, granite-4.0-350m mostly takes them for the answer to its question.
+TOOL_TAGS = ("<tools>", "</tools>")
+_INVITATION = "If one of these fits, make a tool call to it."
 
 
 def place_tools(conversation: Conversation) -> Conversation:
@@ -133,7 +136,8 @@ def write_loaded_tools(
             names.update(tool["function"]["name"] for tool in tools)
             written.append(replace(message, content=references))
         else:
-            written.append(_with_text(message, "\n".join([_HEADING, *map(_line, tools)])))
+            lines = [TOOL_TAGS[0], *map(_line, tools), TOOL_TAGS[1], _INVITATION]
+            written.append(_with_text(message, "\n".join(lines)))
     if waiting:
         written.append(Message("system", "", extra={"tools": waiting}))
     return written, referenced

@@ -42,6 +42,7 @@ models:
   "*/test_completion_with_function_calling.py": granite
   "*/test_function_call.py::test_named_tool_use": granite
   "*/test_function_call.py::test_custom_tool_use": granite
+  "*/test_function_call.py::test_client_tool_search_*": granite
   "*/test_namespace_tool_separator.py": granite
   "*/test_structured_output.py": granite
   "*/test_return_token_ids.py::test_chat_completion_with_tool_use": scripted
