@@ -59,7 +59,7 @@ class RequestBody(RequestObject):
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     unsupported: ClassVar[dict[str, Unsupported]] = {}
-    # By path, as in `reasoning.context`. Through a list, as in `tools.defer_loading`, it means any member.
+    # By path, as in `reasoning.context`. Through a list, as in `tools.async`, it means any member.
     reported: ClassVar[dict[str, Reported]] = {}
 
     model: str | None = None
@@ -145,12 +145,6 @@ OPENAI_REPORTED = {
     "prompt_cache_retention": Reported("in_memory", harmless=["in_memory", "in-memory"]),
 }
 OBFUSCATION = {"stream_options.include_obfuscation": OFF}
-
-# No tool search or program runs here, so every tool is shown to the model, which calls it itself.
-TOOL_REPORTED = {
-    "tools.allowed_callers": Reported("direct", harmless=[["direct"], []]),
-    "tools.defer_loading": OFF,
-}
 
 
 def without_nulls(fields: JsonObject) -> JsonObject:
