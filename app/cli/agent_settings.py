@@ -20,6 +20,8 @@ _CLAUDE_MARGIN = 13_000
 _CLAUDE_MIN_CONTEXT = 65_536
 # What Claude Code and opencode ask for when they are told nothing.
 _MAX_REPLY_TOKENS = 32_000
+# How much of a tool's output opencode keeps when it is told nothing.
+_OPENCODE_OUTPUT_BYTES = 50 * 1024
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
@@ -92,9 +94,9 @@ def codex_settings(server: ServerFacts) -> str:
 
 
 def _toml_pairs(values: dict[str, object]) -> str:
-    # JSON's scalars are TOML's, but for a raw DEL, and for escapes of half a surrogate pair.
+    """The lines of a table, in ASCII. JSON's scalars are TOML's, but for its escapes of other characters."""
     pairs = (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
-    return "\n".join(pairs).replace("\x7f", "\\u007f")
+    return re.sub(r"[^ -~\n]", lambda found: f"\\U{ord(found[0]):08x}", "\n".join(pairs))
 
 
 def opencode_settings(server: ServerFacts) -> str:
@@ -105,7 +107,12 @@ def opencode_settings(server: ServerFacts) -> str:
         "reasoning": server.reasons,
         "attachment": bool(media),
         "modalities": {"input": ["text", *media], "output": ["text"]},
-        "limit": {"context": server.context, "output": server.reply_tokens},
+        # It compacts when a reply would pass `input`, and doesn't count the newest results. So they get room.
+        "limit": {
+            "context": server.context,
+            "input": server.context - server.reply_tokens,
+            "output": server.reply_tokens,
+        },
     }
     options = {"baseURL": f"{server.url}/v1"}
     if server.key_variable:
@@ -117,7 +124,14 @@ def opencode_settings(server: ServerFacts) -> str:
         "models": dict.fromkeys(server.names, abilities),
     }
     chosen = f"{_PROVIDER}/{server.model.id}"
-    text = json.dumps({"model": chosen, "small_model": chosen, "provider": {_PROVIDER: provider}}, indent=2)
+    config = {
+        "model": chosen,
+        "small_model": chosen,
+        # That is a sixteenth of the context in prose, and more than twice as much in figures.
+        "tool_output": {"max_bytes": min(server.context // 4, _OPENCODE_OUTPUT_BYTES)},
+        "provider": {_PROVIDER: provider},
+    }
+    text = json.dumps(config, indent=2)
     # opencode replaces `{env:NAME}` and `{file:PATH}` anywhere in the file's text, before it reads the JSON.
     key_line = f'"apiKey": {json.dumps(options.get("apiKey"))}'
     return "\n".join(

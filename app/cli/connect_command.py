@@ -43,9 +43,7 @@ def connect(words: list[str]) -> int:
     except KeyboardInterrupt:
         return 130
     agent = AGENTS[options.agent]
-    # TOML is UTF-8 whatever the locale.
-    sys.stdout.buffer.write(f"{agent.settings(server)}\n".encode())
-    sys.stdout.flush()
+    print(agent.settings(server), flush=True)
     for line in _advice(agent, server, credential, options):
         print_error(line)
     return 0

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.slow
 
 NAME = 'team/it\'s "{env:HOME}" $(touch ran) é'
 CONTEXT = 32768
+# Figures have more tokens for their bytes than the agents reckon with.
+TABLE = "".join(f"{n},{n * 7919 % 10007},{n % 13}\n" for n in range(20_000))
 PATCH = """*** Begin Patch
 *** Update File: lamps.py
 @@ def lumens():
@@ -37,11 +39,35 @@ def shared():
 def server(shared):
     for kept in (shared.core.stub.queued, shared.core.stub.received, shared.request_log):
         kept.clear()
+    shared.core.stub.answer = None
     return shared
 
 
+def reply(output):
+    return say(f"Hm.\n</think>\n\n{output}", step=3)
+
+
 def script(server, *outputs):
-    server.core.stub.queued.extend(say(f"Hm.\n</think>\n\n{output}", step=3) for output in outputs)
+    server.core.stub.queued.extend(map(reply, outputs))
+
+
+def repeat(server, calls):
+    """The model makes these calls and then answers. A request for a summary gets that answer too."""
+
+    def answer(ids):
+        last_message = server.core.model.decode(list(ids)).rpartition("<|im_start|>user")[2]
+        is_for_summary = "<tool_response>" not in last_message and len(ids) > CONTEXT / 2
+        return reply("Numbers." if is_for_summary or not calls else calls.pop())
+
+    server.core.stub.answer = answer
+
+
+def assert_compacted_in_time(server, route):
+    lines = [line for line in server.request_log if line["route"] == route]
+    assert {line["status"] for line in lines} == {200}
+    sizes = [line["prompt_tokens"] for line in lines]
+    print(sizes)
+    assert CONTEXT * 0.6 < max(sizes) < CONTEXT - 2048 and sizes != sorted(sizes)
 
 
 def prompts(server):
@@ -79,14 +105,12 @@ def test_codex_applies_the_example_in_its_instructions(server, installed, home, 
 
 
 def test_codex_cuts_outputs_and_compacts_before_the_context_ends(server, installed, home, project, run):
-    """Numbers have more tokens for their bytes than Codex reckons with."""
-    (project / "table.csv").write_text("".join(f"{n},{n * 7919 % 10007},{n % 13}\n" for n in range(20_000)))
-    script(server, *[xml_call("exec_command", cmd="cat table.csv")] * 12, *["Numbers."] * 3)
+    (project / "table.csv").write_text(TABLE)
+    calls = [xml_call("exec_command", cmd="cat table.csv")] * 12
+    repeat(server, calls)
     assert codex(server, installed, run, home)("Read it.") == "Numbers."
-    lines = [line for line in server.request_log if line["route"] == "/v1/responses"]
-    sizes = [line.get("prompt_tokens") for line in lines]
-    assert {line["status"] for line in lines} == {200}
-    assert CONTEXT * 0.6 < max(sizes) < CONTEXT - 2048 and sizes[-1] < max(sizes)
+    assert not calls
+    assert_compacted_in_time(server, "/v1/responses")
 
 
 def test_codex_falls_back_from_websockets_at_once(server, installed, home, run):
@@ -109,3 +133,14 @@ def test_opencode(server, installed, home, project, run):
     assert opencode(server, installed, run, home)("How bright is it?").endswith("At 80.")
     first, second = prompts(server)
     assert second.startswith(f"{first}Hm.\n</think>") and "burns at 80 lumens" in second
+
+
+def test_opencode_cuts_outputs_and_compacts_before_the_context_ends(server, installed, home, project, run):
+    (project / "table.csv").write_text(TABLE)
+    calls = [
+        xml_call("bash", command=f"tail -n +{n} table.csv", description="Reads it.") for n in range(1, 9)
+    ]
+    repeat(server, calls)
+    assert opencode(server, installed, run, home)("Read it.").endswith("Numbers.")
+    assert not calls
+    assert_compacted_in_time(server, "/v1/chat/completions")
