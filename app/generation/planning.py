@@ -7,6 +7,7 @@ from functools import partial
 
 from app.engine.constraints import ThinkingLimit
 from app.engine.engine_request import EngineRequest, LoraAdapter
+from app.engine.sampling_options import Sampling
 from app.engine.token_cycles import LOOP_NOTICE
 from app.errors import ApiError
 from app.generation.task import cache_salt
@@ -96,7 +97,7 @@ class Planner(TaskPrompts):
             media=prompt.media,
             n=task.n,
             max_tokens=max_tokens,
-            sampling=task.sampling,
+            sampling=self._sampling(),
             arrival=self.caller.arrival,
             request_id=self.caller.request_id,
             sender=self.caller.as_sender(),
@@ -124,6 +125,14 @@ class Planner(TaskPrompts):
             grammar_request=grammar_request,
             compiler=model.compiler,
         )
+
+    def _sampling(self) -> Sampling:
+        """The task's sampling. A middle that is filled in has further ends, which are hidden as EOS is."""
+        sampling, fill_in = self.task.sampling, self.model.fill_in
+        if self.task.suffix is None or fill_in is None or sampling.ignore_eos:
+            return sampling
+        stops = [*(sampling.stop_token_ids or ()), *fill_in.end_tokens]
+        return sampling.model_copy(update={"stop_token_ids": stops})
 
     def _check_for_diffusion(self, grammar_request: GrammarRequest | None) -> None:
         """Refuse what acts on one token after another. Such a model settles a whole block at once."""

@@ -25,7 +25,9 @@ from app.prompt import (
     load_template,
     select_model_family,
 )
+from app.prompt.fill_in import find_fill_in
 from app.prompt.media_placeholders import Placeholders, marked
+from app.prompt.tokens.tokenizer import tokenizer_for
 from app.settings import Settings
 from app.work import checkpoint
 from logprobs import TokenText
@@ -116,6 +118,12 @@ class ServedModel:
             self.warnings += ineffective_flags(settings, self.prompts)
         elif renderer and settings.chat_template and not renderer.takes_template:
             self.warnings.append(_TEMPLATE_IGNORED)
+        self.fill_in = find_fill_in(
+            tokenizer_for(tokenizer, self.vocabulary),
+            self.vocabulary,
+            checkpoint.vocab_size,
+            checkpoint.model_type,
+        )
         self.media = self._load_media(settings)
         self.thinking_limits = ThinkingLimits(self.vocabulary, self.prompts.encode_markup)
         self.thinking_limits.prepare(self.family)

@@ -80,12 +80,14 @@ class TaskPrompts:
                 forwarded = self._forwarded(given, limits, on_loop=on_loop)
                 yield forwarded or self._rendered(given, limits, max_new, on_loop=on_loop)
                 return
+            if on_loop and self.task.suffix and len(given) > 1:  # Each prompt repeats it.
+                raise TooMuchWork
             if not limits.cut:
                 for each in given:
                     self._check_raw_length(each, limits)
             for each in given:
                 checkpoint()
-                yield self._raw_prompt(self._with_suffix(each), limits)
+                yield self._with_suffix(each, limits) or self._raw_prompt(each, limits)
         except PromptTooLong as error:
             raise self.too_long(error.size, error.tokens) from None
         except PromptError as error:
@@ -140,16 +142,22 @@ class TaskPrompts:
         elif len(given) > limits.context:
             raise self.too_long(f"{len(given)} tokens", len(given))
 
-    def _with_suffix(self, given: str | list[int]) -> str | list[int]:
+    def _with_suffix(self, given: str | list[int], limits: PromptLimits) -> Prompt | None:
         """The prompt for filling in the middle, if the task asks for that."""
-        suffix = self.task.suffix
+        suffix, fill_in = self.task.suffix, self.model.fill_in
         if suffix is None or not isinstance(given, str):
-            return given
-        written = self.model.checkpoint.fill_in_prompt(given, suffix)
-        if written is None and suffix:
-            message = "This model takes no suffix. Write its own fill-in tokens into the prompt."
+            return None
+        if fill_in and not fill_in.applies_to(given, suffix):
+            return None
+        if fill_in:
+            tokens = fill_in.encode(given, suffix, limits, add_start=self.task.add_special_tokens)
+            return Prompt(tokens, self.model.decode(tokens), is_decoded=True)
+        if written := self.model.checkpoint.fill_in_prompt(given, suffix):  # A form that only vLLM knows.
+            return self._raw_prompt(written, limits)
+        if suffix:
+            message = "This model has no fill-in-the-middle tokens, so it takes no suffix. Leave that out."
             raise ApiError(message, param="suffix")
-        return written or given
+        return None
 
     def _raw_prompt(self, given: str | list[int], limits: PromptLimits) -> Prompt:
         if isinstance(given, str):

@@ -153,8 +153,8 @@ class MarkerTokenizer:
     def __init__(self, tokens: Mapping[str, int], plain: _TextEncoder) -> None:
         self._splitter = _Splitter(tokens, plain.backend)
         spellings = {token_id: text for text, token_id in tokens.items()}
-        self._encoder = _TextEncoder(plain.backend.without(tokens), {**plain.forbidden, **spellings})
-        self.disguises: Callable[[str], bool] = self._encoder.backend.disguises
+        self.as_text = _TextEncoder(plain.backend.without(tokens), {**plain.forbidden, **spellings})
+        self.disguises: Callable[[str], bool] = self.as_text.backend.disguises
 
     def encode(self, segment: str, *, at_start: bool) -> Iterator[PackedIds]:
         """The ids, piece by piece. Only the markers that are not escaped become their tokens."""
@@ -162,7 +162,7 @@ class MarkerTokenizer:
             for position, text in enumerate(texts):
                 checkpoint()
                 if text:
-                    yield from self._encoder.encode_long(unescape(text), at_start=at_start)
+                    yield from self.as_text.encode_long(unescape(text), at_start=at_start)
                 if position < len(tokens):
                     yield self._splitter.packed[tokens[position]]
                 at_start = False
@@ -211,6 +211,12 @@ class PromptTokenizer:
         """As `encode`, for text that follows other tokens."""
         return _collected(self._encode_segments(text, math.inf, scope, None, at_start=False), DEFAULT_LIMITS)
 
+    def encode_text(
+        self, text: str, markers: MarkerTokenizer, *, at_start: bool, limits: PromptLimits = DEFAULT_LIMITS
+    ) -> "array[int]":
+        """Tokenize a text in which special tokens and `markers` are ordinary characters, uncached."""
+        return _collected(markers.as_text.encode_long(text, at_start=at_start) if text else (), limits)
+
     def encode_raw(
         self, text: str, *, add_special_tokens: bool, limits: PromptLimits = DEFAULT_LIMITS
     ) -> "array[int]":
@@ -236,6 +242,11 @@ class PromptTokenizer:
             for piece in self._encode_anew(text, markers, at_start=False):
                 tokens.frombytes(piece)
         return tokens
+
+    @property
+    def start_tokens(self) -> list[int]:
+        """The special tokens that the tokenizer puts before a text, such as BOS."""
+        return self._around[0]
 
     @cached_property
     def _around(self) -> tuple[list[int], list[int]]:

@@ -55,8 +55,9 @@ def repeat(server, calls):
     """The model makes these calls and then answers. A request for a summary gets that answer too."""
 
     def answer(ids):
-        last_message = server.core.model.decode(list(ids)).rpartition("<|im_start|>user")[2]
-        is_for_summary = "<tool_response>" not in last_message and len(ids) > CONTEXT / 2
+        prompt = server.core.model.decode(list(ids))
+        follows_result = "<tool_response>" in prompt.rpartition("<|im_start|>user")[2]
+        is_for_summary = "<tools>" not in prompt or (len(ids) > CONTEXT / 2 and not follows_result)
         return reply("Numbers." if is_for_summary or not calls else calls.pop())
 
     server.core.stub.answer = answer
@@ -66,7 +67,6 @@ def assert_compacted_in_time(server, route):
     lines = [line for line in server.request_log if line["route"] == route]
     assert {line["status"] for line in lines} == {200}
     sizes = [line["prompt_tokens"] for line in lines]
-    print(sizes)
     assert CONTEXT * 0.6 < max(sizes) < CONTEXT - 2048 and sizes != sorted(sizes)
 
 
