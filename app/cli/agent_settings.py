@@ -86,6 +86,8 @@ def codex_settings(server: ServerFacts) -> str:
     provider["wire_api"] = "responses"
     if server.has_catalogue:
         provider["model_catalog_url"] = f"{server.url}/v1/models"
+        # The server then writes the summary, from the cached prefix and however long the history is.
+        provider["capabilities.remote_compaction"] = "v2"
     else:
         top["model_context_window"] = server.context
     if server.key_variable:

@@ -5,6 +5,8 @@ The settings alone go to stdout, so that they can be evaluated or saved. Advice 
 
 import argparse
 import asyncio
+import os
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import aclosing
@@ -43,6 +45,8 @@ def connect(words: list[str]) -> int:
     except KeyboardInterrupt:
         return 130
     agent = AGENTS[options.agent]
+    if options.agent == "codex" and _is_appending():
+        print_error("If that file has a [table], move the new lines before [model_providers...] to its top.")
     print(agent.settings(server), flush=True)
     for line in _advice(agent, server, credential, options):
         print_error(line)
@@ -101,6 +105,15 @@ def _key_variable(credential: Credential | None) -> str | None:
     if credential is None:
         return None
     return credential.variable if credential.is_exported else KEY_VARIABLES[0]
+
+
+def _is_appending() -> bool:
+    """Whether stdout is a file with text in it. TOML would put the first keys into that text's last table."""
+    try:
+        status = os.fstat(sys.stdout.fileno())
+    except OSError:
+        return False
+    return stat.S_ISREG(status.st_mode) and status.st_size > 0
 
 
 def _advice(

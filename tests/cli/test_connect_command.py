@@ -90,6 +90,13 @@ def test_codex_gets_the_catalogue_whatever_was_typed(hermes, printed, ending):
     provider = config["model_providers"][config["model_provider"]]
     assert (config["model"], provider["base_url"], err) == (hermes.model, f"{hermes.url}/v1", "")
     assert provider["model_catalog_url"] == f"{hermes.url}/v1/models" and "env_key" not in provider
+    assert provider["capabilities"] == {"remote_compaction": "v2"}
+
+
+def test_appending_to_a_file_brings_advice(hermes, capfd):
+    print("[features]", flush=True)
+    assert connect(["codex", hermes.url]) == 0
+    assert "to its top" in capfd.readouterr().err
 
 
 def test_opencode_gets_every_name_with_its_abilities(keyed, printed, monkeypatch):

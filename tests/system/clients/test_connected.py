@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from app.context.compaction import SUMMARY_REQUEST
 from tests.conftest import local_server
 from tests.support.client import KEYS
 from tests.support.protocols import xml_call
@@ -56,8 +57,7 @@ def repeat(server, calls):
 
     def answer(ids):
         prompt = server.core.model.decode(list(ids))
-        follows_result = "<tool_response>" in prompt.rpartition("<|im_start|>user")[2]
-        is_for_summary = "<tools>" not in prompt or (len(ids) > CONTEXT / 2 and not follows_result)
+        is_for_summary = SUMMARY_REQUEST.strip() in prompt or "<tools>" not in prompt  # opencode's has none.
         return reply("Numbers." if is_for_summary or not calls else calls.pop())
 
     server.core.stub.answer = answer
