@@ -48,7 +48,7 @@ class AnswerRules:
             case "choice", _:
                 raise Unenforceable("it is not a list of one or more strings")
             case "grammar", str(text):
-                _check_length(text)
+                check_length(text)
                 return translated(read_grammar(text), self._markup, self._id_only, schema_rules=[])
             case "structural_tag", tag:
                 return self._tag(decoded(tag))
@@ -70,7 +70,7 @@ class AnswerRules:
         return rule
 
     def _tag(self, tag: Any) -> Symbol:
-        _check_length(json.dumps(tag))
+        check_length(json.dumps(tag))
         if not isinstance(tag, dict):
             raise Unenforceable("it is not an object")
         schema_rules: list[Symbol] = []
@@ -124,6 +124,7 @@ def decoded(value: Any) -> Any:
         raise Unenforceable(f"it is not valid JSON: {error}") from None
 
 
-def _check_length(text: str) -> None:
+def check_length(text: str) -> None:
+    """Raise `TooLarge` if a grammar's text is past its limit."""
     if len(text) > MAX_GRAMMAR_LENGTH:
         raise TooLarge(f"it has more than {MAX_GRAMMAR_LENGTH} characters")

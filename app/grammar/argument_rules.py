@@ -1,9 +1,11 @@
 """The rules for a call's arguments, in each of the notations that families declare."""
 
+import json
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from app.grammar.inputs import InputRules
 from app.grammar.rules import (
     MarkupRules,
     Symbol,
@@ -28,11 +30,21 @@ _PYTHON_CHARACTER = rf"""({_UNESCAPED}|\\(['"]|{ESCAPE}))"""
 
 
 def arguments_rule(
-    markup: MarkupRules, syntax: CallSyntax, document: Document, can_spell: Callable[[str], bool]
+    markup: MarkupRules,
+    syntax: CallSyntax,
+    document: Document,
+    can_spell: Callable[[str], bool],
+    inputs: InputRules | None = None,
 ) -> Symbol:
-    """The rule for arguments that fit the schema. `can_spell` says whether the parser reads a key back."""
-    notation = _NOTATIONS.get(type(syntax.arguments))
-    values = notation(markup, syntax, document, can_spell) if notation else ValueRules(document)
+    """The rule for arguments that fit the schema. `can_spell` says whether the parser reads a key back.
+
+    For a custom tool, `inputs` makes the rules for the one string that the schema has.
+    """
+    values: ValueRules
+    if notation := _NOTATIONS.get(type(syntax.arguments)):
+        values = notation(markup, syntax, document, can_spell, inputs)
+    else:
+        values = _JsonRules(document, inputs)
     objects = [typed for typed in by_type(document, [document.root]) if typed.type == "object"]
     if not objects:
         raise Unenforceable("its parameters do not describe an object")
@@ -66,17 +78,30 @@ def _reads_back(document: Document, arguments: TypedSchema) -> bool:
     return True
 
 
-class _NestedRules(ValueRules):
+class _JsonRules(ValueRules):
+    """Arguments as JSON, and the base of the other notations."""
+
+    def __init__(self, document: Document, inputs: InputRules | None) -> None:
+        super().__init__(document)
+        self.inputs = inputs
+
+    def string(self, typed: TypedSchema) -> Symbol:
+        return self.inputs.quoted('"') if self.inputs else super().string(typed)
+
+
+class _NestedRules(_JsonRules):
     """Values as JSON or Python literals, in markup that ends at one of the `stops` even inside a string."""
 
-    def __init__(self, document: Document, stops: list[str]) -> None:
-        super().__init__(document)
+    def __init__(self, document: Document, inputs: InputRules | None, stops: list[str]) -> None:
+        super().__init__(document, inputs)
         self._stops = [stop for stop in stops if "\n" not in stop]
 
     def scalars(self, values: list[Any]) -> Symbols:
         return [self.rules.choice(super().scalars(values), [self.rules.terminal(one_of(map(repr, values)))])]
 
     def string(self, typed: TypedSchema) -> Symbol:
+        if self.inputs:
+            return self.rules.choice(*([self.inputs.quoted(quote, self._stops)] for quote in "\"'"))
         if is_free(typed):
             return self.rules.terminal(without(f"{JSON_STRING} | /'{_PYTHON_CHARACTER}*'/u", self._stops))
         if self._stops:
@@ -103,16 +128,21 @@ class _NestedRules(ValueRules):
         return [self.rules.choice(super().free_key(text, declared), [single])]
 
 
-class _UnquotedRules(ValueRules):
+class _UnquotedRules(_JsonRules):
     """The base of the notations whose keys and strings have no JSON quotes, and so no escapes."""
 
     # Without quotes around it, a key must hold nothing that any notation uses.
     key_text = r"""/[^\x00-\x20"'<>{}\[\](),:=&\\\/]+/u"""
 
     def __init__(
-        self, markup: MarkupRules, syntax: CallSyntax, document: Document, can_spell: Callable[[str], bool]
+        self,
+        markup: MarkupRules,
+        syntax: CallSyntax,
+        document: Document,
+        can_spell: Callable[[str], bool],
+        inputs: InputRules | None,
     ) -> None:
-        super().__init__(document)
+        super().__init__(document, inputs)
         self.markup = markup
         self.syntax = syntax
         self.style: Any = syntax.arguments
@@ -126,7 +156,7 @@ class _UnquotedRules(ValueRules):
     @cached_property
     def inner(self) -> _NestedRules:
         """The rules for nested values, in the notations that spell only the object of arguments."""
-        return _NestedRules(self.document, self.stops)
+        return _NestedRules(self.document, self.inputs, self.stops)
 
     def key(self, key: str) -> Symbols:
         return [literal(self.escaped(key)) if self._can_spell(key) else self.rules.never]
@@ -142,6 +172,8 @@ class _UnquotedRules(ValueRules):
 
     def closed_text(self, typed: TypedSchema, ending: Symbols, besides: str = "") -> Symbol:
         """A bare string and the markup that ends it. Text that matches `besides` passes too."""
+        if self.inputs:
+            return self.inputs.bare(self.markup, ending, self.stops)
 
         def make(typed: TypedSchema) -> Symbol:
             text = bare_string(typed) if typed.choices is None else one_of(typed.choices)
@@ -188,6 +220,8 @@ class _TaggedRules(_UnquotedRules):
     def value_closers(self) -> tuple[str, ...]:
         """The closers, and the next key's opener, where the parser takes the closer to be forgotten."""
         style = self.style
+        if self.inputs:  # There is no next key.
+            return style.closer, self.syntax.closer
         return style.closer, self.syntax.closer, style.padding and style.padding + style.before_key
 
     def brackets(self, kind: str) -> Brackets:
@@ -202,6 +236,8 @@ class _TaggedRules(_UnquotedRules):
         style, spell, options = self.style, self.markup.spell, by_type(self.document, nodes)
         ending = spell(style.padding + style.closer + style.separator)
         containers = not style.types and any(typed.type in ("object", "array") for typed in options)
+        # The parser drops a wrapper, which these rules take for the input's own text.
+        self.document.needs_validation |= bool(self.inputs and style.wrapper)
         values = []
         for typed in options:
             stated = style.types.get("number" if typed.type == "integer" else typed.type, "")
@@ -239,6 +275,8 @@ class _ElementRules(_UnquotedRules):
         return _UNENCLOSED
 
     def member(self, key: Symbols, nodes: list[Node]) -> Symbols:
+        if self.inputs:
+            return self._input_element(key, self.inputs)
         # An empty element fits several types, and a grammar can't make the two tags of a free key agree.
         self.document.needs_validation = True
         spell, options = self.markup.spell, by_type(self.document, nodes)
@@ -259,6 +297,16 @@ class _ElementRules(_UnquotedRules):
             *key,
             '">"',
         ]
+
+    def _input_element(self, key: Symbols, inputs: InputRules) -> Symbols:
+        """A custom tool's input. Where tags have no prefix, it may hold any but those of its own call."""
+        prefix, name, stops = self.style.prefix, json.loads(key[0]), self.stops
+        if not prefix:
+            self.document.needs_validation = True
+            closers = self.syntax.closer, self.syntax.section_closer
+            stops = self.markup.plain([f"<{name}>", f"</{name}>", *map(str.strip, closers)])
+        opener, closer = (self.markup.spell(f"{prefix}<{slash}{name}>") for slash in ("", "/"))
+        return [*opener, inputs.bare(self.markup, closer, stops)]
 
     def item(self, nodes: list[Node]) -> Symbols:
         return self.member([literal(self.style.item)], nodes)

@@ -7,11 +7,12 @@ from typing import Any
 
 from app.errors import ApiError
 from app.grammar.argument_rules import arguments_rule
-from app.grammar.grammar_request import ToolUse
+from app.grammar.grammar_request import ToolUse, refusal
+from app.grammar.inputs import InputRules
 from app.grammar.rules import MarkupRules, Symbol, Symbols, TooLarge, Unenforceable, literal
 from app.grammar.schema_graph import Document
 from app.grammar.schema_validation import validator_of
-from app.prompt import Tool
+from app.prompt import InputGrammar, Tool
 from parsers import CallSyntax, Family, Outcome, Parser
 from parsers.introspection import has_envelope
 from parsers.syntax import PLACEHOLDER
@@ -105,6 +106,8 @@ class CallRules:
             raise ApiError(f"The tool {name[:80]!r} can't be enforced: {error}.", param="tools") from None
 
     def _arguments(self, tool: Tool) -> Symbol:
+        if tool.grammar:
+            return self._input(tool, tool.grammar)
         is_strict = self._use.is_strict(tool)
         if not is_strict and not self._all_schemas:
             return self._any_object
@@ -121,12 +124,26 @@ class CallRules:
             self.to_validate.add(tool.name)
         return rule
 
+    def _input(self, tool: Tool, grammar: InputGrammar) -> Symbol:
+        """The rule for the arguments of a custom tool that has a grammar."""
+        try:
+            document, inputs = Document(tool.parameters, self._rules), InputRules(self._rules, grammar)
+            rule = self._rule_for(document, inputs)
+        except (Unenforceable, RecursionError) as error:
+            if self._all_schemas and isinstance(error, TooLarge):
+                raise  # There may be room without them.
+            raise refusal("grammar", grammar.param, error) from None
+        self._rules.relaxed |= inputs.relaxed
+        if inputs.relaxed or document.needs_validation:
+            self.to_validate.add(tool.name)
+        return rule
+
     @cached_property
     def _any_object(self) -> Symbol:
         return self._rule_for(Document({"type": "object"}, self._rules))
 
-    def _rule_for(self, document: Document) -> Symbol:
-        return arguments_rule(self._markup, self._syntax, document, partial(self._can_spell, "tool"))
+    def _rule_for(self, document: Document, inputs: InputRules | None = None) -> Symbol:
+        return arguments_rule(self._markup, self._syntax, document, partial(self._can_spell, "tool"), inputs)
 
     def _can_spell(self, name: str, key: str) -> bool:
         """Whether the parser reads this name and key back. Syntaxes have no escapes for unusual ones."""

@@ -79,7 +79,7 @@ class Compiler:
         return await self._schema_error(sender, "answer_error", format, text)
 
     async def arguments_error(self, tool: Tool, text: str, sender: Hashable = None) -> str | None:
-        """Why a call's arguments don't fit the tool's schema, or None if they do."""
+        """Why a call's arguments don't fit the tool's schema or its grammar, or None if they do."""
         return await self._schema_error(sender, "arguments_error", _essentials(tool), text)
 
     async def _schema_error(self, sender: Hashable, method: str, *arguments: Any) -> str | None:
@@ -109,7 +109,7 @@ class Compiler:
 
 def _essentials(tool: Tool) -> Tool:
     """The tool without what no grammar depends on, such as its description."""
-    return Tool(tool.name, parameters=tool.parameters, strict=tool.strict)
+    return Tool(tool.name, parameters=tool.parameters, strict=tool.strict, grammar=tool.grammar)
 
 
 def _size(result: Constraint | bool) -> int:

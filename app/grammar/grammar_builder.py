@@ -12,7 +12,8 @@ from app.engine.grammar_matcher import Matcher, MatcherVocabulary, mask_of
 from app.errors import ApiError
 from app.grammar.answer_rules import AnswerRules, decoded
 from app.grammar.call_rules import CallRules, parameters_of
-from app.grammar.grammar_request import Constraint, Format, GrammarRequest, ToolUse
+from app.grammar.grammar_request import Constraint, Format, GrammarRequest, ToolUse, cause_of, refusal
+from app.grammar.inputs import input_error
 from app.grammar.output_rules import OutputRules
 from app.grammar.rules import MarkupRules, Rules, TooLarge, Unenforceable
 from app.grammar.schema_validation import schema_error
@@ -53,7 +54,9 @@ class GrammarBuilder:
         except (Unenforceable, RecursionError) as error:
             if format and not use:
                 raise _refusal(format, error) from None
-            raise ApiError(f"The list of tools can't be enforced: {_cause(error)}.", param="tools") from None
+            raise ApiError(
+                f"The list of tools can't be enforced: {cause_of(error)}.", param="tools"
+            ) from None
 
     def is_blocked(self, grammar: Grammar, restrictions: Restrictions) -> bool:
         """Whether the restrictions leave the grammar no output.
@@ -102,7 +105,9 @@ class GrammarBuilder:
         return next(filter(None, errors), None)
 
     def arguments_error(self, tool: Tool, text: str) -> str | None:
-        """Why a call's arguments don't fit the tool's schema, or None if they do."""
+        """Why a call's arguments don't fit the tool's schema or its grammar, or None if they do."""
+        if tool.grammar:
+            return input_error(tool.grammar, text)
         return schema_error(parameters_of(tool), text)
 
     def _build(self, request: GrammarRequest, *, all_schemas: bool) -> Constraint:
@@ -157,9 +162,4 @@ def _answer(markup: MarkupRules, format: Format, id_only: frozenset[int]) -> Ans
 
 
 def _refusal(format: Format, error: Exception) -> ApiError:
-    noun = _NOUNS.get(format.kind, format.kind)
-    return ApiError(f"The {noun} in {format.param} can't be enforced: {_cause(error)}.", param=format.param)
-
-
-def _cause(error: Exception) -> str:
-    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    return refusal(_NOUNS.get(format.kind, format.kind), format.param, error)

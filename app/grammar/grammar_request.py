@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from app.engine.constraints import Grammar
+from app.errors import ApiError
 from app.prompt import Tool
 from parsers import Family, Start
 
@@ -48,8 +49,8 @@ class ToolUse:
         return self.offered and (self.mode == "required" or self.name is not None)
 
     def is_strict(self, tool: Tool) -> bool:
-        """Whether the tool's arguments must fit its schema."""
-        return bool(tool.strict) or self.strict_level == "parameter"
+        """Whether the tool's arguments must fit its schema, or its input its grammar."""
+        return bool(tool.strict or tool.grammar) or self.strict_level == "parameter"
 
 
 @dataclass(frozen=True)
@@ -83,3 +84,12 @@ def needs_grammar(use: ToolUse | None, format: Format | None) -> bool:
     if use.forced or use.narrowed or not use.parallel or use.strict_level != "auto":
         return True
     return any(map(use.is_strict, use.tools))
+
+
+def refusal(noun: str, param: str, error: Exception) -> ApiError:
+    """The 400 for a schema or a grammar that can't be enforced."""
+    return ApiError(f"The {noun} in {param} can't be enforced: {cause_of(error)}.", param=param)
+
+
+def cause_of(error: Exception) -> str:
+    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)

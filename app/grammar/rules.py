@@ -37,7 +37,7 @@ ANYTHING = "/.*/s"
 # The model picks its own tokens. An expression without the flag `u` is over bytes.
 _OPTIONS = '%llguidance {"no_forcing": true, "allow_invalid_utf8": true}'
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_BYTES = LLTokenizer("byte")
+BYTES = LLTokenizer("byte")
 
 
 class Unenforceable(Exception):
@@ -88,12 +88,19 @@ def json_scalar(schema: dict[str, Any]) -> str:
 def matches_something(body: str) -> bool:
     """Whether an expression or a `json_scalar` matches any text. At an empty one a model would be stuck."""
     start = body if body.startswith("%json") else f"T\nT: {body}"
-    matcher = LLMatcher(_BYTES, f"{_OPTIONS}\nstart: {start}", log_level=0, limits=LIMITS)
+    matcher = LLMatcher(BYTES, f"{_OPTIONS}\nstart: {start}", log_level=0, limits=LIMITS)
     matcher.compute_bitmask()
     error = matcher.get_error()
     if error and not re.search("Unsatisfiable|NoExtension", error):
         raise TooLarge("it is too complex to compile into a grammar")
     return not error and (matcher.is_accepting() or not matcher.is_stopped())
+
+
+def first_bytes(expression: str) -> list[int]:
+    """The bytes with which a match of the expression can begin."""
+    matcher = LLMatcher(BYTES, f"{_OPTIONS}\nstart: {expression}", log_level=0, limits=LIMITS)
+    mask = int.from_bytes(matcher.compute_bitmask(), "little")
+    return [byte for byte in range(255) if mask >> byte & 1]
 
 
 # llguidance masks a string ten times faster once it has proved that whole classes of tokens fit in it. It
@@ -195,7 +202,7 @@ class Rules:
         return name
 
     def can_finish(self, symbol: Symbol) -> bool:
-        """Whether the symbol matches some finite text. No rule may be waiting for its definition."""
+        """Whether the symbol matches some finite text. No rule that it needs may await its definition."""
         self._settle()
         return self._finishing.issuperset(_references([symbol]))
 
@@ -223,8 +230,9 @@ class Rules:
         """Find the new rules that can finish: those with an option whose rules all can."""
         needed_by: dict[Symbol, list[tuple[Symbol, set[Symbol]]]] = defaultdict(list)
         ready = []
-        while self._unsettled:
-            name = self._unsettled.pop()
+        unsettled = self._unsettled
+        self._unsettled = [name for name in unsettled if name not in self._written]
+        for name in unsettled:
             for _, needed in self._written.get(name, ()):
                 needs = set(needed) - self._finishing
                 if not needs:

@@ -5,6 +5,7 @@ never changes one in place.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
@@ -84,6 +85,15 @@ class Message(Struct, frozen=True):
     """
 
 
+@dataclass(frozen=True)
+class InputGrammar:
+    """The grammar of a custom tool's input. `param` is the field of the request that a refusal names."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+    param: str = field(default="tools", compare=False)
+
+
 class Tool(Struct, frozen=True):
     """A function that the model may call."""
 
@@ -98,6 +108,8 @@ class Tool(Struct, frozen=True):
     """
     deferred: bool = False
     """It belongs at the message that loads it. Without such a message it stands at the top, as any other."""
+    grammar: InputGrammar | None = None
+    """For the one string of its `parameters`. A prompt shows it only if the description does."""
 
 
 class Conversation(Struct, frozen=True):

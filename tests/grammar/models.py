@@ -133,11 +133,11 @@ class Constrained:
 
     def walks(self, count, longest=1500):
         """What the parser makes of outputs that the model ended itself. Most walks must end."""
-        ended = [tokens for seed in range(count) if (tokens := self._walk(seed, longest)) is not None]
+        ended = [tokens for seed in range(count) if (tokens := self.walk(seed, longest)) is not None]
         assert len(ended) > count / 2
         return [self.parse(tokens) for tokens in ended]
 
-    def _walk(self, seed, longest):
+    def walk(self, seed, longest):
         rng, matcher, tokens = random.Random(seed), self.matcher(), []
         allowed = 1
         while len(tokens) < longest:

@@ -21,11 +21,10 @@ from app.api.fields.request_body import (
 )
 from app.api.fields.thinking_fields import ThinkingFields
 from app.api.fields.tool_fields import (
-    CUSTOM_TOOL_PARAMETERS,
-    GRAMMAR_NOT_ENFORCED,
     ToolMode,
     ToolName,
-    grammar_paragraph,
+    custom_tool,
+    input_grammar,
     tool_use,
 )
 from app.errors import ApiError
@@ -64,11 +63,12 @@ class Custom(RequestObject):
     description: str | None = None
     format: CustomFormat = CustomFormat()
 
-    def tool(self) -> Tool:
-        paragraphs = [self.description] if self.description else []
-        if grammar := self.format.grammar:
-            paragraphs.append(grammar_paragraph(grammar.syntax, grammar.definition))
-        return Tool(self.name, "\n\n".join(paragraphs) or None, CUSTOM_TOOL_PARAMETERS)
+    def tool(self, where: str) -> Tool:
+        given, param = self.format.grammar, f"{where}.format.grammar"
+        if given is None and self.format.type == "grammar":
+            raise ApiError(f"{param} is required.", param=param)
+        grammar = input_grammar(given.syntax, given.definition, param) if given else None
+        return custom_tool(self.name, self.description, grammar)
 
 
 class ChatTool(RequestObject):
@@ -96,7 +96,7 @@ class ChatTool(RequestObject):
 
     def tool(self, where: str) -> Tool:
         if self.custom:
-            return self.custom.tool()
+            return self.custom.tool(f"{where}.custom")
         function = self.function
         if function is None:
             raise ApiError(f"{where}.{self.type} is required.", param=f"{where}.{self.type}")
@@ -252,12 +252,6 @@ class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
     @property
     def custom_tools(self) -> list[Custom]:
         return [tool.custom for tool in self.tools or () if tool.custom]
-
-    def not_served(self) -> dict[str, object]:
-        adjusted = super().not_served()
-        if any(tool.format.grammar for tool in self.custom_tools):
-            adjusted |= GRAMMAR_NOT_ENFORCED
-        return adjusted
 
     def _refuse_token_ids(self) -> None:
         """Refuse to list a reply's ids. Those of hidden reasoning would be shown, or else be missing."""

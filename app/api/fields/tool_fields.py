@@ -10,7 +10,7 @@ from app.api import limits
 from app.api.fields.request_body import Reported, quoted
 from app.errors import ApiError
 from app.grammar import ToolUse
-from app.prompt import Tool
+from app.prompt import InputGrammar, Tool
 from parsers import Outcome
 
 ToolName = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
@@ -43,8 +43,6 @@ CUSTOM_TOOL_PARAMETERS = {
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
     "required": ["input"],
 }
-# For `Task.adjusted`: the model is shown a custom tool's grammar, but isn't held to it.
-GRAMMAR_NOT_ENFORCED: dict[str, object] = {"tools.format": "text"}
 
 
 def tool_use(
@@ -84,9 +82,22 @@ def cannot_force(tool_type: str) -> ApiError:
     return ApiError(f"{message} Declare a tool of your own for it, with a schema.", param="tool_choice")
 
 
-def grammar_paragraph(syntax: str | None, definition: str) -> str:
-    """A custom tool's grammar, as a paragraph of its description."""
-    return f"The input must match this {syntax or 'lark'} grammar:\n{definition}"
+def input_grammar(syntax: str | None, definition: str | None, where: str) -> InputGrammar:
+    """A custom tool's grammar, from the object at `where`."""
+    if syntax not in (None, "lark", "regex"):
+        raise ApiError(f'{where}.syntax must be "lark" or "regex".', param=f"{where}.syntax")
+    param = f"{where}.definition"
+    if definition is None:
+        raise ApiError(f"{param} is required.", param=param)
+    return InputGrammar("regex" if syntax == "regex" else "lark", definition, param)
+
+
+def custom_tool(name: str, description: str | None, grammar: InputGrammar | None) -> Tool:
+    """The function that the model is shown for a custom tool. Its description ends with the grammar."""
+    paragraphs = [description] if description else []
+    if grammar:
+        paragraphs.append(f"The input must match this {grammar.syntax} grammar:\n{grammar.definition}")
+    return Tool(name, "\n\n".join(paragraphs) or None, CUSTOM_TOOL_PARAMETERS, grammar=grammar)
 
 
 def input_fields(arguments: str, outcome: Outcome | None) -> dict[str, str]:

@@ -11,19 +11,18 @@ from app.api import limits
 from app.api.fields.history_builder import required_string
 from app.api.fields.request_body import RequestObject
 from app.api.fields.tool_fields import (
-    CUSTOM_TOOL_PARAMETERS,
-    GRAMMAR_NOT_ENFORCED,
     ToolMode,
     ToolName,
     cannot_force,
-    grammar_paragraph,
+    custom_tool,
+    input_grammar,
     left_out,
     tool_use,
 )
 from app.errors import ApiError
 from app.grammar import ToolUse
 from app.json_types import JsonObject
-from app.prompt import Tool
+from app.prompt import InputGrammar, Tool
 
 _CALLABLE = ("function", "custom")
 # The type of a search for tools, and the name of the function that the model is shown for it.
@@ -234,14 +233,11 @@ class ToolSet:
         name = function_name(client_tool.name, namespace)
         if name == SEARCH and self._has_search:
             self.adjusted |= left_out([SEARCH])
-        paragraphs = (tool.get("description"), self._syntax(tool))
-        parameters = CUSTOM_TOOL_PARAMETERS if client_tool.custom else tool.get("parameters")
-        bare = Tool(
-            name,
-            description="\n\n".join(paragraph for paragraph in paragraphs if paragraph) or None,
-            parameters=parameters or None,
-            strict=tool.get("strict") or None,
-        )
+        description = tool.get("description") or None
+        if client_tool.custom:
+            bare = custom_tool(name, description, _grammar(tool.get("format") or {}, f"{where}.format"))
+        else:
+            bare = Tool(name, description, tool.get("parameters") or None, tool.get("strict") or None)
         return self._put(bare, client_tool, source, preface, waits=_waits(tool, source))
 
     def _put(
@@ -273,13 +269,11 @@ class ToolSet:
             raise ApiError(f"The limit is {limits.MAX_TOOLS} tools, in all namespaces.", param="tools")
         return [] if waits else [tool]
 
-    def _syntax(self, tool: NamespaceMember) -> str | None:
-        form = tool.get("format") or {}
-        definition = form.get("definition")
-        if not definition:
-            return None
-        self.adjusted |= GRAMMAR_NOT_ENFORCED
-        return grammar_paragraph(form.get("syntax"), definition)
+
+def _grammar(form: CustomToolFormat, where: str) -> InputGrammar | None:
+    if form.get("type") != "grammar" and not form.get("definition"):
+        return None
+    return input_grammar(form.get("syntax"), form.get("definition"), where)
 
 
 def is_client_search(tool: ResponsesTool) -> bool:

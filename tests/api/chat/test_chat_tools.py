@@ -64,15 +64,6 @@ def test_a_custom_call_loses_no_value(arguments):
     assert input_fields(arguments, Outcome.WHOLE) == {"input": arguments}
 
 
-def test_a_custom_tools_grammar_is_shown_and_reported():
-    form = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "[0-9]+"}}
-    task = ChatRequest(
-        messages=HELLO, tools=[{"type": "custom", "custom": {"name": "n", "format": form}}]
-    ).task()
-    assert task.prompt.tools[0].description.endswith("regex grammar:\n[0-9]+")
-    assert task.adjusted == {"tools.format": "text"}
-
-
 def allowed(mode):
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [PATCH]}}
 

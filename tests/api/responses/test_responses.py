@@ -110,13 +110,6 @@ def test_a_custom_tool_takes_free_text(xml, step, key):
     assert xml_call("patch", input=text) in prompt_of(xml, RESPONSES, input=items, tools=[PATCH])
 
 
-def test_a_custom_tools_grammar_is_shown_and_reported(xml):
-    tools = [PATCH | {"format": {"type": "grammar", "syntax": "lark", "definition": "start: HUNK+"}}]
-    assert "start: HUNK+" in prompt_of(xml, RESPONSES, input=REPORT, tools=tools)
-    reply = xml.http.post(RESPONSES, json={"input": "Go.", "tools": tools})
-    assert reply.headers["x-request-adjusted"] == "tools.format=text"
-
-
 @pytest.mark.parametrize("called", ["mcp__lamps__dim", "dim"])
 def test_a_namespaced_call_names_its_namespace(xml, called):
     call = respond(xml, input=say(f"</think>{xml_call(called, level=2)}"), tools=[LAMPS])["output"][0]
