@@ -200,6 +200,16 @@ class CompactionItem(BaseModel):
     encrypted_content: str
 
 
+class ToolSearchCallItem(_Item):
+    type: Literal["tool_search_call"]
+    call_id: str
+    execution: Literal["client"]
+    arguments: dict[str, Any] | str
+    partial_arguments: str | None = None
+    outcome: Literal["repaired", "cut", "broken"] | None = None
+    schema_error: str | None = None
+
+
 class ResponseUsage(BaseModel):
     input_tokens: int
     input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
@@ -226,7 +236,14 @@ class ResponseObject(BaseModel, extra="allow"):
     status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
     error: dict[Literal["code", "message"], str] | None
     incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
-    output: list[CompactionItem | ReasoningItem | MessageItem | FunctionCallItem | CustomToolCallItem]
+    output: list[
+        CompactionItem
+        | ReasoningItem
+        | MessageItem
+        | FunctionCallItem
+        | CustomToolCallItem
+        | ToolSearchCallItem
+    ]
     usage: ResponseUsage | None
     compaction_usage: ResponseUsage | None = None
     content_fallback: bool = False

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from app.api.messages.request import MessagesRequest
+from app.context.edits import CLEARED
 from tests.support.protocols import MESSAGES, message, prompt_of, xml_call
 from tests.support.replay import REPORT, say
 
@@ -109,3 +110,12 @@ def test_a_load_shows_that_the_client_has_a_search():
 def test_a_deferred_tool_can_be_forced():
     made = task(tools=[SEARCH, DIM, SHUT], tool_choice={"type": "tool", "name": "shut"})
     assert (made.tools.name, callable_names(made)) == ("shut", ["ToolSearch", "shut"])
+
+
+def test_a_loaded_tool_stays_in_place_when_its_result_is_cleared(xml):
+    uses = {"type": "tool_uses", "value": 1}
+    edits = [{"type": "clear_tool_uses_20250919", "trigger": uses, "keep": uses}]
+    history = [QUESTION, *found("dim"), *found("shut", call_id="call_2")]
+    fields = {"tools": [SEARCH, DIM, SHUT], "context_management": {"edits": edits}}
+    prompt = prompt_of(xml, MESSAGES, messages=history, **fields)
+    assert "Dims." in prompt.partition(CLEARED)[2]
