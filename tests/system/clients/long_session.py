@@ -19,6 +19,8 @@ GOALS = (15, 48, 51, 78)
 QUESTIONS = [f"Survey the log up to page {goal}, and list the serial numbers." for goal in GOALS]
 PAGES = range(1, GOALS[-1] + 1)
 SERIALS = {page: random.Random(page).randrange(10_000, 100_000) for page in PAGES}
+# The model answers this without going on with the survey.
+ASIDE = "Are you still there?"
 LOST = "I don't know what I was asked."
 
 _GOAL = re.compile(r"Survey the log up to page (\d+)")
@@ -75,12 +77,15 @@ class LongSession:
 
     def _answer(self, ids):
         prompt = self._tokenizer.decode(list(ids))
+        last_asked = [text for role, text in _MESSAGE.findall(prompt) if role == "user"][-1]
+        if last_asked == ASIDE:
+            return say("Easy.\n</think>\n\nYes.")
         goal = max(map(int, _GOAL.findall(prompt)), default=0)
         known = serials_in(prompt)
         serials = " ".join(f"Lamp {page} is no. {known[page]}." for page in sorted(known))
         first = max(known, default=0) + 1
         pages, summary = (), ""
-        if self._asks_for_summary(prompt):
+        if self._summary_request and self._summary_request in last_asked:
             task = f"Survey the log up to page {goal}." if goal else "No task is in this part."
             summary = f"Summary {len(self.summaries) + 1}. {task} {serials}".strip()
             text = self._summary_form.format(summary)
@@ -97,22 +102,20 @@ class LongSession:
             self.exchanges.append(Exchange(prompt, len(ids), pages, summary))
         return say(text, step=64)
 
-    def _asks_for_summary(self, prompt):
-        asked = [text for role, text in _MESSAGE.findall(prompt) if role == "user"]
-        return bool(self._summary_request and asked) and self._summary_request.strip() in asked[-1]
-
     def check(self, answers, *, remembers, instructions=INSTRUCTIONS, placeholder=None):
         """`remembers`: whether old pages are summarized, not dropped. A cleared one reads `placeholder`."""
         for goal, answer in zip(GOALS, answers, strict=True):
             told = serials_in(answer)
-            first = 1 if remembers else min(told)
-            assert told == {page: SERIALS[page] for page in range(first, goal + 1)}
+            expected = {page: SERIALS[page] for page in range(1, goal + 1) if remembers or page in told}
+            assert goal in told, answer
+            assert told == expected, answer
         assert bool(self.summaries) == remembers
         self.check_prompts(instructions, placeholder)
 
     def check_prompts(self, instructions=INSTRUCTIONS, placeholder=None):
         assert self.history_tokens >= 3 * self.context
-        assert [page for step in self.steps for page in step.pages] == list(PAGES)
+        read = [page for step in self.steps for page in step.pages]
+        assert read == list(PAGES), read
         for each in self.exchanges:
             assert each.tokens < self.context
             self._check_calls(each.prompt, placeholder)
