@@ -52,6 +52,12 @@ class InputRules:
         ((head, rest),) = markup.beside_text([ending], stops)
         return self._rules.choice([self._text("", json.loads(head), stops), rest])
 
+    def whole(self) -> str:
+        """A grammar for an input by itself. Where a part is relaxed, it is the client's own."""
+        if self._grammar.relaxed:
+            return self._grammar.native
+        return self._rules.write(self._rules.choice([self._text("", "", ())]))
+
     def _text(self, quote: str, ending: str, stops: Sequence[str]) -> Symbol:
         language: Language = self._grammar.language
         if not self._grammar.ignores_text:
@@ -74,15 +80,12 @@ class InputRules:
 
 
 def input_error(grammar: InputGrammar, arguments: str) -> str | None:
-    """Why the input among a call's arguments is not in the grammar's language, or None if it is.
-
-    It is matched by llguidance, with the grammar as the client wrote it.
-    """
+    """Why the input among a call's arguments is not in the grammar's language, or None if it is."""
     values = list(json.loads(arguments).values())
     if len(values) != 1 or not isinstance(values[0], str):
         return "The input is not one text."
     text = values[0].encode()
-    matcher = LLMatcher(BYTES, read_input_grammar(grammar).native, log_level=0, limits=LIMITS)
+    matcher = LLMatcher(BYTES, InputRules(Rules(), grammar).whole(), log_level=0, limits=LIMITS)
     # llguidance's limits are for one call.
     taken = next((at for at, byte in enumerate(text) if not matcher.try_consume_tokens([byte])), len(text))
     if matcher.is_error():

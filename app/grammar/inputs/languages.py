@@ -1,7 +1,7 @@
 """A set of texts, as a graph of operations on characters."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TypeAlias
@@ -116,34 +116,36 @@ def union(*options: Language) -> Language:
     return options[0] if len(options) == 1 else Union(options)
 
 
-@cache
-def classes_in(language: Language) -> list[Characters]:
-    """The classes from which a language's characters come."""
-    seen, waiting = {language}, [language]
+def parts_of(language: Language) -> Counter[Language]:
+    """The language and all that is in it, with the number of places where each stands."""
+    places, waiting = Counter[Language](), [language]
     while waiting:
-        match waiting.pop():
+        part = waiting.pop()
+        places[part] += 1
+        match part if places[part] == 1 else None:
             case Concatenation(parts) | Union(parts) | Intersection(parts):
-                new = set(parts) - seen
+                waiting += parts
             case Repetition(body) | Lexeme(body) | Recursion(body):
-                new = {body} - seen
+                waiting.append(body)
             case Complement():
-                new = {EVERY_TEXT} - seen
-            case _:
-                continue
-        seen |= new
-        waiting += new
-    return [each for each in seen if isinstance(each, Characters)]
+                waiting.append(EVERY_TEXT)
+    return places
+
+
+@cache
+def _classes_in(language: Language) -> list[Characters]:
+    return [part for part in parts_of(language) if isinstance(part, Characters)]
 
 
 def may_hold(language: Language, text: str) -> bool:
     """Whether the language has each of the text's characters."""
-    return all(any(each.holds(character) for each in classes_in(language)) for character in set(text))
+    return all(any(each.holds(character) for each in _classes_in(language)) for character in set(text))
 
 
 def names_rare_control(language: Language) -> bool:
     """Whether it asks for a control character whose only escape is its code, not merely allows one."""
     rare = _CONTROLS - _SHORT_ESCAPES.keys()
-    return any(not each.others and each.listed & rare for each in classes_in(language))
+    return any(not each.others and each.listed & rare for each in _classes_in(language))
 
 
 @cache
@@ -159,6 +161,22 @@ def has_empty_text(language: Language) -> bool:
         case Complement(body):
             return not has_empty_text(body)
     return False
+
+
+@cache
+def first_characters(language: Language) -> frozenset[str]:
+    """The characters with which a terminal may begin. `BEYOND_ASCII` stands for any such."""
+    match language:
+        case Characters(listed, others):
+            return listed & ASCII | {BEYOND_ASCII} if others or listed - ASCII else listed
+        case Concatenation(parts):
+            last = next((at for at, part in enumerate(parts) if not has_empty_text(part)), len(parts))
+            return frozenset[str]().union(*map(first_characters, parts[: last + 1]))
+        case Union(parts) | Intersection(parts):
+            return frozenset[str]().union(*map(first_characters, parts))
+        case Repetition(body):
+            return first_characters(body)
+    return first_characters(ANY_CHARACTER)
 
 
 @cache

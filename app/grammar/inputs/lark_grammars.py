@@ -153,12 +153,16 @@ def _native_text(tokens: list[_Token]) -> str:
     It is to read bytes and not a model's tokens, so `max_tokens` is lifted.
     """
     parts: list[str] = []
+    last_two = "", ""
     for kind, text in tokens:
-        if kind == "number" and parts[-2:] == ["max_tokens", "="]:
-            parts.append(str(UNBOUNDED))
-        elif kind != "skipped":
-            parts.append(text)
-    return "".join(part if part == "\n" else f"{part} " for part in parts)
+        while text == "\n" and parts and not parts[-1].strip(" \t\r"):
+            parts.pop()
+        if kind == "skipped":
+            parts.append(text if text.isspace() else "")
+            continue
+        parts.append(str(UNBOUNDED) if last_two == ("max_tokens", "=") else " .." if text == ".." else text)
+        last_two = last_two[1], text
+    return "".join(parts)
 
 
 class _Reader:
@@ -176,7 +180,20 @@ class _Reader:
         self._find_definitions()
 
     def start(self) -> Language:
-        return self._without_last_gap(self._named("start"))
+        """The language. llguidance ignores no text before the first terminal, or once nothing can follow."""
+        language = self._named("start")
+        return self._without_last_gap(language) if self.ignored and self._has_final_terminal() else language
+
+    def _has_final_terminal(self) -> bool:
+        """Whether `start` ends in a terminal that stands nowhere else, such as a semicolon."""
+        texts = [token.text.lstrip("!?") or token.text for token in self._tokens]
+        end = self._places["start"]
+        while texts[end] not in ("\n", ""):
+            end += 1
+        end -= 1 + (texts[end - 1] == "?")
+        kind, text = self._tokens[end]
+        is_defined = kind == "name" and text.isupper()
+        return (is_defined or kind == "string") and texts.count(text) + texts.count("start") == 2 + is_defined
 
     def _find_definitions(self) -> None:
         while self._next:
@@ -184,8 +201,9 @@ class _Reader:
             if text == "%import":
                 self._import()
             elif kind == "json":
-                if json.loads(text.removeprefix("%llguidance")).get("allow_invalid_utf8"):
-                    raise Unenforceable("it sets allow_invalid_utf8, and an input is only text")
+                options = json.loads(text.removeprefix("%llguidance"))
+                if not isinstance(options, dict) or options.get("allow_invalid_utf8"):
+                    raise Unenforceable("%llguidance must be an object, without allow_invalid_utf8")
             elif text == "%ignore" or kind == "name":
                 if kind == "name":
                     self._places[text.lstrip("!?")] = self._at
@@ -219,9 +237,8 @@ class _Reader:
         return Concatenation((Lexeme(body), self._gap)) if self.ignored else Lexeme(body)
 
     def _without_last_gap(self, language: Language) -> Language:
-        """llguidance ignores nothing after the terminal that finishes a grammar."""
         match language:
-            case Concatenation((*parts, last)) if self.ignored:
+            case Concatenation((*parts, last)):
                 return concatenation(*parts, EMPTY if last is self._gap else self._without_last_gap(last))
             case Repetition(body, min_count, 1):
                 return Repetition(self._without_last_gap(body), min_count, 1)
@@ -251,12 +268,12 @@ class _Reader:
                     self._advance()
         if "max_tokens" in attributes:
             self.relaxed.add("rule_max_tokens")
-        if attributes.keys().isdisjoint(("stop", "suffix", "lazy")):
+        if attributes.keys().isdisjoint(("stop", "suffix", "lazy", "max_tokens", "temperature")):
             return self._options(in_rule=True)
         body = concatenation(self._options(in_rule=False), attributes.get("suffix", EMPTY))
-        if "stop" not in attributes:
-            longer: Language = concatenation(body, Repetition(ANY_CHARACTER, 1))
-        elif attributes["stop"] != EMPTY:
+        if "suffix" in attributes or "lazy" in attributes:
+            longer = concatenation(body, Repetition(ANY_CHARACTER, 1))
+        elif attributes.get("stop", EMPTY) is not EMPTY:
             longer = concatenation(EVERY_TEXT, attributes["stop"], EVERY_TEXT)
         else:
             return self._terminal(body)
@@ -305,7 +322,7 @@ class _Reader:
             inner = self._options(in_rule=in_rule)
             self._advance()
             return inner if text == "(" else Repetition(inner, 0, 1)
-        if kind == "name" and not text.isupper():
+        if text in self._places and not text.isupper():
             if self._takes("::"):
                 self._skip_call()
             return self._named(text)
@@ -356,7 +373,7 @@ class _Reader:
 
     def _skip_one(self) -> None:
         """Skip a token, or a pair of brackets with all that is in them."""
-        depth = self._next in ("(", "{")
+        depth = int(self._next in ("(", "{"))
         if self._next not in ("\n", ""):
             self._advance()
         while depth:

@@ -22,12 +22,13 @@ from app.grammar.rules import Unenforceable, first_bytes
 
 _GROUP = re.compile(r"\((?:\?P?<[^>]*>|\?([a-zA-Z]*)-?([a-zA-Z]*)([:)]))?")
 _COUNT = re.compile(r"[*+?]|\{\s*(\d+)\s*(,?)\s*(\d*)\s*\}")
-_ESCAPE = re.compile(r"\\(?:[xuUpP]\{[^}]*\}|x..|u.{4}|U.{8}|[pP].|.)", re.DOTALL)
+_ESCAPE = re.compile(r"\\(?:[xuUpP]\{[^}#]*\}|x\w{2}|u\w{4}|U\w{8}|[pP]\w|.)", re.DOTALL)
 _CLASS_OPENER = re.compile(r"\[\^?\]?")
 _SPACE_OR_COMMENT = re.compile(r"(?:\s|#[^\n]*)*")
 _SLASH_OR_ESCAPE = re.compile(r"/|\\.", re.DOTALL)
 _IN_LARK = {"/": r"\/", "\\\n": r"\n"}
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_SPACED = "it has a space or a comment inside an escape, a count or the opener of a group"
 _NAMED = {"a": "\a", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 
 
@@ -81,6 +82,8 @@ class _Reader:
             return _members(self._class(flags), flags)
         found = self._pattern[self._at]
         self._at += 1
+        if found in "?*+{":
+            raise Unenforceable(_SPACED)
         if found == ".":
             line_ends = "" if "s" in flags else "\r\n" if "R" in flags else "\n"
             return Characters(ASCII - set(line_ends), BEYOND_ASCII)
@@ -122,12 +125,14 @@ def _counts(count: re.Match[str]) -> tuple[int, int | None]:
 
 def _escaped(escape: str, flags: set[str]) -> Language:
     kind = escape[1]
+    if kind in "xuUpP" and len(escape) == 2:
+        raise Unenforceable(_SPACED)
     if kind in "Az":
         return EMPTY
     if kind in "dDsSwWpP":
         return _members(f"[{escape}]", flags)
     if kind in "xuU":
-        return _literal(chr(int(escape[2:].strip("{}"), 16)), flags)
+        return _literal(chr(int("".join(escape[2:].strip("{}").split()), 16)), flags)
     return _literal(_NAMED.get(kind, kind), flags)
 
 

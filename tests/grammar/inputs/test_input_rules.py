@@ -111,6 +111,24 @@ def test_an_input_between_plain_tags_holds_anything_but_its_closer(family, close
     assert admitted(constrained, texts) == texts[:2]
 
 
+@pytest.mark.parametrize("family", ["qwen_xml", "minimax_m2", "deepseek_v4"])
+@pytest.mark.parametrize(
+    ("grammar", "texts"),
+    [
+        (r'start: /.+/ ("\n" /.+/)*', ["a\n</p>\n</parameters>", "</p", "a\n<"]),
+        ('start: /[0-9]+/ | /[^;]+/ ";"', ["12", "12\n</p;"]),
+        ('start: "a" (/[^;]+/ ";")?', ["a", "a</b;"]),
+        (r'start: /[^<]+/ "\n"? /.*/ /.*/', ["a[", "a\n<b"]),
+        (r'start: "<a>" [start] "</a>" "\n"? | "<b>" start "\n</b>"', ["<a><a></a>\n</a>\n"]),
+        ("start: /[^{}]/*", ["a", "a\n<b"]),
+        ('start: ("<" | "</" | "b")*', ["", "</</b<", "b</"]),
+    ],
+)
+def test_a_terminal_of_the_clients_neither_takes_the_closer_nor_is_taken_for_it(family, grammar, texts):
+    constrained = forced(grammar + '\n%ignore "\\t"', family)
+    assert admitted(constrained, texts) == texts
+
+
 def test_an_input_may_hold_the_start_of_a_parameter():
     constrained, text = forced("start: /.*/s", "qwen_xml"), "a\n<parameter=input>\nb\n<parameter=more>\nc"
     assert admits(constrained, call_of(constrained, text))
@@ -137,6 +155,7 @@ def test_a_clients_names_are_not_ours():
     assert admitted(forced(grammar), ["abc", "(a)bc", "ab", ""]) == ["abc", "(a)bc"]
 
 
+@pytest.mark.sampled(3)
 @with_calls
 def test_under_auto_the_rest_of_a_reply_stays_free(family):
     use = ToolUse([custom(GRAMMARS["edits"]), tool("tide", SCHEMAS["tide"], strict=False)])
@@ -204,6 +223,14 @@ def test_a_closer_that_several_terminals_spell_is_relaxed():
     assert admitted(constrained, texts) == texts[:1]
     assert "ends before" in constrained.builder.arguments_error(custom(grammar), '{"input": "<a>"}')
     assert not forced(grammar, "hermes").constraint.relaxed
+
+
+def test_what_the_rules_allow_is_never_marked():
+    grammar = InputGrammar("lark", 'start: "<" /.+/ ">" | "a"\n%ignore "\\n"')
+    constrained = forced(grammar, "qwen_xml")
+    assert constrained.constraint.validated_tools == {"run"}
+    assert admitted(constrained, ["a\n"]) == ["a\n"]
+    assert constrained.builder.arguments_error(custom(grammar), r'{"input": "a\n"}') is None
 
 
 def test_an_input_whose_wrapper_the_parser_drops_is_validated():

@@ -6,6 +6,17 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
+from app.prompt import InputGrammar
+from tests.grammar.inputs.input_samples import is_valid
+
+SUMS = """
+start: sum ";"
+sum: term (("+" | "*") term)*
+term: INT | "(" sum ")"
+%import common.INT
+%ignore " "
+"""
+
 
 def function(name, description, argument):
     parameters = {"type": "object", "properties": {argument: {"type": "string"}}, "required": [argument]}
@@ -69,3 +80,33 @@ def test_a_pydantic_model_comes_back_as_it_was_given(granite):
     assert choice.message.parsed == Advert.model_validate_json(given)
     assert "uniqueItems=relaxed" in reply.headers["x-request-adjusted"]
     assert not hasattr(choice, "schema_error")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("syntax", "definition", "request_text"),
+    [
+        ("regex", r"^(Mon|Tues|Wednes)day \d\d:\d\d\n\"[a-z ]{3,20}\"$", "Note the tide for Monday at noon."),
+        ("lark", SUMS, "Pass this as the input, exactly: (4 + 5) * 3;"),
+        (
+            "lark",
+            'start: "=== new " /[a-z.]{1,12}/ "\\n" ("+" /.{0,30}/ "\\n"){1,2} "=== done"',
+            "Create hi.py.",
+        ),
+    ],
+    ids=["regex", "nested", "lines"],
+)
+def test_a_custom_tools_input_is_in_the_language_of_its_grammar(granite, syntax, definition, request_text):
+    form = {"type": "grammar", "syntax": syntax, "definition": definition}
+    for choice in ("auto", {"type": "custom", "name": "run"}):
+        reply = granite.openai.responses.create(
+            model=granite.model,
+            input=f"{request_text} Use the tool.",
+            tools=[{"type": "custom", "name": "run", "description": "Does what is asked.", "format": form}],
+            tool_choice=choice,
+            temperature=0,
+            max_output_tokens=100,
+        )
+        inputs = [item.input for item in reply.output if item.type == "custom_tool_call"]
+        assert inputs or choice == "auto"
+        assert all(is_valid(InputGrammar(syntax, definition), text) for text in inputs)
