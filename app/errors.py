@@ -108,7 +108,10 @@ def anthropic_error(error: ApiError, request_id: str) -> JsonObject:
         message = f"prompt is too long: {error.tokens} tokens > {error.max_tokens} maximum"
     elif error.code == CONTEXT_OVERFLOW:
         message = f"prompt is too long. {message}"
-    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id}
+    fields: JsonObject = {"type": kind, "message": message}
+    if error.param == "thread":  # The SDK's tool runner asks for one, and at this code goes on without.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields, "request_id": request_id}
 
 
 class StartupError(Exception):

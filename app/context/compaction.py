@@ -22,7 +22,6 @@ from app.context.turns import (
     cut_points,
     instructions_in,
     is_instruction,
-    is_summary,
     newest_step,
     opening_length,
     said,
@@ -32,19 +31,22 @@ from app.errors import ApiError
 from app.prompt import Conversation, MediaPart, Message, Part, TextPart
 from app.work import in_thread
 
-SUMMARY_REQUEST = (
-    "Stop here, and write a summary of this conversation. It will replace everything above, so what it "
-    "leaves out is lost. Keep what the user asked for, and every fact, name, number, path and decision that "
-    "may be needed later, with all of those from any earlier summary. Say what has been done, and what is "
-    "still to do. Don't go on with the task, and call no tool. Write only the summary"
+# Small models follow a short request, and lose the oldest facts unless they are asked to begin with those.
+SUMMARY_REQUEST = "Summarize the conversation above"
+_FIRST_REQUEST = (
+    f"{SUMMARY_REQUEST} as a list of notes, from the first message on. Keep all facts, names, numbers and "
+    "paths, the user's requests, the work done and the work left. Use at most {words} words and no tools."
 )
-# Anthropic's default, which is three quarters of its context. It is held to that share of ours.
-_DEFAULT_TRIGGER = 150_000
+_SECOND_REQUEST = (
+    "Without calling tools, and in at most {words} words, write a summary that can replace the messages "
+    "above: what the user said and asked for, what was done, and what is left to do. Keep all facts, names "
+    f"and numbers. {SUMMARY_REQUEST}."
+)
 _MAX_SUMMARY_ROOM = 2**13
 
 
-class CalledTool(ApiError):
-    """The model went on with its task when it was asked for a summary."""
+class UnusableSummary(ApiError):
+    """The model wrote too much, or went on with its task. It may do better if it is asked otherwise."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -82,7 +84,7 @@ class Compaction:
             sent = instructions_in([*own, *sent])
         rest = [message for message in self.kept if not is_instruction(message)]
         if self.follows_questions and all(message.role != "assistant" for message in earlier):
-            questions = [each for each in earlier if each.role == "user" and not is_summary(each)]
+            questions = [each for each in earlier if each.role == "user" and not each.is_summary]
             return [*sent, *questions, *with_summary(rest, self.summary)]
         is_unchanged = list(map(said, sent)) == list(map(said, own))
         return with_summary(self.kept if is_unchanged else [*sent, *rest], self.summary)
@@ -96,8 +98,7 @@ class Compactor:
         # The tokens that each prompt leaves for the summary, and for the reasoning before it.
         self.room = min(history.max_model_len // 8, _MAX_SUMMARY_ROOM)
         self._history = history
-        default = min(_DEFAULT_TRIGGER, history.max_model_len * 3 // 4)
-        self._trigger = min(default if wish.max_tokens is None else wish.max_tokens, history.budget)
+        self._trigger = history.trigger(wish.max_tokens, default_share=3 / 4)
         # Without a reply to come, a last message of the assistant's is one like any other.
         self._is_prefilled = history.conversation.continue_final_message and not wish.is_forced
         self._past = history.messages[: -1 if self._is_prefilled else None]
@@ -115,23 +116,26 @@ class Compactor:
         return self._going_on(self._least_kept(), "")
 
     async def summarize(self, write: Callable[[Conversation], Awaitable[str]]) -> str:
-        """Have `write` answer each request for a summary, and return the last. It may raise `CalledTool`."""
+        """Have `write` answer each request for a summary, and return the last answer."""
         history, start = self._history, opening_length(self._past)
         pieces, totals = await in_thread(self._pieces, self._past[start:])
+
+        async def summary_of(messages: Sequence[Message], *, has_tools: bool) -> str:
+            try:
+                return await write(self._asking(messages, has_tools=has_tools))
+            except UnusableSummary:
+                return await write(self._asking(messages, has_tools=False, is_second=True))
+
+        if totals[-1] <= 2 * history.max_model_len and await self._fits(self._past, has_tools=True):
+            return await summary_of(self._past, has_tools=True)
         summary, done = "", 0
-        try:
-            whole = self._asking(self._past, has_tools=True)
-            if totals[-1] <= 2 * history.max_model_len and await self._fits(whole):
-                return await write(whole)
-            part, end = await self._next_part(self._past[:start], pieces, totals, 0, has_tools=True)
-            if await self._fits(part):
-                summary, done = await write(part), end
-        except CalledTool:
-            pass  # It is asked again, and shown no tools.
+        part, end = await self._next_part(self._past[:start], pieces, totals, 0, has_tools=True)
+        if await self._fits(part, has_tools=True):
+            summary, done = await summary_of(part, has_tools=True), end
         while done < len(pieces):
             before = with_summary([], summary) if done else []
             part, done = await self._next_part(before, pieces, totals, done, has_tools=False)
-            summary = await write(part)
+            summary = await summary_of(part, has_tools=False)
         return summary
 
     async def finish(self, summary: str) -> tuple[Compaction, Conversation]:
@@ -163,13 +167,16 @@ class Compactor:
         """The history from its last cut point, and whether that leaves many turns until the next summary."""
         history, messages = self._history, self._history.messages
         point = max(cut_points(messages, prefilled=self._is_prefilled), default=0)
-        kept = [message for message in cut_before(messages, point) if not is_summary(message)]
+        kept = [message for message in cut_before(messages, point) if not message.is_summary]
         weight = history.weight_of(message for message in kept if not is_instruction(message))
         return kept, weight <= (self._trigger - history.fixed_weight()) / 2
 
-    def _asking(self, messages: Sequence[Message], *, has_tools: bool) -> Conversation:
+    def _asking(
+        self, messages: Sequence[Message], *, has_tools: bool, is_second: bool = False
+    ) -> Conversation:
         """A conversation of these messages and the request for their summary."""
-        request = self.wish.own_request or f"{SUMMARY_REQUEST}, in at most {self.room // 4} words."
+        ours, words = (_SECOND_REQUEST, self.room // 8) if is_second else (_FIRST_REQUEST, self.room // 4)
+        request = self.wish.own_request or ours.format(words=words)
         conversation = self._history.conversation
         return replace(
             conversation,
@@ -178,8 +185,9 @@ class Compactor:
             continue_final_message=False,
         )
 
-    async def _fits(self, conversation: Conversation) -> bool:
-        return await self._history.measure(conversation) <= self._history.max_model_len - self.room
+    async def _fits(self, messages: Sequence[Message], *, has_tools: bool) -> bool:
+        size = await self._history.measure(self._asking(messages, has_tools=has_tools))
+        return size <= self._history.max_model_len - self.room
 
     async def _next_part(
         self,
@@ -189,17 +197,19 @@ class Compactor:
         start: int,
         *,
         has_tools: bool,
-    ) -> tuple[Conversation, int]:
-        """The request for a summary of `before` and as many pieces as fit, at least one. And its end."""
+    ) -> tuple[list[Message], int]:
+        """`before` and as many pieces from `start` on as fit, but at least one; and the next piece."""
         history, ends = self._history, range(len(pieces), start, -1)
 
-        def part(index: int) -> Conversation:
-            messages = [message for piece in pieces[start : ends[index]] for message in piece]
-            return self._asking([*before, *messages], has_tools=has_tools)
+        def part(index: int) -> list[Message]:
+            return [*before, *(message for piece in pieces[start : ends[index]] for message in piece)]
+
+        async def fits(index: int) -> bool:
+            return await self._fits(part(index), has_tools=has_tools)
 
         taken = await in_thread(history.fixed_weight) if has_tools else self.room
         likely_end = bisect_left(totals, totals[start] + history.max_model_len - self.room - taken) - 1
-        index = await first_where(lambda at: self._fits(part(at)), len(ends), len(pieces) - likely_end)
+        index = await first_where(fits, len(ends), len(pieces) - likely_end)
         return part(index), ends[index]
 
     def _pieces(self, messages: Sequence[Message]) -> tuple[list[Sequence[Message]], list[int]]:

@@ -20,13 +20,12 @@ from app.prompt.history.normalize import pair_results
 from app.work import in_thread
 
 CLEARED = "[This result was cleared.]"
-# Anthropic's default, which is half of its context. It is held to half of ours.
-_DEFAULT_TRIGGER = 100_000
 
 EditKind = Literal["clear_tool_uses", "clear_thinking", "truncation"]
 
 
-class AppliedEdit(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class AppliedEdit:
     """What an edit has taken out of a history."""
 
     kind: EditKind
@@ -91,8 +90,7 @@ class ClearToolUses:
         before = history.conversation
         max_size: float = math.inf
         if self.max_uses is None:
-            default = min(_DEFAULT_TRIGGER, history.max_model_len // 2)
-            max_size = min(default if self.max_tokens is None else self.max_tokens, history.budget)
+            max_size = history.trigger(self.max_tokens, default_share=1 / 2)
             if await history.size() <= max_size:
                 return None
         messages = await in_thread(pair_results, history.messages)
@@ -124,11 +122,9 @@ class ClearToolUses:
             calls.update((call.id, (call, position)) for call in message.tool_calls)
             if message.role == "tool" and message.call_id in calls:
                 uses.append(_ToolUse(*calls[message.call_id], position))
-        newest, excluded = newest_step(messages), set(self.excluded_tools)
-        older = uses[: max(len(uses) - self.keep, 0)]
-        return [use for use in older if use.result_position < newest and use.call.name not in excluded], len(
-            uses
-        )
+        newest = newest_step(messages)
+        older = [use for use in uses[: max(len(uses) - self.keep, 0)] if use.result_position < newest]
+        return [use for use in older if use.call.name not in self.excluded_tools], len(uses)
 
     def _totals(self, history: MeasuredHistory, messages: list[Message], uses: list[_ToolUse]) -> list[int]:
         """The weight of the oldest `uses`, for each number of them."""

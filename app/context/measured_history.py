@@ -29,6 +29,8 @@ _COUNTED_AT_ONCE = 2**15
 _CACHE_ENTRY_BYTES = 400
 # A step is a whole number of such parts of its limit, so that a tool more or less seldom moves the marks.
 _STEP_PARTS = 16
+# Anthropic's default triggers are shares of this. A smaller context gets the same shares.
+_ANTHROPIC_CONTEXT = 200_000
 
 _counts = SharedCache[int]()
 
@@ -46,6 +48,8 @@ class MeasuredHistory:
     scope: str
     # Gives the length of a conversation's prompt, which is infinite if that is too long to be counted.
     measure: Callable[[Conversation], Awaitable[float]]
+    # Whether the request has a trigger that the context has no room for.
+    has_lowered_trigger: bool = False
     _size: float | None = field(default=None, init=False)
 
     @property
@@ -57,6 +61,13 @@ class MeasuredHistory:
         """The most tokens that a prompt should have, so that the reply has room."""
         context = self.max_model_len
         return context - min(self.max_tokens or context // 8, context // 4)
+
+    def trigger(self, asked: int | None, *, default_share: float) -> int:
+        """The size past which an edit is due: at most the budget, and by default a share of the context."""
+        if asked is None:
+            return min(int(min(self.max_model_len, _ANTHROPIC_CONTEXT) * default_share), self.budget)
+        self.has_lowered_trigger |= asked > self.budget
+        return min(asked, self.budget)
 
     async def size(self) -> float:
         """The length of the prompt as the history is now."""

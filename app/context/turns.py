@@ -49,7 +49,7 @@ def cut_before(messages: Sequence[Message], point: int) -> list[Message]:
     kept = (
         message
         for position, message in enumerate(earlier)
-        if position in questions or is_instruction(message) or is_summary(message)
+        if position in questions or is_instruction(message) or message.is_summary
     )
     return [*_each_instruction_once(kept), *messages[point:]]
 
@@ -73,11 +73,7 @@ def newest_step(messages: Sequence[Message]) -> int:
 def with_summary(kept: Sequence[Message], summary: str) -> list[Message]:
     """The messages that a compaction has kept, with its summary after the opening instructions."""
     opening = opening_length(kept)
-    return [*kept[:opening], Message("user", _SUMMARY_HEADING + summary), *kept[opening:]]
-
-
-def is_summary(message: Message) -> bool:
-    return isinstance(message.content, str) and message.content.startswith(_SUMMARY_HEADING)
+    return [*kept[:opening], Message("user", _SUMMARY_HEADING + summary, is_summary=True), *kept[opening:]]
 
 
 def is_instruction(message: Message) -> bool:

@@ -63,8 +63,7 @@ async def plan_with_media(
         return work()
 
     parts = await in_thread(_within_limits, attachments, media)
-    scope = cache_salt(planner.task, planner.caller) or ""
-    files = await media.library.read([(part.modality, part.source) for part in parts], scope)
+    files = await _files_of(parts, planner, media)
     max_tokens = planner.max_model_len if must_fit else max(planner.max_model_len, MAX_COUNTED_TOKENS)
     budget = _MediaBudget(planner, media, files, max_tokens, ticket if must_fit else None)
     for part, file in zip(parts, files, strict=True):
@@ -81,6 +80,17 @@ async def plan_with_media(
     except MediaError as error:
         attachments.leave_out_all(error)
         return await in_thread(settle_and_work, ())
+
+
+async def _files_of(
+    parts: list[MediaPart], planner: Planner, media: ModelMedia
+) -> list[MediaFile | MediaError]:
+    """The file of each part. It is fetched once, however often an edit of the history has it measured."""
+    unread = [part for part in parts if id(part) not in planner.files]
+    scope = cache_salt(planner.task, planner.caller) or ""
+    files = await media.library.read([(part.modality, part.source) for part in unread], scope)
+    planner.files.update((id(part), (part, file)) for part, file in zip(unread, files, strict=True))
+    return [planner.files[id(part)][1] for part in parts]
 
 
 def _within_limits(attachments: "_Attachments", media: ModelMedia) -> list[MediaPart]:

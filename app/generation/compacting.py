@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from app import metrics
-from app.context.compaction import CalledTool, Compactor
+from app.context.compaction import Compactor, UnusableSummary
 from app.engine.quarantine import Quarantine
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
@@ -122,6 +122,7 @@ class CompactingGeneration(Generation):
         task, position = self._summary_task(asking), len(self.requests)
         plan = await self._plan(task, position)
         choice = Choice(task, plan, position, self.view.id)
+        self.view.adjusted |= task.adjusted  # Such as media that the summary could not be shown.
         self.requests.append(plan.request)
         self._compaction.choices.append(choice)
         self._ticket.add_prompt(len(plan.prompt.tokens))
@@ -131,9 +132,10 @@ class CompactingGeneration(Generation):
         await self._has_summary.wait()
 
         if self._summary.calls:
-            raise _failure("the model called a tool instead of writing a summary", CalledTool)
+            raise _failure("the model called a tool instead of writing a summary", UnusableSummary)
         if choice.finish_reason != "stop":
-            raise _failure(f"the model did not finish its summary in {len(choice.token_ids)} tokens")
+            written = len(choice.token_ids)
+            raise _failure(f"the model did not finish its summary in {written} tokens", UnusableSummary)
         if not (summary := self._summary.text(Kind.CONTENT).strip()):
             raise _failure("the model's summary is empty")
         return summary

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from app.engine.constraints import ThinkingLimit
@@ -13,8 +13,8 @@ from app.errors import ApiError
 from app.generation.task import cache_salt
 from app.generation.task_prompts import FORWARDED_IDS, TaskPrompts
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
-from app.media.media_items import PlacedMedia
-from app.prompt import Conversation, Prompt, PromptError
+from app.media.media_items import MediaError, MediaFile, PlacedMedia
+from app.prompt import Conversation, MediaPart, Prompt, PromptError
 from app.prompt.tools.tool_schemas import indexed_tools
 from parsers import Family, Parser, Start, Tools, Vocabulary
 from parsers.family import Reasoning
@@ -66,6 +66,8 @@ class Planner(TaskPrompts):
 
     lora: LoraAdapter | None = None
     data_parallel_rank: int | None = None
+    # The media parts that have been read, by their `id`, with what came of that. Its copies share this.
+    files: dict[int, tuple[MediaPart, MediaFile | MediaError]] = field(default_factory=dict)
 
     def plans(self, max_new: float = math.inf, *, on_loop: bool = False) -> list[Plan]:
         """A plan for each prompt. The arguments are `PromptBuilder.build`'s, and may raise `TooMuchWork`."""

@@ -62,6 +62,8 @@ async def edit_history(planner: Planner, ticket: Ticket, *, may_compact: bool = 
                 task.adjusted["history.messages"] = "omitted"
     planner.task = replace(task, prompt=history.conversation)
     compactor = Compactor(history, compact) if compact else None
+    if history.has_lowered_trigger:
+        task.adjusted["context_management.trigger"] = history.budget
     return compactor if compactor and await compactor.is_due() else None
 
 

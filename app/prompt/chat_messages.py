@@ -78,6 +78,8 @@ class Message(Struct, frozen=True):
     name: str | None = None
     extra: JsonObject | None = None
     """Keys of the client's own, such as `prefix`, for a template that reads them."""
+    is_summary: bool = False
+    """In a user's message: it stands for the messages that a compaction has replaced."""
     loaded_tools: "Sequence[Tool | str]" = ()
     """In a result or in instructions, the tools that can be called from here on: definitions, or names.
 

@@ -39,6 +39,12 @@ class TestAtAThreshold:
         reply = self.send(server, protocol, protocol.steps(5), 1500)
         assert (protocol.compaction(reply), len(model.prompts)) == ([], 1)
 
+    def test_one_that_the_context_has_no_room_for_is_lowered(self, server, model, protocol):
+        body = protocol.body(protocol.steps(12), **protocol.compacting(100_000))
+        reply = server.http.post(protocol.path, json=body)
+        assert reply.headers["x-request-adjusted"] == f"context_management.trigger={CONTEXT - 256}"
+        assert protocol.compaction(reply.json())
+
     def test_the_reply_follows_from_the_summary_and_the_newest_step(self, server, model, protocol):
         compactions = server.metric("prefrontal_context_edits_total", kind="compaction")
         server.post(protocol.path, **protocol.body(protocol.steps(7)))
@@ -172,9 +178,10 @@ class TestFailure:
         assert streamed.status_code == 500 or "event: error" in streamed.text
         assert model.prompts == model.summary_prompts and not server.core.service.runs
 
-    def test_a_model_that_calls_a_tool_is_asked_again_without_tools(self, server, model, monkeypatch):
+    @pytest.mark.parametrize("first", [xml_call("read", path="a"), " on" * 600], ids=["a call", "cut"])
+    def test_the_model_is_asked_again_without_tools(self, server, model, monkeypatch, first):
         def answer(ids):
-            model.summary = "</think><summary2>" if model.prompts else f"</think>{xml_call('read', path='a')}"
+            model.summary = "</think><summary2>" if model.prompts else f"</think>{first}"
             return model(ids)
 
         monkeypatch.setattr(server.core.stub, "answer", answer)
@@ -210,6 +217,7 @@ class TestResponses:
         assert compacted.usage.input_tokens == len(server.core.stub.received[-1].prompt_token_ids)
         server.post(RESPONSES, input=[*reply["output"], *user("<next>")])
         assert names(model.prompts[-1]) == ["summary1", "next"] and INSTRUCTIONS not in model.prompts[-1]
+        assert re.findall(r"<\|im_start\|>(\w+)", model.prompts[-1]) == ["user", "assistant"] * 2
 
     def test_a_call_stays_for_the_result_that_is_to_come(self, server, model):
         *history, result = Responses().steps(3)
@@ -326,6 +334,10 @@ class TestMessages:
         history = [*turns(1), *user("<now>"), {"role": role, "content": [block]}, *user("<next>")]
         reply = server.http.post(MESSAGES, json=Messages().body(history))
         assert names(model.prompts[0]) == [*kept, "next"] and "x-request-adjusted" not in reply.headers
+
+    def test_the_tool_runner_goes_on_without_a_thread(self, server, model):
+        fields = {"model": server.model, "max_tokens": 99, "messages": user("<task>"), "tools": []}
+        assert server.anthropic.beta.messages.tool_runner(**fields).until_done().content[-1].text == "Done."
 
     def test_counting_makes_no_summary(self, server, model):
         body = Messages().body(Messages().steps(30), **Messages().compacting(1000))

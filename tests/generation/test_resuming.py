@@ -76,6 +76,23 @@ class TestExactness:
 
         assert broken(server, [3, 14], request) == request()
 
+    @pytest.mark.parametrize(
+        "steps", [[3, 4], [9], [12]], ids=["in the summary", "at its end", "in the reply"]
+    )
+    def test_a_compaction(self, server, steps):
+        """The summary takes nine steps, and the reply after it follows the same script."""
+        fields = {
+            "input": saying(" tide" * 8),
+            "context_management": [{"type": "compaction", "compact_threshold": 1}],
+        }
+
+        def request():
+            return comparable(fold_response(named_events(server, RESPONSES, **fields)))
+
+        unbroken = request()
+        assert [item["type"] for item in unbroken["output"]] == ["compaction", "message"]
+        assert broken(server, steps, request) == unbroken
+
     def test_choices_that_have_ended_are_running_or_have_not_begun(self, server):
         """The stub runs four sequences at once."""
         prompts = [say("Ash"), say(" oak", repeat=9), say(" elm", repeat=9), say(" yew", repeat=9)]

@@ -72,14 +72,10 @@ class PackedCompaction(Struct, omit_defaults=True):
         history.add_compaction(Compaction(self.summary, kept, self.follows_questions), self.loaded)
 
 
-def pack_compaction(
-    compaction: Compaction, resent: Sequence[Message], tools: Sequence[JsonObject]
-) -> PackedCompaction:
-    """Pack a compaction, without the instructions that are `resent` in a field of their own."""
-    left_out = {("developer", ""), *map(said, resent)}
-    kept = [_packed(message) for message in compaction.kept if said(message) not in left_out]
-    distinct = {json.encode(tool): tool for tool in tools}
-    return PackedCompaction(compaction.summary, kept, list(distinct.values())[-limits.MAX_TOOLS :])
+def packed_messages(compaction: Compaction, resent: Sequence[Message]) -> list[_PackedMessage]:
+    """The messages that it keeps, but for empty instructions and those `resent` in a field of their own."""
+    left_out = {("system", ""), ("developer", ""), *map(said, resent)}
+    return [_packed(message) for message in compaction.kept if said(message) not in left_out]
 
 
 def decode_compaction(field: object, reader: ContentReader) -> PackedCompaction | None:

@@ -5,11 +5,8 @@ from typing import Any
 from msgspec import Raw
 from pydantic_core import from_json
 
-from app.api.fields.content_parts import ContentReader
-from app.api.fields.past_compactions import pack_compaction
 from app.api.fields.past_reasoning import encode_reasoning
 from app.api.messages.context_management import applied_edits
-from app.api.messages.history import read_system, tools_in
 from app.api.messages.request import MessagesRequest
 from app.api.replies.encoders import HOLE, BlockEncoder, PrebuiltEvent, StreamEvent
 from app.context.compaction import Compaction
@@ -113,12 +110,10 @@ class MessagesEncoder(BlockEncoder):
 
     def _summary(self, compaction: Compaction) -> JsonObject:
         """The fields of a `compaction` block."""
-        request, conversation = self._request, self.generation.task.prompt
+        conversation = self.generation.task.prompt
         assert isinstance(conversation, Conversation)
-        tools = [tool.model_dump(exclude_none=True) for tool in tools_in(request.messages)]
-        packed = pack_compaction(compaction, read_system(request.system, ContentReader()), tools)
-        packed.summary, packed.loaded = "", [tool.name for tool in conversation.tools if tool.deferred]
-        return {"content": compaction.summary, "encrypted_content": packed.encoded()}
+        packed = self._request.encode_compaction(compaction, conversation.tools)
+        return {"content": compaction.summary, "encrypted_content": packed}
 
     def _applied_edits(self) -> JsonObject:
         if not self._request.context_management.edits:

@@ -1,5 +1,6 @@
 """Anthropic's requests, and the tasks that they ask for."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
@@ -10,6 +11,7 @@ from app.api import limits
 from app.api.fields.content_parts import ContentReader, refuse_malformed
 from app.api.fields.generation_fields import FlatFormat, SamplingFields, Stops, stop_strings
 from app.api.fields.history_builder import HistoryBody
+from app.api.fields.past_compactions import PackedCompaction, packed_messages
 from app.api.fields.request_body import (
     CHAT_ONLY,
     CHAT_TEMPLATE,
@@ -31,14 +33,15 @@ from app.api.messages.history import (
     ends_in_summary,
     latest_effort,
     read_messages,
+    read_system,
     tools_in,
 )
-from app.context.compaction import Compact
+from app.context.compaction import Compact, Compaction
 from app.context.edits import Edit
 from app.errors import ApiError
 from app.generation.task import Task, ThinkingPolicy
 from app.grammar import Format
-from app.prompt import Conversation, Message
+from app.prompt import Conversation, Message, Tool
 
 _Messages = Annotated[
     list[InputMessage], limits.max_items(limits.MAX_MESSAGES), limits.members_within_limit("content")
@@ -98,7 +101,7 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
     tools: Annotated[list[MessagesTool], limits.max_items(limits.MAX_TOOLS)] = Field([])
     tool_choice: MessagesToolChoice = MessagesToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()
-    context_management: ContextManagement = ContextManagement()
+    context_management: ContextManagement = ContextManagement(edits=[])
     # This is only reported.
     mcp_servers: Annotated[list[Any], limits.max_items(limits.MAX_OPTIONS)] = Field([])
 
@@ -200,6 +203,14 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
             forwarded_ids=self.forwarded_ids,
             adjusted=self.not_served() | reader.adjusted,
         )
+
+    def encode_compaction(self, compaction: Compaction, tools: Sequence[Tool]) -> str:
+        """The `encrypted_content` for a compaction of this request's history, whose prompt had `tools`."""
+        declared = set(map(id, self.tools))
+        added = [tool.model_dump(exclude_none=True) for tool in self.all_tools if id(tool) not in declared]
+        kept = packed_messages(compaction, read_system(self.system, ContentReader()))
+        loaded = [tool.name for tool in tools if tool.deferred]
+        return PackedCompaction(kept=kept, tools=added, loaded=loaded).encoded()
 
     def _edits(self) -> tuple[list[Edit], Compact | None]:
         if self.compaction:

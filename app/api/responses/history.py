@@ -23,7 +23,7 @@ from app.api.fields.request_body import without_nulls
 from app.api.responses.tool_set import ResponsesTool, ResponsesTools, ToolSet, ToolSource, function_name
 from app.errors import ApiError
 from app.generation.choice import fallback_content
-from app.json_types import JsonObject, first_string
+from app.json_types import JsonObject, first_string, json_text
 from app.prompt import Content, Message, Tool, text_of
 
 NO_STORE = "This server stores nothing, because it was started without --store."
@@ -148,9 +148,10 @@ def add_tools_in(items: Sequence[InputItem], place: Callable[[int], str], tool_s
             tool_set.add(_tools_of(item, place(at)), f"{place(at)}.encrypted_content", "tool_search_output")
 
 
-def tools_in(items: Sequence[InputItem]) -> list[ResponsesTool]:
-    """The definitions of the tools that items bring, for a compaction to keep."""
-    return [tool for item in items for tool in _tools_of(item, "input")]
+def tools_in(items: Sequence[InputItem]) -> list[JsonObject]:
+    """The definitions of the tools that items bring, each once, for a compaction to keep."""
+    distinct = {json_text(tool): dict(tool) for item in items for tool in _tools_of(item, "input")}
+    return list(distinct.values())[-limits.MAX_TOOLS :]
 
 
 def _tools_of(item: InputItem, where: str) -> list[ResponsesTool]:

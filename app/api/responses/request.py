@@ -11,7 +11,7 @@ from app.api import limits
 from app.api.fields.content_parts import ContentReader, refuse_malformed
 from app.api.fields.generation_fields import FlatFormat, SamplingFields, Stops, StopString, stop_strings
 from app.api.fields.history_builder import HistoryBody
-from app.api.fields.past_compactions import pack_compaction
+from app.api.fields.past_compactions import PackedCompaction, packed_messages
 from app.api.fields.request_body import (
     CHAT_ONLY,
     CONVERSATION_UNSUPPORTED,
@@ -32,6 +32,7 @@ from app.context.compaction import Compact, Compaction
 from app.context.edits import Truncate
 from app.generation.task import Task
 from app.grammar import Format
+from app.json_types import JsonObject
 from app.prompt import Conversation, Message
 
 _TOOL_REPORTED = {
@@ -196,8 +197,9 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         return repeated_fields(self)
 
     def task(self) -> Task:
-        _ = self.repeated  # For a large body this is a thread, and the encoder is made on the event loop.
         reader, compact = ContentReader(), self._compact()
+        # For a large body this is a thread, and the encoder works on the event loop.
+        _ = self.repeated, compact and self._brought_tools
         return Task(
             prompt=self.conversation(reader),
             model=self.model,
@@ -242,10 +244,13 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
 
     def encode_compaction(self, compaction: Compaction) -> str:
         """The `encrypted_content` for a compaction of this request's history."""
-        resent = [Message("system", self.instructions or "")]
-        packed = pack_compaction(compaction, resent, list(map(dict, tools_in(self._all_items))))
-        packed.follows_questions = self._ends_in_trigger
-        return packed.encoded()
+        kept = packed_messages(compaction, [Message("system", self.instructions or "")])
+        follows = self._ends_in_trigger
+        return PackedCompaction(compaction.summary, kept, self._brought_tools, [], follows).encoded()
+
+    @cached_property
+    def _brought_tools(self) -> list[JsonObject]:
+        return tools_in(self._all_items)
 
     @property
     def _ends_in_trigger(self) -> bool:

@@ -7,7 +7,7 @@ and the engine would have to compute the whole history again.
 
 import json
 from collections.abc import Iterable
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 
 from msgspec.structs import replace
 
@@ -44,7 +44,7 @@ def adapt_history(
         tools = []
     elif not capabilities.bare_tools:
         tools = [with_optional_fields(tool) for tool in tools]
-    messages = _fit_instructions(messages, capabilities)
+    messages = _fit_instructions(_with_summary_answered(messages), capabilities)
     block = family.reasoning or Reasoning()
     messages = _with_one_block(messages, capabilities, block)
     messages = fit_calls(messages, capabilities, family)
@@ -184,6 +184,17 @@ def _with_one_block(
         else:
             fitted[position] = replace(message, reasoning=thought.strip("\n"), content=answer.lstrip("\n"))
     return fitted
+
+
+def _with_summary_answered(messages: list[Message]) -> list[Message]:
+    """Put an answer between a summary and the next question. Small models read only the last of the two."""
+    turns = (at for at, message in enumerate(messages) if message.role not in INSTRUCTION_ROLES)
+    for position, following in pairwise(turns):
+        if messages[position].role != "user":
+            break
+        if messages[position].is_summary and messages[following].role == "user":
+            return [*messages[: position + 1], Message("assistant", "Understood."), *messages[position + 1 :]]
+    return messages
 
 
 def _close_steps(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
