@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from msgspec import structs
+
 from app.engine.constraints import ThinkingLimit
 from app.engine.engine_request import EngineRequest, LoraAdapter
 from app.engine.sampling_options import Sampling
@@ -88,6 +90,10 @@ class Planner(TaskPrompts):
         adjusted: dict[str, object] = {}
         if tools and not model.reads_calls:
             adjusted["tools"] = "unparsed"
+        if tools and model.checkpoint.is_diffusion and any(tool.grammar for tool in tools.tools):
+            # Codex sends one with every request, and could not use such a model if that were refused.
+            tools = replace(tools, tools=[structs.replace(tool, grammar=None) for tool in tools.tools])
+            adjusted["tools.format"] = "text"
         if task.forwarded_ids and prompt.ids != task.forwarded_ids:
             adjusted[FORWARDED_IDS] = "replaced"
         max_tokens = self._max_tokens(len(prompt.tokens), adjusted)

@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 
 from app.engine.model_support import check_model
 from app.errors import StartupError
+from tests.api.test_custom_grammars import for_chat
 from tests.runtime.test_command import refusal
 from tests.support.replay import saying
 from tests.support.templates import EMBEDDER, SMOLLM2
@@ -75,3 +76,7 @@ def test_a_diffusion_model_refuses_what_acts_on_single_tokens(hermes, monkeypatc
     response = hermes.http.post("/v1/chat/completions", json=body)
     assert response.json()["choices"][0]["message"]["content"] == "Hi."
     assert response.headers["x-request-adjusted"] == "answer_reserve=ignored"
+    response = hermes.http.post(
+        "/v1/chat/completions", json={"messages": saying("Hi."), "tools": [for_chat("a", "regex")]}
+    )
+    assert (response.status_code, response.headers["x-request-adjusted"]) == (200, "tools.format=text")
