@@ -2,38 +2,29 @@
 
 The thinking budget runs on a GPU, where the parser can't. A finite automaton can: it is one table, with a row
 for each state and a column for each kind of symbol. A symbol is a byte of ordinary text, a token that is a
-marker, or a special token that the parser skips. `_MarkerChains` turns markers into chains of nodes, and
+marker, or a special token that the parser skips. `MarkerChains` turns markers into chains of nodes, and
 `_Stepper` follows the table's rules along them. `reasoning_automaton` lists every position that the stepper
 can come to, and merges those that can't be told apart.
 """
 
-import re
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
-from functools import cache
 from typing import NamedTuple
 
 import msgspec
 
 from parsers.family import Family
-from parsers.machine.lexer import Scanner, program_for
-from parsers.machine.markers import Ahead, Capture, Either, Marker, Run
+from parsers.machine.lexer import program_for
+from parsers.machine.marker_chains import FIRST_TOKEN, SKIPPED, MarkerChains, Node
 from parsers.machine.table import REASONING, START, Do, Rule, Table
 from parsers.machine.table_builder import ENVELOPE, VALUE, table_of
 from parsers.vocabulary import Vocabulary
-
-# The symbol of a special token that the parser skips. Those below it are bytes.
-_SKIPPED = 256
-# The symbol of a marker's token is its id plus this.
-_FIRST_TOKEN = 257
-_WHITESPACE = frozenset(byte for byte in range(128) if chr(byte).isspace())
 
 # These two stand for all the states that are not followed.
 _ENDED = "the reasoning has ended"
 _NO_CALL = "the envelope is no call"
 
-_SPACE = frozenset({*b" \t\r\n", _SKIPPED})
+_SPACE = frozenset({*b" \t\r\n", SKIPPED})
 _QUOTES, _OPENERS, _CLOSERS = frozenset(b"\"'"), frozenset(b"{["), frozenset(b"}]")
 _FOLLOWERS = frozenset(b",}]")
 _WORD_ENDS = _FOLLOWERS | frozenset(b'"\n')
@@ -101,11 +92,11 @@ class ReasoningAutomaton(msgspec.Struct, frozen=True):
 def reasoning_automaton(family: Family, vocabulary: Vocabulary, *, calls: bool) -> ReasoningAutomaton:
     """The automaton of a family that reasons. `calls` says whether tools are declared."""
     scanner = program_for(family, vocabulary, calls=calls, skip_special=True).scanner
-    chains = _MarkerChains(scanner)
+    chains = MarkerChains(scanner)
     stepper = _Stepper(table_of(family, calls=calls), chains)
 
     marker_tokens = sorted(scanner.marker_tokens.values())
-    symbols = [*range(_FIRST_TOKEN), *(_FIRST_TOKEN + token for token in marker_tokens)]
+    symbols = [*range(FIRST_TOKEN), *(FIRST_TOKEN + token for token in marker_tokens)]
     sets = list(chains.symbol_sets)
     columns = _numbered(tuple(symbol in each for each in sets) for symbol in symbols)
     examples = [symbols[columns.index(column)] for column in range(max(columns) + 1)]
@@ -128,9 +119,9 @@ def reasoning_automaton(family: Family, vocabulary: Vocabulary, *, calls: bool) 
     kept = [states.index(state) for state in range(max(states) + 1)]
     return ReasoningAutomaton(
         transitions=[[states[following] for following in transitions[number]] for number in kept],
-        byte_columns=columns[:_SKIPPED],
-        token_columns=dict(zip(marker_tokens, columns[_FIRST_TOKEN:], strict=True)),
-        special_column=columns[_SKIPPED],
+        byte_columns=columns[:SKIPPED],
+        token_columns=dict(zip(marker_tokens, columns[FIRST_TOKEN:], strict=True)),
+        special_column=columns[SKIPPED],
         places=[labels[number][0] for number in kept],
         before_text=[labels[number][1] for number in kept],
         undecided_start=states[0],
@@ -175,100 +166,6 @@ def _numbered(values: Iterable[Hashable]) -> list[int]:
     return [numbers.setdefault(value, len(numbers)) for value in values]
 
 
-@dataclass(eq=False)
-class _Node:
-    """One step of a marker, which takes any one of `symbols`."""
-
-    symbols: frozenset[int]
-    # What may come after the symbol, in the order of preference. A rule means that its marker is whole.
-    following: "list[_Node | Rule]"
-
-
-class _MarkerChains:
-    """Turns markers into chains of nodes, each of which takes one symbol."""
-
-    def __init__(self, scanner: Scanner) -> None:
-        self._scanner = scanner
-        # Symbols that are in just the same of these sets are alike to every marker.
-        self.symbol_sets: set[frozenset[int]] = set()
-
-    def first_nodes(self, rule: Rule, *, look_ahead: bool) -> list[_Node]:
-        """The nodes that can begin a rule's marker. Only with `look_ahead` is an `Ahead` checked."""
-        chain = self._chain(rule.marker, [rule], look_ahead=look_ahead)
-        return [node for node in chain if isinstance(node, _Node)]
-
-    def _chain(self, marker: Marker, after: list[_Node | Rule], *, look_ahead: bool) -> list[_Node | Rule]:
-        """The ways to begin the marker, each linked so that it leads to `after`."""
-        match marker:
-            case str():
-                return self._text(marker, after)
-            case Run():
-                return self._run(marker, after)
-            case Capture(field="name", marker=Run() as run):
-                return self._name(run, after)
-            case Ahead() if not look_ahead:
-                return after
-            case Capture(marker=inner) | Ahead(marker=inner):
-                return self._chain(inner, after, look_ahead=look_ahead)
-            case Either():
-                chains = [self._chain(option, after, look_ahead=look_ahead) for option in marker.options]
-                return [first for chain in chains for first in chain]
-            case tuple():
-                for part in reversed(marker):
-                    after = self._chain(part, after, look_ahead=look_ahead)
-                return after
-        return []  # The end of the output, which never comes while a token is being sampled.
-
-    def _text(self, text: str, after: list[_Node | Rule]) -> list[_Node | Rule]:
-        symbols: list[int] = []
-        for part in self._scanner.split(text):
-            if isinstance(part, int):
-                symbols.append(_FIRST_TOKEN + part)
-            else:
-                symbols += part.encode()
-        for symbol in reversed(symbols):
-            after = [self._node(frozenset({symbol}), after)]
-        return after
-
-    def _run(self, run: Run, after: list[_Node | Rule]) -> list[_Node | Rule]:
-        """The ways to begin a run. Its limit is not counted, which would take a state for each length."""
-        node = self._node(_bytes_of(run.characters), after)
-        # A run takes all that it can, so what follows it begins with something else.
-        ended = [self._without(each, node.symbols) for each in after]
-        if run.limit > 1:
-            node.following = [node, *ended]
-        if run.required:
-            return [node]
-        return [node, *ended]
-
-    def _name(self, run: Run, after: list[_Node | Rule]) -> list[_Node | Rule]:
-        """The ways to begin a call's name. The machine takes a call for text if that is only whitespace."""
-        symbols = _bytes_of(run.characters)
-        first = self._node(symbols - _WHITESPACE, self._run(replace(run, required=False), after))
-        space = self._node(symbols & _WHITESPACE, [])
-        space.following = [space, first]
-        return [space, first]
-
-    def _without(self, following: _Node | Rule, symbols: frozenset[int]) -> _Node | Rule:
-        if isinstance(following, Rule) or following.symbols.isdisjoint(symbols):
-            return following
-        return self._node(following.symbols - symbols, following.following)
-
-    def _node(self, symbols: frozenset[int], following: list[_Node | Rule]) -> _Node:
-        self.symbol_sets.add(symbols)
-        return _Node(symbols, following)
-
-
-@cache
-def _bytes_of(characters: str) -> frozenset[int]:
-    """The bytes of a character class. All that lies beyond ASCII goes as a letter does."""
-    matches = re.compile(characters).fullmatch
-    found = {byte for byte in range(128) if matches(chr(byte))}
-    if matches("é"):
-        found.update(range(128, 256))
-    return frozenset(found)
-
-
 class _ValuePart(Enum):
     """What is being read of a JSON value."""
 
@@ -293,7 +190,7 @@ class _Reading(NamedTuple):
     """A state of the table, and the markers that are under way in it. See `_Stepper`."""
 
     state: str
-    under_way: tuple[_Node, ...] = ()
+    under_way: tuple[Node, ...] = ()
     has_text: bool = False  # The state has had text since its marker.
     value: _Value = _Value()
 
@@ -322,13 +219,13 @@ class _Stepper:
     text.
     """
 
-    def __init__(self, table: Table, chains: _MarkerChains) -> None:
+    def __init__(self, table: Table, chains: MarkerChains) -> None:
         followed = [START, REASONING]
         if ENVELOPE in table:
             followed += [ENVELOPE, VALUE]
             chains.symbol_sets.update(frozenset({byte}) for byte in b"\"'\\{[}],:\n")
         chains.symbol_sets.add(_SPACE)
-        self._first: dict[str, list[_Node]] = {_ENDED: [], _NO_CALL: []}
+        self._first: dict[str, list[Node]] = {_ENDED: [], _NO_CALL: []}
         for name in followed:
             # What a rule looks ahead to in an envelope is read by the envelope's own states.
             self._first[name] = [
@@ -339,10 +236,15 @@ class _Stepper:
         self._steps: dict[tuple[_Reading, int], tuple[_Reading, bool]] = {}
 
     def step(self, position: _Position, symbol: int) -> _Position:
-        text, begins_envelope = self._step(position.text, symbol)
-        envelope = position.envelope
+        text, envelope = position
         if envelope:
+            was_open = envelope.state != _NO_CALL
+            is_in_marker = any(symbol in node.symbols for node in envelope.under_way)
             envelope, _ = self._step(envelope, symbol)
+            # No call begins in text that the machine rejects. A marker that rejects it is not part of that.
+            if was_open and envelope.state == _NO_CALL and not is_in_marker:
+                text = text._replace(under_way=tuple(node for node in text.under_way if not node.in_head))
+        text, begins_envelope = self._step(text, symbol)
         if envelope == _NO_CALL_READING:
             envelope = None
         # If the envelope is a call, the reasoning has ended too, so one ending is enough.
@@ -366,10 +268,10 @@ class _Stepper:
         candidates = list(reading.under_way)
         if reading.value.part not in (_ValuePart.STRING, _ValuePart.ESCAPE):
             candidates += self._first[reading.state]
-        under_way: dict[_Node, None] = {}
+        under_way: dict[Node, None] = {}
         begins_envelope = False
         for following in (each for node in candidates if symbol in node.symbols for each in node.following):
-            if isinstance(following, _Node):
+            if isinstance(following, Node):
                 under_way[following] = None
             elif Do.BEGIN_CALL in following.do and following.to == ENVELOPE:
                 begins_envelope = True

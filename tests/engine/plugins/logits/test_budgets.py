@@ -76,6 +76,14 @@ def test_with_no_room_the_lead_in_is_left_out(worker, limit_of, limits, start):
         ("hermes", '<think>So <tool_call>{"name": <function-name>}</tool_call> it is', "\n</think>"),
         ("hermes", '<think>So <tool_call>\n{"name": "put", "arguments": {"text": "a', ""),
         ("hermes", '<think>So <tool_call>{"arguments": {"text": "} </tool_call> a', ""),
+        # The parser takes this call for text, since its opener stands in an envelope that is none.
+        (
+            "cohere",
+            '<|START_THINKING|><|START_ACTION|>{"a": <|START_ACTION|>[\n{"tool_name": "put"} so',
+            "\n<|END_THINKING|>",
+        ),
+        # Here the second opener is what ends that envelope, so it begins a call.
+        ("hermes", '<think><tool_call>{"a": b <tool_call>\n{"name": "put", "arguments": {"text": "a', ""),
         ("qwen_xml", "<think>So <tool_call>\n<function=put>\n<parameter=text>\na", ""),
     ],
 )
