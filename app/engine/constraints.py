@@ -7,6 +7,7 @@ a limit from `plugins/loop_watch.py`.
 
 import base64
 import zlib
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -162,9 +163,9 @@ class WatchedReasoning(NamedTuple):
         automaton = ReasoningFormat.unpack(self.packed_format).automaton
         return automaton.after(automaton.start(self.starts_open), output, vocabulary) == automaton.ended
 
-    def was_closed(self, output: Sequence[int], vocabulary: Vocabulary) -> bool:
+    def was_closed(self, output: "array[int]", vocabulary: Vocabulary) -> bool:
         """Whether a finished output has a loop, and then the ending just where the engine forces it."""
-        found_at = LoopFinder().read(output)
+        found_at = LoopFinder().read(memoryview(output))
         if found_at is None:
             return False
         form, due = ReasoningFormat.unpack(self.packed_format), found_at + self.delay

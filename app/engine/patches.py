@@ -37,6 +37,8 @@ TARGETS = (
     "vllm.config:SchedulerConfig.get_scheduler_cls",
     # send_to_workers_again
     "vllm.v1.core.sched.scheduler:Scheduler._preempt_request",
+    # output_view
+    "vllm.v1.request:TokenBuffer",
     # replace_repetition_check
     "vllm.v1.core.sched.utils:check_sequence_repetition",
     # on_added_lora
@@ -133,6 +135,15 @@ def send_to_workers_again(scheduler: "Scheduler", request: "Request") -> None:
         scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
     else:  # It has been preempted already.
         request.drop_stale_output = True
+
+
+def output_view(request: "Request") -> memoryview:
+    """A request's output as 32-bit numbers, without a copy. No token can be added while the view exists.
+
+    The public list holds an object for each token, and reading those costs a cache miss each.
+    """
+    tokens: Any = request._all_token_ids
+    return memoryview(tokens)[request.num_prompt_tokens :]
 
 
 def replace_repetition_check(check: "Callable[[Sequence[int], RepetitionDetectionParams], bool]") -> None:

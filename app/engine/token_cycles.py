@@ -4,8 +4,11 @@ Tokens are read as the characters of a string, so that searching and comparing r
 the number of the newest tokens that equal the token one period before them.
 """
 
+from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 if TYPE_CHECKING:
     from vllm.sampling_params import RepetitionDetectionParams
@@ -16,6 +19,8 @@ LOOP_TOKENS = 512
 LOOP_PERIODS = 4
 # It is found this much sooner, so that the drafts of one step can't carry it past the place for the closer.
 LOOP_NOTICE = 16
+# In most text no period matches this many tokens.
+_RARE_MATCH = 32
 
 
 def loop_length(period: int) -> int:
@@ -23,8 +28,10 @@ def loop_length(period: int) -> int:
     return max(LOOP_TOKENS, LOOP_PERIODS * period) - LOOP_NOTICE
 
 
-def _as_text(tokens: Sequence[int]) -> str:
-    return "%c" * len(tokens) % tuple(tokens)  # Four times as fast as joining each `chr`.
+def _as_text(tokens: memoryview) -> str:
+    """Tokens of 32 bits, at least one, as characters. NumPy takes any id, but drops zeros at the end."""
+    text: str = np.frombuffer(tokens, f"U{len(tokens)}").item()
+    return text.ljust(len(tokens), "\0")
 
 
 def _period_matching(text: str, match: int, min_period: int, max_period: int) -> int | None:
@@ -53,41 +60,41 @@ class LoopFinder:
 
     The result depends on the tokens alone, not on how often or how late they are read. Yet few lengths are
     looked at, since a match grows by one token at most with each token: a look also tells how many more must
-    pass before any period could have a loop. In ordinary text that is 240.
+    pass before any period could have a loop. In ordinary text that is 336.
     """
 
-    __slots__ = ("_length", "_text", "next_look")
+    __slots__ = ("earliest",)
 
-    def __init__(self, first_look: int | None = None) -> None:
-        """`first_look` may be any length up to that of the shortest loop, which is the default."""
-        self.next_look = loop_length(1) if first_look is None else first_look
-        # The length of the output at the last look, and its newest tokens then.
-        self._length = 0
-        self._text = ""
+    def __init__(self) -> None:
+        # No shorter output ends in a loop.
+        self.earliest = loop_length(1)
 
-    def read(self, output: Sequence[int]) -> int | None:
+    def read(self, output: memoryview) -> int | None:
         """Read on in the whole output so far. Returns its length at its first loop, if it has had one."""
-        while self.next_look <= len(output):
-            text = self._text + _as_text(output[self._length : self.next_look])
-            self._length, self._text = self.next_look, text[-loop_length(MAX_PERIOD) :]
-            wait = _tokens_until_loop(self._text)
+        length = 0
+        while length < len(output):
+            length = min(self.earliest, len(output))
+            wait = _tokens_until_loop(output[:length])
             if wait <= 0:
-                return self._length
-            self.next_look += wait
+                return length
+            self.earliest = max(self.earliest, length + wait)
         return None
 
 
-def _tokens_until_loop(text: str) -> int:
-    """How many more tokens must follow, at least, before `text` ends in a loop.
+def _tokens_until_loop(output: memoryview) -> int:
+    """How many more tokens must follow, at least, before the output ends in a loop.
 
-    `short` is the longest period for which `LOOP_TOKENS` decides. Its loop needs the least match, so no
-    period with a match below `short` has one within the first `wait`. Of the others, only those count that
-    match more than all shorter ones do. A longer period that matches no more either has further to go, or
-    is a multiple within the same cycle.
+    `short` is the longest period for which `LOOP_TOKENS` decides, and its loop needs the least match. So
+    periods that match fewer tokens than `short` need no closer look. Of the others, only those count that
+    match more than all shorter ones do. A longer period that matches no more has further to go, or is a
+    multiple within the same cycle.
     """
     short = LOOP_TOKENS // LOOP_PERIODS
-    wait = loop_length(short) - 2 * short
-    period, match = 0, short - 1
+    least_needed, rare = loop_length(short) - short, min(_RARE_MATCH, short)
+    if not _period_matching(_as_text(output[-MAX_PERIOD - rare :]), rare, 1, MAX_PERIOD):
+        return least_needed - rare
+    text = _as_text(output[-loop_length(MAX_PERIOD) :])
+    wait, period, match = least_needed - short, 0, short - 1
     while found := _period_matching(text, match + 1, period + 1, MAX_PERIOD):
         period, match = found, _match_of(text, found, match + 1)
         wait = min(wait, loop_length(period) - period - match)
@@ -98,12 +105,12 @@ def ends_in_repetition(output: Sequence[int], params: "RepetitionDetectionParams
     """Whether the output ends in `min_count` copies of a pattern of a size that `params` allow.
 
     This replaces vLLM's check, which gives the same answer. That runs for every token, and compares token
-    after token in Python for each size, so a request could take a second of every step.
+    after token in Python for each size, so one sequence could take 100 ms of every step.
     """
     size, max_size, count = max(params.min_pattern_size, 1), params.max_pattern_size, params.min_count
     if size > max_size or count < 2:
         return False
-    text = _as_text(output[-max_size * count :])
+    text = _as_text(memoryview(array("I", output[-max_size * count :])))
     # Each larger size needs a longer match, so those that lack even this one's are passed over.
     while found := _period_matching(text, size * (count - 1), size, max_size):
         if found == size:

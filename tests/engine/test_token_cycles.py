@@ -2,6 +2,7 @@
 
 import random
 import runpy
+from array import array
 
 import numpy as np
 import pytest
@@ -33,11 +34,15 @@ def tangled(rng, length, longest):
     return tokens
 
 
+def read(tokens):
+    return LoopFinder().read(memoryview(array("i", tokens)))
+
+
 def read_in_steps(tokens, rng):
-    finder, output = LoopFinder(rng.randint(1, loop_length(1))), []
+    finder, output = LoopFinder(), array("i")
     while len(output) < len(tokens):
-        output += tokens[len(output) : len(output) + rng.choice([1, 4, 100])]
-        if (found_at := finder.read(output)) is not None:
+        output.extend(tokens[len(output) : len(output) + rng.choice([1, 4, 100, 1000])])
+        if (found_at := finder.read(memoryview(output))) is not None:
             return found_at
     return None
 
@@ -49,27 +54,27 @@ def test_a_loop_is_found_in_time_wherever_it_starts(period):
     length = max(512, 4 * period) - LOOP_NOTICE
     for start in (0, 1, 239, 497, 5000):
         tokens = [*range(200_000, 200_000 + start), *(cycle * length)[:length]]
-        assert LoopFinder().read(tokens[:-1] + list(range(100_000, 101_000))) is None
-        assert LoopFinder().read(tokens) == LoopFinder().read(tokens + cycle) == len(tokens)
+        assert read(tokens[:-1] + list(range(100_000, 101_000))) is None
+        assert read(tokens) == read(tokens + cycle) == len(tokens)
 
 
 def test_a_longer_period_is_no_loop():
-    assert LoopFinder().read([*range(MAX_PERIOD + 1)] * 8) is None
+    assert read([*range(MAX_PERIOD + 1)] * 8) is None
 
 
 def test_one_changed_token_starts_the_count_again():
     rows = [token for row in range(50) for token in [row, *[1000, 1001] * 240]]
-    assert LoopFinder().read(rows) is None
+    assert read(rows) is None
 
 
 def test_skipping_changes_nothing_at_a_small_scale(monkeypatch):
-    for name, value in {"LOOP_TOKENS": 24, "LOOP_NOTICE": 2, "MAX_PERIOD": 20}.items():
+    for name, value in {"LOOP_TOKENS": 24, "LOOP_NOTICE": 2, "MAX_PERIOD": 20, "_RARE_MATCH": 3}.items():
         monkeypatch.setattr(token_cycles, name, value)
     rng, found = random.Random(0), []
     for _ in range(600):
         tokens = tangled(rng, 150, 24)
         found.append(first_loop(tokens, 20))
-        assert read_in_steps(tokens, rng) == found[-1], tokens
+        assert read(tokens) == read_in_steps(tokens, rng) == found[-1], tokens
     assert None in found and len(set(found)) > 50
 
 
@@ -78,7 +83,7 @@ def test_skipping_changes_nothing_at_a_small_scale(monkeypatch):
 def test_nor_at_the_real_one(seed):
     rng = random.Random(seed)
     tokens = tangled(rng, 6000, 520)
-    assert read_in_steps(tokens, rng) == first_loop(tokens, MAX_PERIOD)
+    assert read(tokens) == read_in_steps(tokens, rng) == first_loop(tokens, MAX_PERIOD)
 
 
 def test_repetition_detection_answers_as_vllms_own_check():

@@ -9,7 +9,7 @@ enters again with its limit and, as a rule, with its blocks still in the prefix 
 follows from the output alone, and lies past any draft that was accepted meanwhile. Thus async scheduling,
 drafts, parallel ranks and a restart of the engine all give the same tokens.
 
-A step visits only the requests that may have come to their `LoopFinder`'s next look: about 4 in 1,024.
+A step visits only the requests whose `LoopFinder` can't rule out a loop any longer: about 3 in 1,024.
 """
 
 from collections import defaultdict
@@ -17,8 +17,9 @@ from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import ReferenceType, ref
 
+from app.engine import patches
 from app.engine.constraints import LOOP_KEY, WatchedReasoning, close_reasoning_at
-from app.engine.token_cycles import LoopFinder, loop_length
+from app.engine.token_cycles import LoopFinder
 from parsers import Vocabulary
 
 if TYPE_CHECKING:
@@ -49,10 +50,8 @@ class LoopWatch:
             return
         # It is taken out, since workers have no use for it.
         reasoning = WatchedReasoning(*extra_args.pop(LOOP_KEY))
-        # Requests that arrive together get their looks in different steps.
-        shortest = loop_length(1)
-        finder = LoopFinder(shortest - next(self._arrivals) % (shortest // 2))
-        self._visit(_Watched(ref(request), reasoning, finder), request)
+        # Requests that arrive together get their visits in different steps.
+        self._visit(_Watched(ref(request), reasoning, LoopFinder()), request, next(self._arrivals))
 
     def after_step(self) -> list["Request"]:
         """Note that a step's tokens have been added. Returns the requests that have just got a limit."""
@@ -64,14 +63,14 @@ class LoopWatch:
                 limited.append(request)
         return limited
 
-    def _visit(self, watched: _Watched, request: "Request") -> bool:
+    def _visit(self, watched: _Watched, request: "Request", stagger: int = 0) -> bool:
         """Read the request's new tokens, and plan the next visit if it needs one. True if it got a limit."""
         _, reasoning, finder = watched
-        output = request.output_token_ids
+        output = patches.output_view(request)
         found_at = finder.read(output)
         if found_at is None:
-            steps = -((len(output) - finder.next_look) // self._max_tokens_per_step)
-            self._by_next_step[self._step + steps].append(watched)
+            steps = max((finder.earliest - len(output)) // self._max_tokens_per_step, 1)
+            self._by_next_step[self._step + steps - stagger % (steps // 2 + 1)].append(watched)
             return False
         if reasoning.has_ended(output[:found_at], self._vocabulary):
             return False

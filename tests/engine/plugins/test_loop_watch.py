@@ -1,15 +1,16 @@
-"""The watch for loops, between a stand-in for the scheduler and our real logits editor.
+"""The watch for loops, between vLLM's requests and our real logits editor.
 
 `tests/gpu` has it in vLLM's scheduler, with preemption.
 """
 
-import gc
 import weakref
+from array import array
 from functools import cache
 from itertools import cycle, islice
-from types import SimpleNamespace
 
 import pytest
+from vllm.sampling_params import SamplingParams
+from vllm.v1.request import Request, RequestStatus
 
 from app.engine.constraints import GRACE, LIMIT_KEY, LOOP_KEY, limit_thinking
 from app.engine.plugins.loop_watch import LoopWatch
@@ -25,17 +26,16 @@ SPECIAL = TOKENIZERS["special"]
 LENGTH = 700
 
 
-class Request:
-    """What the watch uses of vLLM's."""
+def new_request(limit, output=()):
+    params = SamplingParams()
+    limit_thinking(params, limit)
+    request = Request("id", [0] * LENGTH, params, None)  # A loop in the prompt counts for nothing.
+    request.append_output_token_ids(list(output))
+    return request
 
-    def __init__(self, limit, output=()):
-        self.sampling_params = SimpleNamespace(extra_args=None)
-        limit_thinking(self.sampling_params, limit)
-        self.output_token_ids = list(output)
-        self.finished = False
 
-    def is_finished(self):
-        return self.finished
+def was_closed(limit, output, tokenizer=SPECIAL):
+    return limit.watched.was_closed(array("i", output), tokenizer.vocabulary)
 
 
 @cache
@@ -62,14 +62,15 @@ def looping(before="", repeated=" so", tokenizer=SPECIAL):
 
 def generate(limit, wishes, *, tokenizer=SPECIAL, step=1, resumed_at=0):
     """The output up to the last forced token, or all the wishes; and whether the watch gave a limit."""
-    request, watch = Request(limit, wishes[:resumed_at]), LoopWatch(tokenizer.vocabulary, step - 1)
-    params, output = request.sampling_params, request.output_token_ids
+    request, watch = new_request(limit, wishes[:resumed_at]), LoopWatch(tokenizer.vocabulary, step - 1)
+    params, output = request.sampling_params, wishes[:resumed_at]
     own_limit = params.extra_args.get(LIMIT_KEY)
     watch.add(request)
     while params.extra_args.get(LIMIT_KEY) == own_limit:
         if len(output) == len(wishes):
             return output, False
-        output += wishes[len(output) : len(output) + step]
+        request.append_output_token_ids(wishes[len(output) : len(output) + step])
+        output = list(request.output_token_ids)
         watch.after_step()
     worker, has_forced = _worker(tokenizer), False
     worker.add(0, [0], output, extra_args=params.extra_args)
@@ -98,8 +99,8 @@ def test_in_every_family_a_loop_is_closed_and_an_answer_follows(family, markers)
     assert output == wishes[: start + LOOP_TOKENS] + ending(limit)
     output += tokenizer.encode("Done.")
     assert Parser(family, tokenizer.vocabulary, tools=TOOLS).parse(output).content == "Done."
-    assert limit.watched.was_closed(output, tokenizer.vocabulary)
-    assert not limit.watched.was_closed(wishes + ending(limit), tokenizer.vocabulary)
+    assert was_closed(limit, output, tokenizer)
+    assert not was_closed(limit, wishes + ending(limit), tokenizer)
 
 
 @pytest.mark.parametrize("step", [1, 4, LOOP_NOTICE + 1])
@@ -123,30 +124,30 @@ def test_drafts_and_resuming_do_not_move_the_ending(step, resumed_at):
 )
 def test_a_loop_in_an_answer_or_a_call_is_left_alone(family, start, before):
     limit, (wishes, _) = limit_of(family, start), looping(before)
-    assert LoopFinder().read(wishes)
+    assert LoopFinder().read(memoryview(array("i", wishes)))
     assert generate(limit, wishes) == (wishes, False)
-    assert not limit.watched.was_closed(wishes, SPECIAL.vocabulary)
+    assert not was_closed(limit, wishes)
 
 
 def test_so_is_one_in_arguments_that_come_before_the_name():
     limit, (wishes, _) = limit_of(), looping('So <tool_call>{"arguments": {"text": "')
     wishes = wishes[:600] + SPECIAL.encode('"}, "name": "put"}</tool_call>\n</think>')
     assert generate(limit, wishes)[0] == wishes
-    assert not limit.watched.was_closed(wishes, SPECIAL.vocabulary)
+    assert not was_closed(limit, wishes)
 
 
 def test_a_loop_of_markers_is_closed_after_the_grace():
     limit, (wishes, _) = limit_of(), looping(repeated="<tool_call>")
     output, _ = generate(limit, wishes)
     assert output == wishes[: LOOP_TOKENS + GRACE] + ending(limit)
-    assert limit.watched.was_closed(output, SPECIAL.vocabulary)
+    assert was_closed(limit, output)
 
 
 def test_a_model_that_ends_its_own_loop_just_in_time_is_not_marked():
     limit = limit_of()
     wishes = looping()[0][: LOOP_TOKENS - 3] + ending(limit) + SPECIAL.encode("It is high tide.")
     assert generate(limit, wishes)[0] == wishes
-    assert not limit.watched.was_closed(wishes, SPECIAL.vocabulary)
+    assert not was_closed(limit, wishes)
 
 
 @pytest.mark.parametrize(
@@ -156,35 +157,35 @@ def test_the_sooner_of_a_limit_and_a_loop_holds(limits, length):
     limit, (wishes, _) = limit_of(**limits), looping()
     output, _ = generate(limit, wishes)
     assert output == wishes[:length] + ending(limit)
-    assert limit.watched.was_closed(output, SPECIAL.vocabulary) == (length == LOOP_TOKENS)
+    assert was_closed(limit, output) == (length == LOOP_TOKENS)
 
 
 def test_workers_have_nothing_to_do_for_a_request_until_it_loops():
-    request = Request(limit_of())
+    request = new_request(limit_of())
     assert request.sampling_params.extra_args.keys() == {LOOP_KEY}
     LoopWatch(SPECIAL.vocabulary, 0).add(request)
     assert not _worker(SPECIAL).add(0, [0], extra_args=request.sampling_params.extra_args)
 
 
 def test_a_finished_request_is_neither_limited_nor_kept():
-    watch, finished, gone = LoopWatch(SPECIAL.vocabulary, 0), Request(limit_of()), Request(limit_of())
+    watch, finished, gone = LoopWatch(SPECIAL.vocabulary, 0), new_request(limit_of()), new_request(limit_of())
     watch.add(finished)
     watch.add(gone)
-    finished.output_token_ids, finished.finished = looping()[0], True
+    finished.append_output_token_ids(looping()[0])
+    finished.status = RequestStatus.FINISHED_ABORTED
     gone = weakref.ref(gone)
-    gc.collect(0)
     assert gone() is None
     assert not any(watch.after_step() for _ in range(LENGTH))
 
 
 def test_a_step_visits_few_of_the_requests_even_if_they_came_together(monkeypatch):
-    watch, requests = LoopWatch(SPECIAL.vocabulary, 0), [Request(limit_of()) for _ in range(256)]
+    watch, requests = LoopWatch(SPECIAL.vocabulary, 0), [new_request(limit_of()) for _ in range(256)]
     for request in requests:
         watch.add(request)
     reads, read = [], LoopFinder.read
     monkeypatch.setattr(LoopFinder, "read", lambda *arguments: reads.append(step) or read(*arguments))
     for step in range(1000):
         for request in requests:
-            request.output_token_ids.append(step)
+            request.append_output_token_ids(step)
         watch.after_step()
     assert len(reads) < 4 * len(requests) and max(map(reads.count, reads)) <= 6
