@@ -56,6 +56,14 @@ def test_sequences_are_bounded_over_all_front_ends(server):
     wait_until(server.is_idle)
 
 
+def test_the_scheduler_notices_a_loop_but_a_script_goes_on_and_is_not_marked(server):
+    wait_until(server.is_idle)
+    before = server.metric("vllm:num_preemptions_total")
+    reply = whole(server, saying(["<think>", " so" * 600, "\n", "</think>", "No."]))
+    assert (reply["reasoning_tokens"], reply["content"], reply.get("reasoning_loop")) == (601, "No.", None)
+    wait_until(lambda: server.metric("vllm:num_preemptions_total") == before + 1)
+
+
 def test_each_request_is_a_line_of_json_on_standard_output(server):
     body = {"messages": [{"role": "user", "content": "my private words"}, *saying("red green")]}
     server.http.post(CHAT, json=body, headers={"x-request-id": "r-1"})

@@ -66,7 +66,7 @@ class Server(Client):
         return cls(SMOLLM3, "--max-model-len", 32768, *arguments, env=env, **options)
 
     @classmethod
-    def smollm2(cls):
+    def smollm2(cls, *arguments):
         """The real SmolLM2-135M-Instruct on the CPU, with prefill chunks of 64 tokens."""
         flags = [
             *("--device", "cpu", "--dtype", "float32", "--max-model-len", 2048),
@@ -77,7 +77,7 @@ class Server(Client):
             ),
         ]
         env = environment(PYTHONPATH=str(Path(__file__).parents[2]), OMP_NUM_THREADS="1")
-        return cls(SMOLLM2, *flags, env=env)
+        return cls(SMOLLM2, *arguments, *flags, env=env)
 
     @classmethod
     def granite(cls, *arguments):

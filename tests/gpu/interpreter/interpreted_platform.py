@@ -5,6 +5,11 @@ It leaves async scheduling, speculation and parallelism as they are asked for.
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from app.engine import token_cycles
+
+# The interpreter is too slow for loops of the real length. Every process of a server imports this module.
+token_cycles.LOOP_TOKENS = 40
+
 
 class InterpretedPlatform(Platform):
     _enum = PlatformEnum.OOT

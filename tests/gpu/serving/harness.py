@@ -148,6 +148,19 @@ def assert_limited(reply, model, prompt, budget, length):
     assert found == pytest.approx(logprobs[1:].tolist(), abs=TOLERANCE)
 
 
+def assert_loop_closed(server, model, messages, **fields):
+    """Reasoning that is biased to one letter is closed in time, and the answer is computed from all of it."""
+    fields |= {"logit_bias": {tokenizer().encode("z")[0]: 100}, "max_tokens": 60}
+    fields |= {"return_token_ids": False, "return_tokens_as_token_ids": False, "logprobs_scope": "all"}
+    reply = ask(server, messages, structured_outputs={"regex": "[a-f]{3}"}, **fields)
+    assert (reply["reasoning"], reply["reasoning_loop"], reply["finish_reason"]) == ("z" * 40, True, "stop")
+    tokens = tokenizer().encode(f"{reply['reasoning']}\n</think>{reply['content']}")
+    rows = logprobs_of(model, prompt_for(messages), tokens)[-2:]
+    allowed = torch.tensor(tokenizer().encode("abcdef"))
+    found = [entry["logprob"] for entry in reply["logprobs"]["content"][-3:-1]]
+    assert found == pytest.approx(rows[:, allowed].log_softmax(-1).amax(-1).tolist(), abs=TOLERANCE)
+
+
 def assert_counted(reply, model, prompt):
     """The processor `count` wrote the reply, and the logprobs are still the model's own."""
     assert_scored(reply, model, prompt)

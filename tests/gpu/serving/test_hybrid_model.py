@@ -16,6 +16,7 @@ from tests.gpu.serving.harness import (
     assert_counted,
     assert_greedy,
     assert_limited,
+    assert_loop_closed,
     assert_prompt_scored,
     limits,
     prompt_for,
@@ -72,6 +73,10 @@ def test_a_budget_a_grammar_and_a_processor_hold_against_drafts(server, model):
     )
     assert_limited(limited, model, prompt_for(QUESTION), 5, 4)
     assert_counted(counted, model, prompt_for(QUESTION))
+
+
+def test_both_ranks_close_a_loop_at_the_same_token(server, model):
+    assert_loop_closed(server, model, QUESTION)
 
 
 def test_the_prefix_cache_restores_both_kinds_of_layer(server, model):

@@ -12,6 +12,7 @@ from tests.gpu.serving.harness import (
     ask_whole,
     assert_greedy,
     assert_limited,
+    assert_loop_closed,
     limits,
     prompt_for,
     serve,
@@ -79,6 +80,14 @@ def test_an_adapter_that_the_workers_would_partly_ignore_is_refused(server, tmp_
     assert response.status_code == 400
     assert f"{name} {reason}" in response.json()["error"]["message"]
     assert server.metric("prefrontal_engine_restarts_total") == 0
+
+
+def test_a_loop_is_closed_while_another_request_is_in_the_pipeline(server, models):
+    _, greedy = together(
+        partial(assert_loop_closed, server, models["base"], QUESTION),
+        partial(ask, server, QUESTION, max_tokens=32),
+    )
+    assert_greedy(greedy, models["base"], prompt_for(QUESTION))
 
 
 def test_replies_keep_their_adapters_after_a_worker_is_killed(server, models):

@@ -40,7 +40,7 @@ _FLAGS = [
 ]
 _ALL_CASES = CASES | MORE_CASES
 _VOCABULARY = Vocabulary.from_tokenizer(toy_model.tokenizer())
-# The interpreter is too slow for loops of the real length. The notice covers the three drafts.
+# Loops are shorter still than on the platform. The notice covers the three drafts.
 token_cycles.LOOP_TOKENS, token_cycles.LOOP_NOTICE = 12, 3
 
 
