@@ -38,6 +38,11 @@ GENERATIONS = {
     "several tokens a step": (CHAT, CHAT_BODY | {"messages": saying(SCRIPT, step=4)}),
     "a stop string": (CHAT, {"messages": saying("red green blue pink grey"), "stop": ["ue p"]}),
     "a token limit": (CHAT, CHAT_BODY | {"max_tokens": 25}),
+    "a repetition": (
+        CHAT,
+        {"messages": saying("a b b b b"), "repetition_detection": {"max_pattern_size": 1, "min_count": 3}},
+    ),
+    "a loop": (CHAT, {"messages": saying(["<think>", " so" * 512, "\n", "</think>", "No."], step=200)}),
     "a grammar": (
         CHAT,
         {"messages": saying('{"port": "Brest"}'), "response_format": {"type": "json_object"}},
