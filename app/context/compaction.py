@@ -43,6 +43,7 @@ _SECOND_REQUEST = (
     f"and numbers. {SUMMARY_REQUEST}."
 )
 _MAX_SUMMARY_ROOM = 2**13
+_MAX_WORDS = 1500
 
 
 class UnusableSummary(ApiError):
@@ -175,8 +176,9 @@ class Compactor:
         self, messages: Sequence[Message], *, has_tools: bool, is_second: bool = False
     ) -> Conversation:
         """A conversation of these messages and the request for their summary."""
-        ours, words = (_SECOND_REQUEST, self.room // 8) if is_second else (_FIRST_REQUEST, self.room // 4)
-        request = self.wish.own_request or ours.format(words=words)
+        words = min(self.room // 2, _MAX_WORDS)
+        ours = _SECOND_REQUEST.format(words=words // 2) if is_second else _FIRST_REQUEST.format(words=words)
+        request = self.wish.own_request or ours
         conversation = self._history.conversation
         return replace(
             conversation,

@@ -34,8 +34,9 @@ def test_the_summary_sees_every_image_and_the_reply_sees_the_newest(vision, monk
     stub.received.clear()
     reply = Responses().send(vision, *turns(Responses(), 8)[:-1], context_management=[{"type": "compaction"}])
     assert reply.json()["output"][0]["type"] == "compaction"
-    *parts, answering = ([each.identifier for each in request.mm_features] for request in stub.received)
-    assert len({image for part in parts for image in part}) == 8 and answering == parts[-1][-1:]
+    *parts, answering = ([each.identifier for each in request.mm_features or ()] for request in stub.received)
+    seen = [image for part in parts for image in part]
+    assert len(set(seen)) == 8 and answering == seen[-1:]
 
 
 def test_a_file_is_fetched_once(vision, web):
