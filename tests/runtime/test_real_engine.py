@@ -3,15 +3,18 @@
 Any test can run alone. The last one ends the server.
 """
 
+import json
 import time
 from contextlib import ExitStack
 
 import httpx
 import pytest
 
+from tests.api.test_custom_grammars import EDIT, for_chat
 from tests.api.test_refusals import ODD, REFUSED
 from tests.conformance.checker import CASES, check_case
 from tests.grammar.costly import AMBIGUOUS
+from tests.grammar.inputs.input_samples import EDITS
 from tests.support.chat import CHAT, whole
 from tests.support.client import wait_until
 from tests.support.collector import Collector
@@ -119,6 +122,16 @@ def test_the_engine_lets_reasoning_pass_and_holds_the_answer_to_the_grammar(serv
     for wrong in ("<think>\nHm.\n</think>\n\nNot JSON.", "<think>\nStopped here.", "No thought."):
         response = server.http.post("/v1/chat/completions", json={"messages": saying(wrong), **fields})
         assert "error" in response.json(), wrong
+
+
+def test_the_engine_holds_a_custom_tools_input_to_its_grammar(server):
+    def reply(text):
+        call = json.dumps({"name": "edit", "arguments": {"input": text}})
+        script = f"<think>\nHm.\n</think>\n\nI will edit it.\n<tool_call>\n{call}\n</tool_call>"
+        return server.http.post(CHAT, json={"messages": saying(script), "tools": [for_chat(EDITS)]}).json()
+
+    assert reply(EDIT)["choices"][0]["message"]["tool_calls"][0]["custom"]["input"] == EDIT
+    assert "error" in reply(EDIT.replace("+", "-"))
 
 
 def test_a_grammar_that_is_too_costly_to_follow_fails_its_request_with_a_400(server):

@@ -50,7 +50,7 @@ def check_against_llguidance(family, markers, grammar):
         assert in_doubt or is_valid(grammar, input_of(constrained.parse(tokens)))
 
 
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(61)
 @pytest.mark.parametrize("name", GRAMMARS)
 @pytest.mark.parametrize("markers", MODELS)
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
@@ -58,7 +58,7 @@ def test_a_call_is_admitted_and_read_back_just_if_llguidance_takes_its_input(fam
     check_against_llguidance(family, markers, GRAMMARS[name])
 
 
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(31)
 @pytest.mark.parametrize("name", GRAMMARS)
 @pytest.mark.parametrize("format", FORMATS)
 def test_so_it_is_in_a_derived_family(format, name):
@@ -155,7 +155,7 @@ def test_a_clients_names_are_not_ours():
     assert admitted(forced(grammar), ["abc", "(a)bc", "ab", ""]) == ["abc", "(a)bc"]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(8)
 @with_calls
 def test_under_auto_the_rest_of_a_reply_stays_free(family):
     use = ToolUse([custom(GRAMMARS["edits"]), tool("tide", SCHEMAS["tide"], strict=False)])
