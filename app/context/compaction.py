@@ -46,6 +46,11 @@ _MAX_SUMMARY_ROOM = 2**13
 _MAX_WORDS = 1500
 
 
+def summary_room(max_model_len: int) -> int:
+    """The tokens that a prompt must leave for a summary, and for the reasoning before it."""
+    return min(max_model_len // 8, _MAX_SUMMARY_ROOM)
+
+
 class UnusableSummary(ApiError):
     """The model wrote too much, or went on with its task. It may do better if it is asked otherwise."""
 
@@ -96,8 +101,7 @@ class Compactor:
 
     def __init__(self, history: MeasuredHistory, wish: Compact) -> None:
         self.wish = wish
-        # The tokens that each prompt leaves for the summary, and for the reasoning before it.
-        self.room = min(history.max_model_len // 8, _MAX_SUMMARY_ROOM)
+        self.room = summary_room(history.max_model_len)
         self._history = history
         self._trigger = history.trigger(wish.max_tokens, default_share=3 / 4)
         # Without a reply to come, a last message of the assistant's is one like any other.

@@ -96,6 +96,9 @@ class Task:
     edits: Sequence[Edit] = ()
     compact: Compact | None = None
     applied_edits: list[AppliedEdit] = field(default_factory=list)
+    # Whether the client asks for a summary in its own words. It shortens a prompt that is refused, but is
+    # stuck with a reply that is cut, so the prompt must leave room.
+    is_clients_summary: bool = False
     cache_salt: str | None = None
     kv_transfer: KvTransfer | None = None
     # The conversation's tokens, from a proxy that has had them made already.

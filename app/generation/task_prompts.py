@@ -9,6 +9,7 @@ from itertools import takewhile
 
 from msgspec import structs
 
+from app.context.compaction import summary_room
 from app.errors import ApiError, ContextOverflow
 from app.generation.served_model import Items, ServedModel
 from app.generation.task import Caller, Task, cache_salt
@@ -192,6 +193,8 @@ class TaskPrompts:
             raise ApiError("The prompt is empty.", param="prompt")
         if len(prompt.tokens) > longest:
             raise self.too_long(f"{len(prompt.tokens)} tokens", len(prompt.tokens))
+        if self.task.is_clients_summary and len(prompt.tokens) > longest - summary_room(self.max_model_len):
+            raise self.too_long(f"{len(prompt.tokens)} tokens, which leave too little room for a summary")
         return prompt
 
     def _truncated(self, prompt: Prompt, keep: int) -> Prompt:

@@ -64,6 +64,14 @@ def test_responses_fails_a_stream_within_it(server):
     assert server.metric("prefrontal_rejections_total", reason="context_length_exceeded") == rejected + 1
 
 
+@pytest.mark.parametrize(("kind", "status"), [("turn", 200), ("compaction", 400)])
+def test_codexs_own_request_for_a_summary_must_leave_room_for_one(server, kind, status):
+    """At this refusal it drops an item and asks again. A summary that was cut would end its session."""
+    metadata = {"x-codex-turn-metadata": f'{{"window_number":0,"request_kind":"{kind}"}}'}
+    body = {"input": user(filler("long", 1900)), "client_metadata": metadata}
+    assert server.http.post(RESPONSES, json=body).status_code == status
+
+
 def test_another_refusal_of_a_stream_keeps_its_status(server):
     assert server.http.post(RESPONSES, json={"input": "a", "model": "x", "stream": True}).status_code == 404
 

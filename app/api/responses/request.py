@@ -32,7 +32,7 @@ from app.context.compaction import Compact, Compaction
 from app.context.edits import Truncate
 from app.generation.task import Task
 from app.grammar import Format
-from app.json_types import JsonObject
+from app.json_types import JsonObject, first_string
 from app.prompt import Conversation, Message
 
 _TOOL_REPORTED = {
@@ -110,6 +110,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     top_logprobs: int = limits.alternatives(0)
     truncation: Literal["auto", "disabled"] = "disabled"
     context_management: Annotated[list[ContextEntry], limits.max_items(limits.MAX_OPTIONS)] = Field([])
+    client_metadata: Any = Field(None, description="Codex says here that it asks for a summary.")
     # These need a store.
     store: bool = Field(True, description="Without --store, nothing is stored.")
     background: bool = False
@@ -216,6 +217,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
             # A history that is compacted in time never needs truncation.
             edits=[Truncate()] if self.truncation == "auto" and not compact else [],
             compact=compact,
+            is_clients_summary=not compact and self._asks_for_summary,
             cache_salt=self.cache_salt,
             kv_transfer=self.kv_transfer,
             forwarded_ids=self.forwarded_ids,
@@ -251,6 +253,12 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     @cached_property
     def _brought_tools(self) -> list[JsonObject]:
         return tools_in(self._all_items)
+
+    @property
+    def _asks_for_summary(self) -> bool:
+        given = self.client_metadata
+        turn = first_string(given, "x-codex-turn-metadata") if isinstance(given, dict) else None
+        return '"request_kind":"compaction"' in (turn or "")
 
     @property
     def _ends_in_trigger(self) -> bool:
