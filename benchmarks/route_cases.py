@@ -226,6 +226,27 @@ def _referring_tool(sender, scale):
     return post(CHAT, messages=[user(script)], tools=[tool], n=64)
 
 
+def _long_session(path, **more):
+    """An agent's 4,500 steps with 27 MB of results, which are 4.5 million tokens."""
+
+    def make(sender, scale):
+        history = [user("Read on.")]
+        for number in map(str, range(4500)):
+            result = document(1000) + writing(10)
+            if path == MESSAGES:
+                call = {"type": "tool_use", "id": number, "name": "f", "input": {}}
+                answer = {"type": "tool_result", "tool_use_id": number, "content": result}
+                history += [{"role": "assistant", "content": [call]}, user([answer])]
+            else:
+                call = {"type": "function_call", "call_id": number, "name": "f", "arguments": "{}"}
+                history += [call, {"type": "function_call_output", "call_id": number, "output": result}]
+        fields = {"messages": history, "max_tokens": 20} if path == MESSAGES else {"input": history}
+        return post(path, **fields, **more)
+
+    return make
+
+
+_CLEARING = {"edits": [{"type": "clear_tool_uses_20250919", "clear_tool_inputs": True}]}
 _UNICODE = MAX_UNICODE_BYTES - 100
 COSTLIEST = {
     "text": {
@@ -264,6 +285,11 @@ COSTLIEST = {
         "A streamed response with 3 MB of metadata": lambda *_: post(
             RESPONSES, input=writing(10), stream=True, metadata={"a": [[]] * 200_000, "b": "c" * 2_000_000}
         ),
+        "A session of 4.5 million tokens, truncated": _long_session(
+            RESPONSES, truncation="auto", store=False
+        ),
+        "A session of 4.5 million tokens, cleared": _long_session(MESSAGES, context_management=_CLEARING),
+        "A session of 4.5 million tokens, compacted": _long_session(f"{RESPONSES}/compact"),
         "Storing an item of 30 MB": lambda *_: post(
             "/v1/conversations", items=[user(document(9) + "a" * 30_000_000)]
         ),

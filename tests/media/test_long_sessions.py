@@ -7,8 +7,13 @@ from tests.support.replay import say
 FILLER = " tide" * 520
 
 
+def picture(shade):
+    """Of a size that no other test has, since those count what the server decodes."""
+    return plain(shade, (33, 21))
+
+
 def turns(protocol, count):
-    questions = [user(protocol.image(plain(10 * number)), text(FILLER)) for number in range(count)]
+    questions = [user(protocol.image(picture(10 * number)), text(FILLER)) for number in range(count)]
     return [message for question in questions for message in (question, ANSWER)]
 
 
@@ -20,7 +25,9 @@ def test_truncation_counts_the_images_that_it_keeps(vision):
 
 def test_a_cleared_result_takes_its_image_along(vision):
     protocol = Messages()
-    steps = [each for name in "abc" for each in protocol.step(protocol.image(plain(ord(name))), call_id=name)]
+    steps = [
+        each for name in "abc" for each in protocol.step(protocol.image(picture(ord(name))), call_id=name)
+    ]
     edit = {"type": "clear_tool_uses_20250919", "trigger": {"type": "tool_uses", "value": 1}}
     edits = {"edits": [edit | {"keep": {"type": "tool_uses", "value": 1}}]}
     reply = protocol.send(vision, user(text("Look.")), *steps, context_management=edits).json()
@@ -40,7 +47,7 @@ def test_the_summary_sees_every_image_and_the_reply_sees_the_newest(vision, monk
 
 
 def test_a_file_is_fetched_once(vision, web):
-    web.pages["/a.png"] = plain(7)
+    web.pages["/a.png"] = picture(7)
     history = [*turns(Responses(), 6), user({"type": "input_image", "image_url": f"{web.url}/a.png"})]
     assert Responses().send(vision, *history, truncation="auto").status_code == 200
     assert len(web.asked) == 1

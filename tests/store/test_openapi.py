@@ -27,7 +27,7 @@ def test_every_route_of_the_store_is_described(server):
     fields = {"conversation": ids["conversation_id"], "background": True}
     ids["response_id"] = call("post", RESPONSES, fields)["id"]
     call("post", response + "/cancel")
-    for route in ("/input_tokens", "/render"):
+    for route in ("/input_tokens", "/render", "/compact"):
         call("post", RESPONSES + route, {"input": "Hi."})
     call("post", conversation, {"metadata": {}})
     for path in (response, response + "/input_items", conversation, items, item):
