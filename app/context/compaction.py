@@ -151,7 +151,9 @@ class Compactor:
         if not self.wish.is_forced:
             newest, is_light = await in_thread(self._newest_turn)
             if await history.size_with(with_summary(newest, summary)) <= history.budget:
-                kept, carried = newest, newest if is_light else least
+                # After a pause, it is the next request that answers the question.
+                awaits_answer = not self.wish.answers and newest_step(newest) == len(newest)
+                kept, carried = newest, newest if is_light or awaits_answer else least
         return Compaction(summary, carried), await in_thread(self._going_on, kept, summary)
 
     def _going_on(self, kept: Sequence[Message], summary: str) -> Conversation:

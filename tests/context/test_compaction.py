@@ -316,6 +316,7 @@ class TestMessages:
         assert "Name the lamps." in model.prompts[0] and model.prompts == model.summary_prompts
         reply = server.post(MESSAGES, **Messages().body([*history, *Messages().written(paused)], **fields))
         assert reply["stop_reason"] == "end_turn" and len(model.prompts) == 2
+        assert names(model.prompts[1]) == ["summary1", "now"]
 
     def test_summarize_gives_the_block_alone(self, server, model):
         model.reply = "</think>In the client's words."

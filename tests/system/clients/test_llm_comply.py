@@ -20,7 +20,7 @@ def vision():
     ("form", "prefix", "by_design"),
     [
         ("openai-chat", "chat-", ["image-input", "error-handling"]),
-        ("open-responses", "", ["image-input", "error-handling"]),
+        ("open-responses", "", ["image-input", "error-handling", "compact-missing-model"]),
         ("anthropic", "anth-", ["image-input"]),
     ],
 )
