@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from app.heap import trim_heap
 from tests.support.client import KEYS
 from tests.support.templates import XML_TEMPLATE
 
@@ -57,6 +58,14 @@ def pytest_collection_modifyitems(items):
         for index, item in enumerate(cases):
             if (index - int(os.environ["TEST_SAMPLE"])) % stride:
                 item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Give back what a folder's servers and tokenizers have left, which the next folder has no use for."""
+    if nextitem is None or _folder(nextitem) != _folder(item):
+        gc.collect()
+        trim_heap()
 
 
 def _revision():

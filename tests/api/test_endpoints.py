@@ -263,6 +263,7 @@ def test_a_chained_background_response_gives_again_the_events_that_were_stored(t
         assert on_loop(events_from(saved[len(saved) // 2])) == timeless(json.dumps(stored))
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_in_another_process(first):
     path, body = GENERATIONS["responses"]
     expected, saved = on_loop(run_and_save(first.core, path, body | {"stream": True}))

@@ -1,6 +1,7 @@
 import jsonschema
 
 from tests.support.protocols import RESPONSES
+from tests.support.replay import say
 from tests.support.stores import CONVERSATIONS, ENDLESS
 
 
@@ -28,7 +29,7 @@ def test_every_route_of_the_store_is_described(server):
     ids["response_id"] = call("post", RESPONSES, fields)["id"]
     call("post", response + "/cancel")
     for route in ("/input_tokens", "/render", "/compact"):
-        call("post", RESPONSES + route, {"input": "Hi."})
+        call("post", RESPONSES + route, {"input": say("</think>Hello.")})
     call("post", conversation, {"metadata": {}})
     for path in (response, response + "/input_items", conversation, items, item):
         call("get", path)
