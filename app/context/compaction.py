@@ -23,12 +23,12 @@ from app.context.turns import (
     instructions_in,
     is_instruction,
     newest_step,
-    opening_length,
     said,
     with_summary,
 )
 from app.errors import ApiError
 from app.prompt import Conversation, MediaPart, Message, Part, TextPart
+from app.prompt.chat_messages import opening_length
 from app.work import in_thread
 
 # Small models follow a short request, and lose the oldest facts unless they are asked to begin with those.

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from app.cache import SharedCache
-from app.context.turns import opening_length
 from app.json_types import json_text
 from app.prompt import Conversation, HistoryCall, MediaPart, Message, PromptBuilder, text_of
+from app.prompt.chat_messages import opening_length
 from app.prompt.prompt_writer import call_ids
 from app.work import checkpoint, in_thread
 

@@ -8,7 +8,7 @@ a question or before a step, and a cut within a turn keeps that turn's question.
 from collections.abc import Iterable, Sequence
 
 from app.prompt import Message, text_of
-from app.prompt.chat_messages import INSTRUCTION_ROLES
+from app.prompt.chat_messages import INSTRUCTION_ROLES, opening_length
 
 _SUMMARY_HEADING = "This summary stands for the conversation so far. Go on from where that left off.\n\n"
 
@@ -57,11 +57,6 @@ def cut_before(messages: Sequence[Message], point: int) -> list[Message]:
 def instructions_in(messages: Iterable[Message]) -> list[Message]:
     """The system and developer messages, wherever they stand, without repeats."""
     return _each_instruction_once(filter(is_instruction, messages))
-
-
-def opening_length(messages: Sequence[Message]) -> int:
-    """The number of instructions with which a history begins."""
-    return next((at for at, message in enumerate(messages) if not is_instruction(message)), len(messages))
 
 
 def newest_step(messages: Sequence[Message]) -> int:

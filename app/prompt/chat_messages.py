@@ -144,6 +144,12 @@ def text_of(content: Content | None) -> str:
     return "\n".join([part.text for part in content])
 
 
+def opening_length(messages: Sequence[Message]) -> int:
+    """The number of instructions with which a history begins."""
+    others = (at for at, message in enumerate(messages) if message.role not in INSTRUCTION_ROLES)
+    return next(others, len(messages))
+
+
 def count_calls(messages: Sequence[Message]) -> int:
     return sum([len(message.tool_calls) for message in messages])
 

@@ -7,7 +7,7 @@ and the engine would have to compute the whole history again.
 
 import json
 from collections.abc import Iterable
-from itertools import groupby, pairwise, takewhile
+from itertools import groupby, pairwise
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ from app.prompt.chat_messages import (
     Tool,
     ToolReference,
     joined,
+    opening_length,
     text_of,
 )
 from app.prompt.history.past_calls import fit_calls
@@ -67,7 +68,7 @@ def _with_instructions(messages: list[Message], text: str) -> list[Message]:
 
 def _fit_instructions(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """Give system and developer messages roles and places in which the template renders them."""
-    opening = list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
+    opening = messages[: opening_length(messages)]
     late_roles = _late_roles(capabilities) if opening or capabilities.late_without_opening else {}
     rest = _fit_late(messages[len(opening) :], late_roles, capabilities)
     if not opening:

@@ -6,19 +6,18 @@ history again. A tool goes there only if no message loads it, as when that messa
 
 import json
 from collections.abc import Sequence
-from itertools import takewhile
 
 from msgspec.structs import replace
 
 from app.json_types import JsonObject
 from app.prompt.chat_messages import (
-    INSTRUCTION_ROLES,
     Conversation,
     Message,
     Part,
     TextPart,
     Tool,
     ToolReference,
+    opening_length,
     text_of,
 )
 from app.prompt.history.adapt import tool_dict
@@ -43,20 +42,15 @@ def place_tools(conversation: Conversation) -> Conversation:
     shown = _top_tools(conversation.messages, tools)
     top = list(shown.values())
     messages = []
-    for message, is_opening in zip(conversation.messages, _in_opening(conversation.messages), strict=True):
+    opening = opening_length(conversation.messages)
+    for position, message in enumerate(conversation.messages):
         if message.loaded_tools:
-            new = [] if is_opening else _not_yet_shown(message, tools, shown)
+            new = [] if position < opening else _not_yet_shown(message, tools, shown)
             if not (new or message.content or message.role == "tool"):
                 continue
             message = replace(message, loaded_tools=new)
         messages.append(message)
     return replace(conversation, messages=messages or [Message("user", "")], tools=top)
-
-
-def _in_opening(messages: Sequence[Message]) -> list[bool]:
-    """Whether each message is among the instructions with which the conversation opens."""
-    count = len(list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages)))
-    return [position < count for position in range(len(messages))]
 
 
 def _top_tools(messages: Sequence[Message], tools: dict[str, Tool]) -> dict[str, Tool]:
@@ -65,13 +59,14 @@ def _top_tools(messages: Sequence[Message], tools: dict[str, Tool]) -> dict[str,
     places: dict[str, int | None] = {}
     # The tools whose latest definition was in a message that is gone.
     outdated = set()
-    for position, (message, is_opening) in enumerate(zip(messages, _in_opening(messages), strict=True)):
+    opening = opening_length(messages)
+    for position, message in enumerate(messages):
         for loaded in message.loaded_tools:
             count_step()
             tool = tools.get(loaded if isinstance(loaded, str) else loaded.name)
             if tool is None or not tool.deferred:
                 continue
-            places.setdefault(tool.name, None if is_opening else position)
+            places.setdefault(tool.name, None if position < opening else position)
             if isinstance(loaded, Tool) and loaded.parameters != tool.parameters:
                 outdated.add(tool.name)
             elif isinstance(loaded, Tool):
