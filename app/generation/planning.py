@@ -12,7 +12,7 @@ from app.engine.engine_request import EngineRequest, LoraAdapter
 from app.engine.sampling_options import Sampling
 from app.engine.token_cycles import LOOP_NOTICE
 from app.errors import ApiError
-from app.generation.task import cache_salt
+from app.generation.task import NO_LIMIT, cache_salt
 from app.generation.task_prompts import FORWARDED_IDS, TaskPrompts
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
 from app.media.media_items import MediaError, MediaFile, PlacedMedia
@@ -157,7 +157,7 @@ class Planner(TaskPrompts):
     def _may_fall_back(self) -> bool:
         """Whether the content fallback applies. It can't show hidden reasoning, or be a format or a call."""
         task = self.task
-        if self.settings.content_fallback == "off" or task.thinking.hidden:
+        if self.settings.content_fallback == "off" or task.thinking.hidden or task.wants_only_sampled:
             return False
         return task.format is None and not (task.tools and task.tools.forced)
 
@@ -214,11 +214,10 @@ class Planner(TaskPrompts):
         adjusted: dict[str, object],
     ) -> ThinkingLimit | None:
         policy = self.task.thinking
-        budget = policy.token_budget(self.settings, self.model.prompts.reads_effort)
-        if budget is not None and policy.budget not in (None, budget):
-            adjusted["thinking_budget"] = budget
+        budget = self._thinking_budget(family, adjusted)
         # Only a limit that the client set is shared out between reasoning and answer.
-        reserve = policy.answer_reserve(self.settings, max_tokens if self.task.max_tokens else None)
+        is_shared = self.task.max_tokens and not self.task.wants_only_sampled
+        reserve = policy.answer_reserve(self.settings, max_tokens if is_shared else None)
         loop_delay = self._loop_delay()
         if family.reasoning is None or (budget is None and not reserve and loop_delay is None):
             return None
@@ -239,10 +238,22 @@ class Planner(TaskPrompts):
             return None
         return limit
 
+    def _thinking_budget(self, family: Family, adjusted: dict[str, object]) -> int | None:
+        """The budget in force. A trainer's effort is never one, but the operator's cap holds for everyone."""
+        policy = self.task.thinking
+        budget = policy.token_budget(self.settings, self.model.prompts.reads_effort)
+        if budget is not None and policy.budget is None and self.task.wants_only_sampled:
+            budget = replace(policy, effort=None).token_budget(self.settings, template_reads_effort=False)
+            if family.reasoning:
+                adjusted["thinking_budget"] = NO_LIMIT if budget is None else budget
+        elif budget is not None and policy.budget not in (None, budget):
+            adjusted["thinking_budget"] = budget
+        return budget
+
     def _loop_delay(self) -> int | None:
-        """`ThinkingLimit.loop_delay`. A trainer must get only tokens that the model has sampled."""
+        """`ThinkingLimit.loop_delay`, or None if loops are left alone."""
         checkpoint = self.model.checkpoint
-        if self.settings.loop_breaking == "off" or self.task.asks_for_token_ids or checkpoint.is_diffusion:
+        if self.settings.loop_breaking == "off" or self.task.wants_only_sampled or checkpoint.is_diffusion:
             return None
         return max(LOOP_NOTICE, checkpoint.max_drafts)
 

@@ -120,6 +120,11 @@ class Task:
         """Whether the client reads the output's ids, in a list or in logprobs, as a trainer does."""
         return self.returns_token_ids or bool(self.tokens_as_ids and self.sampling.logprobs is not None)
 
+    @property
+    def wants_only_sampled(self) -> bool:
+        """Whether the output is for training, so that nothing is added to it which a budget doesn't force."""
+        return self.asks_for_token_ids
+
     def chat_fields(self) -> JsonObject:
         """What the task asks of the reply, as a chat request would say it."""
         fields: JsonObject = {}

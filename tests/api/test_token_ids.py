@@ -1,10 +1,11 @@
-"""A request that asks for token ids gets one logprob entry for each of them."""
+"""A request that asks for token ids gets only what was sampled, with one logprob entry for each token."""
 
 import random
 
 import pytest
 
-from tests.support.chat import CHAT, COMPLETIONS, PUT, spelled, whole
+from app.engine.constraints import LIMIT_KEY, UNLIMITED, WorkerLimit
+from tests.support.chat import CHAT, COMPLETIONS, PUT, spelled, streamed, whole
 from tests.support.replay import say, saying
 from tests.support.wire import beside
 
@@ -165,3 +166,44 @@ def test_responses_keep_the_entries_of_their_text(hermes):
 )
 def test_what_a_trainer_asks_in_vain_is_reported(hermes, path, body, adjusted):
     assert hermes.http.post(path, json=body).headers["x-request-adjusted"] == adjusted
+
+
+ASKING_FOR_IDS = [{"return_token_ids": True}, {"return_tokens_as_token_ids": True, "logprobs": True}]
+
+
+@pytest.mark.parametrize("asking", ASKING_FOR_IDS)
+def test_a_trainer_gets_no_content_fallback(hermes, asking):
+    unanswered = saying("<think>So it is four.")
+    assert whole(hermes, unanswered)["content"] == "So it is four."
+    for reply in (whole(hermes, unanswered, **asking), streamed(hermes, unanswered, **asking)):
+        assert not reply["content"] and not reply["content_fallback"]
+
+
+@pytest.mark.parametrize("asking", ASKING_FOR_IDS)
+@pytest.mark.parametrize(
+    ("cap", "fields", "budget", "adjusted"),
+    [
+        (None, {}, None, None),
+        (None, {"reasoning_effort": "low"}, None, "thinking_budget=-1"),
+        (None, {"reasoning_effort": "high"}, None, None),
+        (None, {"reasoning_effort": "low", "thinking_budget": 9}, 9, None),
+        (2000, {}, 2000, "thinking_budget=2000"),
+        (2000, {"reasoning_effort": "low"}, 2000, "thinking_budget=2000"),
+        (2000, {"thinking_budget": -1}, 2000, "thinking_budget=2000"),
+        (2000, {"thinking_budget": 9}, 9, None),
+    ],
+)
+def test_only_its_own_budget_and_the_operators_cap_limit_a_trainer(
+    hermes, monkeypatch, asking, cap, fields, budget, adjusted
+):
+    service = hermes.core.service
+    monkeypatch.setattr(service, "settings", service.settings.model_copy(update={"max_thinking_tokens": cap}))
+    body = {"messages": THOUGHT_AND_ANSWER, "max_tokens": 40, **fields, **asking}
+    assert hermes.http.post(CHAT, json=body).headers.get("x-request-adjusted") == adjusted
+    sent = hermes.core.stub.received[-1].sampling_params.extra_args or {}
+    if budget is None:
+        assert not sent
+    else:
+        limit = WorkerLimit(*sent[LIMIT_KEY])
+        # The newline before the closer counts within both.
+        assert (limit.budget + 1, limit.close_by + 1) == (budget, UNLIMITED)
