@@ -31,6 +31,7 @@ _ROUTERS = (
     conversation_routes.router,
     model_routes.anthropic,
     model_routes.pooling,
+    model_routes.tokens,
     token_routes.router,
     status.router,
     model_routes.sagemaker,

@@ -25,6 +25,7 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
     "/v1/responses",
     "/v1/messages",
 )
+GENERATE = "/inference/v1/generate"
 CONVERSATION = "/v1/conversations/{conversation_id}"
 # They take no input that has a size, and change the server for everyone.
 ADMINISTRATIVE = {
@@ -96,6 +97,15 @@ def _generating(path, **more):
     return lambda sender, scale: post(path, **_fields(path, scale, 1000 * scale), **more)
 
 
+def _from_ids(**more):
+    def make(sender, scale):
+        (rendered,) = sender.json(post(f"{COMPLETIONS}/render", **_fields(COMPLETIONS, scale, 1000 * scale)))
+        sampling = {"max_tokens": 1000 * scale + 1, "logprobs": 1}
+        return post(GENERATE, token_ids=rendered["token_ids"], sampling_params=sampling, **more)
+
+    return make
+
+
 def _prompting(path):
     return lambda sender, scale: post(path, **_fields(path, scale))
 
@@ -162,6 +172,8 @@ BY_SERVER = {
         **{f"POST {path}, streamed": _generating(path, stream=True) for path in (CHAT, RESPONSES, MESSAGES)},
         f"POST {CHAT}, 20 alternatives": _generating(CHAT, logprobs=True, top_logprobs=20),
         f"POST {RESPONSES}, 20 alternatives, streamed": _generating(RESPONSES, top_logprobs=20, stream=True),
+        f"POST {GENERATE}": _from_ids(),
+        f"POST {GENERATE}, streamed": _from_ids(stream=True),
         f"POST {RESPONSES}, chained": _chained,
         f"POST {RESPONSES}, truncated": _generating(RESPONSES, truncation="auto"),
         f"POST {RESPONSES}/compact": _generating(f"{RESPONSES}/compact"),

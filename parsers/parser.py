@@ -258,6 +258,15 @@ def read_tail(tail: str, reasoning: Reasoning | None, header: str = "") -> Openi
     return Opening(Start.UNDECIDED, continued=False)
 
 
+def last_turn(prompt: str, reasoning: Reasoning, header: str = "") -> str:
+    """The tail of a prompt whose messages are not known: from its last header, or else its last marker."""
+    start = max((found.start() for found in _header_pattern(header).finditer(prompt)), default=None)
+    if start is not None:
+        return prompt[start:]
+    end = prompt.rstrip()
+    return next((marker for marker in (reasoning.closer, *reasoning.openers) if end.endswith(marker)), "")
+
+
 def _is_answer(text: str, openers: list[str]) -> bool:
     return bool(text.strip()) and not any(opener in text for opener in openers)
 

@@ -12,6 +12,8 @@ from app.api.chat.request import ChatRequest
 from app.api.completions.encoder import CompletionEncoder
 from app.api.completions.request import CompletionRequest
 from app.api.fields.parsing import read_json, read_json_as, work_on_body
+from app.api.generate.encoder import TokensEncoder
+from app.api.generate.request import TokensRequest
 from app.api.messages.encoder import MessagesEncoder
 from app.api.messages.request import MessagesRequest
 from app.api.pooling.pooling_request import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
@@ -47,6 +49,7 @@ ENDPOINTS = {
     "/v1/responses": Endpoint(ResponsesRequest, ResponsesEncoder),
     "/v1/responses/compact": Endpoint(CompactRequest, CompactEncoder),
     "/v1/messages": Endpoint(MessagesRequest, MessagesEncoder),
+    "/inference/v1/generate": Endpoint(TokensRequest, TokensEncoder),
     "/v1/embeddings": Endpoint(EmbeddingRequest, write_embeddings),
     "/classify": Endpoint(ClassifyRequest, write_classes),
     "/score": Endpoint(ScoreRequest, write_scores),

@@ -37,6 +37,8 @@ class Choice:
         self.prompt = plan.prompt
         # Every token that has been read. Those that the engine wrote past a stop string are not among them.
         self.token_ids = array("i")
+        # The entries of the latest `advance`. They may go on past a stop string.
+        self.step_entries: list[Entry] | None = None
         self.cached_tokens = 0
         # What the generation's `write_scores` made of the prompt's logprobs.
         self.prompt_scores: Any = None
@@ -99,7 +101,7 @@ class Choice:
             if rows[0].shape[1] > _MAX_READ_COLUMNS:
                 width = self._top_logprobs + 1
                 rows = rows[0][:, :width], rows[1][:, :width], rows[2]
-            entries = read_rows(rows, self._top_logprobs)
+            entries = self.step_entries = read_rows(rows, self._top_logprobs)
         if len(tokens) == 1 and ending is None:  # The usual step.
             deltas = builder.pass_through(tokens[0], entries[0] if entries else None)
             if deltas is not None:

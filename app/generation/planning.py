@@ -20,7 +20,7 @@ from app.prompt import Conversation, MediaPart, Prompt, PromptError
 from app.prompt.tools.tool_schemas import indexed_tools
 from parsers import Family, Parser, Start, Tools, Vocabulary
 from parsers.family import Reasoning
-from parsers.parser import read_tail
+from parsers.parser import last_turn, read_tail
 
 _MAX_TAIL = 2**12
 
@@ -97,7 +97,8 @@ class Planner(TaskPrompts):
         if task.forwarded_ids and prompt.ids != task.forwarded_ids:
             adjusted[FORWARDED_IDS] = "replaced"
         max_tokens = self._max_tokens(len(prompt.tokens), adjusted)
-        grammar_request = self._grammar_request(family, prompt, tools)
+        turn = self._clients_turn(prompt) or (family, prompt)
+        grammar_request = self._grammar_request(*turn, tools)
         if model.checkpoint.is_diffusion:
             self._check_for_diffusion(grammar_request)
         request = EngineRequest(
@@ -109,7 +110,7 @@ class Planner(TaskPrompts):
             arrival=self.caller.arrival,
             request_id=self.caller.request_id,
             sender=self.caller.as_sender(),
-            thinking_limit=self._thinking_limit(family, prompt, tools, max_tokens, adjusted),
+            thinking_limit=self._thinking_limit(*turn, tools, max_tokens, adjusted),
             cache_salt=cache_salt(task, self.caller, self.lora),
             lora=self.lora,
             kv_transfer=task.kv_transfer,
@@ -133,6 +134,22 @@ class Planner(TaskPrompts):
             grammar_request=grammar_request,
             compiler=model.compiler,
         )
+
+    def _clients_turn(self, prompt: Prompt) -> tuple[Family, Prompt] | None:
+        """The family and the tail by which a format or a budget applies to a prompt that a client rendered.
+
+        Its output is never parsed, but a format must still wait for the end of the reasoning. None if there
+        is no reasoning to allow for.
+        """
+        task, family = self.task, self.model.family
+        if not task.rendering or task.rendering.reasoning_ended or not family.reasoning:
+            return None
+        if task.format is None and task.thinking.budget in (None, NO_LIMIT):
+            return None
+        tail = last_turn(prompt.text, family.reasoning, family.header)
+        if read_tail(tail, family.reasoning, family.header).start is Start.CLOSED:
+            return None
+        return family, replace(prompt, tail=short_tail(tail, family))
 
     def _sampling(self) -> Sampling:
         """The task's sampling. A middle that is filled in has further ends, which are hidden as EOS is."""

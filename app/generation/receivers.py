@@ -23,7 +23,7 @@ from app.logs import log_failure
 from app.prompt.chat_messages import Tool
 from app.work import current_sender, in_thread
 from logprobs import Rows
-from parsers import Kind
+from parsers import Kind, Parser, Start
 
 _Output: TypeAlias = tuple[list[int], Rows | None, Ending | None]
 
@@ -193,7 +193,7 @@ class ValidatingReceiver(ChoiceReceiver):
         """Validate `values`, and then deliver. Raises a 503 if the sandbox has no room to find out."""
         for value in values:
             async with _validation_locks.setdefault(self._owner, asyncio.Lock()):
-                error = await self._validation.error_in(value)
+                error = await self._validation.error_in(value, self._choice)
             if error:
                 self._choice.schema_errors[value.call_index] = error
                 self._choice.fails_strict_schema |= self._validation.is_strict(value)
@@ -225,17 +225,30 @@ class Validation:
         """Whether the client asked for a guarantee. A forced call is validated even if it did not."""
         return block.kind is not Kind.CALL or self._use.is_strict(self._tool(block))
 
-    async def error_in(self, block: Block) -> str | None:
+    async def error_in(self, block: Block, choice: Choice) -> str | None:
         grammar_request, compiler = self._plan.grammar_request, self._plan.compiler
         assert grammar_request
         if block.kind is Kind.CALL:
             error = await compiler.arguments_error(self._tool(block), block.text, self._sender)
         else:
             assert grammar_request.format
-            error = await compiler.answer_error(grammar_request.format, block.text, self._sender)
+            is_parsed = grammar_request.family == self._plan.family
+            answer = block.text if is_parsed else await in_thread(self._answer_in, choice)
+            error = await compiler.answer_error(grammar_request.format, answer, self._sender)
         if error:
             metrics.SCHEMA_ERRORS.labels("arguments" if block.kind is Kind.CALL else "answer").inc()
         return error
+
+    def _answer_in(self, choice: Choice) -> str:
+        """The answer alone, for a choice whose text is not parsed but may begin with reasoning."""
+        plan = self._plan
+        assert plan.grammar_request
+        family = plan.grammar_request.family
+        assert family.reasoning
+        tail = family.reasoning.opener if plan.grammar_request.start is Start.OPEN else ""
+        parser = Parser(family, plan.vocabulary, prompt_tail=tail, constrained=True)
+        events = [event for token in choice.token_ids for event in parser.feed(token)]
+        return "".join(event.text for event in (*events, *parser.finish(False)) if event.kind is Kind.CONTENT)
 
     @property
     def _use(self) -> ToolUse:

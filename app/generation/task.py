@@ -54,12 +54,22 @@ class ThinkingPolicy:
         return min(max_tokens // 4, settings.answer_reserve)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ClientRendering:
+    """What goes with a prompt of token ids that the client has rendered from a conversation."""
+
+    # Otherwise the end of the prompt says whether the model may still reason.
+    reasoning_ended: bool = False
+
+
 @dataclass(slots=True, kw_only=True)
 class Task:
     """What to generate, as plain data. Each protocol turns its request into one."""
 
     # A conversation, or raw prompts, whose output is not parsed. Each prompt gets `n` choices.
     prompt: Conversation | Sequence[str | list[int]]
+    # For a single raw prompt that is a conversation.
+    rendering: ClientRendering | None = None
     model: str | None = None
     sampling: Sampling = field(default_factory=Sampling)
     n: int = 1

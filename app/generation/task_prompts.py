@@ -165,7 +165,7 @@ class TaskPrompts:
             return Prompt(
                 self.model.prompts.encode_within(given, self.task.add_special_tokens, limits), given
             )
-        self.model.check_tokens(given, "prompt")
+        self.model.check_tokens(given, self._param)
         kept = given[-limits.keep :] if limits.cut == "left" else given[: limits.keep or None]
         if (size := self.model.text_bytes(kept)) > limits.max_characters:
             raise self.too_long(
@@ -226,7 +226,9 @@ class TaskPrompts:
 
     @property
     def _param(self) -> str:
-        return self.task.prompt.param if isinstance(self.task.prompt, Conversation) else "prompt"
+        if isinstance(self.task.prompt, Conversation):
+            return self.task.prompt.param
+        return "token_ids" if self.task.rendering else "prompt"
 
     def too_long(self, size: str, tokens: int = 0) -> ContextOverflow:
         return ContextOverflow(size, tokens, self.max_model_len, self._param)

@@ -48,6 +48,10 @@ GENERATIONS = {
         {"messages": saying('{"port": "Brest"}'), "response_format": {"type": "json_object"}},
     ),
     "completions": ("/v1/completions", {"prompt": say("red green blue"), "logprobs": 1}),
+    "token ids": (
+        "/inference/v1/generate",
+        {"request_id": "mine", "token_ids": [1, 2, 3], "sampling_params": {"logprobs": 1}},
+    ),
     "responses": (RESPONSES, {"input": saying(SCRIPT), "tools": [{"type": "function", **TIDE}]}),
     "a compaction": (
         RESPONSES,

@@ -141,6 +141,40 @@ class Completion(_Envelope):
     choices: list[CompletionChoice]
 
 
+class Candidate(BaseModel):
+    token_id: int
+    token: str = Field(examples=["token_id:42"])
+    logprob: float
+    rank: int | None
+    bytes: list[int] | None = None
+
+
+class SampledToken(Candidate):
+    top_logprobs: list[Candidate]
+
+
+class TokensChoice(_Choice):
+    text: str | None = None
+    logprobs: dict[Literal["content"], list[SampledToken]] | None
+    sampling_mask: None = None
+    aux_objects: None = None
+
+
+class GeneratedTokens(_AboutPrompt):
+    request_id: str
+    output_mode: Literal["tokens", "text"]
+    created: int
+    model: str
+    choices: list[TokensChoice]
+    usage: CompletionUsage
+    mm_hashes: dict[str, list[str]] | None = None
+    mm_placeholders: dict[str, list[dict[str, Any]]] | None = None
+    prompt_token_id_logprobs: None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    ec_transfer_params: None = None
+    metrics: None = None
+
+
 class _Item(BaseModel):
     id: str
     status: Literal["completed", "incomplete"]

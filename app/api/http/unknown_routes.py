@@ -17,7 +17,6 @@ from app.errors import ApiError
 
 _USE_VLLM = "Use `vllm serve` for that."
 _ONE_BY_ONE = "Send the requests one by one, as many at once as you like: the engine batches them."
-_SEND_IDS = "Send token ids to /v1/completions, and ask for `return_token_ids`."
 
 # The routes of other servers that this one lacks, with what to do. Each path stands for those below it too.
 _UNSERVED: dict[tuple[str, ...], str] = {
@@ -25,7 +24,6 @@ _UNSERVED: dict[tuple[str, ...], str] = {
     ("/v1/audio",): "No audio is transcribed or spoken. A model that hears takes audio in a chat message.",
     ("/v1/realtime", "/v1/live"): "There are no live sessions. Stream from /v1/chat/completions.",
     ("/v1/chat/completions/batch", "/v1/batches", "/v1/messages/batches"): _ONE_BY_ONE,
-    ("/inference/v1/generate",): _SEND_IDS,
     ("/v1/chat/completions/derender", "/v1/completions/derender"): "/detokenize gives the text of token ids.",
     ("/inference/v1/render_fingerprint",): "/tokenizer_info has the tokenizer's settings and the template.",
     ("/abort_requests", "/inference/v1/abort_requests"): "Close a request's connection to abort it.",

@@ -1,10 +1,10 @@
-"""What the replies of chat and text completions share: ids, usage, prompt logprobs and a stream's end."""
+"""What chat, text and token completions share in a reply: ids, usage, prompt logprobs and a stream's end."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Raw
 
-from app.api.fields.generation_fields import GenerateRequest
+from app.api.fields.generation_fields import StreamOptions
 from app.api.replies.encoders import Encoder, StreamEvent
 from app.api.replies.large_json import encode
 from app.errors import ApiError, openai_error
@@ -21,13 +21,20 @@ _NULL_IN_REPLY = ("kv_transfer_params", "ec_transfer_params", "metrics")
 NULL_IN_CHOICE = dict.fromkeys(("token_ids", "routed_experts", "weight_versions"))
 
 
+class ChunkRequest(Protocol):
+    """What a `ChunkEncoder` reads of its request."""
+
+    stream_options: StreamOptions | None
+    return_token_ids: bool
+
+
 class ChunkEncoder(Encoder):
-    """The base of both encoders. A chunk is OpenAI's word for the object in one event of their streams."""
+    """The base of their encoders. A chunk is OpenAI's word for the object in one event of their streams."""
 
     ends_with_done = True
 
     def __init__(
-        self, request: GenerateRequest, generation: GenerationView, id_prefix: str, object_type: str
+        self, request: ChunkRequest, generation: GenerationView, id_prefix: str, object_type: str
     ) -> None:
         super().__init__(generation)
         self.reply_id = id_prefix + generation.id

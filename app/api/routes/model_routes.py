@@ -7,6 +7,7 @@ from app.api.chat.request import ChatRequest
 from app.api.completions.request import CompletionRequest
 from app.api.endpoints import open_invocation, open_reply
 from app.api.fields.parsing import work_on_body
+from app.api.generate.request import TokensRequest
 from app.api.http.context import context_of, read_body, receive_body, service_of
 from app.api.http.reply_responses import BytesResponse, ReplyResponse
 from app.api.http.reply_schemas import (
@@ -16,6 +17,7 @@ from app.api.http.reply_schemas import (
     CompactedResponse,
     Completion,
     EmbeddingList,
+    GeneratedTokens,
     InputTokenCount,
     MessageObject,
     Ranking,
@@ -35,6 +37,7 @@ from app.json_types import JsonObject
 
 openai = direct_router("OpenAI")
 anthropic = direct_router("Anthropic")
+tokens = direct_router("Tokens")
 pooling = direct_router("Pooling")
 # The two routes that Amazon SageMaker asks of a container.
 sagemaker = direct_router("SageMaker")
@@ -105,6 +108,12 @@ async def count_tokens(request: Request) -> Response:
         cleared = sum(edit.tokens for edit in task.applied_edits)
         count["context_management"] = {"original_input_tokens": len(prompt.tokens) + cleared}
     return BytesResponse(encode(count), task.adjusted)
+
+
+@tokens.post("/inference/v1/generate", **describe(TokensRequest, GeneratedTokens, streams=True))
+async def generate_tokens(request: Request) -> Response:
+    """Continue a prompt of token ids, and give the ids that were sampled. The output is not parsed."""
+    return await respond(request, "/inference/v1/generate")
 
 
 @pooling.post("/v1/embeddings", **describe(EmbeddingRequest, EmbeddingList))

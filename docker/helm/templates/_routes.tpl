@@ -8,6 +8,7 @@ resolves neither `..` nor `//`, so no path under one of these leads to /metrics.
 {{- define "prefrontal.publicSegments" -}}
 - v1
 - v2
+- inference
 - classify
 - score
 - rerank
