@@ -1,12 +1,13 @@
 """Tokens as clients see them: text, true bytes, and OpenAI's logprob objects."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 from msgspec import Raw, Struct, json
 
-from logprobs.entries import Entry
+from logprobs.entries import MAX_NARROW, Entry
 
 
 class _Alternative(Struct, gc=False):
@@ -36,6 +37,23 @@ class _EncodedTokens(dict[int, Raw]):
         text, piece = self._token_text.name(token_id), self._token_text.piece(token_id)
         encoded = self[token_id] = Raw(b'%b,"bytes":%b' % (json.encode(text), json.encode(list(piece))))
         return encoded
+
+
+class WideAlternatives:
+    """The `top_logprobs` of a wide entry. Its objects are made only as they are encoded."""
+
+    def __init__(self, encoded: _EncodedTokens, entry: Entry) -> None:
+        self._encoded = encoded
+        self._entry = entry
+
+    def batches(self) -> Iterator[list[_Alternative]]:
+        ids, values = self._entry.top_ids, self._entry.top_logprobs
+        for at in range(0, len(ids), MAX_NARROW):
+            tokens = map(self._encoded.__getitem__, ids[at : at + MAX_NARROW])
+            yield list(map(_Alternative, tokens, values[at : at + MAX_NARROW]))
+
+    def tolist(self) -> list[_Alternative]:
+        return [alternative for batch in self.batches() for alternative in batch]
 
 
 class TokenText:
@@ -86,11 +104,18 @@ class TokenText:
                 at += len(written) - 1
         return offsets
 
-    def objects(self, entries: Iterable[Entry]) -> list[Struct]:
-        """`{token, bytes, logprob, top_logprobs}` for each entry, ready for msgspec to encode."""
+    def objects(self, entries: Iterable[Entry]) -> list[Any]:
+        """`{token, bytes, logprob, top_logprobs}` for each entry, ready for msgspec to encode.
+
+        A wide entry gives a dict with `WideAlternatives`, whose `tolist` the encoder's `enc_hook` must call.
+        """
         encoded = self._encoded.__getitem__
-        objects: list[Struct] = []
+        objects: list[Any] = []
         for entry in entries:
+            if len(entry.top_ids) > MAX_NARROW:
+                sampled = {"token": encoded(entry.token_id), "logprob": entry.logprob}
+                objects.append({**sampled, "top_logprobs": WideAlternatives(self._encoded, entry)})
+                continue
             alternatives = list(map(_Alternative, map(encoded, entry.top_ids), entry.top_logprobs))
             objects.append(_Sampled(encoded(entry.token_id), entry.logprob, alternatives))
         return objects

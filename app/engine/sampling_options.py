@@ -8,9 +8,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from logprobs import MAX_NARROW
+
 # The sizes of the tables in vLLM's sampler, which raises inside a step when one overflows.
 MAX_LISTED_TOKENS = 1024
 MAX_STOP_TOKENS = 128
+MAX_LOGPROB_TOKEN_IDS = 256
 MAX_BAD_WORDS = 128
 MAX_BAD_WORD_LENGTH = 1024
 MAX_PROCESSORS = 16
@@ -109,3 +112,10 @@ class Sampling(SamplingOptions):
     # How many alternatives each token gets. None asks for no logprobs at all.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    # Distinct tokens, which are the alternatives in place of the likeliest. `logprobs` is their number.
+    logprob_token_ids: list[int] | None = None
+
+    @property
+    def has_wide_logprobs(self) -> bool:
+        """Whether one token's alternatives, in the output or the prompt, are too many to write at once."""
+        return max(self.logprobs or 0, self.prompt_logprobs or 0) > MAX_NARROW

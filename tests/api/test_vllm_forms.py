@@ -103,8 +103,9 @@ def test_minus_one_is_the_whole_vocabulary_within_the_memory(opened):
 
 
 def test_wide_members_of_a_list_are_encoded_one_at_a_time():
-    pieces = list(json_pieces(LongList([[1], [2], [3]], width=VOCABULARY)))
-    assert pieces == [b"[", b"[1]", b",[2]", b",[3]", b"]"]
+    pieces = list(json_pieces(LongList([[1] * 999, [2] * 999], width=VOCABULARY)))
+    assert json.loads(b"".join(pieces)) == [[1] * 999, [2] * 999]
+    assert max(map(len, pieces)) < 999
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ The last `[[say:HEX]]` in a prompt is the script: the hex of zlib-compressed JSO
     ids     token ids, instead of text
     pieces  a list of texts, each tokenized alone (to spell a marker in parts)
     repeat  how many times to write it before EOS (default 1)
+    scores  the logprobs of `logprob_token_ids`, by id; any other id then has -30
     step    tokens per engine step, as under speculative decoding (default 1)
     report  write the prompt instead, packed as a script is: {"prompt", "ids", "sampling"}
     crash   bring the engine down once this many tokens are out; -1 does so as the request is added
@@ -17,7 +18,8 @@ For prompts that can't hold a script, REPLAY_SCRIPTS names a JSON file that maps
 expressions to scripts. The first that is found in the prompt is played.
 
 The token at output position i has logprob -(i % 8 + 1) / 64; alternative k
-(from 1) is the token whose id is k higher, with a logprob k lower. Sampling
+(from 1) is the token whose id is k higher, with a logprob k lower. A request's
+`logprob_token_ids` take the alternatives' places. Sampling
 parameters, grammars and logits processors have no effect: there are no logits.
 """
 
@@ -27,6 +29,7 @@ import re
 import zlib
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +52,7 @@ class Playback:
     tokens: list[int]
     num_logprobs: int | None
     position: int = 0
+    listed: list[int] | None = None
 
     def advance(self):
         """The tokens of the next step."""
@@ -82,7 +86,9 @@ class Player:
         pieces = script.get("pieces", [script.get("text", "")])
         tokens = script.get("ids") or [token for piece in pieces for token in self._encode(piece)]
         tokens = tokens * script.get("repeat", 1) + [self._tokenizer.eos_token_id]
-        return Playback(script, tokens, sampling_params.logprobs, position)
+        return Playback(
+            script, tokens, sampling_params.num_logprobs, position, sampling_params.logprob_token_ids
+        )
 
     def _script_for(self, prompt):
         scripts = (script for pattern, script in self._by_prompt.items() if re.search(pattern, prompt))
@@ -103,9 +109,21 @@ class Player:
                 for i in range(p.position - len(step), p.position)
             ]
         )
-        return LogprobsLists(
+        rows = LogprobsLists(
             ((tokens[:, None] + offsets) % self._vocab_size).astype(np.int32),
             (-(positions[:, None] % 8 + 1) / 64 - offsets).astype(np.float32),
             np.ones(len(tokens), dtype=np.int32),
             np.cumsum([0, *map(len, sampled)]).tolist(),
         )
+        for playback, (start, end) in zip(playbacks, pairwise(rows.cu_num_generated_tokens), strict=True):
+            if playback.listed:
+                _list_tokens(playback, rows.logprob_token_ids[start:end], rows.logprobs[start:end])
+        return rows
+
+
+def _list_tokens(playback, ids, values):
+    width = len(playback.listed) + 1
+    ids[:, 1:width], ids[:, width:], values[:, width:] = playback.listed, 0, -np.inf
+    if (scores := playback.script.get("scores")) is not None:
+        values[:, 1:width] = [scores.get(str(token), -30) for token in playback.listed]
+    values[:] = np.where(ids == ids[:, :1], values[:, :1], values) if scores is None else values

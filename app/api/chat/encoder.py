@@ -73,7 +73,7 @@ class ChatEncoder(ChunkEncoder):
             **self._about_prompt(choices[0]),
         }
 
-    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Raw:
+    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Raw | LongList:
         top = self.generation.task.sampling.prompt_logprobs or 0
         return prompt_logprobs(self.generation.token_text, entries, top)
 
@@ -105,7 +105,12 @@ class ChatEncoder(ChunkEncoder):
 
     def _prebuild(self, choice: Choice, delta: Delta) -> None:
         """Prebuild the chunk for the choice's next delta, which will most likely be like this one."""
-        if not self._prebuilds or delta.kind is Kind.CALL or choice.index in self._held:
+        if (
+            not self._prebuilds
+            or self.has_long_events
+            or delta.kind is Kind.CALL
+            or choice.index in self._held
+        ):
             return
         logprobs = _logprobs({self._channel(delta.kind): HOLE}) if delta.entries else None
         event = self.chunk(self._part(choice, self._text_body(delta, HOLE), logprobs))

@@ -52,6 +52,9 @@ class CompletionRequest(GenerateRequest):
 
     def task(self) -> Task:
         task = self.base_task(self._prompts(), self.max_tokens, self.logprobs)
+        if self.logprob_token_ids and not self.max_tokens:
+            message = "logprob_token_ids are scored in the output, so max_tokens must be at least 1."
+            raise ApiError(message, param="logprob_token_ids")
         task.add_special_tokens = self.add_special_tokens
         if not (self.echo or task.truncate_prompt is not None or isinstance(self._prompts()[0], list)):
             task.suffix = self.suffix

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, StrictInt
 
 from app.api import limits
 from app.api.fields.request_body import (
@@ -19,7 +19,7 @@ from app.api.fields.request_body import (
     quoted,
 )
 from app.engine.kv_transfer import KvTransfer
-from app.engine.sampling_options import Sampling, SamplingOptions
+from app.engine.sampling_options import MAX_LOGPROB_TOKEN_IDS, Sampling, SamplingOptions
 from app.errors import ApiError
 from app.generation.task import Task
 from app.grammar import Format
@@ -28,6 +28,8 @@ from logprobs import PackedEntries
 
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[StopString], limits.max_items(limits.MAX_STOPS)]
+# `Task.settle_alternatives` holds them to the vocabulary.
+LogprobTokenIds = Annotated[list[StrictInt], limits.max_items(MAX_LOGPROB_TOKEN_IDS)]
 
 _Schema = dict[str, Any] | bool
 
@@ -61,8 +63,14 @@ class SamplingFields(SamplingOptions, RequestBody):
         """Whether a proxy sent this only for its prefill, with a limit of one token that it will discard."""
         return bool(self.kv_transfer_params and self.kv_transfer_params.do_remote_decode)
 
-    def sampling(self, logprobs: int | None = None, prompt_logprobs: int | None = None) -> Sampling:
+    def sampling(
+        self, logprobs: int | None = None, prompt_logprobs: int | None = None, listed: list[int] | None = None
+    ) -> Sampling:
+        """The request's sampling. Its `listed` tokens are the alternatives, whatever `logprobs` says."""
         given = {name: getattr(self, name) for name in _OPTIONS & self.model_fields_set}
+        if listed:
+            given["logprob_token_ids"] = distinct = list(dict.fromkeys(listed))
+            logprobs = len(distinct)
         return Sampling(**given, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
 
 
@@ -180,6 +188,9 @@ class GenerateRequest(SamplingFields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     prompt_logprobs: int | None = limits.alternatives(None)
+    logprob_token_ids: LogprobTokenIds | None = Field(
+        None, description="The alternatives for each token of the output, in place of the likeliest."
+    )
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = Field(None, description="Logprobs call each token token_id:N.")
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
@@ -193,10 +204,12 @@ class GenerateRequest(SamplingFields):
             raise ApiError("min_tokens must not exceed the limit on tokens.", param="min_tokens")
         if self.truncate_prompt_tokens == 0:
             raise ApiError("truncate_prompt_tokens must be -1 or at least 1.", param="truncate_prompt_tokens")
+        if self.logprob_token_ids and logprobs is None:
+            raise ApiError("logprob_token_ids needs logprobs to be asked for.", param="logprob_token_ids")
         return Task(
             prompt=prompt,
             model=self.model,
-            sampling=self.sampling(logprobs, self.prompt_logprobs),
+            sampling=self.sampling(logprobs, self.prompt_logprobs, self.logprob_token_ids),
             n=self.n,
             max_tokens=max_tokens,
             stop=stop_strings(self.stop),

@@ -95,7 +95,6 @@ VLLM_UNSUPPORTED = {
     "use_beam_search": Unsupported(harmless=[False]),
     "length_penalty": Unsupported("It applies to beam search.", harmless=[1]),
     "best_of": Unsupported("Use n.", harmless=[1]),
-    "logprob_token_ids": Unsupported(harmless=[[]]),
     "return_token_offsets": Unsupported(harmless=[False]),
     "return_prompt_text": Unsupported("Use /tokenize.", harmless=[False]),
     "vllm_xargs": Unsupported("Use logits_processors.", harmless=[{}]),
@@ -127,6 +126,7 @@ CONVERSATION_UNSUPPORTED = {
     "echo": Unsupported("Use /v1/completions.", harmless=[False]),
 }
 # Those that chat honours, and that Responses and Messages don't.
+LISTED_LOGPROBS = {"logprob_token_ids": Unsupported("Use /v1/chat/completions.", harmless=[[]])}
 CHAT_ONLY = {
     "add_generation_prompt": Reported("true", harmless=[True]),
     "continue_final_message": Reported(harmless=[False]),

@@ -16,6 +16,7 @@ from app.api.fields.request_body import (
     CHAT_ONLY,
     CHAT_TEMPLATE,
     CONVERSATION_UNSUPPORTED,
+    LISTED_LOGPROBS,
     VLLM_REPORTED,
     Reported,
     RequestObject,
@@ -165,6 +166,7 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
 
     unsupported: ClassVar[dict[str, Unsupported]] = {
         **CONVERSATION_UNSUPPORTED,
+        **LISTED_LOGPROBS,
         "container": Unsupported("This server runs no code."),
         "thread": _STATELESS,
         "resumption": _STATELESS,

@@ -76,8 +76,8 @@ class Encoder(ABC):
         self.generation = generation
         # The `id` that the client sees. Each protocol puts its prefix before it.
         self.reply_id = generation.id
-        # Set once it has given an event that is too long to be encoded at once.
-        self.has_long_events = False
+        # Set once it has given, or is going to give, an event that is too long to be encoded at once.
+        self.has_long_events = generation.task.sampling.has_wide_logprobs
 
     def first_events(self) -> list[StreamEvent]:
         """The events before the engine's first step."""

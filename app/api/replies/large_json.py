@@ -7,10 +7,13 @@ and its long lists are encoded a few hundred members at a time.
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from msgspec import json
+
+from logprobs import MAX_NARROW
+from logprobs.token_text import WideAlternatives
 
 _BATCH = 256
 # For members that are lists or maps themselves: how many values they may have in one batch.
@@ -20,7 +23,7 @@ _BATCH_VALUES = 2**13
 class LongList:
     """A JSON list that is made as it is encoded. `write` makes its members from any run of `members`.
 
-    `width` is the number of values in a member, such as a token's alternatives.
+    `width` is the number of values in a member, such as a token's alternatives. A wide member is walked too.
     """
 
     def __init__(
@@ -29,14 +32,24 @@ class LongList:
         self.members = members
         self.write = write
         self.batch_size = min(_BATCH_VALUES // (width + 1) + 1, _BATCH)
+        self.is_wide = width > MAX_NARROW
 
 
-def _as_list(value: Any) -> list[Any]:
-    """The list for a `LongList`, or for an array of Python's or numpy's."""
-    return value.write(list(value.members)) if isinstance(value, LongList) else value.tolist()
+class LongMap:
+    """A JSON object that is made as it is encoded. `items` gives its keys, each once, with their values."""
+
+    def __init__(self, items: Callable[[], Iterable[tuple[Any, Any]]]) -> None:
+        self.items = items
 
 
-encode = json.Encoder(enc_hook=_as_list).encode
+def _made(value: Any) -> Any:
+    """The whole of a value that is made as it is encoded, or the list for an array of Python's or numpy's."""
+    if isinstance(value, LongList):
+        return value.write(list(value.members))
+    return dict(value.items()) if isinstance(value, LongMap) else value.tolist()
+
+
+encode = json.Encoder(enc_hook=_made).encode
 _NESTED = (dict, list, LongList, array)
 
 
@@ -49,14 +62,16 @@ def json_pieces(value: Any) -> Iterator[bytes]:
             yield from json_pieces(member)
         yield b"}"
     elif isinstance(value, list) and value and isinstance(value[0], _NESTED):
-        for at, member in enumerate(value):
-            yield b"," if at else b"["
-            yield from json_pieces(member)
-        yield b"]"
+        yield from _walked(value)
     elif isinstance(value, list | array):
         yield from _list_pieces(_batches(value))
     elif isinstance(value, LongList):
-        yield from _list_pieces(map(value.write, _batches(value.members, value.batch_size)))
+        batches = map(value.write, _batches(value.members, value.batch_size))
+        yield from _walked(chain.from_iterable(batches)) if value.is_wide else _list_pieces(batches)
+    elif isinstance(value, WideAlternatives):
+        yield from _list_pieces(value.batches())
+    elif isinstance(value, LongMap):
+        yield from _list_pieces(map(dict, _batches(value.items())), b"{", b"}")
     else:
         yield encode(value)
 
@@ -67,8 +82,17 @@ def _batches(members: Iterable[Any], size: int = _BATCH) -> Iterator[list[Any]]:
         yield batch
 
 
-def _list_pieces(batches: Iterable[list[Any]]) -> Iterator[bytes]:
+def _walked(members: Iterable[Any]) -> Iterator[bytes]:
     yield b"["
+    for at, member in enumerate(members):
+        if at:
+            yield b","
+        yield from json_pieces(member)
+    yield b"]"
+
+
+def _list_pieces(batches: Iterable[Any], opener: bytes = b"[", closer: bytes = b"]") -> Iterator[bytes]:
+    yield opener
     for at, batch in enumerate(batches):
         yield (b"," if at else b"") + encode(batch)[1:-1]
-    yield b"]"
+    yield closer

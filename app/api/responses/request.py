@@ -15,6 +15,7 @@ from app.api.fields.past_compactions import PackedCompaction, packed_messages
 from app.api.fields.request_body import (
     CHAT_ONLY,
     CONVERSATION_UNSUPPORTED,
+    LISTED_LOGPROBS,
     OBFUSCATION,
     OFF,
     OPENAI_REPORTED,
@@ -69,6 +70,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     history_field: ClassVar[str] = "input"
     unsupported: ClassVar[dict[str, Unsupported]] = {
         **CONVERSATION_UNSUPPORTED,
+        **LISTED_LOGPROBS,
         "previous_input_messages": Unsupported("Send the whole conversation in input.", harmless=[[]]),
         "prompt": Unsupported("This server stores no prompts. Send the text in instructions and input."),
         "moderation": Unsupported(),

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice, pairwise, repeat
+from itertools import islice, pairwise, repeat, starmap
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
@@ -20,6 +20,8 @@ from logprobs import Rows
 _OUTPUTS_PER_TURN = 128
 # With this many steps waiting, the front-end has fallen behind the engine.
 _BACKLOG_STEPS = 3
+# A step's logprobs are as wide as any request asks, which may be the vocabulary. Wider ones are cut first.
+_MAX_SHARED_COLUMNS = 64
 
 _Output = tuple[EngineCoreOutput, Rows | None]
 
@@ -86,6 +88,8 @@ class Dispatcher:
                 continue
             record = StepRecord(step.engine_index, step.timestamp, step.scheduler_stats)
             outputs = with_logprobs(step)
+            if step.packed_logprobs and step.packed_logprobs[0].shape[1] > _MAX_SHARED_COLUMNS:
+                outputs = starmap(self._with_own_columns, outputs)
             for start in range(0, len(step.outputs), _OUTPUTS_PER_TURN):
                 if start:
                     await asyncio.sleep(0)
@@ -95,6 +99,13 @@ class Dispatcher:
             self._deliver_merged(sequence)
             if count % _OUTPUTS_PER_TURN == 0:
                 await asyncio.sleep(0)
+
+    def _with_own_columns(self, output: EngineCoreOutput, rows: Rows | None) -> _Output:
+        """Cut rows to what their request asks for, as copies: a view would keep the whole step."""
+        if rows is None or (sequence := self.sequences.get(output.request_id)) is None:
+            return output, None
+        width = (sequence.request.sampling.logprobs or 0) + 1
+        return output, (rows[0][:, :width].copy(), rows[1][:, :width].copy(), rows[2].copy())
 
     def _deliver_outputs(self, outputs: Iterable[_Output], step: StepRecord) -> None:
         for output, rows in outputs:

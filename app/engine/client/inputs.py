@@ -212,6 +212,8 @@ class Inputs:
             values.update(top_p=1.0, top_k=1)
         if values.get("logit_bias") == {}:
             del values["logit_bias"]
+        if sampling.logprob_token_ids:  # vLLM would also find that many likeliest, within --max-logprobs.
+            del values["logprobs"]
         if "repetition_detection" in values:
             values["repetition_detection"] = RepetitionDetectionParams(**values["repetition_detection"])
         return values
