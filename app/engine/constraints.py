@@ -203,6 +203,22 @@ class ThinkingLimit:
             return None
         return WatchedReasoning(self.packed_format, self.starts_open, self.loop_delay)
 
+    def for_workers(self) -> "WorkerLimit | None":
+        """The limit that holds from the start, if any. The lead-in is left out if it doesn't fit."""
+        if self.budget is None and self.close_by is None:
+            return None
+        budget, close_by = _clamped(self.budget), _clamped(self.close_by)
+        lead_in = self.lead_in
+        if min(budget, close_by) < len(lead_in):
+            lead_in = ()
+        return WorkerLimit(
+            packed_format=self.packed_format,
+            first_token=[*lead_in, *self.closer][0],
+            starts_open=self.starts_open,
+            budget=budget - len(lead_in),
+            close_by=close_by - len(lead_in),
+        )
+
 
 class WorkerLimit(NamedTuple):
     """A limit as it stands in a request's `extra_args`. Both numbers say when `first_token` is due."""
@@ -215,23 +231,11 @@ class WorkerLimit(NamedTuple):
 
 
 def limit_thinking(params: "SamplingParams", limit: ThinkingLimit) -> None:
-    """Add the limit to a sequence's parameters. The lead-in is left out if it doesn't fit."""
+    """Add the limit to a sequence's parameters."""
     if watched := limit.watched:
         params.extra_args = {**(params.extra_args or {}), LOOP_KEY: list(watched)}
-    if limit.budget is None and limit.close_by is None:
-        return
-    budget, close_by = _clamped(limit.budget), _clamped(limit.close_by)
-    lead_in = limit.lead_in
-    if min(budget, close_by) < len(lead_in):
-        lead_in = ()
-    sent = WorkerLimit(
-        packed_format=limit.packed_format,
-        first_token=[*lead_in, *limit.closer][0],
-        starts_open=limit.starts_open,
-        budget=budget - len(lead_in),
-        close_by=close_by - len(lead_in),
-    )
-    params.extra_args = {**(params.extra_args or {}), LIMIT_KEY: list(sent)}
+    if sent := limit.for_workers():
+        params.extra_args = {**(params.extra_args or {}), LIMIT_KEY: list(sent)}
 
 
 def close_reasoning_at(params: "SamplingParams", reasoning: WatchedReasoning, due: int) -> None:

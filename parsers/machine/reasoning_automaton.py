@@ -72,11 +72,14 @@ class ReasoningAutomaton(msgspec.Struct, frozen=True):
                 break
             following = known[state].get(token)
             if following is None:
-                following = state
-                for column in self._columns_of(token, vocabulary):
-                    following = self.transitions[following][column]
-                known[state][token] = following
+                following = known[state][token] = self.step(state, token, vocabulary)
             state = following
+        return state
+
+    def step(self, state: int, token: int, vocabulary: Vocabulary) -> int:
+        """The state to which one token leads from `state`."""
+        for column in self._columns_of(token, vocabulary):
+            state = self.transitions[state][column]
         return state
 
     def _columns_of(self, token: int, vocabulary: Vocabulary) -> list[int]:

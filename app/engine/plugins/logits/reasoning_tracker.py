@@ -7,26 +7,17 @@ some hundreds of different effects, so the table has a row for each effect, and 
 This runs inside an engine step, the first time that a format is seen. So all tokens advance together, a byte
 at a time, and an effect is worked out only for a pair of an effect and a byte's column that is new.
 
-The family's automaton says where an output stands after each token. Two things are added to it here.
-
-A position in the output has a phase: free, due once the limit is reached, and overdue `GRACE` tokens later.
-When due, the ending (the lead-in and the closer) is forced into plain reasoning, but a marker that is under
-way may finish or fail first, since it may be the head of a call. When overdue, the ending is forced there
-too, which makes that marker text. It is never forced into a JSON object that may yet be a call.
-
-The ending has states of its own, one after each of its tokens, which only a due position can enter. They keep
-an ending going after the parser has left the reasoning, as it does at the first token of gpt-oss's closer.
-A model that writes that token earlier, by itself, remains free to go on to a call.
+The family's automaton says where an output stands after each token. `app/engine/forced_tokens.py` adds the
+phases of a limit and the states of the ending to it.
 
 No method waits for the device.
 """
-
-from enum import IntEnum
 
 import numpy as np
 import torch
 
 from app.engine.constraints import GRACE, ReasoningFormat
+from app.engine.forced_tokens import EndingRule, Phase
 from app.processors import PADDING, upload
 from parsers import Vocabulary
 from parsers.introspection import Place, ReasoningAutomaton
@@ -34,8 +25,6 @@ from parsers.introspection import Place, ReasoningAutomaton
 # The effect of a token with no text, and of the padding id.
 NO_EFFECT = 0
 _UNKNOWN = -1
-# The budget counts from the end of the opener, or from here if the opener has not ended by then.
-OPENING_TOKENS = 24
 # Among the forced tokens, this stands for the request's own first one: the lead-in, or else the closer.
 _FIRST_TOKEN = -2
 
@@ -112,17 +101,6 @@ def token_table(automaton: ReasoningAutomaton, vocabulary: VocabularyBytes) -> t
     return renumbered[effect_of], np.stack([effects.rows[effect] for effect in np.flatnonzero(is_used)])
 
 
-class _Phase(IntEnum):
-    """Where a position in the output stands against the limit."""
-
-    FREE = 0
-    DUE = 1
-    OVERDUE = 2
-
-
-_CLOSABLE = {_Phase.DUE: [Place.REASONING], _Phase.OVERDUE: [Place.REASONING, Place.UNDECIDED]}
-
-
 class ReasoningTracker:
     """Follows outputs through one format's automaton, with its tables on the device."""
 
@@ -142,7 +120,7 @@ class ReasoningTracker:
 
         `head` is `[rows, n]`, the start of each output, padded on the right with -1.
         """
-        effects = self._effect_of[_Phase.FREE][head].long()
+        effects = self._effect_of[Phase.FREE][head].long()
         states = [effects.new_full(effects.shape[:1], self.automaton.undecided_start)]
         for effect in effects.unbind(dim=1):
             states.append(self._effects[effect, states[-1]])
@@ -181,29 +159,25 @@ def _with_ending(
     form: ReasoningFormat, effect_of: np.ndarray, effects: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The tables for all phases: each token's effect, the effects, and the token that each state forces."""
-    automaton, ending = form.automaton, [*form.lead_in, *form.closer]
-    own_states = effects.shape[1]
-    # The state after each token of the ending.
-    written = [*range(own_states, own_states + len(ending) - 1), automaton.ended]
+    rule = EndingRule(form)
+    ending = rule.tokens
     # A grammar may refuse the next token of the ending. Any other then counts as it would have anyway.
-    ordinary = [automaton.open_start]
+    ordinary = [form.automaton.open_start]
     for token in ending[:-1]:
         ordinary.append(effects[effect_of[token], ordinary[-1]])
     effects = np.concatenate([effects, effects[:, ordinary[1:]]], axis=1)
     effects[NO_EFFECT] = np.arange(effects.shape[1])
 
-    by_phase = np.tile(effect_of, (len(_Phase), 1))
-    forced = np.full((len(_Phase), effects.shape[1]), PADDING)
+    by_phase = np.tile(effect_of, (len(Phase), 1))
+    forced = np.full((len(Phase), effects.shape[1]), PADDING)
     added: list[np.ndarray] = []
-    for phase, places in _CLOSABLE.items():
-        closable = np.flatnonzero(np.isin(automaton.places, places))
-        forced[phase, closable] = _FIRST_TOKEN
-        forced[phase, own_states:] = ending[1:]
+    for phase in (Phase.DUE, Phase.OVERDUE):
         changed = {token: effects[effect_of[token]].copy() for token in ending}
-        changed[form.closer[0]][closable] = written[len(form.lead_in)]
-        changed[ending[0]][closable] = written[0]
-        for index, token in enumerate(ending[1:]):
-            changed[token][written[index]] = written[index + 1]
+        for state in range(rule.state_count):
+            if (forced_token := rule.forced_token(state, phase, _FIRST_TOKEN)) is not None:
+                forced[phase, state] = forced_token
+                for token, following in rule.steps(state).items():
+                    changed[token][state] = following
         for token, effect in changed.items():
             by_phase[phase, token] = len(effects) + len(added)
             added.append(effect)

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from app.engine.constraints import LIMIT_KEY, ReasoningFormat, WorkerLimit
+from app.engine.forced_tokens import OPENING_TOKENS
 from app.engine.plugins.logits.logit_rows import (
     Readback,
     RequestRows,
@@ -28,7 +29,7 @@ from app.engine.plugins.logits.logit_rows import (
     TrackedRequests,
     force,
 )
-from app.engine.plugins.logits.reasoning_tracker import OPENING_TOKENS, ReasoningTracker, VocabularyBytes
+from app.engine.plugins.logits.reasoning_tracker import ReasoningTracker, VocabularyBytes
 from app.processors import PADDING, upload
 from parsers import Vocabulary
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from app.engine.plugins.logits.reasoning_tracker import GRACE, OPENING_TOKENS
+from app.engine.constraints import GRACE
+from app.engine.forced_tokens import OPENING_TOKENS
 from app.generation.served_model import ThinkingLimits
 from parsers import CallSyntax, Family, Parser, Reasoning, Start
 from parsers.families import BUILT_IN
