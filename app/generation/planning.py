@@ -18,6 +18,7 @@ from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, f
 from app.media.media_items import MediaError, MediaFile, PlacedMedia
 from app.prompt import Conversation, MediaPart, Prompt, PromptError
 from app.prompt.tools.tool_schemas import indexed_tools
+from logprobs import PackedEntries
 from parsers import Family, Parser, Start, Tools, Vocabulary
 from parsers.family import Reasoning
 from parsers.parser import last_turn, read_tail
@@ -215,12 +216,21 @@ class Planner(TaskPrompts):
         return limit
 
     def _tokens_whose_logprobs_fit(self) -> float:
-        task = self.task
-        if task.sampling.logprobs is None or not task.kept_logprob_bytes:
+        """How many tokens of each choice --max-logprob-bytes allows. Raises a 400 if that is none."""
+        task, kept_bytes = self.task, self.task.kept_logprob_bytes
+        if task.sampling.has_wide_logprobs:  # The engine writes them faster than a stream can be sent.
+            kept_bytes = kept_bytes or PackedEntries.BYTES_PER_LOGPROB
+        if task.sampling.logprobs is None or not kept_bytes:
             return math.inf
         # Beside its alternatives, a token takes about as much as three of them.
-        token_bytes = task.kept_logprob_bytes * (task.sampling.logprobs + 3)
-        return max(self.settings.max_logprob_bytes // (token_bytes * task.n * task.prompt_count), 1)
+        tokens = self.settings.max_logprob_bytes // (kept_bytes * (task.sampling.logprobs + 3))
+        if tokens < (choices := task.n * task.prompt_count):
+            raise ApiError(
+                f"With {task.sampling.logprobs} alternatives, --max-logprob-bytes holds {tokens} tokens, and "
+                f"this needs at least {choices}. Ask for fewer alternatives, choices or prompts.",
+                param=task.param_of("logprobs"),
+            )
+        return tokens // choices
 
     def _thinking_limit(
         self,

@@ -164,17 +164,29 @@ class Task:
                 self.adjusted["logprobs_scope"] = "answer"
 
     def settle_alternatives(self, vocab_size: int, max_logprobs: int) -> None:
-        """Put a number in place of `WHOLE_VOCABULARY`, or raise a 400 if --max-logprobs forbids it."""
+        """Put a number in place of `WHOLE_VOCABULARY`. Raises a 400 for alternatives that can't be given."""
         sampling = self.sampling
+        if unknown := [token for token in sampling.logprob_token_ids or () if not 0 <= token < vocab_size]:
+            param, shown = (
+                self.param_of("logprob_token_ids"),
+                ", ".join(f"{each}"[:20] for each in unknown[:8]),
+            )
+            message = f"{param} has {shown}, outside the vocabulary"
+            raise ApiError(f"{message}. Token ids must be from 0 to {vocab_size - 1}.", param=param)
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(sampling, name) != WHOLE_VOCABULARY:
                 continue
             if WHOLE_VOCABULARY < max_logprobs < vocab_size:
-                is_top = name == "logprobs" and isinstance(self.prompt, Conversation)
-                param = "top_logprobs" if is_top else name
+                param = self.param_of(name)
                 message = f"{param}: -1 asks for all {vocab_size} tokens of the vocabulary"
                 raise ApiError(f"{message}, and --max-logprobs allows {max_logprobs}.", param=param)
             setattr(sampling, name, vocab_size)
+
+    def param_of(self, name: str) -> str:
+        """The field of the request from which a field of `Sampling` comes."""
+        if self.rendering:
+            return f"sampling_params.{name}"
+        return "top_logprobs" if name == "logprobs" and isinstance(self.prompt, Conversation) else name
 
 
 @dataclass(slots=True)

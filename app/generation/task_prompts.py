@@ -19,9 +19,12 @@ from app.prompt.prompt_limits import MAX_COUNTED_TOKENS
 from app.prompt.prompt_writer import call_ids
 from app.settings import Settings
 from app.work import checkpoint
+from logprobs import MAX_NARROW
 
 # Prompt tokens times (alternatives + 1), over all the prompts and choices of a request.
 MAX_PROMPT_LOGPROBS = 2**19
+# The same for wide entries, which stay in arrays.
+MAX_WIDE_PROMPT_LOGPROBS = 2**23
 # Over all of a request's prompts.
 MAX_BATCH_TOKENS = 2**23
 MAX_REPEATED_TOKENS = 2**21
@@ -177,10 +180,17 @@ class TaskPrompts:
         alternatives = self.task.sampling.prompt_logprobs
         if alternatives is None:
             return
+        param = self.task.param_of("prompt_logprobs")
+        is_wide, is_streamed = alternatives > MAX_NARROW, not self.task.kept_logprob_bytes
+        # The whole output would wait behind them, and only a wide one has a limit for that.
+        if is_wide and is_streamed and (self.task.sampling.logprobs or 0) <= MAX_NARROW:
+            message = f"A stream's prompt_logprobs may be at most {MAX_NARROW}. Ask without a stream."
+            raise ApiError(message, param=param)
         size = sum(len(prompt.tokens) for prompt in prompts) * (alternatives + 1) * self.task.n
-        if size > MAX_PROMPT_LOGPROBS:
-            message = f"This asks for {size} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}."
-            raise ApiError(f"{message} Ask for fewer alternatives or prompts.", param="prompt_logprobs")
+        limit = MAX_WIDE_PROMPT_LOGPROBS if is_wide else MAX_PROMPT_LOGPROBS
+        if size > limit:
+            message = f"This asks for {size} prompt logprobs, and the limit is {limit}."
+            raise ApiError(f"{message} Ask for fewer alternatives or prompts.", param=param)
 
     def _fitted(self, prompt: Prompt) -> Prompt:
         longest = self.max_model_len - 1  # The reply needs a token too.

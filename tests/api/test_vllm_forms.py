@@ -98,8 +98,8 @@ def test_minus_one_is_the_whole_vocabulary_within_the_memory(opened):
 
     (rendered,) = opened.post(f"{COMPLETIONS}/render", prompt="a", prompt_logprobs=-1, logprobs=2, echo=True)
     assert rendered["sampling_params"]["prompt_logprobs"] == VOCABULARY
-    too_long = opened.http.post(COMPLETIONS, json={"prompt": [5] * 11, "prompt_logprobs": -1})
-    assert "the limit is 524288" in too_long.json()["error"]["message"]
+    too_long = opened.http.post(COMPLETIONS, json={"prompt": [5] * 171, "prompt_logprobs": -1})
+    assert "the limit is 8388608" in too_long.json()["error"]["message"]
 
 
 def test_wide_members_of_a_list_are_encoded_one_at_a_time():

@@ -1,8 +1,9 @@
 """A generation as token ids with their logprobs, whole or in chunks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, repeat
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, to_builtins
 
 from app.api.generate.request import TokensRequest
 from app.api.replies.chunks import ChunkEncoder, prompt_logprobs
@@ -75,7 +76,7 @@ class TokensEncoder(ChunkEncoder):
             **self._about_prompt(generation.choices[0]),
         }
 
-    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Raw:
+    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Raw | LongList:
         top = self.generation.task.sampling.prompt_logprobs or 0
         return prompt_logprobs(self.generation.token_text, entries, top)
 
@@ -94,28 +95,36 @@ class TokensEncoder(ChunkEncoder):
         part: JsonObject = {"index": choice.index, "token_ids": token_ids, "logprobs": None}
         part |= _NULL_IN_CHOICE
         if (top := self.generation.task.sampling.logprobs) is not None:
-            part["logprobs"] = {"content": LongList(entries, self._positions, width=top + 1)}
+            part["logprobs"] = {"content": LongList(entries, self._positions, width=top)}
         if self._has_text:
             part["text"] = text
         if choice.finish_reason:
             part |= self.ending(choice)
         return part
 
-    def _positions(self, entries: list[Entry]) -> list[_Candidate]:
-        """Each sampled token with its `top_logprobs`: itself, and then the likeliest others."""
-        positions = []
+    def _positions(self, entries: list[Entry]) -> list[_Candidate | JsonObject]:
+        """Each sampled token with its `top_logprobs`."""
+        positions: list[_Candidate | JsonObject] = []
         for entry in entries:
-            # The engine's rank is 0 for a logprob that is NaN.
-            sampled = entry.token_id, entry.logprob, entry.rank or None
-            position = self._candidate(*sampled)
-            position.top_logprobs = [self._candidate(*sampled)]
-            for rank, (token_id, logprob) in enumerate(
-                zip(entry.top_ids, entry.top_logprobs, strict=True), 1
-            ):
-                if token_id != entry.token_id:
-                    position.top_logprobs.append(self._candidate(token_id, logprob, rank))
-            positions.append(position)
+            position = self._sampled(entry)
+            if entry.is_wide:
+                positions.append(to_builtins(position) | {"top_logprobs": LongList(self._candidates(entry))})
+            else:
+                position.top_logprobs = list(self._candidates(entry))
+                positions.append(position)
         return positions
+
+    def _candidates(self, entry: Entry) -> Iterator[_Candidate]:
+        """The sampled token, and then the others. The engine doesn't rank those that a request has listed."""
+        yield self._sampled(entry)
+        ranks = repeat(None) if self.generation.task.sampling.logprob_token_ids else count(1)
+        for token_id, logprob, rank in zip(entry.top_ids, entry.top_logprobs, ranks, strict=False):
+            if token_id != entry.token_id:
+                yield self._candidate(token_id, logprob, rank)
+
+    def _sampled(self, entry: Entry) -> _Candidate:
+        # The engine's rank is 0 for a logprob that is NaN.
+        return self._candidate(entry.token_id, entry.logprob, entry.rank or None)
 
     def _candidate(self, token_id: int, logprob: float, rank: int | None) -> _Candidate:
         token_text = self.generation.token_text

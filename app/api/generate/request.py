@@ -6,6 +6,7 @@ from pydantic import Field, StrictInt
 
 from app.api import limits
 from app.api.fields.generation_fields import (
+    LogprobTokenIds,
     SamplingFields,
     Stops,
     StopString,
@@ -59,6 +60,7 @@ class SamplingParams(SamplingFields):
     detokenize: bool = True
     logprobs: int | None = limits.alternatives(None)
     prompt_logprobs: int | None = limits.alternatives(None)
+    logprob_token_ids: LogprobTokenIds | None = None
     structured_outputs: StructuredOutputs | None = None
     thinking_token_budget: Budget | None = None
 
@@ -118,7 +120,7 @@ class TokensRequest(RequestBody):
 
     def _sampling(self) -> Sampling:
         params = self.sampling_params
-        sampling = params.sampling(params.logprobs, params.prompt_logprobs)
+        sampling = params.sampling(params.logprobs, params.prompt_logprobs, params.logprob_token_ids)
         for name, value in _NEUTRAL.items():
             if getattr(sampling, name) is None:
                 setattr(sampling, name, value)
@@ -131,6 +133,9 @@ class TokensRequest(RequestBody):
         is_prefill_leg = transfer and transfer.do_remote_decode
         if params.max_tokens is not None and params.min_tokens > params.max_tokens and not is_prefill_leg:
             raise ApiError("min_tokens must not exceed max_tokens.", param="sampling_params.min_tokens")
+        if params.logprob_token_ids and params.logprobs not in (None, len(params.logprob_token_ids)):
+            message = "Beside logprob_token_ids, logprobs must be their number, or be left out."
+            raise ApiError(message, param="sampling_params.logprob_token_ids")
         if not params.detokenize and (params.stop or self.output_mode == "text"):
             message = "Stop strings and the output_mode text need sampling_params.detokenize to be true."
             raise ApiError(message, param="sampling_params.detokenize")
