@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from app import metrics
 from app.engine.engine_request import Ending
+from app.engine.forced_tokens import ForcedTokens
 from app.generation.delta import Block, Delta
 from app.generation.delta_builder import DeltaBuilder
 from app.generation.disaggregation import for_next_leg
 from app.generation.planning import Plan
-from app.generation.task import Task
+from app.generation.task import NO_LIMIT, Task
 from app.json_types import JsonObject
 from logprobs import Entry, Rows, read_rows
 from parsers import Kind, Outcome
@@ -29,6 +30,14 @@ def fallback_content(reasoning: str) -> str:
     return reasoning.rstrip().rpartition("\n")[2].strip()
 
 
+def _entries_in(rows: Rows | None, top: int) -> list[Entry]:
+    if rows is None:
+        raise ValueError("The engine sent tokens without the logprobs that were asked for.")
+    if rows[0].shape[1] > _MAX_READ_COLUMNS:
+        rows = rows[0][:, : top + 1], rows[1][:, : top + 1], rows[2]
+    return read_rows(rows, top)
+
+
 class Choice:
     """The state of one of a request's `n` outputs. It does no I/O, and knows neither engine nor client."""
 
@@ -37,6 +46,10 @@ class Choice:
         self.prompt = plan.prompt
         # Every token that has been read. Those that the engine wrote past a stop string are not among them.
         self.token_ids = array("i")
+        # The logprob of each of those, for a request that asks for ids and logprobs.
+        self.token_logprobs = array("d")
+        # The places among them that a budget forced. None unless the request asks for ids and has a budget.
+        self.forced_positions: list[int] | None = None
         # The entries of the latest `advance`. They may go on past a stop string.
         self.step_entries: list[Entry] | None = None
         self.cached_tokens = 0
@@ -64,6 +77,14 @@ class Choice:
         # The engine must write a token even to score a prompt. Nobody asked for that token.
         self._only_scores_prompt = task.max_tokens == 0
         self._step_start = 0
+        self._is_for_training = task.asks_for_token_ids
+        self._forced: ForcedTokens | None = None
+        limit = plan.request.thinking_limit
+        if self._is_for_training and limit and (workers_limit := limit.for_workers()):
+            self._forced = ForcedTokens(workers_limit, plan.vocabulary)
+            self.forced_positions = self._forced.positions
+        elif self._is_for_training and task.thinking.budget not in (None, NO_LIMIT):
+            self.forced_positions = []  # There is no reasoning for it to close.
 
     @property
     def new_token_ids(self) -> list[int]:
@@ -96,16 +117,13 @@ class Choice:
         builder = self._builder
         entries = None
         if tokens and self._top_logprobs is not None:
-            if rows is None:
-                raise ValueError("The engine sent tokens without the logprobs that were asked for.")
-            if rows[0].shape[1] > _MAX_READ_COLUMNS:
-                width = self._top_logprobs + 1
-                rows = rows[0][:, :width], rows[1][:, :width], rows[2]
-            entries = self.step_entries = read_rows(rows, self._top_logprobs)
+            entries = self.step_entries = _entries_in(rows, self._top_logprobs)
         if len(tokens) == 1 and ending is None:  # The usual step.
             deltas = builder.pass_through(tokens[0], entries[0] if entries else None)
             if deltas is not None:
                 self.token_ids.append(tokens[0])
+                if self._is_for_training:
+                    self._note_for_training(tokens[0], entries[0] if entries else None)
                 self._step_start = -1
                 return deltas
         self._step_start = len(self.token_ids)
@@ -128,12 +146,20 @@ class Choice:
         for at, token in enumerate(tokens):
             self.token_ids.append(token)
             entry = entries[at] if entries else None
+            if self._is_for_training:
+                self._note_for_training(token, entry)
             if at == hidden_at:
                 builder.read_stop_token(entry, deltas)
             else:
                 builder.read(token, entry, deltas)
             if builder.stopped:
                 return
+
+    def _note_for_training(self, token: int, entry: Entry | None) -> None:
+        if entry is not None:
+            self.token_logprobs.append(entry.logprob)
+        if self._forced:
+            self._forced.read(token)
 
     def _hides_last_token(self, ending: Ending) -> bool:
         """Whether the last token is a stop token to leave out. Only a client's own can be asked for."""

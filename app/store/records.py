@@ -29,6 +29,10 @@ CHANGING = frozenset(
         "compaction_usage",
         "repetition_detected",
         "end_turn",
+        "prompt_token_ids",
+        "token_ids",
+        "token_logprobs",
+        "forced_token_positions",
     }
 )
 # The form of the ids that the server makes. A client may choose such an id too.

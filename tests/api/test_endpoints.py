@@ -53,6 +53,10 @@ GENERATIONS = {
         {"request_id": "mine", "token_ids": [1, 2, 3], "sampling_params": {"logprobs": 1}},
     ),
     "responses": (RESPONSES, {"input": saying(SCRIPT), "tools": [{"type": "function", **TIDE}]}),
+    "forced tokens": (
+        RESPONSES,
+        {"input": saying("<think>So\n</think>No."), "thinking_budget": 2, "return_token_ids": True},
+    ),
     "a compaction": (
         RESPONSES,
         {

@@ -56,6 +56,23 @@ class TestAtAThreshold:
         assert INSTRUCTIONS in answering and "Thinking back" not in answering
         assert server.metric("prefrontal_context_edits_total", kind="compaction") == compactions + 1
 
+    def test_token_ids_are_those_of_the_reply_alone(self, server, model, protocol):
+        reply = self.send(server, protocol, protocol.steps(7), 1000, return_token_ids=True)
+        assert reply["prompt_token_ids"] == list(server.core.stub.received[-1].prompt_token_ids)
+        written = server.post("/detokenize", tokens=reply["token_ids"])["prompt"]
+        assert protocol.compaction(reply) and written == f"{model.reply}<|im_end|>"
+        assert len(reply["token_logprobs"]) == len(reply["token_ids"]) == reply["usage"]["output_tokens"]
+
+    def test_a_summary_alone_has_no_token_ids(self, server, model):
+        asking = {"return_token_ids": True}
+        response = server.post(RESPONSES, input=[*turns(3), TRIGGER], **asking)
+        paused = Messages().compacting(1, pause_after_compaction=True)
+        message = server.post(MESSAGES, **Messages().body([*turns(3), *user("<now>")], **paused, **asking))
+        for reply in (response, message):
+            assert reply["prompt_token_ids"] == reply["token_ids"] == reply["token_logprobs"] == []
+        compacted = server.http.post(COMPACT, json={"input": turns(3), **asking})
+        assert compacted.headers["x-request-adjusted"] == "return_token_ids=false"
+
     def test_it_goes_on_alike_with_the_whole_history_and_with_the_item_alone(self, server, model, protocol):
         history = [{"role": "system", "content": "<late>"}, *protocol.steps(7)]
         written = protocol.written(self.send(server, protocol, history, 1000))

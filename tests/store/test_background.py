@@ -49,6 +49,19 @@ def test_a_stream_is_resumed_after_any_event_on_any_replica(server, other):
         assert resumed(server, response_id, starting_after=after) == events[after + 1 :]
 
 
+@pytest.mark.parametrize("background", [False, True])
+def test_token_ids_are_stored_with_their_response(server, other, background):
+    fields = {"input": say("So\n</think>No."), "thinking_budget": 2, "return_token_ids": True}
+    done = fold_response(named_events(server, RESPONSES, background=background, **fields))
+    assert done["forced_token_positions"] == [1, 2] and len(done["token_logprobs"]) == len(done["token_ids"])
+    assert done["prompt_token_ids"] and stored(other, done["id"]) == done
+    if background:
+        first, *_, last = resumed(other, done["id"])
+        assert last["response"] == done and "token_ids" not in first["response"]
+    assert "token_ids" not in other.post(RESPONSES, input=SHORT, previous_response_id=done["id"])
+    assert counted_bytes(server.location) == true_bytes(server.location)
+
+
 def test_the_sdks_resume_helper(server, other):
     response = server.openai.responses.create(input=say(LONG), tools=[DIM], background=True)
     with other.openai.responses.stream(response_id=response.id, starting_after=5) as stream:

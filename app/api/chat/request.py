@@ -256,7 +256,7 @@ class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
     def _refuse_token_ids(self) -> None:
         """Refuse to list a reply's ids. Those of hidden reasoning would be shown, or else be missing."""
         if self.return_token_ids:
-            raise ApiError("return_token_ids would show the hidden reasoning.", param="return_token_ids")
+            self.refuse_ids_of_withheld_reasoning()
         if self.return_tokens_as_token_ids and self.logprobs and self.logprobs_scope != "answer":
             raise ApiError(
                 "return_tokens_as_token_ids would show the hidden reasoning. "

@@ -132,7 +132,6 @@ CHAT_ONLY = {
     "continue_final_message": Reported(harmless=[False]),
     "documents": Reported(),
     "prompt_logprobs": Reported(),
-    "return_token_ids": OFF,
     "return_tokens_as_token_ids": Reported(harmless=[False]),
     "truncate_prompt_tokens": Reported(),
 }

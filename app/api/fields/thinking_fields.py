@@ -109,6 +109,14 @@ class ThinkingFields(BaseModel):
             effort = None
         return ThinkingPolicy(mode, effort, budget, hidden)
 
+    def refuse_ids_of_withheld_reasoning(self) -> None:
+        """Raise a 400 for `return_token_ids` if the request says that it must not be given the reasoning.
+
+        Anthropic's `thinking.display` says only what an agent shows its user, so that doesn't count.
+        """
+        if _first_given([_policy_of(self.reasoning).hidden, self.include_reasoning is False]):
+            raise ApiError("return_token_ids would show the hidden reasoning.", param="return_token_ids")
+
     def template_kwargs(self) -> dict[str, Any]:
         """The `chat_template_kwargs` that the policy has not taken over."""
         return {

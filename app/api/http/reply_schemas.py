@@ -91,6 +91,7 @@ class _Choice(BaseModel):
     schema_error: str | None = None
     cumulative_logprob: float | None = None
     token_ids: list[int] | None = None
+    forced_token_positions: list[int] | None = None
     routed_experts: None = None
     weight_versions: None = None
 
@@ -260,7 +261,14 @@ class CompactedResponse(BaseModel):
     usage: ResponseUsage
 
 
-class ResponseObject(BaseModel, extra="allow"):
+class _WithTokens(BaseModel):
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    token_logprobs: list[float] | None = None
+    forced_token_positions: list[int] | None = None
+
+
+class ResponseObject(_WithTokens, extra="allow"):
     """The request's settings come back too, as they were served."""
 
     id: str
@@ -357,7 +365,7 @@ class MessageUsage(BaseModel):
     iterations: list[dict[str, Any]] | None = None
 
 
-class MessageObject(BaseModel):
+class MessageObject(_WithTokens):
     id: str
     type: Literal["message"]
     role: Literal["assistant"]

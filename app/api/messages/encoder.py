@@ -11,7 +11,7 @@ from app.api.messages.request import MessagesRequest
 from app.api.replies.encoders import HOLE, BlockEncoder, PrebuiltEvent, StreamEvent
 from app.context.compaction import Compaction
 from app.errors import ApiError, anthropic_error
-from app.generation.delta import Block, Transcript
+from app.generation.delta import Block, EntryPlace, Transcript
 from app.generation.generation import GenerationView
 from app.generation.run import Usage
 from app.json_types import JsonObject
@@ -41,6 +41,8 @@ _NO_ENDING = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "con
 
 class MessagesEncoder(BlockEncoder):
     """Writes a generation as an Anthropic message, or as its events."""
+
+    entry_place: EntryPlace = None
 
     def __init__(self, request: MessagesRequest, generation: GenerationView) -> None:
         super().__init__(generation)
@@ -170,7 +172,7 @@ class MessagesEncoder(BlockEncoder):
         }
 
     def _ending(self) -> JsonObject:
-        return _NO_ENDING | self._stop_reason() | self.loop_marks()
+        return _NO_ENDING | self._stop_reason() | self.loop_marks() | self.token_fields
 
     def _stop_reason(self) -> JsonObject:
         finish_reason, matched = self.choice.finish_reason, self.choice.stop_reason

@@ -91,6 +91,7 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
         "fallbacks": Reported(),
         "fallback_credit_token": Reported(),
         "server_timeout_minutes": Reported(),
+        "top_logprobs": Reported("0", harmless=[0]),
         "tools.allowed_callers": DIRECT_CALLS,
         **VLLM_REPORTED,
         **CHAT_ONLY,
@@ -171,7 +172,6 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
         "thread": _STATELESS,
         "resumption": _STATELESS,
         "n": Unsupported("Use /v1/chat/completions.", harmless=[1]),
-        "logprobs": Unsupported("Use /v1/chat/completions or /v1/responses.", harmless=[False]),
         "response_format": Unsupported("Use output_config.format."),
         "structured_outputs": Unsupported("Use output_config.format, or /v1/chat/completions."),
     }
@@ -181,15 +181,23 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
     stop_sequences: Stops = Field([])
     output_format: FlatFormat | None = Field(None, description="The older name of output_config.format.")
     compaction: CompactionOptions | None = None
+    return_token_ids: bool = Field(False, description="Also gives the logprob of each generated token.")
+    logprobs: bool = Field(False, description="Only beside return_token_ids, which gives them anyway.")
 
     def task(self) -> Task:
+        if self.return_token_ids:
+            self.refuse_ids_of_withheld_reasoning()
+        elif self.logprobs:
+            message = "logprobs needs return_token_ids here. Or use /v1/chat/completions or /v1/responses."
+            raise ApiError(message, param="logprobs")
         reader = ContentReader()
         conversation = self.conversation(reader)
         edits, compact = self._edits()
         return Task(
             prompt=conversation,
             model=self.model,
-            sampling=self.sampling(),
+            sampling=self.sampling(0 if self.return_token_ids else None),
+            returns_token_ids=self.return_token_ids,
             max_tokens=self.max_tokens,
             stop=stop_strings(self.stop_sequences),
             include_stop=self.include_stop_str_in_output,

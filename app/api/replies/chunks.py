@@ -96,6 +96,8 @@ class ChunkEncoder(Encoder):
             keys["content_fallback"] = True
         if choice.reasoning_loop:
             keys["reasoning_loop"] = True
+        if choice.forced_positions is not None:
+            keys["forced_token_positions"] = choice.forced_positions
         if choice.schema_errors:
             keys["schema_error"] = " ".join(_placed(*item) for item in choice.schema_errors.items())
         if choice.cumulative_logprob is not None and not self.generation.task.thinking.hidden:

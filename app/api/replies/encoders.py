@@ -5,6 +5,7 @@ Nothing here knows how events travel. A socket frames them as server-sent events
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -160,6 +161,24 @@ class BlockEncoder(Encoder):
             "repetition_detected": self.choice.finish_reason == "repetition",
         }
         return {key: True for key, holds in marks.items() if holds}
+
+    @cached_property
+    def token_fields(self) -> JsonObject:
+        """The keys that a finished reply has for a trainer. They leave out the tokens of a summary."""
+        choice, compaction = self.choice, self.generation.compaction
+        fields: JsonObject = {}
+        if self.generation.task.returns_token_ids:
+            # If only a summary is asked for, the choice's prompt is an outline that the model never read.
+            is_prompted = not compaction or compaction.answers
+            fields = {
+                "prompt_token_ids": choice.prompt.tokens if is_prompted else [],
+                "token_ids": choice.token_ids,
+                "token_logprobs": choice.token_logprobs,
+            }
+        if choice.forced_positions is not None:
+            fields["forced_token_positions"] = choice.forced_positions
+        # The client and the store both get them, so they are encoded once.
+        return {name: Raw(encode(values)) for name, values in fields.items()}
 
     def step(self, choice: Choice, deltas: list[Delta]) -> list[StreamEvent]:
         events: list[StreamEvent] = []

@@ -33,6 +33,8 @@ class ResponsesEncoder(BlockEncoder):
         self._open: ItemEvents | None = None
         self._completed_at: int | None = None
         self._is_compacting = False
+        if not request.wants_text_logprobs:  # Those for `return_token_ids` are the choice's to keep.
+            self.entry_place = None
 
     def whole(self, transcripts: list[Transcript]) -> JsonObject:
         (transcript,) = transcripts
@@ -76,7 +78,7 @@ class ResponsesEncoder(BlockEncoder):
 
     def grow_block(self, text: str, entries: list[Entry] | None) -> list[StreamEvent]:
         assert self._open
-        return self._open.grow(text, entries)
+        return self._open.grow(text, entries if self.entry_place else None)
 
     def close_block(self, *, is_last: bool) -> list[StreamEvent]:
         assert self._open
@@ -123,6 +125,8 @@ class ResponsesEncoder(BlockEncoder):
             if self.choice.content_fallback:
                 response["content_fallback"] = True
             response |= self.loop_marks()
+        if status in ("completed", "incomplete"):
+            response |= self.token_fields
         response |= self._echo
         if self._request.max_output_tokens:
             response["max_output_tokens"] = self.generation.max_tokens

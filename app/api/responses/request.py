@@ -110,6 +110,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     parallel_tool_calls: bool = True
     include: Annotated[list[str], limits.max_items(limits.MAX_OPTIONS)] = Field([])
     top_logprobs: int = limits.alternatives(0)
+    return_token_ids: bool = Field(False, description="Also gives the logprob of each generated token.")
     truncation: Literal["auto", "disabled"] = "disabled"
     context_management: Annotated[list[ContextEntry], limits.max_items(limits.MAX_OPTIONS)] = Field([])
     client_metadata: Any = Field(None, description="Codex says here that it asks for a summary.")
@@ -203,16 +204,21 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
         reader, compact = ContentReader(), self._compact()
         # For a large body this is a thread, and the encoder works on the event loop.
         _ = self.repeated, compact and self._brought_tools
+        if self.return_token_ids:
+            self.refuse_ids_of_withheld_reasoning()
+        has_logprobs = self.wants_text_logprobs or self.return_token_ids
+        kept_bytes = _KEPT_LOGPROB_BYTES * (3 if self.background else 1)
         return Task(
             prompt=self.conversation(reader),
             model=self.model,
-            sampling=self.sampling(self._logprobs()),
+            sampling=self.sampling(self.top_logprobs if has_logprobs else None),
             max_tokens=self.max_output_tokens,
             stop=stop_strings(self.stop),
             include_stop=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
             thinking=self.thinking_policy(),
-            kept_logprob_bytes=_KEPT_LOGPROB_BYTES * (3 if self.background else 1),
+            returns_token_ids=self.return_token_ids,
+            kept_logprob_bytes=kept_bytes if self.wants_text_logprobs else 0,
             encodes_hidden_reasoning=True,
             tools=self.tool_set.use(self.tool_choice, parallel=self.parallel_tool_calls),
             format=self._format(),
@@ -275,11 +281,10 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     def _format(self) -> Format | None:
         return self.text.format.format("text.format") if self.text.format else None
 
-    def _logprobs(self) -> int | None:
-        """The number of alternatives for each token. None: no logprobs at all."""
-        if self.top_logprobs or "message.output_text.logprobs" in self.include:
-            return self.top_logprobs
-        return None
+    @property
+    def wants_text_logprobs(self) -> bool:
+        """Whether each `output_text` is to have its logprobs."""
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
 
     def not_served(self) -> dict[str, object]:
         adjusted = self.tool_set.adjusted | super().not_served()
@@ -300,6 +305,7 @@ class CompactRequest(ResponsesRequest):
         "stream": Unsupported("Stream a response whose input ends with a compaction_trigger.", [False]),
         "background": Unsupported("End a background response's input with a compaction_trigger.", [False]),
     }
+    reported: ClassVar[dict[str, Reported]] = {**ResponsesRequest.reported, "return_token_ids": OFF}
 
     def _compact(self) -> Compact:
         return Compact(is_forced=True, answers=False)
