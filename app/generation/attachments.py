@@ -44,7 +44,7 @@ def without_media(task: Task) -> Task:
     """The task for a model that reads only text."""
     attachments = _Attachments(task)
     for part, _ in attachments.newest_first():
-        attachments.leave_out(part, _not_taken(part, []))
+        attachments.leave_out(part, not_taken(part.kind, []))
     return attachments.settled()
 
 
@@ -65,7 +65,7 @@ async def plan_with_media(
     parts = await in_thread(_within_limits, attachments, media)
     files = await _files_of(parts, planner, media)
     max_tokens = planner.max_model_len if must_fit else max(planner.max_model_len, MAX_COUNTED_TOKENS)
-    budget = _MediaBudget(planner, media, files, max_tokens, ticket if must_fit else None)
+    budget = MediaBudget(planner, media, files, max_tokens, ticket if must_fit else None)
     for part, file in zip(parts, files, strict=True):
         item = await budget.take(file)
         if isinstance(item, MediaError):
@@ -100,7 +100,7 @@ def _within_limits(attachments: "_Attachments", media: ModelMedia) -> list[Media
     for part, role in attachments.newest_first():
         limit = media.limits.get(part.modality)
         if not limit:
-            attachments.leave_out(part, _not_taken(part, list(media.limits)))
+            attachments.leave_out(part, not_taken(part.kind, list(media.limits)))
         elif role not in MEDIA_ROLES:
             attachments.leave_out(part, MediaError("is in a message that takes only text.", ""))
         elif not part.source:
@@ -114,15 +114,15 @@ def _within_limits(attachments: "_Attachments", media: ModelMedia) -> list[Media
     return parts
 
 
-def _not_taken(part: MediaPart, taken: list[Modality]) -> MediaError:
+def not_taken(kind: str, taken: list[Modality]) -> MediaError:
     readable = " and ".join(["text", *(_PLURALS[modality] for modality in taken)])
     verb = "are" if taken else "is"
-    message = f"has the type {part.kind!r}, and only {readable} {verb} supported."
+    message = f"has the type {kind!r}, and only {readable} {verb} supported."
     return MediaError(message, f"this model reads only {readable}")
 
 
 @dataclass(slots=True)
-class _MediaBudget:
+class MediaBudget:
     """Has one request's files processed, in their order, as far as there is room for the results."""
 
     planner: Planner
@@ -149,8 +149,10 @@ class _MediaBudget:
             return self._no_room
         get = self.media.library.processed if self.ticket else self.media.library.without_tensors
         item = self._held.get(file.digest) or await get(file)
-        if isinstance(item, MediaError):
-            return item
+        return item if isinstance(item, MediaError) else self.hold(file, item)
+
+    def hold(self, file: MediaFile, item: ProcessedMedia) -> tuple[MediaFile, ProcessedMedia] | MediaError:
+        """Take room for an item's tokens and tensors, as `take` does once it has the item."""
         name: object = file.digest
         size = 0 if file.digest in self._held else item.tensor_bytes
         if not self.media.is_cached_in_engine:  # Each sequence sends the engine a copy for each place.

@@ -14,6 +14,7 @@ from app.context.measured_history import MeasuredHistory
 from app.errors import CONTEXT_OVERFLOW, ApiError
 from app.generation.admission import Ticket
 from app.generation.attachments import has_media, plan_with_media, without_media
+from app.generation.client_media import plan_with_clients_media
 from app.generation.planning import Plan, Planner
 from app.generation.task import cache_salt
 from app.prompt import Conversation, Prompt, TooMuchWork
@@ -68,6 +69,8 @@ async def edit_history(planner: Planner, ticket: Ticket, *, may_compact: bool = 
 
 
 async def make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
+    if (rendering := planner.task.rendering) and (rendering.placed or rendering.attached):
+        return await plan_with_clients_media(planner, ticket)
     if has_media(planner.task):
         return await _settle_media(planner, ticket, planner.plans, must_fit=True)
     if plans := _plan_inline(planner):

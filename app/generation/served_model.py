@@ -14,7 +14,7 @@ from app.engine.constraints import ReasoningFormat, ThinkingLimit
 from app.errors import ApiError, StartupError
 from app.grammar import Compiler
 from app.media.library import MediaLibrary
-from app.media.media_items import MediaError, MediaFile, NeedsFiles, ProcessedMedia
+from app.media.media_items import GivenMedia, MediaError, MediaFile, NeedsFiles, ProcessedMedia
 from app.prompt import (
     Conversation,
     Message,
@@ -152,8 +152,9 @@ class ServedModel:
             self.warnings.append(f"The model could take media, but is served with text only. {fault}")
         return None
 
-    def check_tokens(self, tokens: list[int], param: str) -> None:
-        size = self.checkpoint.vocab_size
+    def check_tokens(self, tokens: list[int], param: str, size: int = 0) -> None:
+        """Raise a 400 for an id that is not below `size`, which by default is that of the model's table."""
+        size = size or self.checkpoint.vocab_size
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise ApiError(f"Token ids must be from 0 to {size - 1}.", param=param)
 
@@ -180,6 +181,7 @@ class ModelMedia:
         self.library = MediaLibrary(processor, settings)
         # Whether the engine keeps tensors, so that all sequences with an item share one copy of them.
         self.is_cached_in_engine = is_cached
+        self.given = processor.given
         self._processor = processor
         self._control_tokens = np.array(sorted(control_tokens))
 
@@ -198,6 +200,30 @@ class ModelMedia:
             if not np.array_equal(self._controls_in(tokens), self._controls_in(safe_tokens)):
                 tokens, media = safe_tokens, safe_media
         return replace(prompt, tokens=tokens, media=media, spaced_tokens=None)
+
+    def placed(self, tokens: "array[int]", given: Sequence[GivenMedia], items: Items) -> Prompt:
+        """A client's prompt, as yet without its text. `items` are those of `given`, and then any others.
+
+        The others' placeholders are expanded. They follow the last of `given`, whose ranges would move.
+        """
+        media = []
+        for each, (_, item) in zip(given, items, strict=False):
+            checkpoint()
+            try:
+                media.append(self.given.place(tokens, each, item))
+            except MediaError as error:
+                raise each.refusal(error) from None
+        if others := items[len(given) :]:
+            start = given[-1].end if given else 0
+            try:
+                rest, found = self._processor.expand(tokens[start:], others)
+            except MediaError as error:
+                where = f"Each of content_parts needs a placeholder in token_ids, from offset {start} on."
+                raise MediaError(f"{where} {error.message}") from None
+            tokens = tokens[:start] + rest
+            media += [self.given.moved(item, start) for item in found]
+        self._processor.check_encoder_room(media)
+        return Prompt(tokens, "", media=media)
 
     def fault_with(self, prompts: PromptBuilder) -> str | None:
         """Why a question with an image fails, if it does. This also has the processor load its parts."""

@@ -15,7 +15,8 @@ from app.errors import ApiError
 from app.grammar import Format, ToolUse
 from app.json_types import JsonObject
 from app.keys import ANONYMOUS, Key
-from app.prompt import Conversation, Side
+from app.media.media_items import GivenMedia
+from app.prompt import Conversation, MediaPart, Side
 from app.settings import LogprobsScope, Settings
 
 Mode = Literal["on", "off", "model"]
@@ -60,6 +61,9 @@ class ClientRendering:
 
     # Otherwise the end of the prompt says whether the model may still reason.
     reasoning_ended: bool = False
+    # The media whose tokens it has, in their order, and those for which it has only placeholders.
+    placed: Sequence[GivenMedia] = ()
+    attached: Sequence[MediaPart] = ()
 
 
 @dataclass(slots=True, kw_only=True)

@@ -3,7 +3,7 @@
 import math
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -12,7 +12,7 @@ from msgspec import structs
 from app.context.compaction import summary_room
 from app.errors import ApiError, ContextOverflow
 from app.generation.served_model import Items, ServedModel
-from app.generation.task import Caller, Task, cache_salt
+from app.generation.task import Caller, ClientRendering, Task, cache_salt
 from app.prompt import Conversation, Message, Prompt, PromptError, PromptLimits, PromptTooLong, TooMuchWork
 from app.prompt.chat_messages import count_calls
 from app.prompt.prompt_limits import MAX_COUNTED_TOKENS
@@ -68,6 +68,16 @@ class TaskPrompts:
         """The prompts alone, even if they don't fit the context, up to `MAX_COUNTED_TOKENS`."""
         return list(self._prompts(self._limits(max(self.max_model_len, MAX_COUNTED_TOKENS))))
 
+    def ids_with_placeholders(self) -> "array[int]":
+        """The prompt of a task with a `rendering`. Its placeholders may lie past the model's own tokens."""
+        assert not isinstance(self.task.prompt, Conversation)
+        (given,) = self.task.prompt
+        assert isinstance(given, list)
+        self._check_raw_length(given, self._limits(self.max_model_len))
+        size = max(self.model.checkpoint.vocab_size, len(self.model.vocabulary.pieces))
+        self.model.check_tokens(given, self._param, size)
+        return array("i", given)
+
     def _limits(self, context: int) -> PromptLimits:
         task = self.task
         keep = None if self.items else task.truncate_prompt
@@ -83,6 +93,9 @@ class TaskPrompts:
             if isinstance(given, Conversation):
                 forwarded = self._forwarded(given, limits, on_loop=on_loop)
                 yield forwarded or self._rendered(given, limits, max_new, on_loop=on_loop)
+                return
+            if self.task.rendering and self.items:
+                yield self._with_clients_media(self.task.rendering, limits)
                 return
             if on_loop and self.task.suffix and len(given) > 1:  # Each prompt repeats it.
                 raise TooMuchWork
@@ -140,6 +153,13 @@ class TaskPrompts:
         calls, ids = count_calls(given.messages), call_ids(given.messages)
         return replace(prompt, tail=tail, past_calls=calls, past_call_ids=ids)
 
+    def _with_clients_media(self, rendering: ClientRendering, limits: PromptLimits) -> Prompt:
+        media = self.model.media
+        assert media
+        prompt = media.placed(self.ids_with_placeholders(), rendering.placed, self.items)
+        self.model.check_tokens(media.given.embedded_ids(prompt.tokens, prompt.media).tolist(), self._param)
+        return replace(self._decoded(prompt.tokens, limits), media=prompt.media)
+
     def _check_raw_length(self, given: str | list[int], limits: PromptLimits) -> None:
         if isinstance(given, str):
             limits.fitted(given)
@@ -170,11 +190,14 @@ class TaskPrompts:
             )
         self.model.check_tokens(given, self._param)
         kept = given[-limits.keep :] if limits.cut == "left" else given[: limits.keep or None]
-        if (size := self.model.text_bytes(kept)) > limits.max_characters:
+        return self._decoded(kept, limits)
+
+    def _decoded(self, tokens: Sequence[int], limits: PromptLimits) -> Prompt:
+        if (size := self.model.text_bytes(tokens)) > limits.max_characters:
             raise self.too_long(
                 f"{size} bytes of text (no prompt may have more than {limits.max_characters})"
             )
-        return Prompt(array("i", kept), self.model.decode(kept), is_decoded=True)
+        return Prompt(array("i", tokens), self.model.decode(tokens), is_decoded=True)
 
     def _check_prompt_logprobs(self, prompts: list[Prompt]) -> None:
         alternatives = self.task.sampling.prompt_logprobs

@@ -6,19 +6,22 @@ decoded, and then the processor's thread. Senders take turns at both.
 """
 
 import asyncio
+from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from io import BytesIO
 from typing import Protocol, TypeVar
 
 from blake3 import blake3
+from PIL import Image
 
 from app.cache import SharedCache, SizedCache
 from app.heap import trim_heap
 from app.media.decoders import Decoder, Load
-from app.media.media_items import MediaError, MediaFile, Modality, ProcessedMedia, too_large
+from app.media.media_items import MediaError, MediaFile, Modality, PlacedMedia, ProcessedMedia, too_large
 from app.media.sources import MediaSources
 from app.settings import Settings
 from app.work import FairSemaphore, checkpoint, in_executor, in_thread
@@ -29,6 +32,7 @@ _FileAndItem = tuple[MediaFile, ProcessedMedia]
 # What an entry counts as beyond its tensors. It also bounds the number of failures that are remembered.
 _ENTRY_BYTES = 2**15
 _METADATA_BYTES_PER_TOKEN = 40
+_NAME_BYTES = 2**9
 # Making larger tensors leaves holes in the heap, which the next item doesn't fit, so many would add up.
 _TRIMMED_BYTES = 2**24
 _UNUSED_TENSOR_BYTES = 128 * 2**20
@@ -76,6 +80,8 @@ class MediaLibrary:
         # where a few images would evict every conversation.
         max_share = 1 / 10 if processor.cache_bytes else 0
         self._metadata = SharedCache[ProcessedMedia | MediaError](max_share)
+        # The digest for each hash that a key has been told, by that key's `cache_owner` and the hash.
+        self._published = SharedCache[str]()
         self._queries = self._hits = 0
         self._jobs: dict[str, _Job] = {}
         self._thread = ThreadPoolExecutor(1, "media")
@@ -97,7 +103,7 @@ class MediaLibrary:
             if isinstance(data, MediaError):
                 return data
             hasher = blake3(self._processor.identity + f"{modality} {scope}\n".encode())
-            return MediaFile(modality, data, hasher.update(data).hexdigest())
+            return MediaFile(modality, data, hasher.update(data).hexdigest(), source)
 
         return await in_thread(lambda: [file_of(*item) for item in items])
 
@@ -111,8 +117,26 @@ class MediaLibrary:
             return failure
         item = self._unused.get(file.digest) or await self._wait_for_job(file)
         if isinstance(item, ProcessedMedia):
-            self._tensors.put(file.digest, item, _ENTRY_BYTES + item.tensor_bytes)
+            self.keep(item)
         return item
+
+    def keep(self, item: ProcessedMedia) -> None:
+        self._tensors.put(item.digest, item, _ENTRY_BYTES + item.tensor_bytes)
+
+    def publish(self, items: Sequence[PlacedMedia], owner: bytes) -> None:
+        """Let the keys of `owner`, and no others, name these items by their hashes."""
+        for item in items:
+            self._published.put((owner, item.hash), item.digest, _NAME_BYTES)
+
+    def known(self, name: str, owner: bytes) -> ProcessedMedia | None:
+        """The item that was published to `owner` under this hash, if it is still cached."""
+        digest = self._published.get((owner, name))
+        return self._tensors.get(digest) if digest else None
+
+    async def blank(self, size: tuple[int, int], scope: str) -> ProcessedMedia | MediaError:
+        """What the processor makes of a black image with this width and height."""
+        (file,) = await self.read([("image", await in_thread(_blank_image, size))], scope)
+        return file if isinstance(file, MediaError) else await self.processed(file)
 
     def take_cache_counts(self) -> tuple[int, int]:
         """How often `processed` was called since this was last asked, and how often it had the tensors."""
@@ -185,3 +209,9 @@ class MediaLibrary:
         """Run `work` on the processor's thread, when it is this sender's turn."""
         async with self._thread_semaphore.held():
             return await in_executor(self._thread, work)
+
+
+def _blank_image(size: tuple[int, int]) -> str:
+    file = BytesIO()
+    Image.new("1", size).save(file, "PNG")
+    return f"data:image/png;base64,{b64encode(file.getvalue()).decode()}"

@@ -1,5 +1,6 @@
 """The types of a media item at each stage, from a file's bytes to its place in a prompt, and its errors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,6 +28,8 @@ class MediaFile:
     data: bytes = field(repr=False)
     # Of the bytes and of all else that decides what becomes of them.
     digest: str
+    # The URL or the base64 that the client gave.
+    source: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,36 @@ class PlacedMedia:
     length: int
     # vLLM's `MultiModalFeatureSpec`, with the tensors.
     feature: Any = field(repr=False)
+    # Those of its `MediaFile`.
+    digest: str = ""
+    source: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class GivenMedia:
+    """An item as a client has placed it in a prompt of token ids. Nothing in it has been checked."""
+
+    modality: str
+    # Among the items of its modality.
+    index: int
+    hash: str
+    offset: int
+    length: int
+    is_embed: Sequence[bool] | None
+    source: str = field(repr=False)
+    # In vLLM's form, in one part or several.
+    tensors: Sequence[str] = field(repr=False)
+
+    @property
+    def kind(self) -> Modality:
+        return next((each for each in MODEL_MODALITIES if each == self.modality), "image")
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+    def refusal(self, error: "MediaError") -> ApiError:
+        return ApiError(f"features: {self.modality}[{self.index}] {error.message}", param="features")
 
 
 class MediaError(Exception):

@@ -48,6 +48,17 @@ class SamplingFields(SamplingOptions, RequestBody):
         None, description="For a proxy that separates prefill from decode."
     )
 
+    # Only `/render` honours these two. Any other route reports them.
+    mm_payload: Literal["tensors", "metadata", "none"] | None = None
+    return_mm_kwargs: bool | None = None
+
+    @property
+    def media_payload(self) -> str | None:
+        """What `/render` is to give of each item, beside its hash and its range. None asks for its URL."""
+        if self.mm_payload or self.return_mm_kwargs is None:
+            return self.mm_payload
+        return "tensors" if self.return_mm_kwargs else "none"
+
     @property
     def kv_transfer(self) -> KvTransfer | None:
         """The KV transfer that is asked for. An empty object asks for none."""

@@ -5,6 +5,7 @@ from itertools import count, repeat
 
 from msgspec import Raw, Struct, to_builtins
 
+from app.api.generate.media_fields import hashes_and_ranges
 from app.api.generate.request import TokensRequest
 from app.api.replies.chunks import ChunkEncoder, prompt_logprobs
 from app.api.replies.encoders import StreamEvent
@@ -84,6 +85,8 @@ class TokensEncoder(ChunkEncoder):
         about: JsonObject = {}
         if self.returns_ids:
             about["prompt_token_ids"] = choice.prompt.tokens
+            if choice.prompt.media:
+                about |= hashes_and_ranges(choice.prompt.media)
         if choice.prompt_scores is not None:
             about["prompt_logprobs"] = choice.prompt_scores
         return about

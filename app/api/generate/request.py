@@ -16,6 +16,7 @@ from app.api.fields.generation_fields import (
 )
 from app.api.fields.request_body import OFF, VLLM_UNSUPPORTED, Reported, RequestBody, Unsupported
 from app.api.fields.thinking_fields import Budget
+from app.api.generate.media_fields import ContentPart, Features
 from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
@@ -75,12 +76,12 @@ class TokensRequest(RequestBody):
         },
         "return_prompt_features": _ENCODER_ONLY,
         "encode_media_fragment": _ENCODER_ONLY,
-        "features": Unsupported("Use /v1/chat/completions."),
-        "content_parts": Unsupported("Use /v1/chat/completions.", harmless=[[]]),
     }
 
     token_ids: Annotated[list[StrictInt], limits.max_items(limits.MAX_PROMPT_IDS), Field(min_length=1)]
     sampling_params: SamplingParams
+    features: Features | None = None
+    content_parts: Annotated[list[ContentPart], limits.max_items(limits.MAX_PARTS)] = Field([])
     request_id: str | None = Field(None, max_length=1024, description="For the reply. Else `x-request-id`.")
     reasoning_ended: bool | None = Field(None, description="True makes a format hold from the first token.")
     output_mode: Literal["tokens", "text"] = "tokens"
@@ -99,7 +100,11 @@ class TokensRequest(RequestBody):
         unserved = {f"sampling_params.{name}": value for name, value in params.not_served().items()}
         return Task(
             prompt=[self.token_ids],
-            rendering=ClientRendering(reasoning_ended=bool(self.reasoning_ended)),
+            rendering=ClientRendering(
+                reasoning_ended=bool(self.reasoning_ended),
+                placed=self.features.items(len(self.token_ids)) if self.features else (),
+                attached=[part.part(index) for index, part in enumerate(self.content_parts)],
+            ),
             model=self.model,
             sampling=self._sampling(),
             n=params.n,

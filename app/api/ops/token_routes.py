@@ -1,6 +1,6 @@
 """The routes that give a request's tokens and generate nothing, in vLLM's formats."""
 
-from collections import defaultdict
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from fastapi import Request, Response
@@ -12,6 +12,7 @@ from app.api.completions.request import CompletionRequest
 from app.api.fields.content_parts import ContentReader
 from app.api.fields.parsing import work_on_body
 from app.api.fields.request_body import CHAT_TEMPLATE, RequestBody, Unsupported
+from app.api.generate.media_fields import Features, by_modality, hashes_and_ranges
 from app.api.http.context import context_of, read_body, service_of
 from app.api.http.reply_responses import LargeJsonResponse
 from app.api.http.reply_schemas import AnthropicErrorBody
@@ -23,10 +24,14 @@ from app.api.responses.stored_replies import responses_task
 from app.engine.sampling_options import TokenId
 from app.errors import ApiError
 from app.generation.planning import Plan
+from app.generation.served_model import ModelMedia, ServedModel
 from app.generation.task import Task
+from app.grammar import Format
 from app.json_types import JsonObject
+from app.media.media_items import PlacedMedia
+from app.prompt import Conversation
 from app.prompt.prompt_limits import MAX_CHARACTERS
-from app.work import in_thread
+from app.work import in_thread, reserve
 
 router = direct_router("Tokens")
 
@@ -77,24 +82,13 @@ class Detokenized(BaseModel):
     prompt: str
 
 
-class Placeholder(BaseModel):
-    offset: int
-    length: int
-
-
-class MediaFeatures(BaseModel):
-    """The hashes and places of a prompt's media, by modality and in the prompt's order."""
-
-    mm_hashes: dict[str, list[str]]
-    mm_placeholders: dict[str, list[Placeholder]]
-
-
 class RenderedRequest(BaseModel):
     request_id: str
     model: str
     token_ids: list[int]
-    features: MediaFeatures | None
+    features: Features | None
     sampling_params: dict[str, Any]
+    reasoning_ended: bool | None
     cache_salt: str | None
     priority: int
 
@@ -137,27 +131,25 @@ async def detokenize(request: Request) -> Response:
 @router.post("/v1/chat/completions/render", **describe(ChatRequest, RenderedRequest))
 async def render_chat_completion(request: Request) -> Response:
     """The tokens and sampling parameters that the engine would be given for this request."""
-    return await _render(request, await read_task(request, ChatRequest))
+    return await _render(request, ChatRequest)
 
 
 @router.post("/v1/completions/render", **describe(CompletionRequest, RenderedRequests))
 async def render_completion(request: Request) -> Response:
     """What the engine would be given for this request, as a list with an entry for each prompt."""
-    return await _render(request, await read_task(request, CompletionRequest), as_list=True)
+    return await _render(request, CompletionRequest)
 
 
 @router.post("/v1/responses/render", **describe(ResponsesRequest, RenderedRequest))
 async def render_response(request: Request) -> Response:
     """What the engine would be given for this request. It reads the store, and stores nothing."""
-    body, caller = await read_body(request, ResponsesRequest), context_of(request.scope).caller
-    task = await responses_task(service_of(request), request.app.state.store, body, caller)
-    return await _render(request, task)
+    return await _render(request, ResponsesRequest)
 
 
 @router.post("/v1/messages/render", **describe(MessagesRequest, RenderedRequest, error=AnthropicErrorBody))
 async def render_message(request: Request) -> Response:
     """The tokens and sampling parameters that the engine would be given for this request."""
-    return await _render(request, await read_task(request, MessagesRequest))
+    return await _render(request, MessagesRequest)
 
 
 async def read_task(request: Request, model: type[Any]) -> Task:
@@ -165,44 +157,81 @@ async def read_task(request: Request, model: type[Any]) -> Task:
     return await work_on_body(context_of(request.scope).caller, body.task)
 
 
-async def _render(request: Request, task: Task, *, as_list: bool = False) -> Response:
-    service = service_of(request)
+async def _render(request: Request, body_model: type[Any]) -> Response:
+    """Answer with a body for `/inference/v1/generate`, or for a text completion with a list of them."""
+    service, caller = service_of(request), context_of(request.scope).caller
+    body = await read_body(request, body_model)
+    if isinstance(body, ResponsesRequest):
+        task = await responses_task(service, request.app.state.store, body, caller)
+    else:
+        task = await work_on_body(caller, body.task)
     model, _ = service.serving()
-    plans = await service.plan(task, context_of(request.scope).caller)
+    plans = await service.plan(task, caller)
     adjusted = dict(task.adjusted)
     for plan in plans:
         adjusted |= plan.adjusted
-    name, defaults = task.model or model.name, model.checkpoint.sampling_defaults
-    rendered = await work_on_body(
-        context_of(request.scope).caller, lambda: [_rendered(plan, name, defaults) for plan in plans]
-    )
-    return LargeJsonResponse(rendered if as_list else rendered[0], adjusted)
+    rendered = await work_on_body(caller, lambda: [_rendered(task, plan, model) for plan in plans])
+    if body.media_payload != "metadata":
+        adjusted.pop("mm_payload", None)
+        adjusted.pop("return_mm_kwargs", None)
+    if model.media and (items := plans[0].media):
+        model.media.library.publish(items, caller.key.cache_owner)
+        room = service.settings.max_body_bytes
+        rendered[0]["features"] = await in_thread(_features, items, body.media_payload, model.media, room)
+    return LargeJsonResponse(rendered if isinstance(body, CompletionRequest) else rendered[0], adjusted)
 
 
-def _features(plan: Plan) -> JsonObject | None:
-    if not plan.media:
-        return None
-    hashes, placeholders = defaultdict(list), defaultdict(list)
-    for item in plan.media:
-        hashes[item.modality].append(item.hash)
-        placeholders[item.modality].append({"offset": item.offset, "length": item.length})
-    return {"mm_hashes": hashes, "mm_placeholders": placeholders}
+def _features(items: Sequence[PlacedMedia], payload: str | None, media: ModelMedia, room: int) -> JsonObject:
+    """The items as `Features`. By default each has its URL, from which any front-end can make it again."""
+    features = hashes_and_ranges(items)
+    if payload is None:
+        features["mm_sources"] = by_modality(items, [item.source or None for item in items])
+    elif payload == "tensors":
+        size = sum(map(media.given.encoded_size, items))
+        if size > room:
+            message = f"The tensors take {size} bytes, and a request may have {room} (--max-body-bytes)."
+            raise ApiError(f"{message} Leave mm_payload out.", param="mm_payload")
+        reserve(size)
+        ranges = [
+            {"offset": item.offset, "length": item.length, "is_embed": media.given.is_embed(item)}
+            for item in items
+        ]
+        features["mm_placeholders"] = by_modality(items, ranges)
+        features["kwargs_data"] = by_modality(items, list(map(media.given.encode, items)))
+    return features
 
 
-def _rendered(plan: Plan, model_name: str, sampling_defaults: JsonObject) -> JsonObject:
+def _rendered(task: Task, plan: Plan, model: ServedModel) -> JsonObject:
     request = plan.request
     sampling = request.sampling.model_dump(exclude_none=True, exclude={"priority", "logits_processors"})
+    asked = {
+        "stop": list(task.stop) or None,
+        "include_stop_str_in_output": task.include_stop or None,
+        "structured_outputs": task.format and _structured_outputs(task.format),
+        "thinking_token_budget": request.thinking_limit and request.thinking_limit.budget,
+    }
     return {
         "request_id": request.request_id,
-        "model": model_name,
+        "model": task.model or model.name,
         "token_ids": request.prompt,
-        "features": _features(plan),
+        "features": None,
         "sampling_params": {
-            **sampling_defaults,
+            **model.checkpoint.sampling_defaults,
             **sampling,
+            **{name: value for name, value in asked.items() if value is not None},
             "n": request.n,
             "max_tokens": request.max_tokens,
         },
+        "reasoning_ended": None if isinstance(task.prompt, Conversation) else True,
         "cache_salt": request.cache_salt,
         "priority": request.sampling.priority,
     }
+
+
+def _structured_outputs(format: Format) -> JsonObject:
+    name, value = "json" if format.kind == "json_schema" else format.kind, format.value
+    if name == "json_object":
+        value = True
+    elif isinstance(value, bool) or (name == "structural_tag" and not isinstance(value, str)):
+        value = encode({"type": name, **value} if isinstance(value, dict) else value).decode()
+    return {name: value, "disable_any_whitespace": format.compact}

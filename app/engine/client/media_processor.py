@@ -14,7 +14,7 @@ their hashes, and gives the processor a cache that holds just those.
 import hashlib
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -36,6 +36,7 @@ from vllm.utils.torch_utils import set_default_torch_num_threads
 from vllm.v1.engine import EngineCoreRequest
 
 from app.engine import patches
+from app.engine.client.given_media import GivenMediaReader
 from app.errors import one_line
 from app.media.decoders import Decoder, Load, check_aspect_ratio, decode_image
 from app.media.media_items import (
@@ -83,6 +84,7 @@ class MediaProcessor:
         self._processor = processor
         self._model_class = get_model_cls(model)
         self.decoders = _decoders_for(model, processor.info, max_pixels)
+        self.given = GivenMediaReader(model)
         allowed = processor.info.allowed_mm_limits
         self._modalities: dict[Modality, str] = {modality: modality for modality in MODEL_MODALITIES}
         if _CHUNK in allowed:
@@ -154,8 +156,11 @@ class MediaProcessor:
         except Exception as error:
             _check_memory(error)
             raise MediaError(f"The model's processor refuses this prompt: {_reason(error)}") from None
-        placed = _placed(expanded)
-        self._check_encoder_room(placed)
+        files = defaultdict(list)
+        for file, _ in items:
+            files[self._modalities[file.modality]].append(file)
+        placed = _placed(expanded, files)
+        self.check_encoder_room(placed)
         return array("i", expanded["prompt_token_ids"]), placed
 
     def _from_cache(self, tokens: "array[int]", items: Sequence[tuple[MediaFile, ProcessedMedia]]) -> Any:
@@ -197,7 +202,7 @@ class MediaProcessor:
             uuids[self._modalities[file.modality]].append(name)
         return ProcessorInputs(prompt, self._processor.info.parse_mm_data(dict(data)), dict(uuids))
 
-    def _check_encoder_room(self, placed: Sequence[PlacedMedia]) -> None:
+    def check_encoder_room(self, placed: Sequence[PlacedMedia]) -> None:
         """Refuse media that the encoder can't hold. vLLM's `InputProcessor` never sees our prompts."""
         sizes = {item.hash: item.feature.mm_position.get_num_embeds() for item in placed}.values()
         needed = sum(sizes) if self._encodes_all_at_once else max(sizes, default=0)
@@ -251,14 +256,19 @@ def _encoder_tokens(replacement: Any) -> int:
     return int(replacement.is_embed(replacement.full).sum())
 
 
-def _placed(expanded: Any) -> list[PlacedMedia]:
+def _placed(expanded: Any, files: Mapping[str, list[MediaFile]]) -> list[PlacedMedia]:
     """The items of an expanded prompt, in their order there, which the scheduler relies on."""
     placed = []
     for modality, positions in expanded["mm_placeholders"].items():
         hashes, tensors = expanded["mm_hashes"][modality], expanded["mm_kwargs"][modality]
+        # A video's sound may be an item too, and has no file of its own.
+        origins = ((file.digest, file.source) for file in files[modality])
         for position, item_hash, data in zip(positions, hashes, tensors, strict=True):
             feature = MultiModalFeatureSpec(data, modality, item_hash, position, mm_hash=item_hash)
-            placed.append(PlacedMedia(modality, item_hash, position.offset, position.length, feature))
+            origin = next(origins, ("", ""))
+            placed.append(
+                PlacedMedia(modality, item_hash, position.offset, position.length, feature, *origin)
+            )
     return sorted(placed, key=lambda item: item.offset)
 
 
