@@ -40,6 +40,7 @@ LOOP_LAG = Histogram(
 # Each scrape fills these in. The mode gives each one series, however many front-ends there are.
 Gauge("prefrontal_ready", "1 while the model can serve.", multiprocess_mode="max")
 Gauge("prefrontal_open_sequences", "Sequences admitted and not finished.", multiprocess_mode="max")
+Gauge("prefrontal_weights_stale", "1 while the weights must be updated again.", multiprocess_mode="max")
 
 _CALLS_BY_OUTCOME = {outcome: CALL_OUTCOMES.labels(outcome.value) for outcome in Outcome}
 _BY_ROUTE = Counter("prefrontal_http_requests", "Requests answered.", ["route", "status"])
@@ -111,7 +112,9 @@ def usage_counters(key_name: str) -> tuple[Counter, Counter]:
     return USAGE.labels(key_name, "prompt"), USAGE.labels(key_name, "completion")
 
 
-def render_metrics(ready: bool, sequences: int, preparing: int, asleep: bool, extra: list[Metric]) -> bytes:
+def render_metrics(
+    ready: bool, sequences: int, preparing: int, sleep_state: str, weights_stale: bool, extra: list[Metric]
+) -> bytes:
     """The text of `/metrics`.
 
     `preparing` sequences have not reached the engine yet, and routers must count them as waiting. `extra`
@@ -120,16 +123,15 @@ def render_metrics(ready: bool, sequences: int, preparing: int, asleep: bool, ex
     HTTP_METRICS.flush()
     values = _PAGE.read(left_out=[family.name for family in extra])
     # The call to sleep or wake may have reached another front-end.
-    state = "weights_offloaded" if asleep else "awake"
     for index, labels in _PAGE.samples_of("vllm:engine_sleep_state"):
-        values[index] = labels["sleep_state"] == state
+        values[index] = labels["sleep_state"] == sleep_state
     for index, _ in _PAGE.samples_of("vllm:num_requests_waiting")[:1]:
         values[index] += preparing
     by_reason = _PAGE.samples_of("vllm:num_requests_waiting_by_reason")
     for index in [index for index, labels in by_reason if labels["reason"] == "deferred"][:1]:
         values[index] += preparing
-    for name, value in (("prefrontal_ready", ready), ("prefrontal_open_sequences", sequences)):
-        ((index, _),) = _PAGE.samples_of(name)
+    for name, value in (("ready", ready), ("open_sequences", sequences), ("weights_stale", weights_stale)):
+        ((index, _),) = _PAGE.samples_of(f"prefrontal_{name}")
         values[index] = value
     return _PAGE.text(values, extra)
 

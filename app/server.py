@@ -16,7 +16,7 @@ from app.api.http.operator_middleware import add_operators_middleware
 from app.api.http.reply_responses import error_response
 from app.api.http.routing import DirectRouting, openapi_schema
 from app.api.http.unknown_routes import on_unknown_route
-from app.api.ops import admin, playground, render_port, status, token_routes
+from app.api.ops import admin, playground, render_port, status, token_routes, weight_routes
 from app.api.routes import conversation_routes, model_routes, response_routes
 from app.cache import set_cache_budget
 from app.errors import ApiError
@@ -36,6 +36,7 @@ _ROUTERS = (
     status.router,
     model_routes.sagemaker,
     admin.router,
+    weight_routes.router,
     playground.router,
 )
 

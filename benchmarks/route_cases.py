@@ -37,6 +37,10 @@ ADMINISTRATIVE = {
         "/stop_profile",
     ),
     *("/pause", "/resume", "/is_paused", "/sleep", "/wake_up", "/is_sleeping"),
+    *("/reset_mm_cache", "/reset_encoder_cache", "/server_info", "/get_world_size", "/collective_rpc"),
+    *("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine", "/start_draft_weight_update"),
+    *("/start_weight_update", "/update_weights", "/finish_weight_update"),
+    *("/update_weight_version", "/weight_info", "/weight_checker"),
 }
 # Second paths of a route that has a row.
 SECOND_PATHS = {"/v1/score", "/v1/rerank", "/v2/rerank"}

@@ -227,7 +227,6 @@ _ROUTES: dict[str, FlagRule] = {
     "--endpoint-plugin-stop-timeout": Unneeded("no plug-in adds routes."),
     "--grpc": _NO_GRPC,
     "--grpc-port": _NO_GRPC,
-    "--weight-transfer-config": Refused("the routes that update weights aren't served.", _USE_VLLM),
     "--checkpoint-prepare-on-startup": Refused(
         "the engine would wait for `/checkpoint/restore`, which isn't served.", _USE_VLLM
     ),

@@ -16,6 +16,8 @@ CPU_MAX_NUM_SEQS = 64
 CPU_MAX_NUM_BATCHED_TOKENS = 512
 # The models whose images the CPU executor can encode: Idefics3 and SmolVLM, and SmolVLM2.
 CPU_VISION_TYPES = frozenset({"idefics3", "smolvlm"})
+# The back ends of --weight-transfer-config that it has, in `plugins/cpu/weight_transports.py`.
+_CPU_WEIGHT_BACKENDS = ("nccl", "sparse_disk")
 
 # Takes the place of `auto` once vLLM has found a platform other than our fallback.
 _ALREADY_FOUND = "found"
@@ -104,6 +106,9 @@ def fit_to_device(args: "AsyncEngineArgs") -> None:
         "--kv-transfer-config": args.kv_transfer_config,
         "--prefix-match-unit": args.prefix_match_unit,
     }
+    if transfer := args.weight_transfer_config:
+        flag = f"--weight-transfer-config with a backend other than {' or '.join(_CPU_WEIGHT_BACKENDS)}"
+        unsupported[flag] = transfer.backend not in _CPU_WEIGHT_BACKENDS
     for flag, given in unsupported.items():
         if given:
             raise DeviceError(f"{flag} needs a GPU, and the model is running on the CPU.")

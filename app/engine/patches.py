@@ -49,6 +49,8 @@ TARGETS = (
     "vllm.renderers.base:maybe_make_thread_pool",
     # process_items
     "vllm.multimodal.processing:BaseMultiModalProcessor._cached_apply_hf_processor",
+    # weight_transfer_class
+    "vllm.distributed.weight_transfer.factory:WeightTransferEngineFactory._resolve_engine",
     # take_over_messages
     "vllm.v1.engine.core_client:AsyncMPClient._ensure_output_queue_task",
 )
@@ -232,6 +234,13 @@ def process_items(
 ) -> Any:
     """Run the first half of a multimodal processor's `apply`, which makes the tensors without a prompt."""
     return processor._cached_apply_hf_processor(inputs, timing)
+
+
+def weight_transfer_class(backend: str) -> Any:
+    """The class of a back end of --weight-transfer-config. vLLM's factory only makes instances, on a GPU."""
+    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+
+    return WeightTransferEngineFactory._resolve_engine(backend)
 
 
 def take_over_messages(

@@ -22,7 +22,7 @@ from app.engine.launch.pipe_messages import (
 )
 from app.engine.quarantine import Quarantine, quarantined, request_hash
 from app.engine.sampling_options import Sampling
-from app.errors import engine_lost
+from app.errors import ApiError, engine_lost
 from app.generation.run import Run
 from app.logs import logger
 from app.settings import Settings
@@ -66,12 +66,17 @@ class Recovery:
         self._unresumed: list[tuple[bytes, Snapshot]] = []
         self._on_trial: RequestOnTrial | None = None
 
-    def pause(self, engine: "Engine") -> DeathReport:
-        """Pause or fail each run of an engine that has died in service, and report what it was running."""
+    def pause(self, engine: "Engine", refusal: ApiError | None = None) -> DeathReport:
+        """Pause or fail each run of an engine that has died in service, and report what it was running.
+
+        With a `refusal`, the next engine can't go on with any run, and all fail with that.
+        """
         if self._timeout:
             self._interrupted = _with_hashes(_possible_causes(engine.snapshots(), engine.max_num_seqs))
         for run in list(self._runs.values()):
-            if not self._is_paused(run):
+            if refusal:
+                run.give_up(refusal)
+            elif not self._is_paused(run):
                 self._pause(run)
         interrupted = (
             InterruptedSequence(each.id, key, len(each.output), each.request.sender)

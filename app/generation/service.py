@@ -72,6 +72,11 @@ class Service:
     def ready(self) -> bool:
         return self.admission.all_attached and not self.admission.draining and self.mode.is_running
 
+    @property
+    def is_loading(self) -> bool:
+        """Whether the first engine has yet to serve."""
+        return not self.has_served and not self.admission.all_attached
+
     def check_ready(self) -> None:
         """Raise a 503 with the reason, unless the server is ready for requests."""
         self.serving()
@@ -92,13 +97,20 @@ class Service:
             run.give_up(error)
 
     async def lose(self, engine: "Engine") -> DeathReport:
-        """Let go of an engine that has died, attached or not. Begun runs are paused, and others fail."""
+        """Let go of an engine that has died, attached or not. Begun runs are paused, and others fail.
+
+        All fail if its weights had been updated, since the next engine's are others.
+        """
         was_attached = engine is self._engine
         if was_attached:
             self._stop_serving()
         await engine.drain()
         engine.close()
-        return self.recovery.pause(engine) if was_attached else self.recovery.death_report_in_trials()
+        if not was_attached:
+            return self.recovery.death_report_in_trials()
+        weights = self.mode.weights
+        weights.note_engine_lost()
+        return self.recovery.pause(engine, weights.error() if weights.fault else None)
 
     def flush_metrics(self) -> None:
         if self._stats:

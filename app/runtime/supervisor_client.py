@@ -195,6 +195,7 @@ class _EngineLink:
         except StartupError as error:
             self._send(FailureReport(None, str(error)))
             return
+        await engine.weights.restore_version()
         await self.may_hold_trials.wait()
         await self._service.recovery.try_suspects(
             engine, on_trial=lambda: self._send(TrialBegins(engine.max_trial_seconds))

@@ -155,8 +155,7 @@ def test_other_ways_to_give_a_setting(line, setting, value):
         "--enable-return-routed-experts",
         """--aux-output-config '{"enable_return_routed_experts": true}'""",
         "--enable-elastic-ep",
-        "--weight-transfer-config {}",
-        "--weight-transfer-config.backend nccl",
+        "--fault-tolerance-config {}",
         "--default-mm-loras.image /adapter",
         "--no-enable-trace-replay --enable-trace-replay",
     ],
@@ -171,7 +170,7 @@ def test_a_flag_for_a_feature_that_is_missing_stops_the_start(words):
     [
         "--enable-prompt-embeds --no-enable-prompt-embeds",
         """--aux-output-config '{"enable_return_routed_experts": false}'""",
-        "--weight-transfer-config None",
+        "--fault-tolerance-config None",
         "--default-mm-loras {}",
         "--fingerprint-mode none",
     ],

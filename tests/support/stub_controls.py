@@ -10,7 +10,7 @@ class StubControls:
     def __init__(self):
         # The latest calls, each a method and its arguments. The heartbeat's are left out.
         self.calls = deque(maxlen=64)
-        # The engine's reason for failing a method, by the method's name.
+        # The engine's reason for failing a method, by the method's name, or the workers' method's.
         self.refusals = {}
         # While this is clear, a call keeps the engine silent.
         self.may_answer = threading.Event()
@@ -18,6 +18,7 @@ class StubControls:
         # The next call kills the engine.
         self.is_fatal = False
         self.is_paused = False
+        self.weight_version = "default"
 
     def answer(self, method, arguments, abort_all):
         """The call's failure and its result."""
@@ -27,15 +28,24 @@ class StubControls:
         self.may_answer.wait()
         if self.is_fatal:
             raise Crash({"by": "kill"})
+        if method == "collective_rpc":
+            method = arguments[0]
         if method in self.refusals:
             return self.refusals[method], None
+        if method == "set_weight_version":
+            (self.weight_version,) = arguments
         if method in ("pause_generation", "sleep"):
             self.is_paused = True
             if "abort" in arguments:
                 abort_all()
         if method == "resume_scheduler" or (method == "wake_up" and arguments[0] != ["weights"]):
             self.is_paused = False
-        return None, {"is_sleeping": self.is_paused, "wake_up": not self.is_paused}.get(method, True)
+        results = {
+            "is_sleeping": self.is_paused,
+            "wake_up": not self.is_paused,
+            "get_weight_version": self.weight_version,
+        }
+        return None, results.get(method, True)
 
 
 def next_leg(request):

@@ -12,7 +12,7 @@ from app.api.http.auth import require_admin
 from app.api.http.context import read_body, service_of
 from app.api.http.routing import describe, failures
 from app.api.limits import MAX_OPTIONS, max_items
-from app.engine.controls import PauseMode
+from app.engine.controls import Activity, PauseMode
 from app.errors import ApiError
 from app.json_types import JsonObject
 from app.logs import logger
@@ -20,10 +20,13 @@ from app.lora_adapters import Loader
 from app.settings import AdapterName, AdapterPath, LoraModule
 
 if TYPE_CHECKING:
+    from app.engine.client.engine import Engine
     from app.engine.controls import Controls
 
 
 router = APIRouter(tags=["Administration"], responses=failures())
+
+DEV_MODE = "VLLM_SERVER_DEV_MODE"
 
 _Steps = Annotated[int, Field(ge=0, lt=2**31)]
 _Names = Annotated[list[str], max_items(MAX_OPTIONS)]
@@ -61,6 +64,20 @@ async def reset_prefix_cache(
     return {"success": done}
 
 
+@router.post("/reset_mm_cache", response_class=Response)
+async def reset_mm_cache(request: Request) -> Response:
+    """Empty the engine's cache of processed media."""
+    await _controls(request).reset_mm_cache()
+    return Response()
+
+
+@router.post("/reset_encoder_cache", response_class=Response)
+async def reset_encoder_cache(request: Request) -> Response:
+    """Empty the cache of encoded media, and the prefix cache. Running requests are computed again."""
+    await _controls(request).reset_encoder_cache()
+    return Response()
+
+
 @router.post("/pause")
 async def pause(request: Request, mode: PauseMode = "abort", clear_cache: bool = True) -> dict[str, str]:
     """Stop the scheduler.
@@ -95,15 +112,10 @@ async def sleep(
 ) -> JsonObject:
     """Put the engine to sleep.
 
-    Level 0 only stops the scheduler. Level 1 also frees the GPU's memory, under --enable-sleep-mode.
+    Level 0 only stops the scheduler. Level 1 also frees the GPU's memory, under --enable-sleep-mode. Level 2
+    discards the weights too, and nothing is served until they have been updated.
     """
-    controls = _controls(request)
-    if level == 2:
-        message = (
-            "Level 2 discards the weights, and this server has no route that restores them. Use level 1."
-        )
-        raise ApiError(message, param="level")
-    await controls.sleep(level, mode, reset_connector=reset_connector)
+    await _controls(request).sleep(level, mode, reset_connector=reset_connector)
     logger.info("The engine is asleep")
     return {"status": "sleeping", "level": level}
 
@@ -165,15 +177,23 @@ async def unload_lora_adapter(request: Request) -> PlainTextResponse:
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true")
+
+
+def controlled_engine(request: Request) -> "Engine":
+    """The engine, for a route that needs vLLM's switch and an admin's key."""
+    _require_switch(request, DEV_MODE)
+    return service_of(request).serving()[1]
+
+
 def _controls(request: Request) -> "Controls":
-    _require_switch(request, "VLLM_SERVER_DEV_MODE")
-    _, engine = service_of(request).serving()
-    return engine.controls
+    return controlled_engine(request).controls
 
 
 def _is_stopped(request: Request) -> bool:
     _controls(request)
-    return not service_of(request).mode.is_running
+    return service_of(request).mode.activity is not Activity.RUNNING
 
 
 def _profiler_controls(request: Request) -> "Controls":
@@ -193,7 +213,7 @@ def _loader(request: Request) -> Loader:
 
 def _require_switch(request: Request, variable: str) -> None:
     """Raises unless the variable is on, and the caller may change the server."""
-    if os.environ.get(variable, "").strip().lower() not in ("1", "true"):
+    if not is_switched_on(variable):
         raise _switched_off(f"{variable}=1")
     require_admin(request)
 

@@ -12,9 +12,11 @@ from pydantic import BaseModel, Field
 
 from app.api.http.context import service_of
 from app.api.http.routing import failures
+from app.api.ops.admin import DEV_MODE, is_switched_on
 from app.api.ops.codex_catalogue import CodexCatalogue, codex_catalogue
 from app.engine.controls import Activity
 from app.engine.engine_request import LoraAdapter, ModelTask
+from app.engine.weight_state import Fault
 from app.generation.service import Service
 from app.json_types import JsonObject
 from app.metrics import render_metrics
@@ -69,10 +71,25 @@ _VERSIONS = Versions(version=version("vllm"), prefrontal=version("prefrontal"))
 
 @router.get("/health", responses=failures())
 async def health(request: Request) -> Status:
-    """200 for as long as the process runs. With --health-needs-engine, only while the model can serve."""
-    if service_of(request).settings.health_needs_engine:
-        service_of(request).serving()
+    """200 for as long as the process runs, except to a trainer while the model first loads.
+
+    With --health-needs-engine, 200 only while there is an engine.
+    """
+    service = service_of(request)
+    if service.settings.health_needs_engine or (service.is_loading and _may_be_trainer(request)):
+        service.serving()
     return Status()
+
+
+def _may_be_trainer(request: Request) -> bool:
+    """Whether the caller may take a 200 from /health for a loaded model, as vLLM's port opens only then.
+
+    TRL does, also for a teacher's server that lacks the switch. All that marks it is its HTTP library.
+    """
+    agent = request.headers.get("user-agent", "")
+    if agent.startswith("python-requests/"):
+        return True
+    return is_switched_on(DEV_MODE) and not agent.startswith("kube-probe/")
 
 
 @router.get("/ready", responses=failures())
@@ -145,11 +162,15 @@ async def metrics(request: Request) -> Response:
     """Prometheus metrics, under vLLM's names and our own."""
     service = service_of(request)
     service.flush_metrics()
+    fault, sleep_state = service.mode.weights.fault, "awake"
+    if service.mode.activity is Activity.ASLEEP:
+        sleep_state = "discard_all" if fault is Fault.DISCARDED else "weights_offloaded"
     page = render_metrics(
         service.ready,
         service.admission.sequences,
         service.admission.preparing,
-        service.mode.activity is Activity.ASLEEP,
+        sleep_state,
+        bool(fault),
         service.lora_metrics(),
     )
     return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)

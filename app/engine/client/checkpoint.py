@@ -49,16 +49,8 @@ class LoraSupport:
         self._config = config.lora_config
         # How many adapters one batch can hold.
         self.max_loras: int = self._config.max_loras
-        parallel = config.parallel_config
         # Workers on other machines can't read this one's temporary folder.
-        self.has_remote_workers: bool = (
-            parallel.nnodes > 1
-            or "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
-            or (
-                parallel.data_parallel_size_local < parallel.data_parallel_size
-                and not parallel.local_engines_only
-            )
-        )
+        self.has_remote_workers = has_remote_workers(config)
 
     def locate(self, source: str) -> Path:
         """The folder of a path or of a repository's name. That may take a download."""
@@ -171,6 +163,19 @@ class Checkpoint:
         )
         if processor.limits:
             self.media_processor = processor
+
+
+def has_remote_workers(config: VllmConfig) -> bool:
+    """Whether some of the engine's workers may be on other machines."""
+    parallel = config.parallel_config
+    return bool(
+        parallel.nnodes > 1
+        or "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend)
+        or (
+            parallel.data_parallel_size_local < parallel.data_parallel_size
+            and not parallel.local_engines_only
+        )
+    )
 
 
 def load_renderer(model: str, **model_options: Any) -> Any:

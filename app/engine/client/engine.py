@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreRequest
@@ -16,7 +16,9 @@ from app.engine.client.checkpoint import Checkpoint
 from app.engine.client.dispatch import Dispatcher
 from app.engine.client.inputs import Inputs, PoolingInputs, releasing_request
 from app.engine.client.media_processor import SentTensors
+from app.engine.client.server_info import server_info
 from app.engine.client.stats import ParentRequest, SequenceState, Stats
+from app.engine.client.weight_updates import WeightUpdates
 from app.engine.client.zmq_fastpath import ZmqFastPath
 from app.engine.constraints import Restrictions
 from app.engine.controls import Controls, EngineMode
@@ -24,6 +26,7 @@ from app.engine.engine_request import Ending, EngineRequest, ModelTask, Receiver
 from app.engine.kv_transfer import KvTransfer
 from app.engine.patches import ABORT_FRONT_END
 from app.errors import ApiError, engine_lost
+from app.json_types import JsonObject
 from app.logs import log_failure
 from app.metrics import PROCESSOR_SECONDS
 from app.work import in_thread
@@ -52,6 +55,7 @@ class Engine:
         # How many data-parallel engines this server's requests can go to.
         self.ranks = len(client.engine_ranks_managed)
         self.controls = Controls(client, mode)
+        self.weights = WeightUpdates(client.vllm_config, self.controls, mode, client.client_index)
         self._mode = mode
         self.model_task: ModelTask = "generate"
         self._client = client
@@ -123,6 +127,7 @@ class Engine:
         """Start a sequence for each receiver. Raises `ApiError` for a request that vLLM would not take."""
         if self.is_lost:
             raise engine_lost()
+        self._mode.weights.check()  # They may have gone wrong since the request was admitted.
         # They are listed before anything is awaited, so that `end` can reach them meanwhile.
         sequences = self._dispatcher.sequences
         ids = [receiver.sequence_id for receiver in receivers]
@@ -157,6 +162,7 @@ class Engine:
         """
         if receivers and self.is_lost:
             raise engine_lost()
+        self._mode.weights.check()
         parent, first_engine = ParentRequest(len(receivers)), self._client.engine_ranks_managed[0]
         sequences = [
             SequenceState(receiver.sequence_id, request, receiver, parent, first_engine, index)
@@ -220,6 +226,13 @@ class Engine:
 
     def kv_event_sources(self) -> dict[int, Any]:
         return self._client.get_kv_event_sources()
+
+    def describe(self, form: Literal["text", "json"]) -> JsonObject:
+        return server_info(self._client.vllm_config, form)
+
+    def world_size(self, *, include_dp: bool) -> int:
+        parallel = self._client.vllm_config.parallel_config
+        return int(parallel.world_size_across_dp if include_dp else parallel.world_size)
 
     async def _translate(self, request: EngineRequest, ids: list[str]) -> list[EngineCoreRequest]:
         if request.sampling.bad_words:  # vLLM tokenizes them.

@@ -1,6 +1,7 @@
 {{/*
-The first segment of every route of the server's but `/` and /metrics.
+The first segment of every route of the server's but `/`, /metrics and a trainer's.
 
+A trainer must call the pod itself, which is unready during an update, and nobody outside should set its weights.
 /metrics has the names of keys and needs no key. Ingress and the Gateway API have no portable way to deny a path, and
 a rule for /metrics would miss /%6Detrics, which the server decodes. So they get a list of what is allowed. The server
 resolves neither `..` nor `//`, so no path under one of these leads to /metrics.
@@ -34,6 +35,8 @@ resolves neither `..` nor `//`, so no path under one of these leads to /metrics.
 - is_sleeping
 - start_profile
 - stop_profile
+- reset_mm_cache
+- reset_encoder_cache
 {{- end }}
 
 {{/* --root-path without its last slash. Empty if there is none, or the chart can't read it. */}}

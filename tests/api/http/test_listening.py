@@ -108,6 +108,23 @@ def test_vllms_health_and_no_docs():
         assert "/docs" not in client.get("/nowhere").text
 
 
+@pytest.mark.parametrize(
+    ("agent", "dev_mode", "status"),
+    [
+        ("python-requests/2.32.5", "", 503),
+        ("python-httpx/0.28.1", "1", 503),
+        ("kube-probe/1.34", "1", 200),
+        ("curl/8.14.1", "", 200),
+    ],
+)
+def test_a_trainer_waits_at_health_for_a_model_that_loads(hermes, monkeypatch, agent, dev_mode, status):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", dev_mode)
+    headers = {"user-agent": agent}
+    with without_model() as url:
+        assert httpx.get(f"{url}/health", headers=headers, trust_env=False).status_code == status
+    assert hermes.http.get("/health", headers=headers).status_code == 200
+
+
 LONG_BODY_BYTES = 2**24  # More than the kernel's buffers hold.
 
 

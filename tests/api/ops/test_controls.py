@@ -11,6 +11,7 @@ from tests.support.supervised_server import SupervisedServer
 
 ROUTES = [
     *(("POST", path) for path in ("/reset_prefix_cache", "/pause", "/resume", "/sleep", "/wake_up")),
+    *(("POST", path) for path in ("/reset_mm_cache", "/reset_encoder_cache")),
     *(("GET", path) for path in ("/is_paused", "/is_sleeping")),
 ]
 
@@ -72,7 +73,7 @@ def test_requests_are_held_on_request(server, stop):
 
 
 def test_nothing_runs_without_all_of_its_memory(server, monkeypatch):
-    assert server.http.post("/sleep?level=2").json()["error"]["param"] == "level"
+    assert server.http.post("/sleep?level=3").json()["error"]["param"] == "level"
     server.post("/sleep")
     server.post("/pause?mode=keep")
     assert server.post("/wake_up?tags=weights") == {"status": "sleeping", "tags": ["weights"]}

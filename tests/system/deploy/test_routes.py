@@ -7,6 +7,7 @@ from http.client import HTTPConnection
 import pytest
 import yaml
 
+from app.api.ops import weight_routes
 from app.cli.flags import parse_serve_flags
 from app.server import create_app
 from tests.system.deploy.chart import CHART, OPERATORS, SURROUNDINGS, container, helm, refusal, render
@@ -15,6 +16,7 @@ NGINX = "nginx.ingress.kubernetes.io"
 WAYS_IN = {"ingress": {"enabled": True, "hosts": [{}]}, "httpRoute": OPERATORS["httpRoute"]}
 POOL = {"create": True, "endpointPicker": {"name": "picker"}}
 GKE = ("--api-versions", "networking.gke.io/v1/GCPBackendPolicy")
+TRAINERS = [route.path for route in weight_routes.router.routes]
 NEAR_METRICS = [
     *("/metrics", "/metrics/", "//metrics", "/./metrics", "/%6Detrics", "/metrics%0A", "/%2Fmetrics"),
     *("/v1/../metrics", "/v1/%2E%2E/metrics", "/v1%2F..%2Fmetrics", "/v1//metrics", "/v1/..;/metrics"),
@@ -24,11 +26,11 @@ NEAR_METRICS = [
 
 @pytest.fixture(scope="module")
 def public_paths(hermes):
-    """A path for each of the server's routes but /metrics."""
+    """A path for each of the server's routes but /metrics and a trainer's."""
     routes = create_app(hermes.core.service).routes
     paths = {re.sub(r"\{.*?\}", "x", route.path) for route in routes}
     assert {"/", "/metrics", "/docs", "/v1/conversations/x/items"} <= paths
-    return sorted(paths - {"/metrics"})
+    return sorted(paths - {"/metrics", *TRAINERS})
 
 
 def is_match(kind, value, path):

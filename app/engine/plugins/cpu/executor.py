@@ -1,6 +1,7 @@
 """The executor that the engine core drives, with its one worker in the same process."""
 
 from concurrent.futures import Future
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from vllm.config import ModelConfig, VllmConfig
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests, zero_weights
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.executor import Executor
@@ -18,6 +20,8 @@ from app.engine.device import CPU_VISION_TYPES
 from app.engine.plugins.cpu.lora_network import LoadedAdapters, LoraNetwork
 from app.engine.plugins.cpu.model_runner import ModelRunner
 from app.engine.plugins.cpu.networks import Network, PagedNetwork, SequentialNetwork, VisionEncoder, can_page
+from app.engine.plugins.cpu.weight_transports import RECEIVERS, BroadcastReceiver, PatchReceiver
+from app.engine.plugins.cpu.weight_writer import WeightWriter, rewritten_parameters
 
 DEFAULT_CACHE_BYTES = 2 * 2**30
 
@@ -69,6 +73,12 @@ class Worker:
         self._config = config
         self._weights = self._load_weights().requires_grad_(False)
         self._adapters = LoadedAdapters(self._weights, config.lora_config) if config.lora_config else None
+        self._encoder = VisionEncoder(self._weights)
+        self._receiver: BroadcastReceiver | PatchReceiver | None = None
+        # Set during an update.
+        self._writer: WeightWriter | None = None
+        # As in vLLM, a folder that the weights were reloaded from takes the checkpoint's place.
+        self._folder: Path | None = None
 
     def _load_weights(self) -> PreTrainedModel:
         return _load(self._config.model_config)
@@ -103,7 +113,7 @@ class Worker:
             network = PagedNetwork(self._weights, caches[0].num_blocks, self._config.cache_config.block_size)
         if self._adapters:
             network = LoraNetwork(network, self._adapters)
-        self._runner = ModelRunner(self._config, network, VisionEncoder(self._weights))
+        self._runner = ModelRunner(self._config, network, self._encoder)
 
     def execute_model(self, step: SchedulerOutput) -> ModelRunnerOutput | None:
         if self._adapters:
@@ -122,14 +132,68 @@ class Worker:
     def sample_tokens(self, grammar: GrammarOutput | None) -> ModelRunnerOutput:
         return self._runner.sample(grammar)
 
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        assert self._config.weight_transfer_config
+        self._receiver = None
+        receiver_class = RECEIVERS[self._config.weight_transfer_config.backend]
+        self._receiver = receiver_class(init_info, self._config.parallel_config)
+
+    def shutdown_weight_transfer_engine(self) -> None:
+        self._receiver = None
+
+    def start_weight_update(self) -> None:
+        self._writer = self._new_writer()
+
+    def update_weights(self, update_info: dict[str, Any] | list[dict[str, Any]]) -> None:
+        assert self._receiver and self._writer
+        if isinstance(update_info, list):
+            update_info = update_info[self._config.parallel_config.data_parallel_index]
+        self._receiver.receive(update_info, self._writer)
+
+    def finish_weight_update(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.check_whole()
+
+    def reload_weights(self, weights_path: str | None) -> None:
+        self._folder = Path(weights_path) if weights_path else self._folder
+        writer = self._new_writer()
+        if self._folder:
+            writer.write_folder(self._folder)
+        else:
+            writer.write_checkpoint()
+        writer.check_whole()
+
+    def _new_writer(self) -> WeightWriter:
+        preserved = self._config.model_config.sleep_preserve_parameter_names
+        return WeightWriter(self._weights, preserved, self._load_weights)
+
+    def supports_draft_weight_updates(self) -> bool:
+        return False
+
+    def compute_weight_checksums(self) -> dict[str, str]:
+        prefix = f"dp{self._config.parallel_config.data_parallel_index}:pp0:pcp0:tp0:"
+        return {prefix + name: digest for name, digest in compute_tensor_digests(self._weights).items()}
+
+    def reset_weights(self) -> None:
+        zero_weights(self._weights)
+
+    def reset_encoder_cache(self) -> None:
+        self._encoder.clear()
+
+    def sleep(self, level: int) -> None:
+        """At level 2, discard the weights. At level 1 they are in the host's memory already."""
+        if level == 2:
+            preserved = self._config.model_config.sleep_preserve_parameter_names
+            for _, parameter in rewritten_parameters(self._weights, preserved):
+                parameter.data = torch.empty_like(parameter)  # It takes no memory until it is written.
+
     def _nothing_to_do(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     set_kv_cache_layout = set_kv_cache_reclaimable = update_max_model_len = _nothing_to_do
-    reset_mm_cache = reset_encoder_cache = synchronize_device = _nothing_to_do
+    reset_mm_cache = synchronize_device = wake_up = _nothing_to_do
     execute_dummy_batch = probe_forward = shutdown = _nothing_to_do
-    # The weights are in the host's memory already.
-    sleep = wake_up = _nothing_to_do
 
 
 def _load(config: ModelConfig) -> PreTrainedModel:

@@ -211,6 +211,9 @@ class VisionEncoder:
         )
         self._outputs[feature.identifier] = torch.cat(list(output.pooler_output))
 
+    def clear(self) -> None:
+        self._outputs.clear()
+
     def free(self, identifiers: Sequence[str]) -> None:
         for identifier in identifiers:
             self._outputs.pop(identifier, None)
