@@ -1,20 +1,18 @@
 """Runs a request to a pooling model, until each of its prompts has a vector."""
 
-import asyncio
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from app import metrics
 from app.engine.engine_request import Ending, EngineRequest, LoraAdapter, Pooling, Vector
-from app.engine.quarantine import Quarantine
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.generation.admission import Ticket
-from app.generation.run import Run, RunView, Usage, new_run_id
+from app.generation.batch_run import BatchRun, window_for
+from app.generation.run import RunView, Usage, new_run_id
 from app.generation.service import Service, routes_of, unserved_route
 from app.generation.task import Caller, Task, cache_salt
 from app.generation.task_prompts import MAX_BATCH_TOKENS, too_many_prompts
@@ -24,14 +22,7 @@ from app.settings import Settings
 from app.work import checkpoint, in_thread
 from logprobs import Rows
 
-if TYPE_CHECKING:
-    from app.engine.client.engine import Engine
-
 _ACTIONS = {"/v1/embeddings": "embed", "/classify": "classify", "/score": "score or rerank"}
-# A batch has this many steps' worth of sequences in the engine, which then never waits for the front-end.
-_STEPS_AHEAD = 2
-# A large batch lets the event loop turn after it has submitted this many sequences.
-_SUBMISSIONS_PER_TURN = 32
 
 
 async def prepare_batch(
@@ -52,11 +43,8 @@ async def prepare_batch(
     planner = PoolingPlanner(
         task, caller, model, engine.max_model_len, service.settings, joins_pairs, lora, rank
     )
-    window = min(
-        len(planner.params),
-        service.admission.sequence_limit(caller.key),
-        _STEPS_AHEAD * (engine.max_num_seqs or service.settings.max_n),
-    )
+    max_num_seqs = engine.max_num_seqs or service.settings.max_n
+    window = window_for(len(planner.params), service.admission.sequence_limit(caller.key), max_num_seqs)
 
     async def plan(ticket: Ticket) -> PoolingBatch:
         # Every input is tokenized before any runs, so that a bad one costs the engine nothing.
@@ -170,13 +158,8 @@ class BatchView(RunView):
         return Usage(self.prompt_tokens, self.cached_tokens)
 
 
-class PoolingBatch(Run[BatchView]):
-    """A run with a sequence for each prompt, of which at most `window` are in the engine at once.
-
-    So a batch of any size fits the limits on sequences, and another client's request never waits behind the
-    whole of it. A job tops the window up as vectors come in. If the engine dies, that job only waits until
-    the batch is resumed or given up, and the vectors that have come are kept.
-    """
+class PoolingBatch(BatchRun[BatchView]):
+    """A batch whose results are vectors."""
 
     def __init__(
         self, run_id: str, planner: PoolingPlanner, requests: list[EngineRequest], ticket: Ticket, window: int
@@ -189,64 +172,22 @@ class PoolingBatch(Run[BatchView]):
             task=planner.task,
             labels=planner.model.pooling_config.labels,
         )
-        super().__init__(view, requests, ticket)
-        self._params = planner.params
-        self._window = window
-        self._submitted = 0
-        self._has_room = asyncio.Event()
-
-    @property
-    def has_begun(self) -> bool:
-        return bool(self.view.vectors)
-
-    async def resume(self, engine: "Engine") -> None:
-        await super().resume(engine)
-        self._has_room.set()
+        super().__init__(view, requests, planner.params, ticket, window)
 
     def take(self, position: int, vector: Vector, cached_tokens: int) -> None:
         """Keep a prompt's vector, and end the run after the last. The task that reads the engine calls it."""
-        self._running.discard(position)
         if not np.isfinite(vector).all():
             message = f"The model gave NaN or infinity for {self._params[position]}. Its dtype may overflow."
             self.fail(ApiError(message, code="engine_error", status=500))
             return
-        view, size = self.view, len(self.requests[position].prompt)
+        view = self.view
         view.vectors[position] = vector
-        view.prompt_tokens += size
+        view.prompt_tokens += len(self.requests[position].prompt)
         view.cached_tokens += cached_tokens
-        self._ticket.prefilled(size)
-        unfinished = len(self.requests) - len(view.vectors)
-        if unfinished < self._window:
-            self._ticket.finished(1)
-        if not unfinished:
-            self._end(None)
-        self._has_room.set()
+        self._finish(position)
 
-    async def _submit_requests(self, quarantine: Quarantine) -> None:
-        await self._fill_window(quarantine)
-        if self._submitted < len(self.requests) and not self.closed:
-            self.spawn(self._keep_window_full(quarantine), "submitting a pooling batch")
-
-    async def _keep_window_full(self, quarantine: Quarantine) -> None:
-        while self._submitted < len(self.requests):
-            await self._has_room.wait()
-            self._has_room.clear()
-            await self._fill_window(quarantine)
-
-    async def _fill_window(self, quarantine: Quarantine) -> None:
-        while self._can_submit():
-            position = self._submitted
-            receiver = _VectorReceiver(self, position)
-            await self._submit_request(position, [receiver], quarantine, self._params[position])
-            self._submitted += 1
-            if self._submitted % _SUBMISSIONS_PER_TURN == 0:
-                await asyncio.sleep(0)
-
-    def _can_submit(self) -> bool:
-        assert self._engine
-        if self.closed or self._engine.is_lost:
-            return False
-        return self._submitted < len(self.requests) and len(self._running) < self._window
+    def _receiver(self, position: int) -> "_VectorReceiver":
+        return _VectorReceiver(self, position)
 
     def _count_usage(self) -> None:
         if self.has_begun:
