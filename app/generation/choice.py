@@ -13,7 +13,7 @@ from app.generation.disaggregation import for_next_leg
 from app.generation.planning import Plan
 from app.generation.task import NO_LIMIT, Task
 from app.json_types import JsonObject
-from logprobs import Entry, Rows, read_rows
+from logprobs import Entry, Rows, read_listed_rows, read_rows
 from parsers import Kind, Outcome
 
 # "length" is the token limit alone, and "repetition" the request's `repetition_detection`. "bad_call" is any
@@ -21,8 +21,6 @@ from parsers import Kind, Outcome
 FinishReason = Literal["stop", "length", "repetition", "tool_calls", "bad_call"]
 # Ten times what a token with markup takes.
 _SLOW_STEP_SECONDS = 0.00025
-# A step's logprobs are as wide as any request asks, which may be the vocabulary. Wider ones are cut first.
-_MAX_READ_COLUMNS = 64
 
 
 def fallback_content(reasoning: str) -> str:
@@ -30,12 +28,10 @@ def fallback_content(reasoning: str) -> str:
     return reasoning.rstrip().rpartition("\n")[2].strip()
 
 
-def _entries_in(rows: Rows | None, top: int) -> list[Entry]:
+def _entries_in(rows: Rows | None, top: int, listed: list[int] | None) -> list[Entry]:
     if rows is None:
         raise ValueError("The engine sent tokens without the logprobs that were asked for.")
-    if rows[0].shape[1] > _MAX_READ_COLUMNS:
-        rows = rows[0][:, : top + 1], rows[1][:, : top + 1], rows[2]
-    return read_rows(rows, top)
+    return read_listed_rows(rows, listed) if listed else read_rows(rows, top)
 
 
 class Choice:
@@ -117,7 +113,9 @@ class Choice:
         builder = self._builder
         entries = None
         if tokens and self._top_logprobs is not None:
-            entries = self.step_entries = _entries_in(rows, self._top_logprobs)
+            entries = self.step_entries = _entries_in(
+                rows, self._top_logprobs, self._task.sampling.logprob_token_ids
+            )
         if len(tokens) == 1 and ending is None:  # The usual step.
             deltas = builder.pass_through(tokens[0], entries[0] if entries else None)
             if deltas is not None:

@@ -1,18 +1,20 @@
 """What chat, text and token completions share in a reply: ids, usage, prompt logprobs and a stream's end."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, Protocol
 
 from msgspec import Raw
 
 from app.api.fields.generation_fields import StreamOptions
 from app.api.replies.encoders import Encoder, StreamEvent
-from app.api.replies.large_json import encode
+from app.api.replies.large_json import LongList, LongMap, encode
 from app.errors import ApiError, openai_error
 from app.generation.choice import Choice
 from app.generation.generation import GenerationView
 from app.generation.run import Usage
 from app.json_types import JsonObject
-from logprobs import Entry, TokenText
+from logprobs import MAX_NARROW, Entry, TokenText
 
 # vLLM writes these keys even when they are null. OpenAI's SDK has an attribute only for a key that it got,
 # so a program that was written for vLLM fails without them. OpenAI's own keys are left out instead: the SDK
@@ -109,18 +111,22 @@ def _placed(call_index: int | None, error: str) -> str:
     return error if call_index is None else f"tool_calls[{call_index}]: {error}"
 
 
-def prompt_logprobs(token_text: TokenText, entries: list[Entry | None], top: int) -> Raw:
+def prompt_logprobs(token_text: TokenText, entries: list[Entry | None], top: int) -> Raw | LongList:
     """vLLM's `prompt_logprobs`: each token and its `top` alternatives by id, or null for the first."""
-    rows = [None if entry is None else _row(token_text, entry, top) for entry in entries]
-    return Raw(encode(rows))
+    if top > MAX_NARROW:
+        maps = [entry and LongMap(partial(_scores, token_text, entry, top)) for entry in entries]
+        return LongList(maps, width=top)
+    # Encoding all rows in one call would hold up the event loop.
+    return Raw(encode([entry and Raw(encode(dict(_scores(token_text, entry, top)))) for entry in entries]))
 
 
-def _row(token_text: TokenText, entry: Entry, top: int) -> Raw:
-    """One token's scores as JSON. Encoding all rows in one call would hold up the event loop."""
-    ranked = [(entry.token_id, entry.logprob, entry.rank)]
-    ranked += zip(entry.top_ids, entry.top_logprobs, range(1, top + 1), strict=False)
-    scores = {
-        token: {"logprob": logprob, "rank": rank, "decoded_token": token_text.text(token)}
-        for token, logprob, rank in ranked
-    }
-    return Raw(encode(scores))
+def _scores(token_text: TokenText, entry: Entry, top: int) -> Iterator[tuple[int, JsonObject]]:
+    """One token's own score, and then those of its alternatives, each with its id."""
+
+    def score(token: int, logprob: float, rank: int) -> tuple[int, JsonObject]:
+        return token, {"logprob": logprob, "rank": rank, "decoded_token": token_text.text(token)}
+
+    yield score(entry.token_id, entry.logprob, entry.rank)
+    for token, logprob, rank in zip(entry.top_ids, entry.top_logprobs, range(1, top + 1), strict=False):
+        if token != entry.token_id:
+            yield score(token, logprob, rank)

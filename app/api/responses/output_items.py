@@ -68,7 +68,8 @@ class OutputItem:
             self.type = "message"
         self.id = item_id(self.type, generation, index)
         # The logprobs so far, each piece the JSON of a few. A stream repeats all of them in four events.
-        self._logprobs: list[Raw] = []
+        # A wide entry's is made only as it is sent.
+        self._logprobs: list[Raw | JsonObject] = []
         self._logprobs_bytes = 0
         if self.type == "message":
             self.add_logprobs(block.entries)
@@ -78,10 +79,13 @@ class OutputItem:
         """Whether an event that repeats its logprobs would hold up the task that reads the engine."""
         return self._logprobs_bytes > _LONG_LOGPROBS_BYTES
 
-    def add_logprobs(self, entries: Iterable[Entry]) -> list[Raw]:
+    def add_logprobs(self, entries: Iterable[Entry]) -> list[Raw | JsonObject]:
         """Add the JSON of `entries`, and return its pieces."""
         start, rest = len(self._logprobs), iter(entries)
         while batch := list(islice(rest, _ENTRIES_A_PIECE)):
+            if batch[0].is_wide:
+                self._logprobs += self._token_text.objects(batch)
+                continue
             text = encode(self._token_text.objects(batch))[1:-1]
             self._logprobs.append(Raw(text))
             self._logprobs_bytes += len(text)
