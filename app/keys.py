@@ -60,6 +60,13 @@ class Key:
     # Whether the server has other keys, for which this one must leave room.
     has_share: bool = field(default=False, compare=False)
 
+    @property
+    def owner(self) -> str:
+        """Its name in the store and among rollouts. It is the same on every replica, whatever its options."""
+        if not self.digest:
+            return "anonymous"
+        return hashlib.sha256(b"prefrontal owner " + self.digest).hexdigest()[:32]
+
     def share_of(self, limit: int) -> int:
         """The part of a limit on memory that this key may hold."""
         return limit // 2 if self.has_share else limit

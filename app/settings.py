@@ -155,6 +155,9 @@ class Settings(BaseSettings):
     enable_prompt_token_ids: bool = _setting(
         "model", False, "take a conversation's tokens from kv_transfer_params, also without a KV transfer"
     )
+    exact_history: bool = _setting(
+        "model", False, "give a history the ids that were sampled for it, unless its request says otherwise"
+    )
     logits_processor: Items = _setting(
         "model", [], "NAME=module:object, a processor that requests may choose"
     )
@@ -251,6 +254,9 @@ class Settings(BaseSettings):
     )
     max_cache_bytes: int = _setting(
         "limits", DEFAULT_CACHE_BYTES, "each front-end's memory for caches; 0 turns them off", ge=0
+    )
+    max_exact_history_bytes: int = _setting(
+        "limits", 2**28, "the server's memory for exact histories, if it has no store", ge=0
     )
     max_logprob_bytes: int = _setting(
         "limits", 200 * 2**20, "memory for the logprobs that one reply keeps; it limits its tokens", ge=1

@@ -187,7 +187,7 @@ class ClearThinking:
             elif message.reasoning:
                 turns, is_counted = turns + (not is_counted), True
                 if turns > self.keep:
-                    cleared[position] = replace(message, reasoning=None)
+                    cleared[position] = replace(message, reasoning=None, is_cleared=True)
         return cleared, max(turns - self.keep, 0)
 
 

@@ -14,7 +14,8 @@ from app.engine.quarantine import Quarantine
 from app.errors import ApiError
 from app.generation.admission import Ticket
 from app.generation.choice import Choice
-from app.generation.delta import Delta
+from app.generation.delta import Delta, Transcript
+from app.generation.exact_history import PastReply, SampledReply
 from app.generation.planning import Plan, Planner
 from app.generation.receivers import ChoiceReceiver, ValidatingReceiver, hold_until_scored
 from app.generation.run import Run, RunView, Usage
@@ -98,7 +99,11 @@ class Generation(Run[GenerationView]):
         self.is_submitted = False
         # Makes `Choice.prompt_scores` from a prompt's logprobs. It runs in a thread.
         self.write_scores: Callable[[Prompt, list[Entry | None]], Any] = lambda prompt, entries: entries
+        # Makes of a choice's transcript what its client will send back. It runs in a thread.
+        self.read_back: Callable[[Transcript], PastReply] | None = None
         self._plans = plans
+        # For an exact history: those of the choices, which are remembered as they finish.
+        self._transcripts = [Transcript() for _ in view.choices] if plans[0].history else None
         if ticket.key.tokens_per_minute:
             ticket.count_output(lambda: view.usage.completion_tokens)
 
@@ -117,7 +122,29 @@ class Generation(Run[GenerationView]):
             self._ticket.prefilled(len(choice.prompt.tokens))
 
     def deliver(self, choice: Choice, deltas: list[Delta]) -> None:
-        """Pass one step of a choice to the subscribers, and end the run after its last choice."""
+        """Pass one step of a choice to the subscribers, and end the run after its last choice.
+
+        For an exact history a choice's last step waits until it is remembered, since its client may go on.
+        """
+        if self._transcripts:
+            self._transcripts[choice.index].extend(deltas)
+            if choice.finish_reason:
+                self.spawn(self._remember(choice, self._transcripts[choice.index], deltas), "keeping a reply")
+                return
+        self._pass_on(choice, deltas)
+
+    async def _remember(self, choice: Choice, transcript: Transcript, last_step: list[Delta]) -> None:
+        history = self._plans[0].history
+        assert history and self.read_back
+        # A stop string, or a stop token of the client's, doesn't end the model's turn.
+        clients_stops = self.view.task.sampling.stop_token_ids or ()
+        is_stopped = isinstance(choice.stop_reason, str) or choice.stop_reason in clients_stops
+        has_ended = not (choice.is_cut or is_stopped)
+        sampled = SampledReply(f"{self.view.id}-{choice.index}", choice.token_ids, has_ended, choice.is_cut)
+        await history.remember(choice.prompt, sampled, partial(self.read_back, transcript))
+        self._pass_on(choice, last_step)
+
+    def _pass_on(self, choice: Choice, deltas: list[Delta]) -> None:
         if choice.finish_reason:
             self._ticket.finished(1)
             self.unfinished -= 1

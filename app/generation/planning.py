@@ -12,12 +12,14 @@ from app.engine.engine_request import EngineRequest, LoraAdapter
 from app.engine.sampling_options import Sampling
 from app.engine.token_cycles import LOOP_NOTICE
 from app.errors import ApiError
+from app.generation.exact_history import ExactHistory
 from app.generation.task import NO_LIMIT, cache_salt
 from app.generation.task_prompts import FORWARDED_IDS, TaskPrompts
 from app.grammar import Compiler, Constraint, Format, GrammarRequest, ToolUse, family_for, needs_grammar
 from app.media.media_items import MediaError, MediaFile, PlacedMedia
 from app.prompt import Conversation, MediaPart, Prompt, PromptError
 from app.prompt.tools.tool_schemas import indexed_tools
+from app.rollouts.sampled_turns import Rollouts
 from logprobs import PackedEntries
 from parsers import Family, Parser, Start, Tools, Vocabulary
 from parsers.family import Reasoning
@@ -46,6 +48,8 @@ class Plan:
     grammar_request: GrammarRequest | None
     compiler: Compiler
     constraint: Constraint | None = None
+    # What remembers its replies, for an exact history.
+    history: ExactHistory | None = None
 
     def new_parser(self) -> Parser:
         return Parser(
@@ -69,6 +73,8 @@ class Planner(TaskPrompts):
 
     lora: LoraAdapter | None = None
     data_parallel_rank: int | None = None
+    # Where its history is looked up, if that is to be exact.
+    rollouts: Rollouts | None = None
     # The media parts that have been read, by their `id`, with what came of that. Its copies share this.
     files: dict[int, tuple[MediaPart, MediaFile | MediaError]] = field(default_factory=dict)
 
@@ -88,7 +94,7 @@ class Planner(TaskPrompts):
             shared_tools = indexed_tools(tools.tools, on_loop=on_loop) if tools else None
         except PromptError as error:
             raise ApiError(error.message, param=error.param) from None
-        adjusted: dict[str, object] = {}
+        adjusted = dict(self.history.adjusted) if self.history else {}
         if tools and not model.reads_calls:
             adjusted["tools"] = "unparsed"
         if tools and model.checkpoint.is_diffusion and any(tool.grammar for tool in tools.tools):
@@ -134,6 +140,7 @@ class Planner(TaskPrompts):
             adjusted=adjusted,
             grammar_request=grammar_request,
             compiler=model.compiler,
+            history=None if task.kv_transfer and task.kv_transfer.do_remote_decode else self.history,
         )
 
     def _clients_turn(self, prompt: Prompt) -> tuple[Family, Prompt] | None:

@@ -1,4 +1,4 @@
-"""Takes a planner through its steps: edits of the history, media, and then prompts or plans.
+"""Takes a planner through its steps: edits of the history, its lookup, media, and then prompts or plans.
 
 The planner itself does no I/O. This is what waits for media, and decides what work must leave the event loop.
 """
@@ -15,9 +15,11 @@ from app.errors import CONTEXT_OVERFLOW, ApiError
 from app.generation.admission import Ticket
 from app.generation.attachments import has_media, plan_with_media, without_media
 from app.generation.client_media import plan_with_clients_media
+from app.generation.exact_history import ExactHistory
 from app.generation.planning import Plan, Planner
 from app.generation.task import cache_salt
 from app.prompt import Conversation, Prompt, TooMuchWork
+from app.rollouts.sampled_turns import Rollouts
 from app.work import in_thread
 
 Result = TypeVar("Result")
@@ -71,6 +73,8 @@ async def edit_history(planner: Planner, ticket: Ticket, *, may_compact: bool = 
 async def make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
     if (rendering := planner.task.rendering) and (rendering.placed or rendering.attached):
         return await plan_with_clients_media(planner, ticket)
+    if planner.rollouts:
+        await _recall(planner, planner.rollouts)
     if has_media(planner.task):
         return await _settle_media(planner, ticket, planner.plans, must_fit=True)
     if plans := _plan_inline(planner):
@@ -80,9 +84,20 @@ async def make_plans(planner: Planner, ticket: Ticket) -> list[Plan]:
 
 async def make_prompts(planner: Planner, ticket: Ticket) -> list[Prompt]:
     """The task's prompts, even if they don't fit the context."""
+    if planner.rollouts:
+        await _recall(planner, planner.rollouts)
     if has_media(planner.task):
         return await _settle_media(planner, ticket, planner.prompts, must_fit=False)
     return await in_thread(planner.prompts)
+
+
+async def _recall(planner: Planner, rollouts: Rollouts) -> None:
+    task = planner.task
+    assert isinstance(task.prompt, Conversation)
+    planner.history = ExactHistory(rollouts, planner.model, planner.caller.key.owner)
+    await planner.history.recall(
+        planner.for_template(task.prompt), task, task.thinking.switch(planner.settings)
+    )
 
 
 async def _settle_media(
@@ -101,7 +116,7 @@ def _plan_inline(planner: Planner) -> list[Plan] | None:
     Doing without the thread saves 9% of a short request's CPU time.
     """
     task, body_bytes = planner.task, planner.caller.body_bytes
-    if task.prompt_count > 1:
+    if task.prompt_count > 1 or planner.history:
         return None
     # A tool that the template has not seen may take many renderings, however short it is.
     has_tools = isinstance(task.prompt, Conversation) and bool(task.prompt.tools)

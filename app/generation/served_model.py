@@ -4,6 +4,7 @@ import time
 from array import array
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,6 +29,7 @@ from app.prompt import (
 from app.prompt.fill_in import find_fill_in
 from app.prompt.media_placeholders import Placeholders, marked
 from app.prompt.tokens.tokenizer import tokenizer_for
+from app.rollouts.fingerprints import digest_of
 from app.settings import Settings
 from app.work import checkpoint
 from logprobs import TokenText
@@ -102,6 +104,7 @@ class ServedModel:
             if checkpoint.gives_strings_to(without_tools or template, is_own=is_own):
                 content_format = "string"
         processor = checkpoint.media_processor
+        self._rendered_with = template or checkpoint.model_type, default_kwargs, settings.trust_control_tokens
         self.prompts = PromptBuilder(
             tokenizer,
             self.vocabulary,
@@ -138,6 +141,13 @@ class ServedModel:
     @property
     def input_modalities(self) -> list[str]:
         return ["text", *self.media.limits] if self.media else ["text"]
+
+    @cached_property
+    def prompt_format(self) -> str:
+        """A digest of the vocabulary and the template. Servers that agree in it can share rollouts."""
+        pieces = self.vocabulary.pieces
+        slices = [digest_of(pieces[start : start + 2**12]) for start in range(0, len(pieces), 2**12)]
+        return digest_of(slices, *self._rendered_with)
 
     def _load_media(self, settings: Settings) -> "ModelMedia | None":
         """Set up the model's media, or return None if it reads only text here."""

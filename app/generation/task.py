@@ -113,6 +113,10 @@ class Task:
     # Whether the client asks for a summary in its own words. It shortens a prompt that is refused, but is
     # stuck with a reply that is cut, so the prompt must leave room.
     is_clients_summary: bool = False
+    # Whether the history is given the tokens that were sampled for it. None leaves it to the server.
+    exact_history: bool | None = False
+    # The ids of the history's items, in a protocol that has such. They tell branches apart.
+    item_ids: Sequence[str] = ()
     cache_salt: str | None = None
     kv_transfer: KvTransfer | None = None
     # The conversation's tokens, from a proxy that has had them made already.

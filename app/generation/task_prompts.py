@@ -11,9 +11,11 @@ from msgspec import structs
 
 from app.context.compaction import summary_room
 from app.errors import ApiError, ContextOverflow
+from app.generation.exact_history import ExactHistory
 from app.generation.served_model import Items, ServedModel
 from app.generation.task import Caller, ClientRendering, Task, cache_salt
 from app.prompt import Conversation, Message, Prompt, PromptError, PromptLimits, PromptTooLong, TooMuchWork
+from app.prompt.bridging import SampledStart
 from app.prompt.chat_messages import count_calls
 from app.prompt.prompt_limits import MAX_COUNTED_TOKENS
 from app.prompt.prompt_writer import call_ids
@@ -42,6 +44,8 @@ class TaskPrompts:
     settings: Settings
     # The media that the task's marks stand for.
     items: Items = field(default=(), kw_only=True)
+    # If the task asks for an exact history, and that has been looked up.
+    history: ExactHistory | None = field(default=None, kw_only=True)
 
     def fitted_prompts(self, max_new: float, *, on_loop: bool) -> list[Prompt]:
         """The prompts, each within the context. The arguments are `PromptBuilder.build`'s."""
@@ -67,6 +71,16 @@ class TaskPrompts:
     def prompts(self) -> list[Prompt]:
         """The prompts alone, even if they don't fit the context, up to `MAX_COUNTED_TOKENS`."""
         return list(self._prompts(self._limits(max(self.max_model_len, MAX_COUNTED_TOKENS))))
+
+    def for_template(self, given: Conversation) -> Conversation:
+        """The conversation with what the task's other fields change in it."""
+        tools = self.task.tools
+        if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
+            given = structs.replace(given, tools=())
+        if names := self.model.request_fields:
+            fields = {name: value for name, value in self.task.chat_fields().items() if name in names}
+            given = structs.replace(given, template_kwargs={**given.template_kwargs, **fields})
+        return given
 
     def ids_with_placeholders(self) -> "array[int]":
         """The prompt of a task with a `rendering`. Its placeholders may lie past the model's own tokens."""
@@ -113,24 +127,24 @@ class TaskPrompts:
     def _rendered(
         self, given: Conversation, limits: PromptLimits, max_new: float, *, on_loop: bool
     ) -> Prompt:
-        thinking, tools = self.task.thinking, self.task.tools
-        if self.settings.exclude_tools_when_tool_choice_none and tools and tools.mode == "none":
-            given = structs.replace(given, tools=())
-        if names := self.model.request_fields:
-            fields = {name: value for name, value in self.task.chat_fields().items() if name in names}
-            given = structs.replace(given, template_kwargs={**given.template_kwargs, **fields})
-        prompt = self.model.prompts.build(
-            given,
-            thinking=thinking.switch(self.settings),
-            effort=thinking.effort,
-            limits=limits,
-            on_loop=on_loop,
-            max_new=max_new,
-            scope=cache_salt(self.task, self.caller) or "",
-        )
-        if self.items and self.model.media:
-            return self.model.media.expanded(prompt, self.items)
-        return prompt
+        thinking = self.task.thinking
+
+        def build(start: SampledStart | None) -> Prompt:
+            return self.model.prompts.build(
+                self.for_template(given),
+                thinking=thinking.switch(self.settings),
+                effort=thinking.effort,
+                limits=limits,
+                on_loop=on_loop,
+                max_new=max_new,
+                scope=cache_salt(self.task, self.caller) or "",
+                start=start,
+            )
+
+        return self.history.prompt(build, self._expanded) if self.history else self._expanded(build(None))
+
+    def _expanded(self, prompt: Prompt) -> Prompt:
+        return self.model.media.expanded(prompt, self.items) if self.items and self.model.media else prompt
 
     def _forwarded(self, given: Conversation, limits: PromptLimits, *, on_loop: bool) -> Prompt | None:
         """The prompt of the tokens that a proxy has forwarded, or None if the messages must be rendered."""
@@ -138,7 +152,9 @@ class TaskPrompts:
         is_allowed = self.caller.is_trusted_proxy and (
             task.kv_transfer or self.settings.enable_prompt_token_ids
         )
-        if not task.forwarded_ids or not is_allowed or given.has_media or given.continue_final_message:
+        if not task.forwarded_ids or not is_allowed:
+            return None
+        if given.has_media or given.continue_final_message or self.history:
             return None
         if on_loop:
             raise TooMuchWork

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
+from app.prompt.bridging import Bridge, SampledStart
 from app.prompt.chat_messages import Conversation, Message, count_calls, text_of
 from app.prompt.history.adapt import tool_dict
 from app.prompt.history.loaded_tools import place_tools
@@ -30,8 +31,13 @@ from app.prompt.prompt_limits import (
 from app.prompt.prompt_writer import PromptWriter, call_ids
 from app.prompt.template.capabilities import TemplateCapabilities
 from app.prompt.template.capability_detector import SAMPLE_CALL
-from app.prompt.template.chat_template import CodeRenderer, Rendering, renderers_for
-from app.prompt.template.jinja_sandbox import SANDBOX
+from app.prompt.template.chat_template import (
+    RESERVED_KWARGS,
+    CodeRenderer,
+    Rendering,
+    check_kwargs,
+    renderers_for,
+)
 from app.prompt.tokens.escaping import (
     ESCAPE_PREFIX,
     MAX_ESCAPE_LENGTH,
@@ -44,30 +50,6 @@ from app.prompt.tokens.tokenizer import tokenizer_for
 from parsers import Family, Vocabulary
 from parsers.family import Reasoning, with_calls
 
-# Template kwargs can't have these names: Jinja's own, and the arguments of `apply_chat_template`.
-_RESERVED_KWARGS = frozenset(
-    {
-        *SANDBOX.globals,
-        "self",
-        "add_generation_prompt",
-        "chat_template",
-        "continue_final_message",
-        "conversation",
-        "conversations",
-        "documents",
-        "max_length",
-        "messages",
-        "padding",
-        "return_assistant_tokens_mask",
-        "return_dict",
-        "return_tensors",
-        "sanitize_control_tokens",
-        "tokenize",
-        "tokenizer_kwargs",
-        "tools",
-        "truncation",
-    }
-)
 # The event loop has time for this many characters, if it need not tokenize them.
 _MAX_CHARACTERS_ON_LOOP = 2**19
 # A renderer that tokenizes takes no limit, so longer texts are counted before it gets them.
@@ -125,9 +107,9 @@ class PromptBuilder:
         self._tokenizer = tokenizer_for(tokenizer, vocabulary)
         # `bos_token` and the like. The operator may set these, but a client may not.
         named_tokens = dict(getattr(tokenizer, "special_tokens_map", {}))
-        self._reserved_kwargs = _RESERVED_KWARGS | named_tokens.keys()
+        self._reserved_kwargs = RESERVED_KWARGS | named_tokens.keys()
         self._default_kwargs = dict(default_kwargs or {})
-        _check_kwargs(self._default_kwargs, _RESERVED_KWARGS)
+        check_kwargs(self._default_kwargs, RESERVED_KWARGS)
 
         renderers = renderers_for(tokenizer, template, renderer, template_without_tools)
         self._writers = [
@@ -136,14 +118,14 @@ class PromptBuilder:
         self.reads_effort = any(writer.thinking.reads_effort for writer in self._writers)
 
         self._vocabulary = vocabulary
-        spellings: set[str] = set()
+        self._placeholders: set[str] = set()
         if placeholders:
-            spellings = placeholders.spellings(vocabulary.added)
+            self._placeholders = placeholders.spellings(vocabulary.added)
             for writer in self._writers:
                 writer.learn_media(placeholders, vocabulary.added)
         own_texts = [text for writer in self._writers for text in writer.own_texts()]
         escapers = partial(
-            ModelEscapers, self._tokenizer, vocabulary, family, renderers, own_texts, spellings
+            ModelEscapers, self._tokenizer, vocabulary, family, renderers, own_texts, self._placeholders
         )
         self._escapers = escapers(is_trusting=trust_control_tokens)
         # A renderer that tokenizes never sees a prefill's reasoning, so it can't keep that as text.
@@ -188,6 +170,18 @@ class PromptBuilder:
         """The template variables that switch thinking on or off and set its effort."""
         return dict(self._writers[0].thinking.variables(thinking, effort))
 
+    def variables_in_history(
+        self, conversation: Conversation, thinking: bool | None, effort: str | None
+    ) -> JsonObject:
+        """The variables for thinking, or none if they change only the generation prompt."""
+        writer = self._writer_for(conversation)
+        variables = writer.thinking.variables(thinking, effort)
+        return variables if writer.changes_history(variables) else {}
+
+    def has_placeholder(self, text: str) -> bool:
+        """Whether the model's processor would take a part of this text for a media item's place."""
+        return any(placeholder in text for placeholder in self._placeholders)
+
     def build(
         self,
         conversation: Conversation,
@@ -198,10 +192,13 @@ class PromptBuilder:
         on_loop: bool = False,
         max_new: float = math.inf,
         scope: str = "",
+        start: SampledStart | None = None,
     ) -> Prompt:
         """Make the prompt, or raise `PromptError`. Each `scope` has its own entries in every cache.
 
         With `on_loop`, a long rendering raises `TooMuchWork`. `max_new` is as for `PromptTokenizer.encode`.
+        With `start`, the prompt begins with those tokens, and its text is only the rest. That may raise
+        `NoBridge`.
         """
         writer = self._writer_for(conversation)
         if writer.renderer.writes_ids and max_new < math.inf:
@@ -212,13 +209,19 @@ class PromptBuilder:
         conversation = sizes.within(limits, self._exchange_tokens[writer])
         variables = writer.thinking.variables(thinking, effort)
         render = partial(self._render, writer, variables, scope=scope, cached_only=max_new < math.inf)
+
+        def write(given: Conversation) -> Rendering:
+            return (
+                self._continue(writer, given, render, scope)
+                if given.continue_final_message
+                else render(given)
+            )
+
+        bridge = start and Bridge(start, write, self._family, self._vocabulary, self._tokenizer)
         with self._limiter(writer, sizes, limits, conversation.param, on_loop=on_loop).running():
-            if conversation.continue_final_message:
-                rendering = self._continue(writer, conversation, render, scope)
-            else:
-                rendering = render(conversation)
+            rendering = bridge.rendering(conversation) if bridge else write(conversation)
         text, tokens = self._tokenized(rendering, sizes, limits, max_new, scope)
-        if not tokens:
+        if not tokens and not bridge:
             raise PromptError("The chat template made an empty prompt of these messages.", conversation.param)
         known_ids = call_ids(conversation.messages) | conversation.dropped_call_ids
         prompt = Prompt(
@@ -230,6 +233,9 @@ class PromptBuilder:
         )
         if conversation.has_media:
             self._prepare_for_media(prompt, rendering._replace(text=text), limits, scope)
+        if bridge:
+            prompt.tokens = bridge.joined(prompt.tokens)
+            prompt.spaced_tokens = prompt.spaced_tokens and bridge.joined(prompt.spaced_tokens)
         return prompt
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -399,7 +405,7 @@ class PromptBuilder:
         if conversation.documents and "documents" not in writer.renderer.variables:
             message = "This model's chat template takes no documents; put them in a message."
             raise PromptError(message, "documents")
-        _check_kwargs(conversation.template_kwargs, self._reserved_kwargs)
+        check_kwargs(conversation.template_kwargs, self._reserved_kwargs)
         opens_turn = conversation.add_generation_prompt and not conversation.continue_final_message
         escaper = self._escaper_for(conversation)
         try:
@@ -418,10 +424,3 @@ class PromptBuilder:
             )
         except RecursionError:
             raise PromptError("The messages or tools are nested too deeply.", conversation.param) from None
-
-
-def _check_kwargs(kwargs: Mapping[str, Any], reserved: Set[str]) -> None:
-    for key in kwargs:
-        if key in reserved:
-            message = f"chat_template_kwargs can't set {key!r}, which belongs to the renderer."
-            raise PromptError(message, f"chat_template_kwargs.{key}")

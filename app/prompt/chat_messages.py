@@ -80,6 +80,8 @@ class Message(Struct, frozen=True):
     """Keys of the client's own, such as `prefix`, for a template that reads them."""
     is_summary: bool = False
     """In a user's message: it stands for the messages that a compaction has replaced."""
+    is_cleared: bool = False
+    """In an assistant's message: an edit has taken its reasoning, which no exact history may bring back."""
     loaded_tools: "Sequence[Tool | str]" = ()
     """In a result or in instructions, the tools that can be called from here on: definitions, or names.
 

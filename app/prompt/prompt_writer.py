@@ -61,8 +61,8 @@ class PromptWriter:
         self.thinking = ThinkingVariables(detector.sample_prompt, renderer.variables, family)
         self._reports_tail = _reports_tail(renderer, detector)
         self.tool_fitter = ToolFitter(detector.tool_prompt)
-        self._sample_variables = {**defaults, "documents": None, "add_generation_prompt": True}
-        self._sample_variables |= self.thinking.variables(True, None)
+        self._defaults = {**defaults, "documents": None, "add_generation_prompt": True}
+        self._changes_history: dict[str, bool] = {}
         self.cut_markers = self._find_cut_markers()
         self.media_forms: MediaForms | None = None
         takes_strings = isinstance(renderer, ChatTemplate) and "user" in detected.string_roles
@@ -90,6 +90,21 @@ class PromptWriter:
         samples = [[Message("system", "a"), *turn, *turn[:end]] for end in (1, 3)]
         return [*(self.renderer.texts or ()), *map(self._render_sample, samples)]
 
+    def changes_history(self, thinking: JsonObject) -> bool:
+        """Whether these variables for thinking change a prompt before its generation prompt."""
+
+        def histories(variables: JsonObject) -> list[str]:
+            question, variables = Message("user", "a"), {**variables, "add_generation_prompt": False}
+            samples = [question], [Message("system", "a"), question]
+            return [self._render_sample(messages, variables=variables) for messages in samples]
+
+        key = repr(thinking)
+        if key not in self._changes_history:
+            usual = self.thinking.variables(None, None)
+            is_alike = all(written := histories(thinking)) and written == histories(usual)
+            self._changes_history[key] = thinking != usual and not is_alike
+        return self._changes_history[key]
+
     def _find_cut_markers(self) -> CutMarkers:
         # A renderer that tokenizes would tokenize the escapes.
         if self.renderer.writes_ids:
@@ -98,12 +113,19 @@ class PromptWriter:
         candidates = [*self.renderer.searched, block.opener.strip(), block.closer.strip()]
         return find_cut_markers(candidates, self.renderer.erased, self._render_sample)
 
-    def _render_sample(self, messages: list[Message], media_forms: MediaForms | None = None) -> str:
-        """The prompt, or "" when the template refuses."""
+    def _render_sample(
+        self,
+        messages: list[Message],
+        media_forms: MediaForms | None = None,
+        variables: JsonObject | None = None,
+    ) -> str:
+        """The prompt, or "" when the template refuses. Without `variables`, thinking is on."""
+        if variables is None:
+            variables = self.thinking.variables(True, None)
         messages = normalize(Conversation(messages), _NO_ESCAPER, self._family)
         capabilities = taking(self.capabilities, custom_roles(messages))
         adapted, _ = adapt_history(messages, [], capabilities, self._family)
-        attempt = self._attempt(capabilities, [], self._sample_variables)
+        attempt = self._attempt(capabilities, [], self._defaults | variables)
         attempt.media_forms = media_forms
         try:
             return unescape(attempt.render(adapted).text)

@@ -24,6 +24,7 @@ from app.generation.service import Service, routes_of
 from app.logs import log_failure, logger, set_uvicorn_level
 from app.lora_adapters import Registry
 from app.metrics import HTTP_METRICS, LOOP_LAG
+from app.rollouts.rollout_memory import RolloutsInMemory
 from app.runtime.reloading import KeyReloader, Tls, follow_keys, poll_until
 from app.runtime.shared_state import FLUSH_SECONDS, STOP_SIGNALS, Shared
 from app.runtime.supervisor_client import SupervisorClient
@@ -48,8 +49,18 @@ _EXAMPLES: dict[str, dict[str, object]] = {
 class FrontEnd:
     """One front-end: a service, its HTTP server and its link to the supervisor, on one event loop."""
 
-    def __init__(self, shared: Shared, index: int, supervisor: Pipe, key_pipes: Sequence[Pipe]) -> None:
-        """`key_pipes` are this front-end's ends of the pipes that carry new keys."""
+    def __init__(
+        self,
+        shared: Shared,
+        index: int,
+        supervisor: Pipe,
+        key_pipes: Sequence[Pipe],
+        memory: Pipe | None = None,
+    ) -> None:
+        """`key_pipes` are this front-end's ends of the pipes that carry new keys.
+
+        `memory` leads to the main process's rollouts, if there are several front-ends.
+        """
         settings = shared.settings
         self._shared = shared
         self._index = index
@@ -58,6 +69,8 @@ class FrontEnd:
         self._service = Service(
             settings, shared.keys, admission, shared.mode, Registry(shared.adapters_folder)
         )
+        if memory:
+            self._service.rollouts = RolloutsInMemory.through(memory)
         self._http = HttpServer(self._service, key_pipes)
 
     def run(self) -> None:
@@ -107,6 +120,8 @@ class HttpServer:
         elif settings.api_key_file:
             follow_keys(service, *key_pipes)
         self._store = _open_store(service)
+        if self._store:
+            service.rollouts = self._store
         set_uvicorn_level(settings.uvicorn_log_level or "error")
         # That of the main port, and that of the render port if there is one.
         self._servers = [_Uvicorn(_configure(create_app(service, self._store), settings, tls))]

@@ -15,6 +15,7 @@ from multiprocessing.process import BaseProcess
 from app.errors import StartupError
 from app.generation.admission import Admission
 from app.logs import configure_logs, logger
+from app.rollouts.rollout_memory import RolloutMemory
 from app.runtime.shared_state import FLUSH_SECONDS, STOP_SIGNALS, Shared
 
 _POLL_SECONDS = 0.1
@@ -31,6 +32,7 @@ class FrontEndProcesses:
         self._admission = Admission(shared.settings, shared.shared_counts, len(supervisor_pipes))
         # By index: each that still runs, and the pipe on which it says why it can't.
         self._running: dict[int, tuple[BaseProcess, Connection]] = {}
+        self._rollouts = RolloutMemory(shared.settings.max_exact_history_bytes)
         self._failure: str | None = None
         self._signals: list[int] = []
         for number in STOP_SIGNALS:
@@ -83,11 +85,13 @@ class FrontEndProcesses:
 
     def _start(self, index: int, supervisor: Connection, key_pipes: Sequence[Connection]) -> None:
         ours, theirs = multiprocessing.Pipe(duplex=False)
-        arguments = (self._shared, index, supervisor, key_pipes, theirs)
+        served, memory = multiprocessing.Pipe()
+        arguments = (self._shared, index, supervisor, key_pipes, memory, theirs)
         process = multiprocessing.get_context("spawn").Process(target=_run_front_end, args=arguments)
         process.start()
-        for pipe in (supervisor, *key_pipes, theirs):
+        for pipe in (supervisor, *key_pipes, memory, theirs):
             pipe.close()
+        self._rollouts.serve(served)
         self._running[index] = process, ours
 
     def _receive(self, index: int) -> str | None:
@@ -116,7 +120,12 @@ class FrontEndProcesses:
 
 
 def _run_front_end(
-    shared: Shared, index: int, supervisor: Connection, key_pipes: Sequence[Connection], main: Connection
+    shared: Shared,
+    index: int,
+    supervisor: Connection,
+    key_pipes: Sequence[Connection],
+    memory: Connection,
+    main: Connection,
 ) -> None:
     """The body of a front-end's process.
 
@@ -128,7 +137,7 @@ def _run_front_end(
     from app.runtime.front_end import FrontEnd  # The main process has no use for the app.
 
     try:
-        front_end = FrontEnd(shared, index, supervisor, key_pipes)
+        front_end = FrontEnd(shared, index, supervisor, key_pipes, memory)
         main.send(None)
         front_end.run()
     except StartupError as error:

@@ -46,6 +46,7 @@ _STORE_KEY_USAGE = Gauge(
 
 _HAS_EXPIRED = (
     retention.oldest_before(tables.responses, bindparam("response")).exists()
+    | retention.oldest_before(tables.rollouts, bindparam("response")).exists()
     | retention.oldest_before(tables.conversations, bindparam("conversation")).exists()
 )
 _SUMMARY = select(func.count(), _HAS_EXPIRED).select_from(size_changes)

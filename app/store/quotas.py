@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from app.errors import ApiError
 from app.keys import ANONYMOUS, Keys
 from app.settings import Settings
-from app.store.records import owner_of
 
 WITHOUT_STORE = "A request with store: false and its whole history in input does not need it."
 # Equal parts among a thousand keys would each be smaller than one request, and most of them would stay empty.
@@ -46,7 +45,7 @@ class StoreLimits:
         """The name of each key that holds now, by its owner."""
         keys = self._current_keys()
         if keys is not self._names[0]:
-            self._names = keys, {owner_of(key): key.name for key in keys.values() or [ANONYMOUS]}
+            self._names = keys, {key.owner: key.name for key in keys.values() or [ANONYMOUS]}
         return self._names[1]
 
     def above_their_share(self, sizes: Mapping[str, int]) -> list[str]:

@@ -12,7 +12,6 @@ from msgspec import Raw, Struct, json
 
 from app.errors import ApiError
 from app.json_types import JsonObject
-from app.keys import Key
 
 UNFINISHED = ("queued", "in_progress")
 # The fields of a response that change as it runs. The others are its settings, which logged events leave out.
@@ -38,13 +37,6 @@ CHANGING = frozenset(
 # The form of the ids that the server makes. A client may choose such an id too.
 SECRET_ID = re.compile(r"[a-z]+_[0-9a-f]{32}")
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
-
-
-def owner_of(key: Key) -> str:
-    """The name for a key in the store. It is the same on every replica, whatever the key's name or index."""
-    if not key.digest:
-        return "anonymous"
-    return hashlib.sha256(b"prefrontal owner " + key.digest).hexdigest()[:32]
 
 
 def secret_id(prefix: str) -> str:

@@ -13,7 +13,7 @@ from app.logs import log_failure
 from app.settings import Settings
 from app.store.database.database import Database, Query
 from app.store.maintenance import Maintenance
-from app.store.queries import conversations, event_log, responses
+from app.store.queries import conversations, event_log, responses, rollouts
 from app.store.queries.retention import within_limits
 from app.store.queries.stored_context import RecentHistories, load_context
 from app.store.quotas import StoreLimits
@@ -53,9 +53,9 @@ def _writing(query: Query[Arguments, Result]) -> _Method[Arguments, Result]:
 
 
 class Store:
-    """Stored responses and conversations. Each front-end process has one.
+    """Stored responses, conversations and rollouts. Each front-end process has one.
 
-    An `owner` stands for a key: see `records.owner_of`. Every method raises `ApiError` for what it can't do.
+    An `owner` stands for a key: see `Key.owner`. Every method raises `ApiError` for what it can't do.
     A read counts what it loads against the request's memory, and stops when the request is cancelled. A write
     runs to its end.
     """
@@ -137,6 +137,11 @@ class Store:
         conversation = await self._database.write(conversations.delete_item, owner, conversation_id, item_id)
         await self._database.erase(_ERASE_SECONDS)
         return conversation
+
+    # Rollouts
+
+    recall_turn = _reading(rollouts.recall)
+    remember_turn = _writing(within_limits(rollouts.remember))
 
 
 class _EventPoller:

@@ -175,6 +175,36 @@ conversation_items = Table(
     Index("ix_prefrontal_conversation_items_id", "id", "conversation_id", unique=True),
 )
 
+# The turns of an exact history that extend one another's tokens. It has the id of its first.
+rollouts = Table(
+    "prefrontal_rollouts",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("written_at", Double, nullable=False, index=True),
+    Index("ix_prefrontal_rollouts_owner", "owner", "written_at"),
+)
+
+# A `Turn`, with the tokens that it adds to its parent's.
+turns = Table(
+    "prefrontal_turns",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("rollout_id", Text, ForeignKey(rollouts.c.id), nullable=False, index=True),
+    Column("parent_id", Text),
+    Column("written_at", Double, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("place", Text, nullable=False),
+    Column("clues", LargeBinary, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("length", Integer, nullable=False),
+    Column("reply_length", Integer, nullable=False),
+    Column("has_ended", Boolean, nullable=False),
+    Column("tail", LargeBinary),
+    Column("tokens", LargeBinary, nullable=False),
+    Index("ix_prefrontal_turns_place", "place", "written_at"),
+)
+
 # Their sum is what an owner holds. Each write adds a row, since replicas would queue for a single counter.
 size_changes = Table(
     "prefrontal_size_changes",

@@ -8,7 +8,7 @@ from app.keys import Key
 from app.settings import Settings
 from app.store.queries import retention
 from app.store.quotas import StoreFull, StoreLimits
-from app.store.records import ResponseInput, StoredContext, owner_of
+from app.store.records import ResponseInput, StoredContext
 from tests.conftest import local_server
 from tests.support.client import wait_until
 from tests.support.protocols import RESPONSES, fold_response, named_events
@@ -38,7 +38,7 @@ def keys(count):
     return {b"%d" % number: Key(digest=b"%d" % number) for number in range(count)}
 
 
-ADA, BOB, CY = map(owner_of, keys(3).values())
+ADA, BOB, CY = (key.owner for key in keys(3).values())
 
 
 async def kept(store, owner, ids):

@@ -20,7 +20,7 @@ from tests.support.templates import TEMPLATES
 
 _TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 # The tokens that stop a model, which therefore never reach a parser.
-_STOPS = """
+STOPS = """
 </s> <|im_end|> <|eot_id|> <|eom_id|> <|eot|> <|return|> <|call|> <|user|> <|observation|> <turn|>
 <end_of_turn> <|tool_response> <｜end▁of▁sentence｜> </assistant> <|content_model_end_sampling|>
 <seed:eos> <|END_OF_TURN_TOKEN|> <|ifm|im_end|> <|end_of_msg|> [e~[ <sep> <|end_of_text|> <|role_end|>
@@ -29,7 +29,7 @@ _STOPS = """
 _MARKER_NAME = re.compile(
     r"(?<=<)[/|｜]*[A-Za-z][\w▁|｜]*|(?<=\[)/?[A-Z_]{4,}(?=\])|(?<=｜)DSML|(?<=<\])minimax"
 )
-_MARKER_TOKEN = re.compile(r"(\]<\]\w+\[>\[|｜[A-Z]{4}｜|<[^<>\s=｜]+>|<｜[^<>\s｜]+｜>|\[/?[A-Z_]{4,}\])")
+MARKER_TOKEN = re.compile(r"(\]<\]\w+\[>\[|｜[A-Z]{4}｜|<[^<>\s=｜]+>|<｜[^<>\s｜]+｜>|\[/?[A-Z_]{4,}\])")
 _QUESTION = "What now?"
 
 
@@ -108,9 +108,9 @@ class Subject:
         self.seconds = time.process_time() - began
         self.family = self.selection.family
         # Only in Harmony does `<|end|>` end less than the turn.
-        stops = [*_STOPS, *(() if re.search(r"<\|(channel|punaary)\|>", source) else ("<|end|>",))]
+        stops = [*STOPS, *(() if re.search(r"<\|(channel|punaary)\|>", source) else ("<|end|>",))]
         stops += [renamed(stop) for stop in stops]
-        self._stop = re.compile("|".join(map(re.escape, stops)))
+        self.stop = re.compile("|".join(map(re.escape, stops)))
 
     def _after_question(self, replies, *, thinking=True):
         variables = self.family.thinking_variables(thinking, None, self.template.variables)
@@ -125,7 +125,7 @@ class Subject:
             return text.rpartition(_QUESTION)[2]
         return ""
 
-    def _rendered(self, turn):
+    def rendered(self, turn):
         """A rendering that shows the turn's first call, with arguments neither printed nor escaped."""
         found = []
         for form, blank in product((dict, _json), ("", None)):
@@ -152,7 +152,7 @@ class Subject:
 
     def output(self, turn):
         """The prompt's tail, what the model would write after it, and how much of the turn that is."""
-        text = self._rendered(turn)
+        text = self.rendered(turn)
         prompts = [self._after_question([], thinking=thinking) for thinking in (True, False)]
         # A template may put further instructions between the question and a new turn.
         if (header := self.family.header) and header in text and len(prompts[0]) > 300:
@@ -160,14 +160,14 @@ class Subject:
         tail, output = _split(text, prompts)
         if turn.reasoning and output.startswith(turn.reasoning):
             tail = prompts[0]
-        output = self._stop.split(output)[0]
+        output = self.stop.split(output)[0]
         calls = tuple(call for call in turn.calls if call[0] in output)
         reasoning, content = (each if each in output else "" for each in turn[:2])
         return tail, output, Turn(reasoning, content, calls)
 
     def stop_token(self, turn):
         _, output, _ = self.output(turn)
-        found = self._stop.match(self._rendered(turn).partition(output)[2]) if output else None
+        found = self.stop.match(self.rendered(turn).partition(output)[2]) if output else None
         return found[0] if found else ""
 
     def problems(self):
@@ -223,7 +223,7 @@ def _split(text, prompts):
 
 class _Growing(GrowingTokenizer):
     def encode(self, text, longest):
-        return self.vocabulary, self.cut_parts(_MARKER_TOKEN.split(text), random.Random(0), longest)
+        return self.vocabulary, self.cut_parts(MARKER_TOKEN.split(text), random.Random(0), longest)
 
     def encode_across_markers(self, text):
         return self.vocabulary, self.cut(text, random.Random(1), 24)
@@ -235,7 +235,7 @@ _growing = cache(_Growing)
 def tokenizations(text):
     """Single bytes, random cuts, and random cuts with each marker as one token."""
     keys = {f"<{slash}{key}>" for key in re.findall(r'"(\w+)":', json.dumps(SCHEMAS)) for slash in ("", "/")}
-    markers = tuple(sorted(set(_MARKER_TOKEN.findall(text)) - keys))
+    markers = tuple(sorted(set(MARKER_TOKEN.findall(text)) - keys))
     return [
         _growing(()).encode(text, 1),
         _growing(()).encode_across_markers(text),

@@ -103,6 +103,11 @@ class ChatEncoder(ChunkEncoder):
             parts[0]["token_ids"] = token_ids
         return [*opening, *map(self.chunk, parts)]
 
+    def past_arguments(self, call: Block) -> JsonObject | str:
+        if call.name in self._custom_tools:
+            return {"input": input_fields(call.text, call.outcome)["input"]}
+        return call.text
+
     def _prebuild(self, choice: Choice, delta: Delta) -> None:
         """Prebuild the chunk for the choice's next delta, which will most likely be like this one."""
         if (

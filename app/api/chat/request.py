@@ -241,7 +241,7 @@ class ChatRequest(ConversationFields, GenerateRequest, HistoryBody):
         reader = ContentReader()
         conversation = self.conversation(reader, self.cached_history)
         task = self.base_task(conversation, limit, logprobs)
-        task.thinking = self.thinking_policy()
+        task.thinking, task.exact_history = self.thinking_policy(), self.exact_history
         task.tools = self._tool_use(conversation.tools)
         task.logprobs_scope = self.logprobs_scope or ("all" if self.return_token_ids else None)
         if task.thinking.hidden:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
-from pydantic import ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from app.api import limits
 from app.api.fields.content_parts import ContentReader, as_lines
@@ -27,6 +27,9 @@ from app.work import checkpoint
 _BILLING_LINE = re.compile(r"\s*+x-anthropic-billing-header:.*\n*")
 _EMPTY = ("", [TextPart("")])
 Item = TypeVar("Item")
+ExactHistoryField = Annotated[
+    bool | None, Field(description="Give the replies in the history the ids that were sampled for them.")
+]
 
 
 class HistoryBuilder:
@@ -178,6 +181,7 @@ class HistoryBody(RequestBody):
     history_field: ClassVar[str] = "messages"
 
     tools: Any = None
+    exact_history: ExactHistoryField = None
 
     @cached_property
     def cached_history(self) -> CachedHistory | None:

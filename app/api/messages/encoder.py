@@ -107,6 +107,11 @@ class MessagesEncoder(BlockEncoder):
     def failure(self, error: ApiError) -> list[StreamEvent]:
         return [StreamEvent("error", anthropic_error(error, self.generation.request_id))]
 
+    def past_arguments(self, call: Block) -> Any:
+        if call.is_runnable:
+            return call.text
+        return _partial_object(call.text) if self._request.stream else self._unfinished_input(call)
+
     def _delta_event(self, delta: JsonObject) -> StreamEvent:
         return _event("content_block_delta", index=self._index, delta=delta)
 

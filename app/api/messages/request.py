@@ -126,6 +126,7 @@ class CountTokensRequest(ThinkingFields, HistoryBody):
             model=self.model,
             thinking=self.thinking_policy(),
             edits=self.context_management.read()[0],
+            exact_history=self.exact_history,
             adjusted=self.not_served() | reader.adjusted,
         )
 
@@ -208,6 +209,7 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
             format=self._format(),
             edits=edits,
             compact=compact,
+            exact_history=self.exact_history,
             cache_salt=self.cache_salt,
             kv_transfer=self.kv_transfer,
             forwarded_ids=self.forwarded_ids,

@@ -10,6 +10,7 @@ from app.api import limits
 from app.api.chat.request import ChatMessages, ChatRequest, ConversationFields
 from app.api.completions.request import CompletionRequest
 from app.api.fields.content_parts import ContentReader
+from app.api.fields.history_builder import ExactHistoryField
 from app.api.fields.parsing import work_on_body
 from app.api.fields.request_body import CHAT_TEMPLATE, RequestBody, Unsupported
 from app.api.generate.media_fields import Features, by_modality, hashes_and_ranges
@@ -45,6 +46,7 @@ class TokenizeRequest(ConversationFields, RequestBody):
     messages: ChatMessages = Field([])
     add_special_tokens: bool | None = Field(None, description="For a raw prompt; true by default.")
     return_token_strs: bool = False
+    exact_history: ExactHistoryField = None
 
     def task(self) -> Task:
         has_prompt, has_messages = self.prompt is not None, bool(self.messages)
@@ -63,7 +65,11 @@ class TokenizeRequest(ConversationFields, RequestBody):
         reader = ContentReader()
         prompt = self.conversation(reader)
         return Task(
-            prompt=prompt, model=self.model, thinking=self.thinking_policy(), adjusted=reader.adjusted
+            prompt=prompt,
+            model=self.model,
+            thinking=self.thinking_policy(),
+            exact_history=self.exact_history,
+            adjusted=reader.adjusted,
         )
 
 

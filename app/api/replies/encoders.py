@@ -10,16 +10,18 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from app.api.fields.history_builder import read_call
 from app.api.replies.large_json import encode, json_pieces
 from app.context.compaction import Compaction
 from app.errors import ApiError
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta, EntryPlace, Transcript, adds_to, block_begun_by
+from app.generation.exact_history import PastReply
 from app.generation.generation import GenerationView
 from app.json_types import JsonObject
-from app.prompt import Prompt
+from app.prompt import Message, Prompt
 from logprobs import Entry
-from parsers import Outcome
+from parsers import Kind, Outcome
 
 # msgspec copies a `Raw` into its output as it is. JSON never holds this byte, so no client can forge it.
 HOLE = Raw(b"\0")
@@ -103,6 +105,17 @@ class Encoder(ABC):
     def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Any:
         """A prompt's logprobs as the protocol gives them, for `Choice.prompt_scores`. It runs in a thread."""
         return entries
+
+    def read_back(self, transcript: Transcript) -> PastReply:
+        """A finished choice as the server will read it in a later history. It runs in a thread."""
+        calls = [read_call(call.call_id, call.name, self.past_arguments(call)) for call in transcript.calls]
+        return PastReply(
+            Message("assistant", transcript.text(Kind.CONTENT), transcript.text(Kind.REASONING), calls)
+        )
+
+    def past_arguments(self, call: Block) -> Any:
+        """The arguments that a client has of a call, as JSON or as its text."""
+        return call.text
 
 
 class BlockEncoder(Encoder):

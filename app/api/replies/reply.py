@@ -243,7 +243,7 @@ class GenerationReply(Reply[Generation]):
     def _on_admitted(self) -> None:
         self.encoder = encoder = self._new_encoder(self.run.view)
         self.id = encoder.reply_id
-        self.run.write_scores = encoder.write_scores
+        self.run.write_scores, self.run.read_back = encoder.write_scores, encoder.read_back
         if self.streams:
             self._kept = encoder.first_events()
         else:

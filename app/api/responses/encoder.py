@@ -11,6 +11,7 @@ from app.api.responses.request import ResponsesRequest
 from app.context.compaction import Compaction
 from app.errors import CONTEXT_OVERFLOW, ApiError
 from app.generation.delta import Block, Transcript
+from app.generation.exact_history import PastReply
 from app.generation.generation import GenerationView
 from app.generation.run import Usage, new_run_id
 from app.generation.served_model import ServedModel
@@ -131,6 +132,17 @@ class ResponsesEncoder(BlockEncoder):
         if self._request.max_output_tokens:
             response["max_output_tokens"] = self.generation.max_tokens
         return response
+
+    def read_back(self, transcript: Transcript) -> PastReply:
+        reply, blocks = super().read_back(transcript), transcript.blocks
+        if not blocks:
+            return reply
+        last_index = len(blocks) - 1 + bool(self.generation.compaction)
+        return reply._replace(item_id=OutputItem(blocks[-1], last_index, self._request, self.generation).id)
+
+    def past_arguments(self, call: Block) -> JsonObject | str:
+        item = self._item(call).written("completed")
+        return {"input": item["input"]} if "input" in item else item["arguments"]
 
     def _event(self, kind: str, **fields: Any) -> StreamEvent:
         return numbered_event(kind, next(self._numbers), **fields)

@@ -226,6 +226,8 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
             edits=[Truncate()] if self.truncation == "auto" and not compact else [],
             compact=compact,
             is_clients_summary=not compact and self._asks_for_summary,
+            exact_history=self.exact_history,
+            item_ids=[item_id for item in self._all_items if isinstance(item_id := item.get("id"), str)],
             cache_salt=self.cache_salt,
             kv_transfer=self.kv_transfer,
             forwarded_ids=self.forwarded_ids,

@@ -18,7 +18,7 @@ from app.generation.task import Caller
 from app.json_types import first_string
 from app.prompt import MediaPart, Message, text_of
 from app.settings import Settings
-from app.store.records import SECRET_ID, ContextQuery, StoredContext, StoredItem, is_id, owner_of, secret_id
+from app.store.records import SECRET_ID, ContextQuery, StoredContext, StoredItem, is_id, secret_id
 from app.work import in_thread
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ async def load_context(
         references=references,
         optional_references=reasoning,
     )
-    context = await store.load_context(owner_of(caller.key), query)
+    context = await store.load_context(caller.key.owner, query)
     # This size decides whether later work on the request leaves the event loop.
     caller.body_bytes += context.size
     if context.size > _LIGHT_BYTES:

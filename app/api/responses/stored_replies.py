@@ -20,7 +20,7 @@ from app.generation.task import Caller, Task
 from app.json_types import JsonObject
 from app.logs import log_failure
 from app.store.quotas import StoreFull
-from app.store.records import CHANGING, ResponseInput, StoredContext, owner_of
+from app.store.records import CHANGING, ResponseInput, StoredContext
 from app.work import in_thread
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ class _StoredReply(_ResponsesReply):
     ) -> None:
         super().__init__(service, caller, task, body, stored=body.store)
         self.store = store
-        self._recording = store.recording(owner_of(caller.key), stored_input)
+        self._recording = store.recording(caller.key.owner, stored_input)
 
     def _logs_deltas(self) -> bool:
         return self.body.stream

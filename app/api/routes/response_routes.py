@@ -38,7 +38,6 @@ from app.store.records import (
     Paging,
     event_type,
     has_response,
-    owner_of,
 )
 from app.work import in_thread
 
@@ -66,7 +65,7 @@ def own_store(request: Request) -> OwnStore:
     store = request.app.state.store
     if store is None:
         raise ApiError(f"This route needs a store. {NO_STORE}")
-    return OwnStore(store, owner_of(context_of(request.scope).caller.key))
+    return OwnStore(store, context_of(request.scope).caller.key.owner)
 
 
 async def _paging(

@@ -23,7 +23,7 @@ from parsers import Family
 # Any number of results may repeat one call's name.
 _MAX_LABEL_NAME = 128
 # Gemma 4's template also takes results under this key of the assistant's message.
-_RESULTS_KEY = "tool_responses"
+RESULTS_KEY = "tool_responses"
 
 
 def normalize(conversation: Conversation, escaper: Escaper, family: Family) -> list[Message]:
@@ -65,8 +65,8 @@ class _Normalizer:
             message = replace(message, reasoning=escaper.text(message.reasoning))
         if message.extra:
             extra = escaper.json(message.extra)
-            if results := message.extra.get(_RESULTS_KEY):
-                extra = extra | {_RESULTS_KEY: escaper.for_results.json(results)}
+            if results := message.extra.get(RESULTS_KEY):
+                extra = extra | {RESULTS_KEY: escaper.for_results.json(results)}
             message = replace(message, extra=extra)
         if message.name:
             message = replace(message, name=self._escaper.text(message.name))

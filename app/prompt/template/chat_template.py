@@ -36,6 +36,30 @@ _HARMONY_TEMPLATE = Path(__file__).with_name("harmony.jinja")
 # Their `apply_chat_template` only runs the template: transformers' own, and vLLM's wrapper for threads.
 _PLAIN_TOKENIZER_MODULES = ("transformers.tokenization_utils_base", "vllm.tokenizers.hf")
 _NOT_VARIABLES = frozenset({"self", "conversation", "documents", "chat_template", "tokenize", "kwargs"})
+# Template kwargs can't have these names: Jinja's own, and the arguments of `apply_chat_template`.
+RESERVED_KWARGS = frozenset(
+    {
+        *SANDBOX.globals,
+        "self",
+        "add_generation_prompt",
+        "chat_template",
+        "continue_final_message",
+        "conversation",
+        "conversations",
+        "documents",
+        "max_length",
+        "messages",
+        "padding",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+        "sanitize_control_tokens",
+        "tokenize",
+        "tokenizer_kwargs",
+        "tools",
+        "truncation",
+    }
+)
 
 
 class Rendering(NamedTuple):
@@ -217,6 +241,14 @@ def load_template(tokenizer: Any, override: str | None, model_type: str | None =
     if not source:
         return None
     return normalize_text(source)
+
+
+def check_kwargs(kwargs: Mapping[str, Any], reserved: Set[str]) -> None:
+    """Raise `PromptError` if a template kwarg has one of the `reserved` names."""
+    for key in kwargs:
+        if key in reserved:
+            message = f"chat_template_kwargs can't set {key!r}, which belongs to the renderer."
+            raise PromptError(message, f"chat_template_kwargs.{key}")
 
 
 def renderers_for(

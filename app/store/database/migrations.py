@@ -18,6 +18,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     String,
     Table,
@@ -268,6 +269,34 @@ def _count_sizes(op: Operations) -> None:
         ) AS counted GROUP BY owner""")
 
 
-_MIGRATIONS = {"1": _to_format_1, "2": _to_format_2}
+def _to_format_3(op: Operations) -> None:
+    """Add the tables for exact histories."""
+    op.create_table(
+        "prefrontal_rollouts",
+        Column("id", Text, primary_key=True),
+        Column("owner", Text, nullable=False),
+        Column("written_at", Double, nullable=False, index=True),
+        Index("ix_prefrontal_rollouts_owner", "owner", "written_at"),
+    )
+    op.create_table(
+        "prefrontal_turns",
+        Column("id", Text, primary_key=True),
+        Column("rollout_id", Text, ForeignKey("prefrontal_rollouts.id"), nullable=False, index=True),
+        Column("parent_id", Text),
+        Column("written_at", Double, nullable=False),
+        Column("size", BigInteger, nullable=False),
+        Column("place", Text, nullable=False),
+        Column("clues", LargeBinary, nullable=False),
+        Column("digest", Text, nullable=False),
+        Column("length", Integer, nullable=False),
+        Column("reply_length", Integer, nullable=False),
+        Column("has_ended", Boolean, nullable=False),
+        Column("tail", LargeBinary),
+        Column("tokens", LargeBinary, nullable=False),
+        Index("ix_prefrontal_turns_place", "place", "written_at"),
+    )
+
+
+_MIGRATIONS = {"1": _to_format_1, "2": _to_format_2, "3": _to_format_3}
 # The numbers of the formats that this release opens, the oldest first.
 VERSIONS = list(_MIGRATIONS)

@@ -21,7 +21,7 @@ from app.json_types import JsonObject
 from app.store import tables
 from app.store.database.sql_backend import Prepared
 from app.store.database.transaction import ROW_BYTES, Transaction, in_chunks
-from app.store.queries import conversations, event_log, retention, stored_items
+from app.store.queries import conversations, event_log, retention, rollouts, stored_items
 from app.store.records import (
     CHANGING,
     UNFINISHED,
@@ -298,6 +298,7 @@ def delete_response(tx: Transaction, owner: str, response_id: str) -> None:
     tx.backend.lock_removals(tx.connection)
     _require(tx, owner, response_id)
     retention.remove_response(tx, owner, response_id)
+    rollouts.forget_run(tx, owner, response_id.removeprefix("resp_"))
 
 
 def fail_orphan(tx: Transaction, response_id: str, renewals: int) -> bool:

@@ -1,4 +1,6 @@
-"""Removes entries, which are responses and conversations: on deletion, on expiry, and to keep size limits.
+"""Removes entries (responses, conversations and rollouts): on deletion, on expiry, and to keep size limits.
+
+A rollout is only kept while there is room, so it goes first, and even where eviction is off.
 
 What entries share goes with the last of them. Two transactions that each removed one of the last two would
 both leave it, so removals take turns. A writer that is about to share a row as it goes is stopped by a
@@ -22,7 +24,9 @@ from app.store.tables import (
     leases,
     long_settings,
     responses,
+    rollouts,
     size_changes,
+    turns,
 )
 
 Arguments = ParamSpec("Arguments")
@@ -61,7 +65,14 @@ def remove_conversation(tx: Transaction, owner: str, conversation_id: str) -> No
     stored_items.release_documents(tx, [row.document for row in removed])
 
 
-_REMOVE = {responses: remove_response, conversations: remove_conversation}
+def remove_rollout(tx: Transaction, owner: str, rollout_id: str) -> None:
+    """Remove a rollout with all its turns. The caller holds `lock_removals`."""
+    tx.owner = owner
+    tx.delete(turns, turns.c.rollout_id == rollout_id)
+    tx.delete(rollouts, rollouts.c.id == rollout_id)
+
+
+_REMOVE = {responses: remove_response, conversations: remove_conversation, rollouts: remove_rollout}
 
 
 def oldest_before(table: Table, before: Any) -> Any:
@@ -74,8 +85,7 @@ def oldest_before(table: Table, before: Any) -> Any:
 
 # A row that another transaction has locked is being written, so it is no longer old.
 _OLDEST = {
-    table: oldest_before(table, bindparam("before")).with_for_update(skip_locked=True)
-    for table in (responses, conversations)
+    table: oldest_before(table, bindparam("before")).with_for_update(skip_locked=True) for table in _REMOVE
 }
 _OLDEST_OF_OWNER = {table: query.where(table.c.owner == bindparam("who")) for table, query in _OLDEST.items()}
 
@@ -87,6 +97,7 @@ def remove_old(tx: Transaction) -> bool:
     while (
         _remove_expired(tx, responses, tx.oldest_response)
         or _remove_expired(tx, conversations, tx.oldest_conversation)
+        or _remove_expired(tx, rollouts, tx.oldest_response)
         or (tx.limits.evicts and _evict_excess(tx))
     ):
         if monotonic() > deadline:
@@ -115,13 +126,13 @@ def within_limits(
 
 
 def _make_room(tx: Transaction, owner: str) -> None:
-    """Evict entries until what `owner` has added fits, if eviction is on. Raises `StoreFull` otherwise."""
+    """Evict entries until what `owner` has added fits. Raises `StoreFull` if that can't be done."""
     added = tx.added_bytes[owner]
     if added <= 0 or added * _MAX_WRITERS <= tx.usage(owner).room:
         return
     tx.backend.lock_growth(tx.connection)
     usage = tx.usage(owner)
-    if usage.room < 0 and not (tx.limits.evicts and added <= tx.limits.share and _evict_for(tx, owner)):
+    if usage.room < 0 and not (added <= tx.limits.share and _evict_for(tx, owner)):
         raise tx.limits.refusal(usage.own)
 
 
@@ -138,7 +149,8 @@ def _evict_for(tx: Transaction, owner: str) -> bool:
         growth = tx.added_bytes[owner] if is_above_share else tx.added_bytes.total()
         if growth <= 0 and monotonic() > deadline:
             break
-        if (is_above_share or not _evict_excess(tx)) and not _evict_oldest(tx, owner):
+        has_taken_excess = tx.limits.evicts and not is_above_share and _evict_excess(tx)
+        if not has_taken_excess and not _evict_oldest(tx, owner):
             return False
     return True
 
@@ -152,12 +164,16 @@ def _evict_excess(tx: Transaction) -> bool:
 
 
 def _evict_oldest(tx: Transaction, owner: str) -> bool:
-    """Remove the owner's oldest finished entry that `tx` hasn't written. Returns whether it had one."""
-    found = {
-        table: entry
-        for table, query in _OLDEST_OF_OWNER.items()
-        if (entry := tx.execute(query, {"before": tx.now, "who": owner}).first())
-    }
+    """Remove the owner's oldest rollout, or else entry, that `tx` hasn't written. Returns whether it did."""
+
+    def oldest(table: Table) -> Any:
+        return tx.execute(_OLDEST_OF_OWNER[table], {"before": tx.now, "who": owner}).first()
+
+    if rollout := oldest(rollouts):
+        remove_rollout(tx, owner, rollout.id)
+        return True
+    tables = (responses, conversations) if tx.limits.evicts else ()
+    found = {table: entry for table in tables if (entry := oldest(table))}
     if not found:
         return False
     table = min(found, key=lambda table: found[table].written_at)

@@ -1,0 +1,1 @@
+"""What exact histories remember: each reply's tokens, and how a later history is found to repeat it."""
