@@ -12,11 +12,15 @@ from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from tests.gpu.interpreter import gloo_for_nccl
+
 
 class InterpretedWorker(Worker):
     def init_device(self):
         self.device = torch.device("cpu")
         self._allow_float32()
+        if self.vllm_config.weight_transfer_config:
+            gloo_for_nccl.install()
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )

@@ -20,6 +20,13 @@ PYTHON_PACKAGES = {
     "llm-comply": ["llm-comply==0.5.0"],
     "guidellm": ["guidellm==0.8.1"],
 }
+# These run on the project's own PyTorch and vLLM.
+BESIDE_PROJECT = {
+    "trl": [
+        *("trl==1.20.0", "accelerate==1.16.0", "datasets==5.2.0", "multiprocess==0.70.19", "pandas==3.1.2"),
+        *("pyarrow==27.0.0", "python-dateutil==4.0.0", "tzdata==2026.6", "xxhash==4.1.0"),
+    ]
+}
 NODE_PACKAGES = {
     "ai-sdk": [
         "ai@6.0.347",
@@ -42,6 +49,8 @@ def installed(tmp_path_factory):
     def installed(name):
         if name in PYTHON_PACKAGES:
             return Path(install(root / name, *PYTHON_PACKAGES[name])).parent
+        if name in BESIDE_PROJECT:
+            return Path(install(root / name, "--no-deps", *BESIDE_PROJECT[name], beside_project=True)).parent
         npm = ["npm", "install", "--no-audit", "--no-fund", "--prefix", root / name]
         subprocess.run([*npm, *NODE_PACKAGES[name]], check=True)
         return root / name / "node_modules/.bin"
