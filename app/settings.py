@@ -259,7 +259,10 @@ class Settings(BaseSettings):
         "limits", 2**28, "the server's memory for exact histories, if it has no store", ge=0
     )
     max_logprob_bytes: int = _setting(
-        "limits", 200 * 2**20, "memory for the logprobs that one reply keeps; it limits its tokens", ge=1
+        "limits",
+        200 * 2**20,
+        "memory for a reply's logprobs, experts and masks; it limits its tokens",
+        ge=1,
     )
     max_stream_buffer_bytes: int = _setting(
         "limits", 2**23, "bytes by which a client may lag behind its stream before it is dropped", ge=1

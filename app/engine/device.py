@@ -105,6 +105,7 @@ def fit_to_device(args: "AsyncEngineArgs") -> None:
         "--profiler-config": args.profiler_config.profiler,
         "--kv-transfer-config": args.kv_transfer_config,
         "--prefix-match-unit": args.prefix_match_unit,
+        "--enable-return-routed-experts": args.enable_return_routed_experts or args.aux_output_config.enabled,
     }
     if transfer := args.weight_transfer_config:
         flag = f"--weight-transfer-config with a backend other than {' or '.join(_CPU_WEIGHT_BACKENDS)}"

@@ -104,6 +104,32 @@ class LoraAdapter:
             raise ApiError(message, param="model", code="model_not_found", status=404)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AuxRequest:
+    """Which of the engine's auxiliary outputs are wanted. They describe each token to a trainer."""
+
+    # The experts that each token was routed to. In a task, None asks for them only if the engine has them.
+    experts: bool | None = False
+    # How many of the prompt's tokens are left out of those.
+    experts_start: int = 0
+    # The ids that each token was sampled from.
+    masks: bool = False
+    # The version of the weights that sampled it.
+    versions: bool = False
+
+
+@dataclass(slots=True)
+class AuxOutput:
+    """The auxiliary outputs that come with one step's tokens of a sequence."""
+
+    tokens: int
+    weight_version: str | None
+    # Positions by layers by experts, for all positions that have gone through the model since the last step.
+    experts: NDArray[np.integer] | None
+    # For each token, its ids as 32-bit numbers.
+    masks: list[bytes]
+
+
 @dataclass(slots=True, kw_only=True)
 class EngineRequest:
     """A request for `n` sequences from one prompt. Any launch of the engine can run it."""
@@ -120,6 +146,7 @@ class EngineRequest:
     media: Sequence[PlacedMedia] = ()
     thinking_limit: ThinkingLimit | None = None
     grammar: Grammar | None = None
+    aux: AuxRequest | None = None
     # For a pooling model, which reads nothing of `sampling` but the priority.
     pooling: Pooling | None = None
     cache_salt: str | None = None
@@ -167,6 +194,9 @@ class Receiver(Protocol):
 
     def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
         """Note that the prompt has been prefilled. Called once, before the first `advance`."""
+
+    def take_aux(self, aux: AuxOutput) -> None:
+        """Take what describes the tokens of the next `advance`. Called only for a request that has `aux`."""
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         """Take new tokens, with their logprobs if any were asked for. Nothing follows an `ending`."""

@@ -33,6 +33,8 @@ TARGETS = (
     "vllm.engine.arg_utils:AsyncEngineArgs._api_process_count",
     # startup_threads
     "vllm.v1.engine.utils:_configure_uniproc_startup_threads",
+    # allow_masks_beside
+    "vllm.config:VllmConfig._verify_sampling_replay_config",
     # extend_scheduler
     "vllm.config:SchedulerConfig.get_scheduler_cls",
     # send_to_workers_again
@@ -109,6 +111,32 @@ def startup_threads(executor_class: "type[Executor]") -> AbstractContextManager[
     from vllm.v1.engine.utils import _configure_uniproc_startup_threads
 
     return _configure_uniproc_startup_threads(executor_class, local_engine_count=1)
+
+
+# In every process that has vLLM's configuration, since each checks it anew.
+
+
+def allow_masks_beside(hook: type) -> None:
+    """Let --return-sampling-mask go with our logits processor, though vLLM refuses it beside any.
+
+    The sampler takes a mask from the very logits that it draws from, after all processors.
+    """
+    from vllm.config import VllmConfig
+
+    verify = VllmConfig._verify_sampling_replay_config
+
+    def verify_without_hook(config: VllmConfig) -> None:
+        model = config.model_config
+        if model is None or hook not in (listed := model.logits_processors or []):
+            verify(config)
+            return
+        model.logits_processors = [each for each in listed if each is not hook]
+        try:
+            verify(config)
+        finally:
+            model.logits_processors = listed
+
+    _replace(VllmConfig, "_verify_sampling_replay_config", verify_without_hook)
 
 
 # In the engine core.

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
@@ -38,7 +39,9 @@ class Processors:
     def configure(self, args: "AsyncEngineArgs") -> None:
         """Have every worker load the logits hook. Thinking limits need this too."""
         others = [other for other in args.logits_processors or () if other != LOGITS_HOOK]
-        args.logits_processors = [*others, LOGITS_HOOK]
+        # Masks need a patch that the hook's module makes. Each process that unpickles the class imports that.
+        hook = resolve_name(LOGITS_HOOK) if args.return_sampling_mask else LOGITS_HOOK
+        args.logits_processors = [*others, hook]
         if self._specs:
             args.additional_config = {**args.additional_config, PROCESSORS_KEY: self._specs}
         # vLLM has room for one extension, and the operator's own comes first.

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from app import metrics
 from app.engine.engine_request import Ending
 from app.engine.forced_tokens import ForcedTokens
+from app.generation.aux_log import AuxLog
 from app.generation.delta import Block, Delta
 from app.generation.delta_builder import DeltaBuilder
 from app.generation.disaggregation import for_next_leg
@@ -49,6 +50,8 @@ class Choice:
         # The entries of the latest `advance`. They may go on past a stop string.
         self.step_entries: list[Entry] | None = None
         self.cached_tokens = 0
+        # It may be ahead of `token_ids`.
+        self.aux = AuxLog(plan.request.aux, len(plan.request.prompt)) if plan.request.aux else None
         # What the generation's `write_scores` made of the prompt's logprobs.
         self.prompt_scores: Any = None
         self.finish_reason: FinishReason | None = None

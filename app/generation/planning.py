@@ -8,10 +8,11 @@ from functools import partial
 from msgspec import structs
 
 from app.engine.constraints import ThinkingLimit
-from app.engine.engine_request import EngineRequest, LoraAdapter
+from app.engine.engine_request import AuxRequest, EngineRequest, LoraAdapter
 from app.engine.sampling_options import Sampling
 from app.engine.token_cycles import LOOP_NOTICE
 from app.errors import ApiError
+from app.generation.aux_log import mask_bytes
 from app.generation.exact_history import ExactHistory
 from app.generation.task import NO_LIMIT, cache_salt
 from app.generation.task_prompts import FORWARDED_IDS, TaskPrompts
@@ -26,6 +27,9 @@ from parsers.family import Reasoning
 from parsers.parser import last_turn, read_tail
 
 _MAX_TAIL = 2**12
+_EXPERTS_START = "routed_experts_prompt_start"
+# A stream's masks are encoded on the event loop.
+MAX_STREAMED_TOP_K = 2**12
 
 
 @dataclass(slots=True, kw_only=True)
@@ -103,7 +107,8 @@ class Planner(TaskPrompts):
             adjusted["tools.format"] = "text"
         if task.forwarded_ids and prompt.ids != task.forwarded_ids:
             adjusted[FORWARDED_IDS] = "replaced"
-        max_tokens = self._max_tokens(len(prompt.tokens), adjusted)
+        aux = self._aux(len(prompt.tokens), adjusted)
+        max_tokens = self._max_tokens(len(prompt.tokens), aux, adjusted)
         turn = self._clients_turn(prompt) or (family, prompt)
         grammar_request = self._grammar_request(*turn, tools)
         if model.checkpoint.is_diffusion:
@@ -118,6 +123,7 @@ class Planner(TaskPrompts):
             request_id=self.caller.request_id,
             sender=self.caller.as_sender(),
             thinking_limit=self._thinking_limit(*turn, tools, max_tokens, adjusted),
+            aux=aux,
             cache_salt=cache_salt(task, self.caller, self.lora),
             lora=self.lora,
             kv_transfer=task.kv_transfer,
@@ -204,7 +210,32 @@ class Planner(TaskPrompts):
                 _check_follows_text(format)
         return GrammarRequest(family, opening.start, tools, format, mid_answer)
 
-    def _max_tokens(self, prompt_tokens: int, adjusted: dict[str, object]) -> int:
+    def _aux(self, prompt_tokens: int, adjusted: dict[str, object]) -> AuxRequest | None:
+        """The auxiliary outputs that the reply will have. Experts and masks would show hidden reasoning."""
+        asked, checkpoint = self.task.aux, self.model.checkpoint
+        if asked is None:
+            return None
+        if asked.experts_start > prompt_tokens:
+            message = f"{_EXPERTS_START} must be at most the prompt's length, {prompt_tokens}."
+            raise ApiError(message, param=_EXPERTS_START)
+        may_show = not self.task.thinking.hidden
+        experts = may_show and checkpoint.experts_bytes > 0 and asked.experts is not False
+        masks = may_show and checkpoint.gives_masks and asked.masks
+        if asked.experts and not experts:
+            adjusted["return_routed_experts"] = "false"
+        if asked.experts_start and not experts:
+            adjusted[_EXPERTS_START] = "null"
+        if masks and not self.task.kept_logprob_bytes and self._top_k() > MAX_STREAMED_TOP_K:
+            message = f"top_k must be at most {MAX_STREAMED_TOP_K} in a stream that has sampling masks."
+            raise ApiError(message, param="top_k")
+        return replace(asked, experts=experts, masks=masks) if experts or masks or asked.versions else None
+
+    def _top_k(self) -> int:
+        given, checkpoint = self.task.sampling.top_k, self.model.checkpoint
+        top_k: int = checkpoint.sampling_defaults.get("top_k", 0) if given is None else given
+        return min(top_k, checkpoint.vocab_size)
+
+    def _max_tokens(self, prompt_tokens: int, aux: AuxRequest | None, adjusted: dict[str, object]) -> int:
         asked, min_tokens = self.task.max_tokens, self.task.sampling.min_tokens
         checkpoint = self.model.checkpoint
         max_tokens = self.max_model_len - prompt_tokens
@@ -216,28 +247,41 @@ class Planner(TaskPrompts):
             limit = min(max(asked, 1), max_tokens)  # The engine must write a token, even to score a prompt.
             if limit < asked:
                 adjusted["max_tokens"] = limit
-        if (fitting := self._tokens_whose_logprobs_fit()) < limit:
+        if (fitting := self._tokens_that_fit_memory(prompt_tokens, aux)) < limit:
             limit = adjusted["max_tokens"] = int(fitting)
         if min_tokens > limit:
             adjusted["min_tokens"] = limit
         return limit
 
-    def _tokens_whose_logprobs_fit(self) -> float:
+    def _tokens_that_fit_memory(self, prompt_tokens: int, aux: AuxRequest | None) -> float:
         """How many tokens of each choice --max-logprob-bytes allows. Raises a 400 if that is none."""
         task, kept_bytes = self.task, self.task.kept_logprob_bytes
         if task.sampling.has_wide_logprobs:  # The engine writes them faster than a stream can be sent.
             kept_bytes = kept_bytes or PackedEntries.BYTES_PER_LOGPROB
-        if task.sampling.logprobs is None or not kept_bytes:
-            return math.inf
-        # Beside its alternatives, a token takes about as much as three of them.
-        tokens = self.settings.max_logprob_bytes // (kept_bytes * (task.sampling.logprobs + 3))
-        if tokens < (choices := task.n * task.prompt_count):
-            raise ApiError(
-                f"With {task.sampling.logprobs} alternatives, --max-logprob-bytes holds {tokens} tokens, and "
-                f"this needs at least {choices}. Ask for fewer alternatives, choices or prompts.",
-                param=task.param_of("logprobs"),
-            )
-        return tokens // choices
+        room, choices, token_bytes = self.settings.max_logprob_bytes, task.n * task.prompt_count, 0
+        if task.sampling.logprobs is not None and kept_bytes:
+            # Beside its alternatives, a token takes about as much as three of them.
+            token_bytes = kept_bytes * (task.sampling.logprobs + 3)
+            if (tokens := room // token_bytes) < choices:
+                raise ApiError(
+                    f"With {task.sampling.logprobs} alternatives, --max-logprob-bytes holds {tokens} tokens, "
+                    f"and this needs at least {choices}. Ask for fewer alternatives, choices or prompts.",
+                    param=task.param_of("logprobs"),
+                )
+        room //= choices
+        if aux and aux.masks and kept_bytes:
+            token_bytes += mask_bytes(self._top_k())
+            if room < token_bytes:
+                message = "One sampling mask for each choice would exceed --max-logprob-bytes."
+                raise ApiError(f"{message} Lower top_k or n.", param="top_k")
+        if aux and aux.experts:
+            row_bytes = self.model.checkpoint.experts_bytes
+            token_bytes += row_bytes
+            room -= row_bytes * (prompt_tokens - aux.experts_start)
+            if room < token_bytes:
+                message = "The prompt's routed experts for each choice would exceed --max-logprob-bytes."
+                raise ApiError(f"{message} Raise {_EXPERTS_START}, or lower n.", param=_EXPERTS_START)
+        return room // token_bytes if token_bytes else math.inf
 
     def _thinking_limit(
         self,
@@ -288,6 +332,8 @@ class Planner(TaskPrompts):
         """`ThinkingLimit.loop_delay`, or None if loops are left alone."""
         checkpoint = self.model.checkpoint
         if self.settings.loop_breaking == "off" or self.task.wants_only_sampled or checkpoint.is_diffusion:
+            return None
+        if checkpoint.experts_bytes:  # Such an engine dies of the preemption by which a loop is closed.
             return None
         return max(LOOP_NOTICE, checkpoint.max_drafts)
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from app import metrics
-from app.engine.engine_request import Ending
+from app.engine.engine_request import AuxOutput, Ending
 from app.errors import ApiError, internal_error
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta, Transcript
@@ -106,6 +106,11 @@ class ChoiceReceiver:
         if on_prefilled := self._on_prefilled:
             self._on_prefilled = None  # It refers to this receiver.
             on_prefilled(prompt_rows)
+
+    def take_aux(self, aux: AuxOutput) -> None:
+        assert self._choice.aux
+        if not self._choice.finish_reason:
+            self._choice.aux.add(aux)
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         owner, choice = self._owner, self._choice

@@ -207,7 +207,8 @@ def _with_hashes(snapshots: Sequence[Snapshot]) -> list[tuple[bytes, Snapshot]]:
 
 
 def _harmless() -> Snapshot:
+    sampling = Sampling(temperature=1, top_k=1)  # An engine that gives sampling masks needs both.
     request = EngineRequest(
-        prompt=array("i", [0]), n=1, max_tokens=2, sampling=Sampling(), arrival=0, request_id="harmless"
+        prompt=array("i", [0]), n=1, max_tokens=2, sampling=sampling, arrival=0, request_id="harmless"
     )
     return Snapshot(f"harmless-{secrets.token_hex(8)}", request, index=0, output=[])

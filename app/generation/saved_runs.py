@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, msgpack
 
-from app.engine.engine_request import Ending, EngineRequest, Receiver
+from app.engine.engine_request import AuxOutput, Ending, EngineRequest, Receiver
 from app.errors import ApiError
 from app.generation.disaggregation import digest_of_prompt
 from app.json_types import JsonObject
@@ -67,13 +67,37 @@ class _Step(Struct, array_like=True, tag="step", gc=False):
         receiver.advance(self.tokens, _as_arrays(self.rows), self.ending.restored() if self.ending else None)
 
 
-_Output = _Prefilled | _Step
+class _Aux(Struct, array_like=True, tag="aux", gc=False):
+    """A call of `Receiver.take_aux`."""
+
+    index: int
+    tokens: int
+    weight_version: str | None
+    # The array's data, type and shape.
+    experts: tuple[bytes, str, tuple[int, ...]] | None
+    masks: list[bytes]
+
+    @classmethod
+    def of(cls, index: int, aux: AuxOutput) -> "_Aux":
+        rows = aux.experts
+        experts = None if rows is None else (rows.tobytes(), rows.dtype.str, rows.shape)
+        return cls(index, aux.tokens, aux.weight_version, experts, aux.masks)
+
+    def replay(self, receiver: Receiver) -> None:
+        experts = None
+        if self.experts:
+            data, dtype, shape = self.experts
+            experts = np.frombuffer(data, dtype).reshape(shape)
+        receiver.take_aux(AuxOutput(self.tokens, self.weight_version, experts, self.masks))
+
+
+_Output = _Prefilled | _Aux | _Step
 
 
 class SavedPrompt(Struct):
     """One prompt of a saved run, and what the engine has written for it."""
 
-    # Stands for the prompt's tokens, media and adapter, its number of sequences and their limit.
+    # Stands for the prompt's tokens, media and adapter, its sequences, their limit and auxiliary outputs.
     digest: str
     # For logits processors, if the body has no seed of its own.
     drawn_seed: int | None
@@ -180,6 +204,10 @@ class _LoggingReceiver:
             self._outputs.append(_Prefilled(self._index, cached_tokens, _as_lists(prompt_rows)))
             self._receiver.begin(cached_tokens, prompt_rows)
 
+    def take_aux(self, aux: AuxOutput) -> None:
+        self._outputs.append(_Aux.of(self._index, aux))
+        self._receiver.take_aux(aux)
+
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         saved_ending = _SavedEnding.of(ending) if ending else None
         self._outputs.append(_Step(self._index, tokens, _as_lists(rows), saved_ending))
@@ -192,7 +220,7 @@ def _not_resumable() -> ApiError:
 
 
 def _digest(request: EngineRequest) -> str:
-    return f"{digest_of_prompt(request)}:{request.n}:{request.max_tokens}"
+    return f"{digest_of_prompt(request)}:{request.n}:{request.max_tokens}:{request.aux}"
 
 
 def _as_lists(rows: Rows | None) -> _SavedRows:

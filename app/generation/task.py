@@ -8,7 +8,7 @@ from typing import Literal
 
 from app.context.compaction import Compact
 from app.context.edits import AppliedEdit, Edit
-from app.engine.engine_request import LoraAdapter, Sender
+from app.engine.engine_request import AuxRequest, LoraAdapter, Sender
 from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
@@ -92,6 +92,8 @@ class Task:
     tokens_as_ids: bool | None = None
     # Whether the reply lists the ids of its tokens.
     returns_token_ids: bool = False
+    # What else the reply tells of each token, as far as the engine gives it.
+    aux: AuxRequest | None = None
     # The memory that each logprob takes until the reply ends. 0 if it is sent at once, and not kept.
     kept_logprob_bytes: int = 0
     # Whether each choice of a stream begins with its whole prompt, as text or as ids.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from app import metrics
-from app.engine.engine_request import Ending, EngineRequest, LoraAdapter, Pooling, Vector
+from app.engine.engine_request import AuxOutput, Ending, EngineRequest, LoraAdapter, Pooling, Vector
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.generation.admission import Ticket
@@ -205,6 +205,9 @@ class _VectorReceiver:
 
     def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
         self._cached_tokens = cached_tokens
+
+    def take_aux(self, aux: AuxOutput) -> None:
+        """Do nothing, since it has no tokens."""
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         assert ending and ending.vector is not None

@@ -32,6 +32,7 @@ CHANGING = frozenset(
         "token_ids",
         "token_logprobs",
         "forced_token_positions",
+        "weight_versions",
     }
 )
 # The form of the ids that the server makes. A client may choose such an id too.

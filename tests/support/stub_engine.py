@@ -28,6 +28,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder, UtilityResult
 
 from app.engine.plugins.engine_core import restore_output
 from tests.replay.replay_script import Crash, Player
+from tests.support.stub_aux import StubAux
 from tests.support.stub_controls import StubControls, next_leg
 from tests.support.stub_pooler import StubPooler
 
@@ -206,12 +207,15 @@ class StubEngine(threading.Thread):
                     self.prefix_cache.keep(request)
                 del self._sequences[request.request_id]
                 break
+        StubAux.add_to(output, request)
         return output
 
     def _send_step(self, outputs, logprobs=None):
         running = min(len(self._sequences), self._config.scheduler_config.max_num_seqs)
         stats = SchedulerStats(num_running_reqs=running, num_waiting_reqs=len(self._sequences) - running)
-        self._send(EngineCoreOutputs(outputs=outputs, scheduler_stats=stats, packed_logprobs=logprobs))
+        step = EngineCoreOutputs(outputs=outputs, scheduler_stats=stats, packed_logprobs=logprobs)
+        step.weight_version = self.controls.weight_version
+        self._send(step)
 
     def _send(self, message):
         self._outputs.send_multipart(self._encoder.encode(message))

@@ -160,7 +160,7 @@ class ChatEncoder(ChunkEncoder):
         return part | {"token_ids": [] if self.returns_ids else None}
 
     def _last_part(self, choice: Choice) -> JsonObject:
-        return self._part(choice, {}) | self.ending(choice) | {"weight_versions": None}
+        return self._part(choice, {}) | {"weight_versions": None} | self.ending(choice)
 
     def _delta_logprobs(self, kind: Kind, entries: list[Entry]) -> JsonObject:
         return _logprobs({self._channel(kind): self.generation.token_text.objects(entries)})
@@ -185,7 +185,7 @@ class ChatEncoder(ChunkEncoder):
         written = {"index": choice.index, "message": self._message(transcript), "logprobs": None}
         if self.generation.task.sampling.logprobs is not None:
             written["logprobs"] = self._whole_logprobs(transcript)
-        written |= self.ending(choice) | NULL_IN_CHOICE
+        written |= NULL_IN_CHOICE | self.ending(choice)
         if self.returns_ids:
             written["token_ids"] = choice.token_ids
         return written

@@ -9,7 +9,6 @@ from pydantic import Field, StrictInt
 from app.api import limits
 from app.api.fields.request_body import (
     OBFUSCATION,
-    OFF,
     VLLM_REPORTED,
     VLLM_UNSUPPORTED,
     Reported,
@@ -18,6 +17,7 @@ from app.api.fields.request_body import (
     Unsupported,
     quoted,
 )
+from app.engine.engine_request import AuxRequest
 from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import MAX_LOGPROB_TOKEN_IDS, Sampling, SamplingOptions
 from app.errors import ApiError
@@ -185,12 +185,7 @@ class GenerateRequest(SamplingFields):
     """The fields that chat and text completions share."""
 
     unsupported: ClassVar[dict[str, Unsupported]] = VLLM_UNSUPPORTED
-    reported: ClassVar[dict[str, Reported]] = {
-        **VLLM_REPORTED,
-        **OBFUSCATION,
-        # This is SGLang's, but trainers send it to vLLM too.
-        "return_routed_experts": OFF,
-    }
+    reported: ClassVar[dict[str, Reported]] = {**VLLM_REPORTED, **OBFUSCATION}
 
     n: int = Field(1, ge=1, description="Clamped to the scheduler's limit.")
     stream: bool = False
@@ -204,6 +199,12 @@ class GenerateRequest(SamplingFields):
     )
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = Field(None, description="Logprobs call each token token_id:N.")
+    return_weight_versions: bool = False
+    # This is SGLang's, but trainers send it to vLLM too.
+    return_routed_experts: bool | None = Field(
+        None, description="Under --enable-return-routed-experts it is true, unless the reply is streamed."
+    )
+    routed_experts_prompt_start: int = Field(0, ge=0, description="How many tokens' experts to leave out.")
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Side = "left"
 
@@ -229,6 +230,7 @@ class GenerateRequest(SamplingFields):
             kept_logprob_bytes=0 if self.stream else PackedEntries.BYTES_PER_LOGPROB,
             tokens_as_ids=self.return_tokens_as_token_ids,
             returns_token_ids=self.return_token_ids,
+            aux=self._aux(),
             skip_special_tokens=self.skip_special_tokens,
             truncate_prompt=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,
@@ -237,6 +239,13 @@ class GenerateRequest(SamplingFields):
             forwarded_ids=self.forwarded_ids,
             adjusted=self.not_served(),
         )
+
+    def _aux(self) -> AuxRequest:
+        experts = self.return_routed_experts
+        if experts is None and self.stream:  # As in vLLM.
+            experts = False
+        start = self.routed_experts_prompt_start
+        return AuxRequest(experts=experts, experts_start=start, versions=self.return_weight_versions)
 
     def _format(self) -> Format | None:
         asked = None

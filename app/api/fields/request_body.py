@@ -111,8 +111,6 @@ VLLM_UNSUPPORTED = {
 }
 VLLM_REPORTED = {
     "request_id": Reported(),
-    "return_weight_versions": OFF,
-    "routed_experts_prompt_start": Reported(harmless=[0]),
     "mm_payload": Reported("none", harmless=["none"]),
     "return_mm_kwargs": OFF,
 }
@@ -133,6 +131,7 @@ CHAT_ONLY = {
     "documents": Reported(),
     "prompt_logprobs": Reported(),
     "return_tokens_as_token_ids": Reported(harmless=[False]),
+    "routed_experts_prompt_start": Reported(harmless=[0]),
     "truncate_prompt_tokens": Reported(),
 }
 

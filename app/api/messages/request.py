@@ -39,6 +39,7 @@ from app.api.messages.history import (
 )
 from app.context.compaction import Compact, Compaction
 from app.context.edits import Edit
+from app.engine.engine_request import AuxRequest
 from app.errors import ApiError
 from app.generation.task import Task, ThinkingPolicy
 from app.grammar import Format
@@ -183,6 +184,7 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
     output_format: FlatFormat | None = Field(None, description="The older name of output_config.format.")
     compaction: CompactionOptions | None = None
     return_token_ids: bool = Field(False, description="Also gives the logprob of each generated token.")
+    return_weight_versions: bool = False
     logprobs: bool = Field(False, description="Only beside return_token_ids, which gives them anyway.")
 
     def task(self) -> Task:
@@ -199,6 +201,7 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
             model=self.model,
             sampling=self.sampling(0 if self.return_token_ids else None),
             returns_token_ids=self.return_token_ids,
+            aux=AuxRequest(versions=True) if self.return_weight_versions else None,
             max_tokens=self.max_tokens,
             stop=stop_strings(self.stop_sequences),
             include_stop=self.include_stop_str_in_output,

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from msgspec import Raw
 
 from app.api.fields.generation_fields import StreamOptions
-from app.api.replies.encoders import Encoder, StreamEvent
+from app.api.replies.encoders import Encoder, StreamEvent, aux_keys
 from app.api.replies.large_json import LongList, LongMap, encode
 from app.errors import ApiError, openai_error
 from app.generation.choice import Choice
@@ -104,7 +104,7 @@ class ChunkEncoder(Encoder):
             keys["schema_error"] = " ".join(_placed(*item) for item in choice.schema_errors.items())
         if choice.cumulative_logprob is not None and not self.generation.task.thinking.hidden:
             keys["cumulative_logprob"] = choice.cumulative_logprob
-        return keys
+        return keys | aux_keys(choice)
 
 
 def _placed(call_index: int | None, error: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from app.api.fields.history_builder import read_call
-from app.api.replies.large_json import encode, json_pieces
+from app.api.replies.large_json import LongBase64, encode, json_pieces
 from app.context.compaction import Compaction
 from app.errors import ApiError
 from app.generation.choice import Choice
@@ -188,6 +188,7 @@ class BlockEncoder(Encoder):
                 "token_ids": choice.token_ids,
                 "token_logprobs": choice.token_logprobs,
             }
+        fields |= aux_keys(choice)
         if choice.forced_positions is not None:
             fields["forced_token_positions"] = choice.forced_positions
         # The client and the store both get them, so they are encoded once.
@@ -220,6 +221,17 @@ class BlockEncoder(Encoder):
     def _close(self, *, is_last: bool) -> list[StreamEvent]:
         was_open, self._is_open = self._is_open, False
         return self.close_block(is_last=is_last) if was_open else []
+
+
+def aux_keys(choice: Choice) -> JsonObject:
+    """The `routed_experts` and `weight_versions` of a finished choice, as far as it has them."""
+    keys: JsonObject = {}
+    if log := choice.aux:
+        if experts := log.experts_file(len(choice.token_ids)):
+            keys["routed_experts"] = LongBase64(experts)
+        if log.request.versions:
+            keys["weight_versions"] = log.version_spans(len(choice.token_ids))
+    return keys
 
 
 def outcome_mark(outcome: Outcome | None) -> dict[str, str]:

@@ -6,11 +6,12 @@ and its long lists are encoded a few hundred members at a time.
 """
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from msgspec import json
+from msgspec import Raw, json
 
 from logprobs import MAX_NARROW
 from logprobs.token_text import WideAlternatives
@@ -18,6 +19,7 @@ from logprobs.token_text import WideAlternatives
 _BATCH = 256
 # For members that are lists or maps themselves: how many values they may have in one batch.
 _BATCH_VALUES = 2**13
+_BASE64_SLICE_BYTES = 2**16
 
 
 class LongList:
@@ -42,10 +44,30 @@ class LongMap:
         self.items = items
 
 
+class LongBase64:
+    """A JSON string that is made as it is encoded: the base64 of `parts`, one after another."""
+
+    def __init__(self, parts: Sequence[bytes | memoryview]) -> None:
+        self._parts = parts
+
+    def pieces(self) -> Iterator[bytes]:
+        yield b'"'
+        held = b""  # Base64 takes three bytes at a time.
+        for part in self._parts:
+            for start in range(0, len(part), _BASE64_SLICE_BYTES):
+                data = held + part[start : start + _BASE64_SLICE_BYTES]
+                end = len(data) - len(data) % 3
+                held = data[end:]
+                yield b64encode(data[:end])
+        yield b64encode(held) + b'"'
+
+
 def _made(value: Any) -> Any:
     """The whole of a value that is made as it is encoded, or the list for an array of Python's or numpy's."""
     if isinstance(value, LongList):
         return value.write(list(value.members))
+    if isinstance(value, LongBase64):
+        return Raw(b"".join(value.pieces()))
     return dict(value.items()) if isinstance(value, LongMap) else value.tolist()
 
 
@@ -72,6 +94,8 @@ def json_pieces(value: Any) -> Iterator[bytes]:
         yield from _list_pieces(value.batches())
     elif isinstance(value, LongMap):
         yield from _list_pieces(map(dict, _batches(value.items())), b"{", b"}")
+    elif isinstance(value, LongBase64):
+        yield from value.pieces()
     else:
         yield encode(value)
 

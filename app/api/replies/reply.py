@@ -32,11 +32,12 @@ from app.work import in_thread, release_reserved
 AnyRun = TypeVar("AnyRun", bound=Run[Any])
 
 # A whole reply is made in a thread if it has more logprob entries or alternatives, more tokens in its prompts
-# and outputs, or more numbers in its vectors.
+# and outputs, more numbers in its vectors, or more bytes of routed experts and masks.
 _INLINE_ENTRIES = 512
 _INLINE_ALTERNATIVES = 20 * _INLINE_ENTRIES
 _INLINE_TOKENS = 2**16
 _INLINE_NUMBERS = 2**13
+_INLINE_AUX_BYTES = 2**16
 
 
 class BinaryValue(NamedTuple):
@@ -185,6 +186,9 @@ class GenerationReply(Reply[Generation]):
         self._task = task
         self._new_encoder = new_encoder
         self._kept: list[StreamEvent] = []
+        # The last events of choices with many routed experts. They are encoded in pieces when the run ends,
+        # so that other choices flow meanwhile.
+        self._long_endings: list[StreamEvent] = []
         self._transcripts: list[Transcript] = []
 
     def deliver(self, choice: Choice, deltas: list[Delta]) -> None:
@@ -193,6 +197,8 @@ class GenerationReply(Reply[Generation]):
             return
         encoder = self.encoder
         events = encoder.step(choice, deltas)
+        if choice.finish_reason and choice.aux and choice.aux.experts_bytes > _INLINE_AUX_BYTES:
+            self._long_endings.append(events.pop())
         if self.on_events is None or not self.run.unfinished or encoder.has_long_events:
             self._kept += events
             self._has_news.set()
@@ -223,7 +229,8 @@ class GenerationReply(Reply[Generation]):
             await self._commit()
         except ApiError as error:
             self.error = self.error or error
-        events, self._kept = self._kept, []
+        self.encoder.has_long_events |= bool(self._long_endings)
+        events, self._kept, self._long_endings = self._kept + self._long_endings, [], []
         return events + (self.encoder.failure(self.error) if self.error else self.encoder.closing())
 
     def is_large(self) -> bool:
@@ -233,6 +240,9 @@ class GenerationReply(Reply[Generation]):
         if top is not None and (
             output_tokens > _INLINE_ENTRIES or output_tokens * top > _INLINE_ALTERNATIVES
         ):
+            return True
+        logs = (choice.aux for choice in view.choices if choice.aux)
+        if sum(log.experts_bytes + log.masks_bytes for log in logs) > _INLINE_AUX_BYTES:
             return True
         tokens = output_tokens + sum(len(choice.prompt.tokens) for choice in view.choices)
         return tokens > _INLINE_TOKENS or view.choices[0].prompt_scores is not None

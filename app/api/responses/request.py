@@ -31,6 +31,7 @@ from app.api.responses.history import InputItem, InputItems, add_tools_in, prefi
 from app.api.responses.tool_set import ResponsesTools, ToolChoice, ToolSet
 from app.context.compaction import Compact, Compaction
 from app.context.edits import Truncate
+from app.engine.engine_request import AuxRequest
 from app.generation.task import Task
 from app.grammar import Format
 from app.json_types import JsonObject, first_string
@@ -111,6 +112,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
     include: Annotated[list[str], limits.max_items(limits.MAX_OPTIONS)] = Field([])
     top_logprobs: int = limits.alternatives(0)
     return_token_ids: bool = Field(False, description="Also gives the logprob of each generated token.")
+    return_weight_versions: bool = False
     truncation: Literal["auto", "disabled"] = "disabled"
     context_management: Annotated[list[ContextEntry], limits.max_items(limits.MAX_OPTIONS)] = Field([])
     client_metadata: Any = Field(None, description="Codex says here that it asks for a summary.")
@@ -218,6 +220,7 @@ class ResponsesRequest(ThinkingFields, SamplingFields, HistoryBody):
             skip_special_tokens=self.skip_special_tokens,
             thinking=self.thinking_policy(),
             returns_token_ids=self.return_token_ids,
+            aux=AuxRequest(versions=True) if self.return_weight_versions else None,
             kept_logprob_bytes=kept_bytes if self.wants_text_logprobs else 0,
             encodes_hidden_reasoning=True,
             tools=self.tool_set.use(self.tool_choice, parallel=self.parallel_tool_calls),
@@ -307,7 +310,11 @@ class CompactRequest(ResponsesRequest):
         "stream": Unsupported("Stream a response whose input ends with a compaction_trigger.", [False]),
         "background": Unsupported("End a background response's input with a compaction_trigger.", [False]),
     }
-    reported: ClassVar[dict[str, Reported]] = {**ResponsesRequest.reported, "return_token_ids": OFF}
+    reported: ClassVar[dict[str, Reported]] = {
+        **ResponsesRequest.reported,
+        "return_token_ids": OFF,
+        "return_weight_versions": OFF,
+    }
 
     def _compact(self) -> Compact:
         return Compact(is_forced=True, answers=False)

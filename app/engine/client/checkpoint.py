@@ -86,6 +86,9 @@ class Checkpoint:
         self.device = device
         self.is_diffusion: bool = model.is_diffusion
         self.max_drafts: int = config.num_speculative_tokens
+        # The size of one token's routed experts, or 0 if the engine doesn't give them.
+        self.experts_bytes = _experts_bytes(config)
+        self.gives_masks: bool = model.return_sampling_mask
         self.pooling = _pooling_model_info(model)
         self.compact_json: bool = config.structured_outputs_config.disable_any_whitespace
         self.schedules_by_priority: bool = config.scheduler_config.policy == "priority"
@@ -183,6 +186,15 @@ def load_renderer(model: str, **model_options: Any) -> Any:
     config = ModelConfig(model, **model_options)
     check_model(config)
     return renderer_from_config(VllmConfig(model_config=config, device_config=DeviceConfig("cpu")))
+
+
+def _experts_bytes(config: VllmConfig) -> int:
+    if not config.aux_output_config.enabled:
+        return 0
+    # This imports all of vLLM's layers.
+    from vllm.model_executor.layers.fused_moe import routed_experts_capturer
+
+    return routed_experts_capturer.get_routed_experts_bytes_per_token(config)
 
 
 def _pooling_model_info(model: ModelConfig) -> PoolingModelInfo | None:

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, pairwise, repeat, starmap
 
+import numpy as np
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from app.engine.client.inputs import Inputs
 from app.engine.client.stats import SequenceState, Stats, StepRecord
 from app.engine.constraints import GAVE_UP, restricting_fields
 from app.engine.controls import EngineMode
-from app.engine.engine_request import Ending
+from app.engine.engine_request import AuxOutput, AuxRequest, Ending
 from app.engine.processor_registry import processor_failed
 from app.errors import ApiError, internal_error, unavailable
 from app.logs import log_failure
@@ -32,7 +33,8 @@ class Dispatcher:
     Most of a token's cost is its frame and its socket write, so a front-end that has fallen behind would
     never catch up one token at a time. It then merges what the waiting steps hold for each sequence, and
     delivers that as one step. Outputs that carry more than tokens (the first, the last, and those with
-    logprobs) are not merged: they are delivered in their turn, after whatever was merged before them.
+    logprobs or auxiliary outputs) are not merged: they are delivered in their turn, after whatever was merged
+    before them.
     """
 
     def __init__(
@@ -93,7 +95,7 @@ class Dispatcher:
             for start in range(0, len(step.outputs), _OUTPUTS_PER_TURN):
                 if start:
                     await asyncio.sleep(0)
-                self._deliver_outputs(islice(outputs, _OUTPUTS_PER_TURN), record)
+                self._deliver_outputs(islice(outputs, _OUTPUTS_PER_TURN), record, step.weight_version)
             self._stats.note_step(record)
         for count, sequence in enumerate(list(self._merged), start=1):
             self._deliver_merged(sequence)
@@ -107,7 +109,7 @@ class Dispatcher:
         width = (sequence.request.sampling.logprobs or 0) + 1
         return output, (rows[0][:, :width].copy(), rows[1][:, :width].copy(), rows[2].copy())
 
-    def _deliver_outputs(self, outputs: Iterable[_Output], step: StepRecord) -> None:
+    def _deliver_outputs(self, outputs: Iterable[_Output], step: StepRecord, version: str | None) -> None:
         for output, rows in outputs:
             sequence = self.sequences.get(output.request_id)
             if sequence is None:
@@ -115,18 +117,25 @@ class Dispatcher:
             try:
                 is_first = not sequence.stats.first_token_ts
                 self._stats.note_output(sequence, output, step)
-                if is_first or output.finish_reason is not None or self._has_backlog:
-                    self._deliver_unusual(sequence, output, rows, is_first=is_first)
+                if is_first or output.finish_reason is not None or self._has_backlog or sequence.request.aux:
+                    self._deliver_unusual(sequence, output, rows, version, is_first=is_first)
                 else:
                     sequence.receiver.advance(output.new_token_ids, rows, None)
             except Exception as error:
                 self._give_up(sequence, error)
 
     def _deliver_unusual(
-        self, sequence: SequenceState, output: EngineCoreOutput, rows: Rows | None, *, is_first: bool
+        self,
+        sequence: SequenceState,
+        output: EngineCoreOutput,
+        rows: Rows | None,
+        version: str | None,
+        *,
+        is_first: bool,
     ) -> None:
-        """Deliver a sequence's first or last output, or any during a backlog."""
-        if self._has_backlog:
+        """Deliver a sequence's first or last output, one with auxiliary outputs, or any during a backlog."""
+        aux = sequence.request.aux
+        if self._has_backlog and not aux:
             if not is_first and output.finish_reason is None and rows is None:
                 self._merged.setdefault(sequence, []).extend(output.new_token_ids)
                 return
@@ -149,6 +158,8 @@ class Dispatcher:
             ending = _ending(output)
         if is_first:
             sequence.receiver.begin(sequence.cached_tokens, output.new_prompt_logprobs_tensors)
+        if aux and output.new_token_ids:
+            sequence.receiver.take_aux(_aux_output(aux, output, version))
         sequence.receiver.advance(output.new_token_ids, rows, ending)
 
     def _deliver_merged(self, sequence: SequenceState) -> None:
@@ -205,6 +216,17 @@ def with_logprobs(step: EngineCoreOutputs) -> Iterator[_Output]:
     spans = pairwise([*starts, len(ranks)])
     rows = [(ids[at:end], values[at:end], ranks[at:end]) if at < end else None for at, end in spans]
     return zip(step.outputs, rows, strict=True)
+
+
+def _aux_output(wanted: AuxRequest, output: EngineCoreOutput, version: str | None) -> AuxOutput:
+    masks = []
+    if wanted.masks and output.new_sampling_mask is not None:
+        ids, offsets, _ = output.new_sampling_mask
+        ids = ids.astype(np.int32, copy=False)
+        spans = [(0, len(ids))] if offsets is None else pairwise(offsets.tolist())
+        masks = [ids[start:end].tobytes() for start, end in spans]
+    experts = output.routed_experts if wanted.experts else None
+    return AuxOutput(len(output.new_token_ids), version, experts, masks)
 
 
 def _ending(output: EngineCoreOutput) -> Ending:

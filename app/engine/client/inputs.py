@@ -168,6 +168,8 @@ class Inputs:
     def _params(self, request: EngineRequest, chosen: Chosen) -> SamplingParams:
         self._check_sampling(request.sampling)
         values = self._sampling_values(request.sampling)
+        if self._checkpoint.gives_masks:
+            _check_for_masks(values)
         values["min_tokens"] = min(values["min_tokens"], request.max_tokens)
         if chosen:
             values["stop_token_ids"] = [*values.get("stop_token_ids", ()), self.failure_token]
@@ -189,6 +191,10 @@ class Inputs:
         params = copy.copy(shared)
         params.max_tokens = request.max_tokens
         params.seed = child_seed(request.sampling.seed, index)
+        if self._checkpoint.experts_bytes:  # The engine sends them unasked, but can leave out the prompt's.
+            aux = request.aux
+            start = aux.experts_start if aux and aux.experts else len(request.prompt)
+            params.routed_experts_prompt_start = start
         if request.thinking_limit:
             limit_thinking(params, request.thinking_limit)
         if request.kv_transfer:
@@ -207,7 +213,7 @@ class Inputs:
         if 0 < values.get("temperature", 0) < _LOWEST_TEMPERATURE:
             values["temperature"] = _LOWEST_TEMPERATURE
         if values.get("top_k", 0) >= self._checkpoint.vocab_size:
-            values["top_k"] = 0
+            values["top_k"] = self._checkpoint.vocab_size if self._checkpoint.gives_masks else 0
         if values.get("top_p") == 0:  # OpenAI allows it, and it leaves the likeliest token alone.
             values.update(top_p=1.0, top_k=1)
         if values.get("logit_bias") == {}:
@@ -328,6 +334,14 @@ def child_seed(seed: int | None, index: int) -> int | None:
 def _skip_scoring(params: SamplingParams) -> None:
     params.prompt_logprobs = None
     params.skip_reading_prefix_cache = False
+
+
+def _check_for_masks(values: dict[str, Any]) -> None:
+    """Refuse sampling whose masks would be the whole vocabulary. vLLM does too, but names no field."""
+    for name, default in (("temperature", 1), ("top_k", 0)):
+        if values.get(name, default) <= 0:
+            message = f"{name} must be above 0, since this server runs with --return-sampling-mask."
+            raise ApiError(f"{message} For the likeliest token, set top_k to 1.", param=name)
 
 
 def _check_decodable(params: SamplingParams) -> None:

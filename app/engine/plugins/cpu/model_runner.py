@@ -13,7 +13,7 @@ from vllm.config import VllmConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
-from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput, SamplingMaskLists
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.cpu.logits_processors import CPULogitBiasState, LogitsContext, LogitsProcRequestState
 from vllm.v1.worker.cpu.logprob import compute_topk_scores
@@ -28,6 +28,7 @@ from app.engine.plugins.cpu.networks import Network, Segment, VisionEncoder
 class SampledTokens:
     token_ids: list[int]
     logprobs: LogprobsTensors | None
+    masks: SamplingMaskLists | None
 
 
 class Sampler(CPUSampler):
@@ -36,6 +37,7 @@ class Sampler(CPUSampler):
     def __init__(self, config: VllmConfig, states: CPURequestState) -> None:
         mode = config.model_config.logprobs_mode
         super().__init__(config, states.max_num_reqs, states.vocab_size, states.device, states, mode)
+        self.return_sampling_mask = config.model_config.return_sampling_mask
         self._custom = build_custom_logits_processors(
             config, _as_on_gpu(states), False, config.model_config.logits_processors or ()
         )
@@ -61,7 +63,8 @@ class Sampler(CPUSampler):
             seq_lens_upper_bound_np=lengths.numpy(),
         )
         scored = processed if self.logprobs_mode.startswith("processed") else logits
-        return SampledTokens(token_ids.tolist(), self._logprobs(scored, token_ids, rows))
+        masks = _masks(processed) if self.return_sampling_mask else None
+        return SampledTokens(token_ids.tolist(), self._logprobs(scored, token_ids, rows), masks)
 
     def _logprobs(
         self, logits: torch.Tensor, token_ids: torch.Tensor, rows: torch.Tensor
@@ -124,6 +127,13 @@ class _LogitBias(CPULogitBiasState):
         row[stops] = -torch.inf
         if self.restore_when_all_masked_np[slot] and row.max() == -torch.inf:
             row[stops] = kept  # The grammar is complete and allows nothing else.
+
+
+def _masks(processed: torch.Tensor) -> SamplingMaskLists:
+    """For each row of processed logits, the tokens that could be drawn."""
+    kept = processed.isfinite().numpy()
+    offsets = np.concatenate(([0], kept.sum(axis=1).cumsum()))
+    return SamplingMaskLists(kept.nonzero()[1].astype(np.int32), offsets)
 
 
 def _apply_grammar(row: torch.Tensor, bitmask: np.ndarray) -> None:
@@ -206,8 +216,11 @@ class ModelRunner:
         samples = self._sampler.draw(torch.stack(list(logits.values())), slots)
         for request_id, token_id in zip(logits, samples.token_ids, strict=True):
             self._commit(request_id, token_id, output)
+        first_rows = [0, *accumulate(map(len, output.sampled_token_ids))]
         if samples.logprobs is not None:
-            output.logprobs = samples.logprobs.tolists([0, *accumulate(map(len, output.sampled_token_ids))])
+            output.logprobs = samples.logprobs.tolists(first_rows)
+        if samples.masks is not None:
+            output.sampling_masks = samples.masks._replace(cu_num_generated_tokens=first_rows)
         return output
 
     def _update_requests(self, step: SchedulerOutput) -> None:

@@ -4,6 +4,7 @@ from vllm.config import VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor, LogitsProcRequestState
 
+from app.engine import patches
 from app.engine.plugins.logits.logits_editor import LogitsEditor
 from app.engine.processor_registry import PROCESSORS_KEY
 from app.processors import load_processors
@@ -18,3 +19,6 @@ class LogitsHook(LogitsEditor, LogitsProcessor):
         processors = load_processors(vllm_config.additional_config.get(PROCESSORS_KEY, ()))
         vocabulary = Vocabulary.from_tokenizer(cached_tokenizer_from_config(vllm_config.model_config))
         super().__init__(processors, vocabulary, req_states, vllm_config.num_speculative_tokens)
+
+
+patches.allow_masks_beside(LogitsHook)
