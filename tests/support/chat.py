@@ -58,7 +58,8 @@ def _fold(chunks):
         if part["finish_reason"]:
             keys = ("finish_reason", "stop_reason", "content_fallback", "cumulative_logprob")
             result |= {key: part.get(key) for key in keys}
-            result |= {key: part[key] for key in part.keys() & {"schema_error", "reasoning_loop"}}
+            marks = part.keys() & {"schema_error", "reasoning_loop", "forced_token_positions"}
+            result |= {key: part[key] for key in marks}
     usage = chunks[-1]["usage"]
     return result | {"tokens": usage["completion_tokens"], **usage["completion_tokens_details"]}
 

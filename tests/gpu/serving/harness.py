@@ -137,6 +137,7 @@ def assert_limited(reply, model, prompt, budget, length):
     free = budget - 1  # The newline before the closer is the reasoning's last token.
     assert tokens[:free] == rows[:free].argmax(-1).tolist()
     assert tokenizer().decode(tokens[free : budget + 1]) == "\n</think>"
+    assert reply["forced_token_positions"] == [free, budget]
     allowed = torch.tensor(tokenizer().encode("abcdef"))
     logprobs, choices = rows[-length - 1 : -1, allowed].log_softmax(-1).max(-1)
     answer = allowed[choices].tolist()

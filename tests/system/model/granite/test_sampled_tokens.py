@@ -41,3 +41,17 @@ def test_a_budget_closes_the_reasoning_and_the_grammar_holds_the_answer(granite,
     assert reply["reasoning"].strip() and reply["reasoning_tokens"] == budget
     assert json.loads(reply["content"]) in ({"wet": True}, {"wet": False})
     assert granite.metric("prefrontal_thinking_budget_hits_total") == hits + 1
+
+
+def test_forced_tokens_are_listed_and_have_the_models_own_logprobs(granite):
+    fields = {"max_tokens": 6, "temperature": 0, "thinking_budget": 3, "return_token_ids": True}
+    reply = granite.post("/v1/messages", messages=[QUESTION, THOUGHT_BEGUN], **fields)
+    tokens = reply["token_ids"]
+    assert reply["forced_token_positions"] == [2, 3]
+    assert granite.post("/detokenize", tokens=tokens[2:4])["prompt"] == "\n</think>"
+    scoring = {"max_tokens": 0, "echo": True, "logprobs": 0}
+    (scored,) = granite.post("/v1/completions", prompt=reply["prompt_token_ids"] + tokens, **scoring)[
+        "choices"
+    ]
+    unforced = scored["logprobs"]["token_logprobs"][-len(tokens) :]
+    assert reply["token_logprobs"] == pytest.approx(unforced, abs=1e-3) and unforced[3] < -1
