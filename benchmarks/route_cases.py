@@ -26,6 +26,7 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
     "/v1/messages",
 )
 GENERATE = "/inference/v1/generate"
+DECISIONS = "/v1/decisions"
 CONVERSATION = "/v1/conversations/{conversation_id}"
 # They take no input that has a size, and change the server for everyone.
 ADMINISTRATIVE = {
@@ -156,6 +157,15 @@ def _screenshots(path):
     return make
 
 
+def _deciding(words, questions, choices=4):
+    question = {
+        "type": "choice",
+        "instructions": "Which?",
+        "choices": [{"value": f"c{at}"} for at in range(choices)],
+    }
+    return post(DECISIONS, input=document(words) + say("A"), questions=[question] * questions)
+
+
 def _texts(scale):
     return [document(100) for _ in range(32 * scale)]
 
@@ -182,6 +192,7 @@ BY_SERVER = {
         f"POST {RESPONSES}, truncated": _generating(RESPONSES, truncation="auto"),
         f"POST {RESPONSES}/compact": _generating(f"{RESPONSES}/compact"),
         **{f"POST {path}": _prompting(path) for path in _PROMPTING},
+        f"POST {DECISIONS}": lambda sender, scale: _deciding(1000, 20 * scale),
         "POST /detokenize": lambda sender, scale: post("/detokenize", tokens=_ids(18_000 * scale)),
         f"GET {_RESPONSE}": _response("GET", reply=1000),
         f"GET {_RESPONSE}, its events": _response(
@@ -207,6 +218,7 @@ BY_SERVER = {
         "GET /v1/models/{name:path}": _sizeless("GET", "/v1/models/HuggingFaceTB/SmolLM3-3B"),
         "GET /playground/{name}": _sizeless("GET", "/playground/main.js"),
     },
+    "vocabulary": {},
     "images": {f"POST {path}, screenshots": _screenshots(path) for path in (CHAT, "/tokenize")},
     "embedder": {"POST /v1/embeddings": lambda sender, scale: post("/v1/embeddings", input=_texts(scale))},
     "reranker": {
@@ -263,6 +275,20 @@ def _long_session(path, **more):
 
 
 _CLEARING = {"edits": [{"type": "clear_tool_uses_20250919", "clear_tool_inputs": True}]}
+_ALL_IN_CHAT = {"messages": [user(say(" so", repeat=999))], "logprobs": True, "top_logprobs": -1}
+_ALL_IN_RESPONSE = {"input": say(" so", repeat=999), "top_logprobs": -1, "stream": True}
+# Each is clamped to as many tokens as fit.
+_WHOLE_VOCABULARY = {
+    "chat": (CHAT, _ALL_IN_CHAT),
+    "chat, streamed": (CHAT, _ALL_IN_CHAT | {"stream": True}),
+    "128 completions, streamed": (COMPLETIONS, {"prompt": "a", "n": 128, "logprobs": -1, "stream": True}),
+    "token ids, streamed": (
+        "/inference/v1/generate",
+        {"token_ids": [5], "sampling_params": {"logprobs": -1, "ignore_eos": True}, "stream": True},
+    ),
+    "a stored response, streamed": (RESPONSES, _ALL_IN_RESPONSE),
+    "the same in the background": (RESPONSES, _ALL_IN_RESPONSE | {"background": True}),
+}
 _UNICODE = MAX_UNICODE_BYTES - 100
 COSTLIEST = {
     "text": {
@@ -306,10 +332,15 @@ COSTLIEST = {
         ),
         "A session of 4.5 million tokens, cleared": _long_session(MESSAGES, context_management=_CLEARING),
         "A session of 4.5 million tokens, compacted": _long_session(f"{RESPONSES}/compact"),
+        "400 questions with 255 choices, about 18,000 tokens": lambda *_: _deciding(18_000, 400, 255),
         "Storing an item of 30 MB": lambda *_: post(
             "/v1/conversations", items=[user(document(9) + "a" * 30_000_000)]
         ),
         "Reading an item of 30 MB": _large_item,
+    },
+    "vocabulary": {
+        f"The whole vocabulary: {name}": lambda *_, path=path, body=body: post(path, **body)
+        for name, (path, body) in _WHOLE_VOCABULARY.items()
     },
     "embedder": {
         "2,048 inputs of 16 KB, truncated": lambda *_: post(

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -26,6 +27,8 @@ from tests.support.replay import say
 from tests.support.templates import CROSS_ENCODER, EMBEDDER
 
 MAX_MB, MAX_GAP_MS = 250, 100
+# For each kind of server that generates.
+_SETUPS = {"text": STORE, "vocabulary": replace(STORE, flags=("--max-logprobs", "-1")), "images": VISION}
 _STEP_MS = 5
 # The CPU time that the neighbours take is measured for this long, and left out.
 _IDLE_SECONDS = 0.3
@@ -103,8 +106,7 @@ def _megabytes(proc, field):
 def _started(kind):
     # Freed memory goes back to the system at once, so that no request hides in what an earlier one left.
     variables = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "MALLOC_TRIM_THRESHOLD_": str(2**17)}
-    if kind in ("text", "images"):
-        setup = STORE if kind == "text" else VISION
+    if setup := _SETUPS.get(kind):
         with (
             tempfile.TemporaryDirectory() as folder,
             Launch("prefrontal", Path(folder), setup=setup, **variables) as launch,
@@ -120,7 +122,7 @@ def _started(kind):
 
 def _row(server, kind, name, make, scales):
     """Prints a row of the table, and returns whether it is within the bounds."""
-    sender, has_stream = Sender(server.port), kind in ("text", "images")
+    sender, has_stream = Sender(server.port), kind in _SETUPS
     if len(scales) > 1:
         sender.send(make(sender, 1))  # The first use of a route imports and compiles.
     runs = [measure(server, Request(*make(sender, scale)), has_stream) for scale in scales]

@@ -43,6 +43,8 @@ class Setup:
     start_method: str = "fork"
     # Whether each server has the machine to itself.
     is_alone: bool = False
+    # For Prefrontal alone.
+    flags: tuple[str, ...] = ()
     # The servers that refuse to start in this way.
     refused_by: tuple[str, ...] = ()
 
@@ -225,7 +227,7 @@ def _command(name, port, setup, folder):
     parsers = _PARSERS if setup.model == SMOLLM3 else []
     python_only = ["--disable-uvicorn-access-log", *(["--enable-auto-tool-choice"] if parsers else [])]
     return {
-        "prefrontal": [_BIN / "prefrontal", *serve, *store, *_ENGINE],
+        "prefrontal": [_BIN / "prefrontal", *serve, *store, *setup.flags, *_ENGINE],
         "vllm": [_BIN / "vllm", *serve, *parsers, *python_only, *_ENGINE],
         "vllm-rs": [distribution("vllm").locate_file("vllm/vllm-rs"), *serve, *parsers, "--", *_ENGINE],
     }[name]

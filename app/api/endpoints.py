@@ -11,6 +11,8 @@ from app.api.chat.encoder import ChatEncoder
 from app.api.chat.request import ChatRequest
 from app.api.completions.encoder import CompletionEncoder
 from app.api.completions.request import CompletionRequest
+from app.api.decisions.encoder import DecisionReply, write_decision
+from app.api.decisions.request import DecisionRequest
 from app.api.fields.parsing import read_json, read_json_as, work_on_body
 from app.api.generate.encoder import TokensEncoder
 from app.api.generate.request import TokensRequest
@@ -22,6 +24,7 @@ from app.api.replies.reply import GenerationReply, PoolingReply, Reply
 from app.api.responses.encoder import CompactEncoder, ResponsesEncoder
 from app.api.responses.request import CompactRequest, ResponsesRequest
 from app.api.responses.stored_replies import responses_reply, responses_task
+from app.decisions.questions import DecisionTask
 from app.engine.engine_request import ModelTask
 from app.errors import ApiError
 from app.generation.saved_runs import SavedRun
@@ -39,7 +42,7 @@ class Endpoint(NamedTuple):
 
     # The body's model. Its `task()` says what is to run.
     request: type[Any]
-    # Takes the body and the run's view. It gives a generation's `Encoder`, or a pooling batch's whole reply.
+    # Takes the body and the run's view. It gives a generation's `Encoder`, or a batch's whole reply.
     write: Callable[[Any, Any], Any]
 
 
@@ -50,6 +53,7 @@ ENDPOINTS = {
     "/v1/responses/compact": Endpoint(CompactRequest, CompactEncoder),
     "/v1/messages": Endpoint(MessagesRequest, MessagesEncoder),
     "/inference/v1/generate": Endpoint(TokensRequest, TokensEncoder),
+    "/v1/decisions": Endpoint(DecisionRequest, write_decision),
     "/v1/embeddings": Endpoint(EmbeddingRequest, write_embeddings),
     "/classify": Endpoint(ClassifyRequest, write_classes),
     "/score": Endpoint(ScoreRequest, write_scores),
@@ -122,6 +126,8 @@ async def _reply_to(
     else:
         task = await work_on_body(caller, body.task)
     write = partial(ENDPOINTS[path].write, body)
+    if isinstance(task, DecisionTask):
+        return DecisionReply(service, caller, task, write)
     if isinstance(task, PoolingTask):
         return PoolingReply(service, caller, task, write)
     return GenerationReply(service, caller, task, write, streams=body.stream)

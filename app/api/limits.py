@@ -25,6 +25,10 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_CHOICES = 2**16
 MAX_PROMPTS = 1024
+# For decisions: in a request, in a choice and in a score.
+MAX_QUESTIONS = 400
+MAX_OPTIONS_OF_CHOICE = 255
+MAX_LEVELS = 10
 MAX_PROMPT_IDS = 2**20
 # In a list of settings or examples, such as `include`, and in `metadata`.
 MAX_OPTIONS = 1024

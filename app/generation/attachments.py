@@ -156,7 +156,9 @@ class MediaBudget:
         name: object = file.digest
         size = 0 if file.digest in self._held else item.tensor_bytes
         if not self.media.is_cached_in_engine:  # Each sequence sends the engine a copy for each place.
-            name, size = object(), item.tensor_bytes * self.planner.task.n
+            # A run's prompts that come one after another share the room.
+            name = id(self.ticket), file.digest, self._bytes
+            size = item.tensor_bytes * self.planner.task.n
         max_bytes = self.planner.caller.key.share_of(self.planner.settings.max_queued_tensor_bytes)
         if self._bytes + size > max_bytes:
             limit = f"{max_bytes} bytes (--max-queued-tensor-bytes)"
@@ -211,7 +213,7 @@ class _Attachments:
             self._task.adjusted["detail"] = "auto"
 
     def leave_out(self, part: MediaPart, why: MediaError) -> None:
-        if id(part) in self._just_attached:
+        if part.is_required or id(part) in self._just_attached:
             raise ApiError(f"{part.param} {why.message}", param=part.param)
         self._replacements[id(part)] = TextPart(note_for(part.modality, why.reason))
         self._task.adjusted[f"history.{part.modality}"] = "omitted"

@@ -172,7 +172,7 @@ class Service:
         Here and in `plan`, media that are left out are added to `task.adjusted`, and the history is edited
         but never compacted.
         """
-        planner = self._planner(task, caller)
+        planner = self.planner(task, caller)
         with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
             await edit_history(planner, ticket)
             return await make_prompts(planner, ticket)
@@ -180,10 +180,10 @@ class Service:
     async def plan(self, task: Task, caller: Caller) -> list[Plan]:
         """The plans that `task` would run. Raises whatever would refuse it."""
         require_generation(*self.serving())
-        planner = self._planner(task, caller)
+        planner = self.planner(task, caller)
         with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
             await edit_history(planner, ticket)
-            return await self._timed_plans(planner, ticket)
+            return await self.timed_plans(planner, ticket)
 
     def adapter_for(self, name: str | None) -> LoraAdapter | None:
         """What a request's `model` chooses: None is the base model. Raises a 404 for an unknown name."""
@@ -199,7 +199,8 @@ class Service:
             message += " /v1/models lists its adapters."
         raise ApiError(message, param="model", code="model_not_found", status=404)
 
-    def _planner(self, task: Task, caller: Caller) -> Planner:
+    def planner(self, task: Task, caller: Caller) -> Planner:
+        """The planner for a task, once the server and the caller's key have settled what it leaves open."""
         model, engine = self.serving()
         lora = self._adapter_for(task.model, model)
         task.settle_logprobs(self.settings)
@@ -211,7 +212,7 @@ class Service:
         return Planner(task, caller, model, engine.max_model_len, self.settings, lora, rank)
 
     async def _prepare(self, task: Task, caller: Caller, run_id: str | None) -> Generation:
-        planner = self._planner(task, caller)
+        planner = self.planner(task, caller)
         assert self._engine
         require_generation(planner.model, self._engine)
 
@@ -222,14 +223,14 @@ class Service:
                 if task.kv_transfer and task.kv_transfer.do_remote_decode:
                     planner.task = outline.task
                 else:
-                    plans = await self._timed_plans(outline, ticket)
+                    plans = await self.timed_plans(outline, ticket)
                     return CompactingGeneration(run_id or new_run_id(), outline, plans, ticket, compactor)
-            plans = await self._timed_plans(planner, ticket)
+            plans = await self.timed_plans(planner, ticket)
             return Generation(run_id or new_run_id(), planner, plans, ticket)
 
         return await self.admit(caller.key, task.prompt_count * planner.task.n, plan)
 
-    async def _timed_plans(self, planner: Planner, ticket: Ticket) -> list[Plan]:
+    async def timed_plans(self, planner: Planner, ticket: Ticket) -> list[Plan]:
         """Make a task's plans, and record the time and the lookups of media that this took."""
         assert self._stats
         is_chat, started = isinstance(planner.task.prompt, Conversation), time.perf_counter()

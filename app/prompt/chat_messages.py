@@ -39,6 +39,8 @@ class MediaPart(TextPart, frozen=True):
     """The part's type in the client's protocol."""
     param: str
     asks_low_detail: bool = False
+    is_required: bool = False
+    """Whether the request is refused if it would be left out, wherever in the history it stands."""
 
 
 class ToolReference(TextPart, frozen=True):

@@ -22,6 +22,7 @@ from app.generation.task import Caller
 from app.keys import ANONYMOUS
 from tests.support import stub_engine
 from tests.support.chat import CHAT
+from tests.support.decisions import DECISIONS, answering, predicate
 from tests.support.local_server import LocalServer, LocalService, on_loop
 from tests.support.pooling import pooling_server
 from tests.support.protocols import MESSAGES, RESPONSES, comparable, events_of
@@ -149,7 +150,9 @@ def without_ids(value):
 
 
 def test_the_cases_cover_every_endpoint():
-    assert {path for path, _ in GENERATIONS.values()} | {*POOLINGS, f"{RESPONSES}/compact"} == set(ENDPOINTS)
+    assert {path for path, _ in GENERATIONS.values()} | {*POOLINGS, DECISIONS, f"{RESPONSES}/compact"} == set(
+        ENDPOINTS
+    )
 
 
 @every_generation
@@ -283,6 +286,17 @@ def test_a_run_goes_on_in_another_process(first):
         check=True,
     )
     assert json.loads(child.stdout.splitlines()[-1]) == json.loads(json.dumps(expected))
+
+
+def test_decisions_run_without_a_socket_and_go_on_from_any_question(first, second):
+    scripts = [answering(first, {"Yes": share, "No": 1 - share}, ["\n"]) for share in (0.2, 0.6, 0.9)]
+    body = {"input": "It rains.", "questions": list(map(predicate, scripts))}
+    expected, saved = on_loop(run_and_save(first.core, DECISIONS, body))
+    assert expected == first.post(DECISIONS, **body)
+    whole = SavedRun.from_bytes(saved[-1])
+    for prompt in whole.prompts:
+        del prompt.outputs[-1]
+        assert on_loop(go_on(second.core, whole.to_bytes())) == expected
 
 
 @pytest.mark.parametrize("path", POOLINGS)

@@ -14,6 +14,7 @@ from app.api.http.auth import POLLED_PATHS
 from app.api.http.context import RequestContext, begin_context, new_id
 from app.api.http.reply_responses import error_response
 from app.api.http.routing import request_models
+from app.decisions.decision_run import DecisionView
 from app.errors import ApiError, internal_error
 from app.generation.generation import GenerationView
 from app.generation.run import RunView
@@ -151,6 +152,9 @@ def _add_run(line: JsonObject, run: RunView, arrival: float, unfinished: str) ->
         line["finish_reasons"] = sorted({choice.finish_reason or unfinished for choice in run.choices})
     elif isinstance(run, BatchView):
         line["vectors"] = len(run.vectors)
+    elif isinstance(run, DecisionView):
+        line["answers"] = len(run.answers)
+        line["refusals"] = sum(answer is None for answer in run.answers.values())
     if run.adjusted:
         line["adjusted"] = run.adjusted
 

@@ -253,6 +253,28 @@ class ResponseUsage(BaseModel):
     total_tokens: int
 
 
+class OptionProbability(BaseModel):
+    value: str | bool | int = Field(description="A choice's value, or a level's position.")
+    label: str | None = Field(None, description="Only for a level.")
+    probability: float
+
+
+class DecisionAnswer(BaseModel):
+    type: Literal["predicate", "choice", "score", "refusal"]
+    name: str | None
+    probability: float | None = Field(None, description="That a predicate holds.")
+    choice: str | bool | None = None
+    score: float | None = Field(None, description="The mean of the levels' positions, from 0.")
+    probabilities: list[OptionProbability] | None = None
+    confidence: float | None = Field(None, description="The likeliest label's share of the whole vocabulary.")
+
+
+class Decision(BaseModel):
+    model: str
+    answers: list[DecisionAnswer]
+    usage: ResponseUsage
+
+
 class CompactedResponse(BaseModel):
     id: str
     object: Literal["response.compaction"]

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from app.api.replies.encoders import outcome_mark
+from app.decisions.decision_run import DecisionView
 from app.errors import ApiError
 from app.generation.choice import Choice
 from app.generation.delta import Delta, Transcript
@@ -44,6 +45,19 @@ def log_batch(batch: BatchView, settings: Settings) -> None:
         _log_event(
             "request", {"request_id": batch.request_id}, {"model": batch.model_name, "prompts": prompts}
         )
+
+
+def log_decisions(view: DecisionView, settings: Settings) -> None:
+    """Log the input and the questions of a request for decisions, if the flags ask."""
+    if settings.enable_log_requests:
+        task, max_length = view.task, settings.max_log_len
+        questions = [text_of(list(each.instructions))[:max_length] for each in task.questions]
+        about = {
+            "model": view.model_name,
+            "prompts": [_as_text(task.input)[:max_length]],
+            "questions": questions,
+        }
+        _log_event("request", {"request_id": view.request_id}, about)
 
 
 def _log_event(event: str, ids: JsonObject, fields: JsonObject) -> None:

@@ -5,6 +5,7 @@ from pydantic import BaseModel, ConfigDict
 
 from app.api.chat.request import ChatRequest
 from app.api.completions.request import CompletionRequest
+from app.api.decisions.request import DecisionRequest
 from app.api.endpoints import open_invocation, open_reply
 from app.api.fields.parsing import work_on_body
 from app.api.generate.request import TokensRequest
@@ -16,6 +17,7 @@ from app.api.http.reply_schemas import (
     ClassificationList,
     CompactedResponse,
     Completion,
+    Decision,
     EmbeddingList,
     GeneratedTokens,
     InputTokenCount,
@@ -83,6 +85,12 @@ async def count_input_tokens(request: Request) -> Response:
     (prompt,) = await service.render(task, caller)
     count = {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
     return BytesResponse(encode(count), task.adjusted)
+
+
+@openai.post("/v1/decisions", **describe(DecisionRequest, Decision))
+async def create_decision(request: Request) -> Response:
+    """Answer questions about an input, each with the probabilities of its options."""
+    return await respond(request, "/v1/decisions")
 
 
 @anthropic.post(

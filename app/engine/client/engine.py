@@ -49,6 +49,7 @@ class Engine:
     ) -> None:
         self.max_model_len: int = client.vllm_config.model_config.max_model_len
         self.max_logprobs: int = client.vllm_config.model_config.max_logprobs
+        self.logprobs_mode: str = client.vllm_config.model_config.logprobs_mode
         self.max_num_seqs: int | None = getattr(client.vllm_config.scheduler_config, "max_num_seqs", None)
         # The capacity of each data-parallel engine. A model that keeps no cache has none.
         self.kv_cache_tokens: int | None = client.vllm_config.cache_config.kv_cache_size_tokens

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 from anthropic.types import beta
 from anthropic.types.beta import message_count_tokens_params, message_create_params
-from openai.types import chat, completion_create_params, responses, shared_params
+from openai.types import chat, completion_create_params, decision_create_params, responses, shared_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import namespace_tool_param, response_create_params
 from pydantic import BaseModel
 
 from app.api.chat.request import ChatRequest
 from app.api.completions.request import CompletionRequest
+from app.api.decisions.request import DecisionRequest
 from app.api.messages.request import CountTokensRequest, MessagesRequest
 from app.api.ops.token_routes import DetokenizeRequest, TokenizeRequest
 from app.api.responses.request import ResponsesRequest
@@ -100,6 +101,13 @@ KNOWN = {
     CountTokensRequest: [
         sdk(message_count_tokens_params.MessageCountTokensParams),
         vllm("anthropic/protocol.py", "AnthropicCountTokensRequest"),
+    ],
+    DecisionRequest: [
+        sdk(decision_create_params.DecisionCreateParams),
+        sdk(decision_create_params.QuestionQuestionParamChoice, under="questions."),
+        sdk(decision_create_params.QuestionQuestionParamChoiceChoice, under="questions.choices."),
+        sdk(decision_create_params.QuestionQuestionParamScoreLevel, under="questions.levels."),
+        vllm("openai/decisions/protocol.py", "DecisionRequest"),
     ],
     TokenizeRequest: [vllm("serve/tokenize/protocol.py", "TokenizeChatRequest", "TokenizeCompletionRequest")],
     DetokenizeRequest: [vllm("serve/tokenize/protocol.py", "DetokenizeRequest")],

@@ -1,0 +1,1 @@
+"""Questions about an input, answered from the logprobs of labels. It knows no protocol."""
