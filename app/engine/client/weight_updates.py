@@ -66,7 +66,7 @@ class WeightUpdates:
         """Open an update. One that a trainer has left open counts as failed."""
         backend = self._require_backend()
         if for_draft and not self._config.speculative_config:
-            raise ApiError("This server has no draft model.", code="no_draft_model")
+            raise ApiError("This server has no draft model.")
         async with self._operation("start_draft" if for_draft else "start"):
             if not self._shared.has_trainer and backend != _UNCONNECTED_BACKEND:
                 raise _out_of_order(

@@ -23,6 +23,7 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferUpdat
 from vllm.distributed.weight_transfer.sparse_disk_engine import SparseDiskWeightTransferInitInfo, patch_file
 
 from app.engine.plugins.cpu.weight_writer import WeightWriter
+from app.logs import logger
 
 # As long as vLLM waits at the rendezvous.
 _TIMEOUT = timedelta(seconds=300)
@@ -69,6 +70,7 @@ class BroadcastReceiver:
         info = NCCLWeightTransferInitInfo(**init_info)
         if info.master_address is None or info.master_port is None:
             raise ValueError("nccl_unique_id_b64 needs a GPU. Give master_address and master_port.")
+        logger.warning("On the CPU, the trainer must send the weights by Gloo. See docs/weights.md.")
         rank = info.rank_offset + parallel.data_parallel_index
         self._group = GlooGroup(info.master_address, info.master_port, rank, info.world_size)
         self._senders = info.rank_offset
