@@ -27,6 +27,8 @@ from app.keys import Key, Keys
 from app.lora_adapters import AdaptersInUse, AdapterUsage, Registry
 from app.metrics import ADJUSTMENTS, CONTEXT_EDITS
 from app.prompt import Conversation, Prompt
+from app.rollouts.rollout_memory import RolloutMemory, RolloutsInMemory
+from app.rollouts.sampled_turns import Rollouts
 from app.settings import Settings
 
 if TYPE_CHECKING:
@@ -59,6 +61,8 @@ class Service:
         self.adapter_usage = AdapterUsage(
             adapters.folder, admission.front_end, settings.api_server_count, self._adapters_in_use
         )
+        # A store, or the main process's memory, takes its place.
+        self.rollouts: Rollouts = RolloutsInMemory(RolloutMemory(settings.max_exact_history_bytes).call)
         # By id, from its admission until each one closes.
         self.runs: dict[str, Run[Any]] = {}
         self.recovery = Recovery(settings, self.runs)
@@ -175,7 +179,9 @@ class Service:
         planner = self.planner(task, caller)
         with contextlib.closing(self.admission.admit(caller.key, 1)) as ticket:
             await edit_history(planner, ticket)
-            return await make_prompts(planner, ticket)
+            prompts = await make_prompts(planner, ticket)
+        task.adjusted |= planner.history.adjusted if planner.history else {}
+        return prompts
 
     async def plan(self, task: Task, caller: Caller) -> list[Plan]:
         """The plans that `task` would run. Raises whatever would refuse it."""
@@ -209,7 +215,9 @@ class Service:
         if caller.key.priority is not None:
             task = with_keys_priority(task, caller.key)
         rank = caller.chosen_rank(engine.ranks)
-        return Planner(task, caller, model, engine.max_model_len, self.settings, lora, rank)
+        is_exact = self.settings.exact_history if task.exact_history is None else task.exact_history
+        rollouts = self.rollouts if is_exact else None
+        return Planner(task, caller, model, engine.max_model_len, self.settings, lora, rank, rollouts)
 
     async def _prepare(self, task: Task, caller: Caller, run_id: str | None) -> Generation:
         planner = self.planner(task, caller)
