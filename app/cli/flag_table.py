@@ -121,7 +121,6 @@ _NO_STEP_LOG = Refused(
     "the figures of single steps aren't logged.", "Leave it out, and read the totals in `/metrics`."
 )
 _NO_EMBEDS = Refused("a request can't bring its own embeddings.", _USE_VLLM)
-_NO_EXPERTS = Refused("replies don't carry the routed experts.", _USE_VLLM)
 _NO_FAULT_ROUTES = Refused(
     "the routes for a controller of faults aren't served.",
     "Leave it out: a failed engine is restarted without one, and its replies resume.",
@@ -182,9 +181,9 @@ _REPLIES: dict[str, FlagRule] = {
     ),
     "--per-request-spec-decode-metrics summary": _NO_DRAFT_METRICS,
     "--per-request-spec-decode-metrics detailed": _NO_DRAFT_METRICS,
-    "--enable-return-routed-experts": _NO_EXPERTS,
-    "--aux-output-config.enable_return_routed_experts": _NO_EXPERTS,
-    "--return-sampling-mask": Refused("replies don't carry the sampling mask.", _USE_VLLM),
+    "--aux-output-config.object_key_prefix": Refused(
+        "replies don't list objects in a store.", "Leave it out, and read `routed_experts` in each reply."
+    ),
     "--enable-trace-replay": Refused(
         "a request can't dictate its output.", "Leave it out, and score a text with `prompt_logprobs`."
     ),

@@ -152,8 +152,7 @@ def test_other_ways_to_give_a_setting(line, setting, value):
     [
         "--enable-prompt-embeds",
         "--enable-mm-embeds",
-        "--enable-return-routed-experts",
-        """--aux-output-config '{"enable_return_routed_experts": true}'""",
+        """--aux-output-config '{"object_key_prefix": "run"}'""",
         "--enable-elastic-ep",
         "--fault-tolerance-config {}",
         "--default-mm-loras.image /adapter",
@@ -169,7 +168,7 @@ def test_a_flag_for_a_feature_that_is_missing_stops_the_start(words):
     "words",
     [
         "--enable-prompt-embeds --no-enable-prompt-embeds",
-        """--aux-output-config '{"enable_return_routed_experts": false}'""",
+        """--aux-output-config '{"object_key_prefix": null}'""",
         "--fault-tolerance-config None",
         "--default-mm-loras {}",
         "--fingerprint-mode none",

@@ -28,6 +28,8 @@ def generated(server, token_ids, sampling, **fields):
 def _joined(parts):
     assert [part["finish_reason"] for part in parts[:-1]] == [None] * (len(parts) - 1)
     choice = parts[-1] | {"token_ids": [token for part in parts for token in part["token_ids"]]}
+    if choice["sampling_mask"]:
+        choice["sampling_mask"] = [mask for part in parts for mask in part["sampling_mask"]]
     if "text" in choice:
         choice["text"] = "".join(part["text"] for part in parts)
     if choice["logprobs"]:

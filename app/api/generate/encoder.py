@@ -10,6 +10,7 @@ from app.api.generate.request import TokensRequest
 from app.api.replies.chunks import ChunkEncoder, prompt_logprobs
 from app.api.replies.encoders import StreamEvent
 from app.api.replies.large_json import LongList
+from app.generation.aux_log import AuxLog
 from app.generation.choice import Choice
 from app.generation.delta import Delta, Transcript
 from app.generation.generation import GenerationView
@@ -47,6 +48,7 @@ class TokensEncoder(ChunkEncoder):
         self.reply_id = f"generate-tokens-{request.request_id or generation.request_id}"
         self.envelope = {"request_id": self.reply_id, "output_mode": request.output_mode}
         self._has_text = request.output_mode == "text"
+        self._streams = request.stream
         self._has_begun = False
 
     def step(self, choice: Choice, deltas: list[Delta]) -> list[StreamEvent]:
@@ -99,11 +101,18 @@ class TokensEncoder(ChunkEncoder):
         part |= _NULL_IN_CHOICE
         if (top := self.generation.task.sampling.logprobs) is not None:
             part["logprobs"] = {"content": LongList(entries, self._positions, width=top)}
+        if (log := choice.aux) and log.request.masks:
+            part["sampling_mask"] = self._masks(log, len(token_ids))
         if self._has_text:
             part["text"] = text
         if choice.finish_reason:
             part |= self.ending(choice)
         return part
+
+    def _masks(self, log: AuxLog, tokens: int) -> Sequence[Sequence[int]] | LongList:
+        if self._streams:
+            return log.take_masks(tokens)
+        return LongList(log.masks(tokens), width=self.generation.task.sampling.top_k or 0)
 
     def _positions(self, entries: list[Entry]) -> list[_Candidate | JsonObject]:
         """Each sampled token with its `top_logprobs`."""

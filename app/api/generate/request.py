@@ -17,6 +17,7 @@ from app.api.fields.generation_fields import (
 from app.api.fields.request_body import OFF, VLLM_UNSUPPORTED, Reported, RequestBody, Unsupported
 from app.api.fields.thinking_fields import Budget
 from app.api.generate.media_fields import ContentPart, Features
+from app.engine.engine_request import AuxRequest
 from app.engine.kv_transfer import KvTransfer
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
@@ -51,7 +52,6 @@ class SamplingParams(SamplingFields):
         ),
     }
     reported: ClassVar[dict[str, Reported]] = {
-        "routed_experts_prompt_start": Reported(harmless=[0]),
         "skip_reading_prefix_cache": OFF,
     }
 
@@ -64,6 +64,7 @@ class SamplingParams(SamplingFields):
     logprob_token_ids: LogprobTokenIds | None = None
     structured_outputs: StructuredOutputs | None = None
     thinking_token_budget: Budget | None = None
+    routed_experts_prompt_start: int = Field(0, ge=0, description="How many tokens' experts to leave out.")
 
 
 class TokensRequest(RequestBody):
@@ -116,6 +117,9 @@ class TokensRequest(RequestBody):
             logprobs_scope="all",
             tokens_as_ids=True if self.output_mode == "tokens" else None,
             returns_token_ids=True,
+            aux=AuxRequest(
+                experts=None, experts_start=params.routed_experts_prompt_start, masks=True, versions=True
+            ),
             kept_logprob_bytes=0 if self.stream else PackedEntries.BYTES_PER_LOGPROB,
             skip_special_tokens=params.skip_special_tokens is not False,
             cache_salt=self.cache_salt,

@@ -84,6 +84,12 @@ class CompletionUsage(BaseModel):
     completion_tokens_details: dict[Literal["reasoning_tokens"], int]
 
 
+class WeightVersionSpan(BaseModel):
+    version: str
+    start: int
+    end: int
+
+
 class _Choice(BaseModel):
     index: int
     finish_reason: Literal["stop", "length", "repetition", "tool_calls"]
@@ -92,8 +98,8 @@ class _Choice(BaseModel):
     cumulative_logprob: float | None = None
     token_ids: list[int] | None = None
     forced_token_positions: list[int] | None = None
-    routed_experts: None = None
-    weight_versions: None = None
+    routed_experts: str | None = Field(None, description="A `.npy` file in base64.")
+    weight_versions: list[WeightVersionSpan] | None = None
 
 
 class _AboutPrompt(BaseModel):
@@ -157,7 +163,7 @@ class SampledToken(Candidate):
 class TokensChoice(_Choice):
     text: str | None = None
     logprobs: dict[Literal["content"], list[SampledToken]] | None
-    sampling_mask: None = None
+    sampling_mask: list[list[int]] | None = None
     aux_objects: None = None
 
 
@@ -287,6 +293,7 @@ class _WithTokens(BaseModel):
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
     token_logprobs: list[float] | None = None
+    weight_versions: list[WeightVersionSpan] | None = None
     forced_token_positions: list[int] | None = None
 
 

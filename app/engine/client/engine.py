@@ -22,7 +22,7 @@ from app.engine.client.weight_updates import WeightUpdates
 from app.engine.client.zmq_fastpath import ZmqFastPath
 from app.engine.constraints import Restrictions
 from app.engine.controls import Controls, EngineMode
-from app.engine.engine_request import Ending, EngineRequest, ModelTask, Receiver, Snapshot
+from app.engine.engine_request import AuxOutput, Ending, EngineRequest, ModelTask, Receiver, Snapshot
 from app.engine.kv_transfer import KvTransfer
 from app.engine.patches import ABORT_FRONT_END
 from app.errors import ApiError, engine_lost
@@ -364,6 +364,9 @@ class _TrialReceiver:
 
     def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
         self._began = time.monotonic()
+
+    def take_aux(self, aux: AuxOutput) -> None:
+        """Discard it."""
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         self._steps += 1

@@ -19,6 +19,8 @@ class InterpretedWorker(Worker):
     def init_device(self):
         self.device = torch.device("cpu")
         self._allow_float32()
+        if self.model_config.is_moe:
+            import tests.gpu.interpreter.experts  # noqa: F401
         if self.vllm_config.weight_transfer_config:
             gloo_for_nccl.install()
         init_worker_distributed_environment(

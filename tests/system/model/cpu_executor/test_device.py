@@ -24,6 +24,15 @@ def test_tensor_parallelism_is_refused():
         in_engine(fitted, {"tensor_parallel_size": 2})
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [{"enable_return_routed_experts": True}, {"aux_output_config": {"enable_return_routed_experts": True}}],
+)
+def test_routed_experts_are_refused(flags):
+    with pytest.raises(DeviceError, match="--enable-return-routed-experts needs a GPU"):
+        in_engine(fitted, flags)
+
+
 def test_a_hybrid_model_runs_without_prefix_caching(tmp_path):
     AutoConfig.for_model("qwen3_5_text", architectures=["Qwen3_5ForCausalLM"]).save_pretrained(tmp_path)
     assert not in_engine(caches_prefixes, str(tmp_path))
