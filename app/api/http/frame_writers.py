@@ -18,6 +18,7 @@ the next token. So a client is dropped for one of three reasons:
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
@@ -51,6 +52,9 @@ class FrameWriter(Protocol):
     def write(self, frames: bytes) -> None:
         """Write frames without waiting, as the task that reads the engine must. It may drop the client."""
 
+    def write_pieces(self, pieces: Iterator[bytes]) -> None:
+        """Write frames that are too long to make at once. They are drawn only as the client reads."""
+
     def flush(self) -> None:
         """Hand on now what would otherwise wait for the rest of the step."""
 
@@ -74,15 +78,15 @@ class AsgiWriter:
         self._burst_above = min(SLICE_BYTES, limits.max_lag_bytes // 4)
         self._max_unsent = _MAX_BURSTS * limits.max_lag_bytes
         self._more_to_come = True
-        # What `finish` has yet to add.
-        self._rest: Iterator[bytes] = iter(())
+        # What has yet to be drawn, and whatever was written after it.
+        self._rest = deque[Iterator[bytes]]()
         self._is_dropped = False
         self._has_work = asyncio.Event()
         self._sender = asyncio.create_task(self._send_all())
 
     @property
     def is_sending(self) -> bool:
-        return bool(self._unsent)
+        return bool(self._unsent or self._rest)
 
     def write(self, frames: bytes) -> None:
         if self._lag > self._limits.max_lag_bytes or len(self._unsent) > self._max_unsent:
@@ -93,7 +97,10 @@ class AsgiWriter:
             self._max_unsent = max(self._max_unsent, _MAX_BURSTS * len(frames))
         else:
             self._lag += len(frames)
-        self._unsent += frames
+        self._add(frames)
+
+    def write_pieces(self, pieces: Iterator[bytes]) -> None:
+        self._rest.append(pieces)
         self._has_work.set()
 
     def flush(self) -> None:
@@ -102,14 +109,21 @@ class AsgiWriter:
     async def finish(self, frames: bytes, more: Iterator[bytes] | None = None) -> None:
         if self._is_dropped:
             return
-        self._unsent += frames
-        self._rest = more or iter(())
+        self._add(frames)
+        if more:
+            self._rest.append(more)
         self._more_to_come = False
-        self._has_work.set()
         await self._sender
 
     def close(self) -> None:
         self._sender.cancel()
+
+    def _add(self, frames: bytes) -> None:
+        if self._rest:
+            self._rest.append(iter([frames]))
+        else:
+            self._unsent += frames
+        self._has_work.set()
 
     def _drop(self) -> None:
         if not self._is_dropped:
@@ -122,12 +136,15 @@ class AsgiWriter:
         try:
             while more_body:
                 await self._has_work.wait()
-                while len(self._unsent) <= SLICE_BYTES and (piece := next(self._rest, None)) is not None:
-                    self._unsent += piece
-                    await asyncio.sleep(0)
+                while self._rest and len(self._unsent) <= SLICE_BYTES:
+                    if (piece := next(self._rest[0], None)) is None:
+                        self._rest.popleft()
+                    else:
+                        self._unsent += piece
+                        await asyncio.sleep(0)
                 more_body = self._more_to_come or len(self._unsent) > SLICE_BYTES
                 await self._send_slice(more_body)
-                if self._more_to_come and not self._unsent:
+                if self._more_to_come and not self.is_sending:
                     self._has_work.clear()
         except TimeoutError:
             self._drop()
@@ -196,6 +213,10 @@ class SocketWriter:
         elif len(self._unsent) > SLICE_BYTES:  # Each of many choices would copy it again.
             self.flush()
         self._unsent += frames
+
+    def write_pieces(self, pieces: Iterator[bytes]) -> None:
+        self.flush()
+        self._open_queue().write_pieces(pieces)
 
     async def finish(self, frames: bytes, more: Iterator[bytes] | None = None) -> None:
         body, self._unsent = self._unsent + frames, b""

@@ -101,7 +101,7 @@ class _EventStream:
     Holding: the status is not sent yet, so a failure can still be an HTTP error, which clients retry.
         It lasts until the first step, or for a short time if the engine is busy.
     Flowing: the task that reads the engine writes each step's frames. The request's task wakes only to
-        fill a long silence.
+        fill a long silence, and for events that are too long to encode at once.
     Closing: the request's task writes the last step and the closing frames together, in one write.
     """
 
@@ -144,6 +144,9 @@ class _EventStream:
             self._writer.flush()  # The status is still in the transport, and the two leave in one packet.
         reply.on_events = self._write
         while reply.is_running:
+            if long_events := reply.take_long_events():
+                self._writer.write_pieces(_frames_in_pieces(long_events, b""))
+                self._last_write = monotonic()
             if not interval:
                 await reply.wait_for_news()
             elif (quiet_for := monotonic() - self._last_write) < interval:

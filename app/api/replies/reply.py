@@ -223,6 +223,13 @@ class GenerationReply(Reply[Generation]):
         events, self._kept = self._kept, []
         return events
 
+    def take_long_events(self) -> list[StreamEvent]:
+        """Remove and return the events that are kept for their length, for a consumer that takes pieces."""
+        if not self.encoder.has_long_events or not self.run.unfinished:
+            return []
+        events, self._kept = self._kept, []
+        return events
+
     async def last_events(self) -> list[StreamEvent]:
         """Commit a reply whose run has ended, and return all the rest of its events."""
         try:
