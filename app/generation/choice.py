@@ -8,7 +8,7 @@ from app import metrics
 from app.engine.engine_request import Ending
 from app.engine.forced_tokens import ForcedTokens
 from app.generation.aux_log import AuxLog
-from app.generation.delta import Block, Delta
+from app.generation.delta import Block, Delta, fallback_content
 from app.generation.delta_builder import DeltaBuilder
 from app.generation.disaggregation import for_next_leg
 from app.generation.planning import Plan
@@ -22,11 +22,6 @@ from parsers import Kind, Outcome
 FinishReason = Literal["stop", "length", "repetition", "tool_calls", "bad_call"]
 # Ten times what a token with markup takes.
 _SLOW_STEP_SECONDS = 0.00025
-
-
-def fallback_content(reasoning: str) -> str:
-    """The last line of the reasoning, which a reply that has no answer is given."""
-    return reasoning.rstrip().rpartition("\n")[2].strip()
 
 
 def _entries_in(rows: Rows | None, top: int, listed: list[int] | None) -> list[Entry]:

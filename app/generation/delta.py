@@ -106,3 +106,8 @@ class Transcript:
     @property
     def calls(self) -> list[Block]:
         return [block for block in self.blocks if block.kind is Kind.CALL]
+
+
+def fallback_content(reasoning: str) -> str:
+    """The last line of the reasoning, which a reply that has no answer is given."""
+    return reasoning.rstrip().rpartition("\n")[2].strip()

@@ -11,15 +11,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from app.engine.kv_transfer import prompt_digest
 from app.errors import ApiError
+from app.generation.delta import fallback_content
 from app.generation.served_model import ServedModel
 from app.generation.task import Task
 from app.media.media_items import MediaError
 from app.prompt import Conversation, Message, Prompt
 from app.prompt.bridging import NoBridge, SampledStart
 from app.rollouts.fingerprints import Fingerprint
-from app.rollouts.sampled_turns import NewTurn, Recalled, Rollouts, Turn
+from app.rollouts.sampled_turns import HistoryQuery, NewTurn, Recalled, Rollouts, Turn
 from app.work import in_thread
 
 
@@ -44,6 +47,8 @@ class SampledReply(NamedTuple):
 class ExactHistory:
     """One conversation, from the search for its sampled tokens to the remembering of its replies."""
 
+    _fingerprint: Fingerprint
+
     def __init__(self, rollouts: Rollouts, model: ServedModel, owner: str) -> None:
         # What `x-request-adjusted` says, once the prompt has been made.
         self.adjusted: dict[str, object] = {}
@@ -51,6 +56,7 @@ class ExactHistory:
         self._model = model
         self._owner = owner
         self._recalled: Recalled | None = None
+        # The history's turns, without one that is to be continued.
         self._past_turns = 0
         # The prompt with a placeholder for each media item, and its length once those are expanded.
         self._tokens = array("i")
@@ -58,18 +64,30 @@ class ExactHistory:
 
     async def recall(self, conversation: Conversation, task: Task, thinking: bool | None) -> None:
         """Look the conversation up. It is the task's, as the template will get it but for its media."""
-        model, has_prefill = self._model, conversation.continue_final_message
-        self._continues = has_prefill and conversation.messages[-1].role == "assistant"
+        model, (*earlier, final) = self._model, conversation.messages
+        continues = conversation.continue_final_message and final.role == "assistant"
 
-        def fingerprint() -> Fingerprint:
-            variables = model.prompts.variables_in_history(conversation, thinking, task.thinking.effort)
-            return Fingerprint(conversation, (self._owner, task.cache_salt, model.prompt_format, variables))
+        def fingerprint_of(given: Conversation) -> tuple[Fingerprint, HistoryQuery]:
+            variables = model.prompts.variables_in_history(given, thinking, task.thinking.effort)
+            fingerprint = Fingerprint(given, (self._owner, task.cache_salt, model.prompt_format, variables))
+            return fingerprint, fingerprint.query(task.item_ids, continues=continues)
 
-        self._fingerprint = await in_thread(fingerprint)
-        self._past_turns = len(self._fingerprint.places) - self._continues
-        if self._fingerprint.places:
-            query = await in_thread(lambda: self._fingerprint.query(task.item_ids, continues=self._continues))
+        self._fingerprint, query = await in_thread(fingerprint_of, conversation)
+        self._past_turns = len(query.places) - continues
+        if query.places:
             self._recalled = await self._rollouts.recall_turn(query)
+        if continues and final.reasoning and not final.content and self._sampled_turns <= self._past_turns:
+            # The reply may have had the content fallback, which is left out of a prefill.
+            as_given = structs.replace(final, content=fallback_content(final.reasoning))
+            _, query = await in_thread(
+                fingerprint_of, structs.replace(conversation, messages=[*earlier, as_given])
+            )
+            self._recalled = await self._rollouts.recall_turn(query)
+
+    @property
+    def _sampled_turns(self) -> int:
+        """How many of the history's turns the recalled tokens cover."""
+        return self._recalled.match.number + 1 if self._recalled else 0
 
     def prompt(
         self, build: Callable[[SampledStart | None], Prompt], expand: Callable[[Prompt], Prompt]
@@ -81,10 +99,9 @@ class ExactHistory:
             prompt = build(None)
             made = prompt, expand(prompt)
         self._tokens, self._length = made[0].tokens, len(made[1].tokens)
-        match = self._recalled.match if self._recalled else None
-        if (match.number + 1 if match else 0) < self._past_turns:
+        if self._sampled_turns < self._past_turns:
             self.adjusted = {"exact_history": "rendered"}
-        elif match and match.is_ambiguous:
+        elif self._recalled and self._recalled.match.is_ambiguous:
             self.adjusted = {"exact_history": "ambiguous"}
         return made[1]
 

@@ -8,11 +8,10 @@ calls or look back at them, but with a stand-in for the reply that ends in a mar
                                ^ sampled  ^ the bridge
 
 The model has itself written some of what follows the mark, up to its last token. That token is sought only
-in the template's own text, before the next message's, or a result could be skipped with it. A short sample
-with a second mark shows how far that is.
+in the template's own text, before the next message's, or a result could be skipped with it. A second
+rendering, with a mark for that text, shows how far that is.
 """
 
-import re
 import secrets
 from array import array
 from collections.abc import Callable, Sequence
@@ -82,11 +81,12 @@ class Bridge:
         stand_in, *following = pair_results(
             [_stand_in(messages[span.start : span.stop]), *messages[span.stop : end]]
         )
-        own_text = self._own_text(conversation, stand_in, following)
+        earlier = messages[: span.start]
+        own_text = self._own_text(conversation, [*earlier, stand_in], following)
         if own_text is None and stand_in.tool_calls[1:]:  # The template puts each result after its call.
             stand_in = _stand_in([replace(stand_in, tool_calls=stand_in.tool_calls[:1])])
-            own_text = self._own_text(conversation, stand_in, following)
-        history = [*messages[: span.start], stand_in, *following, *messages[end:]]
+            own_text = self._own_text(conversation, [*earlier, stand_in], following)
+        history = [*earlier, stand_in, *following, *messages[end:]]
         whole = self._render(replace(conversation, messages=history))
         _, found, rest = whole.text.rpartition(_REPLY_END)
         if own_text is None or not found:
@@ -102,11 +102,11 @@ class Bridge:
         return self._start.tokens + tokens[tokens.index(anchor) + 1 if anchor in tokens[:2] else 0 :]
 
     def _own_text(
-        self, conversation: Conversation, stand_in: Message, following: list[Message]
+        self, conversation: Conversation, marked: list[Message], following: list[Message]
     ) -> str | None:
         """What the template writes between the mark and the next message's text. None if it has no such."""
         next_message = [replace(each, content=_NEXT_TEXT, loaded_tools=()) for each in following[:1]]
-        _, found, rest = self._sample(conversation, [stand_in, *next_message]).rpartition(_REPLY_END)
+        _, found, rest = self._sample(conversation, [*marked, *next_message]).rpartition(_REPLY_END)
         own_text, has_next, _ = rest.partition(_NEXT_TEXT)
         return own_text if found and (has_next or not following) else None
 
@@ -128,30 +128,35 @@ class Bridge:
         written = self._family.write_calls(
             [(call.name, call.arguments, call.id) for call in stand_in.tool_calls]
         )
-        closing = "".join(written.partition(_REPLY_END)[2].split())
-        lengths = [own_text.index(turn_end)] if turn_end and turn_end in own_text else []
-        if as_written := re.match("".join(rf"\s*{re.escape(each)}" for each in closing), own_text):
-            lengths.append(as_written.end())
-        if not lengths:
+        closing, length = "".join(written.partition(_REPLY_END)[2].split()), 0
+        while closing:
+            piece = self._token_at(closing) or closing[0]
+            if not own_text[length:].lstrip().startswith(piece):
+                break
+            length, closing = own_text.index(piece, length) + len(piece), closing.removeprefix(piece)
+        if turn_end and turn_end in own_text:
+            return own_text.index(turn_end) if closing else min(length, own_text.index(turn_end))
+        # DeepSeek R1's template leaves out the last of the closers.
+        if closing and not self._token_at(own_text[length:]):
             raise NoBridge
-        return min(lengths)
+        return length
 
     def _turn_end(self, conversation: Conversation) -> str:
         """The token that closes a past answer. Some templates have none, and begin the next turn at once."""
         answer = Message("assistant", _REPLY_END)
-        asked = self._sample(conversation, [answer, Message("user", _NEXT_TEXT)])
-        closed = self._sample(replace(conversation, add_generation_prompt=False), [answer])
-        token = self._token_after(_REPLY_END, asked)
-        closers = self._token_after(_REPLY_END, closed), self._token_after(_NEXT_TEXT, asked)
-        return token if token in closers else ""
+        asked = self._sample(conversation, [_QUESTION, answer, Message("user", _NEXT_TEXT)])
+        closed = self._sample(replace(conversation, add_generation_prompt=False), [_QUESTION, answer])
+        token = self._token_at(asked.partition(_REPLY_END)[2])
+        closers = closed.partition(_REPLY_END)[2], asked.partition(_NEXT_TEXT)[2]
+        return token if token in map(self._token_at, closers) else ""
 
-    def _token_after(self, mark: str, text: str) -> str:
-        rest = text.partition(mark)[2].lstrip()
-        return max(filter(rest.startswith, self._vocabulary.added), key=len, default="")
+    def _token_at(self, text: str) -> str:
+        """The added token with which a text begins, after any white space."""
+        return max(filter(text.lstrip().startswith, self._vocabulary.added), key=len, default="")
 
     def _sample(self, conversation: Conversation, messages: list[Message]) -> str:
-        """The prompt for a question and these messages, or "" if the template refuses them."""
-        sample = replace(conversation, messages=[_QUESTION, *messages], continue_final_message=False)
+        """The prompt for these messages, or "" if the template refuses them."""
+        sample = replace(conversation, messages=messages, continue_final_message=False)
         try:
             return self._render(sample).text
         except PromptError:

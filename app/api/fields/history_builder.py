@@ -18,7 +18,7 @@ from app.api.fields.request_body import RequestBody
 from app.context.compaction import Compaction
 from app.decoding import decode_arguments
 from app.errors import ApiError
-from app.generation.choice import fallback_content
+from app.generation.delta import fallback_content
 from app.prompt import Content, HistoryCall, MediaPart, Message, Part, Role, TextPart, Tool
 from app.prompt.chat_messages import RAW_ARGUMENTS
 from app.prompt.prompt_writer import call_ids

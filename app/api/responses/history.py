@@ -22,7 +22,7 @@ from app.api.fields.past_reasoning import read_block, report_unread, split_reaso
 from app.api.fields.request_body import without_nulls
 from app.api.responses.tool_set import ResponsesTool, ResponsesTools, ToolSet, ToolSource, function_name
 from app.errors import ApiError
-from app.generation.choice import fallback_content
+from app.generation.delta import fallback_content
 from app.json_types import JsonObject, first_string, json_text
 from app.prompt import Content, Message, Tool, text_of
 
