@@ -129,7 +129,6 @@ _NO_DRAFT_METRICS = Refused(
     "replies don't carry the figures of speculation.", "Leave it out, and read them in `/metrics`."
 )
 _NO_FINGERPRINT = Refused("no `system_fingerprint` is computed.", "Give one with `--fingerprint-value`.")
-_NO_GENERATE_ROUTE = "`/inference/v1/generate` isn't served."
 
 _FORMATS: dict[str, FlagRule] = {
     "--enable-auto-tool-choice": Unneeded(
@@ -200,7 +199,9 @@ _INPUTS: dict[str, FlagRule] = {
     ),
     "--mm-tensor-ipc torch_shm": Unneeded("tensors reach the engine over its socket, as by default."),
     "--interleave-mm-strings": Unneeded("media always stay where they stand in a message's text."),
-    "--mm-tensor-refs-config": Refused(_NO_GENERATE_ROUTE, _USE_VLLM),
+    "--mm-tensor-refs-config": Refused(
+        "no tensors are read from an object store.", "Leave it out, and send them in the request."
+    ),
     "--default-mm-loras": Refused(
         "no adapter is chosen by a request's media.",
         "Load it with `--lora-modules`, and name it as the request's model.",
@@ -215,14 +216,16 @@ _ROUTES: dict[str, FlagRule] = {
     "--enable-server-load-tracking": Unneeded("`/load` is always served."),
     "--enable-tokenizer-info-endpoint": Unneeded("`/tokenizer_info` is always served."),
     "--enable-scale-out": Unneeded(
-        "the `render` routes are always served, and `derender` and `/inference/v1/generate` never."
+        "the `render` routes and `/inference/v1/generate` are always served, and `derender` never."
     ),
     "--enable-offline-docs": Refused(
         "`/docs` loads its scripts from a CDN.",
         "Leave it out: the playground and `/openapi.json` need no network.",
     ),
     "--enable-flash-late-interaction": Unneeded("the front-end computes no score on a GPU."),
-    "--tokens-only": Refused(_NO_GENERATE_ROUTE, "Leave it out, and send token ids to `/v1/completions`."),
+    "--tokens-only": Refused(
+        "the tokenizer is always loaded.", "Leave it out: `/inference/v1/generate` is always served."
+    ),
     "--endpoint-plugin-stop-timeout": Unneeded("no plug-in adds routes."),
     "--grpc": _NO_GRPC,
     "--grpc-port": _NO_GRPC,

@@ -17,7 +17,7 @@ from app.errors import StartupError
 from app.logs import logger
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
     from vllm.renderers import BaseRenderer
@@ -269,6 +269,13 @@ def weight_transfer_class(backend: str) -> Any:
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
     return WeightTransferEngineFactory._resolve_engine(backend)
+
+
+def pixel_normalization(model: "ModelConfig") -> tuple[list[float], list[float], float]:
+    """Each channel's mean and deviation, and the scale before those, by which a worker normalizes pixels."""
+    from vllm.model_executor.layers.fusion.mm_input_norm import _load_norm_params
+
+    return _load_norm_params(model)
 
 
 def take_over_messages(

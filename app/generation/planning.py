@@ -158,7 +158,10 @@ class Planner(TaskPrompts):
         task, family = self.task, self.model.family
         if not task.rendering or task.rendering.reasoning_ended or not family.reasoning:
             return None
-        if task.format is None and task.thinking.budget in (None, NO_LIMIT):
+        if (
+            task.format is None
+            and task.thinking.token_budget(self.settings, template_reads_effort=True) is None
+        ):
             return None
         tail = last_turn(prompt.text, family.reasoning, family.header)
         if read_tail(tail, family.reasoning, family.header).start is Start.CLOSED:

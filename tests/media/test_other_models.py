@@ -1,21 +1,26 @@
 """Video and audio, through vLLM's processors for Qwen2-VL and Qwen2-Audio. The models are made up."""
 
 import base64
+import io
 import json
 from unittest.mock import AsyncMock
 
 import cv2
 import numpy as np
 import pytest
+import torch
 import transformers
 from PIL import Image
-from vllm.model_executor.models.qwen2_vl import Qwen2VLForConditionalGeneration
+from vllm.entrypoints.scale_out.token_in_token_out.mm_serde import encode_mm_kwargs_item
+from vllm.model_executor.models.qwen2_vl import Qwen2VLForConditionalGeneration, _create_qwen2vl_field_factory
+from vllm.multimodal.inputs import MultiModalKwargsItems
 
 from app.media.media_items import MediaError, MediaFile
 from tests.conftest import local_server
 from tests.media.support import VISION, Chat, in_the_past, last_ids, last_prompt, last_request
-from tests.support.pictures import chat_image, data_url, plain, text, user
+from tests.support.pictures import chat_image, data_url, plain, saved, text, user
 from tests.support.templates import SMOLLM2, TEMPLATES
+from tests.support.tokens import GENERATE
 
 pytestmark = pytest.mark.slow
 
@@ -102,6 +107,61 @@ def test_a_video_and_an_image_get_their_positions(qwen_vl, tmp_path):
     first, delta = model.get_mrope_input_positions(ids, features)
     resumed, resumed_delta = model.get_mrope_input_positions([*ids, 5, 6], features)
     assert resumed[:, : len(ids)].equal(first) and resumed_delta == delta < 0
+
+
+def with_own_tensors(server, file, **changes):
+    """A body with an image that the client has processed, as the library `renderers` makes it."""
+    processor = transformers.AutoImageProcessor.from_pretrained(server.model)
+    inputs = processor(Image.open(io.BytesIO(file)), return_tensors="pt")
+    length = int(inputs["image_grid_thw"].prod()) // 4
+    inputs.update(changes)
+    (item,) = MultiModalKwargsItems.from_hf_inputs(inputs, _create_qwen2vl_field_factory(2)(inputs))["image"]
+    features = {
+        "mm_hashes": {"image": ["the client's own"]},
+        "mm_placeholders": {"image": [{"offset": 1, "length": length}]},
+        "kwargs_data": {"image": [encode_mm_kwargs_item(item)]},
+    }
+    image = server.core.config.model_config.hf_config.image_token_id
+    body = {
+        "token_ids": [5, *[image] * length, 6],
+        "features": features,
+        "sampling_params": {"max_tokens": 1},
+    }
+    return body
+
+
+@pytest.mark.parametrize("size", [(30, 30), (300, 200), (90, 700), (2000, 1500)])
+def test_a_clients_own_tensors_become_those_of_its_file(qwen_vl, size):
+    file = saved(Image.merge("RGB", [Image.effect_noise(size, 64) for _ in "RGB"]))
+    qwen_vl.post(GENERATE, **with_own_tensors(qwen_vl, file))
+    (given,) = last_request(qwen_vl).mm_features
+    qwen_vl.chat([user(chat_image(file))], max_tokens=1)
+    (made,) = last_request(qwen_vl).mm_features
+    assert given.data == made.data and given.identifier != made.identifier
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"image_grid_thw": [grid]} for grid in ([1, 2, 2], [2, 4, 2], [1, 1, 16], [1, -4, -4])),
+        {"pixel_values": [[50.0] * 1176] * 16},
+    ],
+)
+def test_tensors_that_no_image_gives_are_refused(qwen_vl, changes):
+    body = with_own_tensors(qwen_vl, plain(9, (56, 56)), **{k: torch.tensor(v) for k, v in changes.items()})
+    response = qwen_vl.http.post(GENERATE, json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "features")
+
+
+@pytest.mark.parametrize("payload", [None, "tensors"])
+def test_a_rendered_video_runs_from_its_token_ids(qwen_vl, tmp_path, payload):
+    history = [user(video_part(video_of(tmp_path, (112, 56))), chat_image(plain(9, (56, 56))))]
+    qwen_vl.post(GENERATE, **qwen_vl.post(f"{Chat.path}/render", messages=history, mm_payload=payload))
+    from_ids = last_request(qwen_vl)
+    qwen_vl.chat(history, max_tokens=1)
+    assert list(from_ids.prompt_token_ids) == last_ids(qwen_vl)
+    for ours, chats in zip(from_ids.mm_features, last_request(qwen_vl).mm_features, strict=True):
+        assert (ours.identifier, ours.mm_position) == (chats.identifier, chats.mm_position)
 
 
 def test_an_image_that_the_processor_refuses_is_named(qwen_vl):

@@ -14,6 +14,7 @@ import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from vllm.multimodal.cache.base import MultiModalCache
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.serial_utils import CUSTOM_TYPE_RAW_VIEW, MsgpackEncoder
 
+from app.engine import patches
 from app.media.media_items import GivenMedia, MediaError, PlacedMedia, ProcessedMedia
 
 # An item's values, by the names of their fields.
@@ -38,6 +40,8 @@ _MAX_SIZES = 10
 _MAX_TILES = 256
 # Far above any normalized pixel, and far below what overflows 16 bits in the encoder's first layer.
 _MAX_PIXEL = 1024
+# How far from a whole number a pixel may lie once its normalization is undone.
+_MAX_ROUNDING = 0.1
 _DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in (
@@ -68,6 +72,7 @@ class GivenMediaReader:
         self._patch = patch if isinstance(patch, int) else 1
         # The positions of such a model are counted from where each range begins.
         self._needs_whole_ranges = model.uses_mrope
+        self._normalization = cache(partial(patches.pixel_normalization, model))
 
     def decode(self, given: GivenMedia) -> Tensors:
         """The values of an item that has tensors. Its later parts take the place of earlier ones."""
@@ -94,7 +99,7 @@ class GivenMediaReader:
         pixels = {}
         for name, field in fields.items():
             if _is_pixels(field.data):
-                pixels[name] = _checked_pixels(name, tensors[name], field.data)
+                pixels[name] = self._checked_pixels(name, tensors[name], field.data)
             elif not _is_same(tensors[name], field.data):
                 raise MediaError(
                     f"has a value in {name} that the model's processor doesn't give such an item."
@@ -162,6 +167,32 @@ class GivenMediaReader:
         """About the length of what `encode` gives."""
         return MultiModalCache.get_item_size(item.feature.data) * 4 // 3
 
+    def _checked_pixels(self, name: str, given: torch.Tensor, ours: torch.Tensor) -> torch.Tensor:
+        if given.shape != ours.shape:
+            raise MediaError(f"has the shape {list(given.shape)} in {name}, in place of {list(ours.shape)}.")
+        if not given.is_floating_point() and given.dtype != ours.dtype:
+            raise MediaError(f"has {given.dtype} in {name}, and the model takes {ours.dtype}.")
+        low, high = map(float, given.aminmax())
+        if not -_MAX_PIXEL <= low <= high <= _MAX_PIXEL:  # NaN fails this too.
+            raise MediaError(f"has a value in {name} that is not from {-_MAX_PIXEL} to {_MAX_PIXEL}.")
+        if given.is_floating_point() and not ours.is_floating_point():
+            return self._as_bytes(name, given)
+        return given.to(ours.dtype)
+
+    def _as_bytes(self, name: str, normalized: torch.Tensor) -> torch.Tensor:
+        """The bytes that transformers has made these pixels from. This model's workers normalize them."""
+        means, deviations, scale = self._normalization()
+        shape, channels = normalized.shape, len(means)
+        # An image has a plane for each channel, and a patch has them one after another.
+        plane = shape[-2] * shape[-1] if shape[-3:-2] == (channels,) else shape[-1] // channels
+        values = normalized.float().reshape(-1, channels, plane) * torch.tensor(deviations)[:, None]
+        values.add_(torch.tensor(means)[:, None]).div_(scale)
+        rounded = values.round().clamp_(0, 255)
+        if values.sub_(rounded).abs_().max() > _MAX_ROUNDING:
+            message = f"has values in {name} that are not bytes, normalized as the model's processor does."
+            raise MediaError(f"{message} A server with --no-mm-device-do-normalize takes any.")
+        return rounded.to(torch.uint8).view(shape)
+
     def _stated_sizes(self, tensors: Tensors) -> Iterator[tuple[int, int]]:
         """Those that a field states: as a grid of patches, in pixels, or as the place of each patch."""
         for tensor in tensors.values():
@@ -213,20 +244,6 @@ def _is_pixels(data: Any) -> bool:
     """Whether a field is the item's content. Any other describes it, as a grid or a mask does."""
     is_tensor = isinstance(data, torch.Tensor)
     return is_tensor and data.ndim >= 2 and (data.is_floating_point() or data.dtype == torch.uint8)
-
-
-def _checked_pixels(name: str, given: torch.Tensor, ours: torch.Tensor) -> torch.Tensor:
-    if given.shape != ours.shape:
-        raise MediaError(f"has the shape {list(given.shape)} in {name}, in place of {list(ours.shape)}.")
-    if not (given.is_floating_point() if ours.is_floating_point() else given.dtype == ours.dtype):
-        message = f"has {given.dtype} in {name}, and the model takes {ours.dtype}."
-        if given.is_floating_point():  # The worker would normalize them a second time.
-            message += " For normalized pixels, start the server with --no-mm-device-do-normalize."
-        raise MediaError(message)
-    low, high = map(float, given.aminmax())
-    if not -_MAX_PIXEL <= low <= high <= _MAX_PIXEL:  # NaN fails this too.
-        raise MediaError(f"has a value in {name} that is not from {-_MAX_PIXEL} to {_MAX_PIXEL}.")
-    return given.to(ours.dtype)
 
 
 def _is_same(given: torch.Tensor, ours: Any) -> bool:

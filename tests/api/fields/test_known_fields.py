@@ -16,12 +16,14 @@ from pydantic import BaseModel
 from app.api.chat.request import ChatRequest
 from app.api.completions.request import CompletionRequest
 from app.api.decisions.request import DecisionRequest
+from app.api.generate.request import SamplingParams, TokensRequest
 from app.api.messages.request import CountTokensRequest, MessagesRequest
 from app.api.ops.token_routes import DetokenizeRequest, TokenizeRequest
 from app.api.responses.request import ResponsesRequest
 from app.errors import ApiError
 
 VLLM = Path(find_spec("vllm").origin).parent / "entrypoints"
+TOKENS_PROTOCOL = "scale_out/token_in_token_out/protocol.py"
 # These ask nothing of the reply.
 LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "session_id"}
 # The SDK sends these as headers.
@@ -32,6 +34,11 @@ GRANTED = {
     "tools.cache_control",
     "tools.eager_input_streaming",
     "spaces_between_special_tokens",
+}
+# The prompt says what the first does. The others change only how vLLM holds a reply, or serve `derender`.
+NOT_NEEDED = {
+    TokensRequest: {"reasoning_parser_kwargs", "parse_context", "token_offsets"},
+    SamplingParams: {"output_kind", "flat_logprobs", "skip_clone", "output_text_buffer_length"},
 }
 # These shape the output or media, so they don't change a prompt of text.
 NOT_IN_THE_PROMPT = {
@@ -109,6 +116,11 @@ KNOWN = {
         sdk(decision_create_params.QuestionQuestionParamScoreLevel, under="questions.levels."),
         vllm("openai/decisions/protocol.py", "DecisionRequest"),
     ],
+    TokensRequest: [
+        vllm(TOKENS_PROTOCOL, "GenerateRequest"),
+        {f"features.{name}" for name in vllm(TOKENS_PROTOCOL, "MultiModalFeatures")},
+    ],
+    SamplingParams: [vllm("../sampling_params.py", "SamplingParams")],
     TokenizeRequest: [vllm("serve/tokenize/protocol.py", "TokenizeChatRequest", "TokenizeCompletionRequest")],
     DetokenizeRequest: [vllm("serve/tokenize/protocol.py", "DetokenizeRequest")],
 }
@@ -138,6 +150,7 @@ def declared(annotation, under=""):
 def test_every_known_field_has_a_place(model):
     placed = declared(model) | model.unsupported.keys() | model.reported.keys()
     accepted = LABELS | HEADERS | GRANTED | NOT_IN_THE_PROMPT.get(model, set())
+    accepted |= NOT_NEEDED.get(model, set())
     assert set().union(*KNOWN[model]) - placed - accepted == set()
 
 

@@ -30,6 +30,10 @@ def refusal(server, **body):
     return response.json()["error"]
 
 
+def rules_of(params):
+    return params.structured_outputs and json.loads(params.structured_outputs.grammar)["grammar"]["rules"]
+
+
 def test_the_reply_has_every_sampled_id(hermes):
     prompt = prompt_for(hermes, f"{THOUGHT}Four.")
     reply = generated(hermes, prompt, {"output_kind": 2}, request_id="trl-1")
@@ -147,9 +151,32 @@ def test_a_format_waits_for_reasoning_that_the_prompt_leaves_room_for(hermes, xm
     assert start(xml, ids_of(xml, "Type </think>. Then <think>\n")) is Start.OPEN
 
 
-def test_only_a_budget_that_is_given_limits_reasoning(keyed):
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_object"}, "thinking_token_budget": 7},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array"}}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": True}}},
+        {"response_format": {"type": "structural_tag", "format": {"type": "const_string", "value": "[1]"}}},
+        {"structured_outputs": {"choice": ["[1]", "b"]}},
+        {"stop": "1", "include_stop_str_in_output": True},
+    ],
+)
+def test_a_rendered_request_runs_as_chat_does(hermes, fields):
+    body = {"messages": saying("[1]"), "return_token_ids": True, "seed": 3, **fields}
+    chat = hermes.chat(**body)
+    reply = hermes.post(GENERATE, **hermes.post("/v1/chat/completions/render", **body))
+    assert reply["choices"][0]["token_ids"] == chat["choices"][0]["token_ids"]
+    chats, ours = (each.sampling_params for each in list(hermes.core.stub.received)[-2:])
+    assert rules_of(ours) == rules_of(chats)
+    for name in ("extra_args", "temperature", "top_p", "seed", "max_tokens"):
+        assert getattr(ours, name) == getattr(chats, name), name
+
+
+def test_only_a_budget_or_the_operators_cap_limits_reasoning(hermes, keyed):
     prompt = chat_prompt(keyed)
-    assert planned(keyed, prompt, {"max_tokens": 100}).request.thinking_limit is None
+    assert planned(hermes, prompt, {"max_tokens": 100}).request.thinking_limit is None
+    assert planned(keyed, prompt, {"thinking_token_budget": -1}).request.thinking_limit.budget == 5000
     limit = planned(keyed, prompt, {"max_tokens": 100, "thinking_token_budget": 9}).request.thinking_limit
     assert (limit.budget, limit.close_by, limit.loop_delay) == (9, None, None)
 

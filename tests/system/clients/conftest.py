@@ -19,6 +19,7 @@ PYTHON_PACKAGES = {
     "agents-sdk": ["openai-agents==0.28.0"],
     "llm-comply": ["llm-comply==0.5.0"],
     "guidellm": ["guidellm==0.8.1"],
+    "verifiers": ["verifiers==0.4.0", "renderers==0.1.12"],
 }
 # These run on the project's own PyTorch and vLLM.
 BESIDE_PROJECT = {

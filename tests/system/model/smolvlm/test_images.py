@@ -7,12 +7,15 @@ import pytest
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from vllm.entrypoints.scale_out.token_in_token_out.mm_serde import encode_mm_kwargs_item
+from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem, MultiModalKwargsItem
 
 from tests.support.chat import streamed
 from tests.support.client import wait_until
-from tests.support.pictures import chat_image, messages_image, responses_image, text, user, written
+from tests.support.pictures import chat_image, data_url, messages_image, responses_image, text, user, written
 from tests.support.server import SMOLVLM_TILES
 from tests.support.templates import SMOLVLM
+from tests.support.tokens import GENERATE
 
 pytestmark = pytest.mark.slow
 
@@ -98,3 +101,48 @@ def test_a_reply_goes_on_with_its_image_after_a_restart(smolvlm):
         smolvlm.engines()[0].kill()
         assert broken.result() == unbroken
     assert smolvlm.metric("prefrontal_resumed_requests_total") == 1
+
+
+def from_a_client(form, rendered, image):
+    """The fields with which a client that has rendered the prompt itself gives its image."""
+    if form == "render":
+        return rendered
+    processor = AutoProcessor.from_pretrained(SMOLVLM)
+    prompt = processor.apply_chat_template(
+        [user({"type": "image"}, text(QUESTION))], add_generation_prompt=True
+    )
+    if form == "parts":
+        parts = [{"type": "image_url", "url": data_url(image)}]
+        return {"token_ids": processor.tokenizer.encode(prompt), "content_parts": parts}
+    inputs = processor(
+        text=prompt, images=[Image.open(io.BytesIO(image))], return_tensors="pt", **SMOLVLM_TILES
+    )
+    tensors = {name: inputs[name][0] for name in ("pixel_values", "pixel_attention_mask")}
+    tensors["num_patches"] = torch.tensor(len(tensors["pixel_values"]))
+    item = {name: MultiModalFieldElem(data, MultiModalBatchedField()) for name, data in tensors.items()}
+    features = {
+        "mm_hashes": {"image": ["the client's own"]},
+        "mm_placeholders": rendered["features"]["mm_placeholders"],
+        "kwargs_data": {"image": [encode_mm_kwargs_item(MultiModalKwargsItem(item))]},
+    }
+    return {"token_ids": inputs["input_ids"][0].tolist(), "features": features}
+
+
+@pytest.mark.parametrize("form", ["render", "parts", "tensors"])
+def test_token_ids_with_an_image_get_what_chat_gets(smolvlm, form):
+    image = written("RIVER")
+    body = {"messages": [user(chat_image(image), text(QUESTION))], "temperature": 0, "max_tokens": LIMIT}
+    chat = smolvlm.chat(**body, logprobs=True, return_token_ids=True, logprobs_scope="all")
+    fields = from_a_client(form, smolvlm.post("/v1/chat/completions/render", **body), image)
+    sampling = {"temperature": 0, "max_tokens": LIMIT, "logprobs": 0}
+    fields |= {"sampling_params": sampling, "return_token_ids": True, "cache_salt": form}
+    reply = smolvlm.post(GENERATE, **fields)
+    (expected,), (choice,) = chat["choices"], reply["choices"]
+    assert "RIVER" in expected["message"]["content"].upper()
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert (reply["prompt_token_ids"], choice["token_ids"]) == (
+        chat["prompt_token_ids"],
+        expected["token_ids"],
+    )
+    ours, chats = ([entry["logprob"] for entry in each["logprobs"]["content"]] for each in (choice, expected))
+    assert ours == pytest.approx(chats, abs=1e-4)
