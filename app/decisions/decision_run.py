@@ -16,7 +16,7 @@ import numpy as np
 from app import metrics
 from app.decisions.labels import Label, Labeller
 from app.decisions.questions import DecisionTask, Question, asking
-from app.engine.engine_request import Ending, EngineRequest
+from app.engine.engine_request import AuxOutput, Ending, EngineRequest
 from app.engine.sampling_options import Sampling
 from app.errors import ApiError
 from app.generation.admission import Ticket
@@ -235,6 +235,9 @@ class _LabelReceiver:
 
     def begin(self, cached_tokens: int, prompt_rows: Rows | None) -> None:
         self._cached_tokens = cached_tokens
+
+    def take_aux(self, aux: AuxOutput) -> None:
+        """Do nothing, since no question asks for any."""
 
     def advance(self, tokens: list[int], rows: Rows | None, ending: Ending | None) -> None:
         if self._run.closed:

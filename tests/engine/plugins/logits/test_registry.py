@@ -53,7 +53,10 @@ def test_seconds_add_up_over_engines_but_not_over_ranks(extension, seconds):
         return [[{"no_repeat_ngram": 2.0}, {"no_repeat_ngram": 3.0}], [{}, {"no_repeat_ngram": 4.0}], [None]]
 
     args = SimpleNamespace(
-        logits_processors=["their:Own"], additional_config={}, worker_extension_cls=extension
+        logits_processors=["their:Own"],
+        additional_config={},
+        worker_extension_cls=extension,
+        return_sampling_mask=False,
     )
     Processors().configure(args)
     assert args.logits_processors[0] == "their:Own"

@@ -1,4 +1,4 @@
-"""Takes three steps of TRL's GRPOTrainer against the CPU executor: with_grpo.py URL MODEL"""
+"""Takes three steps of TRL's GRPOTrainer against the CPU executor: with_grpo.py URL MODEL TOP_K"""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from vllm.utils.network_utils import get_open_port
 
 from app.engine.plugins.cpu.weight_transports import broadcast_tensors, trainer_init
 
-url, name = sys.argv[1:]
+url, name, top_k = sys.argv[1:]
 
 vllm_client.open_trainer_endpoint = trainer_init
 vllm_client.packed_nccl_broadcast_producer = broadcast_tensors
@@ -32,6 +32,7 @@ config = GRPOConfig(
     per_device_train_batch_size=4,
     num_generations=4,
     max_completion_length=8,
+    top_k=int(top_k),
     logging_steps=1,
     save_strategy="no",
 )
