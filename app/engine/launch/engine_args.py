@@ -137,7 +137,7 @@ def _refuse_unserved(args: AsyncEngineArgs, model: ModelConfig) -> None:
         LOGITS_HOOK
     }
     unserved = {
-        "--return-sampling-mask": model.return_sampling_mask,
+        "--return-sampling-mask": args.return_sampling_mask,
         "A logits processor": has_processors,
         "enable_chunked_processing in --pooler-config": pooler.enable_chunked_processing,
         "max_embed_len in --pooler-config": pooler.max_embed_len,
