@@ -379,7 +379,9 @@ def _row(tx: Transaction, response_id: str) -> Row[Any] | None:
 
 
 def _output_items(response: JsonObject) -> list[StoredItem]:
-    return [StoredItem(item["id"], json.encode(item), is_original=True) for item in response["output"]]
+    # The alternatives of a wide logprob entry become a list only as they are encoded.
+    encode = json.Encoder(enc_hook=lambda alternatives: alternatives.tolist()).encode
+    return [StoredItem(item["id"], encode(item), is_original=True) for item in response["output"]]
 
 
 def _outcome(response: JsonObject) -> str:
