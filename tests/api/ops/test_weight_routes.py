@@ -27,10 +27,11 @@ RELOAD = {"method": "reload_weights"}
 
 
 @pytest.fixture(scope="module")
-def supervised():
+def supervised(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store") / "db"
     with (
         pytest.MonkeyPatch.context() as patch,
-        SupervisedServer("--max-engine-restarts", 100, "--engine-stall-timeout", 2) as server,
+        SupervisedServer("--max-engine-restarts", 100, "--store", store) as server,
     ):
         patch.setenv("VLLM_SERVER_DEV_MODE", "1")
         patch.setattr("app.engine.launch.supervisor._MAX_BACK_OFF", 0)
@@ -209,12 +210,17 @@ def test_an_engine_that_restarts_after_an_update_serves_nothing_until_the_next(s
     assert server.metric("prefrontal_weights_stale") == 0
 
 
-def test_so_does_one_that_dies_in_an_update(server):
+def test_so_does_one_that_dies_in_an_update_and_a_background_response_fails(server):
+    responses = server.openai.responses
+    running = responses.create(model=server.model, input=saying("on ", repeat=30_000), background=True)
+    wait_until(lambda: any(run.has_begun for run in server.core.service.runs.values()))
     server.post("/start_weight_update")
     server.post("/update_weights", update_info=NORM)
     restart(server)
     assert_stale(server, "a new one lacks the update")
     assert server.http.post("/finish_weight_update").status_code == 409
+    error = wait_until(lambda: responses.retrieve(running.id).error)
+    assert "a new one lacks the update" in error.message
 
 
 def test_a_version_of_the_checkpoints_own_weights_outlasts_a_restart(server):
@@ -272,7 +278,8 @@ def test_waking_from_level_2_without_an_update_serves_nothing(server):
 
 
 @pytest.mark.slow
-def test_a_call_that_waits_for_the_trainer_outlasts_the_stall_timeout_and_its_client(server):
+def test_a_call_that_waits_for_the_trainer_outlasts_the_stall_timeout_and_its_client(server, monkeypatch):
+    monkeypatch.setattr(server.core.service.serving()[1], "_stall_seconds", 2)
     mode, controls, restarts = server.core.service.mode, server.core.stub.controls, server.restarts
     server.post("/start_weight_update")
     with mock.patch.object(mode, "explains_silence", wraps=mode.explains_silence) as silences:

@@ -84,11 +84,13 @@ def test_on_two_of_vllms_workers(train, tmp_path):
         assert_served(train(server, tmp_path, "async", "workers")["after"], "new", "old")
 
 
-@pytest.mark.parametrize(("top_k", "masks"), [(0, ()), (8, ("--return-sampling-mask",))])
-def test_the_grpo_trainer_leaves_the_server_with_its_weights(train, tmp_path, top_k, masks):
+@pytest.mark.parametrize(
+    ("top_k", "more"), [(0, ("--data-parallel-size", 2)), (8, ("--return-sampling-mask",))]
+)
+def test_the_grpo_trainer_leaves_the_server_with_its_weights(train, tmp_path, top_k, more):
     """With `top_k`, the trainer normalizes its own logprobs over the server's sampling masks."""
     tiny_models.dense(tmp_path / "model")
-    flags = ("--device", "cpu", "--logprobs-mode", "processed_logprobs", *masks)
+    flags = ("--device", "cpu", "--logprobs-mode", "processed_logprobs", *more)
     with Server(tmp_path / "model", *NCCL, *flags, env=environment(OMP_NUM_THREADS="1")) as server:
         results = train(server, tmp_path / "model", top_k, script="with_grpo.py")
     # The trainer compares each sampled token's logprob with its own, at each step.

@@ -1,5 +1,6 @@
 """Updates that need no connection to a trainer, on the CPU executor and on vLLM's own worker."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import deepcopy
 
@@ -14,8 +15,18 @@ from vllm.distributed.weight_transfer.sparse_disk_engine import (
 from vllm.distributed.weight_transfer.sparse_nccl_engine import SparseWeightPatch
 
 from tests.gpu.serving import tiny_models
-from tests.gpu.serving.harness import ask, assert_greedy, prompt_for, serve
+from tests.gpu.serving.harness import (
+    GENERATING,
+    TOLERANCE,
+    ask,
+    assert_greedy,
+    logprobs_of,
+    prompt_for,
+    serve,
+)
+from tests.gpu.serving.test_hybrid_model import about_image
 from tests.support.chat import user
+from tests.support.client import wait_until
 from tests.support.server import Server, environment
 
 pytestmark = pytest.mark.slow
@@ -115,3 +126,25 @@ def test_an_adapter_outlasts_level_2_and_stands_on_the_new_weights(tmp_path):
             server.post("/wake_up?tags=kv_cache")
             assert_serves(server, model)
             assert_serves(server, with_adapter, "tuned")
+
+
+def test_a_reply_in_flight_and_a_known_image_are_computed_again(tmp_path):
+    first = tiny_models.hybrid(tmp_path / "first")
+    second = deepcopy(first)
+    second.model.visual.merger.linear_fc2.weight.mul_(-4)
+    second.save_pretrained(tmp_path / "second")
+    messages, inputs = about_image("tide")
+    serving = serve(tmp_path / "first", *GENERATING, "-tp", 2, VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    with serving as server, ThreadPoolExecutor() as pool:
+        assert_greedy(ask(server, messages), first, inputs)
+        goal = server.metric("vllm:generation_tokens_total") + 2
+        running = pool.submit(ask, server, messages, max_tokens=24, ignore_eos=True)
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") >= goal, 300)
+        assert reload(server, tmp_path / "second").is_success
+        assert server.http.post("/reset_encoder_cache").is_success
+        assert server.http.post("/reset_mm_cache").is_success
+        tokens, entries = running.result()["token_ids"], running.result()["logprobs"]["content"]
+        for model, at in ((first, 0), (second, -1)):
+            expected = logprobs_of(model, inputs, tokens)[-len(tokens) :][at, tokens[at]].item()
+            assert entries[at]["logprob"] == pytest.approx(expected, abs=TOLERANCE)
+        assert_greedy(ask(server, messages), second, inputs)

@@ -74,4 +74,6 @@ else:
     transfer.send_weights(iter(parameters.items()))
     transfer.resume()
 results["after"] = distances()
+chat = client.chat([[{"role": "user", "content": "Hello!"}]], max_tokens=3)
+assert len(chat["completion_ids"][0]) == len(chat["logprobs"][0]) > 0
 print(json.dumps(results))
