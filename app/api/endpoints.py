@@ -107,8 +107,11 @@ async def take_up(service: Service, store: "Store | None", saved: SavedRun, call
 
     `caller` must have the key that the run had. The reply reads the store, but leaves writing to its
     consumer, since a stored response has its rows and its lease already. Entering it raises a 409 if this
-    server would make another prompt of the body.
+    server would make another prompt of the body. This raises one if it has other weights.
     """
+    if saved.weights != service.mode.weights.identity:
+        message = "This server has other weights than the run had, so it can't go on with its reply."
+        raise ApiError(message, code="run_not_resumable", status=409)
     caller.request_id = saved.request_id
     body = await read_json(saved.body, ENDPOINTS[saved.path].request, caller, service.settings)
     reply = await _reply_to(service, store, saved.path, body, caller, writes_store=False)

@@ -17,6 +17,7 @@ from app.engine.engine_request import LoraAdapter
 from app.engine.weight_state import Fault, WeightState
 from app.errors import ApiError, CallRefused, engine_lost, one_line, unavailable
 from app.json_types import JsonObject
+from app.logs import logger
 
 if TYPE_CHECKING:
     from vllm.v1.engine.core_client import AsyncMPClient
@@ -151,6 +152,7 @@ class Controls:
     async def add_lora(self, adapter: LoraAdapter) -> None:
         if self._mode.activity is Activity.ASLEEP:  # The worker would write to memory that it has given back.
             raise self._mode.error()
+        self._check_no_update()
         await self.call("add_lora", adapter.for_engine())
 
     async def remove_lora(self, adapter: LoraAdapter) -> None:
@@ -168,12 +170,17 @@ class Controls:
 
         A running request whose encodings are gone would kill the engine, so each is preempted first.
         """
-        if self._mode.is_running:
-            await self.pause("keep", clear_cache=True)
-            await self.resume()
-        else:
-            await self.call("reset_prefix_cache", True, True)
-            await self.call("reset_encoder_cache")
+        async with self._mode.weights.turn(self._client.client_index):
+            if self._mode.is_running:
+                await self.pause("keep", clear_cache=True)
+                await self.resume()
+            else:
+                await self.reset_stopped_caches()
+
+    async def reset_stopped_caches(self) -> None:
+        """As `reset_encoder_cache`, for an engine that runs no request."""
+        await self.call("reset_prefix_cache", True, True)
+        await self.call("reset_encoder_cache")
 
     async def fail_requests(self) -> None:
         """End the requests of all front-ends, and stop the scheduler, since the weights are wrong."""
@@ -217,14 +224,14 @@ class Controls:
             self._check_no_update()
             asleep = self._mode.sleeping_tags
             remaining = asleep.difference(tags or _SLEEP_TAGS)
-            # vLLM starts the scheduler when all is awake, and it would go on with the requests that it kept.
-            has_wrong_weights = not remaining and self._mode.weights.fault
-            if has_wrong_weights:
-                self._mode.set(Activity.PAUSED)  # They are told of the weights, and not of the sleep.
-                await self.fail_requests()
             # It wakes nothing if it is asked for a part that is awake.
             named = tags and ([tag for tag in tags if tag in asleep] or ["scheduling"])
             try:
+                # vLLM starts the scheduler when all is awake, and would go on with the requests that it kept.
+                if not remaining and self._mode.weights.fault:
+                    logger.warning(self._mode.weights.error().message)
+                    self._mode.set(Activity.PAUSED)  # They are told of the weights, and not of the sleep.
+                    await self.fail_requests()
                 is_awake = all(await self.call("wake_up", named))
             except CallRefused:
                 if asleep:

@@ -115,6 +115,8 @@ class SavedRun(Struct):
     request_id: str
     model_name: str
     prompts: list[SavedPrompt]
+    # The `WeightState.identity` of the weights that it was running on.
+    weights: int = 0
 
     def to_bytes(self) -> bytes:
         return msgpack.encode(self)  # A logprob may be -inf, which JSON can't hold.

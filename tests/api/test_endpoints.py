@@ -240,6 +240,17 @@ def test_a_server_that_would_make_another_prompt_refuses_the_run(first, tmp_path
         assert not other.core.stub.received and other.core.service.admission.sequences == 0
 
 
+def test_a_run_goes_on_only_with_the_weights_that_it_had(first, second, monkeypatch):
+    body = {"messages": saying("red green blue")}
+    _, before = on_loop(run_and_save(first.core, CHAT, body))
+    monkeypatch.setattr(first.core.service.mode.weights.shared, "identity", 7)
+    expected, after = on_loop(run_and_save(first.core, CHAT, body))
+    assert on_loop(go_on(first.core, after[2])) == expected
+    for server, saved in ((first, before), (second, after)):
+        with pytest.raises(ApiError, match="other weights"):
+            on_loop(go_on(server.core, saved[2]))
+
+
 def test_a_run_cannot_be_taken_up_where_it_still_runs(first):
     async def scenario():
         data = json.dumps({"messages": saying(" on", repeat=20_000)}).encode()

@@ -61,7 +61,7 @@ class WorkerCallRequest(RequestObject):
     # vLLM calls whatever method of the workers is named here.
     method: Literal["reload_weights"]
     args: Annotated[list[str], max_items(0)] = Field([])
-    kwargs: ReloadArguments = ReloadArguments()
+    kwargs: ReloadArguments = ReloadArguments(weights_path=None)
 
 
 @router.get("/server_info")

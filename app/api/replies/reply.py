@@ -128,7 +128,9 @@ class Reply(ABC, Generic[AnyRun]):
         """Write the run down as far as it has come, so that `take_up` can go on with it anywhere."""
         assert self._source and self.run.output_log, "allow_saving was not called"
         view, prompts = self.run.view, self.run.output_log.saved_prompts(self.run.requests)
-        return SavedRun(*self._source, view.id, view.created_at, view.request_id, view.model_name, prompts)
+        saved = SavedRun(*self._source, view.id, view.created_at, view.request_id, view.model_name, prompts)
+        saved.weights = self._service.mode.weights.identity
+        return saved
 
     def refusal_events(self, error: ApiError) -> list[StreamEvent]:
         """The events of a whole stream that tell of a refusal, if the protocol wants that one in a stream."""

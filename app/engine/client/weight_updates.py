@@ -167,6 +167,7 @@ class WeightUpdates:
             self._require_memory()
             await self._abandon()
             self._state.note_fault(Fault.DISCARDED)
+            logger.warning(self._state.error().message)
             await self._controls.fail_requests()
             await self._on_workers("reset_weights")
 
@@ -201,7 +202,7 @@ class WeightUpdates:
         if self._mode.activity is Activity.RUNNING:
             await self._controls.call("pause_generation", "keep", True)
         elif self._state.fault and self._mode.activity is not Activity.ASLEEP:
-            await self._controls.reset_encoder_cache()  # Nothing of wrong weights is worth keeping.
+            await self._controls.reset_stopped_caches()  # Nothing of wrong weights is worth keeping.
         if changes_weights:
             self._controls.check_open()
             self._state.note_change()

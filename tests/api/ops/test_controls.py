@@ -92,6 +92,8 @@ def test_the_cache_and_the_profiler_get_their_arguments(server, hermes):
     calls = server.core.stub.controls.calls
     assert server.post("/reset_prefix_cache?reset_external=true") == {"success": True}
     assert calls[-1] == ("reset_prefix_cache", False, True)
+    assert server.http.post("/reset_encoder_cache").is_success
+    assert list(calls)[-2:] == [("pause_generation", "keep", True), ("resume_scheduler",)]
     assert server.http.post("/start_profile").is_success
     assert server.http.post(
         "/start_profile", json={"profile_prefix": "run-1", "max_iterations": 5}
