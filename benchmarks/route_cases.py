@@ -281,7 +281,7 @@ _ALL_IN_RESPONSE = {"input": say(" so", repeat=999), "top_logprobs": -1, "stream
 _WHOLE_VOCABULARY = {
     "chat": (CHAT, _ALL_IN_CHAT),
     "chat, streamed": (CHAT, _ALL_IN_CHAT | {"stream": True}),
-    "128 completions, streamed": (COMPLETIONS, {"prompt": "a", "n": 128, "logprobs": -1, "stream": True}),
+    "32 completions, streamed": (COMPLETIONS, {"prompt": "a", "n": 32, "logprobs": -1, "stream": True}),
     "token ids, streamed": (
         "/inference/v1/generate",
         {"token_ids": [5], "sampling_params": {"logprobs": -1, "ignore_eos": True}, "stream": True},

@@ -21,12 +21,14 @@ from app.media.media_items import MediaError, MediaFile, PlacedMedia
 from app.prompt import Conversation, MediaPart, Prompt, PromptError
 from app.prompt.tools.tool_schemas import indexed_tools
 from app.rollouts.sampled_turns import Rollouts
-from logprobs import PackedEntries
+from logprobs import MAX_NARROW, PackedEntries
 from parsers import Family, Parser, Start, Tools, Vocabulary
 from parsers.family import Reasoning
 from parsers.parser import last_turn, read_tail
 
 _MAX_TAIL = 2**12
+# Choices times wide alternatives. One step of the engine brings them all in one message.
+MAX_STEP_LOGPROBS = 2**22
 _EXPERTS_START = "routed_experts_prompt_start"
 # A stream's masks are encoded on the event loop.
 MAX_STREAMED_TOP_K = 2**12
@@ -108,6 +110,7 @@ class Planner(TaskPrompts):
         if task.forwarded_ids and prompt.ids != task.forwarded_ids:
             adjusted[FORWARDED_IDS] = "replaced"
         aux = self._aux(len(prompt.tokens), adjusted)
+        self._check_wide_step()
         max_tokens = self._max_tokens(len(prompt.tokens), aux, adjusted)
         turn = self._clients_turn(prompt) or (family, prompt)
         grammar_request = self._grammar_request(*turn, tools)
@@ -255,6 +258,12 @@ class Planner(TaskPrompts):
         if min_tokens > limit:
             adjusted["min_tokens"] = limit
         return limit
+
+    def _check_wide_step(self) -> None:
+        task, top = self.task, self.task.sampling.logprobs or 0
+        if top > MAX_NARROW and (choices := task.n * task.prompt_count) * top > MAX_STEP_LOGPROBS:
+            message = f"With {top} alternatives a request may have {MAX_STEP_LOGPROBS // top} choices in all"
+            raise ApiError(f"{message}, and this has {choices}.", param=task.param_of("logprobs"))
 
     def _tokens_that_fit_memory(self, prompt_tokens: int, aux: AuxRequest | None) -> float:
         """How many tokens of each choice --max-logprob-bytes allows. Raises a 400 if that is none."""

@@ -177,10 +177,8 @@ class Task:
         """Put a number in place of `WHOLE_VOCABULARY`. Raises a 400 for alternatives that can't be given."""
         sampling = self.sampling
         if unknown := [token for token in sampling.logprob_token_ids or () if not 0 <= token < vocab_size]:
-            param, shown = (
-                self.param_of("logprob_token_ids"),
-                ", ".join(f"{each}"[:20] for each in unknown[:8]),
-            )
+            param = self.param_of("logprob_token_ids")
+            shown = ", ".join(f"{each}"[:20] for each in unknown[:8])
             message = f"{param} has {shown}, outside the vocabulary"
             raise ApiError(f"{message}. Token ids must be from 0 to {vocab_size - 1}.", param=param)
         for name in ("logprobs", "prompt_logprobs"):

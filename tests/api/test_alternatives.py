@@ -120,8 +120,11 @@ def test_a_sampler_that_ignores_the_list_fails_the_request(hermes):
 
 
 @pytest.fixture(scope="module")
-def opened():
-    with local_server("--max-logprob-bytes", 2**21, model=SMOLLM2, max_logprobs=-1) as server:
+def opened(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store") / "responses.db"
+    with local_server(
+        "--max-logprob-bytes", 2**21, "--store", store, model=SMOLLM2, max_logprobs=-1
+    ) as server:
         yield server
 
 
@@ -185,6 +188,16 @@ def test_the_whole_vocabulary_is_never_encoded_at_once(opened, encoded_sizes, pa
         response = opened.http.post(path, json=wide_body(opened, path, -1) | {"stream": stream})
     assert response.status_code == 200 and len(response.content) > 15 * VOCABULARY
     assert max(encoded_sizes) < 2**17
+
+
+def test_a_stored_response_has_its_wide_logprobs(opened):
+    response = opened.post(RESPONSES, **wide_body(opened, RESPONSES, WIDE))
+    assert opened.http.get(f"{RESPONSES}/{response['id']}").json()["output"] == response["output"]
+
+
+def test_one_step_of_wide_choices_has_a_limit_too(opened):
+    response = opened.http.post(COMPLETIONS, json={"prompt": ["a"] * 86, "logprobs": -1})
+    assert response.status_code == 400 and "85 choices in all, and this has 86" in response.text
 
 
 def test_a_wide_stream_is_clamped_and_flows_while_the_model_writes(opened):

@@ -107,6 +107,8 @@ class Dispatcher:
         if rows is None or (sequence := self.sequences.get(output.request_id)) is None:
             return output, None
         width = (sequence.request.sampling.logprobs or 0) + 1
+        if width == rows[0].shape[1]:
+            return output, rows
         return output, (rows[0][:, :width].copy(), rows[1][:, :width].copy(), rows[2].copy())
 
     def _deliver_outputs(self, outputs: Iterable[_Output], step: StepRecord, version: str | None) -> None:
