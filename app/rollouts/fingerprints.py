@@ -9,6 +9,7 @@ Stores keep these digests, so docs/store.md describes them.
 """
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -25,7 +26,16 @@ from app.work import checkpoint
 
 # Clients move it to their newest message.
 _CACHE_MARK = "cache_control"
-_SLICE = 2**18
+# What Claude Code takes out of a call before it runs it and sends it back, by the tool and the argument: a
+# change to the folder that it is in, and white space at the ends of lines.
+_LINE_ENDS = re.compile(r"(?<![^\S\n])[^\S\n]++$", re.MULTILINE)
+_TIDIED = {
+    ("Bash", "command"): re.compile(r"\A(?:cd /[^&\n]* && )+"),
+    ("Write", "content"): _LINE_ENDS,
+    ("Edit", "new_string"): _LINE_ENDS,
+}
+# The characters that one call into C may get.
+_SLICE = 2**20
 
 
 class Fingerprint:
@@ -79,7 +89,7 @@ class Fingerprint:
             parts = message.content if isinstance(message.content, list) else ()
             sources = [digest_of(part.source) for part in parts if isinstance(part, MediaPart)]
             extra = {key: value for key, value in (message.extra or {}).items() if key != _CACHE_MARK}
-            loaded = [
+            loaded: list[Tool | None] = [
                 self._tools.get(each) if isinstance(each, str) else each for each in message.loaded_tools
             ]
             said = (
@@ -116,11 +126,14 @@ def _texts(turn: Sequence[Message]) -> Iterable[str]:
 
 
 def _arguments(call: HistoryCall, tool: Tool | None) -> JsonObject:
-    """A call's arguments, without those that have their default. Some agents fill those in."""
+    """A call's arguments without what agents change by themselves. Some fill in the defaults."""
     properties = (tool.parameters or {}).get("properties") if tool else None
     schemas = properties if isinstance(properties, dict) else {}
     kept = {}
     for name, value in _as_any_client_writes(call.arguments).items():
+        if (tidied := _TIDIED.get((call.name, name))) and isinstance(value, str) and len(value) <= _SLICE:
+            kept[name] = tidied.sub("", value)
+            continue
         schema = schemas.get(name)
         has_default = isinstance(schema, dict) and "default" in schema
         if not has_default or digest_of(_as_any_client_writes(schema["default"])) != digest_of(value):

@@ -2,14 +2,18 @@
 
 from unittest import mock
 
+import pytest
 from vllm.multimodal.processing import BaseMultiModalProcessor
 
 from app.api.chat.request import ChatRequest
 from app.engine.quarantine import request_hash
 from app.generation.task import Caller
 from tests.media.support import (
+    MAX_IMAGES,
     VISION,
     Chat,
+    Messages,
+    Responses,
     ask,
     in_the_past,
     last_ids,
@@ -18,6 +22,7 @@ from tests.media.support import (
     shades,
     with_settings,
 )
+from tests.support.agents import AGENTS, ChatAgent, MessagesAgent, ResponsesAgent, take_turn
 from tests.support.client import KEYS, wait_until
 from tests.support.local_server import on_loop
 from tests.support.pictures import chat_image, data_url, plain, text, user
@@ -220,3 +225,32 @@ def test_a_file_is_known_by_its_bytes_and_its_scope(vision, web):
     for grey, file in zip((113, 114), expected, strict=True):
         web.pages["/changing"] = plain(grey)
         assert read(url) == [file]
+
+
+@pytest.mark.parametrize("kind", AGENTS)
+def test_an_exact_history_keeps_its_images_until_one_is_left_out(vision, kind):
+    image = {ChatAgent: Chat, ResponsesAgent: Responses, MessagesAgent: Messages}[kind].image
+    agent, sequence = kind(vision), []
+    for grey in range(MAX_IMAGES + 2):
+        agent.say([image(plain(10 * grey + AGENTS.index(kind)))])
+        usual = agent.prompt(exact_history=False)
+        extended = take_turn(agent, "Rendering is grey.")
+        features = last_request(vision).mm_features
+        assert len({feature.mm_hash for feature in features}) == min(grey + 1, MAX_IMAGES)
+        if grey < MAX_IMAGES:
+            assert extended[: len(sequence)] == sequence and agent.adjusted is None
+            assert (
+                extended[features[-1].mm_position.offset :][:60]
+                == extended[features[0].mm_position.offset :][:60]
+            )
+        else:
+            assert extended[: len(usual)] == usual and agent.adjusted == "rendered"
+        sequence = extended
+
+
+def test_a_reply_that_spells_a_placeholder_is_not_given_a_later_image(vision):
+    agent = ChatAgent(vision)
+    agent.say("Write the tag.")
+    take_turn(agent, "<image>", size=9)
+    agent.say([Chat.image(plain(9))])
+    assert agent.prompt() == agent.prompt(exact_history=False)

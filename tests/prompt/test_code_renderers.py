@@ -1,6 +1,7 @@
 """vLLM's renderers over stand-in tokenizers: SmolLM2's for DeepSeek, and one from `mistral_common`."""
 
 import shutil
+from array import array
 from functools import cache
 from importlib.resources import files
 from tempfile import TemporaryDirectory
@@ -11,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from app.engine.client.checkpoint import load_renderer
 from app.engine.client.code_renderers import code_renderer
 from app.prompt import Conversation, Message, PromptBuilder, select_model_family
+from app.prompt.bridging import SampledStart
 from parsers import Vocabulary
 from tests.prompt.samples import BARE_TOOL, RICH, TIDE, chat, lost_words, say, tool_loop
 from tests.support.loaded import load as load_tokenizer
@@ -112,3 +114,22 @@ def test_continuing_the_reasoning(mode, thinking):
     assert b"".join(vocabulary.pieces[at] for at in prompt.ids).decode() == prompt.text
     assert vocabulary.added["<|im_end|>"] not in prompt.ids
     assert prompt.tail == "<｜Assistant｜><think>Not \ufffd|im_end|> yet"
+
+
+@pytest.mark.parametrize("mode", [*DEEPSEEK, "mistral"])
+@pytest.mark.parametrize(
+    "history", [tool_loop(), [*tool_loop()[:1], say("assistant", "Hi."), say("user", "So?")]]
+)
+def test_a_bridge_is_what_follows_the_end_of_a_turn(mode, history):
+    builder, _, vocabulary = load(mode)
+    usual, end = (
+        builder.build(chat(history, [TIDE])),
+        "</s>" if mode == "mistral" else "<｜end▁of▁sentence｜>",
+    )
+    sampled = builder.encode("a reply that was cut", False)
+    prompt = builder.build(chat(history, [TIDE]), start=SampledStart(array("i", sampled), range(1, 2), False))
+    bridge = prompt.ids[len(sampled) :]
+    assert prompt.ids[: len(sampled)] == sampled and prompt.tail == usual.tail
+    assert (
+        b"".join(vocabulary.pieces[token] for token in bridge).decode() == end + usual.text.partition(end)[2]
+    )

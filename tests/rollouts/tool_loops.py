@@ -76,9 +76,9 @@ class TemplateModel:
 
 
 def run_loop(model, server, agent, rng, turns=5):
-    """Let `agent` go through a loop, and assert what must hold for each prompt. Returns their number."""
+    """Let `agent` go through a loop, and assert what must hold for each prompt."""
     words = (f"W{number}W" for number in count(10))
-    plain = [{"role": "user", "content": next(words)}]
+    plain = [{"role": "user", "content": f"Question {rng.random()}"}]
     agent.say(plain[0]["content"])
     sequence, expected = [], None
     calls_at_once = 2 if server.core.model.prompts.capabilities.parallel_calls else 1
@@ -91,6 +91,7 @@ def run_loop(model, server, agent, rng, turns=5):
         if word not in output:  # The template writes no such turn.
             turn = Turn(content=word)
             output = model.subject.output(turn)[1]
+            output = output if word in output else word
         stop = model.subject.stop_token(turn) or _stop_before_next(model, server, plain, turn, word)
         reply = [
             *model.oddly_split(output + rng.choice(["", " ", "\n"]) * (not turn.calls), rng),
@@ -100,10 +101,10 @@ def run_loop(model, server, agent, rng, turns=5):
         agent.ask(stream=rng.random() < 0.5, **_thinking(agent))
 
         prompt = list(server.core.stub.received[-1].prompt_token_ids)
-        assert agent.adjusted is None
-        assert prompt[: len(sequence)] == sequence
+        about = f"{agent.path} gave {model.tokenizer.decode(prompt)[-400:]!r}"
+        assert agent.adjusted is None and prompt[: len(sequence)] == sequence, f"{agent.adjusted}: {about}"
         if expected is not None:
-            assert prompt[len(sequence) :] == expected, model.tokenizer.decode(prompt[len(sequence) - 20 :])
+            assert prompt[len(sequence) :] == expected, f"{about}, not {model.tokenizer.decode(expected)!r}"
         sequence = prompt + reply
 
         if turn.calls and not agent.call_ids:  # No family reads them.

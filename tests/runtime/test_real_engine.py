@@ -6,6 +6,7 @@ Any test can run alone. The last one ends the server.
 import json
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -15,10 +16,11 @@ from tests.api.test_refusals import ODD, REFUSED
 from tests.conformance.checker import CASES, check_case
 from tests.grammar.costly import AMBIGUOUS
 from tests.grammar.inputs.input_samples import EDITS
+from tests.support.agents import ChatAgent
 from tests.support.chat import CHAT, whole
 from tests.support.client import wait_until
 from tests.support.collector import Collector
-from tests.support.replay import saying
+from tests.support.replay import say, saying
 from tests.support.server import Server, is_running
 
 HERMES_CASES = [case for case in CASES if case["server"] == "hermes"]
@@ -46,6 +48,17 @@ def test_a_variable_reaches_every_front_end(server):
     for _ in range(6):
         response = httpx.post(server.url + CHAT, content=b" " * (2**20 + 1), trust_env=False, timeout=60)
         assert response.status_code == 413
+
+
+def test_an_exact_history_is_known_to_every_front_end(server):
+    agent, sequence = ChatAgent(server, return_token_ids=True), []
+    for number in range(12):
+        agent.say(say(["rend", "er", "ing", f" {number}"]))
+        with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http:  # A new connection.
+            agent.server = SimpleNamespace(http=http)
+            agent.ask()
+        assert agent.reply["prompt_token_ids"][: len(sequence)] == sequence and agent.adjusted is None
+        sequence = agent.reply["prompt_token_ids"] + agent.reply["choices"][0]["token_ids"]
 
 
 def test_sequences_are_bounded_over_all_front_ends(server):

@@ -1,10 +1,11 @@
 """Migrations, and the promise that every later release opens what an earlier one wrote.
 
-The files in `samples` never change. A new format gets a new pair beside them.
+The files in `samples` never change. A new format gets new ones beside them.
 """
 
 import json
 import multiprocessing
+import re
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from app.store.queries.event_log import ROW_TEXT_BYTES
 from app.store.records import ContextQuery, Cursor
 from app.store.tables import schema
 from tests.conftest import local_server
+from tests.support.agents import ChatAgent
 from tests.support.client import KEYS
 from tests.support.protocols import RESPONSES, events_of
 from tests.support.stores import (
@@ -54,6 +56,7 @@ def load_sample(location, version):
     with connect(location) as connection:
         if is_postgres(location):
             script = script.replace("id INTEGER NOT NULL", "id BIGSERIAL NOT NULL")
+            script = re.sub(r"X'(\w*)'", r"'\\x\1'", script.replace(" BLOB", " BYTEA"))
             connection.execute(script.replace(" DOUBLE ", " DOUBLE PRECISION "))
         else:
             connection.executescript(script)
@@ -77,6 +80,15 @@ def test_a_sample_opens_whole(location, version):
             assert server.http.delete(path).status_code == 200
         assert counted_bytes(location) == true_bytes(location)
     assert differences_from_the_tables(location) == []
+
+
+@pytest.mark.parametrize("version", VERSIONS[2:])
+def test_a_samples_rollout_goes_on(location, version):
+    load_sample(location, version)
+    rollout = json.loads((SAMPLES / f"v{version}_rollout.json").read_text())
+    flags = ["--store", location, "--store-retention-days", 36500, "--api-key", KEYS["ada"]]
+    with local_server(*flags, key=KEYS["ada"]) as server:
+        assert ChatAgent(server).prompt(**rollout["request"]) == rollout["prompt_token_ids"]
 
 
 @in_event_loop

@@ -1,9 +1,15 @@
-"""A client for each protocol that keeps a history as agents do: it sends each reply back as it got it."""
+"""What tests of exact histories share, above all a client for each protocol that sends replies back."""
 
+import copy
 import json
+import re
+import secrets
+from unittest import mock
 
+from app.rollouts.sampled_turns import HistoryQuery, NewTurn, Turn
 from tests.support.chat import CHAT
 from tests.support.protocols import MESSAGES, RESPONSES, events_of, fold_message, fold_response
+from tests.support.replay import say
 
 
 class Agent:
@@ -17,14 +23,16 @@ class Agent:
             "exact_history": True,
             **({"tools": list(map(self.tool, tools))} if tools else {}),
         } | fields
-        # Of the latest reply: the ids of its calls, and its `x-request-adjusted`.
-        self.call_ids, self.adjusted = [], None
+        # The latest reply, the ids of its calls, and what its `x-request-adjusted` says of the history.
+        self.reply, self.call_ids, self.adjusted = None, [], None
 
-    def branch(self, server=None):
-        other = type(self)(server or self.server, **self.fields | {"tools": ()})
-        other.fields, other.history = dict(self.fields), json.loads(json.dumps(self.history))
-        other.call_ids = self.call_ids
+    def branch(self):
+        other = copy.copy(self)
+        other.history = copy.deepcopy(self.history)
         return other
+
+    def decode(self, ids):
+        return _model_of(self.server).decode(ids)
 
     def body(self, **fields):
         return {self.history_field: self.history} | self.fields | fields
@@ -38,9 +46,8 @@ class Agent:
         assert response.status_code == 200, response.text
         changes = response.headers.get("x-request-adjusted", "").split(", ")
         self.adjusted = dict(change.partition("=")[::2] for change in changes).get("exact_history")
-        reply = self.fold(response) if fields.get("stream") else response.json()
-        self.keep(reply)
-        return reply
+        self.reply = self.fold(response) if fields.get("stream") else response.json()
+        self.keep(self.reply)
 
     def prompt(self, **fields):
         """The ids that the history would be given."""
@@ -78,8 +85,8 @@ class ChatAgent(Agent):
                     calls[call["index"]]["function"]["arguments"] += call["function"]["arguments"]
         return {"choices": [{"message": message | {"tool_calls": list(calls.values()) or None}}]}
 
-    def keep(self, reply, index=0):
-        self.history.append(reply["choices"][index]["message"])
+    def keep(self, reply):
+        self.history.append(reply["choices"][0]["message"])
         self.call_ids = [call["id"] for call in self.history[-1].get("tool_calls") or ()]
 
     def answer(self, results):
@@ -159,3 +166,43 @@ class MessagesAgent(Agent):
 
 
 AGENTS = (ChatAgent, ResponsesAgent, MessagesAgent)
+
+
+def odd_ids(model, text, size=3):
+    """The text in tokens that no tokenizer would choose: each marker whole, and the rest in short pieces."""
+    ids = []
+    for part in re.split(r"(</?(?:think|tool_call)>)", text):
+        step = len(part) if part in model.vocabulary.added else size
+        for start in range(0, len(part), step):
+            ids += model.prompts.encode(part[start : start + step], False)
+    return ids
+
+
+def take_turn(agent, text, size=3, **fields):
+    """Have the stub engine write `text` in odd tokens. Returns its prompt and the reply's tokens."""
+    service = _service_of(agent.server)
+    stub = agent.server.core.stub if hasattr(agent.server, "core") else agent.server.stub
+    stub.queued.append(say(ids=odd_ids(_model_of(agent.server), text, size), step=9))
+    views, start = [], service.start
+    with mock.patch.object(service, "start", lambda run: views.append(run.view) or start(run)):
+        agent.ask(**fields)
+    return [*stub.received[-1].prompt_token_ids, *views[0].choices[0].token_ids]
+
+
+def _service_of(server):
+    return server.core.service if hasattr(server, "core") else server.service
+
+
+def _model_of(server):
+    return _service_of(server).serving()[0]
+
+
+def new_turn(tokens, parent=None):
+    """A turn for a memory or a store, which adds `tokens` to its parent's."""
+    name, before = secrets.token_hex(16), parent.tokens if parent else b""
+    turn = Turn(f"{name}-0", secrets.token_hex(16), bytes(24), secrets.token_hex(16), 1, 1, True, None)
+    return NewTurn(turn, before + tokens, parent and parent.turn.id, len(before))
+
+
+def query_for(new):
+    return HistoryQuery([new.turn.place], new.turn.clues, b"", False)
