@@ -133,12 +133,15 @@ def _arguments(call: HistoryCall, tool: Tool | None) -> JsonObject:
     for name, value in _as_any_client_writes(call.arguments).items():
         if (tidied := _TIDIED.get((call.name, name))) and isinstance(value, str) and len(value) <= _SLICE:
             kept[name] = tidied.sub("", value)
-            continue
-        schema = schemas.get(name)
-        has_default = isinstance(schema, dict) and "default" in schema
-        if not has_default or digest_of(_as_any_client_writes(schema["default"])) != digest_of(value):
+        elif not _is_default(value, schemas.get(name)):
             kept[name] = value
     return kept
+
+
+def _is_default(value: Any, schema: Any) -> bool:
+    if not isinstance(schema, dict) or "default" not in schema:
+        return False
+    return digest_of(value) == digest_of(_as_any_client_writes(schema["default"]))  # For Python, 0 is False.
 
 
 def _as_any_client_writes(value: Any) -> Any:
