@@ -8,6 +8,7 @@ which Python would let pass in silence. So each target is checked at start-up: t
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from importlib import metadata
 from operator import attrgetter
 from pkgutil import resolve_name
@@ -220,6 +221,35 @@ def hide_grammars_in_logs() -> None:
 
 
 # In a worker. These are checked as they are used, because importing them takes all of vLLM's layers.
+
+
+def fill_wide_logprobs_without_kernel() -> None:
+    """Keep the kernel that mixes `logprob_token_ids` with the likeliest tokens to the width of such a list.
+
+    Triton compiles it for each width, as one block, in the middle of a step. For a whole vocabulary that
+    takes many seconds, during which no request moves. So PyTorch copies the likeliest tokens in.
+    """
+    from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
+
+    module, name = resolve_name("vllm.v1.worker.gpu.sample.logprob"), "_fill_logprob_token_ids_kernel"
+    _check_live(module, name)
+    kernel = getattr(module, name)
+
+    def launch(grid: Any, *arguments: Any, **widths: int) -> None:
+        if widths["NUM_TOPK"] <= MAX_LOGPROB_TOKEN_IDS:
+            kernel[grid](*arguments, **widths)
+            return
+        kernel[grid](*arguments, NUM_TOPK=0, PADDED_COLS=MAX_LOGPROB_TOKEN_IDS)
+        ids, _, is_valid, _, _, likeliest, _, slots, list_lengths, _, _ = arguments
+        has_no_list = (list_lengths[slots] == 0)[:, None]
+        ids[:, 1:] = likeliest.where(has_no_list, ids[:, 1:])
+        is_valid[:, 1:] |= has_no_list
+
+    class Launcher:
+        def __getitem__(self, grid: Any) -> Callable[..., None]:
+            return partial(launch, grid)
+
+    _replace(module, name, Launcher())
 
 
 def lora_manager(worker: Any) -> Any:

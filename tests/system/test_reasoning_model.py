@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.support import decisions
+
 pytestmark = pytest.mark.slow
 
 TIDE = {
@@ -60,3 +62,24 @@ def test_it_thinks_calls_a_tool_and_answers_from_the_result(smollm3):
     answer = ask(smollm3, messages, tools=[TIDE], max_tokens=40, reasoning_effort="none").choices[0].message
     print(answer)
     assert "42" in answer.content
+
+
+@pytest.mark.parametrize(
+    "switch", ["", " /think"], ids=["thinking off", "thinking that can't be switched off"]
+)
+def test_decisions_are_answered_without_reasoning(smollm3, switch):
+    """This template lets its system message overrule `enable_thinking`, and the model then opens a block."""
+    messages = [
+        {"role": "system", "content": f"Be brief.{switch}"},
+        {"role": "user", "content": "My parcel is three weeks late. This is outrageous!"},
+    ]
+    questions = [
+        decisions.predicate("The customer asks about a job."),
+        decisions.choice("billing", "shipping", "recruiting", instructions="Which team?"),
+        decisions.score("happy", "neutral", "angry", instructions="What is the mood?"),
+    ]
+    reply = smollm3.openai.decisions.create(model=smollm3.model, input=messages, questions=questions)
+    print(reply)
+    job, team, mood = reply.answers
+    assert job.probability < 0.5 and team.choice == "shipping" and mood.score > 1.5
+    assert (reply.usage.output_tokens > 3) == bool(switch)

@@ -25,6 +25,7 @@ from tests.gpu.serving.harness import (
     workers_of,
 )
 from tests.support.chat import user
+from tests.support.decisions import DECISIONS, predicate
 from tests.support.pictures import chat_image, text, written
 
 pytestmark = pytest.mark.slow
@@ -85,6 +86,13 @@ def test_the_prefix_cache_restores_both_kinds_of_layer(server, model):
     assert first["cached_tokens"] == 0 < again["cached_tokens"]
     for reply in (first, again):
         assert_greedy(reply, model, prompt_for(messages))
+
+
+def test_questions_share_their_input_in_both_kinds_of_layer(server):
+    text = "Fog lies on the water until noon, and no ferry leaves before the wind has cleared it all away."
+    usage = server.post(DECISIONS, input=text, questions=list(map(predicate, "abcde")))["usage"]
+    print(usage)
+    assert usage["input_tokens_details"]["cached_tokens"] >= 3 * len(text) // 2
 
 
 def test_images_pass_the_vision_tower_and_are_not_mixed_up(server, model):

@@ -7,12 +7,14 @@ import pytest
 from tests.gpu.serving import tiny_models
 from tests.gpu.serving.harness import (
     GENERATING,
+    TOLERANCE,
     ask,
     assert_counted,
     assert_greedy,
     assert_limited,
     assert_prompt_scored,
     limits,
+    logprobs_of,
     prompt_for,
     serve,
     together,
@@ -52,6 +54,23 @@ def test_a_budget_a_grammar_and_a_processor_each_hold_their_own_request(server, 
     assert_limited(limited, model, prompt, 4, 3)
     assert_counted(counted, model, prompt)
     assert_greedy(plain, model, prompt)
+
+
+@pytest.mark.slow
+def test_listed_tokens_and_the_likeliest_share_steps(server, model):
+    lists = [[7], list(range(200, 160, -1))]
+    *listing, plain = together(
+        *(partial(ask, server, QUESTION, logprob_token_ids=each) for each in lists),
+        partial(ask, server, QUESTION),
+    )
+    prompt = prompt_for(QUESTION)
+    assert_greedy(plain, model, prompt)
+    rows = logprobs_of(model, prompt, plain["token_ids"])[-len(plain["token_ids"]) :]
+    for reply, listed in zip(listing, lists, strict=True):
+        for token, entry, row in zip(plain["token_ids"], reply["logprobs"]["content"], rows, strict=True):
+            expected = {f"token_id:{each}": row[each].item() for each in (token, *listed)}
+            top = {each["token"]: each["logprob"] for each in entry["top_logprobs"]}
+            assert list(top) == list(expected) and top == pytest.approx(expected, abs=TOLERANCE)
 
 
 def test_a_processor_that_raises_fails_its_own_request_only(server):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from app.grammar import Format
 from app.processors import Arguments, batched, per_request
-from tests.gpu.worker.toy_model import encode
+from tests.gpu.worker.toy_model import VOCAB_SIZE, encode
 
 SPECS = [f"{name}={__name__}:{name}" for name in ("echo", "count")]
 
@@ -48,6 +48,10 @@ def _choosing(name, **args):
     return {"logits_processors": [{"name": name, "args": args}]}
 
 
+def _listing(*tokens):
+    return {"logprobs": len(tokens), "logprob_token_ids": list(tokens)}
+
+
 CASES = {
     "budget": Case(
         "A long prompt, in chunks?", "<think>abcd\n</think>ABCDE", budget=5, sampling={"logprobs": 2}
@@ -70,6 +74,7 @@ CASES = {
         sampling={"logit_bias": {encode("a")[0]: 9}, "logprobs": 1},
         ending="stop",
     ),
+    "listed": Case("Labels<think>", "abcdef", max_tokens=6, sampling=_listing(287, 0, *encode("ca"))),
     "per_request": Case("sgnidaerps", "spreading", sampling=_choosing("echo"), ending="failed"),
     "batched": Case("Count: 12", "3610501874", max_tokens=10, sampling={**_choosing("count"), "logprobs": 1}),
     "ngram": Case(
@@ -118,6 +123,8 @@ MORE_CASES = {
         max_tokens=14,
         sampling={"frequency_penalty": 2, "repetition_penalty": 2, "bad_words": ["de"], "logprobs": 0},
     ),
+    "many_listed": Case("Labels<think>", "abcdefga", max_tokens=8, sampling=_listing(*range(287, 31, -1))),
+    "all_tokens": Case("Labels<think>", "abcdefga", max_tokens=8, sampling={"logprobs": VOCAB_SIZE}),
     "scored": Case("Score this prompt, in chunks?", max_tokens=4, sampling={"prompt_logprobs": 1}),
     "seeded": Case("Dice<think>", budget=6, sampling={"temperature": 1.5, "seed": 7, "top_k": 0}),
 }

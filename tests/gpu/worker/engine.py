@@ -34,7 +34,17 @@ from tests.gpu.worker.executor import InterpretedExecutor
 from tests.gpu.worker.results import Result, Run
 
 _FLAGS = [
-    *("--dtype", "float32", "--max-num-seqs", "32", "--block-size", "8", "--enforce-eager"),
+    *(
+        "--dtype",
+        "float32",
+        "--max-num-seqs",
+        "32",
+        "--block-size",
+        "8",
+        "--enforce-eager",
+        "--max-logprobs",
+        "-1",
+    ),
     *("--distributed-executor-backend", "tests.gpu.worker.executor.InterpretedExecutor"),
     *("--kv-cache-memory-bytes", str(2**21), "--logits-processor", *SPECS),
 ]

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import torch
 
+from tests.gpu.worker import toy_model
 from tests.gpu.worker.cases import CASES, MORE_CASES
 from tests.gpu.worker.interpreter import start_interpreter
 
@@ -33,6 +35,21 @@ def assert_as_written(result, case):
     scored = result.tokens if "logprobs" in case.sampling else []
     assert [entry.token_id for entry in result.entries] == scored
     assert all(len(entry.top_ids) == case.sampling["logprobs"] for entry in result.entries)
+    if "Labels" in case.prompt:
+        assert_scored(result, case)
+
+
+def assert_scored(result, case):
+    """Its alternatives are those that it lists, or else the likeliest, with the network's own logprobs."""
+    network, tokens = (
+        toy_model.ToyNetwork(),
+        torch.tensor([*toy_model.encode(case.prompt), *result.tokens[:-1]]),
+    )
+    rows = network.compute_logits(network(tokens, torch.arange(len(tokens)))).log_softmax(-1)
+    for entry, row in zip(result.entries, rows[-len(result.tokens) :], strict=True):
+        likeliest = row.topk(case.sampling["logprobs"]).indices.tolist()
+        assert entry.top_ids == case.sampling.get("logprob_token_ids", likeliest)
+        assert entry.top_logprobs == pytest.approx(row[entry.top_ids].tolist(), abs=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -3,18 +3,14 @@
 
 # Prefrontal does otherwise on purpose, as the section of the manual says.
 differences:
-  - why: Beam search, `logprob_token_ids`, `return_prompt_text`, `prompt_embeds`, and `echo` in a chat are refused.
+  - why: Beam search, `return_prompt_text`, `prompt_embeds`, and `echo` in a chat are refused.
     see: docs/api.md#fields
-    fails_with: (use_beam_search|logprob_token_ids|return_prompt_text|prompt_embeds|echo) is not supported
+    fails_with: (use_beam_search|return_prompt_text|prompt_embeds|echo) is not supported
     tests:
       - "*::test_beam_search_chat_completion"
       - "*::test_beam_search_completion"
       - "*::test_batch_completions"
       - "*/test_prompt_validation.py::test_empty_prompt"
-      - "*::test_logprob_token_ids"
-      - "*::test_logprob_token_ids_returns_requested_ids"
-      - "*::test_logprob_token_ids_stream*"
-      - "*::test_top_logprobs_keep_sampled_entry_on_string_collision*"
       - "*::test_kv_transfer_prompt_token_ids_return_prompt_text"
       - "*::test_chat_session_with_echo_and_continue_final_message[test_case0]"
   - why: "`add_special_tokens` with a conversation is refused, and so is a request's `chat_template`."
@@ -123,6 +119,9 @@ stand_ins:
   - why: To SmolLM2, the prompt's fourth token is not the likeliest.
     fails_with: assert 2 == 1
     tests: ["*::test_more_than_one_prompt_logprobs_chat"]
+  - why: To SmolLM2, the id that stands for part of a character is a word.
+    fails_with: "\\[' tables'\\] == "
+    tests: ["*::test_top_logprobs_keep_sampled_entry_on_string_collision*"]
   - why: A script has no logits, so no budget can close its thought.
     fails_with: "!= thinking_token_budget"
     tests: ["*::test_thinking_token_budget_limits_reasoning_with_metrics"]

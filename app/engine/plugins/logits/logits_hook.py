@@ -7,6 +7,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor, LogitsPr
 from app.engine import patches
 from app.engine.plugins.logits.logits_editor import LogitsEditor
 from app.engine.processor_registry import PROCESSORS_KEY
+from app.engine.sampling_options import MAX_LOGPROB_TOKEN_IDS
 from app.processors import load_processors
 from parsers import Vocabulary
 
@@ -19,6 +20,8 @@ class LogitsHook(LogitsEditor, LogitsProcessor):
         processors = load_processors(vllm_config.additional_config.get(PROCESSORS_KEY, ()))
         vocabulary = Vocabulary.from_tokenizer(cached_tokenizer_from_config(vllm_config.model_config))
         super().__init__(processors, vocabulary, req_states, vllm_config.num_speculative_tokens)
+        if not 0 <= vllm_config.model_config.max_logprobs <= MAX_LOGPROB_TOKEN_IDS:
+            patches.fill_wide_logprobs_without_kernel()
 
 
 patches.allow_masks_beside(LogitsHook)
