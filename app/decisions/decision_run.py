@@ -107,7 +107,11 @@ async def prepare_decisions(
             adjusted=planner.task.adjusted,
             task=task,
         )
-        return DecisionRun(view, plans, ticket, window)
+        run = DecisionRun(view, plans, ticket, window)
+        # The first question puts the input into the prefix cache, for all the others. A recurrent state is
+        # kept only where the engine has seen two prompts part.
+        run.lone_sequences = 2 if engine.is_hybrid else 1
+        return run
 
     return await service.admit(caller.key, window, plan)
 
@@ -188,9 +192,6 @@ def _question_plan(planner: Planner, plan: Plan, labels: list[Label]) -> _Questi
 
 class DecisionRun(BatchRun[DecisionView]):
     """A batch whose results are the answers to questions."""
-
-    # The first question puts the input into the prefix cache, for all the others.
-    first_window = 1
 
     def __init__(self, view: DecisionView, plans: list[_QuestionPlan], ticket: Ticket, window: int) -> None:
         params = [question.param for question in view.task.questions]

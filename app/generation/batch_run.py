@@ -33,8 +33,8 @@ class BatchRun(Run[View]):
     `params` has, for each request, the place in the body that it comes from.
     """
 
-    # How many sequences may run until the first has finished, if that is fewer than the window.
-    first_window: int | None = None
+    # How many of the first sequences run one at a time.
+    lone_sequences = 0
 
     def __init__(
         self, view: View, requests: list[EngineRequest], params: list[str], ticket: Ticket, window: int
@@ -95,5 +95,5 @@ class BatchRun(Run[View]):
         assert self._engine
         if self.closed or self._engine.is_lost:
             return False
-        window = self._window if self._finished else self.first_window or self._window
+        window = 1 if self._finished < self.lone_sequences else self._window
         return self._submitted < len(self.requests) and len(self._running) < window

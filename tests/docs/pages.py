@@ -26,7 +26,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 _BLOCK = re.compile(r"^((?:<!--[^\n]*-->\n)*)```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _COMMENT = re.compile(r"<!-- ([a-z ]+): ?(.*?) -->")
 # Numbers that depend on the clock, on the date in a chat template, or on weights.
-_VARYING = re.compile(r"time|created(_at)?|\w+_ms|(prompt|input|total)_tokens|embedding|relevance_score")
+_VARYING = re.compile(
+    r"time|created(_at)?|\w+_ms|(prompt|input|total)_tokens|embedding|relevance_score|probability|confidence"
+)
 
 
 @dataclass

@@ -49,6 +49,8 @@ class Engine:
     ) -> None:
         self.max_model_len: int = client.vllm_config.model_config.max_model_len
         self.max_logprobs: int = client.vllm_config.model_config.max_logprobs
+        # Whether some of its layers keep a recurrent state.
+        self.is_hybrid: bool = client.vllm_config.model_config.is_hybrid
         self.logprobs_mode: str = client.vllm_config.model_config.logprobs_mode
         self.max_num_seqs: int | None = getattr(client.vllm_config.scheduler_config, "max_num_seqs", None)
         # The capacity of each data-parallel engine. A model that keeps no cache has none.

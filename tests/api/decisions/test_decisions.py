@@ -1,5 +1,6 @@
 """`/v1/decisions` as OpenAI's SDK calls it, over the stub engine."""
 
+import operator
 import os
 from unittest import mock
 
@@ -105,6 +106,22 @@ def test_the_input_is_prefilled_once(hermes):
     assert shared > 600 and usage.input_tokens == sum(map(len, prompts))
     assert usage.input_tokens_details.cached_tokens == 2 * (shared - shared % BLOCK_SIZE)
     assert (usage.output_tokens, usage.total_tokens) == (3, usage.input_tokens + 3)
+
+
+@pytest.mark.parametrize(("is_hybrid", "running"), [(False, [0, 0, 1, 2]), (True, [0, 0, 0, 1])])
+def test_the_others_wait_until_the_input_is_cached(hermes, is_hybrid, running):
+    stub, found = hermes.core.stub, []
+    slow = answering(hermes, {"Yes": 1}, ["\n"] * 15)
+
+    def answer(_):
+        found.append(len(stub._sequences))
+        return slow
+
+    engine = hermes.core.service.serving()[1]
+    with mock.patch.object(engine, "is_hybrid", is_hybrid), mock.patch.object(stub, "answer", answer):
+        decide(hermes, *[predicate()] * 4)
+    # A slow machine may let one end before the next arrives.
+    assert all(map(operator.le, found, running)) and len(found) == 4
 
 
 def test_every_kind_of_item_and_part_reaches_the_prompt(hermes):

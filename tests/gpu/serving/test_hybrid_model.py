@@ -91,8 +91,7 @@ def test_the_prefix_cache_restores_both_kinds_of_layer(server, model):
 def test_questions_share_their_input_in_both_kinds_of_layer(server):
     text = "Fog lies on the water until noon, and no ferry leaves before the wind has cleared it all away."
     usage = server.post(DECISIONS, input=text, questions=list(map(predicate, "abcde")))["usage"]
-    print(usage)
-    assert usage["input_tokens_details"]["cached_tokens"] >= 3 * len(text) // 2
+    assert usage["input_tokens_details"]["cached_tokens"] >= 3 * len(text)
 
 
 def test_images_pass_the_vision_tower_and_are_not_mixed_up(server, model):
