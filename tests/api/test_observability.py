@@ -74,6 +74,7 @@ DESCRIBED = {
         "max_tokens": 99,
     },
     "/v1/messages/count_tokens": {"messages": saying("a")},
+    "/inference/v1/generate": {"token_ids": [5], "sampling_params": {"logprobs": 1}},
     "/tokenize": {"prompt": "a", "return_token_strs": True},
     "/detokenize": {"tokens": [5]},
 }

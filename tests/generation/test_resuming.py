@@ -13,6 +13,7 @@ from tests.support.load import run_streams
 from tests.support.protocols import MESSAGES, RESPONSES, comparable, fold_message, fold_response, named_events
 from tests.support.replay import say, saying
 from tests.support.supervised_server import SupervisedServer
+from tests.support.tokens import generated, ids_of
 
 CALL = '<tool_call>\n{"name": "put", "arguments": {"path": "señor 🦜", "n": 12}}\n</tool_call>'
 WRITTEN = f"<think>\nThe tide 🦜 turns.\n</think>\n\nIt is high. END or not.\n{CALL}"
@@ -59,6 +60,13 @@ class TestExactness:
 
         unbroken = request()
         assert broken(server, [unbroken["tokens"] - 2, 1], request) == unbroken
+
+    def test_token_ids(self, server):
+        def request():
+            return generated(server, prompt, {"logprobs": 1}, output_mode="text")["choices"]
+
+        prompt = ids_of(server, say(WRITTEN))
+        assert broken(server, [7, 40], request) == request()
 
     @pytest.mark.parametrize("stream", [False, True])
     @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])

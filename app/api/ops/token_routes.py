@@ -30,9 +30,10 @@ from app.generation.task import Task
 from app.grammar import Format
 from app.json_types import JsonObject
 from app.media.media_items import PlacedMedia
-from app.prompt import Conversation
 from app.prompt.prompt_limits import MAX_CHARACTERS
 from app.work import in_thread, reserve
+from parsers import Start
+from parsers.parser import read_tail
 
 router = direct_router("Tokens")
 
@@ -94,7 +95,7 @@ class RenderedRequest(BaseModel):
     token_ids: list[int]
     features: Features | None
     sampling_params: dict[str, Any]
-    reasoning_ended: bool | None
+    reasoning_ended: bool
     cache_salt: str | None
     priority: int
 
@@ -210,6 +211,7 @@ def _features(items: Sequence[PlacedMedia], payload: str | None, media: ModelMed
 def _rendered(task: Task, plan: Plan, model: ServedModel) -> JsonObject:
     request = plan.request
     sampling = request.sampling.model_dump(exclude_none=True, exclude={"priority", "logits_processors"})
+    opening = read_tail(plan.prompt.tail, plan.family.reasoning, plan.family.header)
     asked = {
         "stop": list(task.stop) or None,
         "include_stop_str_in_output": task.include_stop or None,
@@ -228,7 +230,7 @@ def _rendered(task: Task, plan: Plan, model: ServedModel) -> JsonObject:
             "n": request.n,
             "max_tokens": request.max_tokens,
         },
-        "reasoning_ended": None if isinstance(task.prompt, Conversation) else True,
+        "reasoning_ended": opening.start is Start.CLOSED,
         "cache_salt": request.cache_salt,
         "priority": request.sampling.priority,
     }

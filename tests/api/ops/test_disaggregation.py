@@ -7,6 +7,7 @@ from tests.support.client import wait_until
 from tests.support.operated import PLAIN, PROXY
 from tests.support.replay import saying
 from tests.support.sidecar import MALFORMED, REMOTE_DECODE, WHOLE, bodies, decode_leg, prefill_leg
+from tests.support.tokens import GENERATE
 
 BODIES = bodies("Red green blue")
 
@@ -129,3 +130,13 @@ def test_tokens_alone_need_the_flag_a_trusted_key_and_the_requests_ending(operat
         body = {"messages": messages, "kv_transfer_params": {"prompt_token_ids": bad}}
         param = operated.http.post(CHAT, json=body).json()["error"]["param"]
         assert param.startswith("kv_transfer_params.prompt_token_ids")
+
+
+def test_both_legs_of_a_prompt_of_token_ids(operated):
+    body = {"token_ids": [5, 6, 7], "sampling_params": {}}
+    leg = body | {"sampling_params": {"max_tokens": 1}, "kv_transfer_params": REMOTE_DECODE}
+    assert operated.http.post(GENERATE, json=leg, headers=PLAIN).status_code == 403
+    first = operated.http.post(GENERATE, json=leg, headers=PROXY).json()
+    prefilled = operated.core.stub.received[-1]
+    assert operated.http.post(GENERATE, json=decode_leg(body, first), headers=PROXY).status_code == 200
+    assert given(operated)["remote_request_id"] == prefilled.request_id

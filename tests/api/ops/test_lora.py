@@ -20,6 +20,7 @@ from tests.support.client import wait_until
 from tests.support.local_server import on_loop
 from tests.support.operated import PLAIN, operated_server
 from tests.support.replay import say, saying
+from tests.support.tokens import GENERATE
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
@@ -64,6 +65,8 @@ def test_an_adapter_is_listed_and_chosen_in_every_protocol(server, tmp_path):
         lambda: server.anthropic.messages.create(model="team/sql", messages=saying("a"), max_tokens=9),
     ):
         assert create().model == server.core.stub.received[-1].lora_request.lora_name == "team/sql"
+    assert server.post(GENERATE, model="team/sql", token_ids=[5], sampling_params={})["model"] == "team/sql"
+    assert server.core.stub.received[-1].lora_request.lora_name == "team/sql"
     assert server.post("/tokenize", model="team/sql", prompt="a")["count"] == 1
     assert chosen(server, base.id) is None
 

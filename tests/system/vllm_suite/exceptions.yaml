@@ -47,6 +47,7 @@ differences:
     tests:
       - "*::test_inference_invalid_model_error_is_bounded[chat]"
       - "*::test_inference_invalid_model_error_is_bounded[responses]"
+      - "*::test_inference_invalid_model_error_is_bounded[tokens]"
       - "*::test_long_seed"
       - "*::test_out_of_vocab_token_ids"
       - "*::test_chat_logit_bias_multiple_non_integer_keys"
@@ -54,14 +55,28 @@ differences:
       - "*/test_stateful.py::test_store"
       - "*/test_stateful.py::test_background_error"
       - "*/test_stateful.py::test_cancel_completed"
-  - why: "`/v1/chat/completions/batch` and `/inference/v1/generate` aren't served."
+  - why: "`/v1/chat/completions/batch`, `render_fingerprint` and `abort_requests` aren't served."
     see: docs/configuration.md#what-differs
     fails_with: "404"
     tests:
       - "*::test_inference_invalid_model_error_is_bounded[batch-chat]"
-      - "*::test_inference_invalid_model_error_is_bounded[tokens]"
       - "*::test_batched_chat_completions*"
       - "*::test_batch_reasoning_tokens_in_usage"
+      - "*::test_worker_serves_its_render_fingerprint"
+      - "*::test_abort_requests_is_served_without_tokens_only"
+      - "*::test_stream_delivers_abort_finish_chunk"
+  - why: The output mode `derender` and `prompt_logprob_token_ids` are refused.
+    see: docs/generate.md#fields
+    fails_with: 400 Bad Request|parse_context
+    tests: ["*/test_serving_tokens.py::test_derender_*", "*::test_generate_prompt_token_id_logprobs"]
+  - why: "`min_tokens` past the room for a reply is clamped."
+    see: docs/api.md#adjusted-requests
+    fails_with: 200 == 400
+    tests: ["*::test_generate_rejects_min_tokens_above_*"]
+  - why: Every server has a tokenizer, so `--tokens-only` and `--skip-tokenizer-init` are refused.
+    see: docs/vllm-flags.md#refused
+    fails_with: 200 == 400
+    tests: ["*::test_*_rejected_without_tokenizer", "*::test_text_mode_rejected_when_tokens_only"]
   - why: Usage always has its details.
     see: docs/vllm-flags.md#not-needed
     fails_with: CompletionUsa.* == CompletionUsa
@@ -168,5 +183,12 @@ not_run:
       - "*/test_tensorizer_entrypoint.py"
       - "*::test_function_tool_use[watermarked*]"
       - "*::test_thinking_token_budget_qwen35_*"
+  - why: They need a GPU's sampler, Qwen3's adapters, a model that reasons, or engine flags that the stand-ins don't get.
+    tests:
+      - "*::test_generate_sampling_mask"
+      - "*::test_generate_with_lora_adapter"
+      - "*::test_render_then_generate_forwards_reasoning_ended"
+      - "*::test_generate_explicit_null_max_tokens_respects_server_cap"
+      - "*::test_generate_priority_*"
   - why: vLLM skips them itself.
     tests: ["*/test_harmony.py::test_web_search", "*/test_harmony.py::test_code_interpreter_streaming"]

@@ -7,6 +7,7 @@ paths:
   - openai/test_chunked_prompt.py
   - openai/test_return_token_ids.py
   - openai/test_return_tokens_as_ids.py
+  - scale_out/token_in_token_out/test_serving_tokens.py
   - serve/instrumentator/test_orca_metrics.py
   - serve/tokenize
   - tool_parsers
@@ -47,9 +48,12 @@ models:
   "*/test_structured_output.py": granite
   "*/test_return_token_ids.py::test_chat_completion_with_tool_use": scripted
   "*/test_return_token_ids.py": smollm2
+  "*::test_same_response_as_chat_completions": smollm2
+  "*::test_text_mode_*match*": smollm2
   tool_parsers: granite
   tool_use: granite
   "*::test_completion_return_tokens_as_token_ids_completion": smollm2
+  "*::test_render_then_generate_*": reasoning
   "*/test_include_reasoning.py": reasoning
   "*/test_thinking_token_budget.py": reasoning
   "*/test_tokenize_matches_chat.py": reasoning
@@ -149,6 +153,7 @@ answers:
   You are a pirate: Arrr, I be well.
   Say hello\.: Hello
   science fair: '{"name": "Science fair", "date": "Friday", "participants": ["Alice", "Bob"]}'
+  countries are in the EU: There are 27 member states.
   real name is Mark: Mark
   name is John: John
   "": Here is an answer that is short, but has more than ten tokens.

@@ -34,10 +34,13 @@ def pytest_load_initial_conftests():
     import tests.utils
     import vllm.config
     import vllm.tokenizers
+    from transformers import AutoTokenizer
     from vllm.transformers_utils import repo_utils
 
     class Launcher(tests.utils.RemoteOpenAIServer):
         """Starts nothing, since servers are shared. Each test gets its own address when it asks for one."""
+
+        uds = None
 
         def __init__(self, model, vllm_serve_args, *, env_dict=None, **_):
             changed = {name: value for name, value in (env_dict or {}).items() if os.getenv(name) != value}
@@ -60,6 +63,9 @@ def pytest_load_initial_conftests():
     tests.utils.multi_gpu_only = lambda **_: pytest.mark.skip("It needs GPUs.")
     _SWAPS[get_tokenizer] = lambda *_, **__: get_tokenizer(_model())
     _SWAPS[model_config] = lambda *_, **__: model_config(_model())
+    _SWAPS[AutoTokenizer] = SimpleNamespace(
+        from_pretrained=lambda *_: AutoTokenizer.from_pretrained(_model())
+    )
     # Fixtures download their models and adapters ahead of the server.
     repo_utils.hf_api = lambda: SimpleNamespace(snapshot_download=lambda *_, **__: "not-downloaded")
     # Some check that the package of vLLM's tool server is there. No such server runs.
