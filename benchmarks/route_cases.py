@@ -332,9 +332,7 @@ COSTLIEST = {
         ),
         "A session of 4.5 million tokens, cleared": _long_session(MESSAGES, context_management=_CLEARING),
         "A session of 4.5 million tokens, compacted": _long_session(f"{RESPONSES}/compact"),
-        "400 questions with 255 choices, about a text of 15,000 words": lambda *_: _deciding(
-            15_000, 400, 255
-        ),
+        "350 questions with 255 choices, about 15,000 words": lambda *_: _deciding(15_000, 350, 255),
         "Storing an item of 30 MB": lambda *_: post(
             "/v1/conversations", items=[user(document(9) + "a" * 30_000_000)]
         ),
