@@ -122,6 +122,8 @@ def _check_model(model: ServedModel, logprobs_mode: str) -> None:
         reason = "a diffusion model settles a whole block at once"
     elif logprobs_mode.endswith("logits"):
         reason = f"--logprobs-mode {logprobs_mode} gives logits"
+    elif model.checkpoint.gives_masks:
+        reason = "--return-sampling-mask gives only those of a sample's few candidates"
     else:
         return
     message = f"Decisions need the probabilities of the next token, and {reason}."

@@ -194,7 +194,7 @@ class Planner(TaskPrompts):
     def _may_fall_back(self) -> bool:
         """Whether the content fallback applies. It can't show hidden reasoning, or be a format or a call."""
         task = self.task
-        if self.settings.content_fallback == "off" or task.thinking.hidden or task.wants_only_sampled:
+        if self.settings.content_fallback == "off" or task.thinking.hidden or task.asks_for_token_ids:
             return False
         return task.format is None and not (task.tools and task.tools.forced)
 
@@ -306,7 +306,7 @@ class Planner(TaskPrompts):
         policy = self.task.thinking
         budget = self._thinking_budget(family, adjusted)
         # Only a limit that the client set is shared out between reasoning and answer.
-        is_shared = self.task.max_tokens and not self.task.wants_only_sampled
+        is_shared = self.task.max_tokens and not self.task.asks_for_token_ids
         reserve = policy.answer_reserve(self.settings, max_tokens if is_shared else None)
         loop_delay = self._loop_delay()
         if family.reasoning is None or (budget is None and not reserve and loop_delay is None):
@@ -332,7 +332,7 @@ class Planner(TaskPrompts):
         """The budget in force. A trainer's effort is never one, but the operator's cap holds for everyone."""
         policy = self.task.thinking
         budget = policy.token_budget(self.settings, self.model.prompts.reads_effort)
-        if budget is not None and policy.budget is None and self.task.wants_only_sampled:
+        if budget is not None and policy.budget is None and self.task.asks_for_token_ids:
             budget = replace(policy, effort=None).token_budget(self.settings, template_reads_effort=False)
             if family.reasoning:
                 adjusted["thinking_budget"] = NO_LIMIT if budget is None else budget
@@ -343,7 +343,7 @@ class Planner(TaskPrompts):
     def _loop_delay(self) -> int | None:
         """`ThinkingLimit.loop_delay`, or None if loops are left alone."""
         checkpoint = self.model.checkpoint
-        if self.settings.loop_breaking == "off" or self.task.wants_only_sampled or checkpoint.is_diffusion:
+        if self.settings.loop_breaking == "off" or self.task.asks_for_token_ids or checkpoint.is_diffusion:
             return None
         if checkpoint.experts_bytes:  # Such an engine dies of the preemption by which a loop is closed.
             return None

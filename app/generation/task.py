@@ -137,13 +137,11 @@ class Task:
 
     @property
     def asks_for_token_ids(self) -> bool:
-        """Whether the client reads the output's ids, in a list or in logprobs, as a trainer does."""
-        return self.returns_token_ids or bool(self.tokens_as_ids and self.sampling.logprobs is not None)
+        """Whether the client reads the output's ids, in a list or in logprobs, as a trainer does.
 
-    @property
-    def wants_only_sampled(self) -> bool:
-        """Whether the output is for training, so that nothing is added to it which a budget doesn't force."""
-        return self.asks_for_token_ids
+        Nothing is then added to the output, except what a budget forces.
+        """
+        return self.returns_token_ids or bool(self.tokens_as_ids and self.sampling.logprobs is not None)
 
     def chat_fields(self) -> JsonObject:
         """What the task asks of the reply, as a chat request would say it."""

@@ -7,6 +7,7 @@ it is read off the usual rendering of a plain copy of the history, with none of 
 import json
 import re
 from itertools import count
+from os.path import commonprefix
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
@@ -121,7 +122,9 @@ def run_loop(model, server, agent, rng, turns=5):
         following = (
             plain[-1]["content"].split()[0] if not results else next(iter(results.values())).split()[0]
         )
-        expected = _after_reply(model, _usual_prompt(server, agent, plain), word, following, stop)
+        expected = _after_reply(
+            model, _usual_prompt(server, agent, plain), word, following, stop, output.partition(word)[2]
+        )
 
 
 def _thinking(agent):
@@ -164,13 +167,16 @@ def _stop_before_next(model, server, plain, turn, word):
     return found[0] if found else "</s>"
 
 
-def _after_reply(model, usual, word, following, stop):
-    """The ids of the usual prompt after the token that ends the turn in which `word` comes last."""
+def _after_reply(model, usual, word, following, stop, closing):
+    """The ids of the usual prompt after the token that ends the turn in which `word` comes last.
+
+    `closing` is what the model has written after that word.
+    """
     text = model.tokenizer.decode(usual)
     start = text.rindex(word) + len(word)
     between = text[start : text.index(following, start)]
     ends = [stop] if stop in between else [each for each in model.stops if each in between]
-    if not ends:
-        return None
-    end = start + min(between.index(each) + len(each) for each in ends)
+    # A template that writes no such token goes on right after the answer, or after the calls' markup.
+    closed = commonprefix([closing, between])  # noqa: RUF071
+    end = start + min((between.index(each) + len(each) for each in ends), default=len(closed))
     return model.tokenizer.encode(text[end:], add_special_tokens=False)

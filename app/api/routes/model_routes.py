@@ -14,20 +14,16 @@ from app.api.http.reply_responses import BytesResponse, ReplyResponse
 from app.api.http.reply_schemas import (
     AnthropicErrorBody,
     ChatCompletion,
-    ClassificationList,
     CompactedResponse,
     Completion,
-    Decision,
-    EmbeddingList,
     GeneratedTokens,
     InputTokenCount,
     MessageObject,
-    Ranking,
     ResponseObject,
-    ScoreList,
     TokenCount,
 )
 from app.api.http.routing import describe, direct_router, failures
+from app.api.http.score_schemas import ClassificationList, Decision, EmbeddingList, Ranking, ScoreList
 from app.api.messages.request import CountTokensRequest, MessagesRequest
 from app.api.pooling.pooling_request import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
 from app.api.replies.large_json import encode

@@ -8,7 +8,7 @@ import openai
 import pytest
 from openai.types import Decision
 
-from app.api.http import reply_schemas
+from app.api.http import score_schemas
 from tests.support.client import KEYS, wait_until
 from tests.support.decisions import DECISIONS, answering, choice, predicate, prompts_of, score
 from tests.support.pictures import plain, responses_image
@@ -34,7 +34,7 @@ def test_each_kind_of_question_gets_the_shares_of_its_labels(hermes):
         score("dry", "damp", "soaked", instructions=answering(hermes, {"1": 0.25, "2": 0.75})),
     ]
     reply = hermes.post(DECISIONS, input="It rains.", questions=questions)
-    reply_schemas.Decision.model_validate(reply, strict=True, extra="forbid")
+    score_schemas.Decision.model_validate(reply, strict=True, extra="forbid")
     wet, which, much = Decision.model_validate(reply, strict=True, extra="forbid").answers
     assert (wet.name, wet.probability) == ("wet", pytest.approx(0.75))
     assert (which.name, which.choice, which.confidence) == (None, True, pytest.approx(0.6))
@@ -212,6 +212,14 @@ def test_too_many_tokens_in_all_are_refused_after_two_questions(hermes):
         )
     assert (response.status_code, response.json()["error"]["param"]) == (413, "questions")
     assert build.call_count <= 4  # Each is tried on the event loop first.
+
+
+def test_an_engine_that_gives_sampling_masks_has_no_greedy_probabilities(hermes):
+    with mock.patch.object(hermes.core.model.checkpoint, "gives_masks", True):
+        reply = hermes.http.post(
+            "/v1/decisions", json={"input": "a", "questions": [{"type": "predicate", "instructions": "b"}]}
+        )
+    assert reply.status_code == 400 and "--return-sampling-mask" in reply.json()["error"]["message"]
 
 
 def test_logits_are_not_taken_for_logprobs(hermes):
