@@ -235,9 +235,10 @@ def _tensor(name: str, data: Raw) -> torch.Tensor:
     dtype = _DTYPES.get(dtype_name)
     if dtype is None:
         raise MediaError(f"has the unknown dtype {dtype_name!r} in {name!r}.")
-    if content.code != CUSTOM_TYPE_RAW_VIEW or len(content.data) != math.prod(shape) * dtype.itemsize:
+    buffer = bytearray(content.data)
+    if content.code != CUSTOM_TYPE_RAW_VIEW or len(buffer) != math.prod(shape) * dtype.itemsize:
         raise MediaError(f"has a field {name!r} whose bytes are not {dtype_name} of the shape {shape}.")
-    return torch.frombuffer(bytearray(content.data), dtype=dtype).view(shape)
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 
 def _is_pixels(data: Any) -> bool:

@@ -11,8 +11,10 @@ from tests.gpu.serving import tiny_models
 from tests.gpu.serving.harness import serve, workers_of
 from tests.support.chat import COMPLETIONS
 from tests.support.client import wait_until
+from tests.support.pictures import chat_image, text, user, written
 from tests.support.server import Server, environment
 from tests.support.templates import SMOLLM2
+from tests.support.tokens import ids_of
 
 pytestmark = pytest.mark.slow
 
@@ -97,3 +99,20 @@ def test_the_grpo_trainer_leaves_the_server_with_its_weights(train, tmp_path, to
     assert len(results["differences"]) == 3
     assert max(results["differences"]) < 1e-3
     assert results["moved"] > 0.05
+
+
+def test_an_image_gets_what_chat_gets(train, project):
+    """TRL needs one run of image tokens for each image, so there are no tiles."""
+    image = project / "image.png"
+    image.write_bytes(written("RIVER"))
+    options = '{"do_image_splitting": false, "size": {"longest_edge": 512}}'
+    with Server.smolvlm("--mm-processor-kwargs", options) as server:
+        messages = [user(text("What word is written here?"), chat_image(image.read_bytes()))]
+        fields = {"temperature": 0, "max_tokens": 8, "logprobs": True, "return_token_ids": True}
+        chat = server.wait_ready().chat(messages, **fields, cache_salt="chat")
+        arguments = image, *ids_of(server, "<image>"), json.dumps(chat["prompt_token_ids"])
+        output = train(server, *arguments, script="with_trl_images.py")
+    (choice,) = chat["choices"]
+    assert output["completion_ids"] == [choice["token_ids"]]
+    expected = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+    assert [top for (top,) in output["logprobs"][0]] == pytest.approx(expected, abs=1e-4)
