@@ -75,6 +75,7 @@ DESCRIBED = {
     },
     "/v1/messages/count_tokens": {"messages": saying("a")},
     "/inference/v1/generate": {"token_ids": [5], "sampling_params": {"logprobs": 1}},
+    "/v1/decisions": {"input": "a", "questions": [{"type": "predicate", "instructions": "Wet?"}]},
     "/tokenize": {"prompt": "a", "return_token_strs": True},
     "/detokenize": {"tokens": [5]},
 }
