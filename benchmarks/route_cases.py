@@ -144,6 +144,12 @@ def _chained(sender, scale):
     return post(RESPONSES, previous_response_id=stored["id"], input=writing(10))
 
 
+def _exact(sender, scale):
+    messages = history(scale)
+    (choice,) = sender.json(post(CHAT, messages=messages, exact_history=True))["choices"]
+    return post(CHAT, messages=[*messages, choice["message"], user(writing(10))], exact_history=True)
+
+
 def _sizeless(method, path):
     return lambda sender, scale: Request(method, path)
 
@@ -186,6 +192,7 @@ BY_SERVER = {
         **{f"POST {path}, streamed": _generating(path, stream=True) for path in (CHAT, RESPONSES, MESSAGES)},
         f"POST {CHAT}, 20 alternatives": _generating(CHAT, logprobs=True, top_logprobs=20),
         f"POST {RESPONSES}, 20 alternatives, streamed": _generating(RESPONSES, top_logprobs=20, stream=True),
+        f"POST {CHAT}, exact history": _exact,
         f"POST {GENERATE}": _from_ids(),
         f"POST {GENERATE}, streamed": _from_ids(stream=True),
         f"POST {RESPONSES}, chained": _chained,
@@ -333,6 +340,14 @@ COSTLIEST = {
         "A session of 4.5 million tokens, cleared": _long_session(MESSAGES, context_management=_CLEARING),
         "A session of 4.5 million tokens, compacted": _long_session(f"{RESPONSES}/compact"),
         "350 questions with 255 choices, about 15,000 words": lambda *_: _deciding(15_000, 350, 255),
+        "An exact history of 32 MB": _chat(lambda: [user("a " * 16_000_000)], exact_history=True),
+        "An exact history of 4,500 steps": _long_session(MESSAGES, exact_history=True),
+        "An exact history with 30 MB of arguments": _chat(
+            lambda: _calls(2000, json.dumps({"a": [1.0] * 80, "b": "c" * 14_000})), exact_history=True
+        ),
+        "128 exact choices after 100,000 tokens": lambda *_: post(
+            CHAT, messages=[user(document(100_000) + writing(2))], n=128, exact_history=True
+        ),
         "Storing an item of 30 MB": lambda *_: post(
             "/v1/conversations", items=[user(document(9) + "a" * 30_000_000)]
         ),

@@ -123,7 +123,7 @@ def run_loop(model, server, agent, rng, turns=5):
             plain[-1]["content"].split()[0] if not results else next(iter(results.values())).split()[0]
         )
         expected = _after_reply(
-            model, _usual_prompt(server, agent, plain), word, following, stop, output.partition(word)[2]
+            model, _usual_prompt(server, agent, plain), word, following, stop, output.partition(word)[2] * bool(turn.calls)
         )
 
 
@@ -170,7 +170,7 @@ def _stop_before_next(model, server, plain, turn, word):
 def _after_reply(model, usual, word, following, stop, closing):
     """The ids of the usual prompt after the token that ends the turn in which `word` comes last.
 
-    `closing` is what the model has written after that word.
+    `closing` is the markup of calls that the model has written after that word.
     """
     text = model.tokenizer.decode(usual)
     start = text.rindex(word) + len(word)

@@ -25,6 +25,7 @@ STOPS = """
 <end_of_turn> <|tool_response> <｜end▁of▁sentence｜> </assistant> <|content_model_end_sampling|>
 <seed:eos> <|END_OF_TURN_TOKEN|> <|ifm|im_end|> <|end_of_msg|> [e~[ <sep> <|end_of_text|> <|role_end|>
 <｜hy_eos:opensource｜> <|endoftext|> <|eos|> <|START_OF_TURN_TOKEN|> <start_function_response>
+<end_of_utterance> <|stop|>
 """.split()  # noqa: SIM905
 _MARKER_NAME = re.compile(
     r"(?<=<)[/|｜]*[A-Za-z][\w▁|｜]*|(?<=\[)/?[A-Z_]{4,}(?=\])|(?<=｜)DSML|(?<=<\])minimax"
