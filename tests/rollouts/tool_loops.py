@@ -123,7 +123,12 @@ def run_loop(model, server, agent, rng, turns=5):
             plain[-1]["content"].split()[0] if not results else next(iter(results.values())).split()[0]
         )
         expected = _after_reply(
-            model, _usual_prompt(server, agent, plain), word, following, stop, output.partition(word)[2] * bool(turn.calls)
+            model,
+            _usual_prompt(server, agent, plain),
+            word,
+            following,
+            stop,
+            output.partition(word)[2] * bool(turn.calls),
         )
 
 
