@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 from pydantic import BaseModel, ValidationError
@@ -10,6 +11,7 @@ from app.api import limits
 from app.api.chat.request import ChatRequest
 from app.api.fields.request_body import RequestBody
 from app.api.messages.request import MessagesRequest
+from app.api.ops import weight_routes
 from app.api.ops.admin import LoadAdapterRequest, ProfileRequest, UnloadAdapterRequest
 from app.api.responses.request import ResponsesRequest
 from app.api.routes.conversation_routes import (
@@ -78,6 +80,7 @@ def is_bounded(node):
 def test_every_list_and_map_has_a_limit_and_fails_fast(hermes):
     models = [*subclasses(RequestBody), AddItemsRequest, CreateConversationRequest, UpdateConversationRequest]
     models += [Invocation, LoadAdapterRequest, UnloadAdapterRequest, ProfileRequest]
+    models += [each for name, each in vars(weight_routes).items() if re.fullmatch(r"\w+Request", name)]
     paths = hermes.http.get("/openapi.json").json()["paths"].values()
     posts = [path["post"] for path in paths if "requestBody" in path.get("post", ())]
     bodies = [post["requestBody"]["content"]["application/json"] for post in posts]

@@ -84,7 +84,7 @@ DESCRIBED = {
 def test_openapi_describes_every_request_and_its_reply(hermes):
     spec = hermes.http.get("/openapi.json").json()
     # tests/pooling and tests/api/ops have the routes that need another model or a switch.
-    elsewhere = (["Pooling"], ["Administration"], ["SageMaker"])
+    elsewhere = (["Pooling"], ["Administration"], ["Training"], ["SageMaker"])
     posts = {
         path
         for path, each in spec["paths"].items()

@@ -115,7 +115,7 @@ class TestExactness:
         assert (result["choices"], result["usage"]) == (unbroken["choices"], unbroken["usage"])
 
     def test_tokens_that_wait_for_a_validation_are_not_written_twice(self, server, monkeypatch):
-        async def after_the_restart(validation, value):
+        async def after_the_restart(validation, value, choice):
             while server.restarts == restarts or not server.core.service.ready:
                 await asyncio.sleep(0.01)
 
