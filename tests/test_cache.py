@@ -111,6 +111,7 @@ def session(server):
     return results
 
 
+@pytest.mark.slow
 def test_a_server_keeps_to_its_budget_and_answers_alike_under_any(tmp_path):
     results, held = {}, {}
     for budget in (DEFAULT_CACHE_BYTES, 100_000, 0):

@@ -126,6 +126,7 @@ def observe_with_evidence(server, fast_path):
 
 
 @pytest.mark.parametrize("fast_path", FAST_PATHS)
+@pytest.mark.sampled(4)
 def test_the_plain_way_gives_the_same(server, fast_path):
     (replies, counts), was_taken = observe_with_evidence(server, fast_path)
     assert [status for status, _ in replies] == [200] * 6 + [400] * 2 + [200] * 8

@@ -71,7 +71,7 @@ def _seen(call, function):
     return function.name, getattr(call, "outcome", "whole"), arguments
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_a_call_that_is_presented_as_runnable_is_the_one_that_was_meant(hermes, family):
     rng, outcomes = random.Random(family.name), set()
     for case in cases(family, seed=-SCALE, each_kind=SCALE):
@@ -88,7 +88,7 @@ def test_a_call_that_is_presented_as_runnable_is_the_one_that_was_meant(hermes, 
     assert {"repaired", "broken"} <= outcomes
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(16)
 def test_a_damaged_call_that_is_cut_anywhere_has_one_result(hermes, family):
     """It is the same whole and streamed, in any steps, and each protocol reports the same outcomes."""
     rng, outcomes = random.Random(family.name), set()

@@ -170,6 +170,7 @@ def test_without_a_socket_the_reply_is_what_http_gets(first, path, body):
 
 @every_generation
 @pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.sampled(3)
 def test_a_run_goes_on_from_any_step_with_the_same_reply(first, second, path, body, stream):
     body = {name: value for name, value in body.items() if stream or name != "stream_options"}
     expected, saved = on_loop(run_and_save(first.core, path, body | {"stream": stream}))

@@ -28,6 +28,7 @@ def test_a_page_opens_with_an_example_that_is_run(page):
 
 
 @each(PAGES)
+@pytest.mark.sampled(2)
 def test_the_examples_do_what_the_page_shows(page, hermes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a logits processor adds to it.

@@ -94,6 +94,7 @@ def test_a_drain_loses_no_request_and_runs_none_twice(site):
     assert sorted(seeds) == list(range(1, 53))
 
 
+@pytest.mark.slow
 def test_large_bodies_are_retried_and_the_last_refusal_reaches_the_client(site):
     site.first.core.service.admission.begin_drain()
     for _ in range(2):

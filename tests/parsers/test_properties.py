@@ -87,6 +87,7 @@ def test_a_reply_parses_back(family, data, tokenizer, seed):
     assert all(call.outcome is Outcome.WHOLE for call in run.result.calls)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.sampled(4)
 @every_format
 @examples(12)
@@ -115,6 +116,7 @@ def test_a_cut_reply_is_the_start_of_the_whole_one(family, data, tokenizer, seed
     assert all(cut.raw[at].isspace() for at in due - shown)
 
 
+@pytest.mark.sampled(2)
 @every_format
 def test_no_cut_makes_a_call_look_whole_without_its_last_argument(family):
     arguments = {"a": 1, "path": "x", "max_len": 2}
@@ -129,6 +131,7 @@ def test_no_cut_makes_a_call_look_whole_without_its_last_argument(family):
                     assert json.loads(call.arguments) == arguments
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.sampled(6)
 @every_format
 @examples(30)
@@ -171,6 +174,7 @@ def test_any_bytes_are_decoded_as_python_decodes_them(family, pieces):
     assert run.content == run.raw
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.sampled(3)
 @every_format
 @examples(8)

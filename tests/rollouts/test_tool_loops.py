@@ -11,7 +11,7 @@ from tests.support.replay import say
 from tests.support.templates import template_path
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(28)
 @pytest.mark.parametrize("name", ALL_TEMPLATES)
 def test_each_prompt_is_the_last_with_its_reply_and_then_what_the_template_writes(name, tmp_path):
     model, rng = TemplateModel(template_path(name).read_text(), tmp_path), random.Random(name)
@@ -27,7 +27,7 @@ LLAMA_RESULT = '<|start_header_id|>ipython<|end_header_id|>\n\n"R0"<|eot_id|>'
 TAUGHT_CALL = '<tool_call>\n{"name": "tune", "arguments": {"gain": 1}}\n</tool_call>'
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(
     ("name", "reply", "bridge"),
     [
