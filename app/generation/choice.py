@@ -52,6 +52,8 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         # The stop string that matched, or the stop token if it wasn't EOS.
         self.stop_reason: str | int | None = None
+        # Whether the model has ended its turn itself, and no stop of the client's or limit has.
+        self.has_ended_turn = False
         self.content_fallback = False
         # Whether the engine closed the reasoning because it looped. It is known once the choice has finished.
         self.reasoning_loop = False
@@ -129,6 +131,7 @@ class Choice:
         if builder.stopped:
             self._finish(Ending(truncated=False, kv_transfer=ending.kv_transfer if ending else None), deltas)
         elif ending:
+            self.has_ended_turn = not (ending.truncated or self._is_clients_stop(ending))
             self._finish(ending, deltas)
         if self.has_tools and (seconds := perf_counter() - started) > _SLOW_STEP_SECONDS:
             self.slow_seconds += seconds

@@ -136,11 +136,8 @@ class Generation(Run[GenerationView]):
     async def _remember(self, choice: Choice, transcript: Transcript, last_step: list[Delta]) -> None:
         history = self._plans[0].history
         assert history and self.read_back
-        # A stop string, or a stop token of the client's, doesn't end the model's turn.
-        clients_stops = self.view.task.sampling.stop_token_ids or ()
-        is_stopped = isinstance(choice.stop_reason, str) or choice.stop_reason in clients_stops
-        has_ended = not (choice.is_cut or is_stopped)
-        sampled = SampledReply(f"{self.view.id}-{choice.index}", choice.token_ids, has_ended, choice.is_cut)
+        turn_id = f"{self.view.id}-{choice.index}"
+        sampled = SampledReply(turn_id, choice.token_ids, choice.has_ended_turn, choice.is_cut)
         await history.remember(choice.prompt, sampled, partial(self.read_back, transcript))
         self._pass_on(choice, last_step)
 

@@ -266,8 +266,9 @@ def test_the_same_tokens_twice_are_not_ambiguous(begin):
         (ANSWER, {"stop": "done"}, NEXT_QUESTION),
         (CALL, {"max_tokens": 40, "thinking_budget": -1}, RESULT),
         (CALL, {"stop_token_ids": [128016]}, RESULT),
+        (f"{CALL}\n{xml_call('put', n=3)}", {"parallel_tool_calls": False}, RESULT),
     ],
-    ids=["in the reasoning", "by a stop string", "in a call", "by the call's closer"],
+    ids=["in the reasoning", "by a stop string", "in a call", "by the call's closer", "at a second call"],
 )
 def test_a_reply_that_was_cut_is_closed_as_the_template_closes_a_turn(begin, text, fields, expected):
     agent = begin()
@@ -311,6 +312,26 @@ def test_reasoning_that_an_edit_clears_is_not_brought_back(begin):
         take_turn(agent, ANSWER)
         go_on(agent)
     assert "It is rendering" not in agent.decode(agent.prompt())
+
+
+@pytest.mark.parametrize(
+    ("kind", "management"),
+    [
+        (ResponsesAgent, [{"type": "compaction", "compact_threshold": 3000}]),
+        (
+            MessagesAgent,
+            {"edits": [{"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": 3000}}]},
+        ),
+    ],
+)
+def test_a_compaction_begins_a_sequence_that_later_turns_extend(begin, xml, kind, management):
+    agent = begin(kind, context_management=management)
+    take_turn(agent, ANSWER + "la " * 4000)
+    go_on(agent)
+    xml.core.stub.queued.append(say("Hm.</think>The summary."))
+    sequence = take_turn(agent, CALL)
+    assert "The summary." in agent.decode(sequence) and "la la" not in agent.decode(sequence)
+    assert added(agent, sequence) == RESULT
 
 
 def test_counts_and_truncation_go_by_the_exact_prompt(begin, xml):
