@@ -27,10 +27,6 @@ differences:
     see: docs/api.md#fields
     fails_with: "'reasoning'"
     tests: ["*::test_null_enable_thinking_with_custom_template"]
-  - why: The whole vocabulary for each token of this prompt is more than the limit on prompt logprobs.
-    see: docs/api.md#logprobs
-    fails_with: the limit is 524288
-    tests: ["*/test_chat_echo.py::test_prompt_logprobs"]
   - why: "`echo` holds beside `return_token_ids`."
     see: docs/api.md#text-completions
     fails_with: startswith of str|At index 0 diff

@@ -34,6 +34,7 @@ models:
   "*/test_chat.py::test_extra_fields_allowed": scripted
   "*/test_chat.py": smollm2
   "*/test_chat_completion.py": smollm2
+  "*/test_chat_echo.py::test_prompt_logprobs": smollm2
   "*/test_chat_logit_bias_validation.py": smollm2
   "*/test_logprob_token_ids.py": smollm2
   "*/test_completion.py::test_completion_streaming": scripted

@@ -37,3 +37,11 @@ def test_one_forward_pass_over_the_final_ids_gives_every_logprob(smollm2, refere
     drifts = agent.prompt(exact_history=False)[: len(sequence)] != sequence
     print(f"{len(errors)} tokens, largest error {max(errors):.1e}; rendered again, it drifts: {drifts}")
     assert max(errors) < 1e-4
+
+    sampling = {"max_tokens": 1, "prompt_logprobs": 0}
+    scores = smollm2.post("/inference/v1/generate", token_ids=sequence, sampling_params=sampling)[
+        "prompt_logprobs"
+    ]
+    assert {at: scores[at][str(sequence[at])]["logprob"] for at in by_position} == pytest.approx(
+        by_position, abs=1e-4
+    )
