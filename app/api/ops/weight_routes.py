@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 router = APIRouter(tags=["Training"], responses=failures())
 
 # It goes into replies and logs, so it has no control characters.
-_Version = Annotated[str, Field(min_length=1, max_length=MAX_VERSION_LENGTH, pattern=r"^\P{Cc}*$")]
+_NO_CONTROLS = r"^[^\x00-\x1f\x7f-\x9f]*$"
+_Version = Annotated[str, Field(min_length=1, max_length=MAX_VERSION_LENGTH, pattern=_NO_CONTROLS)]
 _Info = Annotated[JsonObject, max_items(MAX_OPTIONS)]
 _Checksums = Annotated[dict[str, str], max_items(MAX_MEMBERS)]
 
