@@ -6,14 +6,13 @@ from msgspec import Raw
 
 from app.api.chat.request import ChatRequest
 from app.api.fields.tool_fields import input_fields
-from app.api.replies.chunks import NULL_IN_CHOICE, ChunkEncoder, prompt_logprobs
+from app.api.replies.chunks import NULL_IN_CHOICE, ChunkEncoder
 from app.api.replies.encoders import HOLE, PrebuiltEvent, StreamEvent, outcome_mark
 from app.api.replies.large_json import LongList
 from app.generation.choice import Choice
 from app.generation.delta import Block, Delta, Transcript
 from app.generation.generation import GenerationView
 from app.json_types import JsonObject
-from app.prompt import Prompt
 from logprobs import Entry
 from parsers import Kind
 
@@ -72,10 +71,6 @@ class ChatEncoder(ChunkEncoder):
             "usage": self.usage(),
             **self._about_prompt(choices[0]),
         }
-
-    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Raw | LongList:
-        top = self.generation.task.sampling.prompt_logprobs or 0
-        return prompt_logprobs(self.generation.token_text, entries, top)
 
     def _opening(self, choice: Choice) -> list[StreamEvent]:
         """A chunk with each choice's role, in order, since OpenAI's SDK places choices as they first appear.

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, repeat
 
-from msgspec import Raw, Struct, to_builtins
+from msgspec import Struct, to_builtins
 
 from app.api.generate.media_fields import hashes_and_ranges
 from app.api.generate.request import TokensRequest
-from app.api.replies.chunks import ChunkEncoder, prompt_logprobs
+from app.api.replies.chunks import ChunkEncoder
 from app.api.replies.encoders import StreamEvent
 from app.api.replies.large_json import LongList
 from app.generation.aux_log import AuxLog
@@ -15,7 +15,6 @@ from app.generation.choice import Choice
 from app.generation.delta import Delta, Transcript
 from app.generation.generation import GenerationView
 from app.json_types import JsonObject
-from app.prompt import Prompt
 from logprobs import Entry
 from parsers import Kind
 
@@ -78,10 +77,6 @@ class TokensEncoder(ChunkEncoder):
             **_NULL_IN_REPLY,
             **self._about_prompt(generation.choices[0]),
         }
-
-    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Raw | LongList:
-        top = self.generation.task.sampling.prompt_logprobs or 0
-        return prompt_logprobs(self.generation.token_text, entries, top)
 
     def _about_prompt(self, choice: Choice) -> JsonObject:
         about: JsonObject = {}

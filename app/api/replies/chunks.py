@@ -7,13 +7,14 @@ from typing import Any, Protocol
 from msgspec import Raw
 
 from app.api.fields.generation_fields import StreamOptions
-from app.api.replies.encoders import Encoder, StreamEvent, aux_keys
+from app.api.replies.encoders import Encoder, StreamEvent, trainer_keys
 from app.api.replies.large_json import LongList, LongMap, encode
 from app.errors import ApiError, openai_error
 from app.generation.choice import Choice
 from app.generation.generation import GenerationView
 from app.generation.run import Usage
 from app.json_types import JsonObject
+from app.prompt import Prompt
 from logprobs import MAX_NARROW, Entry, TokenText
 
 # vLLM writes these keys even when they are null. OpenAI's SDK has an attribute only for a key that it got,
@@ -77,6 +78,10 @@ class ChunkEncoder(Encoder):
     def failure(self, error: ApiError) -> list[StreamEvent]:
         return [StreamEvent("", openai_error(error))]
 
+    def write_scores(self, prompt: Prompt, entries: list[Entry | None]) -> Any:
+        top = self.generation.task.sampling.prompt_logprobs or 0
+        return prompt_logprobs(self.generation.token_text, entries, top)
+
     def usage(self, *, before_output: bool = False) -> JsonObject:
         usage = self.generation.usage
         if before_output:
@@ -98,13 +103,11 @@ class ChunkEncoder(Encoder):
             keys["content_fallback"] = True
         if choice.reasoning_loop:
             keys["reasoning_loop"] = True
-        if choice.forced_positions is not None:
-            keys["forced_token_positions"] = choice.forced_positions
         if choice.schema_errors:
             keys["schema_error"] = " ".join(_placed(*item) for item in choice.schema_errors.items())
         if choice.cumulative_logprob is not None and not self.generation.task.thinking.hidden:
             keys["cumulative_logprob"] = choice.cumulative_logprob
-        return keys | aux_keys(choice)
+        return keys | trainer_keys(choice)
 
 
 def _placed(call_index: int | None, error: str) -> str:

@@ -188,9 +188,7 @@ class BlockEncoder(Encoder):
                 "token_ids": choice.token_ids,
                 "token_logprobs": choice.token_logprobs,
             }
-        fields |= aux_keys(choice)
-        if choice.forced_positions is not None:
-            fields["forced_token_positions"] = choice.forced_positions
+        fields |= trainer_keys(choice)
         # The client and the store both get them, so they are encoded once.
         return {name: Raw(encode(values)) for name, values in fields.items()}
 
@@ -223,14 +221,16 @@ class BlockEncoder(Encoder):
         return self.close_block(is_last=is_last) if was_open else []
 
 
-def aux_keys(choice: Choice) -> JsonObject:
-    """The `routed_experts` and `weight_versions` of a finished choice, as far as it has them."""
+def trainer_keys(choice: Choice) -> JsonObject:
+    """The routed experts, weight versions and forced positions of a finished choice, if it has them."""
     keys: JsonObject = {}
     if log := choice.aux:
         if experts := log.experts_file(len(choice.token_ids)):
             keys["routed_experts"] = LongBase64(experts)
         if log.request.versions:
             keys["weight_versions"] = log.version_spans(len(choice.token_ids))
+    if choice.forced_positions is not None:
+        keys["forced_token_positions"] = choice.forced_positions
     return keys
 
 

@@ -51,6 +51,8 @@ _LONG_SETTING_BYTES = 512
 _ORPHAN_MESSAGE = "The server stopped, or lost its store, before this response was finished."
 _PLACEHOLDER_PREFIX = "turn"
 _OUTCOME_FIELDS = CHANGING - {"status", "output"}
+# The alternatives of a wide logprob entry become a list only as they are encoded.
+_encode_item = json.Encoder(enc_hook=lambda alternatives: alternatives.tolist()).encode
 
 _TAKE_LEASE = Prepared(
     delete(leases).where(leases.c.response_id == bindparam("response_id")).returning(leases.c.renewals)
@@ -379,9 +381,7 @@ def _row(tx: Transaction, response_id: str) -> Row[Any] | None:
 
 
 def _output_items(response: JsonObject) -> list[StoredItem]:
-    # The alternatives of a wide logprob entry become a list only as they are encoded.
-    encode = json.Encoder(enc_hook=lambda alternatives: alternatives.tolist()).encode
-    return [StoredItem(item["id"], encode(item), is_original=True) for item in response["output"]]
+    return [StoredItem(item["id"], _encode_item(item), is_original=True) for item in response["output"]]
 
 
 def _outcome(response: JsonObject) -> str:

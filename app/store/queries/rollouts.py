@@ -1,5 +1,6 @@
 """Keeps and finds the turns of exact histories, which `app/rollouts/sampled_turns.py` describes."""
 
+from msgspec.structs import asdict
 from sqlalchemy import bindparam, literal, select, update
 
 from app import work
@@ -44,14 +45,13 @@ def remember(tx: Transaction, owner: str, new: NewTurn) -> None:
         touch = update(rollouts).where(rollouts.c.id == of_parent).values(written_at=tx.now)
         rollout_id = tx.execute(touch.returning(rollouts.c.id)).scalar()
     if rollout_id:
-        own = {"rollout_id": rollout_id, "parent_id": new.parent_id, "tokens": new.tokens[new.parent_bytes :]}
-        size = len(new.tokens) - new.parent_bytes
+        parent_id, tokens = new.parent_id, new.tokens[new.parent_bytes :]
     else:
         tx.insert(rollouts, [{"id": turn.id, "owner": owner, "written_at": tx.now}])
-        own, size = {"rollout_id": turn.id, "parent_id": None, "tokens": new.tokens}, len(new.tokens)
-    size += len(turn.clues) + len(turn.tail or b"")
-    fields = {name: getattr(turn, name) for name in Turn.__struct_fields__}
-    tx.insert(turns, [fields | own | {"written_at": tx.now, "size": size}])
+        rollout_id, parent_id, tokens = turn.id, None, new.tokens
+    size = len(tokens) + len(turn.clues) + len(turn.tail or b"")
+    row = asdict(turn) | {"rollout_id": rollout_id, "parent_id": parent_id, "tokens": tokens}
+    tx.insert(turns, [row | {"written_at": tx.now, "size": size}])
 
 
 def forget_run(tx: Transaction, owner: str, run_id: str) -> None:
